@@ -1,0 +1,53 @@
+"""The exception tree. Everything raised for bad input descends from `Error`."""
+
+from __future__ import annotations
+
+from typing import Self
+
+
+class Error(Exception):
+    """Something that tensorkiln was given cannot be used; the message says what and why."""
+
+    def at(self, place: str, *details: str) -> Self:
+        """The same error, led by where it happened and followed by indented details."""
+        return type(self)("\n  ".join([f"{place}: {self}", *details]))
+
+
+class FormatError(Error, ValueError):
+    """A file is missing, damaged, or not of the kind expected."""
+
+
+class UnsupportedError(Error, NotImplementedError):
+    """The input is valid, but needs something that tensorkiln lacks."""
+
+
+class LimitError(Error):
+    """The input is beyond a stated limit, or beyond this machine's memory."""
+
+
+class OptionError(Error, ValueError):
+    """An option has a value that means nothing."""
+
+
+class GraphError(Error, ValueError):
+    """A graph breaks a rule of structure or of one of its operators."""
+
+
+class ShapeError(GraphError):
+    """Shapes do not fit together."""
+
+
+class DTypeError(GraphError, TypeError):
+    """An operator was given an element type that it does not take."""
+
+
+class PassError(Error):
+    """A pass failed, or left the graph invalid."""
+
+
+class InputError(Error, ValueError):
+    """The arrays given to a program are not the ones that it takes."""
+
+
+class RunError(Error):
+    """A run met data that it cannot go on with, such as an index out of range."""

@@ -1,0 +1,316 @@
+"""Values, nodes and graphs.
+
+A graph is a list of nodes in running order, and each value is assigned once. A nested graph
+is closed: it reads only its own inputs and constants, though it shares the size symbols around it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Self
+
+from tensorkiln.errors import GraphError
+from tensorkiln.graph.guards import Guard
+from tensorkiln.graph.metadata import Metadata
+from tensorkiln.graph.sizes import Expr, Size, Symbol, substitute, symbols_in
+from tensorkiln.graph.types import Shape, TensorType
+from tensorkiln.tensor.dtypes import Array, DType
+
+MAX_NESTING = 32
+
+
+@dataclass(frozen=True)
+class Operator:
+    """What a node does, as far as the graph cares: a name and immutable attributes."""
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _field_names(type(self))}
+
+    @property
+    def graphs(self) -> tuple[Graph, ...]:
+        """The graphs nested in this operator."""
+        return ()
+
+    @property
+    def defines(self) -> tuple[Symbol, ...]:
+        """The symbols that get their values when this operator runs."""
+        return ()
+
+    @property
+    def symbols(self) -> frozenset[Symbol]:
+        """The symbols that the attributes mention, nested graphs aside."""
+        found: set[Symbol] = set()
+        self.map_attributes(lambda item: found.update(_symbols_of(item)))
+        return frozenset(found)
+
+    def substitute(self, values: Mapping[Symbol, Size]) -> Self:
+        def replace(item: object) -> object:
+            if isinstance(item, Expr):
+                return substitute(item, values)
+            return item.substitute(values) if isinstance(item, TensorType) else None
+
+        return self.map_attributes(replace)
+
+    def map_attributes(self, replace: Callable[[object], object]) -> Self:
+        """This operator with each item of its attributes replaced; None keeps the item."""
+
+        def mapped(item: object) -> object:
+            if isinstance(item, tuple):
+                parts = [mapped(part) for part in item]
+                unchanged = all(new is old for new, old in zip(parts, item, strict=True))
+                return item if unchanged else getattr(item, "_make", tuple)(parts)
+            replacement = replace(item)
+            return item if replacement is None else replacement
+
+        old = self.attributes
+        changes = {name: new for name in old if (new := mapped(old[name])) is not old[name]}
+        return dataclasses.replace(self, **changes) if changes else self
+
+
+@cache
+def _field_names(kind: type[Operator]) -> tuple[str, ...]:
+    return tuple(field.name for field in dataclasses.fields(kind))
+
+
+def _symbols_of(item: object) -> frozenset[Symbol]:
+    if isinstance(item, TensorType):
+        return symbols_in(item.shape)
+    return item.symbols if isinstance(item, Expr) else frozenset()
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Metadata: the user's node that a node stands for, or is a part of."""
+
+    operator: str
+    name: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.operator} {self.name!r}" if self.name else self.operator
+
+
+class Value:
+    """A tensor in a graph: an input, a constant, or a node's result.
+
+    `known` holds the elements where they are known before the run. For a small integer tensor
+    it may be an array of objects, which are then sizes.
+    """
+
+    __slots__ = ("known", "meta", "name", "producer", "type", "uses")
+
+    def __init__(self, type: TensorType, name: str = "", known: Array | None = None) -> None:
+        self.type = type
+        self.name = name
+        self.known = known
+        self.producer: Node | None = None
+        self.uses: dict[tuple[Node, int], None] = {}  # an ordered set of (reader, port)
+        self.meta = Metadata()
+
+    @staticmethod
+    def constant(array: Array, name: str = "") -> Value:
+        frozen = array.view()
+        frozen.flags.writeable = False
+        return Value(TensorType.of(array), name, frozen)
+
+    def __repr__(self) -> str:
+        return f"<Value {self.name!r}: {self.type}>"
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def is_constant(self) -> bool:
+        return self.producer is None and self.known is not None
+
+    @property
+    def array(self) -> Array | None:
+        """The elements, if all are known as plain numbers."""
+        return None if self.known is None or self.known.dtype == object else self.known
+
+    @property
+    def readers(self) -> list[Node]:
+        """The nodes that read this value. A graph's `end` reads its outputs."""
+        return list(dict.fromkeys(node for node, _ in self.uses))
+
+
+class Node:
+    """One application of an operator. Edit it through its graph, which keeps `uses` true."""
+
+    __slots__ = ("_next", "_previous", "graph", "inputs", "meta", "op", "outputs")
+
+    def __init__(self, op: Operator, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
+        self.op = op
+        self.inputs = tuple(inputs)
+        self.outputs = tuple(outputs)
+        self.meta = Metadata()
+        self.graph: Graph | None = None
+        self._previous = self._next = self
+
+    def __repr__(self) -> str:
+        return f"<Node {self.origin}>"
+
+    @property
+    def origin(self) -> Origin:
+        return self.meta.get(Origin) or Origin(self.op.name)
+
+    @property
+    def output(self) -> Value:
+        """The result of a node that has only one."""
+        (value,) = self.outputs
+        return value
+
+
+class Graph:
+    """Inputs, nodes in running order, named outputs, and the guards that they rely on."""
+
+    def __init__(self, name: str = "") -> None:
+        self.name = name
+        self.inputs: list[Value] = []
+        self.output_names: list[str] = []
+        self.guards: dict[Guard, Origin] = {}
+        self.meta = Metadata()
+        self.edits = 0
+        self.end = Node(Operator(), (), ())  # closes the ring of nodes and reads the outputs
+        self.end.graph = self
+        self._length = 0
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Node]:
+        """The nodes as they stand now, skipping any that are removed on the way."""
+        nodes = []
+        node = self.end._next
+        while node is not self.end:
+            nodes.append(node)
+            node = node._next
+        return (node for node in nodes if node.graph is self)
+
+    def __reversed__(self) -> Iterator[Node]:
+        return (node for node in reversed(list(self)) if node.graph is self)
+
+    def __repr__(self) -> str:
+        return f"<Graph {self.name!r}: {len(self)} nodes>"
+
+    def __str__(self) -> str:
+        from tensorkiln.graph.printing import format_graph  # which imports this module
+
+        return format_graph(self)
+
+    @property
+    def outputs(self) -> tuple[Value, ...]:
+        return self.end.inputs
+
+    def walk(self) -> list[Graph]:
+        """This graph and all that are nested in it, outer ones first."""
+        graphs = [self]
+        for graph in graphs:
+            graphs.extend(nested for node in graph for nested in node.op.graphs)
+        return graphs
+
+    def preceding(self, node: Node) -> Node:
+        """The node that runs just before this one, or `end` if it is the first."""
+        return node._previous
+
+    def add_input(self, name: str, type: TensorType) -> Value:
+        value = Value(type, name)
+        self.inputs.append(value)
+        self.edits += 1
+        return value
+
+    def add_output(self, name: str, value: Value) -> None:
+        value.uses[self.end, len(self.outputs)] = None
+        self.end.inputs += (value,)
+        self.output_names.append(name)
+        self.edits += 1
+
+    def insert(self, node: Node, before: Node | None = None) -> Node:
+        """Put a new node before another, or last."""
+        following = before or self.end
+        node._previous, node._next = following._previous, following
+        node._previous._next = following._previous = node
+        node.graph = self
+        for port, value in enumerate(node.inputs):
+            value.uses[node, port] = None
+        for value in node.outputs:
+            value.producer = node
+        self._length += 1
+        self.edits += 1
+        return node
+
+    def remove(self, node: Node) -> None:
+        if any(value.uses for value in node.outputs):
+            raise GraphError(f"{node.origin} cannot be removed while its results are read")
+        for port, value in enumerate(node.inputs):
+            del value.uses[node, port]
+        node._previous._next, node._next._previous = node._next, node._previous
+        node._previous = node._next = node
+        node.graph, node.inputs = None, ()  # lets go of weights at once
+        self._length -= 1
+        self.edits += 1
+
+    def relink(self, node: Node, port: int, value: Value) -> None:
+        """Make one input of a node, or one output of the graph, another value."""
+        del node.inputs[port].uses[node, port]
+        node.inputs = (*node.inputs[:port], value, *node.inputs[port + 1 :])
+        value.uses[node, port] = None
+        self.edits += 1
+
+    def replace(self, node: Node, values: Iterable[Value]) -> None:
+        """Remove a node, and give its readers these values in place of its results."""
+        for old, new in zip(node.outputs, values, strict=True):
+            new.name = new.name or old.name
+            for reader, port in list(old.uses):
+                self.relink(reader, port, new)
+        self.remove(node)
+
+    def copy(self) -> Graph:
+        """An independent graph that shares only the constants' arrays and metadata items."""
+        copies: dict[Graph, Graph] = {}
+        for graph in reversed(self.walk()):
+            copies[graph] = graph._copy_given(copies)
+        return copies[self]
+
+    def _copy_given(self, nested: Mapping[Graph, Graph]) -> Graph:
+        twins: dict[Value, Value] = {}
+
+        def twin(value: Value) -> Value:
+            if value not in twins:
+                twins[value] = Value(value.type, value.name, value.known)
+                twins[value].meta.update(value.meta)
+            return twins[value]
+
+        graph = Graph(self.name)
+        graph.meta.update(self.meta)
+        graph.guards.update(self.guards)
+        graph.inputs.extend(map(twin, self.inputs))
+        for node in self:
+            op = node.op
+            if op.graphs:
+                op = op.map_attributes(lambda it: nested[it] if isinstance(it, Graph) else None)
+            copied = Node(op, list(map(twin, node.inputs)), list(map(twin, node.outputs)))
+            graph.insert(copied).meta.update(node.meta)
+        for name, value in zip(self.output_names, self.outputs, strict=True):
+            graph.add_output(name, twin(value))
+        return graph
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from tensorkiln.graph.pickling import flatten, unflatten  # which imports this module
+
+        return unflatten, flatten(self)

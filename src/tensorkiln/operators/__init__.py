@@ -1,0 +1,18 @@
+"""Each operator, defined once, in a file for each family. Importing this lists them all."""
+
+from tensorkiln.operators import activations, convolution, normalization
+from tensorkiln.operators.base import OPERATORS, Op, Sample, op_of, operator
+from tensorkiln.operators.terms import Term, Writer
+
+__all__ = [
+    "OPERATORS",
+    "Op",
+    "Sample",
+    "Term",
+    "Writer",
+    "activations",
+    "convolution",
+    "normalization",
+    "op_of",
+    "operator",
+]

@@ -1,0 +1,121 @@
+"""Convolutions over `[batch, channels, *spatial]`, with any number of spatial axes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tensorkiln.errors import ShapeError
+from tensorkiln.graph import Size, TensorType, guards
+from tensorkiln.graph.guards import Guard
+from tensorkiln.operators.base import Sample, common_dtype, operator
+from tensorkiln.operators.movement import not_negative
+from tensorkiln.operators.windows import Fold, Sliding, Window
+from tensorkiln.tensor.dtypes import FLOATS, NUMBERS, Array
+
+if TYPE_CHECKING:
+    from tensorkiln.operators.terms import Term
+
+
+@dataclass(frozen=True)
+class Filtering(Sliding):
+    groups: int = 1
+
+    def check_filters(self, x: TensorType, w: TensorType, bias: TensorType | None) -> None:
+        common_dtype(x, w, bias)
+        self.check(x)
+        w.require_rank(x.rank, "the weights")
+        if bias is not None:
+            bias.require_rank(1, "the bias")
+        if self.groups < 1:
+            raise ShapeError(f"there cannot be {self.groups} groups")
+
+    def filter_guards(self, w: TensorType, bias: TensorType | None, made: Size) -> Iterator[Guard]:
+        uneven = f"the weights' first axis, {{}}, does not divide into {self.groups} groups"
+        yield guards.equal(w.shape[0], w.shape[0] // self.groups * self.groups, uneven)
+        for taps, size in zip(self.taps, w.shape[2:], strict=True):
+            yield guards.equal(taps, size, "the kernel's size is {}, but the weights' is {}")
+        if bias is not None:
+            yield guards.equal(made, bias.shape[0], "{} channels cannot take {} biases")
+
+    def biased(self, y: Array, bias: Array | None) -> Array:
+        return y if bias is None else y + bias.reshape(-1, *[1] * len(self.windows))
+
+
+@operator
+class Conv(Filtering):
+    """Weights are `[filters, channels / groups, *taps]`. The primitive form has no bias."""
+
+    accepts = NUMBERS
+    samples = (
+        Sample((2, 19, 7, 9), (37, 19, 3, 3), (37,), windows=(Window(3, 1, 1, 1, 1),) * 2),
+        Sample((1, 3, 15, 14), (8, 3, 5, 5), windows=(Window(5, 2, 1, 2, 1),) * 2),
+        Sample((1, 21, 5, 5), (70, 21, 1, 1), windows=(Window(1),) * 2),
+        Sample((2, 6, 23), (9, 2, 3), windows=(Window(3, 2, 3, 4, 0),), groups=3),
+        Sample((1, 19, 6, 7), (19, 1, 3, 3), windows=(Window(3, 1, 1, 1, 1),) * 2, groups=19),
+        Sample((1, 2, 4, 5, 3), (5, 2, 2, 2, 2), windows=(Window(2),) * 3),
+    )
+
+    def infer(self, x: TensorType, w: TensorType, bias: TensorType | None = None) -> TensorType:
+        self.check_filters(x, w, bias)
+        return x.with_shape((x.shape[0], w.shape[0], *self.positions(x)))
+
+    def guards(
+        self, x: TensorType, w: TensorType, bias: TensorType | None = None
+    ) -> Iterator[Guard]:
+        message = "the input has {} channels, but the weights take {}"
+        yield guards.equal(x.shape[1], w.shape[1] * self.groups, message)
+        yield from self.filter_guards(w, bias, w.shape[0])
+        yield from self.fit_guards(x)
+
+    def reference(self, x: Array, w: Array, bias: Array | None = None) -> Array:
+        summed = (1, *self.tap_axes)
+        parts = np.split(self.slide(x, 0), self.groups, 1)
+        made = map(np.tensordot, parts, np.split(w, self.groups), [(summed, summed)] * self.groups)
+        return self.biased(np.moveaxis(np.concatenate(list(made), -1), -1, 1), bias)
+
+    def decompose(self, x: Term, w: Term, bias: Term | None = None) -> Term | None:
+        return None if bias is None else self(x, w) + bias.along(1, x.rank)
+
+
+@operator
+class ConvTranspose(Filtering):
+    """Weights are `[channels, filters / groups, *taps]`. Padding is cut off, or added if negative."""
+
+    accepts = FLOATS
+    samples = (
+        Sample((2, 5, 4, 6), (5, 19, 3, 3), (19,), windows=(Window(3, 2, 1, 1, 0),) * 2),
+        Sample((1, 4, 9), (4, 3, 4), windows=(Window(4, 3, 2, 0, -2),), groups=2),
+    )
+
+    def infer(self, x: TensorType, w: TensorType, bias: TensorType | None = None) -> TensorType:
+        self.check_filters(x, w, bias)
+        covered = Fold(self.windows).covered(x.shape[2:])
+        return x.with_shape((x.shape[0], w.shape[1] * self.groups, *covered))
+
+    def guards(
+        self, x: TensorType, w: TensorType, bias: TensorType | None = None
+    ) -> Iterator[Guard]:
+        yield guards.equal(x.shape[1], w.shape[0], "the input has {} channels, the weights {}")
+        yield from self.filter_guards(w, bias, w.shape[1] * self.groups)
+        yield from not_negative(self.infer(x, w).shape)
+
+    def reference(self, x: Array, w: Array, bias: Array | None = None) -> Array:
+        groups = zip(np.split(x, self.groups, 1), np.split(w, self.groups), strict=True)
+        stamps = [np.moveaxis(np.tensordot(a, b, (1, 0)), x.ndim - 1, 1) for a, b in groups]
+        return self.biased(Fold(self.windows).reference(np.concatenate(stamps, 1)), bias)
+
+    def decompose(self, x: Term, w: Term, bias: Term | None = None) -> Term:
+        """A pointwise convolution makes each position's stamp, and Fold adds the stamps up."""
+        rank, (channels, filters) = len(self.windows), w.shape[:2]
+        grouped = w.split_axis(0, (self.groups, channels // self.groups))
+        rows = grouped.transpose(0, *range(3, 3 + rank), 2, 1).merge_axes(0, rank + 2)
+        pointwise = Conv((Window(1),) * rank, self.groups)
+        stamps = pointwise(x, rows.reshape((*rows.shape, *[1] * rank)))
+        stamps = stamps.split_axis(1, (self.groups, *self.taps, filters))
+        spatial, taps = range(3 + rank, 3 + 2 * rank), range(2, 2 + rank)
+        y = Fold(self.windows)(stamps.transpose(0, 1, 2 + rank, *spatial, *taps).merge_axes(1, 3))
+        return y if bias is None else y + bias.along(1, x.rank)

@@ -1,0 +1,387 @@
+"""The primitive elementwise operators. Inputs broadcast as in NumPy, and share one element type."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from tensorkiln.errors import DTypeError
+from tensorkiln.graph import Size, TensorType, sizes
+from tensorkiln.graph.guards import Guard
+from tensorkiln.graph.types import broadcast_guards, broadcast_shapes
+from tensorkiln.operators.base import Op, Sample, common_dtype, operator
+from tensorkiln.tensor.dtypes import ANY, BOOL, FLOATS, INTEGERS, NUMBERS, Array, DType
+
+
+class Elementwise(Op):
+    """Each result depends only on the inputs' elements at the same position."""
+
+    function: ClassVar[Callable[..., Any]]
+    on_sizes: ClassVar[Callable[..., Size | None] | None] = None
+
+    def guards(self, *inputs: TensorType) -> Iterable[Guard]:
+        shapes = [x.shape for x in inputs]
+        return broadcast_guards(shapes, broadcast_shapes(*shapes))
+
+    def reference(self, *inputs: Any, **_: Any) -> Array:
+        return np.asarray(type(self).function(*inputs))
+
+    def contents(self, *inputs: Array) -> Array | None:
+        on_sizes = type(self).on_sizes
+        if on_sizes is None:
+            return None
+        results = np.asarray(np.frompyfunc(on_sizes, len(inputs), 1)(*inputs), object)
+        return None if any(size is None for size in results.flat) else results
+
+
+class Unary(Elementwise):
+    accepts = FLOATS
+    samples: ClassVar[Sequence[Sample]] = [Sample((3, 37)), Sample(()), Sample((2, 0))]
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x
+
+
+class Binary(Elementwise):
+    accepts = NUMBERS
+    commutes: ClassVar[bool] = False
+    samples: ClassVar[Sequence[Sample]] = [
+        Sample((3, 37), (3, 37)),
+        Sample((5, 1, 19), (4, 1)),
+        Sample((0, 3), ()),
+    ]
+
+    def infer(self, a: TensorType, b: TensorType) -> TensorType:
+        return TensorType(common_dtype(a, b), broadcast_shapes(a.shape, b.shape))
+
+
+class Comparison(Binary):
+    def infer(self, a: TensorType, b: TensorType) -> TensorType:
+        return super().infer(a, b).with_dtype(DType.bool)
+
+
+@operator
+class Neg(Unary):
+    accepts = NUMBERS
+    function = np.negative
+    on_sizes = staticmethod(lambda x: -x)
+
+
+@operator
+class Abs(Unary):
+    accepts = NUMBERS
+    function = np.abs
+    on_sizes = staticmethod(lambda x: sizes.maximum(x, -x))
+
+
+@operator
+class Not(Unary):
+    """Logical on bool, bitwise on integers; so are And, Or and Xor."""
+
+    accepts = BOOL | INTEGERS
+    function = np.invert
+
+
+@operator
+class Floor(Unary):
+    function = np.floor
+
+
+@operator
+class Ceil(Unary):
+    function = np.ceil
+
+
+@operator
+class Round(Unary):
+    """To the nearest integer, and halves to the even one."""
+
+    function = np.rint
+
+
+@operator
+class Sqrt(Unary):
+    function = np.sqrt
+
+
+@operator
+class Exp(Unary):
+    function = np.exp
+
+
+@operator
+class Log(Unary):
+    function = np.log
+
+
+@operator
+class Tanh(Unary):
+    function = np.tanh
+
+
+def erf(x: Array) -> Array:
+    return np.fromiter(map(math.erf, x.ravel().tolist()), x.dtype, x.size).reshape(x.shape)
+
+
+@operator
+class Erf(Unary):
+    function = erf
+
+
+@operator
+class Sin(Unary):
+    function = np.sin
+
+
+@operator
+class Cos(Unary):
+    function = np.cos
+
+
+@operator
+class Tan(Unary):
+    function = np.tan
+
+
+@operator
+class Asin(Unary):
+    function = np.arcsin
+
+
+@operator
+class Acos(Unary):
+    function = np.arccos
+
+
+@operator
+class Atan(Unary):
+    function = np.arctan
+
+
+@operator
+class Sinh(Unary):
+    function = np.sinh
+
+
+@operator
+class Cosh(Unary):
+    function = np.cosh
+
+
+@operator
+class Asinh(Unary):
+    function = np.arcsinh
+
+
+@operator
+class Acosh(Unary):
+    function = np.arccosh
+
+
+@operator
+class Atanh(Unary):
+    function = np.arctanh
+
+
+@operator
+class Expm1(Unary):
+    function = np.expm1
+
+
+@operator
+class Log1p(Unary):
+    function = np.log1p
+
+
+@operator
+class Add(Binary):
+    commutes = True
+    function = np.add
+    on_sizes = staticmethod(lambda a, b: a + b)
+
+
+@operator
+class Sub(Binary):
+    function = np.subtract
+    on_sizes = staticmethod(lambda a, b: a - b)
+
+
+@operator
+class Mul(Binary):
+    commutes = True
+    function = np.multiply
+    on_sizes = staticmethod(lambda a, b: a * b)
+
+
+def _divide(a: Array, b: Array) -> Any:
+    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+
+
+def _divide_sizes(a: Size, b: Size) -> Size | None:
+    if not sizes.at_most(0, b):
+        return None
+    quotient = sizes.maximum(a, 0) // b - sizes.maximum(-a, 0) // b
+    return quotient * sizes.minimum(b, 1)
+
+
+def _remainder_of_sizes(a: Size, b: Size) -> Size | None:
+    quotient = _divide_sizes(a, b)
+    return None if quotient is None else (a - quotient * b) * sizes.minimum(b, 1)
+
+
+@operator
+class Div(Binary):
+    """Integers round toward zero. Dividing one by 0 gives 0, and the lowest by -1 gives itself."""
+
+    function = _divide
+    on_sizes = _divide_sizes
+
+
+@operator
+class Rem(Binary):
+    """The remainder of Div, with the sign of the dividend. An integer's remainder by 0 is 0."""
+
+    function = np.fmod
+    on_sizes = _remainder_of_sizes
+
+
+def _power(a: Array, b: Array) -> Any:
+    """With a scalar exponent NumPy may call `sqrt`, which differs at -0 and -inf."""
+    a, b = np.broadcast_arrays(a, b)
+    return np.power(a.flatten(), b.flatten()).reshape(a.shape)
+
+
+@operator
+class Pow(Binary):
+    accepts = FLOATS
+    function = _power
+
+
+@operator
+class Max(Binary):
+    """NaN wins, as it does in Min."""
+
+    accepts = ANY
+    commutes = True
+    function = np.maximum
+    on_sizes = sizes.maximum
+
+
+@operator
+class Min(Binary):
+    accepts = ANY
+    commutes = True
+    function = np.minimum
+    on_sizes = sizes.minimum
+
+
+@operator
+class And(Binary):
+    accepts = BOOL | INTEGERS
+    commutes = True
+    function = np.bitwise_and
+
+
+@operator
+class Or(Binary):
+    accepts = BOOL | INTEGERS
+    commutes = True
+    function = np.bitwise_or
+
+
+@operator
+class Xor(Binary):
+    accepts = BOOL | INTEGERS
+    commutes = True
+    function = np.bitwise_xor
+
+
+@operator
+class ShiftLeft(Binary):
+    """A count that is negative, or not below the width, shifts every bit out."""
+
+    accepts = INTEGERS
+    function = np.left_shift
+
+
+@operator
+class ShiftRight(Binary):
+    accepts = INTEGERS
+    function = np.right_shift
+
+
+@operator
+class Equal(Comparison):
+    accepts = ANY
+    commutes = True
+    function = np.equal
+    on_sizes = staticmethod(lambda a, b: sizes.is_zero(a - b))
+
+
+@operator
+class Less(Comparison):
+    function = np.less
+    on_sizes = staticmethod(lambda a, b: sizes.is_negative(a - b))
+
+
+@operator
+class LessOrEqual(Comparison):
+    function = np.less_equal
+    on_sizes = staticmethod(lambda a, b: sizes.is_negative(a - b - 1))
+
+
+@operator
+class Where(Elementwise):
+    accepts = BOOL
+    computes = False
+    function = np.where
+    on_sizes = staticmethod(lambda condition, a, b: b + condition * (a - b))
+    samples = (Sample(np.arange(37) % 3 == 0, (2, 37), ()), Sample(np.array(True), (5,), (2, 1)))
+
+    def infer(self, condition: TensorType, a: TensorType, b: TensorType) -> TensorType:
+        return TensorType(common_dtype(a, b), broadcast_shapes(condition.shape, a.shape, b.shape))
+
+
+@operator
+class Cast(Elementwise):
+    """Floats become integers by rounding toward zero, saturating, with NaN as 0. Integers wrap."""
+
+    to: DType
+    samples = tuple(Sample((37,), to=dtype) for dtype in DType)
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x.with_dtype(self.to)
+
+    def reference(self, x: Array) -> Array:
+        if x.dtype.kind != "f" or not self.to.is_integer:
+            return x.astype(self.to.widened.numpy).astype(self.to.numpy)
+        too_low, too_high = x <= float(self.to.lowest), x >= float(self.to.highest + 1)
+        result = np.where(too_low | too_high | np.isnan(x), 0, x).astype(self.to.numpy)
+        result[too_low], result[too_high] = self.to.lowest, self.to.highest
+        return result
+
+    def contents(self, *inputs: Array) -> Array | None:
+        if self.to is not DType.bool:
+            return inputs[0]
+        return np.asarray(np.frompyfunc(lambda x: 1 - sizes.is_zero(x), 1, 1)(inputs[0]), object)
+
+
+@operator
+class Bitcast(Elementwise):
+    """The same bits, read as another type of the same width."""
+
+    to: DType
+    accepts = NUMBERS
+    computes = False
+    samples = (Sample(np.float32([1.5, -2, np.inf]), to=DType.int32),)
+
+    def infer(self, x: TensorType) -> TensorType:
+        if x.dtype.bits != self.to.bits or self.to is DType.bool:
+            raise DTypeError(f"{x.dtype} cannot be read as {self.to}")
+        return x.with_dtype(self.to)
+
+    def reference(self, x: Array) -> Array:
+        return x.view(self.to.numpy)

@@ -1,0 +1,101 @@
+"""Running operators and whole graphs by their NumPy references."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import numpy as np
+
+from tensorkiln.errors import RunError, ShapeError
+from tensorkiln.graph import Graph, Origin, Symbol, Value, sizes
+from tensorkiln.graph.guards import Guard
+from tensorkiln.operators.base import Op, op_of
+from tensorkiln.operators.control import ControlFlow
+from tensorkiln.operators.sampling import Random
+from tensorkiln.tensor.dtypes import Array, DType
+
+
+def compute(op: Op, inputs: Sequence[Array], dtypes: Sequence[DType]) -> list[Array]:
+    """The results of an operator whose attributes hold no unknown symbol."""
+    if op.computes:
+        inputs = [x.astype(DType.of(x.dtype).widened.numpy, copy=False) for x in inputs]
+    with np.errstate(all="ignore"):
+        results = op.reference(*inputs)
+        listed = results if isinstance(results, list | tuple) else [results]
+        return [np.asarray(x, dtype.numpy) for x, dtype in zip(listed, dtypes, strict=True)]
+
+
+class Evaluator:
+    """Runs graphs node by node. Its only state is the stream of each random operator."""
+
+    def __init__(self, seed: int | None = None) -> None:
+        self._seeds = np.random.SeedSequence(seed)
+        self._streams: dict[str, np.random.Generator] = {}
+
+    def run(
+        self, graph: Graph, inputs: Sequence[Array], outer: Mapping[Symbol, int]
+    ) -> list[Array]:
+        """The graph's outputs. Symbols not in `outer` are read from the inputs' shapes."""
+        symbols = dict(outer)
+        arrays = dict(zip(graph.inputs, inputs, strict=True))
+        for value, array in arrays.items():
+            for size, actual in zip(value.shape, array.shape, strict=True):
+                if isinstance(size, Symbol):
+                    symbols.setdefault(size, actual)
+
+        def read(value: Value) -> Array:
+            return value.known if value.is_constant and value.known is not None else arrays[value]
+
+        waiting = _check_guards(graph.guards, symbols)
+        last_reader = {value: node for node in [*graph, graph.end] for value in node.inputs}
+        for node in graph:
+            operands, dtypes = list(map(read, node.inputs)), [v.dtype for v in node.outputs]
+            results = self.run_op(op_of(node), node.origin, operands, dtypes, symbols)
+            arrays.update(zip(node.outputs, results, strict=True))
+            if node.op.defines:
+                waiting = _check_guards(waiting, symbols)
+            for value in node.inputs:
+                if last_reader[value] is node:
+                    arrays.pop(value, None)
+        return list(map(read, graph.outputs))
+
+    def run_op(
+        self,
+        op: Op,
+        origin: Origin,
+        inputs: Sequence[Array],
+        dtypes: Sequence[DType],
+        symbols: dict[Symbol, int],
+    ) -> list[Array]:
+        """One operator's results. The symbols that it defines are added to `symbols`."""
+        if isinstance(op, ControlFlow):
+            results = op.run(partial(self.run, outer=symbols), symbols, *inputs)
+        elif isinstance(op, Random):
+            results = [op.substitute(symbols).draw(self._stream(op))]
+        else:
+            try:
+                results = compute(op.substitute(symbols), inputs, dtypes)
+            except RunError as error:
+                raise error.at(str(origin)) from None
+        symbols.update(zip(op.defines, op.measure(inputs, results), strict=True))
+        return results
+
+    def _stream(self, op: Random) -> np.random.Generator:
+        if op.stream not in self._streams:
+            seed = self._seeds.spawn(1)[0] if op.seed is None else op.seed
+            self._streams[op.stream] = np.random.default_rng(seed)
+        return self._streams[op.stream]
+
+
+def _check_guards(
+    guards: Mapping[Guard, Origin], symbols: Mapping[Symbol, int]
+) -> dict[Guard, Origin]:
+    """Check the guards whose symbols have values, and return the others."""
+    waiting = {}
+    for guard, origin in guards.items():
+        if not guard.symbols <= symbols.keys():
+            waiting[guard] = origin
+        elif sizes.evaluate(guard.margin, symbols) < 0:
+            raise ShapeError(f"{origin}: {guard.substitute(symbols).complaint()}")
+    return waiting

@@ -1,0 +1,108 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tensorkiln.graph import TensorType, guards
+from tensorkiln.graph.guards import Guard
+from tensorkiln.graph.types import broadcast_guards, broadcast_shapes
+from tensorkiln.operators.base import Op, Sample, common_dtype, operator
+from tensorkiln.tensor.dtypes import FLOATS, NUMBERS, Array
+
+if TYPE_CHECKING:
+    from tensorkiln.operators.terms import Term
+
+_INNER_SIZES = "inner sizes differ: {} and {}"
+
+
+@operator
+class MatMul(Op):
+    """`np.matmul`. The primitive form has two inputs of rank 2 or more."""
+
+    accepts = NUMBERS
+    samples = (
+        Sample((13, 29), (29, 83)),
+        Sample((2, 1, 7, 5), (3, 5, 19)),
+        Sample((3, 4, 9), (9, 33)),
+        Sample((9,), (2, 9, 3)),
+        Sample((4, 9), (9,)),
+        Sample((2, 0), (0, 3)),
+    )
+
+    def infer(self, a: TensorType, b: TensorType) -> TensorType:
+        a.require_rank(1, "the first input", or_more=True)
+        b.require_rank(1, "the second input", or_more=True)
+        columns = b.shape[-1:] if b.rank > 1 else ()
+        batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        return TensorType(common_dtype(a, b), batch + a.shape[-2:-1] + columns)
+
+    def guards(self, a: TensorType, b: TensorType) -> Iterator[Guard]:
+        yield guards.equal(a.shape[-1], b.shape[max(b.rank - 2, 0)], _INNER_SIZES)
+        batches = [a.shape[:-2], b.shape[:-2]]
+        yield from broadcast_guards(batches, broadcast_shapes(*batches))
+
+    def reference(self, a: Array, b: Array) -> Array:
+        return np.asarray(a @ b)
+
+    def decompose(self, a: Term, b: Term) -> Term | None:
+        if b.rank == 1:
+            return (a @ b.unsqueeze(1)).squeeze(-1)
+        return (a.unsqueeze(0) @ b).squeeze(-2) if a.rank == 1 else None
+
+
+@operator
+class Gemm(Op):
+    """`alpha * a @ b + beta * c`, where either matrix may be stored transposed."""
+
+    alpha: float = 1.0
+    beta: float = 1.0
+    transpose_a: bool = False
+    transpose_b: bool = False
+    accepts = FLOATS
+    samples = (
+        Sample((7, 9), (9, 21)),
+        Sample((9, 7), (21, 9), (21,), alpha=0.5, beta=2.0, transpose_a=True, transpose_b=True),
+    )
+
+    def infer(self, a: TensorType, b: TensorType, c: TensorType | None = None) -> TensorType:
+        a.require_rank(2, "the first input")
+        b.require_rank(2, "the second input")
+        shape = (a.shape[self.transpose_a], b.shape[not self.transpose_b])
+        return TensorType(common_dtype(a, b, c), shape)
+
+    def guards(self, a: TensorType, b: TensorType, c: TensorType | None = None) -> Iterator[Guard]:
+        yield guards.equal(a.shape[not self.transpose_a], b.shape[self.transpose_b], _INNER_SIZES)
+        if c is not None:
+            yield from broadcast_guards([c.shape], self.infer(a, b).shape)
+
+    def reference(self, a: Array, b: Array, c: Array | None = None) -> Array:
+        product = (a.T if self.transpose_a else a) @ (b.T if self.transpose_b else b)
+        return np.asarray(self.alpha * product + (0 if c is None else self.beta * c))
+
+    def decompose(self, a: Term, b: Term, c: Term | None = None) -> Term:
+        left = a.transpose(1, 0) if self.transpose_a else a
+        right = b.transpose(1, 0) if self.transpose_b else b
+        product = (left @ right) * self.alpha
+        return product if c is None else product + (c * self.beta).expand(product.shape)
+
+
+@operator
+class Det(Op):
+    """The determinant of each matrix in the last two axes."""
+
+    accepts = FLOATS
+    samples = (Sample((2, 3, 3)),)
+
+    def infer(self, x: TensorType) -> TensorType:
+        x.require_rank(2, or_more=True)
+        return x.with_shape(x.shape[:-2])
+
+    def guards(self, x: TensorType) -> Iterator[Guard]:
+        yield guards.equal(x.shape[-2], x.shape[-1], "a {} by {} matrix is not square")
+
+    def reference(self, x: Array) -> Array:
+        return np.asarray(np.linalg.det(x))

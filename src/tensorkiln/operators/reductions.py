@@ -1,0 +1,174 @@
+"""Reductions, running totals and sorting."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+import numpy as np
+
+from tensorkiln.graph import TensorType, guards, sizes
+from tensorkiln.graph.guards import Guard
+from tensorkiln.operators.base import Op, Sample, operator
+from tensorkiln.operators.elementwise import Add, Binary, Max, Min, Mul, Where
+from tensorkiln.tensor.dtypes import ANY, FLOATS, NUMBERS, Array, DType
+
+if TYPE_CHECKING:
+    from tensorkiln.operators.terms import Term
+
+
+def neutral_element(combine: Binary, dtype: DType) -> int | float:
+    """What a reduction of no elements gives."""
+    return {Add: 0, Mul: 1, Max: dtype.lowest, Min: dtype.highest}[type(combine)]
+
+
+@dataclass(frozen=True)
+class OverAxes(Op):
+    axes: tuple[int, ...]
+    keepdims: bool = False
+    accepts = NUMBERS
+    samples: ClassVar[Sequence[Sample]] = (
+        Sample((5, 83), axes=(-1,)),
+        Sample((7, 3, 37), axes=(0,), keepdims=True),
+        Sample((3, 4, 5), axes=(0, 2)),
+        Sample((3, 0), axes=(1,)),
+    )
+
+    def infer(self, x: TensorType) -> TensorType:
+        axes = x.axes(self.axes)
+        if self.keepdims:
+            return x.with_shape(1 if axis in axes else size for axis, size in enumerate(x.shape))
+        return x.with_shape(size for axis, size in enumerate(x.shape) if axis not in axes)
+
+
+class Reduction(OverAxes):
+    combine: ClassVar[Binary]
+
+    def reference(self, x: Array) -> Array:
+        dtype = DType.of(x.dtype)
+        wide = x.astype(np.float64) if dtype.is_float else x
+        function, initial = type(self.combine).function, neutral_element(self.combine, dtype)
+        assert isinstance(function, np.ufunc)
+        return np.asarray(function.reduce(wide, self.axes, wide.dtype, None, self.keepdims, initial))
+
+    def contents(self, x: Array) -> Array | None:
+        on_sizes = type(self.combine).on_sizes
+        if x.size == 0 or len(self.axes) != 1 or on_sizes is None:
+            return None
+        combine = np.frompyfunc(on_sizes, 2, 1)
+        return np.asarray(combine.reduce(x, self.axes[0], keepdims=self.keepdims), object)
+
+
+@operator
+class ReduceSum(Reduction):
+    combine = Add()
+
+
+@operator
+class ReduceProd(Reduction):
+    combine = Mul()
+
+
+@operator
+class ReduceMax(Reduction):
+    accepts = ANY
+    combine = Max()
+
+
+@operator
+class ReduceMin(Reduction):
+    accepts = ANY
+    combine = Min()
+
+
+@operator
+class ReduceMean(OverAxes):
+    accepts = FLOATS
+
+    def reference(self, x: Array) -> Array:
+        count = np.prod([x.shape[axis] for axis in self.axes])
+        return np.asarray(x.sum(self.axes, np.float64, keepdims=self.keepdims) / count)
+
+    def decompose(self, x: Term) -> Term:
+        count = sizes.product(x.shape[axis] for axis in self.axes)
+        return x.sum(self.axes, self.keepdims) / count
+
+
+@operator
+class ArgExtreme(Op):
+    """The position of the first (or `last`) greatest (or `least`) element. NaN is the extreme."""
+
+    axis: int
+    least: bool = False
+    last: bool = False
+    accepts = NUMBERS
+    samples = (Sample((5, 37), axis=1), Sample((9, 19), axis=0, least=True, last=True))
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x.with_size(self.axis, 1).with_dtype(DType.int64)
+
+    def guards(self, x: TensorType) -> Iterator[Guard]:
+        yield guards.at_most(1, x.shape[self.axis], "an empty axis has no extreme element")
+
+    def reference(self, x: Array) -> Array:
+        find = np.argmin if self.least else np.argmax
+        found: Array = find(np.flip(x, self.axis) if self.last else x, self.axis, keepdims=True)
+        return x.shape[self.axis] - 1 - found if self.last else found
+
+    def decompose(self, x: Term) -> Term:
+        axes = (self.axis,)
+        extreme = x.min(axes, keepdims=True) if self.least else x.max(axes, keepdims=True)
+        found = x.equals(extreme) | ~x.equals(x)
+        if self.last:
+            return Where()(found, x.positions(self.axis), -1).max(axes, keepdims=True)
+        return Where()(found, x.positions(self.axis), 2**62).min(axes, keepdims=True)
+
+
+@dataclass(frozen=True)
+class Running(Op):
+    """Each result combines the element at its position with all those before it."""
+
+    axis: int
+    accepts = NUMBERS
+    combine: ClassVar[Binary]
+    samples: ClassVar[Sequence[Sample]] = (Sample((3, 19), axis=1), Sample((5, 37), axis=0))
+
+    def infer(self, x: TensorType) -> TensorType:
+        x.axis(self.axis)
+        return x
+
+    def reference(self, x: Array) -> Array:
+        function = type(self.combine).function
+        assert isinstance(function, np.ufunc)
+        return function.accumulate(x, self.axis, x.dtype)
+
+
+@operator
+class CumSum(Running):
+    combine = Add()
+
+
+@operator
+class CumProd(Running):
+    combine = Mul()
+
+
+@operator
+class ArgSort(Op):
+    """The positions that would sort an axis. Ties keep their order, and NaN is the greatest."""
+
+    axis: int
+    descending: bool = False
+    accepts = NUMBERS
+    samples = (Sample((3, 19), axis=1), Sample((7, 2), axis=0, descending=True))
+
+    def infer(self, x: TensorType) -> TensorType:
+        x.axis(self.axis)
+        return x.with_dtype(DType.int64)
+
+    def reference(self, x: Array) -> Array:
+        if not self.descending:
+            return np.argsort(x, self.axis, kind="stable")
+        backwards = np.argsort(np.flip(x, self.axis), self.axis, kind="stable")
+        return np.asarray(x.shape[self.axis] - 1 - np.flip(backwards, self.axis))

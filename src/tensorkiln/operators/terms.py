@@ -1,0 +1,271 @@
+"""Writing nodes as arithmetic: a `Term` is a value together with the place to add nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tensorkiln.errors import ShapeError
+from tensorkiln.graph import Graph, Node, Origin, Shape, Size, TensorType, Value, sizes
+from tensorkiln.graph.guards import Guard
+from tensorkiln.graph.sizes import Expr
+from tensorkiln.graph.types import normalise_axes, normalise_axis
+from tensorkiln.operators import elementwise, movement, reductions
+from tensorkiln.operators.base import Op
+from tensorkiln.operators.counting import Iota, Sizes
+from tensorkiln.operators.indexing import Gather
+from tensorkiln.operators.inference import infer, unproved
+from tensorkiln.operators.linalg import MatMul
+from tensorkiln.tensor.dtypes import DType
+
+Operand: TypeAlias = "Term | int | float | Expr"
+
+
+@dataclass(frozen=True, slots=True)
+class Writer:
+    """Adds checked nodes to a graph, before one of its nodes or at the end."""
+
+    graph: Graph
+    before: Node | None = None
+    origin: Origin | None = None
+
+    @staticmethod
+    def replacing(node: Node) -> Writer:
+        """Writes nodes that take this one's place, and its metadata."""
+        assert node.graph is not None
+        return Writer(node.graph, node, node.origin)
+
+    def apply(self, op: Op, *operands: Term) -> list[Term]:
+        inputs = [operand.value for operand in operands]
+        origin = self.origin or Origin(op.name)
+        inference = infer(op, inputs, origin)
+        outputs = [Value(t, "", k) for t, k in zip(inference.types, inference.known, strict=True)]
+        node = self.graph.insert(Node(op, inputs, outputs), self.before)
+        if self.before is not None:
+            node.meta.update(self.before.meta)
+        node.meta.set(origin)
+        for guard in inference.guards:
+            self.graph.guards.setdefault(guard, origin)
+        return [Term(self, value) for value in outputs]
+
+    def require(self, guard: Guard) -> None:
+        for open_guard in unproved([guard]):
+            self.graph.guards.setdefault(open_guard, self.origin or Origin("a requirement"))
+
+    def term(self, value: Value) -> Term:
+        return Term(self, value)
+
+    def input(self, name: str, dtype: DType, shape: Iterable[Size]) -> Term:
+        return Term(self, self.graph.add_input(name, TensorType(dtype, tuple(shape))))
+
+    def constant(self, data: ArrayLike, dtype: DType | None = None) -> Term:
+        with np.errstate(over="ignore"):
+            array = np.asarray(data) if dtype is None else np.asarray(data, dtype.numpy)
+        return Term(self, Value.constant(array))
+
+    def sizes(self, values: Iterable[Size], shape: tuple[int, ...] | None = None) -> Term:
+        """An int64 tensor that holds these sizes."""
+        held = tuple(values)
+        return self.apply(Sizes(held, (len(held),) if shape is None else shape))[0]
+
+    def iota(self, count: Size) -> Term:
+        return self.apply(Iota(count))[0]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Term:
+    """A value with NumPy's manners. Element types never change unless `astype` is called."""
+
+    writer: Writer
+    value: Value
+
+    @property
+    def type(self) -> TensorType:
+        return self.value.type
+
+    @property
+    def dtype(self) -> DType:
+        return self.value.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.value.shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    def coerce(self, operand: Operand) -> Term:
+        """A term as it is; a number or a size as a scalar of this term's element type."""
+        if isinstance(operand, Term):
+            return operand
+        if isinstance(operand, Expr):
+            return self.writer.sizes([operand], ()).astype(self.dtype)
+        return self.writer.constant(operand, self.dtype)
+
+    # Arithmetic
+
+    def __add__(self, other: Operand) -> Term:
+        return elementwise.Add()(self, other)
+
+    def __sub__(self, other: Operand) -> Term:
+        return elementwise.Sub()(self, other)
+
+    def __rsub__(self, other: Operand) -> Term:
+        return elementwise.Sub()(other, self)
+
+    def __mul__(self, other: Operand) -> Term:
+        return elementwise.Mul()(self, other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __truediv__(self, other: Operand) -> Term:
+        return elementwise.Div()(self, other)
+
+    def __rtruediv__(self, other: Operand) -> Term:
+        return elementwise.Div()(other, self)
+
+    def __mod__(self, other: Operand) -> Term:
+        """The remainder with the sign of the divisor, as in Python."""
+        divisor = self.coerce(other)
+        rest = elementwise.Rem()(self, divisor)
+        opposed = ((rest < 0) & (divisor > 0)) | ((rest > 0) & (divisor < 0))
+        return opposed.where(rest + divisor, rest)
+
+    def __matmul__(self, other: Term) -> Term:
+        return MatMul()(self, other)
+
+    def __neg__(self) -> Term:
+        return elementwise.Neg()(self)
+
+    def __abs__(self) -> Term:
+        return elementwise.Abs()(self)
+
+    def __invert__(self) -> Term:
+        return elementwise.Not()(self)
+
+    def __and__(self, other: Operand) -> Term:
+        return elementwise.And()(self, other)
+
+    def __or__(self, other: Operand) -> Term:
+        return elementwise.Or()(self, other)
+
+    def __lt__(self, other: Operand) -> Term:
+        return elementwise.Less()(self, other)
+
+    def __le__(self, other: Operand) -> Term:
+        return elementwise.LessOrEqual()(self, other)
+
+    def __gt__(self, other: Operand) -> Term:
+        return elementwise.Less()(other, self)
+
+    def __ge__(self, other: Operand) -> Term:
+        return elementwise.LessOrEqual()(other, self)
+
+    def equals(self, other: Operand) -> Term:
+        return elementwise.Equal()(self, other)
+
+    def where(self, if_true: Operand, if_false: Operand) -> Term:
+        """One of the two choices must be a term, which gives the other its element type."""
+        return elementwise.Where()(self, if_true, if_false)
+
+    def clip(self, low: Operand, high: Operand) -> Term:
+        return elementwise.Min()(elementwise.Max()(self, low), high)
+
+    def astype(self, dtype: DType) -> Term:
+        return self if dtype is self.dtype else elementwise.Cast(dtype)(self)
+
+    def widened(self) -> Term:
+        return self.astype(self.dtype.widened)
+
+    # Reductions
+
+    def sum(self, axes: Iterable[int], keepdims: bool = False) -> Term:
+        return reductions.ReduceSum(self.type.axes(axes), keepdims)(self)
+
+    def max(self, axes: Iterable[int], keepdims: bool = False) -> Term:
+        return reductions.ReduceMax(self.type.axes(axes), keepdims)(self)
+
+    def min(self, axes: Iterable[int], keepdims: bool = False) -> Term:
+        return reductions.ReduceMin(self.type.axes(axes), keepdims)(self)
+
+    def mean(self, axes: Iterable[int], keepdims: bool = False) -> Term:
+        return reductions.ReduceMean(self.type.axes(axes), keepdims)(self)
+
+    # Rearranging
+
+    def reshape(self, shape: Iterable[Size]) -> Term:
+        wanted = tuple(shape)
+        return self if wanted == self.shape else movement.Reshape(wanted)(self)
+
+    def split_axis(self, axis: int, parts: Sequence[Size]) -> Term:
+        axis = self.type.axis(axis)
+        return self.reshape((*self.shape[:axis], *parts, *self.shape[axis + 1 :]))
+
+    def merge_axes(self, start: int, stop: int) -> Term:
+        merged = sizes.product(self.shape[start:stop])
+        return self.reshape((*self.shape[:start], merged, *self.shape[stop:]))
+
+    def unsqueeze(self, *axes: int) -> Term:
+        rank, old = self.rank + len(axes), iter(self.shape)
+        new = normalise_axes(axes, rank)
+        return self.reshape([1 if axis in new else next(old) for axis in range(rank)])
+
+    def squeeze(self, *axes: int) -> Term:
+        gone = self.type.axes(axes)
+        return self.reshape(size for axis, size in enumerate(self.shape) if axis not in gone)
+
+    def along(self, axis: int, rank: int) -> Term:
+        """This vector, shaped to broadcast along one axis of a tensor of that rank."""
+        return self.reshape((self.type.size, *[1] * (rank - 1 - normalise_axis(axis, rank))))
+
+    def positions(self, axis: int) -> Term:
+        """0, 1, 2, ... along one of this term's axes."""
+        return self.writer.iota(self.shape[self.type.axis(axis)]).along(axis, self.rank)
+
+    def transpose(self, *perm: int) -> Term:
+        return movement.Transpose(perm)(self)
+
+    def moveaxis(self, source: int, destination: int) -> Term:
+        perm = [axis for axis in range(self.rank) if axis != self.type.axis(source)]
+        perm.insert(self.type.axis(destination), self.type.axis(source))
+        return self.transpose(*perm)
+
+    def expand(self, shape: Iterable[Size]) -> Term:
+        wanted = tuple(shape)
+        return self if wanted == self.shape else movement.Expand(wanted)(self)
+
+    def slice(self, axis: int, start: Size, count: Size, step: Size = 1) -> Term:
+        return movement.Slice(self.type.axis(axis), start, count, step)(self)
+
+    def at(self, axis: int, position: Size) -> Term:
+        return self.slice(axis, position, 1).squeeze(axis)
+
+    def flip(self, axis: int) -> Term:
+        size = self.shape[self.type.axis(axis)]
+        return self.slice(axis, size - 1, size, -1)
+
+    def pad(self, before: Sequence[Size], after: Sequence[Size], fill: Operand = 0) -> Term:
+        return movement.Pad(tuple(before), tuple(after))(self, self.coerce(fill))
+
+    def pad_axis(self, axis: int, before: Size, after: Size, fill: Operand = 0) -> Term:
+        marks = [int(other == self.type.axis(axis)) for other in range(self.rank)]
+        return self.pad([before * mark for mark in marks], [after * mark for mark in marks], fill)
+
+    def gather(self, indices: Term, axis: int = 0) -> Term:
+        return Gather(self.type.axis(axis))(self, indices)
+
+
+def concatenate(terms: Sequence[Term], axis: int) -> Term:
+    if not terms:
+        raise ShapeError("there is nothing to concatenate")
+    return movement.Concat(terms[0].type.axis(axis))(*terms)
+
+
+def stack(terms: Sequence[Term], axis: int) -> Term:
+    return concatenate([term.unsqueeze(axis) for term in terms], axis)

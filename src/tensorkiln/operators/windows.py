@@ -1,0 +1,181 @@
+"""Sliding windows over the spatial axes of `[batch, channels, *spatial]`, and pooling."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from tensorkiln.errors import ShapeError
+from tensorkiln.graph import Shape, Size, TensorType, guards, sizes
+from tensorkiln.graph.guards import Guard
+from tensorkiln.operators.base import Op, Sample, operator
+from tensorkiln.operators.movement import View, not_negative
+from tensorkiln.tensor.dtypes import FLOATS, NUMBERS, Array, DType
+
+if TYPE_CHECKING:
+    from tensorkiln.operators.terms import Term
+
+
+class Window(NamedTuple):
+    """How a window slides along one axis, which is first padded by `before` and `after`."""
+
+    taps: int
+    stride: int = 1
+    dilation: int = 1
+    before: Size = 0
+    after: Size = 0
+
+    @property
+    def span(self) -> int:
+        return (self.taps - 1) * self.dilation + 1
+
+    def positions(self, size: Size) -> Size:
+        return (size + self.before + self.after - self.span) // self.stride + 1
+
+    def unpadded(self) -> Window:
+        return self._replace(before=0, after=0)
+
+
+@dataclass(frozen=True)
+class Sliding(Op):
+    windows: tuple[Window, ...]
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        return tuple(window.taps for window in self.windows)
+
+    @property
+    def tap_axes(self) -> tuple[int, ...]:
+        return tuple(range(-len(self.windows), 0))
+
+    def check(self, x: TensorType, rank: int | None = None) -> None:
+        x.require_rank(rank or len(self.windows) + 2)
+        for window in self.windows:
+            if min(window.taps, window.stride, window.dilation) < 1:
+                raise ShapeError(f"kernel sizes, strides and dilations must be positive: {window}")
+
+    def positions(self, x: TensorType) -> Shape:
+        self.check(x)
+        return tuple(map(Window.positions, self.windows, x.shape[2:]))
+
+    def fit_guards(self, x: TensorType) -> Iterator[Guard]:
+        for window, size in zip(self.windows, x.shape[2:], strict=True):
+            yield from not_negative([window.before, window.after])
+            padded = size + window.before + window.after
+            yield guards.at_most(window.span, padded, "a window of {} does not fit in a size of {}")
+
+    def slide(self, x: Array, fill: float) -> Array:
+        """`[batch, channels, *positions, *taps]`, in NumPy."""
+        pads = [sizes.fixed((window.before, window.after)) for window in self.windows]
+        padded = np.pad(x, [(0, 0), (0, 0), *pads], constant_values=np.array(fill, x.dtype))
+        view = sliding_window_view(padded, [window.span for window in self.windows], self.tap_axes)
+        strides = [slice(None, None, window.stride) for window in self.windows]
+        dilations = [slice(None, None, window.dilation) for window in self.windows]
+        return view[:, :, *strides, *dilations]
+
+    def padded(self, x: Term, fill: float) -> Term:
+        before = (0, 0, *(window.before for window in self.windows))
+        return x.pad(before, (0, 0, *(window.after for window in self.windows)), fill)
+
+    def unfolded(self, x: Term, fill: float) -> Term:
+        """What `slide` gives, as a term."""
+        return Unfold(tuple(window.unpadded() for window in self.windows))(self.padded(x, fill))
+
+
+_POOLS = (
+    Sample((2, 19, 9, 11), windows=(Window(3, 2, 1, 1, 1), Window(2, 1, 2, 0, 1))),
+    Sample((1, 2, 41), windows=(Window(4, 1),)),
+)
+
+
+@operator
+class Unfold(Sliding, View):
+    """Every window of an input that needs no padding: `[batch, channels, *positions, *taps]`."""
+
+    samples = (Sample((2, 3, 9, 20), windows=(Window(3, 2), Window(2, 1, 2))),)
+
+    def infer(self, x: TensorType) -> TensorType:
+        if any(window != window.unpadded() for window in self.windows):
+            raise ShapeError("Unfold does not pad")
+        return x.with_shape(x.shape[:2] + self.positions(x) + self.taps)
+
+    def guards(self, x: TensorType) -> Iterator[Guard]:
+        return self.fit_guards(x)
+
+    def reference(self, x: Array) -> Array:
+        return self.slide(x, 0)
+
+
+@operator
+class Fold(Sliding):
+    """The reverse of Unfold, where windows that overlap add up. Padding is cut off the result."""
+
+    accepts = NUMBERS
+    samples = (
+        Sample((2, 19, 4, 5, 3, 2), windows=(Window(3, 2, 1, 1, 0), Window(2, 3, 2, 0, -1))),
+        Sample((1, 1, 21, 2), windows=(Window(2, 2),)),
+    )
+
+    def infer(self, x: TensorType) -> TensorType:
+        self.check(x, 2 * len(self.windows) + 2)
+        return x.with_shape(x.shape[:2] + self.covered(x.shape[2:]))
+
+    def covered(self, positions: Shape) -> Shape:
+        return tuple(
+            (count - 1) * window.stride + window.span - window.before - window.after
+            for window, count in zip(self.windows, positions, strict=False)
+        )
+
+    def guards(self, x: TensorType) -> Iterator[Guard]:
+        yield from not_negative(self.covered(x.shape[2:]))
+        for taps, size in zip(self.taps, x.shape[-len(self.taps) :], strict=True):
+            yield guards.equal(taps, size, "windows have {} elements, not {}")
+
+    def reference(self, x: Array) -> Array:
+        for axis, window in reversed(list(enumerate(self.windows, 2))):
+            x = np.moveaxis(x, axis, 0)
+            count = len(x)
+            size, before = sizes.fixed((*Fold((window,)).covered((count,)), window.before))
+            folded = np.zeros((size, *x.shape[1:-1]), x.dtype)
+            for tap in range(window.taps):
+                targets = np.arange(count) * window.stride + tap * window.dilation - before
+                inside = (targets >= 0) & (targets < size)
+                folded[targets[inside]] += x[inside, ..., tap]
+            x = np.moveaxis(folded, 0, axis)
+        return x
+
+
+class Pool(Sliding):
+    def infer(self, x: TensorType) -> TensorType:
+        return x.with_shape(x.shape[:2] + self.positions(x))
+
+    def guards(self, x: TensorType) -> Iterator[Guard]:
+        return self.fit_guards(x)
+
+
+@operator
+class MaxPool(Pool):
+    accepts = NUMBERS
+    samples = _POOLS
+
+    def reference(self, x: Array) -> Array:
+        return np.asarray(self.slide(x, DType.of(x.dtype).lowest).max(self.tap_axes))
+
+    def decompose(self, x: Term) -> Term:
+        return self.unfolded(x, x.dtype.lowest).max(self.tap_axes)
+
+
+@operator
+class SumPool(Pool):
+    accepts = FLOATS
+    samples = _POOLS
+
+    def reference(self, x: Array) -> Array:
+        return np.asarray(self.slide(x, 0).sum(self.tap_axes))
+
+    def decompose(self, x: Term) -> Term:
+        return self.unfolded(x, 0).sum(self.tap_axes)

@@ -1,0 +1,35 @@
+"""Replacing composite operators by primitives."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tensorkiln.graph import Graph, Node
+from tensorkiln.operators import Op, Term, Writer, op_of
+from tensorkiln.operators.elementwise import Cast
+
+
+def lower(graph: Graph) -> None:
+    """Afterwards only casts and moves touch half-precision values."""
+    pending = list(reversed(graph))
+    while pending:
+        node = pending.pop()
+        preceding = graph.preceding(node)
+        op, inputs = op_of(node), list(map(Writer.replacing(node).term, node.inputs))
+        results = _in_single_precision(op, inputs, node) or op.decompose(*inputs)
+        if results is None:
+            continue
+        terms = [results] if isinstance(results, Term) else results
+        values = [new.reshape(old.shape).value for new, old in zip(terms, node.outputs, strict=True)]
+        added = graph.preceding(node)
+        while added is not preceding:
+            pending.append(added)
+            added = graph.preceding(added)
+        graph.replace(node, values)
+
+
+def _in_single_precision(op: Op, inputs: Sequence[Term], node: Node) -> list[Term] | None:
+    if not op.computes or isinstance(op, Cast) or not any(x.dtype.is_half for x in inputs):
+        return None
+    results = op.results(*(x.widened() for x in inputs))
+    return [new.astype(old.dtype) for new, old in zip(results, node.outputs, strict=True)]

@@ -1,0 +1,35 @@
+"""The stages that every compile starts from."""
+
+from __future__ import annotations
+
+from tensorkiln.passes.engine import Engine
+from tensorkiln.passes.folding import fold_constants
+from tensorkiln.passes.lowering import lower
+from tensorkiln.passes.redundancy import merge_common_subexpressions, remove_dead_code
+from tensorkiln.passes.simplification import simplify
+from tensorkiln.passes.validation import check_structure, infer_shapes
+
+
+def standard_engine() -> Engine:
+    """An engine with the stages "validate" and "optimise"."""
+    engine = Engine()
+    engine.add_stage("validate")
+    engine.add_pass("validate", check_structure)
+    engine.add_pass("validate", infer_shapes)
+    add_optimisation(engine, "optimise")
+    return engine
+
+
+def add_optimisation(engine: Engine, stage: str) -> None:
+    engine.add_stage(stage, repeats=True)
+    engine.add_pass(stage, fold_constants)
+    engine.add_pass(stage, simplify, "simplify")
+    engine.add_pass(stage, merge_common_subexpressions)
+    engine.add_pass(stage, remove_dead_code)
+
+
+def add_lowering(engine: Engine) -> None:
+    """The stages "lower" and "clean up", for back ends that know only primitives."""
+    engine.add_stage("lower")
+    engine.add_pass("lower", lower)
+    add_optimisation(engine, "clean up")

@@ -1,0 +1,135 @@
+"""Rewrites that keep results, NaN and infinity included, up to rounding."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from tensorkiln.graph import sizes
+from tensorkiln.operators import Op, Term
+from tensorkiln.operators.elementwise import Add, Cast, Div, Erf, Mul, Pow, Sub, Where
+from tensorkiln.operators.indexing import Gather
+from tensorkiln.operators.movement import Concat, Expand, Pad, Reshape, Slice, Transpose
+from tensorkiln.passes.rewriting import Declined, Outcome, Rewrites, made_by, scalar_of
+from tensorkiln.tensor.dtypes import holds_every_value
+
+simplify = Rewrites()
+
+
+@simplify.on(Reshape, Expand)
+def skip_same_shape(op: Reshape | Expand, x: Term) -> Outcome:
+    return x if x.shape == op.shape else None
+
+
+@simplify.on(Reshape)
+def merge_reshapes(op: Reshape, x: Term) -> Outcome:
+    inner = made_by(x, Reshape)
+    return inner[1][0].reshape(op.shape) if inner else None
+
+
+@simplify.on(Transpose)
+def merge_transposes(op: Transpose, x: Term) -> Outcome:
+    perm = op.perm
+    if inner := made_by(x, Transpose):
+        perm, x = tuple(inner[0].perm[axis] for axis in perm), inner[1][0]
+    if perm == tuple(range(x.rank)):
+        return x
+    return x.transpose(*perm) if inner else None
+
+
+@simplify.on(Slice)
+def skip_whole_slice(op: Slice, x: Term) -> Outcome:
+    return x if (op.start, op.count, op.step) == (0, x.shape[op.axis], 1) else None
+
+
+@simplify.on(Pad)
+def skip_empty_padding(op: Pad, x: Term, fill: Term) -> Outcome:
+    return x if set(op.before + op.after) <= {0} else None
+
+
+@simplify.on(Concat)
+def skip_empty_pieces(op: Concat, *pieces: Term) -> Outcome:
+    kept = [piece for piece in pieces if piece.shape[op.axis] != 0] or [pieces[0]]
+    if len(kept) == 1:
+        return kept[0]
+    return op(*kept) if len(kept) < len(pieces) else None
+
+
+@simplify.on(Gather)
+def slice_for_one_index(op: Gather, x: Term, indices: Term) -> Outcome:
+    index, size = scalar_of(indices), x.shape[op.axis]
+    if not isinstance(index, int):
+        return None
+    if not sizes.at_most(max(index + 1, -index), size):
+        return Declined(f"index {index} may be out of range")
+    picked = x.slice(op.axis, index if index >= 0 else size + index, 1)
+    return picked.split_axis(op.axis, indices.shape)
+
+
+@simplify.on(Cast)
+def skip_lossless_cast(op: Cast, x: Term) -> Outcome:
+    if x.dtype is op.to:
+        return x
+    if not (inner := made_by(x, Cast)):
+        return None
+    (source,) = inner[1]
+    if not holds_every_value(x.dtype, source.dtype):
+        return Declined(f"{source.dtype} to {x.dtype} can change values")
+    if op.to.is_integer and x.dtype.is_float != source.dtype.is_float:
+        return Declined("floats saturate where integers wrap")
+    return source.astype(op.to)
+
+
+@simplify.on(Add, Sub, Mul, Div)
+def skip_neutral_operand(op: Op, a: Term, b: Term) -> Outcome:
+    neutral = 0 if isinstance(op, Add | Sub) else 1
+    for x, other in [(a, b), (b, a)] if isinstance(op, Add | Mul) else [(a, b)]:
+        number = scalar_of(other)
+        if number == neutral and other.rank <= x.rank:
+            flips_zero = (math.copysign(1, number) > 0) == isinstance(op, Add)
+            if neutral == 0 and x.dtype.is_float and flips_zero:
+                return Declined("-0 would keep its sign")
+            return x
+    return None
+
+
+@simplify.on(Pow)
+def multiply_for_small_power(op: Pow, x: Term, exponent: Term) -> Outcome:
+    power = scalar_of(exponent)
+    if power not in (1, 2, 3) or exponent.rank > x.rank:
+        return None
+    if power == 3 and x.dtype.is_half:
+        return Declined("the square would be rounded to half precision")
+    return x if power == 1 else x * x if power == 2 else x * x * x
+
+
+@simplify.on(Div)
+def multiply_by_exact_reciprocal(op: Div, x: Term, divisor: Term) -> Outcome:
+    number = scalar_of(divisor)
+    if not isinstance(number, float) or divisor.rank > x.rank:
+        return None
+    if abs(math.frexp(number)[0]) != 0.5 or not 2**-14 <= abs(number) <= 2**14:
+        return Declined(f"1 / {number} is not exact")
+    return x * (1 / number)
+
+
+@simplify.on(Erf)
+def multiply_under_erf(op: Erf, x: Term) -> Outcome:
+    """`erf` is smooth, so the last bit of its argument is no more than rounding."""
+    if not (quotient := made_by(x, Div)) or x.dtype.is_half:
+        return None
+    dividend, divisor = quotient[1]
+    number = scalar_of(divisor)
+    if number is None or divisor.rank > dividend.rank or not 2**-14 <= abs(number) <= 2**14:
+        return None
+    return op(dividend * (1 / number))
+
+
+@simplify.on(Where)
+def skip_settled_choice(op: Where, condition: Term, if_true: Term, if_false: Term) -> Outcome:
+    array = condition.value.array
+    if array is None or array.size == 0 or not np.all(array == array.flat[0]):
+        return None
+    shape = op.infer(condition.type, if_true.type, if_false.type).shape
+    return (if_true if array.flat[0] else if_false).expand(shape)

@@ -1,0 +1,98 @@
+"""Checking a graph's structure and types, and carrying pinned sizes through it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from tensorkiln.errors import GraphError, LimitError, ShapeError
+from tensorkiln.graph import Graph, Node, Symbol, Value, sizes
+from tensorkiln.graph.ir import MAX_NESTING
+from tensorkiln.operators import Writer, op_of
+from tensorkiln.operators.control import Fail
+from tensorkiln.operators.inference import check_limits, infer
+
+
+def check_structure(graph: Graph) -> None:
+    """Every value is assigned once, before it is read, and in the graph that reads it."""
+    for kind, names in ("input", [x.name for x in graph.inputs]), ("output", graph.output_names):
+        _require_distinct(kind, [name for name in names if name])
+    assigned: set[Value] = set(graph.inputs)
+    for node in [*graph, graph.end]:
+        for port, value in enumerate(node.inputs):
+            if value not in assigned and not value.is_constant:
+                reader = "the graph's output" if node is graph.end else f"{node.origin}: input"
+                raise GraphError(f"{reader} {port} is read before any node of this graph makes it")
+        if not assigned.isdisjoint(node.outputs):
+            raise GraphError(f"{node.origin}: a result is assigned twice")
+        assigned.update(node.outputs)
+    if _nesting(graph) > MAX_NESTING:
+        raise LimitError(f"graphs are nested beyond the limit of {MAX_NESTING} levels")
+
+
+def _require_distinct(kind: str, names: list[str]) -> None:
+    seen: set[str] = set()
+    for name in names:
+        if name in seen:
+            raise GraphError(f"there are two {kind}s named {name!r}")
+        seen.add(name)
+
+
+def _nesting(graph: Graph) -> int:
+    depths = {graph: 0}
+    for part in graph.walk():
+        depths.update((nested, depths[part] + 1) for node in part for nested in node.op.graphs)
+    return max(depths.values())
+
+
+def infer_shapes(graph: Graph) -> None:
+    """Give each result the type that its operator says, and the graph the guards it needs."""
+    for value in graph.inputs:
+        check_limits(value.type)
+    for node in graph:
+        inference = infer(op_of(node), node.inputs, node.origin)
+        _require_results(node, len(inference.types))
+        for value, type, known in zip(node.outputs, inference.types, inference.known, strict=True):
+            graph.edits += value.type != type
+            value.type, value.known = type, known
+        for guard in inference.guards:
+            graph.guards.setdefault(guard, node.origin)
+
+
+def _require_results(node: Node, count: int) -> None:
+    if len(node.outputs) != count:
+        raise GraphError(f"{node.origin} gives {count} results, not {len(node.outputs)}")
+
+
+def pin_sizes(graph: Graph, values: Mapping[Symbol, int]) -> None:
+    """Put numbers in place of symbols. Guards that now fail are an error only at the top level."""
+    for part in graph.walk():
+        for value in part.inputs:
+            value.type = value.type.substitute(values)
+        for node in part:
+            node.op = node.op.substitute(values)
+            for value in node.outputs:
+                value.type, value.known = value.type.substitute(values), None
+        guards = {guard.substitute(values): origin for guard, origin in part.guards.items()}
+        part.guards = {guard: origin for guard, origin in guards.items() if not guard.always_holds}
+        part.edits += 1
+    for guard, origin in graph.guards.items():
+        if guard.never_holds:
+            raise ShapeError(f"{origin}: {guard.complaint()}")
+    for part in graph.walk()[1:]:
+        _fail_if_invalid(part)
+
+
+def _fail_if_invalid(graph: Graph) -> None:
+    """A branch that cannot run at the pinned sizes is no error until it is taken."""
+    broken = [(guard, origin) for guard, origin in graph.guards.items() if guard.never_holds]
+    if not broken:
+        return
+    guard, origin = broken[0]
+    types = [x.type.with_shape(sizes.maximum(n, 0) for n in x.shape) for x in graph.outputs]
+    nodes = list(graph)
+    failure = Writer(graph, origin=origin)
+    for port, result in enumerate(failure.apply(Fail(guard.complaint(), tuple(types)))):
+        graph.relink(graph.end, port, result.value)
+    for node in reversed(nodes):
+        graph.remove(node)
+    graph.guards.clear()

@@ -1,0 +1,93 @@
+"""The element types of tensors."""
+
+from __future__ import annotations
+
+from enum import Enum
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from tensorkiln.errors import UnsupportedError
+
+Array: TypeAlias = NDArray[Any]
+
+
+class DType(Enum):
+    """An element type. Members carry NumPy's names."""
+
+    bool = ("bool", 8, 1)
+    int8 = ("signed", 8, 7)
+    int16 = ("signed", 16, 15)
+    int32 = ("signed", 32, 31)
+    int64 = ("signed", 64, 63)
+    uint8 = ("unsigned", 8, 8)
+    uint16 = ("unsigned", 16, 16)
+    uint32 = ("unsigned", 32, 32)
+    uint64 = ("unsigned", 64, 64)
+    float16 = ("float", 16, 11)
+    bfloat16 = ("float", 16, 8)
+    float32 = ("float", 32, 24)
+    float64 = ("float", 64, 53)
+
+    def __init__(self, kind: str, bits: int, precision: int) -> None:
+        self.kind = kind
+        self.bits = bits
+        self.precision = precision  # binary digits of magnitude held exactly
+        self.itemsize = bits // 8
+        self.is_float = kind == "float"
+        self.is_integer = kind in ("signed", "unsigned")
+        self.is_half = self.is_float and bits == 16
+
+    def __repr__(self) -> str:
+        return self.name
+
+    __str__ = __repr__
+
+    @staticmethod
+    def of(dtype: DTypeLike) -> DType:
+        """The member for a NumPy type, whatever its byte order."""
+        name = np.dtype(dtype).name
+        if name not in DType.__members__:
+            raise UnsupportedError(f"element type {name} is not supported")
+        return DType[name]
+
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        if self is DType.bfloat16:
+            import ml_dtypes  # slow to import, and rarely needed
+
+            return np.dtype(ml_dtypes.bfloat16)
+        return np.dtype(self.name)
+
+    @property
+    def lowest(self) -> int | float:
+        if self.is_float:
+            return -np.inf
+        return -(2**self.precision) if self.kind == "signed" else 0
+
+    @property
+    def highest(self) -> int | float:
+        return np.inf if self.is_float else int(2**self.precision - 1)
+
+    @property
+    def widened(self) -> DType:
+        """The type that arithmetic is done in: half-precision types are only stored."""
+        return DType.float32 if self.is_half else self
+
+
+def holds_every_value(wide: DType, narrow: DType) -> bool:
+    """Whether casting from `narrow` to `wide` never changes a value."""
+    if wide is narrow:
+        return True
+    if narrow.is_float:
+        return wide.is_float and wide.bits > narrow.bits
+    return wide.precision >= narrow.precision and wide.lowest <= narrow.lowest
+
+
+ANY = frozenset(DType)
+BOOL = frozenset({DType.bool})
+FLOATS = frozenset(dtype for dtype in DType if dtype.is_float)
+INTEGERS = frozenset(dtype for dtype in DType if dtype.is_integer)
+NUMBERS = FLOATS | INTEGERS
