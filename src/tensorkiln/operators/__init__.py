@@ -1,6 +1,6 @@
 """Each operator, defined once, in a file for each family. Importing this lists them all."""
 
-from tensorkiln.operators import activations, convolution, normalization
+from tensorkiln.operators import activations, convolution, detection, fourier, normalization, selection
 from tensorkiln.operators.base import OPERATORS, Op, Sample, op_of, operator
 from tensorkiln.operators.terms import Term, Writer
 
@@ -12,7 +12,10 @@ __all__ = [
     "Writer",
     "activations",
     "convolution",
+    "detection",
+    "fourier",
     "normalization",
     "op_of",
     "operator",
+    "selection",
 ]

@@ -70,7 +70,8 @@ class Evaluator:
     ) -> list[Array]:
         """One operator's results. The symbols that it defines are added to `symbols`."""
         if isinstance(op, ControlFlow):
-            results = op.run(partial(self.run, outer=symbols), symbols, *inputs)
+            outer = {name: size for name, size in symbols.items() if name not in op.defines}
+            results = op.run(partial(self.run, outer=outer), outer, *inputs)
         elif isinstance(op, Random):
             results = [op.substitute(symbols).draw(self._stream(op))]
         else:

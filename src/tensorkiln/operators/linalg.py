@@ -10,8 +10,8 @@ import numpy as np
 from tensorkiln.graph import TensorType, guards
 from tensorkiln.graph.guards import Guard
 from tensorkiln.graph.types import broadcast_guards, broadcast_shapes
-from tensorkiln.operators.base import Op, Sample, common_dtype, operator
-from tensorkiln.tensor.dtypes import FLOATS, NUMBERS, Array
+from tensorkiln.operators.base import Op, Sample, common_dtype, operator, require_dtype
+from tensorkiln.tensor.dtypes import FLOATS, NUMBERS, Array, DType
 
 if TYPE_CHECKING:
     from tensorkiln.operators.terms import Term
@@ -52,6 +52,27 @@ class MatMul(Op):
         if b.rank == 1:
             return (a @ b.unsqueeze(1)).squeeze(-1)
         return (a.unsqueeze(0) @ b).squeeze(-2) if a.rank == 1 else None
+
+
+@operator
+class ByteMatMul(MatMul):
+    """uint8 by int8, summed exactly in int32. Both inputs have rank 2 or more."""
+
+    accepts = frozenset({DType.uint8})
+    samples = (
+        Sample((2, 13, 29), (np.arange(29 * 83) * 37).astype(np.int8).reshape(29, 83)),
+        Sample((3, 64), np.full((64, 16), -128, np.int8)),
+    )
+
+    def infer(self, a: TensorType, b: TensorType) -> TensorType:
+        require_dtype(b, frozenset({DType.int8}), "the second input")
+        a.require_rank(2, "the first input", or_more=True)
+        b.require_rank(2, "the second input", or_more=True)
+        return super().infer(a.with_dtype(DType.int32), b.with_dtype(DType.int32))
+
+    def reference(self, a: Array, b: Array) -> Array:
+        exact = a.astype(np.float64) @ b.astype(np.float64)  # NumPy's integer product is slow
+        return np.asarray(exact.astype(np.int64).astype(np.int32))
 
 
 @operator

@@ -1,0 +1,1 @@
+"""Bytes to objects and back, in a package for each format."""

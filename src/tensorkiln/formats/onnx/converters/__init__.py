@@ -1,0 +1,41 @@
+"""A converter for each ONNX operator, in a file for each family. Importing this lists them all."""
+
+from tensorkiln.formats.onnx.converters import (
+    arithmetic,
+    control,
+    convolution,
+    detection,
+    einsum,
+    indexing,
+    normalization,
+    pooling,
+    quantization,
+    randomness,
+    recurrent,
+    reductions,
+    resampling,
+    resize,
+    sequences,
+    shapes,
+    signal,
+)
+
+__all__ = [
+    "arithmetic",
+    "control",
+    "convolution",
+    "detection",
+    "einsum",
+    "indexing",
+    "normalization",
+    "pooling",
+    "quantization",
+    "randomness",
+    "recurrent",
+    "reductions",
+    "resampling",
+    "resize",
+    "sequences",
+    "shapes",
+    "signal",
+]

@@ -1,0 +1,280 @@
+"""If, Loop and Scan."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeAlias
+
+import onnx
+
+from tensorkiln.errors import GraphError, ShapeError, UnsupportedError
+from tensorkiln.formats.onnx.calls import Argument, Call, Item
+from tensorkiln.formats.onnx.converters.sequences import check_length
+from tensorkiln.formats.onnx.scopes import Guesses, Scope, with_guesses
+from tensorkiln.formats.onnx.support import converts
+from tensorkiln.graph import Graph, Size, Symbol, TensorType, Value, guards, sizes
+from tensorkiln.graph.guards import Guard
+from tensorkiln.operators import Term, Writer
+from tensorkiln.operators.control import Fail, Loop, Switch
+from tensorkiln.operators.terms import stack
+from tensorkiln.tensor.dtypes import DType
+
+Inside: TypeAlias = Callable[[Term], Term]  # a term from around a loop, as its body sees it
+Step: TypeAlias = Callable[[Scope, Inside, Term, list[Term]], Sequence[Term]]
+
+
+# Branches
+
+
+@converts("If")
+def branch(
+    call: Call, condition: Term, *, then_branch: onnx.GraphProto, else_branch: onnx.GraphProto
+) -> tuple[Argument, ...]:
+    condition, protos = condition.reshape(()), (else_branch, then_branch)
+    if condition.value.array is None:
+        results = _switch(call, condition, protos)
+        if results is not None:
+            return tuple(results)
+    chosen = protos[_settled(call, condition)]
+    return tuple(map(call.terms, call.scope.inlined().convert(chosen)))
+
+
+def _settled(call: Call, condition: Term) -> bool:
+    """Which branch runs, where that must be told now. A condition on sizes is guessed."""
+    known = condition.value.known
+    if known is None or known.dtype != object:
+        return bool(call.integer(condition))
+    guess, call.scope.model.guessed = call.scope.guesses.next(), True
+    margin = known.item() - 1 if guess else -known.item()
+    call.writer.require(Guard(margin, "its branches give results of different ranks", ()))
+    return guess
+
+
+def _switch(call: Call, condition: Term, protos: Sequence[onnx.GraphProto]) -> list[Term] | None:
+    """None where the branches differ in more than sizes."""
+
+    def build(proto: onnx.GraphProto, guesses: Guesses) -> tuple[Scope, list[Item]]:
+        scope = call.scope.nested(proto.name, guesses)
+        return scope, scope.convert(proto)
+
+    built: dict[int, tuple[Scope, list[Item]]] = {}
+    errors: dict[int, GraphError] = {}
+    for number, proto in enumerate(protos):
+        try:
+            built[number] = with_guesses(partial(build, proto))
+        except GraphError as error:
+            errors[number] = error
+    if not built:
+        raise errors[0]
+    for scope, results in built.values():
+        for result in results:
+            if not isinstance(result, Value):
+                return None
+            scope.graph.add_output("", result)
+    graphs = {number: scope.graph for number, (scope, _) in built.items()}
+    if len({tuple((x.dtype, x.type.rank) for x in it.outputs) for it in graphs.values()}) > 1:
+        return None
+    types, varying = _common_types(list(graphs.values()))
+    graphs |= {number: _failing(str(error), types, varying) for number, error in errors.items()}
+    arguments = list(dict.fromkeys(x for scope, _ in built.values() for x in scope.captured))
+    for number, graph in graphs.items():
+        captured = built[number][0].captured if number in built else {}
+        graph.inputs = [captured.get(x) or Value(x.type) for x in arguments]
+    switch = Switch((graphs[0], graphs[1]), tuple(types), tuple(varying))
+    return call.writer.apply(switch, condition, *map(call.writer.term, arguments))
+
+
+def _own_symbols(graph: Graph) -> set[Symbol]:
+    return {symbol for node in graph for symbol in node.op.defines}
+
+
+def _common_types(graphs: list[Graph]) -> tuple[list[TensorType], list[Symbol]]:
+    hidden = set().union(*map(_own_symbols, graphs))
+    names: dict[tuple[Size, ...], Symbol] = {}
+
+    def common(*found: Size) -> Size:
+        if len(set(found)) == 1 and hidden.isdisjoint(sizes.symbols_in(found)):
+            return found[0]
+        return names.setdefault(found, sizes.fresh_symbol())
+
+    columns = zip(*(graph.outputs for graph in graphs), strict=True)
+    types = [it[0].type.with_shape(map(common, *(x.shape for x in it))) for it in columns]
+    return types, list(names.values())
+
+
+def _failing(message: str, types: list[TensorType], varying: list[Symbol]) -> Graph:
+    graph, empty = Graph("invalid"), dict.fromkeys(varying, 0)
+    for result in Writer(graph).apply(Fail(message, tuple(it.substitute(empty) for it in types))):
+        graph.add_output("", result.value)
+    return graph
+
+
+# Loops
+
+
+def repeat(call: Call, condition: Term, initial: list[Term], step: Step) -> list[Term]:
+    """The final state, then the stacked items. `step` gives `(condition, *state, *items)`."""
+    state = [call.scalar(0, DType.int64), *initial]
+    types, varying = [x.type for x in state], list[Symbol]()
+
+    def build(guesses: Guesses) -> Scope:
+        scope = call.scope.nested("body", guesses)
+        writer = Writer(scope.graph, origin=call.writer.origin)
+        counter, *carried = (writer.input("", type.dtype, type.shape) for type in types)
+        going, *made = step(scope, lambda x: writer.term(scope.capture(x.value)), counter, carried)
+        for result in (going.reshape(()), counter + 1, *made):
+            scope.graph.add_output("", result.value)
+        return scope
+
+    while True:
+        scope = with_guesses(build)
+        made = [x.type for x in scope.graph.outputs[1:]]
+        loosened = [_loosened(old, new, varying) for old, new in zip(types, made, strict=False)]
+        if loosened == types:
+            break
+        types = loosened
+    changing = _own_symbols(scope.graph) | set(varying)
+    items = tuple(_item_type(type, changing, varying) for type in made[len(state) :])
+    loop = Loop(scope.graph, items, sizes.fresh_symbol("rounds"), tuple(varying))
+    others = map(call.writer.term, scope.captured)
+    return call.writer.apply(loop, condition, *state, *others)[1:]
+
+
+def _loosened(old: TensorType, new: TensorType, varying: list[Symbol]) -> TensorType:
+    if (old.dtype, old.rank) != (new.dtype, new.rank):
+        raise UnsupportedError(f"a loop's value cannot change from {old} to {new}")
+    for axis, size in enumerate(old.shape):
+        if size != new.shape[axis] and size not in varying:
+            varying.append(sizes.fresh_symbol())
+            old = old.with_size(axis, varying[-1])
+    return old
+
+
+def _item_type(type: TensorType, changing: set[Symbol], varying: list[Symbol]) -> TensorType:
+    for axis, size in enumerate(type.shape):
+        if not changing.isdisjoint(sizes.symbols_in([size])):
+            varying.append(sizes.fresh_symbol())
+            type = type.with_size(axis, varying[-1])
+    return type
+
+
+def repeat_times(call: Call, count: Size, initial: list[Term], step: Step) -> list[Term]:
+    """As `repeat`, where `step` gives no condition."""
+    if count == 1:
+        made = step(call.scope.inlined(), lambda x: x, call.scalar(0, DType.int64), initial)
+        return [*made[: len(initial)], *(item.unsqueeze(0) for item in made[len(initial) :])]
+
+    def counted(scope: Scope, inside: Inside, counter: Term, state: list[Term]) -> list[Term]:
+        return [counter + 1 < count, *step(scope, inside, counter, state)]
+
+    results = repeat(call, call.writer.sizes([count], ()) > 0, initial, counted)
+    stacks = [x.reshape((count, *x.shape[1:])) for x in results[len(initial) :]]
+    return results[: len(initial)] + stacks
+
+
+def _run_body(scope: Scope, body: onnx.GraphProto, arguments: list[Term]) -> list[Term]:
+    results = scope.convert(body, [x.value for x in arguments])
+    tensors = [result for result in results if isinstance(result, Value)]
+    if len(tensors) < len(results):
+        raise UnsupportedError("a loop's tensor cannot become a sequence")
+    return list(map(Writer(scope.graph, origin=arguments[0].writer.origin).term, tensors))
+
+
+@converts("Loop")
+def loop(
+    call: Call,
+    limit: Term | None = None,
+    condition: Term | None = None,
+    *initial: Argument,
+    body: onnx.GraphProto,
+) -> tuple[Argument, ...]:
+    going = (condition or call.scalar(True, DType.bool)).reshape(())
+    most = (limit or call.scalar(2**63 - 1, DType.int64)).reshape(())
+    if len(body.output) <= len(initial):
+        raise GraphError(f"its body gives too few results for {len(initial)} carried values")
+    state = [x for x in initial if isinstance(x, Term)]
+    if len(state) < len(initial):
+        return _unrolled(call, most, going, list(map(call.item, initial)), body)
+
+    def step(scope: Scope, inside: Inside, counter: Term, carried: list[Term]) -> list[Term]:
+        again, *made = _run_body(scope, body, [counter, counter.writer.constant(True), *carried])
+        return [again.reshape(()) & (counter + 1 < inside(most)), *made]
+
+    return tuple(repeat(call, going & (most > 0), state, step))
+
+
+def _unrolled(
+    call: Call, most: Term, going: Term, state: list[Item], body: onnx.GraphProto
+) -> tuple[Argument, ...]:
+    """A loop that carries a sequence is written out, so its number of rounds must be known."""
+    rounds: list[list[Value]] = []
+    while len(rounds) < call.integer(most) and call.integer(going):
+        check_length(len(rounds) + 1)
+        counter = call.scalar(len(rounds), DType.int64)
+        again, *made = call.scope.inlined().convert(body, [counter.value, going.value, *state])
+        if not isinstance(again, Value):
+            raise GraphError("its body's condition is not a tensor")
+        going, state = call.writer.term(again), made[: len(state)]
+        rounds.append([item for item in made[len(state) :] if isinstance(item, Value)])
+    stacks = [stack(list(map(call.writer.term, items)), 0) for items in zip(*rounds, strict=True)]
+    return (*map(call.terms, state), *stacks)
+
+
+@converts("Scan")
+def scan(
+    call: Call,
+    *inputs: Term,
+    body: onnx.GraphProto,
+    num_scan_inputs: int,
+    directions: Sequence[int] = (),
+    scan_input_axes: Sequence[int] = (),
+    scan_input_directions: Sequence[int] = (),
+    scan_output_axes: Sequence[int] = (),
+    scan_output_directions: Sequence[int] = (),
+) -> tuple[Term, ...]:
+    if call.opset < 9:
+        return _scan_batches(call, inputs, body, num_scan_inputs, directions)
+    if not 0 < num_scan_inputs <= len(inputs):
+        raise ShapeError(f"it cannot scan {num_scan_inputs} of {len(inputs)} inputs")
+    state, scanned = list(inputs[:-num_scan_inputs]), list(inputs[-num_scan_inputs:])
+    for number, axis in enumerate(scan_input_axes):
+        scanned[number] = scanned[number].moveaxis(axis, 0)
+    results = _scan(call, state, _flipped(scanned, scan_input_directions), partial(_run_body, body=body))
+    stacks = _flipped(results[len(state) :], scan_output_directions)
+    for number, axis in enumerate(scan_output_axes):
+        stacks[number] = stacks[number].moveaxis(0, axis)
+    return (*results[: len(state)], *stacks)
+
+
+def _flipped(terms: list[Term], directions: Sequence[int]) -> list[Term]:
+    backwards = {number for number, direction in enumerate(directions) if direction}
+    return [x.flip(0) if number in backwards else x for number, x in enumerate(terms)]
+
+
+def _scan(
+    call: Call, state: list[Term], scanned: list[Term], body: Callable[..., list[Term]]
+) -> list[Term]:
+    for x in scanned:
+        x.type.require_rank(1, "a scanned input", or_more=True)
+        call.writer.require(guards.equal(scanned[0].shape[0], x.shape[0], "lengths {} and {} differ"))
+
+    def step(scope: Scope, inside: Inside, counter: Term, carried: list[Term]) -> list[Term]:
+        return body(scope, arguments=carried + [inside(x).gather(counter) for x in scanned])
+
+    return repeat_times(call, scanned[0].shape[0], state, step)
+
+
+def _scan_batches(
+    call: Call, inputs: Sequence[Term], body: onnx.GraphProto, count: int, directions: Sequence[int]
+) -> tuple[Term, ...]:
+    """At opset 8 every input has a batch axis in front."""
+    if inputs[0] is not None:
+        raise UnsupportedError("sequence lengths are not supported at opset 8")
+
+    def one_batch(scope: Scope, arguments: list[Term]) -> list[Term]:
+        inner = Call(scope, onnx.NodeProto(), call.writer.origin or call.scope.origin)  # type: ignore[arg-type]
+        scanned = _flipped(arguments[-count:], directions)
+        return _scan(inner, arguments[:-count], scanned, partial(_run_body, body=body))
+
+    return tuple(_scan(call, [], list(inputs[1:]), one_batch))

@@ -1,0 +1,105 @@
+"""Convolutions, and the attributes that describe sliding windows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tensorkiln.errors import ShapeError
+from tensorkiln.formats.onnx.calls import Call, choice
+from tensorkiln.formats.onnx.support import converts
+from tensorkiln.graph import Size, sizes
+from tensorkiln.operators import Term
+from tensorkiln.operators.convolution import Conv, ConvTranspose
+from tensorkiln.operators.windows import Fold, Window
+
+WINDOW_ATTRIBUTES = ("kernel_shape", "strides", "dilations", "pads", "auto_pad")
+
+
+def stated_windows(call: Call, taps: Sequence[Size] = ()) -> list[Window]:
+    """The windows as the attributes give them, with `taps` where they give no kernel shape."""
+
+    def listed(name: str, default: list[int]) -> list[int]:
+        given = list(call.attributes[name].ints) if name in call.attributes else []
+        if given and default and len(given) != len(default):
+            raise ShapeError(f"{name} has {len(given)} entries, not {len(default)}")
+        return given or default
+
+    kernel = listed("kernel_shape", []) or list(map(call.fixed, taps))
+    ones, pads = [1] * len(kernel), listed("pads", [0] * 2 * len(kernel))
+    columns = (kernel, listed("strides", ones), listed("dilations", ones))
+    if not kernel or min(min(column) for column in columns) < 1:
+        raise ShapeError("kernel sizes, strides and dilations must be positive")
+    return list(map(Window, *columns, pads, pads[len(kernel) :]))
+
+
+def padding_mode(call: Call) -> str:
+    given = call.attributes["auto_pad"].s if "auto_pad" in call.attributes else b""
+    modes = {mode: mode for mode in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")}
+    return choice(modes, given.decode(errors="replace") or "NOTSET", "auto_pad")
+
+
+def windows_over(call: Call, x: Term, taps: Sequence[Size] = ()) -> tuple[Window, ...]:
+    windows, mode = stated_windows(call, taps), padding_mode(call)
+    x.type.require_rank(len(windows) + 2)
+    if mode in ("NOTSET", "VALID"):
+        return tuple(window.unpadded() if mode == "VALID" else window for window in windows)
+    return tuple(
+        _shared_out(window, _same_padding(window, size), mode == "SAME_UPPER")
+        for window, size in zip(windows, x.shape[2:], strict=True)
+    )
+
+
+def _same_padding(window: Window, size: Size) -> Size:
+    covered = (sizes.ceildiv(size, window.stride) - 1) * window.stride + window.span
+    return sizes.maximum(covered - size, 0)
+
+
+def _shared_out(window: Window, padding: Size, more_after: bool) -> Window:
+    before = padding // 2 if more_after else padding - padding // 2
+    return window._replace(before=before, after=padding - before)
+
+
+@converts("Conv", ignoring=WINDOW_ATTRIBUTES)
+def conv(call: Call, x: Term, w: Term, bias: Term | None = None, *, group: int) -> Term:
+    return Conv(windows_over(call, x, w.shape[2:]), group)(x, w, *([bias] if bias else []))
+
+
+@converts("ConvTranspose", ignoring=WINDOW_ATTRIBUTES)
+def conv_transpose(
+    call: Call,
+    x: Term,
+    w: Term,
+    bias: Term | None = None,
+    *,
+    group: int,
+    output_padding: Sequence[int] = (),
+    output_shape: Sequence[int] = (),
+) -> Term:
+    windows, mode = stated_windows(call, w.shape[2:]), padding_mode(call)
+    x.type.require_rank(len(windows) + 2)
+    for axis, (window, size) in enumerate(zip(windows, x.shape[2:], strict=True)):
+        extra = output_padding[axis] if output_padding else 0
+        whole = (size - 1) * window.stride + window.span + extra
+        if output_shape or mode.startswith("SAME"):
+            wanted = output_shape[axis - len(windows)] if output_shape else size * window.stride
+            window = _shared_out(window, sizes.maximum(whole - wanted, 0), mode == "SAME_UPPER")
+            extra += sizes.maximum(wanted - whole, 0) if output_shape else 0  # type: ignore[assignment]
+        elif mode == "VALID":
+            window = window.unpadded()
+        windows[axis] = window._replace(after=window.after - extra)
+    return ConvTranspose(tuple(windows), group)(x, w, *([bias] if bias else []))
+
+
+@converts("Col2Im", ignoring=WINDOW_ATTRIBUTES)
+def columns_to_image(call: Call, x: Term, image_shape: Term, block_shape: Term) -> Term:
+    image, taps = call.shape(image_shape), call.integers(block_shape)
+    windows, rank = stated_windows(call, taps), len(taps)
+    counts = [window.positions(size) for window, size in zip(windows, image, strict=True)]
+    covered = Fold(tuple(windows)).covered(tuple(counts))
+    exact = [
+        window._replace(after=window.after + reached - size)
+        for window, reached, size in zip(windows, covered, image, strict=True)
+    ]
+    blocks = x.reshape((x.shape[0], x.shape[1] // sizes.product(taps), *taps, *counts))
+    order = (0, 1, *range(2 + rank, 2 + 2 * rank), *range(2, 2 + rank))
+    return Fold(tuple(exact))(blocks.transpose(*order))

@@ -1,0 +1,129 @@
+"""Gathering, scattering and selecting."""
+
+from __future__ import annotations
+
+from tensorkiln.errors import ShapeError
+from tensorkiln.formats.onnx.calls import Call, choice
+from tensorkiln.formats.onnx.support import converts
+from tensorkiln.graph import guards, sizes
+from tensorkiln.graph.types import normalise_axis
+from tensorkiln.operators import Term
+from tensorkiln.operators.counting import NonZero
+from tensorkiln.operators.indexing import Put, Take
+from tensorkiln.operators.reductions import ArgSort
+from tensorkiln.operators.selection import Unique
+from tensorkiln.tensor.dtypes import DType
+
+_REDUCTIONS = {"none": "replace", "add": "add", "mul": "mul", "max": "max", "min": "min"}
+
+
+@converts("Gather")
+def gather(call: Call, x: Term, indices: Term, *, axis: int) -> Term:
+    return x.gather(indices, axis)
+
+
+def _along_axis(x: Term, indices: Term, axis: int) -> list[Term]:
+    """An index for every axis: `indices` on one of them, and their own position on the others."""
+    indices.type.require_rank(x.rank, "the indices")
+    axis = x.type.axis(axis)
+    return [indices if other == axis else indices.positions(other) for other in range(x.rank)]
+
+
+@converts("GatherElements")
+def gather_elements(call: Call, x: Term, indices: Term, *, axis: int) -> Term:
+    return Take()(x, *_along_axis(x, indices, axis))
+
+
+@converts("Scatter", "ScatterElements")
+def scatter_elements(
+    call: Call, x: Term, indices: Term, updates: Term, *, axis: int, reduction: str = "none"
+) -> Term:
+    put = Put(choice(_REDUCTIONS, reduction, "the reduction"))
+    return put(x, updates, *_along_axis(x, indices, axis))
+
+
+def _coordinates(call: Call, indices: Term) -> list[Term]:
+    indices.type.require_rank(1, "the indices", or_more=True)
+    return [indices.at(-1, axis) for axis in range(call.fixed(indices.shape[-1]))]
+
+
+@converts("GatherND")
+def gather_nd(call: Call, x: Term, indices: Term, *, batch_dims: int = 0) -> Term:
+    coordinates = _coordinates(call, indices)
+    if not coordinates:
+        raise ShapeError("the indices' last axis is empty")
+    return Take()(x, *map(coordinates[0].positions, range(batch_dims)), *coordinates)
+
+
+@converts("ScatterND")
+def scatter_nd(call: Call, x: Term, indices: Term, updates: Term, *, reduction: str = "none") -> Term:
+    put = Put(choice(_REDUCTIONS, reduction, "the reduction"))
+    if coordinates := _coordinates(call, indices):
+        return put(x, updates, *coordinates)
+    return put(x.unsqueeze(0), updates, indices.coerce(0).expand(indices.shape[:-1])).squeeze(0)
+
+
+@converts("TensorScatter")
+def tensor_scatter(
+    call: Call, cache: Term, update: Term, starts: Term | None = None, *, axis: int, mode: str
+) -> Term:
+    axis = cache.type.axis(axis)
+    rows = call.writer.iota(update.shape[axis])
+    rows = rows if starts is None else rows + starts.along(0, axis + 1)
+    if choice({"linear": False, "circular": True}, mode, "the mode"):
+        rows = rows % cache.shape[axis]
+    leading = [call.writer.iota(cache.shape[other]).along(other, axis + 1) for other in range(axis)]
+    return Put()(cache, update, *leading, rows)
+
+
+@converts("OneHot")
+def one_hot(call: Call, indices: Term, depth: Term, values: Term, *, axis: int) -> Term:
+    count = call.settle(call.size(depth.astype(DType.int64)))
+    axis = normalise_axis(axis, indices.rank + 1)
+    hot = indices.astype(DType.int64).unsqueeze(axis)
+    hot = (hot < 0).where(hot + count, hot) if call.opset >= 11 else hot
+    places = call.writer.iota(count).along(axis, hot.rank)
+    return hot.equals(places).where(values.at(0, 1), values.at(0, 0))
+
+
+@converts("ReverseSequence")
+def reverse_sequence(call: Call, x: Term, lengths: Term, *, batch_axis: int, time_axis: int) -> Term:
+    if {batch_axis, time_axis} != {0, 1}:
+        raise ShapeError("the batch and time axes must be 0 and 1")
+    return reversed_in_time(x, lengths, time_axis)
+
+
+def reversed_in_time(x: Term, lengths: Term, time_axis: int) -> Term:
+    """The first `lengths[b]` steps of each sequence reversed. Time and batch are the first axes."""
+    times = x.writer.iota(x.shape[time_axis]).along(time_axis, 2)
+    batch = x.writer.iota(x.shape[1 - time_axis]).along(1 - time_axis, 2)
+    ends = lengths.astype(DType.int64).along(1 - time_axis, 2)
+    sources = (times < ends).where(ends - 1 - times, times)
+    return Take()(x, *([batch, sources] if time_axis else [sources, batch]))
+
+
+@converts("NonZero")
+def non_zero(call: Call, x: Term) -> Term:
+    return NonZero(sizes.fresh_symbol("found"))(x)
+
+
+@converts("Compress")
+def compress(call: Call, x: Term, condition: Term, *, axis: int | None = None) -> Term:
+    condition.type.require_rank(1, "the condition")
+    kept = non_zero(call, condition).squeeze(0)
+    return x.reshape([x.type.size]).gather(kept) if axis is None else x.gather(kept, axis)
+
+
+@converts("TopK", ignoring=["sorted"])
+def top_k(call: Call, x: Term, k: Term | int, *, axis: int, largest: int = 1) -> tuple[Term, Term]:
+    count, axis = call.settle(call.size(k)), x.type.axis(axis)
+    call.writer.require(guards.at_most(count, x.shape[axis], "cannot take the top {} of {}"))
+    indices = ArgSort(axis, descending=bool(largest))(x).slice(axis, 0, count)
+    return Take()(x, *_along_axis(x, indices, axis)), indices
+
+
+@converts("Unique")
+def unique(call: Call, x: Term, *, sorted: int, axis: int | None = None) -> tuple[Term, ...]:
+    x, axis = (x.reshape([x.type.size]), 0) if axis is None else (x, x.type.axis(axis))
+    first, inverse, counts = Unique(sizes.fresh_symbol("unique"), axis, bool(sorted)).results(x)
+    return x.gather(first, axis), first, inverse, counts

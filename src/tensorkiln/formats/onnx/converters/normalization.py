@@ -1,0 +1,109 @@
+"""Normalisation layers."""
+
+from __future__ import annotations
+
+from tensorkiln.errors import UnsupportedError
+from tensorkiln.formats.onnx.calls import Call
+from tensorkiln.formats.onnx.support import converts
+from tensorkiln.formats.onnx.tensors import element_type
+from tensorkiln.operators import Term
+from tensorkiln.operators.elementwise import Pow, Sqrt
+from tensorkiln.operators.normalization import BatchNorm, Normalize
+from tensorkiln.operators.windows import SumPool, Window
+
+
+@converts("LayerNormalization")
+def layer_norm(
+    call: Call,
+    x: Term,
+    scale: Term,
+    bias: Term | None = None,
+    *,
+    axis: int,
+    epsilon: float,
+    stash_type: int,
+) -> tuple[Term, ...]:
+    axes = tuple(range(x.type.axis(axis), x.rank))
+    y = Normalize(axes, epsilon)(x, scale, *([bias] if bias else []))
+    if not call.wants(1) and not call.wants(2):
+        return (y,)
+    mean, variance = _moments(x.widened(), axes)
+    stash = element_type(stash_type)
+    return y, mean.astype(stash), (1 / Sqrt()(variance + epsilon)).astype(stash)
+
+
+def _moments(x: Term, axes: tuple[int, ...]) -> tuple[Term, Term]:
+    mean = x.mean(axes, keepdims=True)
+    centred = x - mean
+    return mean, (centred * centred).mean(axes, keepdims=True)
+
+
+@converts("RMSNormalization", ignoring=["stash_type"])
+def rms_norm(call: Call, x: Term, scale: Term, *, axis: int, epsilon: float) -> Term:
+    axes, wide = tuple(range(x.type.axis(axis), x.rank)), x.widened()
+    return Normalize(axes, epsilon, center=False)(wide, scale.astype(wide.dtype)).astype(scale.dtype)
+
+
+@converts("InstanceNormalization")
+def instance_norm(call: Call, x: Term, scale: Term, bias: Term, *, epsilon: float) -> Term:
+    normalize = Normalize(tuple(range(2, x.rank)), epsilon)
+    return normalize(x, scale.along(1, x.rank), bias.along(1, x.rank))
+
+
+@converts("GroupNormalization", ignoring=["stash_type"])
+def group_norm(
+    call: Call, x: Term, scale: Term, bias: Term, *, num_groups: int, epsilon: float
+) -> Term:
+    """Parameters are per group before opset 21, and per channel since."""
+    grouped = x.split_axis(1, (num_groups, x.shape[1] // num_groups))
+    shape = (num_groups, 1 if call.opset < 21 else grouped.shape[2], *[1] * (x.rank - 2))
+    normalize = Normalize(tuple(range(2, grouped.rank)), epsilon)
+    return normalize(grouped, scale.reshape(shape), bias.reshape(shape)).reshape(x.shape)
+
+
+@converts("BatchNormalization")
+def batch_norm(
+    call: Call,
+    x: Term,
+    *parameters: Term,
+    epsilon: float,
+    momentum: float,
+    training_mode: int = 0,
+    spatial: int = 1,
+) -> tuple[Term, ...]:
+    if any(call.node.output[1:]) and not training_mode:
+        raise UnsupportedError("outputs for training need the attribute training_mode, of opset 14")
+    wide = x.widened() if spatial and x.rank > 1 else x.widened().merge_axes(1, x.rank)
+    scale, bias, *stored = (it.astype(wide.dtype).reshape([it.type.size]) for it in parameters)
+    used, updated = stored, []
+    if training_mode:
+        used = [it.reshape(scale.shape) for it in _moments(wide, (0, *range(2, wide.rank)))]
+        for old, new in zip(stored, used, strict=True):
+            updated.append((old * momentum + new * (1 - momentum)).astype(parameters[2].dtype))
+    return BatchNorm(epsilon)(wide, scale, bias, *used).astype(x.dtype).reshape(x.shape), *updated
+
+
+@converts("MeanVarianceNormalization")
+def mean_variance_norm(call: Call, x: Term, *, axes: list[int], epsilon: float = 1e-9) -> Term:
+    mean, variance = _moments(x.widened(), x.type.axes(axes or range(x.rank)))
+    return ((x.widened() - mean) / (Sqrt()(variance) + epsilon)).astype(x.dtype)
+
+
+@converts("LpNormalization")
+def lp_norm(call: Call, x: Term, *, axis: int, p: int) -> Term:
+    if p not in (1, 2):
+        raise UnsupportedError(f"p must be 1 or 2, not {p}")
+    wide = x.widened()
+    norm = abs(wide).sum([axis], True) if p == 1 else Sqrt()((wide * wide).sum([axis], True))
+    return norm.equals(0).where(0, wide / norm).astype(x.dtype)
+
+
+@converts("LRN")
+def local_response_norm(
+    call: Call, x: Term, *, size: int, alpha: float, beta: float, bias: float
+) -> Term:
+    wide = x.widened()
+    across_channels = Window(size, before=(size - 1) // 2, after=size // 2)
+    pool = SumPool((across_channels, *[Window(1)] * (x.rank - 2)))
+    energy = pool((wide * wide).unsqueeze(1)).squeeze(1)
+    return (wide / Pow()(energy * (alpha / size) + bias, beta)).astype(x.dtype)

@@ -1,0 +1,79 @@
+"""Random operators. A node's `seed` fixes its stream; each run goes on along it."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Sequence
+
+from tensorkiln.formats.onnx.calls import Call
+from tensorkiln.formats.onnx.support import converts
+from tensorkiln.formats.onnx.tensors import element_type
+from tensorkiln.graph import Size
+from tensorkiln.operators import Term
+from tensorkiln.operators.activations import Softmax
+from tensorkiln.operators.elementwise import Min
+from tensorkiln.operators.reductions import CumSum
+from tensorkiln.operators.sampling import Random
+from tensorkiln.tensor.dtypes import DType
+
+
+def _draw(
+    call: Call, shape: Sequence[Size], dtype: DType, seed: float | None, normal: bool = False
+) -> Term:
+    stream = f"{call.writer.origin} {call.scope.model.converted}"
+    number = None if seed is None else zlib.crc32(repr(float(seed)).encode())
+    working = DType.float64 if dtype is DType.float64 else DType.float32
+    return call.writer.apply(Random(tuple(shape), stream, normal, number, working))[0]
+
+
+@converts("RandomUniform", "RandomUniformLike", "RandomNormal", "RandomNormalLike")
+def random(
+    call: Call,
+    like: Term | None = None,
+    *,
+    shape: Sequence[int] = (),
+    dtype: int | None = None,
+    seed: float | None = None,
+    low: float = 0.0,
+    high: float = 1.0,
+    mean: float = 0.0,
+    scale: float = 1.0,
+) -> Term:
+    made = like.dtype if like and not dtype else element_type(dtype or 0)
+    drawn = _draw(call, like.shape if like else shape, made, seed, "Normal" in call.op_type)
+    return (drawn * (scale * (high - low)) + (mean + low)).astype(made)
+
+
+@converts("Bernoulli")
+def bernoulli(call: Call, p: Term, *, dtype: int | None = None, seed: float | None = None) -> Term:
+    hits = _draw(call, p.shape, p.dtype, seed) < p.widened()
+    return hits.astype(element_type(dtype) if dtype else p.dtype)
+
+
+@converts("Multinomial")
+def multinomial(
+    call: Call, logits: Term, *, dtype: int, sample_size: int, seed: float | None = None
+) -> Term:
+    logits.type.require_rank(2)
+    edges = CumSum(1)(Softmax(1)(logits.astype(DType.float64))).unsqueeze(1)
+    drawn = _draw(call, (logits.shape[0], sample_size, 1), DType.float64, seed)
+    passed = (edges <= drawn).astype(DType.int64).sum([2])
+    return Min()(passed, logits.shape[1] - 1).astype(element_type(dtype))
+
+
+@converts("Dropout")
+def dropout(
+    call: Call,
+    x: Term,
+    ratio: Term | float | None = None,
+    training: Term | None = None,
+    *,
+    seed: int | None = None,
+) -> tuple[Term, Term]:
+    mask_type = DType.bool if call.opset >= 10 else x.dtype
+    if training is None or not call.integer(training):
+        return x, call.scalar(1, mask_type).expand(x.shape)
+    wide = x.widened()
+    dropped = wide.coerce(0.5 if ratio is None else ratio).astype(wide.dtype)
+    kept = _draw(call, x.shape, x.dtype, seed) >= dropped
+    return (wide * kept.astype(wide.dtype) / (1 - dropped)).astype(x.dtype), kept

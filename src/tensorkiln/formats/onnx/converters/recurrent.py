@@ -1,0 +1,192 @@
+"""RNN, GRU and LSTM: one product for all the steps' inputs, then a loop over time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from tensorkiln.errors import ShapeError
+from tensorkiln.formats.onnx.calls import Call, choice
+from tensorkiln.formats.onnx.converters.control import Inside, repeat_times
+from tensorkiln.formats.onnx.converters.indexing import reversed_in_time
+from tensorkiln.formats.onnx.scopes import Scope
+from tensorkiln.formats.onnx.support import converts
+from tensorkiln.operators import Term, activations
+from tensorkiln.operators.elementwise import Expm1, Tanh
+from tensorkiln.operators.terms import stack
+from tensorkiln.tensor.dtypes import DType
+
+Activation: TypeAlias = Callable[[Term], Term]
+
+_GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
+_DEFAULT_ACTIVATIONS = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}
+_BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+
+# Each with the defaults of the parameters that it takes: alpha, then beta.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Term], tuple[float, ...]]] = {
+    "relu": (activations.Relu(), ()),
+    "tanh": (Tanh(), ()),
+    "sigmoid": (activations.Sigmoid(), ()),
+    "softplus": (activations.Softplus(), ()),
+    "softsign": (lambda x: x / (1 + abs(x)), ()),
+    "affine": (lambda x, alpha, beta: x * alpha + beta, (1.0, 0.0)),
+    "leakyrelu": (lambda x, alpha: activations.LeakyRelu(alpha)(x), (0.01,)),
+    "thresholdedrelu": (lambda x, alpha: (x > alpha).where(x, 0), (1.0,)),
+    "scaledtanh": (lambda x, alpha, beta: Tanh()(x * beta) * alpha, (1.0, 1.0)),
+    "hardsigmoid": (lambda x, alpha, beta: activations.HardSigmoid(alpha, beta)(x), (0.2, 0.5)),
+    "elu": (lambda x, alpha: (x < 0).where(Expm1()(x) * alpha, x), (1.0,)),
+}
+
+
+def _activations(
+    names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]
+) -> list[Activation]:
+    supplies = (iter(alphas), iter(betas))
+
+    def bound(name: str) -> Activation:
+        function, defaults = choice(_ACTIVATIONS, name.lower(), "an activation")
+        parameters = list(map(next, supplies, defaults))
+        return lambda x: function(x, *parameters)
+
+    return list(map(bound, names))
+
+
+@dataclass(frozen=True)
+class _Cell:
+    """One direction's weights and options. A step takes the projected input and the state."""
+
+    kind: str
+    recurrence: Term  # [hidden, gates * hidden]
+    bias: Term  # the recurrence's
+    peepholes: Term | None
+    functions: list[Activation]
+    clip: float | None
+    input_forget: bool
+    linear_before_reset: bool
+
+    def step(self, inside: Inside, given: Term, state: list[Term]) -> list[Term]:
+        steps = {"RNN": self._plain, "GRU": self._gated, "LSTM": self._long_short}
+        return steps[self.kind](inside, given, *state)  # type: ignore[operator, no-any-return]
+
+    def _gates(self, x: Term, first: int, count: int = 1) -> Term:
+        hidden = self.recurrence.shape[0]
+        return x.slice(-1, first * hidden, count * hidden)
+
+    def _activate(self, number: int, x: Term) -> Term:
+        return self.functions[number](x if self.clip is None else x.clip(-self.clip, self.clip))
+
+    def _recur(self, inside: Inside, h: Term, first: int, count: int) -> Term:
+        weights, bias = (self._gates(inside(it), first, count) for it in (self.recurrence, self.bias))
+        return h @ weights + bias
+
+    def _plain(self, inside: Inside, given: Term, h: Term) -> list[Term]:
+        return [self._activate(0, given + self._recur(inside, h, 0, 1))]
+
+    def _gated(self, inside: Inside, given: Term, h: Term) -> list[Term]:
+        recurred = self._recur(inside, h, 0, 3 if self.linear_before_reset else 2)
+        update, reset = (
+            self._activate(0, self._gates(given, gate) + self._gates(recurred, gate))
+            for gate in (0, 1)
+        )
+        if self.linear_before_reset:
+            memory = reset * self._gates(recurred, 2)
+        else:
+            memory = self._recur(inside, reset * h, 2, 1)
+        return [(1 - update) * self._activate(1, self._gates(given, 2) + memory) + update * h]
+
+    def _long_short(self, inside: Inside, given: Term, h: Term, c: Term) -> list[Term]:
+        total = self._recur(inside, h, 0, 4) + given
+
+        def gate(number: int, cell: Term) -> Term:
+            x = self._gates(total, number)
+            if self.peepholes is not None:
+                x = x + self._gates(inside(self.peepholes), number) * cell
+            return self._activate(0, x)
+
+        admit = gate(0, c)
+        keep = 1 - admit if self.input_forget else gate(2, c)
+        c = keep * c + admit * self._activate(1, self._gates(total, 3))
+        return [gate(1, c) * self.functions[2](c), c]
+
+
+@converts("RNN", "GRU", "LSTM", ignoring=["hidden_size"])
+def recurrent(
+    call: Call,
+    x: Term,
+    w: Term,
+    r: Term,
+    bias: Term | None = None,
+    lengths: Term | None = None,
+    initial_h: Term | None = None,
+    initial_c: Term | None = None,
+    peepholes: Term | None = None,
+    *,
+    direction: str,
+    activations: Sequence[str] = (),
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    clip: float | None = None,
+    layout: int = 0,
+    input_forget: int = 0,
+    linear_before_reset: int = 0,
+) -> tuple[Term, ...]:
+    kind, backwards = call.op_type, choice(_BACKWARDS, direction, "the direction")
+    for term, role in (x, "the input"), (w, "the weights"), (r, "the recurrence"):
+        term.type.require_rank(3, role)
+    steps = (x.transpose(1, 0, 2) if layout else x).widened()
+    hidden, each = r.shape[2], len(_DEFAULT_ACTIVATIONS[kind])
+    width = _GATES[kind] * hidden
+    names = activations or _DEFAULT_ACTIVATIONS[kind] * len(backwards)
+    functions = _activations(names, activation_alpha, activation_beta)
+    if len(functions) < each * len(backwards):
+        raise ShapeError(f"it needs {each * len(backwards)} activations, not {len(functions)}")
+    biases = (bias or x.coerce(0).expand((len(backwards), 2 * width))).widened()
+    runs = []
+    for number, backward in enumerate(backwards):
+        cell = _Cell(
+            kind,
+            r.widened().at(0, number).transpose(1, 0),
+            biases.at(0, number).slice(0, width, width),
+            peepholes.widened().at(0, number) if peepholes else None,
+            functions[number * each :],
+            clip,
+            bool(input_forget),
+            bool(linear_before_reset),
+        )
+        weights = w.widened().at(0, number).transpose(1, 0)
+        projected = steps @ weights + biases.at(0, number).slice(0, 0, width)
+        state = [
+            (given.widened().at(layout, number) if given else steps.coerce(0))
+            for given in [initial_h, initial_c][: 1 + (kind == "LSTM")]
+        ]
+        state = [it.expand((steps.shape[1], hidden)) for it in state]
+        runs.append(_over_time(call, cell, projected, state, lengths, backward))
+    *finals, outputs = zip(*runs, strict=True)
+    y = stack(outputs, 1).transpose(2, 0, 1, 3) if layout else stack(outputs, 1)
+    return y.astype(x.dtype), *(stack(it, layout).astype(x.dtype) for it in finals)
+
+
+def _over_time(
+    call: Call, cell: _Cell, projected: Term, state: list[Term], lengths: Term | None, backward: bool
+) -> list[Term]:
+    """The last state, then the outputs. Past a sequence's length, its state rests."""
+
+    def ordered(x: Term) -> Term:
+        if not backward:
+            return x
+        return x.flip(0) if lengths is None else reversed_in_time(x, lengths, 0)
+
+    given = ordered(projected)
+
+    def step(scope: Scope, inside: Inside, counter: Term, old: list[Term]) -> list[Term]:
+        new = cell.step(inside, inside(given).gather(counter), old)
+        if lengths is None:
+            return [*new, new[0]]
+        live = counter < inside(lengths).astype(DType.int64).unsqueeze(1)
+        return [*map(live.where, new, old), live.where(new[0], 0)]
+
+    *finals, outputs = repeat_times(call, given.shape[0], state, step)
+    if lengths is not None:
+        finals = [(lengths.unsqueeze(1) > 0).where(final, 0) for final in finals]
+    return [*finals, ordered(outputs)]

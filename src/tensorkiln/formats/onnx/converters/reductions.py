@@ -1,0 +1,80 @@
+"""Reductions and running totals."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from tensorkiln.formats.onnx.calls import Call, Integers
+from tensorkiln.formats.onnx.support import converts
+from tensorkiln.graph import sizes
+from tensorkiln.operators import Term
+from tensorkiln.operators.elementwise import Exp, Log, Sqrt
+from tensorkiln.operators.reductions import ArgExtreme, CumProd, CumSum, ReduceProd
+from tensorkiln.tensor.dtypes import DType
+
+Axes = tuple[int, ...]
+
+
+def _real(x: Term) -> Term:
+    return x if x.dtype.is_float else x.astype(DType.float64)
+
+
+def _mean(x: Term, axes: Axes) -> Term:
+    if x.dtype.is_float:
+        return x.mean(axes, True)
+    return x.sum(axes, True) / sizes.product(x.shape[axis] for axis in axes)
+
+
+def _log_sum_exp(x: Term, axes: Axes) -> Term:
+    peak = _real(x).max(axes, True)
+    shift = (abs(peak) < math.inf).where(peak, 0)
+    return Log()(Exp()(_real(x) - shift).sum(axes, True)) + shift
+
+
+_REDUCTIONS: dict[str, Callable[[Term, Axes], Term]] = {
+    "ReduceSum": lambda x, axes: x.sum(axes, True),
+    "ReduceMax": lambda x, axes: x.max(axes, True),
+    "ReduceMin": lambda x, axes: x.min(axes, True),
+    "ReduceProd": lambda x, axes: ReduceProd(axes, True)(x),
+    "ReduceMean": _mean,
+    "ReduceL1": lambda x, axes: abs(x).sum(axes, True),
+    "ReduceL2": lambda x, axes: Sqrt()(_real((x * x).sum(axes, True))),
+    "ReduceSumSquare": lambda x, axes: (x * x).sum(axes, True),
+    "ReduceLogSum": lambda x, axes: Log()(_real(x.sum(axes, True))),
+    "ReduceLogSumExp": _log_sum_exp,
+}
+
+
+@converts(*_REDUCTIONS)
+def reduction(
+    call: Call,
+    x: Term,
+    axes: Integers | None = None,
+    *,
+    keepdims: int,
+    noop_with_empty_axes: int = 0,
+) -> Term:
+    empty = axes is None or (isinstance(axes, Term) and axes.type.size == 0)
+    listed = [] if empty or axes is None else call.integers(axes)
+    chosen = tuple(sorted({x.type.axis(axis) for axis in listed}))
+    if not chosen and not noop_with_empty_axes:
+        chosen = tuple(range(x.rank))
+    result = _REDUCTIONS[call.op_type](x.widened(), chosen).astype(x.dtype)
+    return result if keepdims else result.squeeze(*chosen)
+
+
+@converts("ArgMax", "ArgMin")
+def arg_extreme(call: Call, x: Term, *, axis: int, keepdims: int, select_last_index: int = 0) -> Term:
+    found = ArgExtreme(x.type.axis(axis), call.op_type == "ArgMin", bool(select_last_index))(x)
+    return found if keepdims else found.squeeze(axis)
+
+
+@converts("CumSum", "CumProd")
+def running(call: Call, x: Term, axis: Term, *, exclusive: int, reverse: int) -> Term:
+    along, adds = x.type.axis(call.integer(axis)), call.op_type == "CumSum"
+    x = x.flip(along) if reverse else x
+    if exclusive:
+        x = x.pad_axis(along, 1, 0, 0 if adds else 1).slice(along, 0, x.shape[along])
+    totals = (CumSum if adds else CumProd)(along)(x)
+    return totals.flip(along) if reverse else totals

@@ -1,0 +1,211 @@
+"""Resize and Upsample, one axis at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+
+from tensorkiln.errors import ShapeError
+from tensorkiln.formats.onnx import knowledge
+from tensorkiln.formats.onnx.calls import Call, choice
+from tensorkiln.formats.onnx.support import converts
+from tensorkiln.graph import Size
+from tensorkiln.operators import Term
+from tensorkiln.operators.elementwise import Add, Ceil, Floor, Max, Min, Round
+from tensorkiln.passes.rewriting import scalar_of
+from tensorkiln.tensor.dtypes import DType
+
+_ROUNDINGS = {
+    "floor": Floor(),
+    "ceil": Ceil(),
+    "round_prefer_floor": lambda x: Ceil()(x - 0.5),
+    "round_prefer_ceil": lambda x: Floor()(x + 0.5),
+}
+_RADIUS = {"nearest": 0, "linear": 1, "bilinear": 1, "cubic": 2}
+
+
+@dataclass(frozen=True)
+class _Axis:
+    number: int
+    old: Size
+    new: Size
+    scale: Term  # a float32 scalar
+    exact: bool  # whether `scale` is `new / old`
+    region: tuple[Term, Term] | None = None
+
+    def sources(self, transformation: str) -> Term:
+        """For each position of the result, its coordinate in the input."""
+        places = self.scale.writer.iota(self.new).astype(DType.float32)
+        old, new = places.coerce(self.old), places.coerce(self.new)
+        centred, unrounded = (places + 0.5) / self.scale - 0.5, new if self.exact else old * self.scale
+        start, end = self.region or (places.coerce(0), places.coerce(1))
+        cropped = start * (old - 1) + places * (end - start) * (old - 1) / (unrounded - 1)
+        coordinates = {
+            "half_pixel": centred,
+            "half_pixel_symmetric": centred + old / 2 * (1 - new / unrounded),
+            "pytorch_half_pixel": (new > 1).where(centred, 0),
+            "align_corners": (new > 1).where(places * (old - 1) / (unrounded - 1), 0),
+            "asymmetric": places / self.scale,
+            "tf_half_pixel_for_nn": (places + 0.5) / self.scale,
+            "tf_crop_and_resize": (new > 1).where(cropped, (start + end) / 2 * (old - 1)),
+        }
+        return choice(coordinates, transformation, "the coordinate transformation")
+
+    def clamped(self, positions: Term) -> Term:
+        return positions.astype(DType.int64).clip(0, self.old - 1)
+
+    @property
+    def whole_factor(self) -> int | None:
+        if isinstance(self.old, int) and self.old == 0:
+            return None
+        factor = self.new // self.old
+        matches = self.exact or scalar_of(self.scale) == factor
+        return factor if isinstance(factor, int) and matches and self.new == self.old * factor else None
+
+
+@converts("Upsample")
+def upsample(call: Call, x: Term, scales: Term | Sequence[float], *, mode: str) -> Term:
+    factors = scales if isinstance(scales, Term) else call.writer.constant(scales, DType.float32)
+    return resize(call, x, None, factors, mode=mode)
+
+
+@converts("Resize")
+def resize(
+    call: Call,
+    x: Term,
+    roi: Term | None = None,
+    scales: Term | None = None,
+    sizes: Term | None = None,
+    *,
+    mode: str,
+    coordinate_transformation_mode: str = "asymmetric",
+    nearest_mode: str | None = None,
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    antialias: int = 0,
+    axes: Sequence[int] = (),
+    keep_aspect_ratio_policy: str = "stretch",
+) -> Term:
+    transformation, radius = coordinate_transformation_mode, choice(_RADIUS, mode, "the mode")
+    if call.op_type == "Resize" and call.opset == 10:
+        scales = roi
+    crops = transformation == "tf_crop_and_resize"
+    chosen = x.type.axes(axes or range(x.rank))
+    if sizes is not None and sizes.type.size != 0:
+        plan = _axes_from_sizes(call, x, chosen, call.shape(sizes), keep_aspect_ratio_policy)
+    elif scales is not None and scales.type.size != 0:
+        plan = _axes_from_scales(call, x, chosen, scales)
+    else:
+        raise ShapeError("it needs scales or sizes")
+    y = x if radius == 0 else x.astype(x.dtype.widened if x.dtype.is_float else DType.float32)
+    outside = []
+    for position, axis in enumerate(plan):
+        if crops and roi is not None:
+            ends = (roi.at(0, n).astype(DType.float32) for n in (position, position + len(plan)))
+            axis = _Axis(axis.number, axis.old, axis.new, axis.scale, axis.exact, (*ends,))  # type: ignore[arg-type]
+        elif axis.whole_factor == 1:
+            continue
+        sources = axis.sources(transformation)
+        if radius == 0:
+            y = _nearest(y, axis, sources, transformation, nearest_mode)
+        else:
+            stretch = min(float(call.constant(axis.scale)), 1.0) if antialias else 1.0
+            y = _interpolated(y, axis, sources, radius, stretch, cubic_coeff_a, exclude_outside)
+        if crops:
+            outside.append(((sources < 0) | (sources > axis.old - 1)).along(axis.number, x.rank))
+    for mask in outside:
+        y = mask.where(extrapolation_value, y)
+    return (Round()(y) if y.dtype.is_float and not x.dtype.is_float else y).astype(x.dtype)
+
+
+def _axes_from_sizes(
+    call: Call, x: Term, chosen: Sequence[int], wanted: list[Size], policy: str
+) -> list[_Axis]:
+    if len(wanted) != len(chosen):
+        raise ShapeError(f"there are {len(wanted)} sizes for {len(chosen)} axes")
+    one, olds = call.scalar(1, DType.float32), [x.shape[axis] for axis in chosen]
+    ratios = [one.coerce(new) / old for new, old in zip(wanted, olds, strict=True)]
+    pick = choice({"stretch": None, "not_larger": Min(), "not_smaller": Max()}, policy, "the policy")
+    if pick is None:
+        return [_Axis(*it, exact=True) for it in zip(chosen, olds, wanted, ratios, strict=True)]
+    scale = reduce(pick, ratios)
+    return [
+        _Axis(axis, old, _size_of(call, scale * old + 0.5), scale, exact=False)
+        for axis, old in zip(chosen, olds, strict=True)
+    ]
+
+
+def _size_of(call: Call, real: Term) -> Size:
+    return call.settle(call.size(real.astype(DType.int64)))
+
+
+def _axes_from_scales(call: Call, x: Term, chosen: Sequence[int], scales: Term) -> list[_Axis]:
+    if call.fixed(scales.type.size) != len(chosen):
+        raise ShapeError(f"there are {scales.type.size} scales for {len(chosen)} axes")
+    pieces = [piece.reshape([piece.type.size]) for piece in knowledge.pieces(scales)]
+    if all(piece.value.array is None for piece in pieces):
+        pieces = [call.writer.constant(call.constant(scales).reshape(-1))]
+    factors = [piece.at(0, n) for piece in pieces for n in range(call.fixed(piece.shape[0]))]
+    plan = []
+    for axis, factor in zip(chosen, factors, strict=True):
+        old, scale = x.shape[axis], factor.astype(DType.float32)
+        number = scalar_of(scale)
+        if number is not None and not 0 < number < math.inf:
+            raise ShapeError(f"a scale cannot be {number}")
+        if number is not None and (number * 256).is_integer():
+            new = old * int(number * 256) // 256
+        else:
+            new = _size_of(call, scale * old)
+        plan.append(_Axis(axis, old, new, scale, exact=False))
+    return plan
+
+
+def _nearest(x: Term, axis: _Axis, sources: Term, transformation: str, mode: str | None) -> Term:
+    repeats = (transformation, mode or "floor") == ("asymmetric", "floor") or (
+        transformation in ("half_pixel", "pytorch_half_pixel") and str(mode).startswith("round")
+    )
+    if repeats and axis.whole_factor:
+        number = axis.number
+        shape = (*x.shape[: number + 1], axis.whole_factor, *x.shape[number + 1 :])
+        return x.unsqueeze(number + 1).expand(shape).merge_axes(number, number + 2)
+    if mode is None:  # before opset 11
+        rounded = (axis.scale < 1).where(Ceil()(sources), Floor()(sources))
+    else:
+        rounded = choice(_ROUNDINGS, mode, "the nearest mode")(sources)
+    return x.gather(axis.clamped(rounded), axis.number)
+
+
+def _interpolated(
+    x: Term, axis: _Axis, sources: Term, radius: int, stretch: float, a: float, exclude_outside: int
+) -> Term:
+    """A weighted sum of neighbours. Antialiasing widens the filter by `1 / stretch`."""
+    reach = math.ceil(radius / stretch)
+    offsets = x.writer.constant(np.arange(1 - reach, reach + 1, dtype=np.float32)[:, None])
+    places = Floor()(sources) + offsets
+    distances = abs(places - sources).astype(x.dtype) * stretch
+    weights = Max()(1 - distances, 0) if radius == 1 else cubic_weights(distances, a)
+    if exclude_outside:
+        weights = ((places < 0) | (places > axis.old - 1)).where(0, weights)
+    if exclude_outside or stretch < 1:
+        weights = weights / weights.sum([0], keepdims=True)
+    indices, number = axis.clamped(places), axis.number
+    if reach > 2:
+        spread = weights.reshape((*weights.shape, *[1] * (x.rank - 1 - number)))
+        return (x.gather(indices, number) * spread).sum([number])
+    parts = [
+        x.gather(indices.at(0, tap), number) * weights.at(0, tap).along(number, x.rank)
+        for tap in range(2 * reach)
+    ]
+    return reduce(Add(), parts)
+
+
+def cubic_weights(distance: Term, a: float) -> Term:
+    """Keys's convolution kernel."""
+    near = (distance * (a + 2) - (a + 3)) * distance * distance + 1
+    far = (((distance - 5) * distance + 8) * distance - 4) * a
+    return (distance <= 1).where(near, (distance < 2).where(far, 0))

@@ -1,0 +1,88 @@
+"""Sequences and optional values. Inside a model they are lists whose length is known on import."""
+
+from __future__ import annotations
+
+from tensorkiln.errors import GraphError, LimitError
+from tensorkiln.formats.onnx.calls import Argument, Call
+from tensorkiln.formats.onnx.converters.shapes import split_into
+from tensorkiln.formats.onnx.support import converts
+from tensorkiln.operators import Term
+from tensorkiln.operators.terms import concatenate, stack
+from tensorkiln.tensor.dtypes import DType
+
+MAX_SEQUENCE_LENGTH = 4096
+
+
+def check_length(length: int) -> None:
+    if length > MAX_SEQUENCE_LENGTH:
+        raise LimitError(f"a sequence of {length} is beyond the limit of {MAX_SEQUENCE_LENGTH}")
+
+
+def _position(call: Call, position: Term, length: int, inserts: bool = False) -> int:
+    index = call.integer(position)
+    if not -length <= index < length + inserts:
+        raise GraphError(f"position {index} is out of range for a sequence of {length}")
+    return index + length if index < 0 else index
+
+
+@converts("SequenceEmpty", "SequenceConstruct", ignoring=["dtype"])
+def construct(call: Call, *items: Term) -> list[Term]:
+    return list(items)
+
+
+@converts("SequenceAt")
+def item_at(call: Call, items: list[Term], position: Term) -> Term:
+    if position.value.array is None and len({item.type for item in items}) == 1:
+        return stack(items, 0).gather(position.reshape(()))
+    return items[_position(call, position, len(items))]
+
+
+@converts("SequenceInsert")
+def insert(call: Call, items: list[Term], item: Term, position: Term | None = None) -> list[Term]:
+    index = len(items) if position is None else _position(call, position, len(items), True)
+    return [*items[:index], item, *items[index:]]
+
+
+@converts("SequenceErase")
+def erase(call: Call, items: list[Term], position: Term | None = None) -> list[Term]:
+    index = _position(call, position or call.scalar(-1, DType.int64), len(items))
+    return items[:index] + items[index + 1 :]
+
+
+@converts("SequenceLength")
+def length_of(call: Call, items: list[Term]) -> Term:
+    return call.scalar(len(items), DType.int64)
+
+
+@converts("ConcatFromSequence")
+def concat_from_sequence(call: Call, items: list[Term], *, axis: int, new_axis: int) -> Term:
+    return stack(items, axis) if new_axis else concatenate(items, axis)
+
+
+@converts("SplitToSequence")
+def split_to_sequence(
+    call: Call, x: Term, split: Term | None = None, *, axis: int, keepdims: int
+) -> list[Term]:
+    if split is not None and split.rank:
+        return split_into(call, x, axis, call.shape(split))
+    size, step = call.fixed(x.shape[x.type.axis(axis)]), call.integer(split or 1)
+    check_length(size // step)
+    parts = [x.slice(axis, start, min(step, size - start)) for start in range(0, size, step)]
+    return parts if keepdims or split else [part.squeeze(axis) for part in parts]
+
+
+@converts("Optional", ignoring=["type"])
+def optional(call: Call, content: Argument = None) -> Argument:
+    return content
+
+
+@converts("OptionalHasElement")
+def has_element(call: Call, content: Argument = None) -> Term:
+    return call.scalar(content is not None, DType.bool)
+
+
+@converts("OptionalGetElement")
+def get_element(call: Call, content: Argument) -> Argument:
+    if content is None:
+        raise GraphError("the optional value is empty")
+    return content

@@ -1,0 +1,299 @@
+"""Constants, shapes, and operators that rearrange elements."""
+
+from __future__ import annotations
+
+import itertools
+
+import numpy as np
+
+from tensorkiln.errors import FormatError, ShapeError
+from tensorkiln.formats.onnx.calls import Argument, Call, Integers, choice
+from tensorkiln.formats.onnx.support import converts
+from tensorkiln.formats.onnx.tensors import element_type
+from tensorkiln.graph import Size, guards, sizes
+from tensorkiln.graph.guards import Guard
+from tensorkiln.graph.types import broadcast_guards, broadcast_shapes
+from tensorkiln.operators import Term
+from tensorkiln.operators.elementwise import Ceil, Max, Min
+from tensorkiln.operators.terms import concatenate
+from tensorkiln.tensor.dtypes import Array, DType
+
+
+@converts("Identity")
+def identity(call: Call, x: Argument) -> Argument:
+    return x
+
+
+@converts("Constant")
+def constant(
+    call: Call,
+    *,
+    value: Array | None = None,
+    sparse_value: Array | None = None,
+    value_float: float | None = None,
+    value_floats: list[float] | None = None,
+    value_int: int | None = None,
+    value_ints: list[int] | None = None,
+) -> Term:
+    forms = {
+        None: (value, sparse_value),
+        DType.float32: (value_float, value_floats),
+        DType.int64: (value_int, value_ints),
+    }
+    given = [(it, dtype) for dtype, pair in forms.items() for it in pair if it is not None]
+    if len(given) != 1:
+        raise FormatError(f"it must have one value, not {len(given)}")
+    return call.writer.constant(*given[0])
+
+
+@converts("ConstantOfShape")
+def constant_of_shape(call: Call, shape: Term, *, value: Array | None = None) -> Term:
+    fill = np.float32(0) if value is None else value.reshape(())
+    return call.writer.constant(fill).expand(call.shape(shape))
+
+
+@converts("Shape")
+def shape_of(call: Call, x: Term, *, start: int = 0, end: int | None = None) -> Term:
+    return call.writer.sizes(x.shape[start:end])
+
+
+@converts("Size")
+def size_of(call: Call, x: Term) -> Term:
+    return call.writer.sizes([x.type.size], ())
+
+
+@converts("Range", ignoring=["stash_type"])
+def range_of(call: Call, start: Term, limit: Term, delta: Term) -> Term:
+    dtype = start.dtype
+    start, limit, delta = (x.reshape(()).widened() for x in (start, limit, delta))
+    if dtype.is_float:
+        span = limit.astype(DType.float64) - start.astype(DType.float64)
+        count = call.size(Ceil()(span / delta.astype(DType.float64)).astype(DType.int64))
+    else:
+        step = call.size(delta)
+        call.writer.require(Guard(sizes.maximum(step, -step) - 1, "the step is {}", (step,)))
+        count = -((call.size(start) - call.size(limit)) // step)
+    counter = call.writer.iota(call.settle(sizes.maximum(count, 0)))
+    return (start + counter.astype(start.dtype) * delta).astype(dtype)
+
+
+@converts("EyeLike")
+def eye_like(call: Call, x: Term, *, k: int, dtype: int | None = None) -> Term:
+    x.type.require_rank(2)
+    diagonal = (x.positions(0) + k).equals(x.positions(1))
+    return diagonal.astype(element_type(dtype) if dtype else x.dtype)
+
+
+@converts("Trilu")
+def trilu(call: Call, x: Term, k: Term | None = None, *, upper: int) -> Term:
+    offset = x.positions(-1) - x.positions(-2)
+    diagonal = 0 if k is None else k.reshape(())
+    return (offset >= diagonal if upper else offset <= diagonal).where(x, 0)
+
+
+@converts("Reshape")
+def reshape(call: Call, x: Term, shape: Term, *, allowzero: int = 0) -> Term:
+    entries = call.sizes(shape)
+    if entries.count(-1) > 1:
+        raise ShapeError("more than one size is -1")
+    for entry in entries:
+        call.writer.require(guards.at_most(-1, entry, "the size {1} is negative"))
+    if not allowzero:
+        entries = [_copying_zero(call, x, axis, entries) for axis in range(len(entries))]
+    if -1 in entries or all(sizes.at_most(0, entry) for entry in entries):
+        others = sizes.product(entry for entry in entries if entry != -1)
+        if others == 0 and -1 in entries:
+            raise ShapeError("the size -1 cannot be worked out beside a size of 0")
+        entries = [x.type.size // others if entry == -1 else entry for entry in entries]
+    else:
+        others = call.settle(sizes.product(sizes.maximum(entry, -entry) for entry in entries))
+        missing = x.type.size // sizes.maximum(others, 1)
+        entries = [entry + sizes.is_negative(entry) * (missing + 1) for entry in entries]
+    return x.reshape(map(call.settle, entries))
+
+
+def _copying_zero(call: Call, x: Term, axis: int, entries: list[Size]) -> Size:
+    """A 0 stands for the input's size. Where a free size might be 0, a guard keeps it simple."""
+    entry = entries[axis]
+    if axis >= x.rank or entry == x.shape[axis]:
+        return entry
+    if isinstance(entry, int) or any(symbol.low < 0 for symbol in entry.symbols):
+        return entry + sizes.is_zero(entry) * x.shape[axis]
+    others = sizes.product(size for other, size in enumerate(x.shape) if other != axis)
+    harmless = sizes.maximum(entry - 1, -entry - 1, -x.shape[axis], others - 1)
+    message = f"a size that is computed as 0 would copy axis {axis} of an empty input"
+    call.writer.require(Guard(harmless, message, ()))
+    return entry
+
+
+@converts("Flatten")
+def flatten(call: Call, x: Term, *, axis: int) -> Term:
+    axis = axis if axis == x.rank else x.type.axis(axis)
+    return x.reshape([sizes.product(x.shape[:axis]), sizes.product(x.shape[axis:])])
+
+
+@converts("Squeeze")
+def squeeze(call: Call, x: Term, axes: Integers | None = None) -> Term:
+    chosen = [] if axes is None else call.integers(axes)
+    if not chosen:
+        ones = (sizes.may_be_one(size) and call.fixed(size) == 1 for size in x.shape)
+        chosen = list(itertools.compress(range(x.rank), ones))
+    for axis in x.type.axes(chosen):
+        call.writer.require(guards.equal(x.shape[axis], 1, f"axis {axis} has size {{}}, not {{}}"))
+    return x.squeeze(*chosen)
+
+
+@converts("Unsqueeze")
+def unsqueeze(call: Call, x: Term, axes: Integers) -> Term:
+    return x.unsqueeze(*call.integers(axes))
+
+
+@converts("Transpose")
+def transpose(call: Call, x: Term, *, perm: list[int] | None = None) -> Term:
+    return x.transpose(*(perm or reversed(range(x.rank))))
+
+
+@converts("Expand")
+def expand(call: Call, x: Term, shape: Term) -> Term:
+    wanted = tuple(call.shape(shape))
+    result = broadcast_shapes(x.shape, wanted)
+    for guard in broadcast_guards([wanted], result):
+        call.writer.require(guard)
+    return x.expand(result)
+
+
+@converts("Tile")
+def tile(call: Call, x: Term, repeats: Term) -> Term:
+    counts = call.shape(repeats)
+    if len(counts) != x.rank:
+        raise ShapeError(f"there are {len(counts)} repeats for {x.rank} axes")
+    for axis, count in enumerate(counts):
+        if count != 1:
+            shape = (*x.shape[:axis], count, *x.shape[axis:])
+            x = x.unsqueeze(axis).expand(shape).merge_axes(axis, axis + 2)
+    return x
+
+
+@converts("Concat")
+def concat(call: Call, *inputs: Term, axis: int) -> Term:
+    """Exporters write an empty list as an input of shape [0], whatever the others' rank is."""
+    return concatenate([x for x in inputs if x.shape != (0,)] or inputs, axis)
+
+
+@converts("Split")
+def split(
+    call: Call,
+    x: Term,
+    split: Integers | None = None,
+    *,
+    axis: int,
+    num_outputs: int | None = None,
+) -> tuple[Term, ...]:
+    size, count = x.shape[x.type.axis(axis)], num_outputs or len(call.node.output)
+    lengths = [] if split is None else call.shape(split)
+    if not lengths:
+        if count != len(call.node.output):
+            raise ShapeError(f"it has {len(call.node.output)} outputs, not {count}")
+        length = sizes.ceildiv(size, count) if num_outputs else size // count
+        lengths = [length] * (count - 1) + [size - length * (count - 1) if num_outputs else length]
+    return tuple(split_into(call, x, axis, lengths))
+
+
+def split_into(call: Call, x: Term, axis: int, lengths: list[Size]) -> list[Term]:
+    message = "parts that add up to {} cannot be cut from a size of {}"
+    call.writer.require(guards.equal(sizes.total(lengths), x.shape[x.type.axis(axis)], message))
+    starts = itertools.accumulate(lengths, initial=0)
+    return [x.slice(axis, start, length) for start, length in zip(starts, lengths, strict=False)]
+
+
+@converts("Slice")
+def slice_of(
+    call: Call,
+    x: Term,
+    starts: Integers,
+    ends: Integers,
+    axes: Integers | None = None,
+    steps: Integers | None = None,
+) -> Term:
+    firsts, lasts = call.sizes(starts), call.sizes(ends)
+    chosen = x.type.axes(range(len(firsts)) if axes is None else call.integers(axes))
+    strides = [1] * len(firsts) if steps is None else call.integers(steps)
+    for axis, first, last, step in zip(chosen, firsts, lasts, strides, strict=True):
+        if step == 0:
+            raise ShapeError("a step cannot be 0")
+        size, backwards = x.shape[axis], step < 0
+        start = sizes.maximum(_position(first, size, 0, size - backwards), 0)
+        stop = _position(last, size, -backwards, size - backwards)
+        count = sizes.maximum(sizes.ceildiv(start - stop if backwards else stop - start, abs(step)), 0)
+        count = sizes.minimum(count, size) if backwards else count
+        step = max(min(step, 2**40), -(2**40))  # keeps address arithmetic within 64 bits
+        x = x.slice(axis, call.settle(start), call.settle(count), step)
+    return x
+
+
+def _position(index: Size, size: Size, low: Size, high: Size) -> Size:
+    if isinstance(index, int) and abs(index) >= sizes.MAX_FREE_SIZE and not isinstance(size, int):
+        return high if index > 0 else low
+    return sizes.clamp(index + sizes.is_negative(index) * size, low, high)
+
+
+@converts("Pad")
+def pad(
+    call: Call,
+    x: Term,
+    pads: Integers,
+    value: Term | float | None = None,
+    axes: Term | None = None,
+    *,
+    mode: str,
+) -> Term:
+    amounts = call.sizes(pads)
+    chosen = x.type.axes(range(x.rank) if axes is None else call.integers(axes))
+    if len(amounts) != 2 * len(chosen):
+        raise ShapeError(f"there are {len(amounts)} pads for {len(chosen)} axes")
+    before: list[Size] = [0] * x.rank
+    after: list[Size] = [0] * x.rank
+    for axis, *ends in zip(chosen, amounts, amounts[len(chosen) :], strict=False):
+        front, back = (call.settle(sizes.maximum(-end, 0)) for end in ends)
+        if (front, back) != (0, 0):
+            x = x.slice(axis, front, x.shape[axis] - front - back)
+        before[axis], after[axis] = (call.settle(sizes.maximum(end, 0)) for end in ends)
+    if mode == "constant":
+        absent = value is None or (isinstance(value, Term) and value.type.size == 0)
+        return x.pad(before, after, x.coerce(0 if absent or value is None else value).reshape(()))
+    fold = choice({"edge": _to_edge, "reflect": reflected, "wrap": Term.__mod__}, mode, "the mode")
+    for axis, (front, size, back) in enumerate(zip(before, x.shape, after, strict=True)):
+        if (front, back) != (0, 0):
+            positions = call.writer.iota(front + size + back) - front
+            x = x.gather(fold(positions, positions.coerce(size)), axis)
+    return x
+
+
+def _to_edge(positions: Term, size: Term) -> Term:
+    return positions.clip(0, size - 1)
+
+
+def reflected(positions: Term, size: Term) -> Term:
+    period = Max()(2 * size - 2, 1)
+    phase = abs(positions) % period
+    return Min()(phase, period - phase)
+
+
+@converts("DepthToSpace")
+def depth_to_space(call: Call, x: Term, *, blocksize: int, mode: str = "DCR") -> Term:
+    x.type.require_rank(4)
+    depth = x.shape[1] // blocksize**2
+    if choice({"DCR": True, "CRD": False}, mode, "the mode"):
+        blocks = x.split_axis(1, (blocksize, blocksize, depth)).transpose(0, 3, 4, 1, 5, 2)
+    else:
+        blocks = x.split_axis(1, (depth, blocksize, blocksize)).transpose(0, 1, 4, 2, 5, 3)
+    return blocks.reshape((x.shape[0], depth, x.shape[2] * blocksize, x.shape[3] * blocksize))
+
+
+@converts("SpaceToDepth")
+def space_to_depth(call: Call, x: Term, *, blocksize: int, mode: str = "DCR") -> Term:
+    x.type.require_rank(4)
+    rows, columns = (size // blocksize for size in x.shape[2:])
+    blocks = x.reshape((*x.shape[:2], rows, blocksize, columns, blocksize))
+    order = choice({"DCR": (3, 5, 1), "CRD": (1, 3, 5)}, mode, "the mode")
+    return blocks.transpose(0, *order, 2, 4).merge_axes(1, 4)

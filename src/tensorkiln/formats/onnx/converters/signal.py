@@ -1,0 +1,83 @@
+"""Fourier transforms and mel filters. The window functions have bodies in the standard."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tensorkiln.errors import LimitError, ShapeError
+from tensorkiln.formats.onnx.calls import Call
+from tensorkiln.formats.onnx.support import converts
+from tensorkiln.formats.onnx.tensors import element_type
+from tensorkiln.graph import Size, sizes
+from tensorkiln.operators import Term
+from tensorkiln.operators.fourier import Fourier
+from tensorkiln.operators.terms import concatenate
+from tensorkiln.operators.windows import Unfold, Window
+from tensorkiln.tensor.dtypes import DType
+
+_MAX_MEL_BANDS = 2**16
+
+
+def _fitted(x: Term, length: Size) -> Term:
+    """Signals of `[..., samples, parts]`, cut or padded to a length."""
+    kept = sizes.minimum(x.shape[-2], length)
+    return x.slice(-2, 0, kept).pad_axis(-2, 0, length - kept)
+
+
+@converts("DFT")
+def dft(
+    call: Call,
+    x: Term,
+    dft_length: Term | None = None,
+    axis: Term | int | None = None,
+    *,
+    inverse: int,
+    onesided: int,
+) -> Term:
+    along = x.type.axis(-2 if axis is None else call.integer(axis))
+    if along == x.rank - 1:
+        raise ShapeError("the last axis holds the real and imaginary parts")
+    signals = x.moveaxis(along, -2)
+    length = 2 * (x.shape[along] - 1) if inverse and onesided else x.shape[along]
+    length = length if dft_length is None else call.settle(call.size(dft_length))
+    if inverse and onesided:
+        half = _fitted(signals, length // 2 + 1)
+        mirrored = half.slice(-2, (length - 1) // 2, (length - 1) // 2, -1)
+        whole = concatenate([half, mirrored * call.writer.constant([1, -1], x.dtype)], -2)
+        return Fourier(inverse=True)(whole).slice(-1, 0, 1).moveaxis(-2, along)
+    spectrum = Fourier(bool(inverse))(_fitted(signals, length))
+    return (spectrum.slice(-2, 0, length // 2 + 1) if onesided else spectrum).moveaxis(-2, along)
+
+
+@converts("STFT")
+def stft(
+    call: Call,
+    signal: Term,
+    frame_step: Term,
+    window: Term | None = None,
+    frame_length: Term | None = None,
+    *,
+    onesided: int,
+) -> Term:
+    signal = signal.unsqueeze(2) if signal.rank == 2 else signal
+    default = window.shape[0] if window else signal.shape[1]
+    length = call.integer(frame_length) if frame_length else call.fixed(default)
+    unfold = Unfold((Window(length, call.integer(frame_step)),))
+    frames = unfold(signal.transpose(0, 2, 1)).transpose(0, 2, 3, 1)
+    spectrum = Fourier()(frames * window.unsqueeze(1) if window else frames)
+    return spectrum.slice(2, 0, length // 2 + 1) if onesided else spectrum
+
+
+@converts("MelWeightMatrix")
+def mel_weights(call: Call, *inputs: Term, output_datatype: int) -> Term:
+    bands, length, rate = map(call.integer, inputs[:3])
+    if bands > _MAX_MEL_BANDS:
+        raise LimitError(f"{bands} bands are beyond the limit of {_MAX_MEL_BANDS}")
+    low, high = (2595 * np.log10(1 + float(call.constant(it).item()) / 700) for it in inputs[3:])
+    mels = low + np.arange(bands + 2) * (high - low) / (bands + 2)
+    edges = (length + 1) * 700 * (10 ** (mels / 2595) - 1) // rate
+    left, centre, right = (call.writer.constant(edges[n : n + bands]) for n in range(3))
+    bins = call.writer.iota(length // 2 + 1).astype(DType.float64).unsqueeze(1)
+    slopes = (bins < centre).where((bins - left) / (centre - left), (right - bins) / (right - centre))
+    weights = bins.equals(centre).where(1, ((bins > left) & (bins < right)).where(slopes, 0))
+    return weights.astype(element_type(output_datatype))

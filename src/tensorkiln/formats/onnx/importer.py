@@ -1,0 +1,81 @@
+"""From a whole ONNX model to a graph."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import onnx
+
+from tensorkiln.errors import UnsupportedError
+from tensorkiln.formats.onnx.declarations import input_shape, read_interface
+from tensorkiln.formats.onnx.scopes import Guesses, Model, Scope, with_guesses
+from tensorkiln.formats.onnx.source import ModelSource
+from tensorkiln.formats.onnx.support import check_support, opsets_of
+from tensorkiln.formats.onnx.tensors import TensorReader
+from tensorkiln.graph import Graph, TensorType, Value
+from tensorkiln.graph.interface import Assumptions, Interface, Template, Undetermined
+from tensorkiln.operators import Writer
+from tensorkiln.operators.control import Fail
+from tensorkiln.operators.inference import check_limits
+from tensorkiln.tensor.dtypes import DType
+
+
+def import_model(source: ModelSource) -> Graph:
+    """The model's graph, or a stand-in where its form depends on the inputs of a run."""
+    proto = source.parse()
+    check_support(proto)
+    try:
+        return _import(source, proto, Assumptions())
+    except Undetermined:
+        return _stand_in(source, proto)
+
+
+def _instantiate(source: ModelSource, assumptions: Assumptions) -> Graph:
+    return _import(source, source.parse(), assumptions)
+
+
+def _import(source: ModelSource, proto: onnx.ModelProto, assumptions: Assumptions) -> Graph:
+    interface = read_interface(proto)
+    functions = {(it.domain, it.name, it.overload): it for it in proto.functions}
+    model = Model(TensorReader(source.path), functions)
+
+    def build(guesses: Guesses) -> Graph:
+        scope = Scope(model, Graph(proto.graph.name), opsets_of(proto), guesses)
+        _add_inputs(scope, interface, assumptions)
+        for info, result in zip(proto.graph.output, scope.convert(proto.graph), strict=True):
+            if not isinstance(result, Value):
+                raise UnsupportedError(f"output {info.name!r} is not a tensor")
+            if info.name not in scope.graph.output_names:
+                scope.graph.add_output(info.name, result)
+        return scope.graph
+
+    graph = with_guesses(build)
+    graph.meta.set(interface)
+    graph.meta.set(Template(partial(_instantiate, source), graph.edits, guessed=model.guessed))
+    return graph
+
+
+def _add_inputs(scope: Scope, interface: Interface, assumptions: Assumptions) -> None:
+    overridden = [it for it in interface.optional if it.name in assumptions.shapes]
+    for declared in (*interface.inputs, *overridden):
+        name, shape = declared.name, input_shape(declared, assumptions)
+        if name in assumptions.values:
+            scope.names[name] = Value.constant(assumptions.values[name], name)
+        elif shape is None:
+            raise Undetermined
+        else:
+            type = TensorType(declared.dtype or DType.float32, shape)
+            check_limits(type)
+            scope.names[name] = scope.graph.add_input(name, type)
+
+
+def _stand_in(source: ModelSource, proto: onnx.ModelProto) -> Graph:
+    graph, interface = Graph(proto.graph.name), read_interface(proto)
+    types = tuple(TensorType(it.dtype or DType.float32, ()) for it in interface.outputs)
+    message = "this model's ranks or axes depend on its inputs, so it can be run but not edited"
+    results = Writer(graph).apply(Fail(message, types))
+    for declared, result in zip(interface.outputs, results, strict=True):
+        graph.add_output(declared.name, result.value)
+    graph.meta.set(interface)
+    graph.meta.set(Template(partial(_instantiate, source), graph.edits, complete=False))
+    return graph

@@ -1,0 +1,96 @@
+"""Finding out a value's elements during the import, or which inputs decide them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from tensorkiln.errors import UnsupportedError
+from tensorkiln.graph import Node, Value
+from tensorkiln.graph.interface import Undetermined
+from tensorkiln.operators import Term, op_of
+from tensorkiln.operators.elementwise import Cast
+from tensorkiln.operators.evaluator import compute
+from tensorkiln.operators.movement import Concat, Reshape
+from tensorkiln.passes.analysis import free_symbols
+from tensorkiln.passes.rewriting import made_by
+from tensorkiln.tensor.dtypes import Array, holds_every_value
+
+if TYPE_CHECKING:
+    from tensorkiln.formats.onnx.scopes import Scope
+
+_MAX_COMPUTED_BYTES = 2**26
+_FROM_DATA = "a rank or an axis depends on values that are only known during the run"
+
+
+def pieces(term: Term) -> list[Term]:
+    """Tensors that hold a list's elements in order, so that those which are known stay known."""
+    found, pending = [], [term]
+    while pending:
+        piece = pending.pop()
+        made = None if piece.value.known is not None else made_by(piece, Concat | Reshape | Cast)
+        if made is None or not _keeps_order_and_values(piece, made[1]):
+            found.append(piece)
+        else:
+            pending.extend(reversed(made[1]))
+    return found
+
+
+def _keeps_order_and_values(result: Term, sources: list[Term]) -> bool:
+    in_order = result.rank == 1 or len(sources) == 1
+    return in_order and holds_every_value(result.dtype, sources[0].dtype)
+
+
+def constant(scope: Scope, value: Value) -> Array:
+    if value.array is not None:
+        return value.array
+    nodes, inputs, uses_shapes = _ancestry(scope, value)
+    if inputs or uses_shapes:
+        raise Undetermined(frozenset(inputs), uses_shapes)
+    arrays: dict[Value, Array] = {}
+    for node in scope.graph:
+        if node in nodes:
+            _evaluate(node, arrays)
+    if value not in arrays:
+        raise UnsupportedError(_FROM_DATA)
+    return arrays[value]
+
+
+def _evaluate(node: Node, arrays: dict[Value, Array]) -> None:
+    """Only small tensors carry their elements, so a large step on the way is computed here."""
+    operands = [arrays.get(x, x.array) for x in node.inputs]
+    known = [array for array in operands if array is not None]
+    made = [x.type.nbytes for x in node.outputs]
+    affordable = all(isinstance(size, int) and size <= _MAX_COMPUTED_BYTES for size in made)
+    if len(known) == len(operands) and affordable and op_of(node).is_plain and not node.op.symbols:
+        results = compute(op_of(node), known, [x.dtype for x in node.outputs])
+        arrays.update(zip(node.outputs, results, strict=True))
+
+
+def _ancestry(scope: Scope, value: Value) -> tuple[set[Node], set[str], bool]:
+    """The nodes and model inputs that a value comes from, and whether free sizes matter."""
+    scopes = [scope]
+    while scopes[-1].parent is not None:
+        scopes.append(scopes[-1].parent)
+    outer = {inner: source for it in scopes for source, inner in it.captured.items()}
+    graphs = dict.fromkeys(it.graph for it in scopes)
+    definers = {name: node for graph in graphs for node in graph for name in node.op.defines}
+    nodes: set[Node] = set()
+    inputs, uses_shapes = set(), False
+    pending: list[Value | Node] = [value]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, Node) and item not in nodes:
+            nodes.add(item)
+            symbols = item.op.symbols.union(*map(free_symbols, item.op.graphs))
+            symbols -= set(item.op.defines)
+            uses_shapes |= not symbols <= definers.keys()
+            pending += [*item.inputs, *(definers[name] for name in symbols & definers.keys())]
+        elif isinstance(item, Value) and item.array is None:
+            source = item.producer or outer.get(item)
+            if source is not None:
+                pending.append(source)
+            elif item.name:
+                inputs.add(item.name)
+            else:
+                raise UnsupportedError(_FROM_DATA)
+    return nodes, inputs, uses_shapes

@@ -1,0 +1,182 @@
+"""Converting lists of ONNX nodes: names, nested graphs and function calls."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias, TypeVar
+
+import onnx
+
+from tensorkiln.errors import Error, FormatError, GraphError, LimitError
+from tensorkiln.formats.onnx.calls import Call, Item
+from tensorkiln.formats.onnx.ordering import in_running_order
+from tensorkiln.formats.onnx.support import CONVERTERS, opsets_of
+from tensorkiln.formats.onnx.tensors import TensorReader
+from tensorkiln.graph import Graph, Origin, Size, Value
+from tensorkiln.graph.ir import MAX_NESTING
+from tensorkiln.operators import Writer
+
+MAX_CONVERTED_NODES = 2**20  # functions that call each other can stand for very many
+_MAX_ATTEMPTS = 32
+
+Result = TypeVar("Result")
+FunctionKey: TypeAlias = tuple[str, str, str]
+
+
+@dataclass
+class Model:
+    """What all the scopes of one import share."""
+
+    tensors: TensorReader
+    functions: Mapping[FunctionKey, onnx.FunctionProto]
+    guessed: bool = False
+    converted: int = 0
+
+
+class Guesses:
+    """The branches taken for granted in one graph, where they give results of different ranks."""
+
+    def __init__(self) -> None:
+        self._choices: list[bool] = []
+        self._used = 0
+
+    def next(self) -> bool:
+        if self._used == len(self._choices):
+            self._choices.append(True)
+        self._used += 1
+        return self._choices[self._used - 1]
+
+    def backtrack(self) -> bool:
+        """Reverse the last guess that has not been reversed, if there is one."""
+        del self._choices[self._used :]
+        while self._choices and not self._choices[-1]:
+            self._choices.pop()
+        self._choices[-1:] = [False] if self._choices else []
+        self._used = 0
+        return bool(self._choices)
+
+
+def with_guesses(build: Callable[[Guesses], Result]) -> Result:
+    """Build a graph under the first guesses that make it valid."""
+    guesses, errors = Guesses(), []
+    for _ in range(_MAX_ATTEMPTS):
+        try:
+            return build(guesses)
+        except GraphError as error:
+            errors.append(error)
+            if not guesses.backtrack():
+                break
+    raise errors[0]
+
+
+@dataclass
+class Scope:
+    """The names of one ONNX graph or function body, and the graph that its nodes go into."""
+
+    model: Model
+    graph: Graph
+    opsets: Mapping[str, int]
+    guesses: Guesses
+    parent: Scope | None = None
+    attributes: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)
+    origin: Origin | None = None  # of the standard operator that is being expanded
+    depth: int = 0
+    names: dict[str, Item] = field(default_factory=dict)
+    captured: dict[Value, Value] = field(default_factory=dict)  # outer value to this graph's input
+    sizes_read: dict[Value, list[Size]] = field(default_factory=dict)
+
+    def inlined(self) -> Scope:
+        """A scope for a sub-graph whose nodes join this graph."""
+        if self.depth >= MAX_NESTING:
+            raise LimitError(f"graphs and functions nest beyond the limit of {MAX_NESTING} levels")
+        return dataclasses.replace(self, parent=self, depth=self.depth + 1, names={})
+
+    def nested(self, name: str, guesses: Guesses) -> Scope:
+        """A scope with a closed graph of its own."""
+        changes = {"graph": Graph(name), "guesses": guesses, "captured": {}, "sizes_read": {}}
+        return dataclasses.replace(self.inlined(), **changes)  # type: ignore[arg-type]
+
+    def lookup(self, name: str) -> Item:
+        if not name:
+            return None
+        if name not in self.names:
+            if self.parent is None:
+                raise FormatError(f"nothing in the model makes the value {name!r}")
+            outer = self.parent.lookup(name)
+            if self.parent.graph is self.graph or outer is None:
+                return outer
+            many = isinstance(outer, list)
+            self.names[name] = list(map(self.capture, outer)) if many else self.capture(outer)  # type: ignore[arg-type]
+        return self.names[name]
+
+    def capture(self, outer: Value) -> Value:
+        """A value of the surrounding graph, as this graph sees it."""
+        if outer.array is not None:
+            return Value.constant(outer.array, outer.name)
+        if outer.known is not None:
+            held = Writer(self.graph).sizes(outer.known.flat, outer.known.shape)
+            return held.astype(outer.dtype).value
+        if outer not in self.captured:
+            self.captured[outer] = self.graph.add_input("", outer.type)
+        return self.captured[outer]
+
+    def convert(self, proto: onnx.GraphProto, arguments: Sequence[Item] | None = None) -> list[Item]:
+        """Add a graph's nodes, and give its outputs."""
+        if arguments is not None:
+            if len(arguments) != len(proto.input):
+                wanted = len(proto.input)
+                raise GraphError(f"graph {proto.name!r} takes {wanted} inputs, not {len(arguments)}")
+            self.names.update(zip([info.name for info in proto.input], arguments, strict=True))
+        stored = [(tensor.name, tensor) for tensor in proto.initializer]
+        stored += [(tensor.values.name, tensor) for tensor in proto.sparse_initializer]  # type: ignore[misc]
+        for name, tensor in stored:
+            if name not in self.names:
+                self.names[name] = Value.constant(self.model.tensors.read(tensor), name)
+        return self._convert_nodes(proto.node, [info.name for info in proto.output])
+
+    def _convert_nodes(self, nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> list[Item]:
+        for node in in_running_order(nodes):
+            self.model.converted += 1
+            if self.model.converted > MAX_CONVERTED_NODES:
+                raise LimitError(f"the model is beyond the limit of {MAX_CONVERTED_NODES} nodes")
+            results = self._convert_node(node)
+            for name, result in zip(node.output, results, strict=False):
+                if name in self.names:
+                    raise FormatError(f"the value {name!r} is assigned twice")
+                if isinstance(result, Value) and not result.name and result.producer:
+                    result.name = name
+                if name:
+                    self.names[name] = result
+        return list(map(self.lookup, outputs))
+
+    def _convert_node(self, node: onnx.NodeProto) -> Sequence[Item]:
+        origin = self.origin or Origin(str(node.op_type), str(node.name or "".join(node.output[:1])))
+        function = self.model.functions.get((node.domain, node.op_type, node.overload))
+        try:
+            call = Call(self, node, origin)
+            if function is not None:
+                return self._expand(function, call, function.attribute_proto, self.origin)
+            call.check()
+            if node.op_type in CONVERTERS:
+                return call.convert(CONVERTERS[node.op_type])
+            return self._expand(call.standard_body(), call, call.defaults(), origin)
+        except Error as error:
+            raise error if str(error).startswith(f"{origin}: ") else error.at(str(origin)) from None
+
+    def _expand(
+        self,
+        function: onnx.FunctionProto,
+        call: Call,
+        defaults: Iterable[onnx.AttributeProto],
+        origin: Origin | None,
+    ) -> list[Item]:
+        scope = self.inlined()
+        scope.parent, scope.origin = None, origin
+        scope.opsets = {**self.opsets, **opsets_of(function)}
+        scope.attributes = {**{it.name: it for it in defaults}, **call.attributes}
+        scope.names.update(dict.fromkeys(function.input))
+        scope.names.update(zip(function.input, call.inputs, strict=False))
+        used = zip(function.output, call.node.output, strict=False)
+        return scope._convert_nodes(function.node, [inner if outer else "" for inner, outer in used])

@@ -1,0 +1,76 @@
+"""What a model says of itself, and how it is imported again for inputs that decide its form."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from tensorkiln.graph.ir import Graph, Value
+from tensorkiln.tensor.dtypes import Array, DType
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """An input or output as a file declares it. A size is a number, a name, or unknown."""
+
+    name: str
+    dtype: DType | None
+    shape: tuple[int | str | None, ...] | None
+
+    def __str__(self) -> str:
+        sizes = ["..."] if self.shape is None else ["?" if n is None else n for n in self.shape]
+        return f"{self.dtype or '?'}[{', '.join(map(str, sizes))}]"
+
+
+@dataclass(frozen=True)
+class Interface:
+    """Metadata: a model's declarations. `optional` inputs have stored values."""
+
+    inputs: tuple[Declaration, ...]
+    outputs: tuple[Declaration, ...]
+    optional: tuple[Declaration, ...] = ()
+    facts: Mapping[str, str | int] = field(default_factory=dict)
+    properties: Mapping[str, str] = field(default_factory=dict)
+
+    @staticmethod
+    def of(graph: Graph) -> Interface:
+        """What the graph's own types say."""
+
+        def declarations(pairs: Mapping[str, Value]) -> tuple[Declaration, ...]:
+            return tuple(
+                Declaration(name, x.dtype, tuple(n if isinstance(n, int) else str(n) for n in x.shape))
+                for name, x in pairs.items()
+            )
+
+        outputs = dict(zip(graph.output_names, graph.outputs, strict=True))
+        return Interface(declarations({x.name: x for x in graph.inputs}), declarations(outputs))
+
+
+@dataclass(frozen=True)
+class Assumptions:
+    """What one import takes for granted about the inputs. None is a size that stays free."""
+
+    values: Mapping[str, Array] = field(default_factory=dict)
+    shapes: Mapping[str, tuple[int | None, ...]] = field(default_factory=dict)
+
+
+class Undetermined(Exception):
+    """A rank or an axis depends on the elements of these inputs, or on the inputs' shapes."""
+
+    def __init__(self, values: frozenset[str] = frozenset(), shapes: bool = False) -> None:
+        super().__init__(values, shapes)
+        self.values, self.shapes = values, shapes
+
+
+@dataclass(frozen=True)
+class Template:
+    """Metadata: imports the model again. It is void once the graph has had more `edits`.
+
+    A graph that is not `complete` only stands in for those that `instantiate` gives. One that
+    `guessed` has chosen a branch by a guard, so other shapes may need another import.
+    """
+
+    instantiate: Callable[[Assumptions], Graph]
+    edits: int
+    complete: bool = True
+    guessed: bool = False

@@ -1,0 +1,38 @@
+"""Finding the distinct slices of a tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tensorkiln.graph import Symbol, TensorType
+from tensorkiln.operators.base import Op, Sample, operator
+from tensorkiln.tensor.dtypes import Array, DType
+
+
+@operator
+class Unique(Op):
+    """Where each distinct slice first stands, which one each slice is, and how many there are."""
+
+    count: Symbol
+    axis: int = 0
+    sorted: bool = True
+    samples = (Sample(np.int32([2, 1, 1, 3, 2]), count=Symbol("found"), sorted=False),)
+
+    @property
+    def defines(self) -> tuple[Symbol, ...]:
+        return (self.count,)
+
+    def infer(self, x: TensorType) -> Sequence[TensorType]:
+        lengths = (self.count, x.shape[x.axis(self.axis)], self.count)
+        return [TensorType(DType.int64, (length,)) for length in lengths]
+
+    def reference(self, x: Array) -> Sequence[Array]:
+        axis = self.axis if x.ndim > 1 else None
+        _, first, inverse, counts = np.unique(x, True, True, True, axis)
+        order = np.arange(len(first)) if self.sorted else np.argsort(first)
+        return first[order], np.argsort(order)[inverse.reshape(-1)], counts[order]
+
+    def measure(self, inputs: Sequence[Array], results: Sequence[Array]) -> Sequence[int]:
+        return (len(results[0]),)
