@@ -38,7 +38,9 @@ class Interface:
 
         def declarations(pairs: Mapping[str, Value]) -> tuple[Declaration, ...]:
             return tuple(
-                Declaration(name, x.dtype, tuple(n if isinstance(n, int) else str(n) for n in x.shape))
+                Declaration(
+                    name, x.dtype, tuple(n if isinstance(n, int) else str(n) for n in x.shape)
+                )
                 for name, x in pairs.items()
             )
 

@@ -1,6 +1,13 @@
 """Each operator, defined once, in a file for each family. Importing this lists them all."""
 
-from tensorkiln.operators import activations, convolution, detection, fourier, normalization, selection
+from tensorkiln.operators import (
+    activations,
+    convolution,
+    detection,
+    fourier,
+    normalization,
+    selection,
+)
 from tensorkiln.operators.base import OPERATORS, Op, Sample, op_of, operator
 from tensorkiln.operators.terms import Term, Writer
 

@@ -50,7 +50,9 @@ class Reduction(OverAxes):
         wide = x.astype(np.float64) if dtype.is_float else x
         function, initial = type(self.combine).function, neutral_element(self.combine, dtype)
         assert isinstance(function, np.ufunc)
-        return np.asarray(function.reduce(wide, self.axes, wide.dtype, None, self.keepdims, initial))
+        return np.asarray(
+            function.reduce(wide, self.axes, wide.dtype, None, self.keepdims, initial)
+        )
 
     def contents(self, x: Array) -> Array | None:
         on_sizes = type(self.combine).on_sizes

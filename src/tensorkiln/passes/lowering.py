@@ -20,7 +20,9 @@ def lower(graph: Graph) -> None:
         if results is None:
             continue
         terms = [results] if isinstance(results, Term) else results
-        values = [new.reshape(old.shape).value for new, old in zip(terms, node.outputs, strict=True)]
+        values = [
+            new.reshape(old.shape).value for new, old in zip(terms, node.outputs, strict=True)
+        ]
         added = graph.preceding(node)
         while added is not preceding:
             pending.append(added)

@@ -31,7 +31,9 @@ def in_running_order(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto
                 heapq.heappush(ready, reader)
     stuck = [node for node, count in zip(nodes, waiting, strict=True) if count]
     if stuck:
-        raise FormatError(f"the graph has a cycle, which {stuck[0].op_type} {stuck[0].name!r} waits on")
+        raise FormatError(
+            f"the graph has a cycle, which {stuck[0].op_type} {stuck[0].name!r} waits on"
+        )
 
 
 def _names_read(node: onnx.NodeProto) -> set[str]:

@@ -122,12 +122,16 @@ class Scope:
             self.captured[outer] = self.graph.add_input("", outer.type)
         return self.captured[outer]
 
-    def convert(self, proto: onnx.GraphProto, arguments: Sequence[Item] | None = None) -> list[Item]:
+    def convert(
+        self, proto: onnx.GraphProto, arguments: Sequence[Item] | None = None
+    ) -> list[Item]:
         """Add a graph's nodes, and give its outputs."""
         if arguments is not None:
             if len(arguments) != len(proto.input):
                 wanted = len(proto.input)
-                raise GraphError(f"graph {proto.name!r} takes {wanted} inputs, not {len(arguments)}")
+                raise GraphError(
+                    f"graph {proto.name!r} takes {wanted} inputs, not {len(arguments)}"
+                )
             self.names.update(zip([info.name for info in proto.input], arguments, strict=True))
         stored = [(tensor.name, tensor) for tensor in proto.initializer]
         stored += [(tensor.values.name, tensor) for tensor in proto.sparse_initializer]  # type: ignore[misc]
@@ -152,7 +156,9 @@ class Scope:
         return list(map(self.lookup, outputs))
 
     def _convert_node(self, node: onnx.NodeProto) -> Sequence[Item]:
-        origin = self.origin or Origin(str(node.op_type), str(node.name or "".join(node.output[:1])))
+        origin = self.origin or Origin(
+            str(node.op_type), str(node.name or "".join(node.output[:1]))
+        )
         function = self.model.functions.get((node.domain, node.op_type, node.overload))
         try:
             call = Call(self, node, origin)
@@ -179,4 +185,6 @@ class Scope:
         scope.names.update(dict.fromkeys(function.input))
         scope.names.update(zip(function.input, call.inputs, strict=False))
         used = zip(function.output, call.node.output, strict=False)
-        return scope._convert_nodes(function.node, [inner if outer else "" for inner, outer in used])
+        return scope._convert_nodes(
+            function.node, [inner if outer else "" for inner, outer in used]
+        )

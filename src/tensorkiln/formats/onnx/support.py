@@ -89,7 +89,9 @@ def _lack(node: onnx.NodeProto, opset: int) -> list[str]:
         return [f"{node.domain}.{node.op_type}"]
     schema = schema_of(node.op_type, opset) if isinstance(node.op_type, str) else None
     if schema is None or not (node.op_type in CONVERTERS or has_body(schema)):
-        return [f"{node.op_type} at opset {opset}" if node.op_type in CONVERTERS else str(node.op_type)]
+        return [
+            f"{node.op_type} at opset {opset}" if node.op_type in CONVERTERS else str(node.op_type)
+        ]
     oldest = schema_of(node.op_type, max(opset, OLDEST_OPSET))
     if oldest is None or oldest.since_version != schema.since_version:
         return [f"{node.op_type} at opset {opset} (it changed by opset {OLDEST_OPSET})"]

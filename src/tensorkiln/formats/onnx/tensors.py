@@ -85,7 +85,9 @@ class TensorReader:
             # Download caches link the model and its weights into one other folder.
             folders = (self._model_path.parent.resolve(), self._model_path.resolve().parent)
             if not any(map(path.is_relative_to, folders)):
-                raise FormatError(f"its file of weights, {location!r}, is outside the model's folder")
+                raise FormatError(
+                    f"its file of weights, {location!r}, is outside the model's folder"
+                )
             if not path.is_file():
                 raise FormatError(f"its file of weights, {location!r}, is missing")
             with path.open("rb") as file:
@@ -97,7 +99,11 @@ class TensorReader:
             raise FormatError(f"cannot read its file of weights, {location!r}: {error}") from None
 
     def _densified(self, tensor: SparseTensorProto) -> Array:
-        values, indices, name = self.read(tensor.values), self.read(tensor.indices), tensor.values.name
+        values, indices, name = (
+            self.read(tensor.values),
+            self.read(tensor.indices),
+            tensor.values.name,
+        )
         check_limits(TensorType(DType.of(values.dtype), tuple(tensor.dims)))
         if math.prod(tensor.dims) * values.itemsize > MAX_SPARSE_BYTES:
             raise LimitError(f"sparse tensor {name!r} is beyond the limit of 1 GiB when made dense")

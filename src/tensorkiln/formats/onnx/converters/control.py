@@ -240,7 +240,9 @@ def scan(
     state, scanned = list(inputs[:-num_scan_inputs]), list(inputs[-num_scan_inputs:])
     for number, axis in enumerate(scan_input_axes):
         scanned[number] = scanned[number].moveaxis(axis, 0)
-    results = _scan(call, state, _flipped(scanned, scan_input_directions), partial(_run_body, body=body))
+    results = _scan(
+        call, state, _flipped(scanned, scan_input_directions), partial(_run_body, body=body)
+    )
     stacks = _flipped(results[len(state) :], scan_output_directions)
     for number, axis in enumerate(scan_output_axes):
         stacks[number] = stacks[number].moveaxis(0, axis)
@@ -257,7 +259,9 @@ def _scan(
 ) -> list[Term]:
     for x in scanned:
         x.type.require_rank(1, "a scanned input", or_more=True)
-        call.writer.require(guards.equal(scanned[0].shape[0], x.shape[0], "lengths {} and {} differ"))
+        call.writer.require(
+            guards.equal(scanned[0].shape[0], x.shape[0], "lengths {} and {} differ")
+        )
 
     def step(scope: Scope, inside: Inside, counter: Term, carried: list[Term]) -> list[Term]:
         return body(scope, arguments=carried + [inside(x).gather(counter) for x in scanned])

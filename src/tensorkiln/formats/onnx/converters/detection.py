@@ -49,7 +49,9 @@ def roi_align(
     shifts = {"half_pixel": True, "output_half_pixel": False}
     aligned = choice(shifts, coordinate_transformation_mode, "the coordinate transformation")
     averages = choice({"avg": True, "max": False}, mode, "the mode")
-    align = RoiAlign((output_height, output_width), spatial_scale, sampling_ratio, aligned, averages)
+    align = RoiAlign(
+        (output_height, output_width), spatial_scale, sampling_ratio, aligned, averages
+    )
     return align(x, rois, images)
 
 

@@ -43,7 +43,9 @@ def einsum(call: Call, *inputs: Term, equation: str) -> Term:
     if arrow:
         wanted = _labels(right, len(right.replace("...", "")) + len(dots) * ("..." in right))
     else:
-        wanted = dots + sorted(label for label in counts if counts[label] == 1 and label not in dots)
+        wanted = dots + sorted(
+            label for label in counts if counts[label] == 1 and label not in dots
+        )
     if len(set(wanted)) < len(wanted) or not counts.keys() >= set(wanted):
         raise ShapeError(f"the result of {equation!r} repeats a letter, or has one of its own")
     result, *others = (_diagonal(x.widened(), it) for x, it in zip(inputs, listed, strict=True))

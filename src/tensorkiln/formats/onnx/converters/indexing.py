@@ -56,7 +56,9 @@ def gather_nd(call: Call, x: Term, indices: Term, *, batch_dims: int = 0) -> Ter
 
 
 @converts("ScatterND")
-def scatter_nd(call: Call, x: Term, indices: Term, updates: Term, *, reduction: str = "none") -> Term:
+def scatter_nd(
+    call: Call, x: Term, indices: Term, updates: Term, *, reduction: str = "none"
+) -> Term:
     put = Put(choice(_REDUCTIONS, reduction, "the reduction"))
     if coordinates := _coordinates(call, indices):
         return put(x, updates, *coordinates)
@@ -87,7 +89,9 @@ def one_hot(call: Call, indices: Term, depth: Term, values: Term, *, axis: int) 
 
 
 @converts("ReverseSequence")
-def reverse_sequence(call: Call, x: Term, lengths: Term, *, batch_axis: int, time_axis: int) -> Term:
+def reverse_sequence(
+    call: Call, x: Term, lengths: Term, *, batch_axis: int, time_axis: int
+) -> Term:
     if {batch_axis, time_axis} != {0, 1}:
         raise ShapeError("the batch and time axes must be 0 and 1")
     return reversed_in_time(x, lengths, time_axis)

@@ -41,7 +41,9 @@ def _moments(x: Term, axes: tuple[int, ...]) -> tuple[Term, Term]:
 @converts("RMSNormalization", ignoring=["stash_type"])
 def rms_norm(call: Call, x: Term, scale: Term, *, axis: int, epsilon: float) -> Term:
     axes, wide = tuple(range(x.type.axis(axis), x.rank)), x.widened()
-    return Normalize(axes, epsilon, center=False)(wide, scale.astype(wide.dtype)).astype(scale.dtype)
+    return Normalize(axes, epsilon, center=False)(wide, scale.astype(wide.dtype)).astype(
+        scale.dtype
+    )
 
 
 @converts("InstanceNormalization")

@@ -36,7 +36,9 @@ def _rounded_up(call: Call, x: Term, ceil_mode: int) -> tuple[Window, ...]:
 
 
 @converts("MaxPool", ignoring=WINDOW_ATTRIBUTES)
-def max_pool(call: Call, x: Term, *, ceil_mode: int = 0, storage_order: int = 0) -> tuple[Term, ...]:
+def max_pool(
+    call: Call, x: Term, *, ceil_mode: int = 0, storage_order: int = 0
+) -> tuple[Term, ...]:
     pool = MaxPool(_rounded_up(call, x, ceil_mode))
     peaks = pool(x)
     if not call.wants(1):
@@ -48,7 +50,11 @@ def max_pool(call: Call, x: Term, *, ceil_mode: int = 0, storage_order: int = 0)
     first = (found & (places >= 0)).where(places, 2**62).min(pool.tap_axes)
     if storage_order:
         by_columns = counter.reshape((*x.shape[:2], *x.shape[:1:-1]))
-        first = by_columns.transpose(0, 1, *range(x.rank - 1, 1, -1)).merge_axes(0, x.rank).gather(first)
+        first = (
+            by_columns.transpose(0, 1, *range(x.rank - 1, 1, -1))
+            .merge_axes(0, x.rank)
+            .gather(first)
+        )
     return peaks, first
 
 
@@ -64,7 +70,9 @@ def average_pool(call: Call, x: Term, *, count_include_pad: int, ceil_mode: int 
         if window == window.unpadded():
             counts.append(wide.coerce(window.taps))
         else:
-            counts.append(SumPool((window,))(wide.coerce(1).expand((1, 1, size))).along(axis, x.rank))
+            counts.append(
+                SumPool((window,))(wide.coerce(1).expand((1, 1, size))).along(axis, x.rank)
+            )
     return (SumPool(windows)(wide) / reduce(Mul(), counts)).astype(x.dtype)
 
 

@@ -125,7 +125,13 @@ def _per_row(parameter: Term) -> Term:
 
 @converts("ConvInteger", ignoring=WINDOW_ATTRIBUTES)
 def conv_integer(
-    call: Call, x: Term, w: Term, x_zero: Term | None = None, w_zero: Term | None = None, *, group: int
+    call: Call,
+    x: Term,
+    w: Term,
+    x_zero: Term | None = None,
+    w_zero: Term | None = None,
+    *,
+    group: int,
 ) -> Term:
     conv = Conv(windows_over(call, x, w.shape[2:]), group)
     return conv(_centred(x, x_zero, 1), _centred(w, w_zero, 0))

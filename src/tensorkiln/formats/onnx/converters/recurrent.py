@@ -20,7 +20,11 @@ from tensorkiln.tensor.dtypes import DType
 Activation: TypeAlias = Callable[[Term], Term]
 
 _GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
-_DEFAULT_ACTIVATIONS = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}
+_DEFAULT_ACTIVATIONS = {
+    "RNN": ["Tanh"],
+    "GRU": ["Sigmoid", "Tanh"],
+    "LSTM": ["Sigmoid", "Tanh", "Tanh"],
+}
 _BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
 # Each with the defaults of the parameters that it takes: alpha, then beta.
@@ -77,7 +81,9 @@ class _Cell:
         return self.functions[number](x if self.clip is None else x.clip(-self.clip, self.clip))
 
     def _recur(self, inside: Inside, h: Term, first: int, count: int) -> Term:
-        weights, bias = (self._gates(inside(it), first, count) for it in (self.recurrence, self.bias))
+        weights, bias = (
+            self._gates(inside(it), first, count) for it in (self.recurrence, self.bias)
+        )
         return h @ weights + bias
 
     def _plain(self, inside: Inside, given: Term, h: Term) -> list[Term]:
@@ -168,7 +174,12 @@ def recurrent(
 
 
 def _over_time(
-    call: Call, cell: _Cell, projected: Term, state: list[Term], lengths: Term | None, backward: bool
+    call: Call,
+    cell: _Cell,
+    projected: Term,
+    state: list[Term],
+    lengths: Term | None,
+    backward: bool,
 ) -> list[Term]:
     """The last state, then the outputs. Past a sequence's length, its state rests."""
 

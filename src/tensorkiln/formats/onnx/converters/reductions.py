@@ -65,7 +65,9 @@ def reduction(
 
 
 @converts("ArgMax", "ArgMin")
-def arg_extreme(call: Call, x: Term, *, axis: int, keepdims: int, select_last_index: int = 0) -> Term:
+def arg_extreme(
+    call: Call, x: Term, *, axis: int, keepdims: int, select_last_index: int = 0
+) -> Term:
     found = ArgExtreme(x.type.axis(axis), call.op_type == "ArgMin", bool(select_last_index))(x)
     return found if keepdims else found.squeeze(axis)
 

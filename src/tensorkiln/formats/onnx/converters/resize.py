@@ -41,7 +41,10 @@ class _Axis:
         """For each position of the result, its coordinate in the input."""
         places = self.scale.writer.iota(self.new).astype(DType.float32)
         old, new = places.coerce(self.old), places.coerce(self.new)
-        centred, unrounded = (places + 0.5) / self.scale - 0.5, new if self.exact else old * self.scale
+        centred, unrounded = (
+            (places + 0.5) / self.scale - 0.5,
+            new if self.exact else old * self.scale,
+        )
         start, end = self.region or (places.coerce(0), places.coerce(1))
         cropped = start * (old - 1) + places * (end - start) * (old - 1) / (unrounded - 1)
         coordinates = {
@@ -64,7 +67,11 @@ class _Axis:
             return None
         factor = self.new // self.old
         matches = self.exact or scalar_of(self.scale) == factor
-        return factor if isinstance(factor, int) and matches and self.new == self.old * factor else None
+        return (
+            factor
+            if isinstance(factor, int) and matches and self.new == self.old * factor
+            else None
+        )
 
 
 @converts("Upsample")
@@ -130,7 +137,9 @@ def _axes_from_sizes(
         raise ShapeError(f"there are {len(wanted)} sizes for {len(chosen)} axes")
     one, olds = call.scalar(1, DType.float32), [x.shape[axis] for axis in chosen]
     ratios = [one.coerce(new) / old for new, old in zip(wanted, olds, strict=True)]
-    pick = choice({"stretch": None, "not_larger": Min(), "not_smaller": Max()}, policy, "the policy")
+    pick = choice(
+        {"stretch": None, "not_larger": Min(), "not_smaller": Max()}, policy, "the policy"
+    )
     if pick is None:
         return [_Axis(*it, exact=True) for it in zip(chosen, olds, wanted, ratios, strict=True)]
     scale = reduce(pick, ratios)

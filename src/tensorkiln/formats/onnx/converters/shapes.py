@@ -224,7 +224,9 @@ def slice_of(
         size, backwards = x.shape[axis], step < 0
         start = sizes.maximum(_position(first, size, 0, size - backwards), 0)
         stop = _position(last, size, -backwards, size - backwards)
-        count = sizes.maximum(sizes.ceildiv(start - stop if backwards else stop - start, abs(step)), 0)
+        count = sizes.maximum(
+            sizes.ceildiv(start - stop if backwards else stop - start, abs(step)), 0
+        )
         count = sizes.minimum(count, size) if backwards else count
         step = max(min(step, 2**40), -(2**40))  # keeps address arithmetic within 64 bits
         x = x.slice(axis, call.settle(start), call.settle(count), step)

@@ -78,6 +78,8 @@ def mel_weights(call: Call, *inputs: Term, output_datatype: int) -> Term:
     edges = (length + 1) * 700 * (10 ** (mels / 2595) - 1) // rate
     left, centre, right = (call.writer.constant(edges[n : n + bands]) for n in range(3))
     bins = call.writer.iota(length // 2 + 1).astype(DType.float64).unsqueeze(1)
-    slopes = (bins < centre).where((bins - left) / (centre - left), (right - bins) / (right - centre))
+    slopes = (bins < centre).where(
+        (bins - left) / (centre - left), (right - bins) / (right - centre)
+    )
     weights = bins.equals(centre).where(1, ((bins > left) & (bins < right)).where(slopes, 0))
     return weights.astype(element_type(output_datatype))

@@ -1,0 +1,1 @@
+"""The back ends: each turns a graph into something that runs."""
