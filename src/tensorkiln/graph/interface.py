@@ -2,11 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from tensorkiln.graph.ir import Graph, Value
 from tensorkiln.tensor.dtypes import Array, DType
+
+DeclaredShape: TypeAlias = tuple[int | str | None, ...]
+
+_NAMES_NOTHING = re.compile(r"\W*|-\d+|none|null|unk|unknown|dynamic|.*#.*", re.IGNORECASE)
+
+
+def names_a_size(text: str) -> bool:
+    """Whether two sizes that are both written like this are meant to be equal."""
+    return not _NAMES_NOTHING.fullmatch(text)
 
 
 @dataclass(frozen=True)
@@ -15,11 +26,24 @@ class Declaration:
 
     name: str
     dtype: DType | None
-    shape: tuple[int | str | None, ...] | None
+    shape: DeclaredShape | None
 
     def __str__(self) -> str:
         sizes = ["..."] if self.shape is None else ["?" if n is None else n for n in self.shape]
         return f"{self.dtype or '?'}[{', '.join(map(str, sizes))}]"
+
+    def admits(self, shape: Sequence[int | None]) -> bool:
+        """Whether a shape has the declared rank and numbers. None goes with any size."""
+        if self.shape is None:
+            return True
+        pairs = zip(self.shape, shape, strict=False)
+        clashes = any(isinstance(size, int) and given not in (size, None) for size, given in pairs)
+        return len(shape) == len(self.shape) and not clashes
+
+    def untied(self, rank: int) -> DeclaredShape:
+        """The shape without its names, or any shape of this rank if none is declared."""
+        shape = (None,) * rank if self.shape is None else self.shape
+        return tuple(size if isinstance(size, int) else None for size in shape)
 
 
 @dataclass(frozen=True)
@@ -53,7 +77,12 @@ class Assumptions:
     """What one import takes for granted about the inputs. None is a size that stays free."""
 
     values: Mapping[str, Array] = field(default_factory=dict)
-    shapes: Mapping[str, tuple[int | None, ...]] = field(default_factory=dict)
+    shapes: Mapping[str, DeclaredShape] = field(default_factory=dict)
+
+    @property
+    def key(self) -> Hashable:
+        values = ((name, array.shape, array.tobytes()) for name, array in self.values.items())
+        return frozenset(values), frozenset(self.shapes.items())
 
 
 class Undetermined(Exception):
@@ -76,3 +105,8 @@ class Template:
     edits: int
     complete: bool = True
     guessed: bool = False
+
+    @staticmethod
+    def of(graph: Graph) -> Template | None:
+        template = graph.meta.get(Template)
+        return template if template and template.edits == graph.edits else None

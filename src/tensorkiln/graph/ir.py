@@ -224,6 +224,12 @@ class Graph:
             graphs.extend(nested for node in graph for nested in node.op.graphs)
         return graphs
 
+    def constants(self) -> list[Array]:
+        """The arrays that this graph and those nested in it read, each once."""
+        nodes = (node for graph in self.walk() for node in [*graph, graph.end])
+        read = (value for node in nodes for value in node.inputs if value.is_constant)
+        return list({id(x.known): x.known for x in read if x.known is not None}.values())
+
     def preceding(self, node: Node) -> Node:
         """The node that runs just before this one, or `end` if it is the first."""
         return node._previous
@@ -280,6 +286,19 @@ class Graph:
                 self.relink(reader, port, new)
         self.remove(node)
 
+    def dismantle(self) -> None:
+        """Empty a graph that is done with. Its cycles would keep its weights until a collection."""
+        for graph in self.walk():
+            for node in [*graph, graph.end]:
+                for value in (*node.inputs, *node.outputs):
+                    value.uses.clear()
+                    value.producer = None
+                node.inputs, node.graph = (), None
+                node._previous = node._next = node
+            graph.end.graph, graph._length = graph, 0
+            graph.output_names.clear()
+            graph.edits += 1
+
     def copy(self) -> Graph:
         """An independent graph that shares only the constants' arrays and metadata items."""
         copies: dict[Graph, Graph] = {}
@@ -308,6 +327,7 @@ class Graph:
             graph.insert(copied).meta.update(node.meta)
         for name, value in zip(self.output_names, self.outputs, strict=True):
             graph.add_output(name, twin(value))
+        graph.edits = self.edits
         return graph
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -17,7 +17,7 @@ def flatten(graph: Graph) -> tuple[Any, ...]:
     nodes = [(node.op, numbered(node.inputs), numbered(node.outputs), node.meta) for node in graph]
     outputs = list(zip(graph.output_names, numbered(graph.outputs), strict=True))
     values = [(value.type, value.name, value.known, value.meta) for value in numbers]
-    return (graph.name, graph.guards, graph.meta), values, inputs, nodes, outputs
+    return (graph.name, graph.guards, graph.meta, graph.edits), values, inputs, nodes, outputs
 
 
 def unflatten(
@@ -28,7 +28,6 @@ def unflatten(
     outputs: list[tuple[str, int]],
 ) -> Graph:
     graph = Graph()
-    graph.name, graph.guards, graph.meta = header
     values = []
     for *fields, meta in flat_values:
         values.append(Value(*fields))
@@ -39,4 +38,5 @@ def unflatten(
         graph.insert(node).meta = meta
     for name, number in outputs:
         graph.add_output(name, values[number])
+    graph.name, graph.guards, graph.meta, graph.edits = header
     return graph

@@ -13,11 +13,19 @@ from tensorkiln.passes.validation import check_structure, infer_shapes
 def standard_engine() -> Engine:
     """An engine with the stages "validate" and "optimise"."""
     engine = Engine()
-    engine.add_stage("validate")
-    engine.add_pass("validate", check_structure)
-    engine.add_pass("validate", infer_shapes)
-    add_optimisation(engine, "optimise")
+    add_standard_stages(engine)
     return engine
+
+
+def add_standard_stages(engine: Engine) -> None:
+    add_validation(engine, "validate")
+    add_optimisation(engine, "optimise")
+
+
+def add_validation(engine: Engine, stage: str) -> None:
+    engine.add_stage(stage)
+    engine.add_pass(stage, check_structure)
+    engine.add_pass(stage, infer_shapes)
 
 
 def add_optimisation(engine: Engine, stage: str) -> None:

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import re
-
 import onnx
 
 from tensorkiln.errors import Error, UnsupportedError
 from tensorkiln.formats.onnx.tensors import element_type
 from tensorkiln.graph import Shape, Size, Symbol, sizes
-from tensorkiln.graph.interface import Assumptions, Declaration, Interface
-
-_NAMES_NOTHING = re.compile(r"\W*|-\d+|none|null|unk|unknown|dynamic|.*#.*", re.IGNORECASE)
+from tensorkiln.graph.interface import Assumptions, Declaration, Interface, names_a_size
 
 
 def read_interface(model: onnx.ModelProto) -> Interface:
@@ -66,6 +62,6 @@ def input_shape(declared: Declaration, assumptions: Assumptions) -> Shape | None
 def _size(declared: int | str | None) -> Size:
     if isinstance(declared, int):
         return declared
-    if declared is None or _NAMES_NOTHING.fullmatch(declared):
+    if declared is None or not names_a_size(declared):
         return sizes.fresh_symbol()
     return Symbol(declared)

@@ -6,7 +6,7 @@ from functools import partial
 
 import onnx
 
-from tensorkiln.errors import UnsupportedError
+from tensorkiln.errors import ShapeError, UnsupportedError
 from tensorkiln.formats.onnx.declarations import input_shape, read_interface
 from tensorkiln.formats.onnx.scopes import Guesses, Model, Scope, with_guesses
 from tensorkiln.formats.onnx.source import ModelSource
@@ -25,9 +25,22 @@ def import_model(source: ModelSource) -> Graph:
     proto = source.parse()
     check_support(proto)
     try:
-        return _import(source, proto, Assumptions())
+        return _import_as_declared(source, proto)
     except Undetermined:
         return _stand_in(source, proto)
+
+
+def _import_as_declared(source: ModelSource, proto: onnx.ModelProto) -> Graph:
+    """Names of sizes are hints, and are dropped if the model is invalid with them."""
+    try:
+        return _import(source, proto, Assumptions())
+    except ShapeError as error:
+        inputs = read_interface(proto).inputs
+        shapes = {it.name: it.untied(len(it.shape)) for it in inputs if it.shape is not None}
+        try:
+            return _import(source, proto, Assumptions(shapes=shapes))
+        except ShapeError:
+            raise error from None
 
 
 def _instantiate(source: ModelSource, assumptions: Assumptions) -> Graph:

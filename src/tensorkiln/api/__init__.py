@@ -1,0 +1,1 @@
+"""What stands behind the public names. Import them from `tensorkiln` itself."""

@@ -1,0 +1,67 @@
+"""The `shapes` option: sizes that a model leaves free, fixed for one compile."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias
+
+from tensorkiln.api.recipe import whole_number
+from tensorkiln.errors import OptionError
+from tensorkiln.graph import Graph, Symbol
+from tensorkiln.graph.interface import Declaration, Interface, names_a_size
+from tensorkiln.graph.sizes import MAX_FREE_SIZE
+from tensorkiln.passes.validation import pin_sizes
+
+Shapes: TypeAlias = Mapping[str, Sequence[int | None]]
+
+
+def pinned_interface(interface: Interface, shapes: Shapes) -> Interface:
+    """A named size is pinned in every input that has it, unless that input says otherwise."""
+    if not isinstance(shapes, Mapping):
+        raise OptionError(f"shapes must be a dict from input names to shapes, not {shapes!r}")
+    names = [declared.name for declared in interface.inputs]
+    for name in shapes.keys() - set(names):
+        raise OptionError(
+            f"shapes names {name!r}, but the inputs are {', '.join(map(repr, names))}"
+        )
+    inputs = [_pinned(it, shapes[it.name]) if it.name in shapes else it for it in interface.inputs]
+    named = {
+        old: new
+        for before, after in zip(interface.inputs, inputs, strict=True)
+        for old, new in zip(before.shape or (), after.shape or (), strict=False)
+        if isinstance(old, str) and isinstance(new, int) and names_a_size(old)
+    }
+
+    def with_named_sizes(declared: Declaration) -> Declaration:
+        if declared.shape is None:
+            return declared
+        shape = (
+            named.get(size, size) if isinstance(size, str) else size for size in declared.shape
+        )
+        return dataclasses.replace(declared, shape=tuple(shape))
+
+    return dataclasses.replace(interface, inputs=tuple(map(with_named_sizes, inputs)))
+
+
+def _pinned(declared: Declaration, shape: Sequence[int | None]) -> Declaration:
+    role = f"the shape of {declared.name!r}"
+    if not isinstance(shape, tuple | list):
+        raise OptionError(f"{role} must be a tuple of sizes, not {shape!r}")
+    given = [whole_number(f"a size in {role}", size, 0, MAX_FREE_SIZE) for size in shape]
+    if not declared.admits(given):
+        raise OptionError(f"{role} cannot be {given}, as the model declares {declared}")
+    pairs = zip(declared.shape or given, given, strict=True)
+    return dataclasses.replace(declared, shape=tuple(a if b is None else b for a, b in pairs))
+
+
+def pin_inputs(graph: Graph, interface: Interface) -> None:
+    """Give a graph that cannot be imported again the sizes that its interface has."""
+    values: dict[Symbol, int] = {}
+    for value, declared in zip(graph.inputs, interface.inputs, strict=True):
+        for size, pinned in zip(value.shape, declared.shape or (), strict=True):
+            if not isinstance(size, Symbol) or not isinstance(pinned, int):
+                continue
+            if values.setdefault(size, pinned) != pinned:
+                raise OptionError(f"the size {size} cannot be both {values[size]} and {pinned}")
+    pin_sizes(graph, values)

@@ -1,0 +1,108 @@
+"""A stand-in for ONNX Runtime's session, so that code moves over by changing its import."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from numpy.typing import ArrayLike
+
+from tensorkiln.api.compiling import compile
+from tensorkiln.api.loading import Source
+from tensorkiln.errors import InputError, OptionError
+from tensorkiln.graph.interface import Declaration
+from tensorkiln.tensor.dtypes import Array, DType
+
+Provider: TypeAlias = str | tuple[str, Mapping[str, object]]
+
+_CPU = "CPUExecutionProvider"
+_TYPE_NAMES = {DType.float32: "float", DType.float64: "double", None: "undefined"}
+
+
+@dataclass
+class SessionOptions:
+    """0 threads means all that the process may use. Other attributes may be set, to no effect."""
+
+    intra_op_num_threads: int = 0
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    name: str
+    type: str
+    shape: list[int | str | None]
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    custom_metadata_map: dict[str, str]
+    producer_name: str
+    graph_name: str
+    graph_description: str
+    domain: str
+    description: str
+    version: int
+
+
+class InferenceSession:
+    """Compiles a model for the CPU, which `providers` must therefore include if it is given."""
+
+    def __init__(
+        self,
+        path_or_bytes: Source,
+        sess_options: SessionOptions | None = None,
+        providers: Sequence[Provider] | None = None,
+        provider_options: Sequence[Mapping[str, object]] | None = None,
+    ) -> None:
+        names = [it if isinstance(it, str) else it[0] for it in providers or [_CPU]]
+        if _CPU not in names:
+            raise OptionError(f"providers must be a list that includes {_CPU!r}, not {providers!r}")
+        self._options = sess_options or SessionOptions()
+        if not hasattr(self._options, "intra_op_num_threads"):
+            raise OptionError(f"sess_options must be a SessionOptions, not {sess_options!r}")
+        self._program = compile(path_or_bytes, threads=self._options.intra_op_num_threads or None)
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, ArrayLike],
+        run_options: object = None,
+    ) -> list[Array]:
+        """The outputs that are named, or all of them."""
+        outputs = self._program.run(input_feed)
+        try:
+            if output_names:
+                return [outputs[name] for name in output_names]
+        except KeyError as error:
+            known = ", ".join(map(repr, outputs))
+            raise InputError(f"there is no output {error}; the model gives {known}") from None
+        return [outputs[declared.name] for declared in self._program.interface.outputs]
+
+    def get_inputs(self) -> list[NodeArg]:
+        return _arguments(self._program.interface.inputs)
+
+    def get_outputs(self) -> list[NodeArg]:
+        return _arguments(self._program.interface.outputs)
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        return _arguments(self._program.interface.optional)
+
+    def get_modelmeta(self) -> ModelMetadata:
+        interface = self._program.interface
+        texts = {name: str(fact) for name, fact in interface.facts.items() if name != "version"}
+        version = int(interface.facts["version"])
+        return ModelMetadata(dict(interface.properties), version=version, **texts)
+
+    def get_providers(self) -> list[str]:
+        return [_CPU]
+
+    def get_session_options(self) -> SessionOptions:
+        return self._options
+
+
+def _arguments(declarations: Iterable[Declaration]) -> list[NodeArg]:
+    return [
+        NodeArg(it.name, f"tensor({_TYPE_NAMES.get(it.dtype, it.dtype)})", list(it.shape or ()))
+        for it in declarations
+    ]

@@ -1,0 +1,139 @@
+"""The compiled forms of one model.
+
+Most models have one. Another is imported and compiled when the inputs of a run decide a rank or
+an axis, override a stored value, or differ in sizes that the file gives one name.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+
+from tensorkiln.api.inputs import disagreement
+from tensorkiln.api.recipe import Recipe, no_progress
+from tensorkiln.errors import InputError, ShapeError, UnsupportedError
+from tensorkiln.graph import Graph, TensorType
+from tensorkiln.graph.interface import Assumptions, Interface, Template, Undetermined
+from tensorkiln.runtime.protocol import Progress, Runner
+from tensorkiln.tensor.dtypes import Array
+
+MAX_VARIANTS = 16
+LARGEST_DECIDING_INPUT = 4096  # elements
+
+
+@dataclass(frozen=True)
+class Variant:
+    """`inputs` are those that the runner takes; any others were compiled in."""
+
+    runner: Runner
+    inputs: Mapping[str, TensorType]
+    outputs: tuple[str, ...]
+    guessed: bool
+
+    @staticmethod
+    def build(graph: Graph, recipe: Recipe, progress: Progress = no_progress) -> Variant:
+        inputs, outputs = {x.name: x.type for x in graph.inputs}, tuple(graph.output_names)
+        template = Template.of(graph)
+        guessed = template is not None and template.guessed
+        return Variant(recipe.build(graph, progress), inputs, outputs, guessed)
+
+    def run(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
+        results = self.runner.run([arrays[name] for name in self.inputs])
+        return dict(zip(self.outputs, results, strict=True))
+
+
+class Variants:
+    """The default variant, and the others that were used last.
+
+    State is replaced, never edited, so threads and forks need no lock. At worst two threads
+    compile the same variant.
+    """
+
+    def __init__(
+        self,
+        interface: Interface,
+        template: Template | None,
+        recipe: Recipe,
+        default: Variant | None,
+    ) -> None:
+        self.interface, self.default = interface, default
+        self._template, self._recipe = template, recipe
+        self.others: Mapping[Hashable, Variant] = {}
+        self._deciding_inputs: frozenset[str] = frozenset()
+        self._shapes_decide = False
+
+    def run(self, arrays: Mapping[str, Array]) -> tuple[Variant, dict[str, Array]]:
+        """The outputs, and the variant that gave them."""
+        default = self.default
+        conflict = default and disagreement(default.inputs, arrays)
+        if default and not conflict and arrays.keys() == default.inputs.keys():
+            return self._run_or_pin(default, arrays)
+        if self._template is None:
+            raise InputError(conflict)
+        try:
+            return self._run_or_pin(self._specialised(arrays, doubtful=bool(conflict)), arrays)
+        except ShapeError as error:
+            if conflict:
+                raise InputError(f"{conflict}, and that does not work: {error}") from None
+            raise
+
+    def _run_or_pin(
+        self, variant: Variant, arrays: Mapping[str, Array]
+    ) -> tuple[Variant, dict[str, Array]]:
+        try:
+            return variant, variant.run(arrays)
+        except ShapeError:
+            if not variant.guessed:
+                raise
+        pinned = self._specialised(arrays, pinned=True)
+        return pinned, pinned.run(arrays)
+
+    def _specialised(
+        self, arrays: Mapping[str, Array], pinned: bool = False, doubtful: bool = False
+    ) -> Variant:
+        """Shapes that are `doubtful` must pass an import before a compile is spent on them."""
+        assert self._template is not None
+        while True:
+            assumptions = self._assumptions(arrays, pinned)
+            key = assumptions.key
+            if key in (others := self.others):
+                return self._keep(key, others[key])
+            try:
+                if doubtful:
+                    self._template.instantiate(self._assumptions(arrays, pinned=True)).dismantle()
+                graph = self._template.instantiate(assumptions)
+            except Undetermined as lack:
+                self._learn(lack, assumptions, arrays)
+            else:
+                return self._keep(key, Variant.build(graph, self._recipe))
+
+    def _assumptions(self, arrays: Mapping[str, Array], pinned: bool) -> Assumptions:
+        deciding = self._deciding_inputs & arrays.keys()
+        values = {name: arrays[name].copy() for name in deciding}
+        if pinned or self._shapes_decide:
+            return Assumptions(values, {name: array.shape for name, array in arrays.items()})
+        declarations = (*self.interface.inputs, *self.interface.optional)
+        shapes = {
+            it.name: it.untied(arrays[it.name].ndim) for it in declarations if it.name in arrays
+        }
+        return Assumptions(values, shapes)
+
+    def _learn(self, lack: Undetermined, tried: Assumptions, arrays: Mapping[str, Array]) -> None:
+        """Assume more from now on, or give up."""
+        small = {name for name in lack.values if arrays[name].size <= LARGEST_DECIDING_INPUT}
+        free = any(None in shape for shape in tried.shapes.values())
+        if small - tried.values.keys():
+            self._deciding_inputs |= small
+        elif lack.shapes and free:
+            self._shapes_decide = True
+        else:
+            names = ", ".join(map(repr, sorted(lack.values))) or "the inputs"
+            raise UnsupportedError(
+                f"a rank or an axis depends on the elements of {names}; "
+                f"only inputs of up to {LARGEST_DECIDING_INPUT} elements may decide one"
+            ) from None
+
+    def _keep(self, key: Hashable, variant: Variant) -> Variant:
+        older = [(other, kept) for other, kept in self.others.items() if other != key]
+        self.others = dict([*older, (key, variant)][-MAX_VARIANTS:])
+        return variant
