@@ -11,7 +11,7 @@ import numpy as np
 
 from tensorkiln.graph import TensorType
 from tensorkiln.operators.base import Op, Sample, operator
-from tensorkiln.operators.elementwise import Abs, Erf, Exp, Log, Log1p, Max, Tanh, Where, erf
+from tensorkiln.operators.elementwise import Abs, Erf, Exp, Log1p, Max, Tanh, Where, erf
 from tensorkiln.operators.terms import Term
 from tensorkiln.tensor.dtypes import FLOATS, NUMBERS, Array
 
@@ -121,9 +121,12 @@ class Softmax(OverAxis):
 class LogSoftmax(OverAxis):
     def reference(self, x: Array) -> Array:
         shifted = x - x.max(self.axis, keepdims=True, initial=-np.inf)
-        total = np.exp(shifted).sum(self.axis, np.float64, keepdims=True)
-        return np.asarray(shifted - np.log(total))
+        return np.asarray(shifted - np.logaddexp.reduce(shifted, self.axis, np.float64, None, True))
 
     def decompose(self, x: Term) -> Term:
+        """One peak's 1 is kept out of the sum, where it would swamp a small remainder."""
         shifted = x - x.max([self.axis], keepdims=True)
-        return shifted - Log()(Exp()(shifted).sum([self.axis], keepdims=True))
+        is_peak = shifted.equals(0)
+        peaks = is_peak.astype(x.dtype).sum([self.axis], keepdims=True)
+        others = is_peak.where(0, Exp()(shifted)).sum([self.axis], keepdims=True)
+        return shifted - Log1p()(others + (peaks - 1))

@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorkiln.graph import sizes
 from tensorkiln.operators import Op, Term
-from tensorkiln.operators.elementwise import Add, Cast, Div, Erf, Mul, Pow, Sub, Where
+from tensorkiln.operators.elementwise import Add, And, Cast, Div, Erf, Mul, Or, Pow, Sub, Where
 from tensorkiln.operators.indexing import Gather
 from tensorkiln.operators.movement import Concat, Expand, Pad, Reshape, Slice, Transpose
 from tensorkiln.passes.rewriting import Declined, Outcome, Rewrites, made_by, scalar_of
@@ -90,6 +90,14 @@ def skip_neutral_operand(op: Op, a: Term, b: Term) -> Outcome:
             flips_zero = (math.copysign(1, number) > 0) == isinstance(op, Add)
             if neutral == 0 and x.dtype.is_float and flips_zero:
                 return Declined("-0 would keep its sign")
+            return x
+    return None
+
+
+@simplify.on(And, Or)
+def skip_neutral_truth_value(op: And | Or, a: Term, b: Term) -> Outcome:
+    for x, other in (a, b), (b, a):
+        if scalar_of(other) is isinstance(op, And) and other.rank <= x.rank:
             return x
     return None
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
 import onnx
@@ -13,7 +13,7 @@ from onnx.defs import OpSchema
 
 from tensorkiln.errors import Error, FormatError, GraphError, ShapeError, UnsupportedError
 from tensorkiln.formats.onnx import knowledge
-from tensorkiln.formats.onnx.support import Converter, schema_of
+from tensorkiln.formats.onnx.support import Converter, domain_of, schema_of
 from tensorkiln.formats.onnx.tensors import TYPE_CODES
 from tensorkiln.graph import Origin, Size, Value, guards, sizes
 from tensorkiln.graph.sizes import Expr
@@ -24,6 +24,7 @@ from tensorkiln.tensor.dtypes import Array, DType
 if TYPE_CHECKING:
     from tensorkiln.formats.onnx.scopes import Scope
 
+Option = TypeVar("Option")
 Item: TypeAlias = Value | list[Value] | None  # a tensor, a sequence, or an absent input
 Argument: TypeAlias = Term | list[Term] | None
 Integers: TypeAlias = Term | Sequence[int]  # an input in new opsets, an attribute in old ones
@@ -31,9 +32,10 @@ Integers: TypeAlias = Term | Sequence[int]  # an input in new opsets, an attribu
 
 class Call:
     def __init__(self, scope: Scope, node: onnx.NodeProto, origin: Origin) -> None:
-        self.scope, self.node = scope, node
+        self.scope, self.node, self.origin = scope, node, origin
         self.op_type: str = node.op_type
-        self.opset = scope.opsets.get("", 0)
+        self.domain = domain_of(node)
+        self.opset = scope.opsets.get(self.domain, 0)
         self.writer = Writer(scope.graph, origin=origin)
         self.inputs = list(map(scope.lookup, node.input))
         self.attributes: dict[str, AttributeProto] = {}
@@ -44,7 +46,7 @@ class Call:
 
     @property
     def schema(self) -> OpSchema:
-        schema = schema_of(self.op_type, self.opset)
+        schema = schema_of(self.op_type, self.opset, self.domain)
         if schema is None:
             raise UnsupportedError(f"there is no such operator at opset {self.opset}")
         return schema
@@ -111,6 +113,7 @@ class Call:
             version = _nearest(schema.function_opset_versions, self.opset)
             return onnx.FunctionProto.FromString(schema.get_function_with_opset_version(version))
         node = onnx.helper.make_node(self.op_type, self.node.input, self.node.output)
+        node.domain = self.domain
         for name, attribute in self.attributes.items():
             node.attribute.add().CopyFrom(attribute)
             node.attribute[-1].name = name
@@ -193,7 +196,7 @@ class Call:
         return self.writer.constant(np.array(number), dtype)
 
 
-def choice(options: dict[str, Any], name: str, role: str) -> Any:
+def choice(options: Mapping[str, Option], name: str, role: str) -> Option:
     if name not in options:
         raise UnsupportedError(f"{role} cannot be {name!r}; it may be {', '.join(options)}")
     return options[name]

@@ -95,8 +95,9 @@ class Scope:
 
     def nested(self, name: str, guesses: Guesses) -> Scope:
         """A scope with a closed graph of its own."""
-        changes = {"graph": Graph(name), "guesses": guesses, "captured": {}, "sizes_read": {}}
-        return dataclasses.replace(self.inlined(), **changes)  # type: ignore[arg-type]
+        return dataclasses.replace(
+            self.inlined(), graph=Graph(name), guesses=guesses, captured={}, sizes_read={}
+        )
 
     def lookup(self, name: str) -> Item:
         if not name:
@@ -107,8 +108,10 @@ class Scope:
             outer = self.parent.lookup(name)
             if self.parent.graph is self.graph or outer is None:
                 return outer
-            many = isinstance(outer, list)
-            self.names[name] = list(map(self.capture, outer)) if many else self.capture(outer)  # type: ignore[arg-type]
+            if isinstance(outer, list):
+                self.names[name] = list(map(self.capture, outer))
+            else:
+                self.names[name] = self.capture(outer)
         return self.names[name]
 
     def capture(self, outer: Value) -> Value:
@@ -133,9 +136,9 @@ class Scope:
                     f"graph {proto.name!r} takes {wanted} inputs, not {len(arguments)}"
                 )
             self.names.update(zip([info.name for info in proto.input], arguments, strict=True))
-        stored = [(tensor.name, tensor) for tensor in proto.initializer]
-        stored += [(tensor.values.name, tensor) for tensor in proto.sparse_initializer]  # type: ignore[misc]
-        for name, tensor in stored:
+        dense = {tensor.name: tensor for tensor in proto.initializer}
+        sparse = {tensor.values.name: tensor for tensor in proto.sparse_initializer}
+        for name, tensor in (dense | sparse).items():
             if name not in self.names:
                 self.names[name] = Value.constant(self.model.tensors.read(tensor), name)
         return self._convert_nodes(proto.node, [info.name for info in proto.output])
@@ -165,7 +168,7 @@ class Scope:
             if function is not None:
                 return self._expand(function, call, function.attribute_proto, self.origin)
             call.check()
-            if node.op_type in CONVERTERS:
+            if not call.domain and node.op_type in CONVERTERS:
                 return call.convert(CONVERTERS[node.op_type])
             return self._expand(call.standard_body(), call, call.defaults(), origin)
         except Error as error:

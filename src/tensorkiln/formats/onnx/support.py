@@ -50,49 +50,49 @@ def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
 
 
 @cache
-def schema_of(op_type: str, opset: int) -> OpSchema | None:
+def schema_of(op_type: str, opset: int, domain: str = "") -> OpSchema | None:
     try:
-        return onnx.defs.get_schema(op_type, opset)
-    except onnx.defs.SchemaError:
+        return onnx.defs.get_schema(op_type, opset, domain)
+    except (onnx.defs.SchemaError, TypeError):  # the latter for a version beyond 32 bits
         return None
 
 
-def has_body(schema: OpSchema) -> bool:
-    return bool(schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
+def has_body(schema: Any) -> bool:
+    """Takes an OpSchema, whose type stub lacks these two properties."""
+    return bool(schema.has_function or schema.has_context_dependent_function)
 
 
 def check_support(model: onnx.ModelProto) -> None:
     """Name every operator that is missing, at once."""
-    newest = onnx.defs.onnx_opset_version()
-    opset = opsets_of(model).get("", newest)
-    if opset > newest:
-        raise UnsupportedError(f"opset {opset} is newer than {newest}, the last that onnx knows")
+    newest, opsets = onnx.defs.onnx_opset_version(), opsets_of(model)
+    if opsets.get("", 0) > newest:
+        raise UnsupportedError(
+            f"opset {opsets['']} is newer than {newest}, the last that onnx knows"
+        )
     functions = {(it.domain, it.name, it.overload): it for it in model.functions}
     missing: Counter[str] = Counter()
-    pending, called = [(node, opset) for node in model.graph.node], set()
-    for node, version in pending:
+    pending, called = [(node, opsets) for node in model.graph.node], set()
+    for node, versions in pending:
         key = (node.domain, node.op_type, node.overload)
         if key not in functions:
-            missing.update(_lack(node, version))
+            missing.update(_lack(node.op_type, domain_of(node), versions.get(domain_of(node), 0)))
         elif key not in called:
             called.add(key)
-            inner = opsets_of(functions[key]).get("", opset)
+            inner = opsets | opsets_of(functions[key])
             pending.extend((part, inner) for part in functions[key].node)
-        pending.extend((part, version) for it in node.attribute for part in it.g.node)
+        pending.extend((part, versions) for it in node.attribute for part in it.g.node)
     if missing:
         counted = [f"{name} ({n} nodes)" if n > 1 else name for name, n in sorted(missing.items())]
         raise UnsupportedError(f"unsupported operators: {', '.join(counted)}")
 
 
-def _lack(node: onnx.NodeProto, opset: int) -> list[str]:
-    if domain_of(node):
-        return [f"{node.domain}.{node.op_type}"]
-    schema = schema_of(node.op_type, opset) if isinstance(node.op_type, str) else None
-    if schema is None or not (node.op_type in CONVERTERS or has_body(schema)):
-        return [
-            f"{node.op_type} at opset {opset}" if node.op_type in CONVERTERS else str(node.op_type)
-        ]
-    oldest = schema_of(node.op_type, max(opset, OLDEST_OPSET))
+def _lack(op_type: str, domain: str, opset: int) -> list[str]:
+    schema = schema_of(op_type, opset, domain)
+    if domain:
+        return [] if schema and has_body(schema) else [f"{domain}.{op_type}"]
+    if schema is None or not (op_type in CONVERTERS or has_body(schema)):
+        return [f"{op_type} at opset {opset}" if op_type in CONVERTERS else op_type]
+    oldest = schema_of(op_type, max(opset, OLDEST_OPSET))
     if oldest is None or oldest.since_version != schema.since_version:
-        return [f"{node.op_type} at opset {opset} (it changed by opset {OLDEST_OPSET})"]
+        return [f"{op_type} at opset {opset} (it changed by opset {OLDEST_OPSET})"]
     return []

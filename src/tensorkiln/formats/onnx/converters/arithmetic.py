@@ -5,16 +5,19 @@ from __future__ import annotations
 import math
 from functools import reduce
 
+import numpy as np
+
 from tensorkiln.formats.onnx.calls import Call, choice
 from tensorkiln.formats.onnx.support import converts
 from tensorkiln.formats.onnx.tensors import element_type
+from tensorkiln.graph import guards, sizes
 from tensorkiln.operators import OPERATORS, Term, activations, elementwise
 from tensorkiln.operators.elementwise import Max, Min
 from tensorkiln.operators.linalg import Gemm
 from tensorkiln.operators.reductions import ArgExtreme
 from tensorkiln.tensor.dtypes import DType
 
-_SAME_NAME = """Abs Acos Acosh Add And Asin Asinh Atan Atanh Cos Cosh Det Div Equal Exp Expm1 Less
+_SAME_NAME = """Abs Acos Acosh Add And Asin Asinh Atan Atanh Cos Cosh Det Equal Exp Expm1 Less
 LessOrEqual Log Log1p MatMul Mul Neg Not Or Relu Sigmoid Sin Sinh Softplus Sqrt Sub Tan Tanh Where
 Xor BitwiseAnd BitwiseNot BitwiseOr BitwiseXor"""
 _FLOAT8_ONLY = ("saturate", "round_mode")
@@ -23,6 +26,21 @@ _FLOAT8_ONLY = ("saturate", "round_mode")
 @converts(*_SAME_NAME.split())
 def same_name(call: Call, *inputs: Term) -> Term:
     return OPERATORS[call.op_type.removeprefix("Bitwise")]()(*inputs)
+
+
+@converts("Div")
+def divide(call: Call, a: Term, b: Term) -> Term:
+    """Shape code that divides by a free size stays simple if that size may not be 0."""
+    dividends, divisors = a.value.known, b.value.known
+    if dividends is None or divisors is None or divisors.dtype != object or a.dtype is not b.dtype:
+        return a / b
+    quotient, pairs = a / b, list(np.broadcast(dividends.astype(object), divisors))
+    if not all(sizes.at_most(0, size) for pair in pairs for size in pair):
+        return quotient
+    for divisor in divisors.flat:
+        call.writer.require(guards.at_most(1, divisor, "a size is divided by {1}"))
+    held = (dividend // divisor for dividend, divisor in pairs)
+    return call.writer.sizes(held, sizes.fixed(quotient.shape)).astype(a.dtype)
 
 
 @converts("Floor", "Ceil", "Round")

@@ -277,7 +277,7 @@ def _scan_batches(
         raise UnsupportedError("sequence lengths are not supported at opset 8")
 
     def one_batch(scope: Scope, arguments: list[Term]) -> list[Term]:
-        inner = Call(scope, onnx.NodeProto(), call.writer.origin or call.scope.origin)  # type: ignore[arg-type]
+        inner = Call(scope, onnx.NodeProto(), call.origin)
         scanned = _flipped(arguments[-count:], directions)
         return _scan(inner, arguments[:-count], scanned, partial(_run_body, body=body))
 

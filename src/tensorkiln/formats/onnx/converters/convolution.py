@@ -78,12 +78,12 @@ def conv_transpose(
     windows, mode = stated_windows(call, w.shape[2:]), padding_mode(call)
     x.type.require_rank(len(windows) + 2)
     for axis, (window, size) in enumerate(zip(windows, x.shape[2:], strict=True)):
-        extra = output_padding[axis] if output_padding else 0
+        extra: Size = output_padding[axis] if output_padding else 0
         whole = (size - 1) * window.stride + window.span + extra
         if output_shape or mode.startswith("SAME"):
             wanted = output_shape[axis - len(windows)] if output_shape else size * window.stride
             window = _shared_out(window, sizes.maximum(whole - wanted, 0), mode == "SAME_UPPER")
-            extra += sizes.maximum(wanted - whole, 0) if output_shape else 0  # type: ignore[assignment]
+            extra += sizes.maximum(wanted - whole, 0) if output_shape else 0
         elif mode == "VALID":
             window = window.unpadded()
         windows[axis] = window._replace(after=window.after - extra)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from tensorkiln.errors import ShapeError
 from tensorkiln.formats.onnx.calls import Call, choice
 from tensorkiln.formats.onnx.support import converts
@@ -9,12 +11,39 @@ from tensorkiln.graph import guards, sizes
 from tensorkiln.graph.types import normalise_axis
 from tensorkiln.operators import Term
 from tensorkiln.operators.counting import NonZero
+from tensorkiln.operators.elementwise import Rem
 from tensorkiln.operators.indexing import Put, Take
 from tensorkiln.operators.reductions import ArgSort
 from tensorkiln.operators.selection import Unique
 from tensorkiln.tensor.dtypes import DType
 
-_REDUCTIONS = {"none": "replace", "add": "add", "mul": "mul", "max": "max", "min": "min"}
+
+def _put_mean(x: Term, updates: Term, *indices: Term) -> Term:
+    """The mean includes the element that was there. Integers round down."""
+    dtype = DType.float64 if x.dtype.is_float else DType.int64
+    one = x.writer.constant(1, dtype)
+    counts = Put("add")(one.expand(x.shape), one, *indices)
+    if x.dtype.is_float:
+        return (Put("add")(x.astype(dtype), updates.astype(dtype), *indices) / counts).astype(
+            x.dtype
+        )
+    # Quotients and remainders are summed apart, as the sum itself may overflow.
+    wide = DType.uint64 if x.dtype is DType.uint64 else dtype
+    counts = counts.astype(wide)
+    parts = [(x.astype(wide), counts), (updates.astype(wide), Take()(counts, *indices))]
+    quotients = Put("add")(*(part / count for part, count in parts), *indices)
+    rests = Put("add")(*(Rem()(part, count) for part, count in parts), *indices)
+    return (quotients + (rests - rests % counts) / counts).astype(x.dtype)
+
+
+_SCATTERS: dict[str, Callable[..., Term]] = {
+    "none": Put("replace"),
+    "add": Put("add"),
+    "mul": Put("mul"),
+    "max": Put("max"),
+    "min": Put("min"),
+    "mean": _put_mean,
+}
 
 
 @converts("Gather")
@@ -38,7 +67,7 @@ def gather_elements(call: Call, x: Term, indices: Term, *, axis: int) -> Term:
 def scatter_elements(
     call: Call, x: Term, indices: Term, updates: Term, *, axis: int, reduction: str = "none"
 ) -> Term:
-    put = Put(choice(_REDUCTIONS, reduction, "the reduction"))
+    put = choice(_SCATTERS, reduction, "the reduction")
     return put(x, updates, *_along_axis(x, indices, axis))
 
 
@@ -59,7 +88,7 @@ def gather_nd(call: Call, x: Term, indices: Term, *, batch_dims: int = 0) -> Ter
 def scatter_nd(
     call: Call, x: Term, indices: Term, updates: Term, *, reduction: str = "none"
 ) -> Term:
-    put = Put(choice(_REDUCTIONS, reduction, "the reduction"))
+    put = choice(_SCATTERS, reduction, "the reduction")
     if coordinates := _coordinates(call, indices):
         return put(x, updates, *coordinates)
     return put(x.unsqueeze(0), updates, indices.coerce(0).expand(indices.shape[:-1])).squeeze(0)

@@ -12,12 +12,18 @@ from tensorkiln.formats.onnx.converters.convolution import (
     windows_over,
 )
 from tensorkiln.formats.onnx.support import converts
-from tensorkiln.graph import Size, sizes
+from tensorkiln.graph import Size, guards, sizes
 from tensorkiln.operators import Term
 from tensorkiln.operators.elementwise import Mul, Pow
 from tensorkiln.operators.indexing import Put
 from tensorkiln.operators.windows import Fold, MaxPool, SumPool, Window
 from tensorkiln.tensor.dtypes import DType
+
+# The standard's reference counts what hangs over the padding. PyTorch and ONNX Runtime do not, and
+# are followed; but PyTorch cannot export a dilated window, so nothing tells what one should mean.
+_DILATED_OVERHANG = (
+    "count_include_pad is not supported where ceil_mode lets a dilated window overhang the padding"
+)
 
 
 def _rounded_up(call: Call, x: Term, ceil_mode: int) -> tuple[Window, ...]:
@@ -50,11 +56,8 @@ def max_pool(
     first = (found & (places >= 0)).where(places, 2**62).min(pool.tap_axes)
     if storage_order:
         by_columns = counter.reshape((*x.shape[:2], *x.shape[:1:-1]))
-        first = (
-            by_columns.transpose(0, 1, *range(x.rank - 1, 1, -1))
-            .merge_axes(0, x.rank)
-            .gather(first)
-        )
+        renumbered = by_columns.transpose(0, 1, *range(x.rank - 1, 1, -1))
+        first = renumbered.merge_axes(0, x.rank).gather(first)
     return peaks, first
 
 
@@ -67,6 +70,8 @@ def average_pool(call: Call, x: Term, *, count_include_pad: int, ceil_mode: int 
         if count_include_pad:
             size += stated.before + stated.after
             window = window._replace(before=0, after=sizes.maximum(window.after - stated.after, 0))
+            if window.dilation > 1:
+                call.writer.require(guards.at_most(window.after, 0, _DILATED_OVERHANG))
         if window == window.unpadded():
             counts.append(wide.coerce(window.taps))
         else:

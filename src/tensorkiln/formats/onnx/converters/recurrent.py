@@ -70,8 +70,9 @@ class _Cell:
     linear_before_reset: bool
 
     def step(self, inside: Inside, given: Term, state: list[Term]) -> list[Term]:
-        steps = {"RNN": self._plain, "GRU": self._gated, "LSTM": self._long_short}
-        return steps[self.kind](inside, given, *state)  # type: ignore[operator, no-any-return]
+        if self.kind == "LSTM":
+            return self._long_short(inside, given, *state)
+        return (self._gated if self.kind == "GRU" else self._plain)(inside, given, *state)
 
     def _gates(self, x: Term, first: int, count: int = 1) -> Term:
         hidden = self.recurrence.shape[0]

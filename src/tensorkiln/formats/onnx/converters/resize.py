@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import reduce
 
 import numpy as np
@@ -19,11 +19,12 @@ from tensorkiln.operators.elementwise import Add, Ceil, Floor, Max, Min, Round
 from tensorkiln.passes.rewriting import scalar_of
 from tensorkiln.tensor.dtypes import DType
 
-_ROUNDINGS = {
+_TIE = 1e-6  # a coordinate this near a half is one, but for the rounding of its scale
+_ROUNDINGS: dict[str, Callable[[Term], Term]] = {
     "floor": Floor(),
     "ceil": Ceil(),
-    "round_prefer_floor": lambda x: Ceil()(x - 0.5),
-    "round_prefer_ceil": lambda x: Floor()(x + 0.5),
+    "round_prefer_floor": lambda x: Ceil()(x - (0.5 + _TIE)),
+    "round_prefer_ceil": lambda x: Floor()(x + (0.5 + _TIE)),
 }
 _RADIUS = {"nearest": 0, "linear": 1, "bilinear": 1, "cubic": 2}
 
@@ -41,17 +42,15 @@ class _Axis:
         """For each position of the result, its coordinate in the input."""
         places = self.scale.writer.iota(self.new).astype(DType.float32)
         old, new = places.coerce(self.old), places.coerce(self.new)
-        centred, unrounded = (
-            (places + 0.5) / self.scale - 0.5,
-            new if self.exact else old * self.scale,
-        )
+        centred = (places + 0.5) / self.scale - 0.5
+        unrounded = new if self.exact else old * self.scale
         start, end = self.region or (places.coerce(0), places.coerce(1))
-        cropped = start * (old - 1) + places * (end - start) * (old - 1) / (unrounded - 1)
+        cropped = start * (old - 1) + places * (end - start) * (old - 1) / (new - 1)
         coordinates = {
             "half_pixel": centred,
             "half_pixel_symmetric": centred + old / 2 * (1 - new / unrounded),
             "pytorch_half_pixel": (new > 1).where(centred, 0),
-            "align_corners": (new > 1).where(places * (old - 1) / (unrounded - 1), 0),
+            "align_corners": (new > 1).where(places * (old - 1) / (new - 1), 0),
             "asymmetric": places / self.scale,
             "tf_half_pixel_for_nn": (places + 0.5) / self.scale,
             "tf_crop_and_resize": (new > 1).where(cropped, (start + end) / 2 * (old - 1)),
@@ -67,11 +66,9 @@ class _Axis:
             return None
         factor = self.new // self.old
         matches = self.exact or scalar_of(self.scale) == factor
-        return (
-            factor
-            if isinstance(factor, int) and matches and self.new == self.old * factor
-            else None
-        )
+        if isinstance(factor, int) and matches and self.new == self.old * factor:
+            return factor
+        return None
 
 
 @converts("Upsample")
@@ -113,8 +110,8 @@ def resize(
     outside = []
     for position, axis in enumerate(plan):
         if crops and roi is not None:
-            ends = (roi.at(0, n).astype(DType.float32) for n in (position, position + len(plan)))
-            axis = _Axis(axis.number, axis.old, axis.new, axis.scale, axis.exact, (*ends,))  # type: ignore[arg-type]
+            ends = roi.astype(DType.float32)
+            axis = replace(axis, region=(ends.at(0, position), ends.at(0, position + len(plan))))
         elif axis.whole_factor == 1:
             continue
         sources = axis.sources(transformation)

@@ -14,7 +14,7 @@ from tensorkiln.graph import Size, guards, sizes
 from tensorkiln.graph.guards import Guard
 from tensorkiln.graph.types import broadcast_guards, broadcast_shapes
 from tensorkiln.operators import Term
-from tensorkiln.operators.elementwise import Ceil, Max, Min
+from tensorkiln.operators.elementwise import Ceil, Max, Min, Rem
 from tensorkiln.operators.terms import concatenate
 from tensorkiln.tensor.dtypes import Array, DType
 
@@ -253,21 +253,27 @@ def pad(
     chosen = x.type.axes(range(x.rank) if axes is None else call.integers(axes))
     if len(amounts) != 2 * len(chosen):
         raise ShapeError(f"there are {len(amounts)} pads for {len(chosen)} axes")
-    before: list[Size] = [0] * x.rank
-    after: list[Size] = [0] * x.rank
-    for axis, *ends in zip(chosen, amounts, amounts[len(chosen) :], strict=False):
-        front, back = (call.settle(sizes.maximum(-end, 0)) for end in ends)
-        if (front, back) != (0, 0):
-            x = x.slice(axis, front, x.shape[axis] - front - back)
-        before[axis], after[axis] = (call.settle(sizes.maximum(end, 0)) for end in ends)
+    ends = dict(zip(chosen, zip(amounts, amounts[len(chosen) :], strict=False), strict=True))
+    added = [ends.get(axis, (0, 0)) for axis in range(x.rank)]
+    before, after = ([call.settle(sizes.maximum(it[side], 0)) for it in added] for side in (0, 1))
     if mode == "constant":
-        absent = value is None or (isinstance(value, Term) and value.type.size == 0)
-        return x.pad(before, after, x.coerce(0 if absent or value is None else value).reshape(()))
+        fill = 0 if value is None or (isinstance(value, Term) and value.type.size == 0) else value
+        return _cropped(call, x.pad(before, after, x.coerce(fill).reshape(())), added)
+    x = _cropped(call, x, added)
     fold = choice({"edge": _to_edge, "reflect": reflected, "wrap": Term.__mod__}, mode, "the mode")
     for axis, (front, size, back) in enumerate(zip(before, x.shape, after, strict=True)):
         if (front, back) != (0, 0):
             positions = call.writer.iota(front + size + back) - front
             x = x.gather(fold(positions, positions.coerce(size)), axis)
+    return x
+
+
+def _cropped(call: Call, x: Term, added: list[tuple[Size, Size]]) -> Term:
+    """Negative padding takes elements away."""
+    for axis, ends in enumerate(added):
+        front, back = (call.settle(sizes.maximum(-end, 0)) for end in ends)
+        if (front, back) != (0, 0):
+            x = x.slice(axis, front, x.shape[axis] - front - back)
     return x
 
 
@@ -277,7 +283,7 @@ def _to_edge(positions: Term, size: Term) -> Term:
 
 def reflected(positions: Term, size: Term) -> Term:
     period = Max()(2 * size - 2, 1)
-    phase = abs(positions) % period
+    phase = Rem()(abs(positions), period)
     return Min()(phase, period - phase)
 
 

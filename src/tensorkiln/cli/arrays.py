@@ -1,0 +1,77 @@
+"""Inputs from NumPy's files, and outputs to them."""
+
+from __future__ import annotations
+
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from tokenize import TokenError
+
+import numpy as np
+
+from tensorkiln.errors import FormatError, InputError, OptionError
+from tensorkiln.tensor.dtypes import Array
+
+_DAMAGED = (ValueError, EOFError, MemoryError, TokenError, zipfile.BadZipFile, zlib.error)
+
+
+def read_inputs(arguments: Sequence[str]) -> dict[str, Array]:
+    """Each argument is `inputs.npz` or `name=file.npy`."""
+    inputs: dict[str, Array] = {}
+    for argument in arguments:
+        for name, array in _read_argument(argument).items():
+            if name in inputs:
+                raise InputError(f"input {name!r} is given twice")
+            inputs[name] = array
+    return inputs
+
+
+def _read_argument(argument: str) -> dict[str, Array]:
+    name, equals, path = argument.partition("=")
+    named = bool(equals) and not argument.endswith(".npz")
+    content = _read_file(path if named else argument)
+    if isinstance(content, dict):
+        return content
+    if not named:
+        raise OptionError(f"{argument} holds one array, so name its input: -i NAME={argument}")
+    return {name: content}
+
+
+def _read_file(path: str) -> Array | dict[str, Array]:
+    try:
+        with open(path, "rb") as file:
+            content = np.load(file)
+            return content if isinstance(content, np.ndarray) else dict(content)
+    except OSError as error:
+        raise FormatError(f"cannot read {path}: {error.strerror}") from None
+    except _DAMAGED:
+        raise FormatError(
+            f"{path} is not a .npy or .npz file of numbers, or is cut short"
+        ) from None
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A draft that takes the place of `path` if all goes well, and otherwise leaves no trace."""
+    try:
+        target = path.resolve()
+        if target.exists() and not target.is_file():
+            raise OptionError(f"cannot write {path}: it is not a regular file")
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".tensorkiln-") as folder:
+            draft = Path(folder, target.name)
+            yield draft
+            draft.replace(target)
+    except OSError as error:
+        raise OptionError(f"cannot write {path}: {error.strerror}") from None
+
+
+def write_outputs(path: Path, outputs: Mapping[str, Array]) -> None:
+    """Not by `np.savez`, which takes outputs named "file" or "allow_pickle" for its options."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, array in outputs.items():
+            storable = array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, storable)
