@@ -1,0 +1,88 @@
+"""The elementwise operators on registers. No operand can make them trap."""
+
+from __future__ import annotations
+
+from tensorkiln.backends.cpu import casts, transcendental
+from tensorkiln.backends.cpu.llvm import Val
+from tensorkiln.operators import elementwise as ops
+from tensorkiln.tensor.dtypes import DType
+
+_INTRINSICS = {ops.Floor: "floor", ops.Ceil: "ceil", ops.Round: "rint", ops.Sqrt: "sqrt"}
+_BITWISE = {ops.And: "and", ops.Or: "or", ops.Xor: "xor"}
+
+
+def apply(op: ops.Elementwise, dtype: DType, *operands: Val) -> Val:
+    """`dtype` is the first operand's."""
+    if isinstance(op, ops.Where):
+        return operands[0].select(*operands[1:])
+    if len(operands) == 1:
+        return _unary(op, dtype, *operands)
+    return _binary(op, dtype, *operands)
+
+
+def cycles(op: ops.Elementwise) -> int:
+    """A guess at what one vector costs."""
+    if isinstance(op, ops.Unary) and op.accepts == ops.FLOATS and type(op) not in _INTRINSICS:
+        return 10
+    return 100 if isinstance(op, ops.Pow | ops.Rem) else 5 if isinstance(op, ops.Div) else 1
+
+
+def _unary(op: ops.Elementwise, dtype: DType, x: Val) -> Val:
+    match op:
+        case ops.Cast():
+            return casts.cast(x, dtype, op.to)
+        case ops.Bitcast():
+            return x.viewed(casts.register_type(op.to))
+        case ops.Neg():
+            return -x
+        case ops.Abs():
+            return x if dtype.kind == "unsigned" else abs(x)
+        case ops.Not():
+            return ~x
+    if type(op) in _INTRINSICS:
+        return x.intrinsic(_INTRINSICS[type(op)])
+    return transcendental.evaluate(op.name.lower(), x)
+
+
+def _binary(op: ops.Elementwise, dtype: DType, a: Val, b: Val) -> Val:
+    order = "o" if dtype.is_float else "s" if dtype.kind == "signed" else "u"
+    match op:
+        case ops.Add():
+            return a + b
+        case ops.Sub():
+            return a - b
+        case ops.Mul():
+            return a * b
+        case ops.Div():
+            return a / b if dtype.is_float else _divided("div", order, a, b)
+        case ops.Rem():
+            return (
+                transcendental.evaluate("fmod", a, b)
+                if dtype.is_float
+                else _divided("rem", order, a, b)
+            )
+        case ops.Pow():
+            return transcendental.evaluate("pow", a, b)
+        case ops.Max() | ops.Min():
+            extreme = a.compare(order + ("lt" if isinstance(op, ops.Max) else "gt"), b).select(b, a)
+            return b.is_nan().select(b, extreme) if dtype.is_float else extreme
+        case ops.ShiftLeft():
+            return b.compare("ult", dtype.bits).select(a << b, 0)
+        case ops.ShiftRight() if dtype.kind == "signed":
+            return a.binary("ashr", b.intrinsic("umin", dtype.bits - 1))
+        case ops.ShiftRight():
+            return b.compare("ult", dtype.bits).select(a >> b, 0)
+        case ops.Equal():
+            return a.equals(b)
+        case ops.Less():
+            return a.compare(f"{order}lt", b)
+        case ops.LessOrEqual():
+            return a.compare(f"{order}le", b)
+    return a.binary(_BITWISE[type(op)], b)
+
+
+def _divided(part: str, order: str, a: Val, b: Val) -> Val:
+    """The processor traps on a divisor of 0, and on the lowest integer divided by -1."""
+    is_minus_one = b.equals(-1 if order == "s" else 0)
+    result = a.binary(order + part, (b.equals(0) | is_minus_one).select(1, b))
+    return b.equals(0).select(0, is_minus_one.select(-a if part == "div" else 0, result))

@@ -1,0 +1,79 @@
+"""From a graph to a runner, by way of a schedule and LLVM."""
+
+from __future__ import annotations
+
+from tensorkiln.backends.cpu import dots
+from tensorkiln.backends.cpu.llvm import Module
+from tensorkiln.backends.cpu.llvm.linking import object_code
+from tensorkiln.backends.cpu.maps import write_map
+from tensorkiln.backends.cpu.packing import WeightPacker
+from tensorkiln.backends.cpu.partition import write_contraction
+from tensorkiln.backends.cpu.routine import Routine
+from tensorkiln.backends.cpu.runner import NativeRunner
+from tensorkiln.backends.cpu.stencils import write_stencil
+from tensorkiln.backends.cpu.target import Target, chosen_target
+from tensorkiln.errors import UnsupportedError
+from tensorkiln.graph import Graph
+from tensorkiln.operators import OPERATORS, Op
+from tensorkiln.passes import Engine
+from tensorkiln.passes.pipeline import add_lowering, add_optimisation
+from tensorkiln.runtime.assembler import Launch, assemble
+from tensorkiln.runtime.executable import Executable
+from tensorkiln.runtime.protocol import Options, Progress
+from tensorkiln.schedule import schedule
+from tensorkiln.schedule.kernels import Contraction, Kernel, Map, Stencil
+from tensorkiln.schedule.layout import KERNEL_OPERATORS, STEERING_OPERATORS
+from tensorkiln.schedule.preparation import prepare
+
+
+class CpuBackend:
+    def __init__(self, target: Target | None = None) -> None:
+        self._target = target or chosen_target()
+
+    def add_stages(self, engine: Engine, options: Options) -> None:
+        target = self._target
+        if options.precision == "bf16" and "avx512bf16" not in target.features:
+            raise UnsupportedError(
+                f'precision="bf16" needs AVX-512 BF16 instructions, which {target.cpu} lacks'
+            )
+        add_lowering(engine)
+        engine.add_stage("prepare")
+        engine.add_pass("prepare", prepare, "prepare")
+        add_optimisation(engine, "fold weights")
+        engine.add_stage("fit target")
+        engine.add_pass(
+            "fit target", dots.operand_types(target, options.precision), "operand_types"
+        )
+        add_optimisation(engine, "finish")
+
+    def build(self, graph: Graph, options: Options, progress: Progress) -> NativeRunner:
+        executable, code = self.generate(graph, progress)
+        return NativeRunner(executable, code, self._target, options)
+
+    def generate(self, graph: Graph, progress: Progress) -> tuple[Executable, bytes]:
+        """The program and its kernels' object code, for a target that need not be this machine."""
+        plan, module, packer = schedule(graph), Module(self._target), WeightPacker()
+        kernels = [step for step in plan.steps if isinstance(step, Kernel)]
+        launches = {}
+        for number, kernel in enumerate(kernels):
+            progress("writing kernels", number, len(kernels))
+            launches[kernel] = _write(Routine(module), packer, kernel)
+        progress("making machine code", 0, 1)
+        return assemble(plan, launches), object_code(module)
+
+
+def foreign_operators() -> set[type[Op]]:
+    """The primitives that have no kernel, and so run in NumPy."""
+    native = (*KERNEL_OPERATORS, *STEERING_OPERATORS)
+    primitives = (kind for kind in OPERATORS.values() if kind.decompose is Op.decompose)
+    return {kind for kind in primitives if not issubclass(kind, native)}
+
+
+def _write(routine: Routine, packer: WeightPacker, kernel: Kernel) -> Launch:
+    match kernel:
+        case Map():
+            return write_map(routine, kernel)
+        case Stencil():
+            return write_stencil(routine, kernel)
+    assert isinstance(kernel, Contraction)
+    return write_contraction(routine, packer, kernel)

@@ -1,0 +1,60 @@
+"""Rough costs of formulas, from which loops are vectorised and work is shared out."""
+
+from __future__ import annotations
+
+from tensorkiln.backends.cpu import arithmetic
+from tensorkiln.graph import Size, Symbol, sizes
+from tensorkiln.schedule.formulas import (
+    Access,
+    Apply,
+    Formula,
+    Lookup,
+    Reduce,
+    Store,
+    dependencies,
+    parts_of,
+)
+from tensorkiln.schedule.views import stride_along
+
+
+def cycles(formula: Formula) -> int:
+    """For one vector, with each reduction's body counted once."""
+    return sum(map(own_cycles, parts_of([formula])))
+
+
+def own_cycles(part: Formula) -> int:
+    return arithmetic.cycles(part.op) if isinstance(part, Apply) else 1
+
+
+def rounds(body: Formula, loops: tuple[Symbol, ...]) -> Size:
+    """How many times the innermost parts of a body run."""
+    parts = parts_of([body])
+    own = [loop for it in parts if isinstance(it, Reduce) for loop in it.loops if loop not in loops]
+    longest = next((it.loops for it in parts if isinstance(it, Reduce) and it.loops[-1] in own), ())
+    return sizes.product(loop.limit for loop in (*loops, *longest))
+
+
+def scattered(body: Formula, loop: Symbol) -> list[Access]:
+    """The loads and stores whose elements are not neighbours along a loop."""
+    needs = dependencies([body])
+    lookups = [it for it in needs if isinstance(it, Lookup) and loop in needs[it.operands[0]]]
+    from_data = {lookup.symbol for lookup in lookups}
+
+    def is_scattered(access: Access) -> bool:
+        stride = stride_along(access.offset, loop)
+        is_even = stride is not None and sizes.at_most(0, stride) and sizes.at_most(stride, 1)
+        return not is_even or not from_data.isdisjoint(sizes.symbols_in([access.offset]))
+
+    return [part for part in needs if isinstance(part, Access) and is_scattered(part)]
+
+
+def worth_vectorising(body: Formula, loop: Symbol, lanes: int) -> bool:
+    gathers = scattered(body, loop)
+    if any(isinstance(access, Store) for access in gathers):
+        return False
+    for part in parts_of([body]):
+        if isinstance(part, Reduce) and loop not in part.loops and scattered(part, loop):
+            if worth_vectorising(part.operands[0], part.loops[-1], lanes):
+                return False
+    used = min(sizes.bounds(loop.limit)[1], lanes)
+    return cycles(body) + 2 * lanes * len(gathers) < used * cycles(body)

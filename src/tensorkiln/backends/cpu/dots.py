@@ -1,0 +1,70 @@
+"""The instructions that multiply narrow elements in groups, and the rewrite that feeds them."""
+
+from __future__ import annotations
+
+from tensorkiln.backends.cpu.llvm import I8, I16, Type, Val
+from tensorkiln.backends.cpu.target import Target
+from tensorkiln.operators import Term
+from tensorkiln.passes.rewriting import Outcome, Rewrites
+from tensorkiln.schedule.primitives import Contract
+from tensorkiln.tensor.dtypes import DType
+
+_PAIRED_PRODUCTS = {
+    16: "llvm.x86.sse2.pmadd.wd",
+    32: "llvm.x86.avx2.pmadd.wd",
+    64: "llvm.x86.avx512.pmaddw.d.512",
+}
+
+
+def accumulate(dtype: DType, total: Val, left: Val, right: Val) -> Val:
+    """Add to each lane the products of its group. All three come in the type of the total."""
+    f, type = total.function, total.type
+    if dtype is DType.uint8:
+        name = f"llvm.x86.avx512.vpdpbusd.{type.nbytes * 8}"
+        return f.call(name, type, total, left.viewed(I8), right.viewed(I8))
+    if dtype is DType.int16:
+        return total + f.call(
+            _PAIRED_PRODUCTS[type.nbytes], type, left.viewed(I16), right.viewed(I16)
+        )
+    if dtype is DType.bfloat16:
+        pairs = (it.viewed(Type("bfloat")) for it in (left, right))
+        return f.call("llvm.x86.avx512bf16.dpbf16ps.512", type, total, *pairs)
+    return left.multiply_add(right, total)
+
+
+def working_registers(target: Target, dtype: DType) -> int:
+    """One for the broadcast element, and one for the product unless it is fused with the sum."""
+    is_fused = dtype is DType.uint8 or (
+        dtype.is_float and ("fma" in target.features or not target.is_x86)
+    )
+    return 1 if is_fused else 2
+
+
+def operand_types(target: Target, precision: str) -> Rewrites:
+    """Gives each contraction operands that this target can multiply."""
+    rewrites = Rewrites()
+
+    @rewrites.on(Contract)
+    def choose_operand_types(op: Contract, x: Term, w: Term) -> Outcome:
+        is_packed = w.value.is_constant and isinstance(w.shape[-2], int)
+        if x.dtype is DType.uint8:
+            left, right = _for_bytes(target) if is_packed else (DType.int32, DType.int32)
+        elif x.dtype is DType.float32 and precision == "bf16" and is_packed:
+            left = right = DType.bfloat16
+        else:
+            return None
+        lacking = -x.shape[-1] % (op.dtype.bits // left.bits)
+        if (left, lacking) == (x.dtype, 0):
+            return None
+        x, w = x.astype(left), w.astype(right)
+        return op(x.pad_axis(-1, 0, lacking), w.pad_axis(-2, 0, lacking)) if lacking else op(x, w)
+
+    return rewrites
+
+
+def _for_bytes(target: Target) -> tuple[DType, DType]:
+    """Without a dot product of bytes, only 16-bit products are exact."""
+    if ("avx512vnni" if target.has_avx512 else "avxvnni") in target.features:
+        return DType.uint8, DType.int8
+    has_pairs = target.is_x86 and ("avx2" in target.features or "avx" not in target.features)
+    return (DType.int16, DType.int16) if has_pairs else (DType.int32, DType.int32)

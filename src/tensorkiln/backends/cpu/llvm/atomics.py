@@ -1,0 +1,41 @@
+"""Words of memory that several threads use at once."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tensorkiln.backends.cpu.llvm.functions import Function
+from tensorkiln.backends.cpu.llvm.values import I1, I32, I64, Operand, Type, Val
+
+
+@dataclass(frozen=True)
+class Atomic:
+    """An int64. A thread that reads a value also sees what its writer wrote before."""
+
+    address: Val
+
+    def get(self) -> Val:
+        return self.address.function.effect(
+            I64, f"load atomic i64, {self.address} acquire, align 8"
+        )
+
+    def set(self, value: Operand) -> None:
+        f = self.address.function
+        f.do(f"store atomic {f.integer(value)}, {self.address} release, align 8")
+
+    def subtract(self, value: Val) -> None:
+        self.address.function.effect(I64, f"atomicrmw sub {self.address}, {value} acq_rel")
+
+    def replace(self, old: Operand, new: Operand) -> Val:
+        """Whether the word was `old`, and so is now `new`."""
+        f = self.address.function
+        text = f"cmpxchg {self.address}, {f.integer(old)}, {f.integer(new)} acq_rel acquire"
+        return f.effect(I1, f"extractvalue {f.effect(Type('{i64, i1}'), text)}, 1")
+
+
+def relax(f: Function) -> None:
+    """Let some tens of cycles pass, in a loop that waits."""
+    if f.target.is_x86:
+        f.invoke("llvm.x86.sse2.pause")
+    else:
+        f.invoke("llvm.aarch64.isb", f.constant(I32, 15))

@@ -1,0 +1,1 @@
+"""The native code that all programs share: the driver and the thread pool."""

@@ -1,0 +1,61 @@
+"""The process's one pool. Workers are Python threads, which sleep on a queue when idle."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+from functools import cache, partial
+from queue import SimpleQueue
+
+from tensorkiln.backends.cpu.llvm import Module
+from tensorkiln.backends.cpu.llvm.linking import Library, object_code
+from tensorkiln.backends.cpu.native.driver import write_driver
+from tensorkiln.backends.cpu.native.sharing import POOL_WORDS, awake_word, write_worker
+from tensorkiln.backends.cpu.target import host
+from tensorkiln.runtime.frames import Driver
+from tensorkiln.runtime.storage import aligned_bytes
+
+
+@cache
+def shared_driver() -> Driver:
+    module = Module(host())
+    module.define(write_driver(module), "drive")
+    module.define(write_worker(module), "serve")
+    library = Library([object_code(module)], ["drive", "serve"])
+    library.keep_forever()  # a worker may still be spinning while Python shuts down
+    workers = _Workers(library["serve"])
+    drive = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3)(library["drive"])
+    return Driver(partial(drive, workers.pool), workers.wake)
+
+
+class _Workers:
+    def __init__(self, serve: int) -> None:
+        self._serve = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(serve)
+        self._words = aligned_bytes(POOL_WORDS * 8).view("int64")
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._words))
+        self.pool = ctypes.c_void_p(self._words.ctypes.data)
+        self._alarms: dict[int, SimpleQueue[None]] = {}
+        self._reset()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self._words[:] = 0
+        self._alarms.clear()
+
+    def wake(self, threads: int) -> None:
+        for number in range(1, threads):
+            if not self._words[awake_word(number)]:
+                self._words[awake_word(number)] = 1
+                new: SimpleQueue[None] = SimpleQueue()
+                alarm = self._alarms.setdefault(number, new)
+                alarm.put(None)
+                if alarm is new:
+                    name = f"tensorkiln-{number}"
+                    threading.Thread(None, self._work, name, (number, alarm), daemon=True).start()
+
+    def _work(self, number: int, alarm: SimpleQueue[None]) -> None:
+        while True:
+            alarm.get()
+            self._serve(self.pool, number)

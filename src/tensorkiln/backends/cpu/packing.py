@@ -1,0 +1,80 @@
+"""Panels: the right operand of a product, laid out in the order that the tile reads it."""
+
+from __future__ import annotations
+
+import math
+
+from tensorkiln.backends.cpu import costs
+from tensorkiln.backends.cpu.evaluation import evaluate
+from tensorkiln.backends.cpu.llvm import Val
+from tensorkiln.backends.cpu.points import Point
+from tensorkiln.backends.cpu.tiles import Tile
+from tensorkiln.graph import TensorType
+from tensorkiln.runtime.storage import WeightStore
+from tensorkiln.schedule.buffers import Buffer
+from tensorkiln.schedule.formulas import Formula
+from tensorkiln.schedule.kernels import Contraction
+from tensorkiln.tensor.dtypes import Array
+
+
+class WeightPacker:
+    """Packs constants at compile time, and once only where layers share them."""
+
+    def __init__(self) -> None:
+        self.store = WeightStore()
+        self._packed: dict[object, tuple[Array, Buffer]] = {}
+
+    def panels(self, weights: Array, tile: Tile) -> Buffer:
+        """`[matrices, panels, taps, steps, width, group]`; the last panel is filled with zeros."""
+        key = (weights.ctypes.data, weights.shape, weights.strides, weights.dtype, tile.width)
+        if key not in self._packed:
+            packed = self._pack(weights, tile.width, tile.group)
+            self._packed[key] = (weights, Buffer(TensorType.of(packed), packed))
+        return self._packed[key][1]
+
+    def _pack(self, weights: Array, width: int, group: int) -> Array:
+        matrices, taps, depth, columns = weights.shape
+        shape = (matrices, math.ceil(columns / width), taps, depth // group, width, group)
+        packed = self.store.take(shape, weights.dtype)
+        grouped = weights.reshape(matrices, taps, depth // group, group, columns).swapaxes(-1, -2)
+        packed[:, -1] = 0
+        for panel, first in enumerate(range(0, columns, width)):
+            packed[:, panel, ..., : columns - first, :] = grouped[..., first : first + width, :]
+        return packed
+
+
+def write_packing(
+    kernel: Contraction, tile: Tile, point: Point, column: Val, first: Val, steps: Val, panel: Val
+) -> None:
+    """Evaluate a right operand that is not constant, for one tap and `steps` from `first`."""
+    right, f = kernel.right, point.f
+    assert isinstance(right, Formula)
+    columns = point.routine.size(kernel.column.limit)
+    if len(costs.scattered(right, kernel.column)) <= len(costs.scattered(right, kernel.inner)):
+        with f.loop(0, steps) as step:
+            for number in range(tile.vectors):
+                at = point.at({kernel.inner: first + step})
+                at = at.vector(kernel.column, column + number * tile.lanes, tile.lanes)
+                value = evaluate(right, at.given(at.before(columns))).splat(tile.lanes)
+                f.store(value, panel.offset(tile.vector, step * tile.vectors + number))
+        return
+    with f.loop(0, tile.vectors) as number, f.loop(0, steps, tile.lanes) as step:
+        lines = []
+        for lane in range(tile.lanes):
+            place = (column + number * tile.lanes + lane).min(columns - 1)
+            at = point.at({kernel.column: place}).vector(kernel.inner, first + step, tile.lanes)
+            lines.append(evaluate(right, at.until(first + steps)).splat(tile.lanes))
+        for lane, line in enumerate(transposed(lines)):
+            f.store(line, panel.offset(tile.vector, (step + lane) * tile.vectors + number))
+
+
+def transposed(lines: list[Val]) -> list[Val]:
+    """A square of vectors. Each round swaps one bit of the line's number with the lane's."""
+    count, lines = len(lines), list(lines)
+    for bit in (1 << power for power in range(count.bit_length() - 1)):
+        low = [count + lane - bit if lane & bit else lane for lane in range(count)]
+        high = [count + lane if lane & bit else lane + bit for lane in range(count)]
+        for number in (it for it in range(count) if not it & bit):
+            a, b = lines[number], lines[number + bit]
+            lines[number], lines[number + bit] = a.shuffle(b, low), a.shuffle(b, high)
+    return lines

@@ -1,0 +1,41 @@
+"""Cutting a product into tasks: a block of rows by a group of panels."""
+
+from __future__ import annotations
+
+from tensorkiln.backends.cpu.packing import WeightPacker
+from tensorkiln.backends.cpu.products import ProductWriter
+from tensorkiln.backends.cpu.routine import Routine, part_of
+from tensorkiln.graph import sizes
+from tensorkiln.graph.sizes import ceildiv
+from tensorkiln.runtime.assembler import Launch
+from tensorkiln.runtime.machine import THREADS
+from tensorkiln.schedule.kernels import Contraction
+
+_MOST_TILES = 40  # in a block of rows
+_FEWEST_TILES = 4  # below this a panel is not used enough to pay for fetching it
+_TASKS_PER_THREAD = 6
+_MOST_TASKS = 2**20
+
+
+def write_contraction(routine: Routine, packer: WeightPacker, kernel: Contraction) -> Launch:
+    """Threads start on neighbouring tasks, and so divide the larger operand between them."""
+    writer, size = ProductWriter(routine, packer, kernel), routine.size
+    batches, rows, height = kernel.batch.limit, kernel.row.limit, writer.tile.height
+    tiles, panels = ceildiv(rows, height), writer.panels
+    wanted = ceildiv(THREADS * _TASKS_PER_THREAD, sizes.maximum(batches, 1))
+    for_threads = sizes.minimum(ceildiv(wanted, sizes.maximum(panels, 1)), tiles // _FEWEST_TILES)
+    blocks = sizes.maximum(ceildiv(tiles, _MOST_TILES), for_threads, sizes.minimum(tiles, 1))
+    groups = sizes.minimum(ceildiv(wanted, sizes.maximum(blocks, 1)), panels)
+
+    first, last, tasks = routine.share_evenly(batches * blocks * groups, _MOST_TASKS)
+    with routine.f.loop(first, last) as unit:
+        batch, part = unit // size(blocks * groups), unit % size(blocks * groups)
+        by_columns = size(kernel.column.limit) > size(rows)
+        block = by_columns.select(part % size(blocks), part // size(groups))
+        group = by_columns.select(part // size(blocks), part % size(groups))
+        start, stop = part_of(block, size(tiles), size(blocks))
+        row_range = (start * height, (stop * height).min(size(rows)))
+        panel_range = part_of(group, size(panels), size(groups))
+        writer.write(batch, row_range, panel_range, sizes.minimum(tiles, _MOST_TILES) * height)
+    kind = "product" if kernel.tap.limit == 1 else "convolution"
+    return routine.launch(kind, tasks, writer.work)

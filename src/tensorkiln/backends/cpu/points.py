@@ -1,0 +1,190 @@
+"""A point in a kernel's loops, or a vector of neighbouring points: its indices and its memory."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import reduce
+
+from tensorkiln.backends.cpu import casts
+from tensorkiln.backends.cpu.llvm import F64, I8, I32, I64, Function, Val
+from tensorkiln.backends.cpu.llvm.values import Operand
+from tensorkiln.backends.cpu.routine import Routine
+from tensorkiln.graph import Size, Symbol, sizes
+from tensorkiln.graph.sizes import Atom, Call
+from tensorkiln.schedule.formulas import Access, Formula
+from tensorkiln.schedule.views import stride_along
+from tensorkiln.tensor.dtypes import DType
+
+
+@dataclass(frozen=True)
+class Point:
+    """The lanes count up along the loop `across`, from its value in `symbols`.
+
+    Memory is touched only where `condition` holds, and only by the lanes in `mask`. Unless
+    the mask is `sparse`, it holds the first lane. `known` has the formulas worked out so far.
+    """
+
+    routine: Routine
+    symbols: Mapping[Symbol, Val] = field(default_factory=dict)
+    across: Symbol | None = None
+    lanes: int = 1
+    mask: Val | None = None
+    sparse: bool = False
+    condition: Val | None = None
+    known: dict[Formula, Val] = field(default_factory=dict)
+
+    @property
+    def f(self) -> Function:
+        return self.routine.f
+
+    def at(self, symbols: Mapping[Symbol, Val]) -> Point:
+        return dataclasses.replace(self, symbols={**self.symbols, **symbols}, known={**self.known})
+
+    def given(self, condition: Val) -> Point:
+        if condition.lanes == 1:
+            both = condition if self.condition is None else self.condition & condition
+            return dataclasses.replace(self, condition=both, known={**self.known})
+        mask = condition if self.mask is None else self.mask & condition
+        return dataclasses.replace(self, mask=mask, sparse=True, known={**self.known})
+
+    def vector(self, loop: Symbol, first: Val, lanes: int) -> Point:
+        return dataclasses.replace(self.at({loop: first}), across=loop, lanes=lanes)
+
+    def before(self, stop: Operand) -> Val:
+        """The lanes whose place in the loop `across` is before `stop`."""
+        assert self.across is not None
+        count = (stop - self.symbols[self.across]).min(self.lanes).resized(I32)
+        return self.f.numbers(I32, range(self.lanes)) < count
+
+    def until(self, stop: Operand) -> Point:
+        """Only those lanes, of which the first must be one."""
+        return dataclasses.replace(self, mask=self.before(stop))
+
+    def along(self, loop: Symbol, start: Operand, stop: Operand, lanes: int) -> Iterator[Point]:
+        """Write a loop's body for whole vectors, and again for the rest if there can be one."""
+        first, last = self.f.integer(start), self.f.integer(stop)
+        if lanes == 1:
+            with self.f.loop(first, last) as index:
+                yield self.at({loop: index})
+            return
+        is_whole = loop.limit // lanes * lanes == loop.limit
+        whole = last if is_whole else last - ((last - first) & lanes - 1)
+        if not sizes.at_most(loop.limit, lanes - 1):
+            with self.f.loop(first, whole, lanes) as index:
+                yield self.vector(loop, index, lanes)
+        if not is_whole:
+            with self.f.when(whole < last):
+                yield self.vector(loop, whole, lanes).until(last)
+
+    # Indices
+
+    def index(self, size: Size) -> Val:
+        """A vector only if it differs between the lanes."""
+        if self.symbols.keys().isdisjoint(sizes.symbols_in([size])):
+            return self.routine.size(size)
+        terms = [self._term(monomial, scale) for monomial, scale in sizes.terms_of(size)]
+        return reduce(Val.__add__, sorted(terms, key=lambda term: (term.lanes, term.depth)))
+
+    def _term(self, monomial: tuple[Atom, ...], scale: int) -> Val:
+        moving = [atom for atom in monomial if not self.symbols.keys().isdisjoint(atom.symbols)]
+        steady = sizes.product(atom for atom in monomial if atom not in moving) * scale
+        factors = [
+            *map(self._atom, moving),
+            *([] if steady == 1 and moving else [self.routine.size(steady)]),
+        ]
+        return reduce(Val.__mul__, sorted(factors, key=lambda factor: factor.depth))
+
+    def _atom(self, atom: Atom) -> Val:
+        if isinstance(atom, Symbol):
+            first = self.symbols[atom]
+            return first + self.f.numbers(I64, range(self.lanes)) if atom == self.across else first
+        assert isinstance(atom, Call)
+        operands = list(map(self.index, atom.operands))
+        if atom.function == "floordiv":
+            return _floor_divided(*operands, may_be_negative=sizes.bounds(atom.operands[0])[0] < 0)
+        return reduce(Val.min if atom.function == "min" else Val.max, operands)
+
+    def _stride(self, offset: Size) -> Size | None:
+        """Between neighbouring lanes."""
+        held = [self.symbols.get(symbol) for symbol in sizes.symbols_in([offset])]
+        if any(value is not None and value.lanes > 1 for value in held):
+            return None
+        return 0 if self.across is None else stride_along(offset, self.across)
+
+    # Memory
+
+    def address(self, access: Access) -> Val:
+        """The first lane's. Terms are added from the outermost, so that loops keep pointers."""
+        point = dataclasses.replace(self, across=None)
+        terms = [point._term(*term) for term in sizes.terms_of(access.offset)]
+        address, element = self.routine.address(access.buffer), casts.memory_type(access.dtype)
+        for term in sorted(terms, key=lambda term: term.depth):
+            address = address.offset(element, term)
+        return address
+
+    def load(self, access: Access) -> Val:
+        stride = self._stride(access.offset)
+        if stride == 0:
+            value = self._load_one(access)
+        elif stride == 1:
+            value = self._load_run(access)
+        elif stride is not None and sizes.bounds(stride) == (0, 1) and not self.sparse:
+            moves = self.index(stride).equals(1)
+            value = moves.select(self.given(moves)._load_run(access), self._load_one(access))
+        else:
+            value = self._load(access, self._addresses(access), self.lanes, self._lane_mask())
+        return value.compare("ne", 0) if access.dtype is DType.bool else value
+
+    def store(self, access: Access, value: Val) -> None:
+        value = value.resized(I8, signed=False) if access.dtype is DType.bool else value
+        if self.lanes > 1:
+            is_run = self._stride(access.offset) == 1
+            address = self.address(access) if is_run else self._addresses(access)
+            self.f.store(value.splat(self.lanes), address, self._lane_mask())
+        elif self.condition is None:
+            self.f.store(value, self.address(access))
+        else:
+            with self.f.when(self.condition):
+                self.f.store(value, self.address(access))
+
+    def _load_run(self, access: Access) -> Val:
+        return self._load(access, self._safe(self.address(access)), self.lanes, self.mask)
+
+    def _load_one(self, access: Access) -> Val:
+        point = self.given(self.mask.any()) if self.sparse and self.mask is not None else self
+        return self._load(access, point._safe(self.address(access)), 1, None)
+
+    def _load(self, access: Access, address: Val, lanes: int, mask: Val | None) -> Val:
+        type = casts.memory_type(access.dtype).times(lanes)
+        return self.f.load(type, address, mask, fixed=access.buffer not in self.routine.changing)
+
+    def _safe(self, address: Val) -> Val:
+        return (
+            address
+            if self.condition is None
+            else self.condition.select(address, self.routine.zeros)
+        )
+
+    def _addresses(self, access: Access) -> Val:
+        offsets = self.index(access.offset).splat(self.lanes)
+        return self.routine.address(access.buffer).offset(casts.memory_type(access.dtype), offsets)
+
+    def _lane_mask(self) -> Val | None:
+        if self.condition is None:
+            return self.mask
+        spread = self.condition.splat(self.lanes)
+        return spread if self.mask is None else self.mask & spread
+
+
+def _floor_divided(dividend: Val, divisor: Val, may_be_negative: bool) -> Val:
+    """The divisor is a size, and is 0 only where the result is not used."""
+    divisor = divisor.max(1)
+    if dividend.lanes > 1:  # exact for all offsets, and no processor divides integer vectors
+        quotient = dividend.convert("sitofp", F64) / divisor.convert("sitofp", F64)
+        return quotient.intrinsic("floor").convert("fptosi", I64)
+    if not may_be_negative:
+        return dividend // divisor
+    sign = dividend.binary("ashr", 63)
+    return ((dividend ^ sign) // divisor) ^ sign

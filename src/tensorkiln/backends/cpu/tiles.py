@@ -1,0 +1,117 @@
+"""The register tile: a few rows by a few vectors of sums, which is where products spend their time.
+
+For each step along the depth, the tile loads its vectors from a packed panel of the right
+operand, and multiplies them by one broadcast element from each row of the left. Rows are
+reached through a table of pointers, so a convolution is the same code with several taps.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from tensorkiln.backends.cpu import casts, dots
+from tensorkiln.backends.cpu.llvm import I1, I64, PTR, Function, Module, Type, Val, Variable
+from tensorkiln.backends.cpu.target import Target
+from tensorkiln.graph import Size
+from tensorkiln.tensor.dtypes import DType
+
+_MOST_ROWS = 8  # each takes a general register for its pointer
+_UNROLLED_STEPS = 4
+
+
+@dataclass(frozen=True)
+class Tile:
+    left: DType
+    total: DType
+    lanes: int
+    vectors: int
+    height: int
+
+    @staticmethod
+    def choose(target: Target, left: DType, total: DType, columns: Size) -> Tile:
+        """The shape that wastes the fewest columns, and then loads least for each product."""
+        lanes = target.vector_bytes // total.itemsize
+        needed = math.ceil(columns / lanes) if isinstance(columns, int) else 4
+        spare = target.registers - dots.working_registers(target, left)
+        heights = {n: min((spare - n) // n, _MOST_ROWS) for n in range(1, 6)}
+
+        def cost(vectors: int) -> float:
+            loads = 1 / vectors + 1.5 / heights[vectors]
+            return math.ceil(needed / vectors) * vectors * (1 + loads / 8)
+
+        vectors = min((n for n in heights if heights[n] >= 4), key=cost)
+        return Tile(left, total, lanes, vectors, heights[vectors])
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+    @property
+    def group(self) -> int:
+        """The elements of one step: narrow ones are multiplied several at a time."""
+        return self.total.bits // self.left.bits
+
+    @property
+    def vector(self) -> Type:
+        return casts.register_type(self.total).times(self.lanes)
+
+    @property
+    def step_bytes(self) -> int:
+        """Of a panel for one step, and of the sums for one row."""
+        return self.width * self.total.itemsize
+
+    def function(self, module: Module) -> str:
+        name = f"tile_{self.left}_{self.height}x{self.width}"
+        return module.helper(name, lambda: _TileWriter(module, self).f)
+
+
+class _TileWriter:
+    """The table holds `height` pointers for each tap; `skip` bytes are added to each.
+
+    The sums start from zero unless they `resume`. Meanwhile the memory at `ahead` is
+    prefetched, `pace` bytes a step.
+    """
+
+    def __init__(self, module: Module, tile: Tile) -> None:
+        self.f = f = Function(module, [I64, PTR, I64, I64, I64, PTR, PTR, I1, PTR, I64])
+        self._tile = tile
+        rows, self._table, self._taps, self._skip, self._steps, *others = f.parameters
+        self._panel, self._sums, self._resume, self._ahead, self._pace = others
+        for count in f.cases(rows, range(tile.height, 0, -1)):
+            self._write(count)
+
+    def _write(self, rows: int) -> None:
+        f, tile, steps = self.f, self._tile, self._steps
+        places = [self._sums.offset(tile.vector, n) for n in range(rows * tile.vectors)]
+        sums = [Variable(f.constant(tile.vector, 0)) for _ in places]
+        with f.when(self._resume):
+            for total, place in zip(sums, places, strict=True):
+                total.set(f.load(tile.vector, place))
+        with f.loop(0, self._taps) as tap:
+            entries = self._table.offset(PTR, tap * tile.height)
+            lefts = [f.load(PTR, entries.offset(PTR, row)) + self._skip for row in range(rows)]
+            panel = self._panel + tap * steps * tile.step_bytes
+            ahead = self._ahead + tap * steps * self._pace
+            unrolled = steps & -_UNROLLED_STEPS if rows == tile.height else 0
+            if rows == tile.height:
+                with f.loop(0, unrolled, _UNROLLED_STEPS) as first:
+                    for step in range(_UNROLLED_STEPS):
+                        self._step(sums, lefts, panel, ahead, first + step)
+            with f.loop(unrolled, steps) as index:
+                self._step(sums, lefts, panel, ahead, index)
+        for total, place in zip(sums, places, strict=True):
+            f.store(total.get(), place)
+
+    def _step(
+        self, sums: list[Variable], lefts: list[Val], panel: Val, ahead: Val, step: Val
+    ) -> None:
+        f, tile = self.f, self._tile
+        f.prefetch(ahead + step * self._pace, level=2)
+        start, element = panel + step * tile.step_bytes, tile.vector.scalar
+        rights = [f.load(tile.vector, start.offset(tile.vector, n)) for n in range(tile.vectors)]
+        totals = iter(sums)
+        for left in lefts:
+            spread = f.load(element, left.offset(element, step)).splat(tile.lanes)
+            for right, total in zip(rights, totals, strict=False):
+                total.set(dots.accumulate(tile.left, total.get(), spread, right))

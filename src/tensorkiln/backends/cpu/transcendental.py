@@ -1,0 +1,124 @@
+"""Vector forms of the float32 functions that models spend time in; the C library for the rest.
+
+Every lane runs the same operations, so a result does not depend on where its element falls.
+Coefficients are minimax fits, lowest power first. Results are within a few units in the last place.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from tensorkiln.backends.cpu.llvm import F32, F64, I16, I32, I64, Function, Val, Variable
+
+_EXP = (1.0, 1.0, 0.49999994, 0.166665211, 0.041668389, 0.0083687352, 0.00138145592)
+_ERF_ABOVE = (1.12837911, 0.190406457, 0.0527487285, 0.0037656182, 0.000284883019, 2.05009064e-06)
+_ERF_BELOW = (1.0, 0.502076089, 0.114109114, 0.0149692195, 0.00116253633, 3.80917663e-05)
+_TANH_ABOVE = (1.0, 0.133839801, 0.00349899661, 2.06612731e-05, 1.34198359e-08)
+_TANH_BELOW = (1.0, 0.46717301, 0.0258902088, 0.000329103932, 7.80473499e-07)
+_LOG = (
+    *(-0.499999881, 0.333333254, -0.250015825, 0.200019792, -0.166090727),
+    *(0.141817361, -0.132429674, 0.129049301, -0.0762241036),
+)
+_SIN = (-0.166666672, 0.00833333097, -0.00019840867, 2.75253024e-06, -2.38874325e-08)
+
+# Each is split so that a product of its first part and a small whole number is exact.
+_LN2_HIGH = 355 / 512
+_LN2_LOW = math.log(2) - _LN2_HIGH
+_PI_HIGH = math.floor(math.pi * 2**28) / 2**28
+_PI_LOW = math.pi - _PI_HIGH + math.sin(math.pi)
+_LARGEST_REDUCED_ANGLE = 2**20
+
+
+def evaluate(name: str, *operands: Val) -> Val:
+    """The function that the C library knows by this name."""
+    if operands[0].type.scalar == F32 and name in _VECTOR_FORMS:
+        return _VECTOR_FORMS[name](*operands)
+    return _from_library(name, *operands)
+
+
+def _polynomial(x: Val, coefficients: Sequence[float]) -> Val:
+    result = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        result = result.multiply_add(x, coefficient)
+    return result
+
+
+def _exp(x: Val) -> Val:
+    x = x.max(-104).min(89)
+    shifter = 1.5 * 2**23  # adding it rounds to a whole number, which is left in the low bits
+    shifted = x.multiply_add(1 / math.log(2), shifter)
+    exponent = shifted - shifter
+    rest = exponent.multiply_add(-_LN2_LOW, exponent.multiply_add(-_LN2_HIGH, x))
+    mantissa, f = _polynomial(rest, _EXP), x.function
+    if f.target.has_avx512 and x.lanes == 16:
+        operands = (mantissa, exponent, mantissa, f.constant(I16, -1), f.constant(I32, 4))
+        return f.call("llvm.x86.avx512.mask.scalef.ps.512", x.type, *operands, pure=True)
+    biased = shifted.viewed(I32) + (254 - 0x4B400000)
+    half = biased >> 1  # two factors reach the subnormal numbers and infinity
+    return mantissa * (half << 23).viewed(F32) * ((biased - half) << 23).viewed(F32)
+
+
+def _sigmoidal(x: Val, flat_from: float, above: Sequence[float], below: Sequence[float]) -> Val:
+    """An odd function that rises to exactly 1."""
+    square = x * x
+    ratio = x * _polynomial(square, above) / _polynomial(square, below)
+    return (square > flat_from**2).select(x, ratio).max(-1).min(1)
+
+
+def _log(x: Val) -> Val:
+    is_tiny = x < 2.0**-126
+    bits = is_tiny.select(x * 2.0**24, x).viewed(I32)
+    power = (bits - 0x3F3504F3).binary("ashr", 23)  # leaves a mantissa from 0.707 to 1.414
+    rest = (bits - (power << 23)).viewed(F32) - 1
+    exponent = is_tiny.select(power - 24, power).convert("sitofp", F32)
+    small = exponent.multiply_add(_LN2_LOW, rest * rest * _polynomial(rest, _LOG)) + rest
+    ordinary = (x < math.inf).select(exponent.multiply_add(_LN2_HIGH, small), x)
+    return (x > 0).select(ordinary, x.equals(0).select(x.like(-math.inf), math.nan))
+
+
+def _wave(x: Val, name: str) -> Val:
+    """The angle is reduced in float64. The C library takes those too large for that."""
+    phase, wide, shifter = 0.5 * (name == "cos"), x.convert("fpext", F64), 1.5 * 2**52
+    shifted = wide.multiply_add(1 / math.pi, phase) + shifter
+    turns = shifted - shifter - phase
+    rest = turns.multiply_add(-_PI_LOW, turns.multiply_add(-_PI_HIGH, wide)).convert("fptrunc", F32)
+    square = rest * rest
+    sine = rest * square.multiply_add(_polynomial(square, _SIN), 1)
+    sign = shifted.viewed(I64).resized(I32) << 31
+    near = (sine.viewed(I32) ^ sign).viewed(F32)
+    near = x.equals(0).select(x, near) if name == "sin" else near
+    is_far, f = abs(x) > _LARGEST_REDUCED_ANGLE, x.function
+    with f.as_early_as(x):
+        result = Variable(near)
+        with f.when(is_far.any()):
+            result.set(is_far.select(_from_library(name, x), near))
+        return result.get()
+
+
+_VECTOR_FORMS = {
+    "exp": _exp,
+    "log": _log,
+    "erf": lambda x: _sigmoidal(x, 3.92, _ERF_ABOVE, _ERF_BELOW),
+    "tanh": lambda x: _sigmoidal(x, 9, _TANH_ABOVE, _TANH_BELOW),
+    "sin": lambda x: _wave(x, "sin"),
+    "cos": lambda x: _wave(x, "cos"),
+}
+
+
+def _from_library(name: str, *given: Val) -> Val:
+    operands = given[0].alike(*given[1:])
+    type, caller = operands[0].type, operands[0].function
+    symbol = f"{name}f" if type.scalar == F32 else name
+
+    def lane_by_lane() -> Function:
+        f = Function(caller.module, [type] * len(operands), type)
+        results = Variable(f.parameters[0])
+        with f.loop(0, type.lanes) as lane:
+            result = f.call(symbol, type.scalar, *(it.lane(lane) for it in f.parameters))
+            results.set(results.get().with_lane(lane, result))
+        f.give(results.get())
+        return f
+
+    helper = caller.module.helper(f"{name}_{type.suffix}", lane_by_lane)
+    return caller.call(helper, type, *operands, pure=True)

@@ -1,0 +1,208 @@
+"""From a schedule, and a way to launch each of its kernels, to an executable."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+
+from tensorkiln.graph import Origin, Size, sizes
+from tensorkiln.operators.control import Fail
+from tensorkiln.runtime import executable, explanation
+from tensorkiln.runtime.executable import Executable, Located
+from tensorkiln.runtime.instructions import Opcode, Register
+from tensorkiln.runtime.machine import Machine, Section
+from tensorkiln.runtime.storage import ALIGNMENT, WeightStore
+from tensorkiln.schedule import Schedule, steps
+from tensorkiln.schedule.buffers import Buffer
+from tensorkiln.schedule.kernels import Kernel
+from tensorkiln.schedule.memory import Slot, plan_memory
+
+_ARRAY_DATA = object.__basicsize__  # a NumPy array's first field points to its elements
+
+
+@dataclass(frozen=True)
+class Launch:
+    """`work` is a guess at the cycles that all tasks take; `scratch` is bytes for each thread."""
+
+    function: str
+    arguments: tuple[Size | Buffer, ...]
+    tasks: Size
+    work: Size
+    scratch: Size
+    lookups: tuple[Origin, ...]
+    kind: str
+
+
+def assemble(schedule: Schedule, launches: Mapping[Kernel, Launch]) -> Executable:
+    return _Assembler(schedule, launches).executable()
+
+
+class _Assembler:
+    def __init__(self, schedule: Schedule, launches: Mapping[Kernel, Launch]) -> None:
+        self._schedule, self._launches = schedule, launches
+        self._machine = machine = Machine(schedule.input_symbols)
+        self._addresses: dict[Buffer, int] = defaultdict(machine.register)
+        self._kernels: dict[str, int] = defaultdict(machine.register)
+        self._capacities: dict[Slot, int] = defaultdict(machine.register)
+        self._labels: dict[steps.Label, int] = {}
+        self._jumps: dict[steps.Label, list[int]] = defaultdict(list)
+        self._calls: dict[int, executable.Call] = {}
+        self._explained: list[explanation.Step] = []
+        early = [it for it in schedule.outputs if machine.is_early(sizes.symbols_in(it.type.shape))]
+        self._handles = {tensor.buffer: self._handle(tensor.buffer) for tensor in early}
+        self._slots = plan_memory(schedule, elsewhere=self._handles)
+        homes: dict[Slot, int] = defaultdict(machine.register)
+        self._addresses.update({buffer: homes[slot] for buffer, slot in self._slots.items()})
+        self._homes = homes
+
+    def executable(self) -> Executable:
+        machine, schedule, store = self._machine, self._schedule, WeightStore()
+        inputs = tuple(map(self._handle, schedule.inputs))
+        for step in schedule.steps:
+            self._reserve_for(step)
+            self._step(step)
+        outputs = [
+            executable.Output(self._located(it), self._handles.get(it.buffer))
+            for it in schedule.outputs
+        ]
+        arena_bytes = self._lay_out_arena()
+        for section in (machine.prologue, machine.body):
+            machine.request(section, executable.Done())
+        start = len(machine.prologue.words)
+        constants = [(it.data, at) for it, at in self._addresses.items() if it.data is not None]
+        return Executable(
+            code=np.array(machine.prologue.words + machine.body.placed_at(start), np.int64),
+            registers=np.array(machine.registers, np.int64),
+            requests=tuple(machine.requests),
+            body=start,
+            inputs=inputs,
+            free_sizes={machine.size(it): at for it, at in schedule.input_symbols.items()},
+            outputs=tuple(outputs),
+            arena_bytes=arena_bytes,
+            kernels={register: name for name, register in self._kernels.items()},
+            weights={register: store.keep(data) for data, register in constants},
+            calls={start + word: call for word, call in self._calls.items()},
+            steps=tuple(self._explained),
+        )
+
+    # Memory
+
+    def _handle(self, buffer: Buffer) -> int:
+        handle = self._machine.register()
+        self._machine.body.emit(Opcode.LOAD, self._addresses[buffer], handle, _ARRAY_DATA)
+        return handle
+
+    def _located(self, tensor: steps.Tensor) -> Located:
+        shape = tuple(map(self._machine.size, tensor.type.shape))
+        return Located(self._addresses[tensor.buffer], tensor.type.dtype, shape)
+
+    def _lay_out_arena(self) -> int:
+        machine, prologue = self._machine, self._machine.prologue
+        offsets, total = {}, machine.size(0)
+        for slot, home in self._homes.items():
+            if not slot.grows:
+                padded = (machine.size(_aligned(nbytes)) for nbytes in slot.sizes)
+                room = reduce(lambda a, b: machine.compute(prologue, Opcode.MAX, a, b), padded)
+                offsets[home], total = total, machine.compute(prologue, Opcode.ADD, total, room)
+        arena = machine.register()
+        self._reserve(prologue, executable.Growth(total, arena, machine.register(), False))
+        for home, offset in offsets.items():
+            prologue.emit(Opcode.ADD, home, arena, offset)
+        return total
+
+    def _reserve_for(self, step: steps.Step) -> None:
+        for buffer in step.writes:
+            if (slot := self._slots.get(buffer)) and slot.grows:
+                needed = self._machine.size(buffer.type.nbytes)
+                growth = executable.Growth(needed, self._homes[slot], self._capacities[slot], True)
+                self._reserve(self._machine.body, growth)
+
+    def _reserve(self, section: Section, growth: executable.Growth) -> None:
+        with section.unless_at_most(growth.needed, growth.capacity):
+            self._machine.request(section, growth)
+
+    # Steps
+
+    def _step(self, step: steps.Step) -> None:
+        machine, body = self._machine, self._machine.body
+        match step:
+            case Kernel():
+                self._call(step, self._launches[step])
+            case steps.Foreign():
+                self._foreign(step)
+            case steps.Check():
+                self._check(step)
+            case steps.Assign():
+                zero = machine.size(0)
+                held = [machine.size(size) for size in step.values.values()]
+                copies = [machine.compute(body, Opcode.ADD, it, zero) for it in held]
+                for symbol, copy in zip(step.values, copies, strict=True):
+                    body.emit(Opcode.ADD, machine.define(symbol), copy, zero)
+            case steps.Read():
+                width = step.source.type.dtype.itemsize
+                opcode = Opcode.LOAD_BYTE if width == 1 else Opcode.LOAD
+                for number, symbol in enumerate(step.symbols):
+                    source = self._addresses[step.source]
+                    body.emit(opcode, machine.define(symbol), source, number * width)
+            case steps.Transfer():
+                start, nbytes = machine.size(step.start), machine.size(step.nbytes)
+                target = machine.compute(body, Opcode.ADD, self._addresses[step.target], start)
+                body.emit(Opcode.COPY, target, self._addresses[step.source], nbytes)
+            case steps.Label():
+                machine.forget_sizes()
+                self._labels[step] = len(body.words)
+                for jump in self._jumps[step]:
+                    body.land(jump)
+            case steps.Jump():
+                zero, margin = machine.size(0), machine.size(step.margin)
+                jump = body.jump(zero, margin, self._labels.get(step.target, 0))
+                self._jumps[step.target].append(jump)
+
+    def _check(self, step: steps.Check) -> None:
+        machine, guard = self._machine, step.guard
+        is_early = step.depth == 0 and machine.is_early(guard.symbols)
+        section = machine.prologue if is_early else machine.body
+        shown = tuple(map(machine.size, guard.shown))
+        with section.unless_at_most(machine.size(0), machine.size(guard.margin)):
+            machine.request(section, executable.Violation(guard, step.origin, shown))
+
+    def _call(self, kernel: Kernel, launch: Launch) -> None:
+        machine = self._machine
+        if launch.scratch != 0:
+            needed = machine.size(launch.scratch)
+            scratch = executable.Growth(needed, Register.SCRATCH, Register.SCRATCH_STRIDE, False)
+            self._reserve(machine.body, scratch)
+        operands = [
+            self._addresses[it] if isinstance(it, Buffer) else machine.size(it)
+            for it in (launch.tasks, launch.work, *launch.arguments)
+        ]
+        machine.body.emit(Opcode.CALL, self._kernels[launch.function], *operands)
+        call = executable.Call(len(self._explained), launch.lookups)
+        self._calls[len(machine.body.words)] = call
+        covered = tuple(dict.fromkeys(reversed(kernel.origins)))
+        results = _describe(kernel.writes)
+        self._explained.append(explanation.Step(launch.kind, results, covered, True, kernel.depth))
+
+    def _foreign(self, step: steps.Foreign) -> None:
+        machine, op = self._machine, step.op
+        inputs = tuple(map(self._located, step.inputs))
+        symbols = {symbol: machine.size(symbol) for symbol in op.symbols - set(op.defines)}
+        symbols |= {symbol: machine.define(symbol) for symbol in op.defines}
+        results = tuple((self._addresses[it], it.type.dtype) for it in step.results)
+        call = executable.ForeignCall(op, step.origin, inputs, results, symbols)
+        machine.request(machine.body, call)
+        if not isinstance(op, Fail):
+            kind, made = f"{op.name} in NumPy", _describe(step.results)
+            self._explained.append(explanation.Step(kind, made, (step.origin,), False, step.depth))
+
+
+def _aligned(nbytes: Size) -> Size:
+    return sizes.ceildiv(nbytes, ALIGNMENT) * ALIGNMENT
+
+
+def _describe(buffers: list[Buffer]) -> str:
+    return ", ".join(str(buffer.type) for buffer in buffers)

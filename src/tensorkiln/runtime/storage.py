@@ -1,0 +1,60 @@
+"""Aligned memory for arenas and weights."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from tensorkiln.errors import LimitError
+from tensorkiln.graph.types import MAX_TENSOR_BYTES
+from tensorkiln.tensor.dtypes import Array
+
+ALIGNMENT = 64
+_LARGEST_COPIED = 2**20  # bytes; a larger constant may be mapped from a file, and stays there
+
+
+def allocate(shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
+    nbytes = math.prod(max(size, 1) for size in shape) * dtype.itemsize
+    try:
+        if nbytes <= MAX_TENSOR_BYTES:
+            return np.empty(shape, dtype)
+    except MemoryError:
+        pass
+    raise LimitError(f"there is not memory enough for {nbytes / 2**30:,.1f} GiB more")
+
+
+def aligned_bytes(nbytes: int) -> Array:
+    block = allocate((nbytes + ALIGNMENT,), np.dtype(np.uint8))
+    start = -block.ctypes.data % ALIGNMENT
+    return block[start : start + nbytes]
+
+
+class WeightStore:
+    """Lays weights end to end, so that they share huge pages and prefetching runs on."""
+
+    def __init__(self) -> None:
+        self._free = aligned_bytes(0)
+        self._taken = 0
+
+    def take(self, shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
+        nbytes = math.prod(shape) * dtype.itemsize
+        room = nbytes + -nbytes % ALIGNMENT
+        if room > len(self._free):
+            self._free = aligned_bytes(max(room, self._taken))  # untouched pages cost nothing
+        array, self._free = self._free[:nbytes].view(dtype).reshape(shape), self._free[room:]
+        self._taken += room
+        return array
+
+    def copy(self, array: Array) -> Array:
+        copied = self.take(array.shape, array.dtype)
+        copied[...] = array
+        return copied
+
+    def keep(self, array: Array) -> Array:
+        """The elements, dense and safe to read natively."""
+        usable = array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
+        is_placed = array.nbytes > _LARGEST_COPIED or array.ctypes.data % ALIGNMENT == 0
+        if usable and is_placed:
+            return array
+        return self.copy(array.astype(array.dtype.newbyteorder("="), copy=False))

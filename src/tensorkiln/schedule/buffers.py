@@ -1,0 +1,44 @@
+"""Values as they lie in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from tensorkiln.graph import Shape, Size, TensorType
+from tensorkiln.tensor.dtypes import Array
+
+Index: TypeAlias = tuple[Size, ...]
+Order: TypeAlias = tuple[int, ...]  # axes, from the outermost in memory to the innermost
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Memory for a tensor's elements, in whatever order. A constant's are in `data`."""
+
+    type: TensorType
+    data: Array | None = None
+
+
+def natural_order(rank: int) -> Order:
+    return tuple(range(rank))
+
+
+def offset_in(shape: Shape, order: Order, index: Index) -> Size:
+    return flattened([index[axis] for axis in order], [shape[axis] for axis in order])
+
+
+def flattened(index: Sequence[Size], shape: Sequence[Size]) -> Size:
+    position: Size = 0
+    for place, size in zip(index, shape, strict=True):
+        position = position * size + place
+    return position
+
+
+def unflattened(position: Size, shape: Sequence[Size]) -> Index:
+    places = []
+    for size in reversed(shape[1:]):
+        places.append(position % size if size != 0 else 0)
+        position = position // size if size != 0 else 0
+    return (position, *reversed(places)) if shape else ()

@@ -1,0 +1,93 @@
+"""Branches and loops as jumps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeAlias
+
+from tensorkiln.graph import Graph, Origin, Size, Symbol, TensorType, guards, sizes
+from tensorkiln.graph.guards import Guard
+from tensorkiln.operators.control import UNEVEN_ITEMS, ControlFlow, Loop, Switch
+from tensorkiln.schedule.buffers import Buffer
+from tensorkiln.schedule.steps import Assign, Check, Jump, Label, Read, Schedule, Step, Transfer
+
+ScheduleGraph: TypeAlias = Callable[[Graph, list[Buffer]], Schedule]
+
+
+def branch_steps(
+    op: Switch, inputs: list[Buffer], results: list[Buffer], schedule: ScheduleGraph
+) -> Iterator[Step]:
+    index, end = sizes.fresh_symbol("branch", signed=True), Label()
+    yield Read((index,), inputs[0])
+    for number, branch in enumerate(op.branches):
+        later = Label()
+        if number + 1 < len(op.branches):
+            yield Jump(later, index - number - 1)
+        inner = schedule(branch, inputs[1:])
+        steps = [*inner.steps, Assign(_found(op, op.types, [it.type for it in inner.outputs]))]
+        yield from _nested([*steps, *_transfers([it.buffer for it in inner.outputs], results)])
+        yield Jump(end)
+        yield later
+    yield end
+
+
+def loop_steps(
+    op: Loop,
+    origin: Origin,
+    types: list[TensorType],
+    inputs: list[Buffer],
+    results: list[Buffer],
+    schedule: ScheduleGraph,
+) -> Iterator[Step]:
+    """The state lives in the results' buffers from the start."""
+    going, start, end = sizes.fresh_symbol("going"), Label(), Label()
+    state, stacks = results[: op.carried], results[op.carried :]
+    state_types = [buffer.type for buffer in state]
+    yield Assign(dict.fromkeys((*op.varying, op.rounds), 0) | _found(op, state_types, types[1:]))
+    yield from _transfers(inputs[1:], state)
+    yield Read((going,), inputs[0])
+    yield start
+    yield Jump(end, -going)
+
+    body = schedule(op.body, state + inputs[op.carried + 1 :])
+    condition, *made = body.outputs
+    items = made[op.carried :]
+    item_sizes = _found(op, op.items, [it.type for it in items])
+    state_sizes = _found(op, state_types, [it.type for it in made])
+    steps = [*body.steps, Read((going,), condition.buffer)]
+    steps += [Check(_same_in_every_round(op, *pair), origin) for pair in item_sizes.items()]
+    steps.append(Assign({op.rounds: op.rounds + 1} | item_sizes | state_sizes))
+    steps += _transfers([it.buffer for it in made], state)
+    for item, type, stack in zip(items, op.items, stacks, strict=True):
+        steps.append(Transfer(item.buffer, stack, type.nbytes, (op.rounds - 1) * type.nbytes))
+    yield from _nested(steps)
+    yield Jump(start)
+    yield end
+
+
+def _same_in_every_round(op: Loop, symbol: Symbol, size: Size) -> Guard:
+    same = guards.equal(symbol, size, UNEVEN_ITEMS)
+    return Guard(sizes.maximum(-op.rounds, same.margin), same.message, same.shown)
+
+
+def _found(
+    op: ControlFlow, declared: Sequence[TensorType], actual: Sequence[TensorType]
+) -> dict[Symbol, Size]:
+    """What the operator's own symbols stand for this time."""
+    return {
+        symbol: size
+        for wanted, given in zip(declared, actual, strict=False)
+        for symbol, size in zip(wanted.shape, given.shape, strict=True)
+        if isinstance(symbol, Symbol) and symbol in op.defines
+    }
+
+
+def _transfers(sources: Sequence[Buffer], targets: Sequence[Buffer]) -> list[Step]:
+    pairs = zip(sources, targets, strict=False)
+    return [Transfer(source, target, target.type.nbytes) for source, target in pairs]
+
+
+def _nested(steps: Iterable[Step]) -> Iterator[Step]:
+    for step in steps:
+        step.depth += 1
+        yield step

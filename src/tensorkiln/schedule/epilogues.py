@@ -1,0 +1,96 @@
+"""Finding the nodes that a contraction can apply to each sum before it stores it."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tensorkiln.graph import Graph, Node, Symbol, Value, sizes
+from tensorkiln.operators.elementwise import Elementwise
+from tensorkiln.operators.movement import Reshape, Transpose, View
+from tensorkiln.schedule import views
+from tensorkiln.schedule.buffers import Index, offset_in
+from tensorkiln.schedule.layout import Layout
+from tensorkiln.schedule.primitives import ChannelsLast, Copy
+
+_MAX_NODES = 48
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """A contraction and the nodes after it, of whose results only the last is read elsewhere."""
+
+    nodes: tuple[Node, ...]
+
+    def last_index(self, index: Index) -> Index:
+        """Where the element of the contraction's result that has this index ends up."""
+        indices = {self.nodes[0].output: index}
+        for node in self.nodes[1:]:
+            indices[node.output] = _moved(node, indices)
+        return indices[self.nodes[-1].output]
+
+
+def find_epilogues(graph: Graph, layout: Layout) -> dict[Node, Epilogue]:
+    """The epilogue of every node that is in one."""
+    positions = {node: number for number, node in enumerate([*graph, graph.end])}
+    claimed: dict[Node, Epilogue] = {}
+    for node in graph:
+        if isinstance(node.op, ChannelsLast):
+            *_, longest = _candidates(node, layout, positions, claimed)
+            claimed.update(dict.fromkeys(longest.nodes, longest))
+    return claimed
+
+
+def _candidates(
+    first: Node, layout: Layout, positions: dict[Node, int], claimed: dict[Node, Epilogue]
+) -> Iterator[Epilogue]:
+    """Takes in readers in running order, until one cannot join."""
+    column = views.loop("column", first.output.shape[-1])
+    indices = {first.output: (*views.loops_over(first.output.shape[:-1]), column)}
+    nodes = [first]
+    waiting: list[tuple[int, Node]] = []
+    while True:
+        value = nodes[-1].output
+        offset = offset_in(value.shape, layout.orders[value], indices[value])
+        is_dense = column.limit == 1 or views.stride_along(offset, column) == 1
+        if len(nodes) == 1 or (not waiting and is_dense and not isinstance(nodes[-1].op, View)):
+            yield Epilogue(tuple(nodes))
+        if value in layout.stored or len(nodes) > _MAX_NODES:
+            return
+        for reader in value.readers:
+            if (positions[reader], reader) not in waiting:
+                heapq.heappush(waiting, (positions[reader], reader))
+        if not waiting:
+            return
+        _, node = heapq.heappop(waiting)
+        if node in claimed or not _can_join(node, indices, column):
+            return
+        indices[node.output] = _moved(node, indices)
+        nodes.append(node)
+
+
+def _can_join(node: Node, indices: dict[Value, Index], column: Symbol) -> bool:
+    if not isinstance(node.op, Elementwise):
+        return isinstance(node.op, Reshape | Transpose | Copy)
+    inside = [value for value in node.inputs if value in indices]
+    index = indices[inside[0]]
+    if any((value.shape, indices[value]) != (node.output.shape, index) for value in inside):
+        return False
+    others = [value for value in node.inputs if value not in indices]
+    places = [views.broadcast_index(index, node.output.shape, value.shape) for value in others]
+    return all(_is_cheap_to_read(place, column) for place in places)
+
+
+def _is_cheap_to_read(index: Index, column: Symbol) -> bool:
+    varying = [place for place in index if column in sizes.symbols_in([place])]
+    return all(views.stride_along(place, column) is not None for place in varying)
+
+
+def _moved(node: Node, indices: dict[Value, Index]) -> Index:
+    source = next(value for value in node.inputs if value in indices)
+    if isinstance(node.op, Transpose):
+        return tuple(indices[source][axis] for axis in node.op.perm)
+    if isinstance(node.op, Reshape):
+        return views.reshaped(indices[source], source.shape, node.op.shape)
+    return indices[source]

@@ -1,0 +1,148 @@
+"""Fusion, from the outputs back: a node joins the kernels that read it, or starts its own.
+
+It joins when that repeats no work. Softmax and the norms become one kernel each by this rule
+alone, because a row's reduction is needed only once for the whole row.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+import numpy as np
+
+from tensorkiln.graph import Graph, Node, Value, sizes
+from tensorkiln.operators.counting import Iota, Sizes
+from tensorkiln.operators.indexing import Put
+from tensorkiln.operators.movement import Concat, Pad, Reshape, View
+from tensorkiln.operators.reductions import Reduction, Running
+from tensorkiln.operators.windows import Fold
+from tensorkiln.schedule import views
+from tensorkiln.schedule.buffers import Buffer, Index, Order, offset_in
+from tensorkiln.schedule.elements import Element, Elements, Part, zero
+from tensorkiln.schedule.epilogues import Epilogue, find_epilogues
+from tensorkiln.schedule.formulas import Constant, Formula, Load, Total
+from tensorkiln.schedule.layout import Layout
+from tensorkiln.schedule.primitives import ChannelsLast, Copy
+from tensorkiln.schedule.sites import Demand, Draft, Site
+from tensorkiln.tensor.dtypes import Array
+
+_MAX_FORMULAS = 96  # in one kernel
+_MAX_JOINED_PIECES = 4
+_LARGEST_REORDERED_CONSTANT = 2**24  # bytes
+
+
+class Fusion:
+    """The state of the walk: what the kernels begun so far still need."""
+
+    def __init__(self, graph: Graph, layout: Layout, inputs: list[Buffer]) -> None:
+        self.layout = layout
+        self.elements = Elements(layout.orders, self.attach)
+        self.epilogues: dict[Node, Epilogue] = find_epilogues(graph, layout)
+        self._buffers = dict(zip(graph.inputs, inputs, strict=True))
+        self._constants: dict[tuple[Value, Order], Buffer] = {}
+        self._demands: dict[Value, dict[tuple[Draft, Index], Demand]] = defaultdict(dict)
+
+    def buffer(self, value: Value) -> Buffer:
+        if value.is_constant:
+            return self._constant(value, self.layout.orders[value])
+        if value not in self._buffers:
+            self._buffers[value] = Buffer(value.type)
+        return self._buffers[value]
+
+    def attach(self, holder: Formula, *parts: Part) -> Formula:
+        holder.operands = [holder] * len(parts)  # each is replaced below, or when it is known
+        for port, part in enumerate(parts):
+            self._supply(part, [(holder, port)])
+        return holder
+
+    def visit(self, node: Node) -> bool:
+        """Meet the demands for a node's result, and tell whether it needs a kernel of its own."""
+        demands = list(self._demands.pop(node.output, {}).values())
+        if self._joins(node, demands):
+            for demand in demands:
+                self._inline(node, demand)
+            return False
+        for demand in demands:
+            demand.fill(self._load(node.output, demand.site))
+        return True
+
+    def part_of(self, node: Node, site: Site) -> Part:
+        if isinstance(node.op, ChannelsLast):
+            return Total(node.output.dtype)
+        if isinstance(node.op, Copy):
+            return Element(node.inputs[0], site)
+        return self.elements.of(node, site)
+
+    def _joins(self, node: Node, demands: list[Demand]) -> bool:
+        op, sites = node.op, [demand.site for demand in demands]
+        if node in self.epilogues:
+            return node is not self.epilogues[node].nodes[-1]
+        if node.output in self.layout.stored:
+            return False
+        if isinstance(op, Reshape):
+            return all(site.reshapes < views.MAX_RESHAPES for site in sites)
+        if not sites or isinstance(op, View | Iota | Sizes):
+            return True
+        if isinstance(op, Put | Running) or any(it.draft.formulas > _MAX_FORMULAS for it in sites):
+            return False
+        if isinstance(op, Pad):
+            return True
+        site = sites[0]
+        if len(sites) > 1 or site.repeats:
+            return False
+        if isinstance(op, Reduction | Fold):
+            is_shared = bool(site.loops) and not site.needed_loops  # by all of a kernel's threads
+            return site.draft.may_reduce and not site.conditional and not is_shared
+        return not isinstance(op, Concat) or len(node.inputs) <= _MAX_JOINED_PIECES
+
+    def _inline(self, node: Node, demand: Demand) -> None:
+        draft = demand.site.draft
+        draft.origins.append(node.origin)
+        draft.formulas += not isinstance(node.op, View)
+        self._supply(self.part_of(node, demand.site), demand.holes)
+
+    def _supply(self, part: Part, holes: list[tuple[Formula, int]]) -> None:
+        if isinstance(part, Element) and not self._is_pending(part.value):
+            part = self._load(part.value, part.site)
+        if isinstance(part, Formula):
+            for holder, port in holes:
+                holder.operands[port] = part
+            return
+        site, demands = part.site, self._demands[part.value]
+        if earlier := demands.get((site.draft, site.index)):
+            site, holes = earlier.site.joined(site), earlier.holes + holes
+        demands[site.draft, site.index] = Demand(site, holes)
+
+    def _is_pending(self, value: Value) -> bool:
+        """Whether the value is yet to be visited, and may turn out not to be stored."""
+        return value.type.size != 0 and self.layout.is_computed(value)
+
+    def _load(self, value: Value, site: Site) -> Formula:
+        if value.type.size == 0:
+            return zero(value.dtype)
+        if not value.is_constant:
+            buffer, order = self.buffer(value), self.layout.orders[value]
+        elif value.type.size == 1:
+            return Constant(value.dtype, np.reshape(_array(value), ()))
+        else:
+            order = self._reading_order(value, site)
+            buffer = self._constant(value, order)
+        return Load(value.dtype, buffer, indices=(offset_in(value.shape, order, site.index),))
+
+    def _reading_order(self, constant: Value, site: Site) -> Order:
+        """A constant can be laid out as the kernel's innermost loop runs through it."""
+        order = self.layout.orders[constant]
+        if not site.loops or _array(constant).nbytes > _LARGEST_REORDERED_CONSTANT:
+            return order
+        moving = [site.loops[-1] in sizes.symbols_in([place]) for place in site.index]
+        return tuple(sorted(order, key=moving.__getitem__))
+
+    def _constant(self, value: Value, order: Order) -> Buffer:
+        if (value, order) not in self._constants:
+            self._constants[value, order] = Buffer(value.type, _array(value).transpose(order))
+        return self._constants[value, order]
+
+
+def _array(constant: Value) -> Array:
+    assert constant.known is not None
+    return constant.known

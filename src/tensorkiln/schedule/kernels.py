@@ -1,0 +1,131 @@
+"""The kinds of kernel that a back end must be able to generate."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tensorkiln.graph import Origin, Shape, Size, Symbol
+from tensorkiln.operators.windows import Window
+from tensorkiln.schedule.buffers import Buffer
+from tensorkiln.schedule.formulas import Formula, Load, Store, parts_of
+from tensorkiln.schedule.steps import Step
+from tensorkiln.tensor.dtypes import Array, DType
+
+
+@dataclass(eq=False)
+class Kernel(Step):
+    origins: list[Origin] = field(default_factory=list, kw_only=True)
+
+    @property
+    def kind(self) -> str:
+        return type(self).__name__.lower()
+
+
+@dataclass(eq=False)
+class Nest(Kernel):
+    """A kernel that evaluates `body`, which holds one Store, at every point of some loops."""
+
+    body: Formula
+
+    @property
+    def store(self) -> Store:
+        return next(part for part in parts_of([self.body]) if isinstance(part, Store))
+
+    @property
+    def operands(self) -> list[Load]:
+        """What it reads outside its body."""
+        return []
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [load.buffer for load in (*self.operands, *_loads(self.body))]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [self.store.buffer]
+
+    @property
+    def may_overwrite(self) -> list[Buffer]:
+        store, offsets = self.store, defaultdict(set)
+        for load in _loads(self.body):
+            offsets[load.buffer].add(load.offset)
+        elsewhere = {load.buffer for load in self.operands}
+        return [
+            buffer
+            for buffer in offsets
+            if offsets[buffer] == {store.offset} and buffer not in elsewhere
+            if (buffer.type.size, buffer.type.dtype) == (store.buffer.type.size, store.dtype)
+        ]
+
+
+@dataclass(eq=False)
+class Map(Nest):
+    """Plain loops. A round of an `ordered` one may read or replace what earlier rounds wrote."""
+
+    loops: tuple[Symbol, ...]
+    ordered: tuple[Symbol, ...] = ()
+    partial: bool = False  # other kernels write the same buffer
+
+    @property
+    def may_overwrite(self) -> list[Buffer]:
+        return [] if self.partial or self.ordered else super().may_overwrite
+
+
+class Weights(NamedTuple):
+    """A constant `[matrices, taps, depth, columns]`, and which of the matrices is meant."""
+
+    array: Array
+    matrix: Size
+
+
+@dataclass(eq=False)
+class Contraction(Nest):
+    """The Total at (batch, row, column) is the sum of `left * right` over tap and inner.
+
+    `left` is read where `inner` is 0, and goes on from there with stride 1. It counts as 0
+    where one of the `margins` is negative.
+    """
+
+    dtype: DType
+    batch: Symbol
+    row: Symbol
+    column: Symbol
+    tap: Symbol
+    inner: Symbol
+    left: Load
+    margins: tuple[Size, ...]
+    right: Weights | Formula
+
+    @property
+    def operands(self) -> list[Load]:
+        return [self.left, *([] if isinstance(self.right, Weights) else _loads(self.right))]
+
+
+@dataclass(eq=False)
+class Stencil(Nest):
+    """Filters each channel on its own. The loops are batch, positions and channel.
+
+    `source` is read at (batch, *places, channel), of which the places run over `extents`, and
+    `weights` is `[taps, channels]`. Both have stride 1 along the channel.
+    """
+
+    loops: tuple[Symbol, ...]
+    windows: tuple[Window, ...]
+    places: tuple[Symbol, ...]
+    tap: Symbol
+    source: Load
+    weights: Load
+
+    @property
+    def extents(self) -> Shape:
+        return tuple(place.limit for place in self.places)
+
+    @property
+    def operands(self) -> list[Load]:
+        return [self.source, self.weights]
+
+
+def _loads(formula: Formula) -> list[Load]:
+    return [part for part in parts_of([formula]) if isinstance(part, Load)]

@@ -1,0 +1,119 @@
+"""Deciding how values lie in memory, and copying those that a reader cannot take as they lie."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tensorkiln.graph import Graph, Node, Origin, Size, Value
+from tensorkiln.operators import Op
+from tensorkiln.operators.control import ControlFlow, Fail
+from tensorkiln.operators.counting import Iota, ReadSizes, Sizes
+from tensorkiln.operators.elementwise import Elementwise
+from tensorkiln.operators.indexing import Gather, Put, Take
+from tensorkiln.operators.movement import Movement, Reshape, View
+from tensorkiln.operators.reductions import Reduction, Running
+from tensorkiln.operators.windows import Fold
+from tensorkiln.schedule import views
+from tensorkiln.schedule.buffers import Index, Order, flattened, natural_order, offset_in
+from tensorkiln.schedule.orders import result_order
+from tensorkiln.schedule.primitives import ChannelsLast, Copy, Depthwise
+
+KERNEL_OPERATORS: tuple[type[Op], ...] = (
+    *(Elementwise, Movement, Iota, Sizes, Gather, Take, Put),
+    *(Reduction, Running, Fold, Copy, ChannelsLast),
+)
+STEERING_OPERATORS: tuple[type[Op], ...] = (ControlFlow, ReadSizes, Fail)
+
+
+class Place(NamedTuple):
+    """Where an element is: in a value that is no view, at an offset."""
+
+    base: Value
+    offset: Size
+
+
+class Orders(dict[Value, Order]):
+    def __missing__(self, value: Value) -> Order:
+        return natural_order(value.type.rank)
+
+
+class Layout:
+    """Adds Copy nodes to the graph. `stored` holds the values that must be in memory."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self.orders = Orders()
+        self.stored: set[Value] = set()
+        self._copies: dict[Value, Value] = {}
+        for node in graph:
+            self._lay_out(node)
+        self._lay_out_outputs()
+
+    def place(self, value: Value, index: Index) -> Place:
+        """Looks through views. It stops at one only where its formulas would grow too long."""
+        reshapes = 0
+        while value.producer is not None and isinstance(value.producer.op, View):
+            reshapes += isinstance(value.producer.op, Reshape)
+            if reshapes > views.MAX_RESHAPES:
+                break
+            value, index = value.producer.inputs[0], views.source_index(value.producer, index)
+        return Place(value, offset_in(value.shape, self.orders[value], index))
+
+    @staticmethod
+    def is_computed(value: Value) -> bool:
+        """Whether a kernel gives the value."""
+        return value.producer is not None and isinstance(value.producer.op, KERNEL_OPERATORS)
+
+    def base(self, value: Value) -> Value:
+        return self.place(value, views.loops_over(value.shape)).base
+
+    def _lay_out(self, node: Node) -> None:
+        if isinstance(node.op, Copy) and self._is_dense(node.inputs[0]):
+            self.stored.add(self.base(node.inputs[0]))
+            self._graph.replace(node, node.inputs)
+        elif isinstance(node.op, KERNEL_OPERATORS):
+            if isinstance(node.op, ChannelsLast):
+                for port in (0, 1) if isinstance(node.op, Depthwise) else (0,):
+                    self._store_input(node, port, self._has_dense_rows(node.inputs[port]))
+            if isinstance(node.op, Copy):
+                self.stored.add(node.output)
+            self.orders[node.output] = result_order(node, self.orders)
+        else:
+            for port, value in enumerate(node.inputs):
+                self._store_input(node, port, self._is_dense(value))
+
+    def _lay_out_outputs(self) -> None:
+        """Each output gets a buffer of its own, which a step of this graph writes."""
+        taken: set[Value] = set()
+        for port, value in enumerate(self._graph.outputs):
+            base = self.base(value)
+            op = base.producer.op if base.producer else None
+            is_written = isinstance(op, (*KERNEL_OPERATORS, ControlFlow))
+            if not is_written or base in taken or not self._is_dense(value):
+                base = self._copy(value, self._graph.end)
+                self._graph.relink(self._graph.end, port, base)
+            taken.add(base)
+        self.stored |= taken
+
+    def _store_input(self, node: Node, port: int, suits: bool) -> None:
+        value = node.inputs[port]
+        if not suits:
+            if value not in self._copies:
+                self._copies[value] = self._copy(value, node)
+            self._graph.relink(node, port, self._copies[value])
+        self.stored.add(self.base(node.inputs[port]))
+
+    def _copy(self, value: Value, before: Node) -> Value:
+        node = self._graph.insert(Node(Copy(), [value], [Value(value.type)]), before)
+        node.meta.set(value.producer.origin if value.producer else Origin("Copy", value.name))
+        return node.output
+
+    def _is_dense(self, value: Value) -> bool:
+        index = views.loops_over(value.shape)
+        base, offset = self.place(value, index)
+        return base.type.size == value.type.size and offset == flattened(index, value.shape)
+
+    def _has_dense_rows(self, value: Value) -> bool:
+        *outer, last = views.loops_over(value.shape)
+        start = self.place(value, (*outer, 0)).offset
+        return self.place(value, (*outer, last)).offset == start + last

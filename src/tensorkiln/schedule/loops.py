@@ -1,0 +1,67 @@
+"""Reshaping a map's loops so that the innermost is long, and steps evenly through memory."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping
+
+from tensorkiln.graph import Size, Symbol, sizes
+from tensorkiln.graph.sizes import Call
+from tensorkiln.schedule import views
+from tensorkiln.schedule.formulas import Formula, Reduce, parts_of
+from tensorkiln.schedule.kernels import Map
+
+
+def simplify_loops(kernel: Map) -> None:
+    if kernel.ordered:
+        return
+    parts = parts_of([kernel.body])
+    nests: list[Map | Reduce] = [kernel, *(part for part in parts if isinstance(part, Reduce))]
+    while _merge_a_pair(parts, nests):
+        pass
+    for loop in dict.fromkeys(nest.loops[-1] for nest in nests if nest.loops):
+        _split_if_divided(loop, parts, nests)
+
+
+def _merge_a_pair(parts: list[Formula], nests: list[Map | Reduce]) -> bool:
+    indices = {index for part in parts for index in part.indices}
+    for outer, inner in [pair for nest in nests for pair in itertools.pairwise(nest.loops)]:
+        involved = [nest.loops for nest in nests if outer in nest.loops or inner in nest.loops]
+        if not all((outer, inner) in itertools.pairwise(loops) for loops in involved):
+            continue
+        as_one = {outer: 0, inner: outer * inner.limit + inner}
+        if all(sizes.substitute(index, as_one) == index for index in indices):
+            merged = Symbol(inner.name, outer.limit * inner.limit)
+            _replace(parts, nests, {outer: 0, inner: merged}, {outer: (), inner: (merged,)})
+            return True
+    return False
+
+
+def _split_if_divided(loop: Symbol, parts: list[Formula], nests: list[Map | Reduce]) -> None:
+    """A loop that an index divides, as reading heads side by side does, becomes two."""
+    divisors = [it for part in parts for index in part.indices for it in _divisors(index, loop)]
+    for divisor in divisors:
+        count = loop.limit // divisor
+        if count * divisor == loop.limit:
+            outer, inner = views.loop(f"{loop.name}o", count), views.loop(f"{loop.name}i", divisor)
+            _replace(parts, nests, {loop: outer * divisor + inner}, {loop: (outer, inner)})
+            return
+
+
+def _divisors(index: Size, loop: Symbol) -> Iterator[Size]:
+    for monomial, _ in sizes.terms_of(index):
+        for atom in monomial:
+            if isinstance(atom, Call) and atom.function == "floordiv" and atom.operands[0] == loop:
+                yield atom.operands[1]
+
+
+def _replace(
+    parts: list[Formula],
+    nests: list[Map | Reduce],
+    values: Mapping[Symbol, Size],
+    loops: Mapping[Symbol, tuple[Symbol, ...]],
+) -> None:
+    for part in parts:
+        part.indices = tuple(sizes.substitute(index, values) for index in part.indices)
+    for nest in nests:
+        nest.loops = tuple(new for old in nest.loops for new in loops.get(old, (old,)))

@@ -1,0 +1,129 @@
+"""Rewrites that bring products, convolutions and reductions into the forms that kernels take."""
+
+from __future__ import annotations
+
+import math
+
+from tensorkiln.graph import sizes
+from tensorkiln.operators import Term
+from tensorkiln.operators.convolution import Conv
+from tensorkiln.operators.linalg import ByteMatMul, MatMul
+from tensorkiln.operators.movement import Pad
+from tensorkiln.operators.reductions import ReduceMax, ReduceMin, ReduceSum, Reduction
+from tensorkiln.operators.windows import Fold, Unfold, Window
+from tensorkiln.passes.rewriting import Outcome, Rewrites, made_by, scalar_of
+from tensorkiln.schedule.primitives import Contract, Copy, Depthwise, batch_shape
+from tensorkiln.tensor.dtypes import DType
+
+_FEW_CHANNELS = 16
+_LONG_ROW = 64
+
+prepare = Rewrites()
+
+
+@prepare.on(MatMul)
+def sum_products_of_a_vector(op: MatMul, a: Term, b: Term) -> Outcome:
+    """With one row, packing a matrix that is not constant costs more than the product."""
+    if b.shape[-1] == 1:
+        return (a * _transposed(b).expand((*b.shape[:-2], 1, a.shape[-1]))).sum([-1], True)
+    one_row_each = a.shape[-2] == 1 and (b.rank > 2 or a.type.size == a.shape[-1])
+    if one_row_each and not b.value.is_constant:
+        return (_transposed(a).expand((*a.shape[:-2], b.shape[-2], 1)) * b).sum([-2], True)
+    return None
+
+
+@prepare.on(MatMul, ByteMatMul)
+def contract_matrices(op: MatMul, a: Term, b: Term) -> Outcome:
+    result = op.infer(a.type, b.type)
+    if not isinstance(op, ByteMatMul):
+        a, b = _at_least_32_bits(a), _at_least_32_bits(b)
+    contract = Contract((), result.dtype if isinstance(op, ByteMatMul) else a.dtype)
+    if set(b.shape[:-2]) <= {1}:
+        made = contract(a, b.reshape((1, *b.shape[-2:])))
+    else:
+        batch = batch_shape(a.type, b.type)
+        matrices = b.reshape((*[1] * (len(batch) + 2 - b.rank), *b.shape)).unsqueeze(-3)
+        made = contract(a.expand(batch + a.shape[-2:]), matrices)
+    return made.reshape(result.shape).astype(result.dtype)
+
+
+@prepare.on(Conv)
+def contract_channels(op: Conv, x: Term, w: Term) -> Outcome:
+    dtype = x.dtype
+    x, windows = _without_zero_padding(x, op.windows)
+    x, w = _at_least_32_bits(x), _at_least_32_bits(w)
+    if op.groups > 1 and w.shape[1] == 1:
+        made = _depthwise(x, w, windows, op.groups)
+    elif op.groups > 1:
+        made = _grouped(x, w, windows, op.groups)
+    else:
+        made = _dense(x, w, windows)
+    return made.moveaxis(-1, 1).astype(dtype)
+
+
+def _depthwise(x: Term, w: Term, windows: tuple[Window, ...], groups: int) -> Term:
+    x = x.moveaxis(1, -1)
+    if w.shape[0] != groups:
+        repeated = x.unsqueeze(-1).expand((*x.shape, w.shape[0] // groups))
+        x = repeated.reshape((*x.shape[:-1], w.shape[0]))
+    return Depthwise(windows)(x, _transposed(w.merge_axes(1, w.rank)))
+
+
+def _grouped(x: Term, w: Term, windows: tuple[Window, ...], groups: int) -> Term:
+    x = x.moveaxis(1, -1).split_axis(-1, (groups, w.shape[1])).moveaxis(-2, 0)
+    filters = w.merge_axes(2, w.rank).split_axis(0, (groups, w.shape[0] // groups))
+    made = Contract(windows, x.dtype)(x, filters.transpose(0, 3, 2, 1)).moveaxis(0, -2)
+    return made.merge_axes(made.rank - 2, made.rank)
+
+
+def _dense(x: Term, w: Term, windows: tuple[Window, ...]) -> Term:
+    filters, last = w.merge_axes(2, w.rank).transpose(2, 1, 0), windows[-1]
+    if not sizes.at_most(w.shape[1], _FEW_CHANNELS - 1) or last.taps == 1 or last.dilation > 1:
+        return Contract(windows, x.dtype)(x.moveaxis(1, -1), filters)
+    # With few channels, neighbours along the last axis join them to make a longer inner loop.
+    padded = Copy()(Unfold(windows).padded(x, 0).moveaxis(1, -1)).moveaxis(-1, 1)
+    resting = [Window(1)] * (len(windows) - 1)
+    runs = Unfold((*resting, last.unpadded()))(padded)
+    runs = runs.reshape((*runs.shape[: x.rank], last.taps)).moveaxis(1, -1)
+    outer = [window.unpadded() for window in windows[:-1]]
+    shape = (math.prod(window.taps for window in outer), last.taps * w.shape[1], w.shape[0])
+    contract = Contract((*outer, Window(1)), x.dtype)
+    return contract(runs.merge_axes(x.rank - 1, x.rank + 1), filters.reshape(shape))
+
+
+def _without_zero_padding(x: Term, windows: tuple[Window, ...]) -> tuple[Term, tuple[Window, ...]]:
+    """Padding that the exporter spelled out becomes the windows' own."""
+    if not (made := made_by(x, Pad)):
+        return x, windows
+    pad, (source, fill) = made
+    if scalar_of(fill) != 0 or set(pad.before[:2] + pad.after[:2]) != {0}:
+        return x, windows
+    ends = zip(windows, pad.before[2:], pad.after[2:], strict=True)
+    return source, tuple(it._replace(before=it.before + a, after=it.after + b) for it, a, b in ends)
+
+
+@prepare.on(Fold)
+def interleave_windows_that_tile(op: Fold, x: Term) -> Outcome:
+    if any(window != Window(window.taps, window.taps) for window in op.windows):
+        return None
+    rank = len(op.windows)
+    pairs = [axis for position in range(2, 2 + rank) for axis in (position, position + rank)]
+    return x.transpose(0, 1, *pairs).reshape(op.infer(x.type).shape)
+
+
+@prepare.on(ReduceSum, ReduceMax, ReduceMin)
+def reduce_rows_first(op: Reduction, x: Term) -> Outcome:
+    """Threads can share the rows of a reduction to one element."""
+    has_rows = x.rank > 1 and x.shape[-1] != x.type.size and sizes.at_most(_LONG_ROW, x.shape[-1])
+    if len(op.axes) < x.rank or not has_rows:
+        return None
+    return op(Copy()(type(op)((x.rank - 1,), keepdims=True)(x)))
+
+
+def _transposed(x: Term) -> Term:
+    return x.moveaxis(-1, -2)
+
+
+def _at_least_32_bits(x: Term) -> Term:
+    """Sums wrap around, so their low bits do not depend on the width."""
+    return x.astype(DType.int32) if x.dtype.bits < 32 else x

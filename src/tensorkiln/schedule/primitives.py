@@ -1,0 +1,79 @@
+"""Operators that exist only on the way to kernels. All keep the summed axis innermost."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorkiln.graph import Shape, TensorType
+from tensorkiln.graph.types import broadcast_shapes
+from tensorkiln.operators import Op
+from tensorkiln.operators.windows import Sliding, Window
+from tensorkiln.tensor.dtypes import Array, DType
+
+
+@dataclass(frozen=True)
+class Copy(Op):
+    """The same tensor, stored in the natural order."""
+
+    arity = (1, 1)
+    computes = False
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x
+
+    def reference(self, x: Array) -> Array:
+        return x
+
+
+class ChannelsLast(Sliding):
+    """Its windows slide over the axes just before the last."""
+
+    arity = (2, 2)
+
+    def slid_shape(self, x: TensorType) -> Shape:
+        first = x.rank - 1 - len(self.windows)
+        return (*x.shape[:first], *map(Window.positions, self.windows, x.shape[first:]))
+
+    def patches(self, x: Array) -> Array:
+        """`[..., *positions, taps, channels]`, in NumPy."""
+        leading, spatial = x.shape[: -1 - len(self.windows)], x.shape[-1 - len(self.windows) : -1]
+        flat = x.reshape(math.prod(leading), *spatial, x.shape[-1])
+        slid = np.moveaxis(self.slide(np.moveaxis(flat, -1, 1), 0), 1, -1)
+        positions = slid.shape[1 : 1 + len(spatial)]
+        return slid.reshape(*leading, *positions, math.prod(self.taps), x.shape[-1])
+
+
+@dataclass(frozen=True)
+class Contract(ChannelsLast):
+    """`[*batch, *rows, depth]` by `[*batch, taps, depth, columns]`, summed in `dtype`.
+
+    Matrix products and convolutions are both this. Only the second input's batch broadcasts.
+    """
+
+    dtype: DType
+
+    def infer(self, x: TensorType, w: TensorType) -> TensorType:
+        return TensorType(self.dtype, (*self.slid_shape(x), w.shape[-1]))
+
+    def reference(self, x: Array, w: Array) -> Array:
+        patches, batch_rank = self.patches(x).astype(self.dtype.numpy), w.ndim - 3
+        spread = np.expand_dims(w, tuple(range(batch_rank, x.ndim - 1)))
+        return np.asarray(np.einsum("...tk,...tkn->...n", patches, spread.astype(patches.dtype)))
+
+
+def batch_shape(a: TensorType, b: TensorType) -> Shape:
+    return broadcast_shapes(a.shape[:-2], b.shape[:-2])
+
+
+@dataclass(frozen=True)
+class Depthwise(ChannelsLast):
+    """`[batch, *spatial, channels]`, filtered by `[taps, channels]`."""
+
+    def infer(self, x: TensorType, w: TensorType) -> TensorType:
+        return x.with_shape((*self.slid_shape(x), x.shape[-1]))
+
+    def reference(self, x: Array, w: Array) -> Array:
+        return np.asarray((self.patches(x) * w).sum(-2))

@@ -1,0 +1,121 @@
+"""A schedule: one flat list of kernels and of the small steps that steer them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tensorkiln.graph import Origin, Size, Symbol, TensorType
+from tensorkiln.graph.guards import Guard
+from tensorkiln.operators import Op
+from tensorkiln.schedule.buffers import Buffer
+
+
+class Tensor(NamedTuple):
+    """A buffer, read as a tensor of this type in the natural order."""
+
+    buffer: Buffer
+    type: TensorType
+
+
+@dataclass(eq=False)
+class Step:
+    depth: int = field(default=0, kw_only=True)  # the loops and branches around it
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return []
+
+    @property
+    def writes(self) -> list[Buffer]:
+        """The buffers that must have memory before this step runs."""
+        return []
+
+    @property
+    def may_overwrite(self) -> list[Buffer]:
+        """The buffers read whose memory could also take what is written."""
+        return []
+
+
+@dataclass(eq=False)
+class Check(Step):
+    guard: Guard
+    origin: Origin
+
+
+@dataclass(eq=False)
+class Assign(Step):
+    """Gives symbols new values, all at once."""
+
+    values: dict[Symbol, Size]
+
+
+@dataclass(eq=False)
+class Read(Step):
+    """Gives symbols the first elements of a buffer of int64 or bool."""
+
+    symbols: tuple[Symbol, ...]
+    source: Buffer
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [self.source]
+
+
+@dataclass(eq=False)
+class Transfer(Step):
+    source: Buffer
+    target: Buffer
+    nbytes: Size
+    start: Size = 0  # in the target, in bytes
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [self.source]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [self.target]
+
+
+class Label(Step):
+    """A place to jump to."""
+
+
+@dataclass(eq=False)
+class Jump(Step):
+    """Goes on at a label, unless the margin is negative."""
+
+    target: Label
+    margin: Size = 0
+
+
+@dataclass(eq=False)
+class Foreign(Step):
+    """An operator that NumPy runs. Its results stay in the arrays that it makes."""
+
+    op: Op
+    origin: Origin
+    inputs: list[Tensor]
+    results: list[Buffer]
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [tensor.buffer for tensor in self.inputs]
+
+
+@dataclass(eq=False)
+class Schedule:
+    inputs: list[Buffer]
+    outputs: list[Tensor]
+    steps: list[Step]
+
+    @property
+    def input_symbols(self) -> dict[Symbol, tuple[int, int]]:
+        """The sizes that are known before the run: each with an input and an axis that show it."""
+        return {
+            size: (number, axis)
+            for number, buffer in enumerate(self.inputs)
+            for axis, size in enumerate(buffer.type.shape)
+            if isinstance(size, Symbol)
+        }

@@ -1,0 +1,110 @@
+"""Index maps: where in its input a view's element lies, and the other way round."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import lru_cache
+
+from tensorkiln.graph import Node, Shape, Size, Symbol, sizes
+from tensorkiln.operators.movement import Expand, Reshape, Slice, Transpose
+from tensorkiln.operators.windows import Unfold
+from tensorkiln.schedule.buffers import Index, flattened, unflattened
+
+MAX_RESHAPES = 6  # in one index map; each may double the length of its formulas
+
+
+def loop(name: str, extent: Size) -> Symbol:
+    return Symbol(f"#{name}", extent)
+
+
+def loops_over(shape: Shape, prefix: str = "i") -> Index:
+    """A loop for each axis, or 0 where the axis has one element."""
+    return tuple(0 if size == 1 else loop(f"{prefix}{n}", size) for n, size in enumerate(shape))
+
+
+def only_loops(index: Index) -> tuple[Symbol, ...]:
+    return tuple(place for place in index if isinstance(place, Symbol))
+
+
+def source_index(view: Node, index: Index) -> Index:
+    op, source = view.op, view.inputs[0]
+    match op:
+        case Reshape():
+            return reshaped(index, op.shape, source.shape)
+        case Transpose():
+            return tuple(index[op.perm.index(axis)] for axis in range(len(index)))
+        case Expand():
+            return broadcast_index(index, op.shape, source.shape)
+        case Slice():
+            axis = source.type.axis(op.axis)
+            return replaced(index, axis, op.start + index[axis] * op.step)
+        case Unfold():
+            taps = index[-len(op.windows) :]
+            slid = zip(op.windows, index[2:], taps, strict=False)
+            return index[:2] + tuple(at * it.stride + tap * it.dilation for it, at, tap in slid)
+    raise NotImplementedError(op.name)
+
+
+def replaced(index: Index, axis: int, *places: Size) -> Index:
+    return (*index[:axis], *places, *index[axis + 1 :])
+
+
+def broadcast_index(index: Index, shape: Shape, source: Shape) -> Index:
+    """A size that may or may not be 1 gets a stride of 0 or 1 at run time."""
+    skipped = len(shape) - len(source)
+    return tuple(
+        place if size == wanted else place * sizes.clamp(size - 1, 0, 1)
+        for place, wanted, size in zip(index[skipped:], shape[skipped:], source, strict=True)
+    )
+
+
+def reshaped(index: Index, old: Shape, new: Shape) -> Index:
+    """The index in shape `new` of the element that has this index in shape `old`."""
+    places: list[Size] = [0] * len(new)
+    for old_axes, new_axes in matching_axes(old, new):
+        position = flattened([index[n] for n in old_axes], [old[n] for n in old_axes])
+        parts = unflattened(position, [new[n] for n in new_axes])
+        for axis, place in zip(new_axes, parts, strict=True):
+            places[axis] = place
+    return tuple(places)
+
+
+@lru_cache(maxsize=1024)
+def matching_axes(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
+    """The shortest runs of axes that hold the same elements in both shapes, less those of size 1."""
+    old_axes = [axis for axis, size in enumerate(old) if size != 1]
+    new_axes = [axis for axis, size in enumerate(new) if size != 1]
+    leading = list(_leading_runs(old, old_axes, new, new_axes))
+    old_axes, new_axes = old_axes[::-1], new_axes[::-1]
+    trailing = [(a[::-1], b[::-1]) for a, b in _leading_runs(old, old_axes, new, new_axes)]
+    return [*leading, (old_axes[::-1], new_axes[::-1]), *reversed(trailing)]
+
+
+def _leading_runs(
+    old: Shape, old_axes: list[int], new: Shape, new_axes: list[int]
+) -> Iterator[tuple[list[int], list[int]]]:
+    """Takes the runs that it finds off the two lists. Each leaves an axis to match the rest."""
+    while True:
+        new_counts = {
+            sizes.product(new[axis] for axis in new_axes[:count]): count
+            for count in reversed(range(1, len(new_axes)))
+        }
+        for count in range(1, len(old_axes)):
+            if matched := new_counts.get(sizes.product(old[axis] for axis in old_axes[:count])):
+                yield old_axes[:count], new_axes[:matched]
+                del old_axes[:count], new_axes[:matched]
+                break
+        else:
+            return
+
+
+def stride_along(size: Size, symbol: Symbol) -> Size | None:
+    """How much a size grows with each step of a symbol; None if that is not the same for all."""
+    steps = []
+    for monomial, coefficient in sizes.terms_of(size):
+        involved = [atom for atom in monomial if symbol in atom.symbols]
+        if involved == [symbol]:
+            steps.append((tuple(atom for atom in monomial if atom != symbol), coefficient))
+        elif involved:
+            return None
+    return sizes.from_terms(steps)
