@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -98,6 +99,14 @@ def parts_of(roots: Iterable[Formula]) -> list[Formula]:
         else:
             done[pending.pop()] = None
     return list(done)
+
+
+def copied(root: Formula) -> Formula:
+    twins: dict[Formula, Formula] = {}
+    for part in parts_of([root]):
+        twins[part] = copy.copy(part)
+        twins[part].operands = [twins[operand] for operand in part.operands]
+    return twins[root]
 
 
 def dependencies(roots: Iterable[Formula]) -> dict[Formula, frozenset[Symbol]]:

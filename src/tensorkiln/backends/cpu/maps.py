@@ -12,7 +12,7 @@ from tensorkiln.backends.cpu.routine import Routine
 from tensorkiln.backends.cpu.stashing import stash_shared_work
 from tensorkiln.graph import Size, Symbol, sizes
 from tensorkiln.runtime.assembler import Launch
-from tensorkiln.schedule.formulas import Reduce, dependencies
+from tensorkiln.schedule.formulas import Reduce, copied, dependencies
 from tensorkiln.schedule.kernels import Map
 
 _SHORT_ROW = 512  # elements; a longer row may be shared between threads
@@ -29,7 +29,7 @@ class MapWriter:
     """A unit of work is a round of the outer loops, or one vector where there are no others."""
 
     def __init__(self, routine: Routine, kernel: Map) -> None:
-        self._routine, self._body, loops = routine, kernel.body, kernel.loops
+        self._routine, self._body, loops = routine, copied(kernel.body), kernel.loops
         lanes = routine.target.lanes
         is_free = bool(loops) and loops[-1] not in kernel.ordered
         self._lanes = (
@@ -43,7 +43,7 @@ class MapWriter:
         is_filled = sizes.minimum(sizes.product(loop.limit for loop in self._inner), 1)
         self.units = sizes.product(self._extents) * is_filled
         routine.changing.update(kernel.writes)
-        stash_shared_work(routine, kernel.body, self._inner)
+        stash_shared_work(routine, self._body, self._inner)
 
     @property
     def _extents(self) -> list[Size]:
