@@ -57,7 +57,7 @@ def compile(
         else:
             own.dismantle()
             graph = _imported_for(interface, template)
-    default = graph and Variant.build(graph, recipe, progress)
+    default = Variant.build(graph, recipe, progress) if graph else None
     return Program(Variants(interface, template, recipe, default))
 
 

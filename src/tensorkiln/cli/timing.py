@@ -11,7 +11,7 @@ from tensorkiln.api.program import Program
 from tensorkiln.errors import InputError, OptionError
 from tensorkiln.graph import TensorType
 from tensorkiln.graph.interface import Declaration
-from tensorkiln.operators.inference import check_limits
+from tensorkiln.graph.types import check_limits
 from tensorkiln.tensor.dtypes import Array, DType
 
 _FEWEST_RUNS = 3

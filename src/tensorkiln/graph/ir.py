@@ -9,7 +9,6 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, Self
 
 from tensorkiln.errors import GraphError
@@ -32,7 +31,7 @@ class Operator:
 
     @property
     def attributes(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _field_names(type(self))}
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     @property
     def graphs(self) -> tuple[Graph, ...]:
@@ -73,11 +72,6 @@ class Operator:
         old = self.attributes
         changes = {name: new for name in old if (new := mapped(old[name])) is not old[name]}
         return dataclasses.replace(self, **changes) if changes else self
-
-
-@cache
-def _field_names(kind: type[Operator]) -> tuple[str, ...]:
-    return tuple(field.name for field in dataclasses.fields(kind))
 
 
 def _symbols_of(item: object) -> frozenset[Symbol]:

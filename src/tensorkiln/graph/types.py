@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from tensorkiln.errors import ShapeError
+from tensorkiln.errors import LimitError, ShapeError
 from tensorkiln.graph import guards, sizes
 from tensorkiln.graph.sizes import Size, Symbol
 from tensorkiln.tensor.dtypes import Array, DType
@@ -66,6 +66,19 @@ class TensorType:
         if self.rank < rank or (self.rank > rank and not or_more):
             wanted = f"{rank} or more" if or_more else rank
             raise ShapeError(f"{role} must have rank {wanted}, not {self.rank}")
+
+
+def check_limits(type: TensorType) -> None:
+    if type.rank > MAX_RANK:
+        raise LimitError(f"rank {type.rank} is beyond the limit of {MAX_RANK}")
+    nbytes = type.dtype.itemsize
+    for size in type.shape:
+        low, high = sizes.bounds(size)
+        if high < 0:
+            raise ShapeError(f"{type} has a negative size")
+        nbytes *= max(low, 1)
+    if nbytes > MAX_TENSOR_BYTES:
+        raise LimitError(f"{type} is beyond the limit of {MAX_TENSOR_BYTES // 2**30} GiB a tensor")
 
 
 def format_shape(shape: Iterable[Size]) -> str:

@@ -121,7 +121,8 @@ class Softmax(OverAxis):
 class LogSoftmax(OverAxis):
     def reference(self, x: Array) -> Array:
         shifted = x - x.max(self.axis, keepdims=True, initial=-np.inf)
-        return np.asarray(shifted - np.logaddexp.reduce(shifted, self.axis, np.float64, None, True))
+        log_total = np.logaddexp.reduce(shifted, self.axis, np.float64, keepdims=True)
+        return np.asarray(shifted - log_total)
 
     def decompose(self, x: Term) -> Term:
         """One peak's 1 is kept out of the sum, where it would swamp a small remainder."""

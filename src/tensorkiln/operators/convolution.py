@@ -83,7 +83,7 @@ class Conv(Filtering):
 
 @operator
 class ConvTranspose(Filtering):
-    """Weights are `[channels, filters / groups, *taps]`. Padding is cut off, or added if negative."""
+    """Weights are `[channels, filters / groups, *taps]`. Padding is cut off the result."""
 
     accepts = FLOATS
     samples = (

@@ -59,7 +59,7 @@ class Sizes(Op):
 
 @operator
 class ReadSizes(Op):
-    """Gives each symbol the value of one element. All data that decides a size goes through here."""
+    """Gives each symbol the value of one element. This is how data decides a size."""
 
     names: tuple[Symbol, ...]
     accepts = frozenset({DType.int64})

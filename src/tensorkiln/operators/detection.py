@@ -12,9 +12,9 @@ import numpy as np
 from tensorkiln.errors import RunError
 from tensorkiln.graph import Symbol, TensorType, guards
 from tensorkiln.graph.guards import Guard
-from tensorkiln.operators.base import Op, Sample, operator
+from tensorkiln.operators.base import Op, Sample, operator, require_dtype
 from tensorkiln.operators.indexing import out_of_range
-from tensorkiln.tensor.dtypes import FLOATS, Array, DType
+from tensorkiln.tensor.dtypes import FLOATS, INTEGERS, Array, DType
 
 _FOUR_COORDINATES = "a box has {} coordinates, not {}"
 _MAX_SAMPLES_A_SIDE = 2**13
@@ -29,7 +29,8 @@ class NonMaxSuppression(Op):
     accepts = FLOATS
     samples = (
         Sample(
-            *map(np.float32, ([[[0, 0, 2, 2], [0, 0, 2, 3], [5, 5, 6, 6]]], [[[1, 3, 2]]])),
+            np.array([[[0, 0, 2, 2], [0, 0, 2, 3], [5, 5, 6, 6]]], np.float32),
+            np.array([[[1, 3, 2]]], np.float32),
             *(np.array(9), np.array(0.5, np.float32), np.array(0, np.float32)),
             count=Symbol("selected"),
         ),
@@ -82,7 +83,11 @@ class NonMaxSuppression(Op):
         return (len(results[0]),)
 
 
-_REGIONS = ((2, 3, 9, 8), np.float32([[0, 1, 6, 7], [2, 2, 3, 9]]), np.int64([1, 0]))
+_REGIONS = (
+    (2, 3, 9, 8),
+    np.array([[0, 1, 6, 7], [2, 2, 3, 9]], np.float32),
+    np.array([1, 0], np.int64),
+)
 
 
 @dataclass(frozen=True)
@@ -97,6 +102,8 @@ class RegionPool(Op):
         x.require_rank(4)
         boxes.require_rank(2, "the boxes")
         images.require_rank(1, "the image numbers")
+        require_dtype(boxes, FLOATS, "the boxes")
+        require_dtype(images, INTEGERS, "the image numbers")
         return x.with_shape((boxes.shape[0], x.shape[1], *self.bins))
 
     def guards(self, x: TensorType, boxes: TensorType, images: TensorType) -> Iterator[Guard]:
@@ -106,10 +113,11 @@ class RegionPool(Op):
             yield guards.at_most(1, size, "the image or the result is empty")
 
     def reference(self, x: Array, boxes: Array, images: Array) -> Array:
+        boxes = boxes * self.scale
         if not np.isfinite(boxes).all():
             raise RunError("a box's coordinates are not finite")
         result = np.empty((len(boxes), x.shape[1], *self.bins), x.dtype)
-        for number, (box, image) in enumerate(zip(boxes * self.scale, images, strict=True)):
+        for number, (box, image) in enumerate(zip(boxes, images, strict=True)):
             if not 0 <= image < len(x):
                 raise out_of_range(image, len(x))
             result[number] = self.pool(x[image], box[1::2], box[0::2])

@@ -376,7 +376,7 @@ class Bitcast(Elementwise):
     to: DType
     accepts = NUMBERS
     computes = False
-    samples = (Sample(np.float32([1.5, -2, np.inf]), to=DType.int32),)
+    samples = (Sample(np.array([1.5, -2, np.inf], np.float32), to=DType.int32),)
 
     def infer(self, x: TensorType) -> TensorType:
         if x.dtype.bits != self.to.bits or self.to is DType.bool:

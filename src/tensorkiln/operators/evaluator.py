@@ -7,9 +7,10 @@ from functools import partial
 
 import numpy as np
 
-from tensorkiln.errors import RunError, ShapeError
-from tensorkiln.graph import Graph, Origin, Symbol, Value, sizes
+from tensorkiln.errors import LimitError, RunError, ShapeError
+from tensorkiln.graph import Graph, Node, Origin, Symbol, Value, sizes
 from tensorkiln.graph.guards import Guard
+from tensorkiln.graph.types import check_limits
 from tensorkiln.operators.base import Op, op_of
 from tensorkiln.operators.control import ControlFlow
 from tensorkiln.operators.sampling import Random
@@ -50,6 +51,7 @@ class Evaluator:
         waiting = _check_guards(graph.guards, symbols)
         last_reader = {value: node for node in [*graph, graph.end] for value in node.inputs}
         for node in graph:
+            _check_sizes(node, symbols)
             operands, dtypes = list(map(read, node.inputs)), [v.dtype for v in node.outputs]
             results = self.run_op(op_of(node), node.origin, operands, dtypes, symbols)
             arrays.update(zip(node.outputs, results, strict=True))
@@ -87,6 +89,14 @@ class Evaluator:
             seed = self._seeds.spawn(1)[0] if op.seed is None else op.seed
             self._streams[op.stream] = np.random.default_rng(seed)
         return self._streams[op.stream]
+
+
+def _check_sizes(node: Node, symbols: Mapping[Symbol, int]) -> None:
+    try:
+        for value in node.outputs:
+            check_limits(value.type.substitute(symbols))
+    except LimitError as error:
+        raise error.at(str(node.origin)) from None
 
 
 def _check_guards(

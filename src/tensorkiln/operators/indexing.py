@@ -6,7 +6,7 @@ A negative position counts from the end. One that is out of range is an error, o
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -56,10 +56,10 @@ class Gather(Op):
     axis: int = 0
     computes = False
     samples = (
-        Sample((9, 37), np.int64([[0, 8, -1], [3, 3, -9]])),
-        Sample((3, 11), np.int32(np.arange(37) % 11), axis=1),
+        Sample((9, 37), np.array([[0, 8, -1], [3, 3, -9]], np.int64)),
+        Sample((3, 11), np.arange(37, dtype=np.int32) % 11, axis=1),
         Sample((2, 5, 3), np.array(4), axis=-2),
-        Sample((0, 3), np.int64([])),
+        Sample((0, 3), np.array([], np.int64)),
     )
 
     def infer(self, x: TensorType, indices: TensorType) -> TensorType:
@@ -68,8 +68,8 @@ class Gather(Op):
         return x.with_shape(x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
 
     def reference(self, x: Array, indices: Array) -> Array:
-        before = (slice(None),) * (self.axis % x.ndim)
-        return x[*before, _checked(indices, x.shape[self.axis]), ...]
+        before: list[Any] = [slice(None)] * (self.axis % x.ndim)
+        return np.asarray(x[*before, _checked(indices, x.shape[self.axis])], x.dtype)
 
     def contents(self, x: Array, indices: Array) -> Array | None:
         return None if indices.dtype == object else self.reference(x, indices)
@@ -81,8 +81,8 @@ class Take(Op):
 
     computes = False
     samples = (
-        Sample((4, 5, 19), np.int64([[3], [-4]]), np.int64([0, 4, 2])),
-        Sample((4, 5), np.int32(np.arange(37) % 4), np.int64(np.arange(37) % 5)),
+        Sample((4, 5, 19), np.array([[3], [-4]], np.int64), np.array([0, 4, 2], np.int64)),
+        Sample((4, 5), np.arange(37, dtype=np.int32) % 4, np.arange(37, dtype=np.int64) % 5),
     )
 
     def infer(self, x: TensorType, first: TensorType, *others: TensorType) -> TensorType:
@@ -92,7 +92,7 @@ class Take(Op):
         return _index_guards(indices)
 
     def reference(self, x: Array, *indices: Array) -> Array:
-        return x[*_checked_together(indices, x), ...]
+        return np.asarray(x[_checked_together(indices, x)])
 
 
 @operator
@@ -101,8 +101,11 @@ class Put(Op):
 
     combine: Literal["replace", "add", "mul", "max", "min"] = "replace"
     samples = (
-        Sample((4, 37), (3, 37), np.int64([3, -4, 3])),
-        *(Sample((4, 5), (3,), np.int64([1, 1, 0]), np.array(2), combine=how) for how in _COMBINE),
+        Sample((4, 37), (3, 37), np.array([3, -4, 3], np.int64)),
+        *(
+            Sample((4, 5), (3,), np.array([1, 1, 0], np.int64), np.array(2), combine=how)
+            for how in _COMBINE
+        ),
     )
 
     def infer(

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorkiln.errors import Error, GraphError, LimitError, RunError, ShapeError
+from tensorkiln.errors import Error, GraphError, RunError, ShapeError
 from tensorkiln.graph import Origin, TensorType, Value, guards, sizes
 from tensorkiln.graph.guards import Guard
 from tensorkiln.graph.printing import describe_source
-from tensorkiln.graph.types import MAX_RANK, MAX_TENSOR_BYTES
+from tensorkiln.graph.types import check_limits
 from tensorkiln.operators.base import Op, require_dtype
 from tensorkiln.operators.evaluator import compute
 from tensorkiln.tensor.dtypes import Array, DType
@@ -35,19 +35,6 @@ def infer(op: Op, inputs: Sequence[Value], origin: Origin) -> Inference:
             for port, value in enumerate(inputs)
         ]
         raise error.at(str(origin), *details) from None
-
-
-def check_limits(type: TensorType) -> None:
-    if type.rank > MAX_RANK:
-        raise LimitError(f"rank {type.rank} is beyond the limit of {MAX_RANK}")
-    nbytes = type.dtype.itemsize
-    for size in type.shape:
-        low, high = sizes.bounds(size)
-        if high < 0:
-            raise ShapeError(f"{type} has a negative size")
-        nbytes *= max(low, 1)
-    if nbytes > MAX_TENSOR_BYTES:
-        raise LimitError(f"{type} is beyond the limit of {MAX_TENSOR_BYTES // 2**30} GiB a tensor")
 
 
 def _infer(op: Op, inputs: Sequence[Value]) -> Inference:

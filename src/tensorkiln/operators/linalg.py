@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
@@ -24,7 +24,7 @@ class MatMul(Op):
     """`np.matmul`. The primitive form has two inputs of rank 2 or more."""
 
     accepts = NUMBERS
-    samples = (
+    samples: ClassVar[Sequence[Sample]] = (
         Sample((13, 29), (29, 83)),
         Sample((2, 1, 7, 5), (3, 5, 19)),
         Sample((3, 4, 9), (9, 33)),

@@ -50,9 +50,10 @@ class Reduction(OverAxes):
         wide = x.astype(np.float64) if dtype.is_float else x
         function, initial = type(self.combine).function, neutral_element(self.combine, dtype)
         assert isinstance(function, np.ufunc)
-        return np.asarray(
-            function.reduce(wide, self.axes, wide.dtype, None, self.keepdims, initial)
+        total = function.reduce(
+            wide, self.axes, wide.dtype, keepdims=self.keepdims, initial=initial
         )
+        return np.asarray(total)
 
     def contents(self, x: Array) -> Array | None:
         on_sizes = type(self.combine).on_sizes

@@ -18,7 +18,7 @@ class Unique(Op):
     count: Symbol
     axis: int = 0
     sorted: bool = True
-    samples = (Sample(np.int32([2, 1, 1, 3, 2]), count=Symbol("found"), sorted=False),)
+    samples = (Sample(np.array([2, 1, 1, 3, 2], np.int32), count=Symbol("found"), sorted=False),)
 
     @property
     def defines(self) -> tuple[Symbol, ...]:

@@ -7,9 +7,10 @@ from collections.abc import Mapping
 from tensorkiln.errors import GraphError, LimitError, ShapeError
 from tensorkiln.graph import Graph, Node, Symbol, Value, sizes
 from tensorkiln.graph.ir import MAX_NESTING
+from tensorkiln.graph.types import check_limits
 from tensorkiln.operators import Writer, op_of
 from tensorkiln.operators.control import Fail
-from tensorkiln.operators.inference import check_limits, infer
+from tensorkiln.operators.inference import infer
 
 
 def check_structure(graph: Graph) -> None:

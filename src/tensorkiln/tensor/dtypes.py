@@ -58,7 +58,8 @@ class DType(Enum):
         if self is DType.bfloat16:
             import ml_dtypes  # slow to import, and rarely needed
 
-            return np.dtype(ml_dtypes.bfloat16)
+            brain_float: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+            return brain_float
         return np.dtype(self.name)
 
     @property

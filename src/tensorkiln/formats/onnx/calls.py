@@ -13,6 +13,7 @@ from onnx.defs import OpSchema
 
 from tensorkiln.errors import Error, FormatError, GraphError, ShapeError, UnsupportedError
 from tensorkiln.formats.onnx import knowledge
+from tensorkiln.formats.onnx.source import as_text
 from tensorkiln.formats.onnx.support import Converter, domain_of, schema_of
 from tensorkiln.formats.onnx.tensors import TYPE_CODES
 from tensorkiln.graph import Origin, Size, Value, guards, sizes
@@ -103,8 +104,8 @@ class Call:
         if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
             return self.scope.model.tensors.read(value)
         if attribute.type == AttributeProto.STRINGS:
-            return [text.decode(errors="replace") for text in value]
-        return value.decode(errors="replace") if isinstance(value, bytes) else value
+            return list(map(as_text, value))
+        return as_text(value) if isinstance(value, bytes) else value
 
     def standard_body(self) -> onnx.FunctionProto:
         """The function by which the standard defines this operator, for these inputs."""
@@ -211,7 +212,7 @@ class _Form:
             (it.name, it.option == optional, {text.partition("(")[0] for text in it.types})
             for it in schema.inputs
         ]
-        attributes = schema.attributes
+        attributes: dict[str, Any] = schema.attributes
         self.types = {name: int(it.type) for name, it in attributes.items()}
         self.required = {name for name, it in attributes.items() if it.required}
         defaults = (it.default_value for it in attributes.values())

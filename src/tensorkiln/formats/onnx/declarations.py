@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import onnx
 
-from tensorkiln.errors import Error, UnsupportedError
+from tensorkiln.errors import Error, FormatError, UnsupportedError
+from tensorkiln.formats.onnx.source import as_text
 from tensorkiln.formats.onnx.tensors import element_type
 from tensorkiln.graph import Shape, Size, Symbol, sizes
 from tensorkiln.graph.interface import Assumptions, Declaration, Interface, names_a_size
@@ -18,26 +19,27 @@ def read_interface(model: onnx.ModelProto) -> Interface:
     for declared in inputs:
         if declared.dtype is None and declared.name not in stored:
             raise UnsupportedError(f"input {declared.name!r} has no element type")
-    facts: dict[str, str | int] = {
+    texts = {
         "producer_name": model.producer_name,
         "graph_name": graph.name,
         "graph_description": graph.doc_string,
         "domain": model.domain,
         "description": model.doc_string,
-        "version": model.model_version,
     }
     return Interface(
         inputs=tuple(declared for declared in inputs if declared.name not in stored),
         outputs=tuple(_declaration(info, "output") for info in graph.output),
         optional=tuple(declared for declared in inputs if declared.name in stored),
-        facts=facts,
-        properties={entry.key: entry.value for entry in model.metadata_props},
+        facts={"version": model.model_version, **{key: as_text(it) for key, it in texts.items()}},
+        properties={as_text(entry.key): as_text(entry.value) for entry in model.metadata_props},
     )
 
 
 def _declaration(info: onnx.ValueInfoProto, role: str) -> Declaration:
     kind, tensor = info.type.WhichOneof("value"), info.type.tensor_type
     try:
+        if as_text(info.name) != info.name:
+            raise FormatError("its name is not valid UTF-8")
         if kind not in (None, "tensor_type"):
             raise UnsupportedError(f"only tensors are supported, not the {kind.replace('_', ' ')}")
         dtype = element_type(tensor.elem_type) if tensor.elem_type else None
@@ -50,7 +52,7 @@ def _declaration(info: onnx.ValueInfoProto, role: str) -> Declaration:
 def _declared_size(dimension: onnx.TensorShapeProto.Dimension) -> int | str | None:
     if dimension.HasField("dim_value") and dimension.dim_value >= 0:
         return dimension.dim_value
-    return dimension.dim_param or None
+    return as_text(dimension.dim_param) or None
 
 
 def input_shape(declared: Declaration, assumptions: Assumptions) -> Shape | None:

@@ -9,14 +9,14 @@ import onnx
 from tensorkiln.errors import ShapeError, UnsupportedError
 from tensorkiln.formats.onnx.declarations import input_shape, read_interface
 from tensorkiln.formats.onnx.scopes import Guesses, Model, Scope, with_guesses
-from tensorkiln.formats.onnx.source import ModelSource
+from tensorkiln.formats.onnx.source import ModelSource, as_text
 from tensorkiln.formats.onnx.support import check_support, opsets_of
 from tensorkiln.formats.onnx.tensors import TensorReader
 from tensorkiln.graph import Graph, TensorType, Value
 from tensorkiln.graph.interface import Assumptions, Interface, Template, Undetermined
+from tensorkiln.graph.types import check_limits
 from tensorkiln.operators import Writer
 from tensorkiln.operators.control import Fail
-from tensorkiln.operators.inference import check_limits
 from tensorkiln.tensor.dtypes import DType
 
 
@@ -53,7 +53,7 @@ def _import(source: ModelSource, proto: onnx.ModelProto, assumptions: Assumption
     model = Model(TensorReader(source.path), functions)
 
     def build(guesses: Guesses) -> Graph:
-        scope = Scope(model, Graph(proto.graph.name), opsets_of(proto), guesses)
+        scope = Scope(model, Graph(as_text(proto.graph.name)), opsets_of(proto), guesses)
         _add_inputs(scope, interface, assumptions)
         for info, result in zip(proto.graph.output, scope.convert(proto.graph), strict=True):
             if not isinstance(result, Value):
@@ -83,7 +83,7 @@ def _add_inputs(scope: Scope, interface: Interface, assumptions: Assumptions) ->
 
 
 def _stand_in(source: ModelSource, proto: onnx.ModelProto) -> Graph:
-    graph, interface = Graph(proto.graph.name), read_interface(proto)
+    graph, interface = Graph(as_text(proto.graph.name)), read_interface(proto)
     types = tuple(TensorType(it.dtype or DType.float32, ()) for it in interface.outputs)
     message = "this model's ranks or axes depend on its inputs, so it can be run but not edited"
     results = Writer(graph).apply(Fail(message, types))

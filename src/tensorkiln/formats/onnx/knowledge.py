@@ -12,7 +12,6 @@ from tensorkiln.operators.elementwise import Cast
 from tensorkiln.operators.evaluator import compute
 from tensorkiln.operators.movement import Concat, Reshape
 from tensorkiln.passes.analysis import free_symbols
-from tensorkiln.passes.rewriting import made_by
 from tensorkiln.tensor.dtypes import Array, holds_every_value
 
 if TYPE_CHECKING:
@@ -27,17 +26,18 @@ def pieces(term: Term) -> list[Term]:
     found, pending = [], [term]
     while pending:
         piece = pending.pop()
-        made = None if piece.value.known is not None else made_by(piece, Concat | Reshape | Cast)
-        if made is None or not _keeps_order_and_values(piece, made[1]):
-            found.append(piece)
+        node = piece.value.producer
+        if node and piece.value.known is None and _keeps_order_and_values(node):
+            pending.extend(map(term.writer.term, reversed(node.inputs)))
         else:
-            pending.extend(reversed(made[1]))
+            found.append(piece)
     return found
 
 
-def _keeps_order_and_values(result: Term, sources: list[Term]) -> bool:
-    in_order = result.rank == 1 or len(sources) == 1
-    return in_order and holds_every_value(result.dtype, sources[0].dtype)
+def _keeps_order_and_values(node: Node) -> bool:
+    if isinstance(node.op, Cast):
+        return holds_every_value(node.op.to, node.inputs[0].dtype)
+    return isinstance(node.op, Reshape) or node.op == Concat(0)
 
 
 def constant(scope: Scope, value: Value) -> Array:

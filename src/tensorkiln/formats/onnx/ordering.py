@@ -41,5 +41,6 @@ def _names_read(node: onnx.NodeProto) -> set[str]:
     for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
         read = {info.name for info in graph.output}.union(*map(_names_read, graph.node))
         own = {name for inner in graph.node for name in inner.output}
-        names |= read - own - {item.name for item in (*graph.input, *graph.initializer)}
+        own |= {info.name for info in graph.input} | {tensor.name for tensor in graph.initializer}
+        names |= read - own
     return names

@@ -12,6 +12,7 @@ import onnx
 from tensorkiln.errors import Error, FormatError, GraphError, LimitError
 from tensorkiln.formats.onnx.calls import Call, Item
 from tensorkiln.formats.onnx.ordering import in_running_order
+from tensorkiln.formats.onnx.source import as_text
 from tensorkiln.formats.onnx.support import CONVERTERS, opsets_of
 from tensorkiln.formats.onnx.tensors import TensorReader
 from tensorkiln.graph import Graph, Origin, Size, Value
@@ -96,7 +97,7 @@ class Scope:
     def nested(self, name: str, guesses: Guesses) -> Scope:
         """A scope with a closed graph of its own."""
         return dataclasses.replace(
-            self.inlined(), graph=Graph(name), guesses=guesses, captured={}, sizes_read={}
+            self.inlined(), graph=Graph(as_text(name)), guesses=guesses, captured={}, sizes_read={}
         )
 
     def lookup(self, name: str) -> Item:
@@ -140,7 +141,7 @@ class Scope:
         sparse = {tensor.values.name: tensor for tensor in proto.sparse_initializer}
         for name, tensor in (dense | sparse).items():
             if name not in self.names:
-                self.names[name] = Value.constant(self.model.tensors.read(tensor), name)
+                self.names[name] = Value.constant(self.model.tensors.read(tensor), as_text(name))
         return self._convert_nodes(proto.node, [info.name for info in proto.output])
 
     def _convert_nodes(self, nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> list[Item]:
@@ -153,15 +154,14 @@ class Scope:
                 if name in self.names:
                     raise FormatError(f"the value {name!r} is assigned twice")
                 if isinstance(result, Value) and not result.name and result.producer:
-                    result.name = name
+                    result.name = as_text(name)
                 if name:
                     self.names[name] = result
         return list(map(self.lookup, outputs))
 
     def _convert_node(self, node: onnx.NodeProto) -> Sequence[Item]:
-        origin = self.origin or Origin(
-            str(node.op_type), str(node.name or "".join(node.output[:1]))
-        )
+        name = node.name or next(iter(node.output), "")
+        origin = self.origin or Origin(as_text(node.op_type), as_text(name))
         function = self.model.functions.get((node.domain, node.op_type, node.overload))
         try:
             call = Call(self, node, origin)

@@ -65,6 +65,11 @@ class ModelSource:
             raise FormatError(f"cannot read {self}: {error.strerror}") from None
 
 
+def as_text(field: str | bytes) -> str:
+    """Protobuf gives bytes for a string that is not valid UTF-8."""
+    return field.decode(errors="replace") if isinstance(field, bytes) else field
+
+
 def _stamp(path: Path) -> tuple[int, int]:
     try:
         status = path.stat()

@@ -13,6 +13,7 @@ import onnx
 from onnx.defs import OpSchema
 
 from tensorkiln.errors import UnsupportedError
+from tensorkiln.formats.onnx.source import as_text
 
 OLDEST_OPSET = 7
 
@@ -42,7 +43,7 @@ def converts(*op_types: str, ignoring: Iterable[str] = ()) -> Callable[[Function
 
 
 def domain_of(item: onnx.NodeProto | onnx.OperatorSetIdProto) -> str:
-    return "" if item.domain == "ai.onnx" else item.domain
+    return "" if item.domain == "ai.onnx" else as_text(item.domain)
 
 
 def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
@@ -75,7 +76,8 @@ def check_support(model: onnx.ModelProto) -> None:
     for node, versions in pending:
         key = (node.domain, node.op_type, node.overload)
         if key not in functions:
-            missing.update(_lack(node.op_type, domain_of(node), versions.get(domain_of(node), 0)))
+            domain = domain_of(node)
+            missing.update(_lack(as_text(node.op_type), domain, versions.get(domain, 0)))
         elif key not in called:
             called.add(key)
             inner = opsets | opsets_of(functions[key])

@@ -11,8 +11,9 @@ import onnx
 from onnx import SparseTensorProto, TensorProto
 
 from tensorkiln.errors import Error, FormatError, LimitError, UnsupportedError
+from tensorkiln.formats.onnx.source import as_text
 from tensorkiln.graph import TensorType
-from tensorkiln.operators.inference import check_limits
+from tensorkiln.graph.types import check_limits
 from tensorkiln.tensor.dtypes import Array, DType
 
 MAX_SPARSE_BYTES = 2**30  # a sparse tensor is made dense when it is read
@@ -65,7 +66,7 @@ class TensorReader:
         return np.frombuffer(data, dtype.numpy).reshape(shape)
 
     def _external(self, tensor: TensorProto, nbytes: int) -> memoryview:
-        entries = {entry.key: entry.value for entry in tensor.external_data}
+        entries = {entry.key: as_text(entry.value) for entry in tensor.external_data}
         location, offset = entries.get("location", ""), entries.get("offset", "0")
         length = entries.get("length", str(nbytes))
         if not offset.isdecimal() or not length.isdecimal():

@@ -36,7 +36,8 @@ def _cubic(coordinate: Term) -> Taps:
 
 def _sample(images: Term, which: Sequence[Term], taps: Sequence[Taps]) -> Term:
     """`images[*which, *position]`, summed over the taps. Channels are last, and outside is 0."""
-    parts, extents = [], images.shape[len(which) : -1]
+    parts: list[Term] = []
+    extents = images.shape[len(which) : -1]
     for corner in itertools.product(*taps):
         places, weights = zip(*corner, strict=True)
         pairs = list(zip(places, extents, strict=True))

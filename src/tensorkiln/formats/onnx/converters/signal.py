@@ -71,6 +71,8 @@ def stft(
 @converts("MelWeightMatrix")
 def mel_weights(call: Call, *inputs: Term, output_datatype: int) -> Term:
     bands, length, rate = map(call.integer, inputs[:3])
+    if min(bands, length, rate) < 1:
+        raise ShapeError("the bands, the length and the sample rate must be positive")
     if bands > _MAX_MEL_BANDS:
         raise LimitError(f"{bands} bands are beyond the limit of {_MAX_MEL_BANDS}")
     low, high = (2595 * np.log10(1 + float(call.constant(it).item()) / 700) for it in inputs[3:])

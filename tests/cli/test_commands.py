@@ -1,0 +1,121 @@
+import json
+import sys
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+from onnx_models import model
+
+from tensorkiln.cli import main
+
+X = np.float32([[1, 2], [3, 4]])
+LOOKUP = model("(float[n, 2] x, int64[1] i) => (file) { file = Gather (x, i) }")
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def tensorkiln(tmp_path, monkeypatch, capsys):
+    """Runs a command line in a folder that holds a model and inputs for it."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("FORCE_COLOR", raising=False)
+    (tmp_path / "model.onnx").write_bytes(LOOKUP.SerializeToString())
+    (tmp_path / "short.onnx").write_bytes(LOOKUP.SerializeToString()[:30])
+    np.savez("in.npz", x=X, i=[1])
+    np.savez("far.npz", x=X, i=[10**9])
+    np.savez("objects.npz", x=np.array([None]))
+    np.save("x.npy", X)
+    np.save("i.npy", [0])
+
+    def command(line):
+        monkeypatch.setattr(sys, "argv", ["tensorkiln", *line.split()])
+        with pytest.raises(SystemExit) as exit:
+            main()
+        return Outcome(exit.value.code, *capsys.readouterr())
+
+    return command
+
+
+@pytest.mark.parametrize(
+    ("inputs", "expected"), [("-i in.npz", [[3, 4]]), ("-i x=x.npy -i i=i.npy", [[1, 2]])]
+)
+def test_run_writes_the_outputs(tensorkiln, backend, inputs, expected):
+    status, out, err = tensorkiln(f"run model.onnx {inputs} -o out.npz --backend {backend}")
+    assert (status, err) == (0, "")
+    assert "float32[1, 2]" in out
+    with np.load("out.npz") as outputs:
+        assert outputs["file"].tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("absent.onnx -i in.npz", "absent.onnx: No such file"),
+        ("short.onnx -i in.npz", "short.onnx is not an ONNX model, or is cut short"),
+        ("model.onnx -i x=x.npy", "input 'i' is missing"),
+        ("model.onnx -i in.npz -i z=x.npy", "there is no input 'z'"),
+        ("model.onnx -i in.npz -i x=x.npy", "input 'x' is given twice"),
+        ("model.onnx -i x=i.npy -i i=i.npy", "input 'x' must be float32, not int64"),
+        ("model.onnx -i x.npy", "name its input: -i NAME=x.npy"),
+        ("model.onnx -i absent.npz", "cannot read absent.npz"),
+        ("model.onnx -i model.onnx", "model.onnx is not a .npy or .npz file"),
+        ("model.onnx -i objects.npz", "objects.npz is not a .npy or .npz file of numbers"),
+        ("model.onnx -i far.npz", "index 1000000000 is out of range"),
+        ("model.onnx -i in.npz --threads 0", "threads must be"),
+        ("model.onnx -i in.npz -o absent/out.npz", "cannot write absent/out.npz"),
+        ("model.onnx -i in.npz -o .", "not a regular file"),
+    ],
+)
+def test_bad_input_gives_one_line_and_touches_no_file(tensorkiln, tmp_path, arguments, message):
+    (tmp_path / "out.npz").write_text("an earlier result")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    status, out, err = tensorkiln(f"run -o out.npz --backend reference {arguments}")
+    assert (status, out, err.count("\n")) == (1, "", 1)
+    assert message in err
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_inspect_describes_the_model(tensorkiln):
+    summary = json.loads(tensorkiln("inspect model.onnx --json").out)
+    assert summary["inputs"][0] == {"name": "x", "dtype": "float32", "shape": ["n", 2]}
+    assert summary["operators"] == {"Gather": 1}
+    assert "float32[n, 2]" in tensorkiln("inspect model.onnx").out
+    assert "Gather(%x, %i, axis=0)" in tensorkiln("inspect model.onnx --graph").out
+
+
+def test_inspect_lists_the_cpu_steps(tensorkiln):
+    assert "Gather 'file'" in tensorkiln("inspect model.onnx --steps").out
+
+
+@pytest.mark.parametrize("line", ["inspect {}", "inspect {} --graph", "run {} --backend reference"])
+def test_names_from_a_model_stay_text(tensorkiln, tmp_path, line):
+    source = model("(float[n] x) => (y) { y = Neg (x) }")
+    source.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "[bold]\x1b[2J"
+    (tmp_path / "odd.onnx").write_bytes(source.SerializeToString())
+    _, out, err = tensorkiln(line.format("odd.onnx"))
+    assert r"[bold]\x1b[2J" in out + err
+    assert "\x1b" not in out + err
+
+
+def test_a_terminal_is_shown_progress(tensorkiln, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    assert "validate" in tensorkiln("run model.onnx -i in.npz --backend reference").err
+
+
+def test_bench_makes_up_the_inputs_that_are_not_given(tensorkiln, backend):
+    out = tensorkiln(f"bench model.onnx -i i=i.npy --size n=7 --seconds 0 --backend {backend}").out
+    assert "float32[7, 2]" in out
+    assert "median of 3 runs" in out
+    assert "has a size 'm'" in tensorkiln(f"bench model.onnx --size m=7 --backend {backend}").err
+
+
+def test_the_demo_runs_wholly_on_the_cpu_back_end(tensorkiln):
+    status, out, err = tensorkiln("demo")
+    assert (status, err) == (0, "")
+    assert "of which 0 run in NumPy" in out
+    assert "within 1e-04" in out

@@ -1,0 +1,99 @@
+"""ONNX's own node cases. Each must pass, unless it is of a kind that is listed here."""
+
+import re
+import warnings
+from functools import cache
+
+import numpy as np
+import onnx
+import pytest
+from onnx.backend.test.case.node import collect_testcases
+from onnx_models import compile_on
+from operator_table import run_in_numpy
+
+import tensorkiln as tk
+from tensorkiln.formats.onnx.tensors import TYPE_CODES
+
+FEWEST_PASSING = 1951
+
+LACKING_OPERATORS = {
+    *("Adagrad", "Adam", "Momentum"),
+    *("ArrayFeatureExtractor", "Binarizer", "LabelEncoder", "TreeEnsemble"),
+    *("DequantizePacked", "ImageDecoder"),
+}
+AMBIGUOUS = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+NAMES_A_LACK = "unsupported operators: |element type .* is not|only tensors|count_include_pad"
+
+# The expected values are one generator's draws, so only types and shapes can be compared.
+RANDOM = re.compile(r"test_(bernoulli.*|training_dropout(_default)?(_mask)?)")
+
+# These expect digits that the written-out graph rounds away, or the rounding of their own oracle.
+# They do not count as passing, and must be right to a few units in the last place.
+ROUNDED = re.compile(
+    r"test_(logsoftmax_small_log_probability_.*_expanded(_ver18)?"
+    r"|attention_4d_causal_fp16.*|dft_inverse(_opset19)?)"
+)
+
+
+@cache
+def all_cases():
+    with warnings.catch_warnings(action="ignore"):
+        return {case.name: case for case in collect_testcases()}
+
+
+def pytest_generate_tests(metafunc):
+    if "name" in metafunc.fixturenames:
+        options = metafunc.config.option
+        metafunc.parametrize("name", sorted(all_cases())[:: options.every])
+        metafunc.parametrize("backend", options.backend or ["reference", "lowered", "cpu"])
+
+
+def is_refused(case):
+    graph = case.model.graph
+    codes = {info.type.tensor_type.elem_type for info in (*graph.input, *graph.output)}
+    lacks_operator = any(node.op_type in LACKING_OPERATORS for node in graph.node)
+    return lacks_operator or not codes <= set(TYPE_CODES.values()) or case.name == AMBIGUOUS
+
+
+def must_pass(case):
+    return not (is_refused(case) or RANDOM.fullmatch(case.name) or ROUNDED.fullmatch(case.name))
+
+
+def as_array(data):
+    is_proto = isinstance(data, onnx.TensorProto)
+    return onnx.numpy_helper.to_array(data) if is_proto else np.asarray(data)
+
+
+def outputs_beside_expected(case, program):
+    pairs = []
+    for inputs, expected in case.data_sets:
+        names = [declared.name for declared in program.interface.inputs]
+        outputs = program.run(dict(zip(names, map(as_array, inputs), strict=True)))
+        pairs += zip(outputs.values(), map(as_array, expected), strict=True)
+    return pairs
+
+
+def test_enough_cases_must_pass():
+    assert sum(map(must_pass, all_cases().values())) >= FEWEST_PASSING
+
+
+def test_node_case(name, backend):
+    case = all_cases()[name]
+    if is_refused(case):
+        with pytest.raises(tk.Error, match=NAMES_A_LACK):
+            outputs_beside_expected(case, compile_on(case.model, backend))
+        return
+    program = compile_on(case.model, backend)
+    for got, expected in outputs_beside_expected(case, program):
+        assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
+        if ROUNDED.fullmatch(name):
+            last_places = 2 * np.finfo(got.dtype).eps * np.abs(expected).max()
+            np.testing.assert_allclose(got, expected, rtol=0, atol=last_places)
+        elif got.dtype.name == "bfloat16":  # by the rule of ONNX's own runner
+            wide = got.astype(np.float32), expected.astype(np.float32)
+            np.testing.assert_allclose(*wide, rtol=max(case.rtol, 2**-6), atol=case.atol)
+        elif not RANDOM.fullmatch(name):
+            np.testing.assert_allclose(got, expected, rtol=case.rtol, atol=case.atol)
+    if backend == "cpu":
+        in_numpy = {it.operator for step in program.explain().fallbacks for it in step.covers}
+        assert in_numpy <= run_in_numpy()

@@ -1,0 +1,23 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    group = parser.getgroup("ONNX conformance")
+    group.addoption(
+        "--backend",
+        action="append",
+        choices=["cpu", "reference", "lowered"],
+        help="where the node cases run; 'lowered' is the reference after all the passes",
+    )
+    group.addoption("--every", type=int, default=10, help="run every Nth node case; 1 for all")
+
+
+@pytest.fixture(params=["reference", "cpu"])
+def backend(request):
+    return request.param

@@ -1,0 +1,78 @@
+import numpy as np
+import pytest
+from onnx_models import floats, model, result
+
+import tensorkiln as tk
+
+
+def test_only_the_branch_that_is_taken_must_suit_the_inputs(backend):
+    text = """(float[?] x, bool dot) => (y) {
+        y = If (dot) <
+            then_branch = a () => (scaled) { p = MatMul (x, w) scaled = Mul (p, w) },
+            else_branch = b () => (twice) { twice = Concat <axis = 0> (x, x) }
+        >
+    }"""
+    program = tk.compile(model(text, w=np.float32([1, 2, 3])), backend)
+    assert result(program, x=[1, 1, 1], dot=True).tolist() == [6, 12, 18]
+    assert result(program, x=[4], dot=False).tolist() == [4, 4]
+    with pytest.raises(tk.ShapeError, match="MatMul 'p': inner sizes differ: 1 and 3"):
+        result(program, x=[4], dot=True)
+
+
+def test_a_loop_grows_its_state_and_stacks_its_items(backend):
+    text = """(int64[n] start, int64 most) => (grown, sums) {
+        grown, sums = Loop (most, yes, start) <
+            body = step (int64 i, bool going, int64[?] old) => (again, new, sum) {
+                item = Unsqueeze (i, first)
+                new = Concat <axis = 0> (old, item)
+                sum = ReduceSum <keepdims = 0> (new)
+                again = Less (sum, ten)
+            }
+        >
+    }"""
+    program = tk.compile(model(text, yes=True, first=[0], ten=10), backend)
+    for most, grown, sums in [(0, [7], []), (2, [7, 0, 1], [7, 8]), (99, [7, 0, 1, 2], [7, 8, 10])]:
+        outputs = program.run({"start": [7], "most": most})
+        assert [array.tolist() for array in outputs.values()] == [grown, sums]
+
+
+def test_a_branch_in_a_scan_reads_the_outermost_graph(backend):
+    text = """(float[n] x, float bonus) => (total, running) {
+        total, running = Scan (zero, x) <
+            num_scan_inputs = 1,
+            scan_input_directions = [1],
+            body = step (float old, float item) => (new, shown) {
+                negative = Less (item, zero)
+                new = If (negative) <
+                    then_branch = a () => (helped) { helped = Add (old, bonus) },
+                    else_branch = b () => (added) { added = Add (old, item) }
+                >
+                shown = Identity (new)
+            }
+        >
+    }"""
+    program = tk.compile(model(text, zero=np.float32(0)), backend)
+    outputs = program.run({"x": [1, -5, 2], "bonus": 10})
+    assert [array.tolist() for array in outputs.values()] == [13, [2, 12, 13]]
+
+
+def test_a_function_takes_attributes_and_defaults(backend):
+    text = """(float x) => (y) { once = local.Leak (x) y = local.Leak <slope = 0.25> (once) }
+        <domain: "local", opset_import: ["" : 18]>
+        Leak <slope: float = 0.5> (a) => (b) { b = LeakyRelu <alpha: float = @slope> (a) }"""
+    assert result(tk.compile(model(text), backend), x=-16) == -2
+
+
+@pytest.mark.parametrize(("kind", "gates"), [("RNN", 1), ("GRU", 3), ("LSTM", 4)])
+def test_a_padded_batch_gives_each_sequence_its_own_result(backend, kind, gates):
+    text = f"""(float[time, batch, 2] x, int32[batch] lengths) => (y, last) {{
+        y, last = {kind} <direction = "bidirectional", hidden_size = 3> (x, w, r, , lengths)
+    }}"""
+    source = model(text, w=floats(2, 3 * gates, 2), r=floats(2, 3 * gates, 3))
+    program, x = tk.compile(source, backend), floats(5, 2, 2)
+    together = program.run({"x": x, "lengths": [5, 2]})
+    alone = program.run({"x": x[:2, 1:], "lengths": [2]})
+    np.testing.assert_allclose(together["y"][:2, :, 1:], alone["y"], atol=1e-6)
+    np.testing.assert_allclose(together["last"][:, 1:], alone["last"], atol=1e-6)
+    assert alone["y"].all()
+    assert not together["y"][2:, :, 1].any()
