@@ -44,9 +44,12 @@ class _Workers:
         self._words[:] = 0
         self._alarms.clear()
 
+    def is_awake(self, number: int) -> bool:
+        return bool(self._words[awake_word(number)])
+
     def wake(self, threads: int) -> None:
         for number in range(1, threads):
-            if not self._words[awake_word(number)]:
+            if not self.is_awake(number):
                 self._words[awake_word(number)] = 1
                 new: SimpleQueue[None] = SimpleQueue()
                 alarm = self._alarms.setdefault(number, new)

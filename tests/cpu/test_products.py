@@ -1,0 +1,133 @@
+"""Matrix products and convolutions, at sizes that cross every kind of block boundary."""
+
+import numpy as np
+import pytest
+from native import assert_close, check, graph_of, kinds, random, run
+
+import tensorkiln as tk
+from tensorkiln.graph import Symbol
+from tensorkiln.operators.activations import Relu, Softmax
+from tensorkiln.operators.convolution import Conv, ConvTranspose
+from tensorkiln.operators.linalg import ByteMatMul
+from tensorkiln.operators.windows import Window
+from tensorkiln.tensor.dtypes import DType
+
+B, M, K, N = map(Symbol, "bmkn")
+
+
+def assert_matches_reference(graph, *cases, **options):
+    native, reference = tk.compile(graph, **options), tk.compile(graph, "reference")
+    for arrays in cases:
+        assert_close(run(native, *arrays), run(reference, *arrays))
+    return native
+
+
+@pytest.mark.parametrize(("depth", "columns"), [(1, 2), (33, 17), (64, 80), (4500, 130), (7, 700)])
+def test_constant_weights(depth, columns, cpu):
+    weights, bias = random((depth, columns)), random((columns,))
+    cases = [[random((rows, depth))] for rows in (0, 1, 5, 6, 7, 13, 100, 401)]
+    graph = graph_of(
+        lambda x: Relu()(x @ x.writer.constant(weights) + x.writer.constant(bias)),
+        *cases[0],
+        shapes=[(M, depth)],
+    )
+    assert kinds(assert_matches_reference(graph, *cases)) == ["product"]
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("dtype", [DType.float32, DType.float64, DType.int32])
+def test_all_sizes_free(transposed, dtype, cpu):
+    sizes = [(2, 9, 35, 67), (1, 2, 0, 3), (3, 1, 1, 1), (0, 2, 2, 2), (1, 50, 4200, 19), (2, 3, 4, 0)]
+    cases = [
+        (random((b, m, k), dtype), random((b, n, k) if transposed else (b, k, n), dtype, 1))
+        for b, m, k, n in sizes
+    ]
+    graph = graph_of(
+        lambda a, b: a @ (b.transpose(0, 2, 1) if transposed else b),
+        *cases[0],
+        shapes=[(B, M, K), (B, N, K) if transposed else (B, K, N)],
+    )
+    assert_matches_reference(graph, *cases)
+
+
+def test_an_empty_product_is_zeros_in_a_used_arena():
+    full, empty = (random((2, 5)), random((5, 3))), (random((2, 0)), random((0, 3)))
+    program = check(lambda a, b: Softmax()(a @ b), *full, shapes=[(2, K), (K, 3)])
+    assert_close(run(program, *empty), [np.full((2, 3), 1 / 3, np.float32)])
+
+
+@pytest.mark.parametrize("depth", [3, 64, 4201])
+def test_bytes_are_summed_exactly(depth, cpu):
+    weights = random((depth, 70), DType.int8)
+    weights[:, 0] = -128
+    x = random((15, depth), DType.uint8)
+    x[0] = 255
+    check(lambda x: ByteMatMul()(x, x.writer.constant(weights)), x)
+
+
+def same(taps, stride=1, dilation=1):
+    return Window(taps, stride, dilation, taps // 2 * dilation, taps // 2 * dilation)
+
+
+@pytest.mark.parametrize(
+    ("channels", "filters", "groups", "windows"),
+    [
+        (3, 20, 1, (same(7, 2), same(7, 2))),
+        (300, 33, 1, (same(3), same(3))),
+        (64, 80, 1, (same(3), same(3))),
+        (48, 48, 1, (Window(3, 1, 1, 0, 2), Window(3))),
+        (40, 70, 1, (Window(1, 2), Window(1, 2))),
+        (24, 36, 3, (same(3, 2), same(3, 1, 2))),
+        (37, 37, 37, (same(3), same(3))),
+        (32, 32, 32, (same(5, 2), same(5, 2))),
+        (5, 15, 5, (same(3, 1, 2), Window(2, 3))),
+        (20, 20, 20, (same(31),)),
+        (1, 18, 1, (Window(4, 3),)),
+    ],
+)
+@pytest.mark.parametrize("constant", [True, False])
+def test_convolutions(channels, filters, groups, windows, constant, cpu):
+    weights = random((filters, channels // groups, *(it.taps for it in windows)))
+    extents = [(1, 4, 5), (2, 15, 29), (1, 40, 7)]
+    cases = [(random((b, channels, *size[-len(windows) :])), weights) for b, *size in extents]
+    graph = graph_of(
+        lambda x, w: Relu()(Conv(windows, groups)(x, x.writer.constant(weights) if constant else w)),
+        *cases[0],
+        shapes=[(B, channels, *(M, N)[-len(windows) :]), weights.shape],
+    )
+    assert_matches_reference(graph, *cases)
+
+
+@pytest.mark.parametrize("window", [Window(2, 2), Window(4, 2, 1, 1, 1), Window(3, 2, 2, 0, -1)])
+def test_transposed_convolutions(window, cpu):
+    weights = random((18, 21, window.taps, window.taps))
+    op = ConvTranspose((window, window))
+    check(lambda x: op(x, x.writer.constant(weights)), random((2, 18, 5, 7)), shapes=[(B, 18, M, N)])
+
+
+def attention(q, k, v, mask):
+    def heads(x):
+        return x.split_axis(-1, (3, 20)).transpose(0, 2, 1, 3)
+
+    weights = Softmax()(heads(q) @ heads(k).transpose(0, 1, 3, 2) * 0.2 + mask)
+    return (weights @ heads(v)).transpose(0, 2, 1, 3).merge_axes(2, 4)
+
+
+def test_attention(cpu):
+    cases = [
+        (random((b, m, 60)), random((b, n, 60), seed=1), random((b, n, 60), seed=2), random((b, 1, 1, n)))
+        for b, m, n in [(1, 1, 1), (2, 7, 19), (1, 300, 131), (2, 5, 4500), (1, 4, 0), (0, 3, 3)]
+    ]
+    shapes = [(B, M, 60), (B, N, 60), (B, N, 60), (B, 1, 1, N)]
+    assert_matches_reference(graph_of(attention, *cases[0], shapes=shapes), *cases)
+
+
+def test_bf16_rounds_the_operands_and_sums_in_float32(cpu):
+    x, weights = random((9, 301)), random((301, 40))
+    graph = graph_of(lambda x: x @ x.writer.constant(weights), x)
+    if "avx512bf16" not in cpu.features:
+        with pytest.raises(tk.Error, match="bf16.*lacks"):
+            tk.compile(graph, precision="bf16")
+        return
+    a, b = (it.astype(DType.bfloat16.numpy).astype(np.float32) for it in (x, weights))
+    assert_close(run(tk.compile(graph, precision="bf16"), x), [a @ b])
