@@ -48,7 +48,7 @@ def _binary(op: ops.Elementwise, dtype: DType, a: Val, b: Val) -> Val:
     order = "o" if dtype.is_float else "s" if dtype.kind == "signed" else "u"
     match op:
         case ops.Add():
-            return a + b
+            return a | b if dtype is DType.bool else a + b
         case ops.Sub():
             return a - b
         case ops.Mul():

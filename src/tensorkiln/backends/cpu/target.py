@@ -128,7 +128,8 @@ def chosen_target() -> Target:
 @cache
 def _features_of(name: str) -> frozenset[str]:
     """Asks for 32-bit code, because for 64-bit code an unknown name ends the process."""
-    machine = llvm.Target.from_triple("i686-unknown-linux").create_target_machine(name)
+    family = llvm.Target.from_triple("i686-unknown-linux")
+    machine = family.create_target_machine(name, codemodel="small")
     with llvm.create_context() as context, llvm.parse_assembly(_PROBE, context) as module:
         assembly = machine.emit_assembly(module)
     features = frozenset(it for it, sign in _SIGNS.items() if re.search(sign, assembly))
