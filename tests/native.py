@@ -3,8 +3,11 @@
 import numpy as np
 
 import tensorkiln as tk
+from tensorkiln.backends.cpu import CpuBackend
 from tensorkiln.graph import Graph
 from tensorkiln.operators import Writer
+from tensorkiln.runtime.protocol import Options
+from tensorkiln.schedule import schedule
 from tensorkiln.tensor.dtypes import DType
 
 TOLERANCES = {"bfloat16": 2e-2, "float16": 2e-3, "float32": 2e-5, "float64": 1e-12}
@@ -46,6 +49,13 @@ def check(function, *arrays, shapes=None, **options):
     program = tk.compile(graph, **options)
     assert_close(run(program, *arrays), run(tk.compile(graph, "reference"), *arrays))
     return program
+
+
+def scheduled(graph):
+    engine = tk.Engine()
+    CpuBackend().add_stages(engine, Options())
+    engine.run(graph)
+    return schedule(graph)
 
 
 def kinds(program):

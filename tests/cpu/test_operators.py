@@ -25,13 +25,17 @@ def all_samples(name, dtypes=COMMON):
         first_is_free = bool(sample.inputs) and isinstance(sample.inputs[0], tuple)
         others_are_free = any(isinstance(given, tuple) for given in sample.inputs)
         usable = [it for it in dtypes if it in kind.accepts or not first_is_free]
-        for dtype in usable if others_are_free and not kind(**sample.attributes).defines else usable[:1]:
+        for dtype in (
+            usable if others_are_free and not kind(**sample.attributes).defines else usable[:1]
+        ):
             terms = []
             for given in sample.inputs:
                 is_free = isinstance(given, tuple)
                 arrays.append(random(given, dtype, len(arrays)) if is_free else given)
                 array = arrays[-1]
-                terms.append(writer.input(f"x{len(arrays) - 1}", DType.of(array.dtype), array.shape))
+                terms.append(
+                    writer.input(f"x{len(arrays) - 1}", DType.of(array.dtype), array.shape)
+                )
             for term in writer.apply(kind(**sample.attributes), *terms):
                 graph.add_output(f"y{len(graph.outputs)}", term.value)
     return graph, arrays
@@ -48,11 +52,33 @@ def test_samples(name, cpu):
 def edge_values(dtype):
     if not dtype.is_float:
         ends = [dtype.lowest, dtype.lowest + 1, dtype.highest - 1, dtype.highest]
-        small = [n for n in (-65, -7, -1, 0, 1, 2, 7, 8, 31, 64) if dtype.lowest <= n <= dtype.highest]
+        small = [
+            n for n in (-65, -7, -1, 0, 1, 2, 7, 8, 31, 64) if dtype.lowest <= n <= dtype.highest
+        ]
         return np.array(ends + small, dtype.numpy)
-    sizes = [0, 1e-42, 6e-8, 1e-5, 0.5, 1, 1.5, 2.5, 3, 9.5, 88.5, 255.5, 65519, 65520, 3e9, 1e19, 3e38]
+    sizes = [
+        0,
+        1e-42,
+        6e-8,
+        1e-5,
+        0.5,
+        1,
+        1.5,
+        2.5,
+        3,
+        9.5,
+        88.5,
+        255.5,
+        65519,
+        65520,
+        3e9,
+        1e19,
+        3e38,
+    ]
     with np.errstate(over="ignore"):
-        return np.array([*sizes, *(-it for it in sizes), np.inf, -np.inf, np.nan]).astype(dtype.numpy)
+        return np.array([*sizes, *(-it for it in sizes), np.inf, -np.inf, np.nan]).astype(
+            dtype.numpy
+        )
 
 
 @pytest.mark.parametrize("name", sorted(set(ELEMENTWISE) - {"Where", "Bitcast"}))
@@ -64,13 +90,16 @@ def test_edge_values(name, cpu):
         grid.ravel() for dtype in dtypes for grid in np.meshgrid(*[edge_values(dtype)] * arity)
     ]
     graph = graph_of(
-        lambda *xs: [op(*xs[n : n + arity]) for n in range(0, len(xs), arity) for op in ops], *arrays
+        lambda *xs: [op(*xs[n : n + arity]) for n in range(0, len(xs), arity) for op in ops],
+        *arrays,
     )
     pairs = zip(*(run(tk.compile(graph, it), *arrays) for it in ("cpu", "reference")), strict=True)
     for got, expected in pairs:
         dtype = DType.of(expected.dtype)
         if not dtype.is_float or name == "Cast":
-            np.testing.assert_array_equal(*(it.astype(dtype.widened.numpy) for it in (got, expected)))
+            np.testing.assert_array_equal(
+                *(it.astype(dtype.widened.numpy) for it in (got, expected))
+            )
         else:
             wide = got.astype(np.float64), expected.astype(np.float64)
             np.testing.assert_allclose(*wide, rtol=2.0 ** (3 - dtype.precision), atol=2e-45)
@@ -78,7 +107,14 @@ def test_edge_values(name, cpu):
 
 @pytest.mark.parametrize(
     ("name", "low", "high"),
-    [("Exp", -87, 88), ("Erf", -5, 5), ("Tanh", -10, 10), ("Log", 0.01, 50), ("Sin", -9e3, 9e3), ("Cos", -9, 9)],
+    [
+        ("Exp", -87, 88),
+        ("Erf", -5, 5),
+        ("Tanh", -10, 10),
+        ("Log", 0.01, 50),
+        ("Sin", -9e3, 9e3),
+        ("Cos", -9, 9),
+    ],
 )
 def test_vector_functions_are_within_six_units_in_the_last_place(name, low, high, cpu):
     x = np.linspace(low, high, 100_003, dtype=np.float32)
@@ -113,7 +149,9 @@ def test_long_sums_do_not_drift(cpu):
     check(lambda x: (x.sum([0]), x.sum([0, 1])), x)
 
 
-@pytest.mark.parametrize("name", ["MatMul", "ByteMatMul", "Conv", "Softmax", "Gelu", "Cast", "Gather"])
+@pytest.mark.parametrize(
+    "name", ["MatMul", "ByteMatMul", "Conv", "Softmax", "Gelu", "Cast", "Gather"]
+)
 def test_the_same_generators_give_aarch64_code(name):
     backend, engine = CpuBackend(Target("aarch64-unknown-linux-gnu", "neoverse-n1")), tk.Engine()
     graph, _ = all_samples(name)

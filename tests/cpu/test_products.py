@@ -37,7 +37,14 @@ def test_constant_weights(depth, columns, cpu):
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("dtype", [DType.float32, DType.float64, DType.int32])
 def test_all_sizes_free(transposed, dtype, cpu):
-    sizes = [(2, 9, 35, 67), (1, 2, 0, 3), (3, 1, 1, 1), (0, 2, 2, 2), (1, 50, 4200, 19), (2, 3, 4, 0)]
+    sizes = [
+        (2, 9, 35, 67),
+        (1, 2, 0, 3),
+        (3, 1, 1, 1),
+        (0, 2, 2, 2),
+        (1, 50, 4200, 19),
+        (2, 3, 4, 0),
+    ]
     cases = [
         (random((b, m, k), dtype), random((b, n, k) if transposed else (b, k, n), dtype, 1))
         for b, m, k, n in sizes
@@ -91,7 +98,9 @@ def test_convolutions(channels, filters, groups, windows, constant, cpu):
     extents = [(1, 4, 5), (2, 15, 29), (1, 40, 7)]
     cases = [(random((b, channels, *size[-len(windows) :])), weights) for b, *size in extents]
     graph = graph_of(
-        lambda x, w: Relu()(Conv(windows, groups)(x, x.writer.constant(weights) if constant else w)),
+        lambda x, w: Relu()(
+            Conv(windows, groups)(x, x.writer.constant(weights) if constant else w)
+        ),
         *cases[0],
         shapes=[(B, channels, *(M, N)[-len(windows) :]), weights.shape],
     )
@@ -102,7 +111,9 @@ def test_convolutions(channels, filters, groups, windows, constant, cpu):
 def test_transposed_convolutions(window, cpu):
     weights = random((18, 21, window.taps, window.taps))
     op = ConvTranspose((window, window))
-    check(lambda x: op(x, x.writer.constant(weights)), random((2, 18, 5, 7)), shapes=[(B, 18, M, N)])
+    check(
+        lambda x: op(x, x.writer.constant(weights)), random((2, 18, 5, 7)), shapes=[(B, 18, M, N)]
+    )
 
 
 def attention(q, k, v, mask):
@@ -115,7 +126,12 @@ def attention(q, k, v, mask):
 
 def test_attention(cpu):
     cases = [
-        (random((b, m, 60)), random((b, n, 60), seed=1), random((b, n, 60), seed=2), random((b, 1, 1, n)))
+        (
+            random((b, m, 60)),
+            random((b, n, 60), seed=1),
+            random((b, n, 60), seed=2),
+            random((b, 1, 1, n)),
+        )
         for b, m, n in [(1, 1, 1), (2, 7, 19), (1, 300, 131), (2, 5, 4500), (1, 4, 0), (0, 3, 3)]
     ]
     shapes = [(B, M, 60), (B, N, 60), (B, N, 60), (B, 1, 1, N)]
@@ -126,7 +142,7 @@ def test_bf16_rounds_the_operands_and_sums_in_float32(cpu):
     x, weights = random((9, 301)), random((301, 40))
     graph = graph_of(lambda x: x @ x.writer.constant(weights), x)
     if "avx512bf16" not in cpu.features:
-        with pytest.raises(tk.Error, match="bf16.*lacks"):
+        with pytest.raises(tk.Error, match=r"bf16.*lacks"):
             tk.compile(graph, precision="bf16")
         return
     a, b = (it.astype(DType.bfloat16.numpy).astype(np.float32) for it in (x, weights))

@@ -123,9 +123,13 @@ def test_several_threads_run_one_program():
 
 def test_a_pickled_program_runs_in_another_process():
     program, x = compiled_layer(), random((3, 200))
-    script = "import pickle, sys; p, x = pickle.load(sys.stdin.buffer); print(p.run(x)['y0'].tolist())"
+    script = (
+        "import pickle, sys; p, x = pickle.load(sys.stdin.buffer); print(p.run(x)['y0'].tolist())"
+    )
     child = subprocess.run(
-        [sys.executable, "-c", script], input=pickle.dumps((program, {"x0": x})), capture_output=True
+        [sys.executable, "-c", script],
+        input=pickle.dumps((program, {"x0": x})),
+        capture_output=True,
     )
     assert child.stdout.decode().strip() == str(run(program, x)[0].tolist())
 

@@ -17,6 +17,7 @@ from typing import Any, Literal, TypeAlias
 
 MAX_FREE_SIZE = 2**31 - 1
 _PROOF_DEPTH = 4
+_PROOF_ATTEMPTS = 10_000
 
 Size: TypeAlias = "int | Expr"
 Monomial: TypeAlias = "tuple[Atom, ...]"
@@ -420,9 +421,11 @@ def at_most(small: Size, large: Size) -> bool:
 def _never_negative(size: Size, depth: int) -> bool:
     if not isinstance(size, Expr):
         return size >= 0
-    if size.low >= 0 or size.high < 0 or depth == 0:
+    if size.low >= 0 or size.high < 0:
         return size.low >= 0
-    return _some_lower_bound_holds(size, depth)
+    choices = sum(len(monomial) for monomial, _ in size.terms)
+    depth = min(depth, int(math.log(_PROOF_ATTEMPTS / choices, choices + 1)))
+    return depth > 0 and _some_lower_bound_holds(size, depth)
 
 
 @lru_cache(maxsize=16384)

@@ -38,7 +38,7 @@ class Launch:
 
 
 def assemble(schedule: Schedule, launches: Mapping[Kernel, Launch]) -> Executable:
-    return _Assembler(schedule, launches).executable()
+    return _Assembler(schedule, launches).assemble()
 
 
 class _Assembler:
@@ -59,7 +59,7 @@ class _Assembler:
         self._addresses.update({buffer: homes[slot] for buffer, slot in self._slots.items()})
         self._homes = homes
 
-    def executable(self) -> Executable:
+    def assemble(self) -> Executable:
         machine, schedule, store = self._machine, self._schedule, WeightStore()
         inputs = tuple(map(self._handle, schedule.inputs))
         for step in schedule.steps:

@@ -35,7 +35,7 @@ class Frame:
         self._executable, self._driver, self._evaluator = executable, driver, evaluator
         own = registers.copy()
         own[Register.ALLOWANCE] = _CYCLES_BETWEEN_PAUSES
-        self._registers = memoryview(own).cast("B").cast("q")
+        self._registers = own.data.cast("B").cast("q")
         self._addresses = [ctypes.c_void_p(it.ctypes.data) for it in (own, executable.code)]
         self._blocks: dict[int, Array] = {}  # by the register that holds the address
         self._shapes: list[tuple[int, ...]] | None = None
@@ -137,4 +137,4 @@ class Frame:
             return allocate(shape, dtype)
         nbytes = int(np.prod(shape)) * dtype.itemsize
         memory = (ctypes.c_char * nbytes).from_address(self._registers[tensor.address])
-        return np.frombuffer(memory, dtype).reshape(shape)
+        return np.frombuffer(memoryview(memory), dtype).reshape(shape)

@@ -107,7 +107,7 @@ class Machine:
             return self.register(min(max(size, _LOWEST), _HIGHEST))
         if isinstance(size, Call):
             return combined(Opcode[size.function.upper()], map(self.size, size.operands))
-        terms = [
+        terms: list[list[Size]] = [
             [*atoms] if atoms and scale == 1 else [*atoms, scale] for atoms, scale in size.terms
         ]
         return combined(Opcode.ADD, (combined(Opcode.MULTIPLY, map(self.size, it)) for it in terms))

@@ -52,11 +52,11 @@ class Layout:
     def place(self, value: Value, index: Index) -> Place:
         """Looks through views. It stops at one only where its formulas would grow too long."""
         reshapes = 0
-        while value.producer is not None and isinstance(value.producer.op, View):
-            reshapes += isinstance(value.producer.op, Reshape)
+        while (view := value.producer) is not None and isinstance(view.op, View):
+            reshapes += isinstance(view.op, Reshape)
             if reshapes > views.MAX_RESHAPES:
                 break
-            value, index = value.producer.inputs[0], views.source_index(value.producer, index)
+            value, index = view.inputs[0], views.source_index(view, index)
         return Place(value, offset_in(value.shape, self.orders[value], index))
 
     @staticmethod

@@ -53,7 +53,7 @@ def result_order(node: Node, orders: Mapping[Value, Order]) -> Order:
 
 
 def _shared_order(node: Node, orders: Mapping[Value, Order]) -> Order:
-    """That of an input with as many long axes as the result, and not the natural one if possible."""
+    """That of an input with as many long axes as the result; the natural one is the last pick."""
     rank, long_axes = node.output.type.rank, _long_axes(node.output.shape)
     for value in node.inputs:
         long = [axis for axis in orders[value] if value.shape[axis] != 1]

@@ -71,7 +71,7 @@ def reshaped(index: Index, old: Shape, new: Shape) -> Index:
 
 @lru_cache(maxsize=1024)
 def matching_axes(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
-    """The shortest runs of axes that hold the same elements in both shapes, less those of size 1."""
+    """The shortest runs of axes that hold the same elements in both shapes, less any of size 1."""
     old_axes = [axis for axis, size in enumerate(old) if size != 1]
     new_axes = [axis for axis, size in enumerate(new) if size != 1]
     leading = list(_leading_runs(old, old_axes, new, new_axes))

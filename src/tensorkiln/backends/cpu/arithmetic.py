@@ -5,10 +5,10 @@ from __future__ import annotations
 from tensorkiln.backends.cpu import casts, transcendental
 from tensorkiln.backends.cpu.llvm import Val
 from tensorkiln.operators import elementwise as ops
-from tensorkiln.tensor.dtypes import DType
+from tensorkiln.tensor.dtypes import FLOATS, DType
 
-_INTRINSICS = {ops.Floor: "floor", ops.Ceil: "ceil", ops.Round: "rint", ops.Sqrt: "sqrt"}
-_BITWISE = {ops.And: "and", ops.Or: "or", ops.Xor: "xor"}
+_INTRINSICS = {"Floor": "floor", "Ceil": "ceil", "Round": "rint", "Sqrt": "sqrt"}
+_BITWISE = {"And": "and", "Or": "or", "Xor": "xor"}
 
 
 def apply(op: ops.Elementwise, dtype: DType, *operands: Val) -> Val:
@@ -22,7 +22,7 @@ def apply(op: ops.Elementwise, dtype: DType, *operands: Val) -> Val:
 
 def cycles(op: ops.Elementwise) -> int:
     """A guess at what one vector costs."""
-    if isinstance(op, ops.Unary) and op.accepts == ops.FLOATS and type(op) not in _INTRINSICS:
+    if isinstance(op, ops.Unary) and op.accepts == FLOATS and op.name not in _INTRINSICS:
         return 10
     return 100 if isinstance(op, ops.Pow | ops.Rem) else 5 if isinstance(op, ops.Div) else 1
 
@@ -39,8 +39,8 @@ def _unary(op: ops.Elementwise, dtype: DType, x: Val) -> Val:
             return x if dtype.kind == "unsigned" else abs(x)
         case ops.Not():
             return ~x
-    if type(op) in _INTRINSICS:
-        return x.intrinsic(_INTRINSICS[type(op)])
+    if op.name in _INTRINSICS:
+        return x.intrinsic(_INTRINSICS[op.name])
     return transcendental.evaluate(op.name.lower(), x)
 
 
@@ -78,7 +78,7 @@ def _binary(op: ops.Elementwise, dtype: DType, a: Val, b: Val) -> Val:
             return a.compare(f"{order}lt", b)
         case ops.LessOrEqual():
             return a.compare(f"{order}le", b)
-    return a.binary(_BITWISE[type(op)], b)
+    return a.binary(_BITWISE[op.name], b)
 
 
 def _divided(part: str, order: str, a: Val, b: Val) -> Val:

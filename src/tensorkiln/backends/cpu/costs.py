@@ -52,9 +52,9 @@ def worth_vectorising(body: Formula, loop: Symbol, lanes: int) -> bool:
     gathers = scattered(body, loop)
     if any(isinstance(access, Store) for access in gathers):
         return False
-    for part in parts_of([body]):
-        if isinstance(part, Reduce) and loop not in part.loops and scattered(part, loop):
-            if worth_vectorising(part.operands[0], part.loops[-1], lanes):
-                return False
+    inner = [it for it in parts_of([body]) if isinstance(it, Reduce) and loop not in it.loops]
+    for part in inner:
+        if scattered(part, loop) and worth_vectorising(part.operands[0], part.loops[-1], lanes):
+            return False
     used = min(sizes.bounds(loop.limit)[1], lanes)
     return cycles(body) + 2 * lanes * len(gathers) < used * cycles(body)

@@ -66,9 +66,13 @@ def _looked_up(lookup: formulas.Lookup, point: Point) -> Val:
     is_wrong = ~is_valid if point.condition is None else ~is_valid & point.condition
     if point.mask is not None and (point.sparse or given.lanes > 1):
         is_wrong = is_wrong & point.mask
-    with f.as_early_as(is_wrong), f.when(is_wrong.any()):
-        with f.loop(0, is_wrong.lanes) as lane, f.when(is_wrong.lane(lane)):
-            point.routine.report(lookup.origin, given.lane(lane), size)
+    with (
+        f.as_early_as(is_wrong),
+        f.when(is_wrong.any()),
+        f.loop(0, is_wrong.lanes) as lane,
+        f.when(is_wrong.lane(lane)),
+    ):
+        point.routine.report(lookup.origin, given.lane(lane), size)
     inner = point.given(is_valid).at({lookup.symbol: is_valid.select(position, 0)})
     return evaluate(lookup.operands[1], inner)
 

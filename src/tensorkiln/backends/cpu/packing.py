@@ -52,11 +52,11 @@ def write_packing(
     columns = point.routine.size(kernel.column.limit)
     if len(costs.scattered(right, kernel.column)) <= len(costs.scattered(right, kernel.inner)):
         with f.loop(0, steps) as step:
-            for number in range(tile.vectors):
+            for vector in range(tile.vectors):
                 at = point.at({kernel.inner: first + step})
-                at = at.vector(kernel.column, column + number * tile.lanes, tile.lanes)
+                at = at.vector(kernel.column, column + vector * tile.lanes, tile.lanes)
                 value = evaluate(right, at.given(at.before(columns))).splat(tile.lanes)
-                f.store(value, panel.offset(tile.vector, step * tile.vectors + number))
+                f.store(value, panel.offset(tile.vector, step * tile.vectors + vector))
         return
     with f.loop(0, tile.vectors) as number, f.loop(0, steps, tile.lanes) as step:
         lines = []

@@ -103,7 +103,7 @@ class Point:
         assert isinstance(atom, Call)
         operands = list(map(self.index, atom.operands))
         if atom.function == "floordiv":
-            return _floor_divided(*operands, may_be_negative=sizes.bounds(atom.operands[0])[0] < 0)
+            return _floor_divided(operands[0], operands[1], sizes.bounds(atom.operands[0])[0] < 0)
         return reduce(Val.min if atom.function == "min" else Val.max, operands)
 
     def _stride(self, offset: Size) -> Size | None:

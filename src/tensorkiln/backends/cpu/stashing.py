@@ -1,4 +1,4 @@
-"""A row kernel passes over its row several times. What is costly is worked out only in the first."""
+"""A row kernel passes over its row several times. Only the first works out what is costly."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _WORTH_KEEPING = 8  # cycles
 
 
 def stash_shared_work(routine: Routine, body: Formula, row: Sequence[Symbol]) -> None:
-    """Edits the formula: the first pass stores such parts in scratch memory, and others load them."""
+    """Edits the formula: the first pass stores such parts in scratch memory; others load them."""
     needs = dependencies([body])
     reductions = [part for part in needs if isinstance(part, Reduce)]
     if any(isinstance(part, Choose) for part in needs) or any(it.loops != row for it in reductions):

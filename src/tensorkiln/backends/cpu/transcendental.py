@@ -7,13 +7,13 @@ Coefficients are minimax fits, lowest power first. Results are within a few unit
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tensorkiln.backends.cpu.llvm import F32, F64, I16, I32, I64, Function, Val, Variable
 
 _EXP = (1.0, 1.0, 0.49999994, 0.166665211, 0.041668389, 0.0083687352, 0.00138145592)
-_ERF_ABOVE = (1.12837911, 0.190406457, 0.0527487285, 0.0037656182, 0.000284883019, 2.05009064e-06)
-_ERF_BELOW = (1.0, 0.502076089, 0.114109114, 0.0149692195, 0.00116253633, 3.80917663e-05)
+_ERF_NEAR = (1.12837911, -0.376119286, 0.112737343, -0.0263602044, 0.00415878277)
+_ERF_FAR = (-1.12853324, -0.635654032, -0.105347015, 0.0229447633, -0.00323207956, 0.000216063665)
 _TANH_ABOVE = (1.0, 0.133839801, 0.00349899661, 2.06612731e-05, 1.34198359e-08)
 _TANH_BELOW = (1.0, 0.46717301, 0.0258902088, 0.000329103932, 7.80473499e-07)
 _LOG = (
@@ -45,7 +45,10 @@ def _polynomial(x: Val, coefficients: Sequence[float]) -> Val:
 
 
 def _exp(x: Val) -> Val:
-    x = x.max(-104).min(89)
+    return _exp_in_range(x.max(-104).min(89))
+
+
+def _exp_in_range(x: Val) -> Val:
     shifter = 1.5 * 2**23  # adding it rounds to a whole number, which is left in the low bits
     shifted = x.multiply_add(1 / math.log(2), shifter)
     exponent = shifted - shifter
@@ -59,11 +62,17 @@ def _exp(x: Val) -> Val:
     return mantissa * (half << 23).viewed(F32) * ((biased - half) << 23).viewed(F32)
 
 
-def _sigmoidal(x: Val, flat_from: float, above: Sequence[float], below: Sequence[float]) -> Val:
-    """An odd function that rises to exactly 1."""
+def _erf(x: Val) -> Val:
+    """Far from 0 it is 1 less a small tail, which GELU needs to the last bit."""
+    size = abs(x).min(4)
+    far = 1 - _exp_in_range(size * _polynomial(size, _ERF_FAR))
+    return (size > 0.75).select(far.intrinsic("copysign", x), x * _polynomial(x * x, _ERF_NEAR))
+
+
+def _tanh(x: Val) -> Val:
     square = x * x
-    ratio = x * _polynomial(square, above) / _polynomial(square, below)
-    return (square > flat_from**2).select(x, ratio).max(-1).min(1)
+    ratio = x * _polynomial(square, _TANH_ABOVE) / _polynomial(square, _TANH_BELOW)
+    return (square > 81).select(x, ratio).max(-1).min(1)
 
 
 def _log(x: Val) -> Val:
@@ -96,11 +105,11 @@ def _wave(x: Val, name: str) -> Val:
         return result.get()
 
 
-_VECTOR_FORMS = {
+_VECTOR_FORMS: dict[str, Callable[[Val], Val]] = {
     "exp": _exp,
     "log": _log,
-    "erf": lambda x: _sigmoidal(x, 3.92, _ERF_ABOVE, _ERF_BELOW),
-    "tanh": lambda x: _sigmoidal(x, 9, _TANH_ABOVE, _TANH_BELOW),
+    "erf": _erf,
+    "tanh": _tanh,
     "sin": lambda x: _wave(x, "sin"),
     "cos": lambda x: _wave(x, "cos"),
 }
