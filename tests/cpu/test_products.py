@@ -135,7 +135,35 @@ def test_attention(cpu):
         for b, m, n in [(1, 1, 1), (2, 7, 19), (1, 300, 131), (2, 5, 4500), (1, 4, 0), (0, 3, 3)]
     ]
     shapes = [(B, M, 60), (B, N, 60), (B, N, 60), (B, 1, 1, N)]
-    assert_matches_reference(graph_of(attention, *cases[0], shapes=shapes), *cases)
+    program = assert_matches_reference(graph_of(attention, *cases[0], shapes=shapes), *cases)
+    assert kinds(program) == ["pipeline"]
+
+
+@pytest.mark.parametrize(
+    ("hidden_is_output", "expected"), [(False, ["pipeline"]), (True, ["product", "product"])]
+)
+def test_two_small_layers(hidden_is_output, expected, cpu):
+    def layers(x):
+        hidden = Relu()(x @ x.writer.constant(random((20, 50))))
+        return [hidden @ x.writer.constant(random((50, 20))) + x, *[hidden] * hidden_is_output]
+
+    cases = [[random((rows, 20))] for rows in (0, 1, 24, 1001)]
+    graph = graph_of(layers, *cases[0], shapes=[(M, 20)])
+    assert kinds(assert_matches_reference(graph, *cases)) == expected
+
+
+@pytest.mark.parametrize(("side", "free"), [(2, False), (23, True)], ids=["2x2", "4x4"])
+@pytest.mark.parametrize("odd", [np.nan, np.inf, 3e37, 1])
+def test_winograd_keeps_an_odd_input_to_its_own_outputs(side, free, odd, cpu):
+    x, weights = random((2, 100, side + 4, side + 3)), random((70, 100, 3, 3)) / 30
+    x[1, 99, 5, 2] = odd
+    conv = Conv((same(3), Window(3, 1, 1, 2, 0)))
+    shapes = [(B, 100, M, N) if free else x.shape]
+    graph = graph_of(lambda x: conv(x, x.writer.constant(weights)), x, shapes=shapes)
+    program = tk.compile(graph)
+    assert "winograd" in kinds(program)
+    (got,), (expected,) = run(program, x), run(tk.compile(graph, "reference"), x)
+    np.testing.assert_allclose(got, expected, rtol=1e-4, atol=1e-4)
 
 
 def test_bf16_rounds_the_operands_and_sums_in_float32(cpu):

@@ -8,8 +8,10 @@ import numpy as np
 
 from tensorkiln.graph import sizes
 from tensorkiln.operators import Op, Term
+from tensorkiln.operators.activations import Softmax
 from tensorkiln.operators.elementwise import Add, And, Cast, Div, Erf, Mul, Or, Pow, Sub, Where
 from tensorkiln.operators.indexing import Gather
+from tensorkiln.operators.linalg import MatMul
 from tensorkiln.operators.movement import Concat, Expand, Pad, Reshape, Slice, Transpose
 from tensorkiln.passes.rewriting import Declined, Outcome, Rewrites, made_by, scalar_of
 from tensorkiln.tensor.dtypes import holds_every_value
@@ -125,13 +127,31 @@ def multiply_by_exact_reciprocal(op: Div, x: Term, divisor: Term) -> Outcome:
 @simplify.on(Erf)
 def multiply_under_erf(op: Erf, x: Term) -> Outcome:
     """`erf` is smooth, so the last bit of its argument is no more than rounding."""
+    product = _as_product(x)
+    return None if product is None else op(product)
+
+
+@simplify.on(Softmax)
+def multiply_scores(op: Softmax, x: Term) -> Outcome:
+    """Scores that are sums of products have been rounded by more than this already."""
+    masked = made_by(x, Add)
+    scores, *mask = masked[1] if masked else [x]
+    quotient = made_by(scores, Div)
+    if not quotient or not made_by(quotient[1][0], MatMul):
+        return None
+    product = _as_product(scores)
+    return None if product is None else op(product + mask[0] if mask else product)
+
+
+def _as_product(x: Term) -> Term | None:
+    """A quotient by a constant, to within a unit in the last place."""
     if not (quotient := made_by(x, Div)) or x.dtype.is_half:
         return None
     dividend, divisor = quotient[1]
     number = scalar_of(divisor)
     if number is None or divisor.rank > dividend.rank or not 2**-14 <= abs(number) <= 2**14:
         return None
-    return op(dividend * (1 / number))
+    return dividend * (1 / number)
 
 
 @simplify.on(Where)

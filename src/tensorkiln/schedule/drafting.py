@@ -15,7 +15,7 @@ from tensorkiln.schedule.elements import Element, Part, piece_starts, selection
 from tensorkiln.schedule.epilogues import Epilogue
 from tensorkiln.schedule.formulas import Apply, Choose, Formula, Load, Store
 from tensorkiln.schedule.fusion import Fusion
-from tensorkiln.schedule.kernels import Contraction, Kernel, Map, Stencil, Weights
+from tensorkiln.schedule.kernels import Contraction, Images, Kernel, Map, Stencil, Weights
 from tensorkiln.schedule.primitives import Contract, Depthwise
 from tensorkiln.schedule.sites import Draft, Site
 
@@ -149,8 +149,14 @@ def _contraction(fusion: Fusion, op: Contract, epilogue: Epilogue) -> Contractio
         left=_load(fusion, x, (*places, 0)),
         margins=tuple(margins),
         right=right,
+        images=_images(fusion, op, x) if not batch_shape and len(op.windows) == 2 else None,
         origins=draft.origins,
     )
+
+
+def _images(fusion: Fusion, op: Contract, x: Value) -> Images:
+    places = tuple(views.loop(f"place{axis}", size) for axis, size in enumerate(x.shape[:-1]))
+    return Images(op.windows, places, _load(fusion, x, (*places, 0)))
 
 
 def _stencil(fusion: Fusion, op: Depthwise, epilogue: Epilogue) -> Stencil:

@@ -40,7 +40,7 @@ class Nest(Kernel):
 
     @property
     def reads(self) -> list[Buffer]:
-        return [load.buffer for load in (*self.operands, *_loads(self.body))]
+        return [load.buffer for load in (*self.operands, *loads_in(self.body))]
 
     @property
     def writes(self) -> list[Buffer]:
@@ -49,7 +49,7 @@ class Nest(Kernel):
     @property
     def may_overwrite(self) -> list[Buffer]:
         store, offsets = self.store, defaultdict(set)
-        for load in _loads(self.body):
+        for load in loads_in(self.body):
             offsets[load.buffer].add(load.offset)
         elsewhere = {load.buffer for load in self.operands}
         return [
@@ -80,6 +80,14 @@ class Weights(NamedTuple):
     matrix: Size
 
 
+class Images(NamedTuple):
+    """Another way to read a convolution's left operand: at `places`, which are image, y and x."""
+
+    windows: tuple[Window, ...]
+    places: tuple[Symbol, ...]
+    source: Load
+
+
 @dataclass(eq=False)
 class Contraction(Nest):
     """The Total at (batch, row, column) is the sum of `left * right` over tap and inner.
@@ -97,10 +105,11 @@ class Contraction(Nest):
     left: Load
     margins: tuple[Size, ...]
     right: Weights | Formula
+    images: Images | None = None
 
     @property
     def operands(self) -> list[Load]:
-        return [self.left, *([] if isinstance(self.right, Weights) else _loads(self.right))]
+        return [self.left, *([] if isinstance(self.right, Weights) else loads_in(self.right))]
 
 
 @dataclass(eq=False)
@@ -127,5 +136,28 @@ class Stencil(Nest):
         return [self.source, self.weights]
 
 
-def _loads(formula: Formula) -> list[Load]:
+@dataclass(eq=False)
+class Pipeline(Kernel):
+    """Each stage makes rows that only the next one reads, so a few rows at a time can go through.
+
+    The first and last stages are contractions. The buffers between stages get no memory.
+    """
+
+    stages: list[Contraction | Map]
+
+    @property
+    def between(self) -> list[Buffer]:
+        return [stage.store.buffer for stage in self.stages[:-1]]
+
+    @property
+    def reads(self) -> list[Buffer]:
+        between = self.between
+        return [buffer for stage in self.stages for buffer in stage.reads if buffer not in between]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return self.stages[-1].writes
+
+
+def loads_in(formula: Formula) -> list[Load]:
     return [part for part in parts_of([formula]) if isinstance(part, Load)]

@@ -15,6 +15,7 @@ from tensorkiln.schedule.fusion import Fusion
 from tensorkiln.schedule.kernels import Map
 from tensorkiln.schedule.layout import KERNEL_OPERATORS, Layout
 from tensorkiln.schedule.loops import simplify_loops
+from tensorkiln.schedule.pipelines import with_pipelines
 from tensorkiln.schedule.steps import Check, Foreign, Read, Schedule, Step, Tensor
 
 
@@ -35,7 +36,8 @@ def schedule(graph: Graph, inputs: list[Buffer] | None = None) -> Schedule:
         if isinstance(step, Map) and step.depth == 0:
             simplify_loops(step)
     outputs = [_tensor(fusion, value) for value in graph.outputs]
-    return Schedule(inputs, outputs, [*checks[None], *reversed(backwards)])
+    steps = with_pipelines([*checks[None], *reversed(backwards)], [it.buffer for it in outputs])
+    return Schedule(inputs, outputs, steps)
 
 
 def _checks_after(graph: Graph) -> dict[Node | None, list[Check]]:

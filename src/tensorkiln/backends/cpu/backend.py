@@ -8,10 +8,12 @@ from tensorkiln.backends.cpu.llvm.linking import object_code
 from tensorkiln.backends.cpu.maps import write_map
 from tensorkiln.backends.cpu.packing import WeightPacker
 from tensorkiln.backends.cpu.partition import write_contraction
+from tensorkiln.backends.cpu.pipelines import write_pipeline
 from tensorkiln.backends.cpu.routine import Routine
 from tensorkiln.backends.cpu.runner import NativeRunner
 from tensorkiln.backends.cpu.stencils import write_stencil
 from tensorkiln.backends.cpu.target import Target, chosen_target
+from tensorkiln.backends.cpu.winograd import best_transform, write_winograd
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.graph import Graph
 from tensorkiln.operators import OPERATORS, Op
@@ -21,7 +23,7 @@ from tensorkiln.runtime.assembler import Launch, assemble
 from tensorkiln.runtime.executable import Executable
 from tensorkiln.runtime.protocol import Options, Progress
 from tensorkiln.schedule import schedule
-from tensorkiln.schedule.kernels import Contraction, Kernel, Map, Stencil
+from tensorkiln.schedule.kernels import Contraction, Kernel, Map, Pipeline, Stencil
 from tensorkiln.schedule.layout import KERNEL_OPERATORS, STEERING_OPERATORS
 from tensorkiln.schedule.preparation import prepare
 
@@ -75,5 +77,9 @@ def _write(routine: Routine, packer: WeightPacker, kernel: Kernel) -> Launch:
             return write_map(routine, kernel)
         case Stencil():
             return write_stencil(routine, kernel)
+        case Pipeline():
+            return write_pipeline(routine, packer, kernel)
     assert isinstance(kernel, Contraction)
+    if transform := best_transform(kernel, routine.target):
+        return write_winograd(routine, packer, kernel, transform)
     return write_contraction(routine, packer, kernel)

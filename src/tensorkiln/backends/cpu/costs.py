@@ -7,6 +7,7 @@ from tensorkiln.graph import Size, Symbol, sizes
 from tensorkiln.schedule.formulas import (
     Access,
     Apply,
+    Choose,
     Formula,
     Lookup,
     Reduce,
@@ -15,6 +16,9 @@ from tensorkiln.schedule.formulas import (
     parts_of,
 )
 from tensorkiln.schedule.views import stride_along
+
+_LONG_CHAIN = 12  # cycles
+INTERLEAVED = 4  # vectors
 
 
 def cycles(formula: Formula) -> int:
@@ -46,6 +50,28 @@ def scattered(body: Formula, loop: Symbol) -> list[Access]:
         return not is_even or not from_data.isdisjoint(sizes.symbols_in([access.offset]))
 
     return [part for part in needs if isinstance(part, Access) and is_scattered(part)]
+
+
+def one_pass(root: Formula) -> list[Formula]:
+    """The parts that are worked out in the same loop as the root."""
+    parts = {root: None}
+    pending = [root]
+    while pending:
+        for operand in pending.pop().operands:
+            if operand not in parts and not isinstance(operand, Reduce):
+                parts[operand] = None
+                pending.append(operand)
+    return list(parts)
+
+
+def vectors_together(root: Formula, loop: Symbol) -> int:
+    """Long chains of instructions keep a processor waiting, unless several are interleaved."""
+    parts, needs = one_pass(root), dependencies([root])
+    has_inner_loop = any(isinstance(it, Reduce) and loop in needs[it] for it in needs)
+    if has_inner_loop or any(isinstance(it, Choose | Lookup) for it in parts):
+        return 1
+    is_chained = isinstance(root, Reduce) or _LONG_CHAIN <= sum(map(own_cycles, parts)) < 100
+    return INTERLEAVED if is_chained and not scattered(root, loop) else 1
 
 
 def worth_vectorising(body: Formula, loop: Symbol, lanes: int) -> bool:

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 
 from tensorkiln.backends.cpu import arithmetic, casts
-from tensorkiln.backends.cpu.costs import worth_vectorising
-from tensorkiln.backends.cpu.llvm import F64, I64, Val, Variable
+from tensorkiln.backends.cpu.costs import vectors_together, worth_vectorising
+from tensorkiln.backends.cpu.llvm import F32, F64, I64, Val, Variable
+from tensorkiln.backends.cpu.llvm.values import Operand
 from tensorkiln.backends.cpu.points import Point
 from tensorkiln.graph import Symbol, sizes
 from tensorkiln.operators.elementwise import Add, Mul
 from tensorkiln.operators.reductions import neutral_element
 from tensorkiln.schedule import formulas
-from tensorkiln.schedule.formulas import Formula, Reduce, dependencies
+from tensorkiln.schedule.formulas import Apply, Formula, Reduce, dependencies
 from tensorkiln.tensor.dtypes import DType
 
 _LONGEST_SINGLE_SUM = 2048  # additions into one float32, after which it moves to a float64
@@ -99,57 +100,79 @@ def each_point(
         return
     settle(body, point, [*loops, *within])
     extent = point.routine.size(loops[0].limit)
-    for inner in point.along(loops[0], 0, extent, lanes if len(loops) == 1 else 1):
+    if len(loops) == 1:
+        yield from point.along(loops[0], 0, extent, lanes, vectors_together(body, loops[0]))
+        return
+    for inner in point.along(loops[0], 0, extent, 1):
         yield from each_point(loops[1:], body, inner, lanes, within)
 
 
 def _reduced(reduction: Reduce, point: Point) -> Val:
     """Inside a vector loop each lane has its own result. Elsewhere the lanes share the work."""
-    (body,), last = reduction.operands, reduction.loops[-1]
+    (body,), (*outer, last) = reduction.operands, reduction.loops
+    f, size = point.f, point.routine.size
     shares = point.lanes == 1 and worth_vectorising(body, last, point.routine.target.lanes)
     lanes = point.routine.target.lanes if shares else 1
-    neutral = np.array(neutral_element(reduction.combine, reduction.dtype), reduction.dtype.numpy)
-    start = casts.constant(point.f, reduction.dtype, neutral).splat(max(lanes, point.lanes))
-    count = sizes.product(loop.limit for loop in reduction.loops)
+    count, block = sizes.product(it.limit for it in reduction.loops), _LONGEST_SINGLE_SUM * lanes
     is_sum = (reduction.combine, reduction.dtype) == (Add(), DType.float32)
-    if is_sum and not sizes.at_most(count, _LONGEST_SINGLE_SUM * lanes):
-        totals = _long_sum(reduction, point, start, lanes)
-    else:
-        total = Variable(start)
-        for inner in each_point(reduction.loops, body, point, lanes):
-            _accumulate(reduction, total, inner, shares)
-        totals = total.get()
+    is_long = is_sum and not sizes.at_most(count, block)
+    total = _Accumulator(reduction, point, lanes)
+    wide = Variable(f.constant(F64.times(max(lanes, point.lanes)), 0))
+    for row in each_point(outer, body, point, 1, within=[last]):
+        settle(body, row, [last])
+        if is_long:
+            with f.loop(0, size(last.limit), block) as first:
+                total.take_in(row, first, (first + block).min(size(last.limit)))
+                wide.set(wide.get() + total.drain().convert("fpext", F64))
+        else:
+            total.take_in(row, 0, size(last.limit))
+    totals = wide.get().convert("fptrunc", F32) if is_long else total.drain()
     return _across_lanes(reduction, totals) if shares else totals
 
 
-def _long_sum(reduction: Reduce, point: Point, start: Val, lanes: int) -> Val:
-    (body,), (*outer, last) = reduction.operands, reduction.loops
-    f, block = point.f, _LONGEST_SINGLE_SUM * lanes
-    extent, wide = point.routine.size(last.limit), Variable(start.convert("fpext", F64))
-    for row in each_point(outer, body, point, 1, within=[last]):
-        settle(body, row, [last])
-        with f.loop(0, extent, block) as first:
-            total = Variable(start)
-            for inner in row.along(last, first, (first + block).min(extent), lanes):
-                _accumulate(reduction, total, inner, lanes > 1)
-            wide.set(wide.get() + total.get().convert("fpext", F64))
-    return wide.get().convert("fptrunc", start.type)
+class _Accumulator:
+    """A partial result for each lane; `lanes` of them share the reduction's last loop."""
+
+    def __init__(self, reduction: Reduce, point: Point, lanes: int) -> None:
+        self._reduction, self._lanes, dtype = reduction, lanes, reduction.dtype
+        self._together = vectors_together(reduction, reduction.loops[-1]) if lanes > 1 else 1
+        neutral = np.array(neutral_element(reduction.combine, dtype), dtype.numpy)
+        self._neutral = casts.constant(point.f, dtype, neutral)
+        self._width = max(lanes, point.lanes)
+        widths = (self._width, self._width * self._together)
+        self._totals = {width: Variable(self._neutral.splat(width)) for width in widths}
+
+    def take_in(self, row: Point, start: Operand, stop: Operand) -> None:
+        (body,), last = self._reduction.operands, self._reduction.loops[-1]
+        is_dot = self._reduction.combine == Add() and isinstance(body, Apply) and body.op == Mul()
+        for point in row.along(last, start, stop, self._lanes, self._together):
+            total = self._totals[point.lanes]
+            if is_dot:
+                a, b = (evaluate(operand, point) for operand in body.operands)
+                new = a.multiply_add(b, total.get())
+            else:
+                new = _combined(self._reduction, total.get(), evaluate(body, point))
+            if self._lanes > 1 and point.mask is not None:
+                new = point.mask.select(new, total.get())
+            total.set(new)
+
+    def drain(self) -> Val:
+        """Gives the results so far, and starts again."""
+        parts = [total.get() for total in self._totals.values()]
+        for total in self._totals.values():
+            total.set(self._neutral)
+        vectors = [vector for part in parts for vector in part.pieces(self._width)]
+        return reduce(partial(_combined, self._reduction), vectors)
 
 
-def _accumulate(reduction: Reduce, total: Variable, point: Point, shared: bool) -> None:
-    (body,), old = reduction.operands, total.get()
-    if reduction.combine == Add() and isinstance(body, formulas.Apply) and body.op == Mul():
-        a, b = (evaluate(operand, point) for operand in body.operands)
-        new = a.multiply_add(b, old)
-    else:
-        new = arithmetic.apply(reduction.combine, reduction.dtype, old, evaluate(body, point))
-    total.set(point.mask.select(new, old) if shared and point.mask is not None else new)
+def _combined(reduction: Reduce, a: Val, b: Val) -> Val:
+    return arithmetic.apply(reduction.combine, reduction.dtype, a, b)
 
 
 def _across_lanes(reduction: Reduce, totals: Val) -> Val:
     half = totals.lanes // 2
     while half:
         swapped = totals.shuffle(totals, [lane ^ half for lane in range(totals.lanes)])
-        totals = arithmetic.apply(reduction.combine, reduction.dtype, totals, swapped)
+        totals = _combined(reduction, totals, swapped)
         half //= 2
     return totals.lane(0)

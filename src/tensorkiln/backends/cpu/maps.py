@@ -26,7 +26,7 @@ def write_map(routine: Routine, kernel: Map) -> Launch:
 
 
 class MapWriter:
-    """A unit of work is a round of the outer loops, or one vector where there are no others."""
+    """A unit of work is a round of the outer loops, or a few vectors where there are no others."""
 
     def __init__(self, routine: Routine, kernel: Map) -> None:
         self._routine, self._body, loops = routine, copied(kernel.body), kernel.loops
@@ -37,7 +37,9 @@ class MapWriter:
         )
         split = 0 if kernel.ordered else self._outer_loops(kernel)
         self._outer, self._inner = loops[:split], loops[split:]
-        self._step = 1 if self._inner else self._lanes
+        is_across = bool(self._outer) and not self._inner and self._lanes > 1
+        self._together = costs.vectors_together(kernel.body, loops[-1]) if is_across else 1
+        self._step = self._lanes * self._together if is_across else 1
         self.kind = "rows" if _row_lengths(kernel) else "map"
         self.work = costs.rounds(kernel.body, loops) * costs.cycles(kernel.body) // lanes
         is_filled = sizes.minimum(sizes.product(loop.limit for loop in self._inner), 1)
@@ -74,7 +76,8 @@ class MapWriter:
         for places, start, stop in runs(first, last, extents):
             point = origin.at(dict(zip(leading, places, strict=True)))
             end = (stop * self._step).min(routine.size(loop.limit))
-            yield from point.along(loop, start * self._step, end, self._step)
+            lanes = self._step // self._together
+            yield from point.along(loop, start * self._step, end, lanes, self._together)
 
 
 def runs(first: Val, last: Val, extents: Sequence[Val]) -> Iterator[tuple[list[Val], Val, Val]]:

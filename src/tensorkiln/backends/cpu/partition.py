@@ -14,7 +14,6 @@ from tensorkiln.schedule.kernels import Contraction
 _MOST_TILES = 40  # in a block of rows
 _FEWEST_TILES = 4  # below this a panel is not used enough to pay for fetching it
 _TASKS_PER_THREAD = 6
-_MOST_TASKS = 2**20
 
 
 def write_contraction(routine: Routine, packer: WeightPacker, kernel: Contraction) -> Launch:
@@ -27,7 +26,7 @@ def write_contraction(routine: Routine, packer: WeightPacker, kernel: Contractio
     blocks = sizes.maximum(ceildiv(tiles, _MOST_TILES), for_threads, sizes.minimum(tiles, 1))
     groups = sizes.minimum(ceildiv(wanted, sizes.maximum(blocks, 1)), panels)
 
-    first, last, tasks = routine.share_evenly(batches * blocks * groups, _MOST_TASKS)
+    first, last, tasks = routine.share_evenly(batches * blocks * groups)
     with routine.f.loop(first, last) as unit:
         batch, part = unit // size(blocks * groups), unit % size(blocks * groups)
         by_columns = size(kernel.column.limit) > size(rows)

@@ -62,21 +62,27 @@ class Point:
         """Only those lanes, of which the first must be one."""
         return dataclasses.replace(self, mask=self.before(stop))
 
-    def along(self, loop: Symbol, start: Operand, stop: Operand, lanes: int) -> Iterator[Point]:
-        """Write a loop's body for whole vectors, and again for the rest if there can be one."""
-        first, last = self.f.integer(start), self.f.integer(stop)
+    def along(
+        self, loop: Symbol, start: Operand, stop: Operand, lanes: int, together: int = 1
+    ) -> Iterator[Point]:
+        """Write a loop's body for `together` vectors at a time, and again for any rest.
+
+        The range starts and ends on a multiple of that many, or at the end of the loop.
+        """
+        first, last, step = self.f.integer(start), self.f.integer(stop), lanes * together
         if lanes == 1:
             with self.f.loop(first, last) as index:
                 yield self.at({loop: index})
             return
-        is_whole = loop.limit // lanes * lanes == loop.limit
-        whole = last if is_whole else last - ((last - first) & lanes - 1)
-        if not sizes.at_most(loop.limit, lanes - 1):
-            with self.f.loop(first, whole, lanes) as index:
-                yield self.vector(loop, index, lanes)
+        is_whole = loop.limit % step == 0
+        whole = last if is_whole else last - (last - first) % step
+        if not sizes.at_most(loop.limit, step - 1):
+            with self.f.loop(first, whole, step) as index:
+                yield self.vector(loop, index, step)
         if not is_whole:
-            with self.f.when(whole < last):
-                yield self.vector(loop, whole, lanes).until(last)
+            with self.f.loop(whole, last, lanes) as index:
+                rest = self.vector(loop, index, lanes)
+                yield rest if loop.limit % lanes == 0 else rest.until(last)
 
     # Indices
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import cached_property
 
+from tensorkiln.backends.cpu import costs
 from tensorkiln.backends.cpu.llvm import I64, PTR, Function, Module, Val
 from tensorkiln.backends.cpu.llvm.atomics import Atomic
 from tensorkiln.graph import Origin, Size, sizes
@@ -15,6 +16,7 @@ from tensorkiln.schedule.buffers import Buffer
 
 _TASKS_PER_THREAD = 4  # so that a thread that is held up can be helped out
 _CYCLES_PER_TASK = 3000
+_MOST_TASKS = 2**20
 
 
 class Routine:
@@ -46,12 +48,18 @@ class Routine:
             memory = self.f.load(PTR, self._register(Register.SCRATCH), fixed=True)
             return memory + stride * self._thread + self.size(start)
 
+    def cleared_scratch(self, nbytes: Size) -> Val:
+        address = self.scratch(nbytes)
+        self.f.clear(address, self.size(nbytes))
+        return address
+
     @cached_property
     def zeros(self) -> Val:
         """Where a vector is read from when its own address may be out of range."""
         with self.f.at_entry():
-            address = self.f.stack(I64.times(self.target.lanes))
-            self.f.store(self.f.constant(I64.times(self.target.lanes), 0), address)
+            widest = I64.times(self.target.lanes * costs.INTERLEAVED)
+            address = self.f.stack(widest)
+            self.f.store(self.f.constant(widest, 0), address)
             return address
 
     def report(self, origin: Origin, index: Val, size: Val) -> None:
@@ -66,7 +74,7 @@ class Routine:
         wanted = sizes.clamp(work // _CYCLES_PER_TASK, 1, THREADS * _TASKS_PER_THREAD)
         return self.share_evenly(units, wanted)
 
-    def share_evenly(self, units: Size, most_tasks: Size) -> tuple[Val, Val, Size]:
+    def share_evenly(self, units: Size, most_tasks: Size = _MOST_TASKS) -> tuple[Val, Val, Size]:
         tasks = sizes.minimum(units, most_tasks)
         return *part_of(self.task, self.size(units), self.size(tasks)), tasks
 

@@ -20,7 +20,7 @@ def stash_shared_work(routine: Routine, body: Formula, row: Sequence[Symbol]) ->
     reductions = [part for part in needs if isinstance(part, Reduce)]
     if any(isinstance(part, Choose) for part in needs) or any(it.loops != row for it in reductions):
         return
-    passes = [_one_pass(root) for root in (*reductions, body)]
+    passes = [costs.one_pass(root) for root in (*reductions, body)]
     readers = Counter(part for parts in passes for part in parts)
     stashes: dict[Formula, tuple[int, Store, Load]] = {}
     for number, parts in enumerate(passes):
@@ -34,19 +34,8 @@ def stash_shared_work(routine: Routine, body: Formula, row: Sequence[Symbol]) ->
                     part.operands[port] = store if number == first else load
 
 
-def _one_pass(root: Formula) -> list[Formula]:
-    parts = {root: None}
-    pending = [root]
-    while pending:
-        for operand in pending.pop().operands:
-            if operand not in parts and not isinstance(operand, Reduce):
-                parts[operand] = None
-                pending.append(operand)
-    return list(parts)
-
-
 def _own_cycles(formula: Formula) -> int:
-    return sum(map(costs.own_cycles, _one_pass(formula)))
+    return sum(map(costs.own_cycles, costs.one_pass(formula)))
 
 
 def _stash(routine: Routine, formula: Formula, row: Sequence[Symbol]) -> tuple[Store, Load]:

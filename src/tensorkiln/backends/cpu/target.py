@@ -11,6 +11,8 @@ import llvmlite.binding as llvm
 
 from tensorkiln.errors import OptionError, UnsupportedError
 
+CACHE_LINE = 64  # bytes
+
 # LLVM does not tell what a named processor has, so it is shown code that could use each feature.
 _PROBE = """
 define <2 x double> @sse2(<2 x double> %a) {

@@ -9,15 +9,25 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tensorkiln.backends.cpu import casts, dots
 from tensorkiln.backends.cpu.llvm import I1, I64, PTR, Function, Module, Type, Val, Variable
-from tensorkiln.backends.cpu.target import Target
+from tensorkiln.backends.cpu.target import CACHE_LINE, Target
 from tensorkiln.graph import Size
 from tensorkiln.tensor.dtypes import DType
 
 _MOST_ROWS = 8  # each takes a general register for its pointer
 _UNROLLED_STEPS = 4
+
+
+class Block(NamedTuple):
+    """Some whole taps, or a part of one tap's steps."""
+
+    tap: Val
+    taps: Val
+    step: Val
+    steps: Val
 
 
 @dataclass(frozen=True)
@@ -61,9 +71,35 @@ class Tile:
         """Of a panel for one step, and of the sums for one row."""
         return self.width * self.total.itemsize
 
-    def function(self, module: Module) -> str:
+    @property
+    def sums_bytes(self) -> int:
+        return self.height * self.step_bytes
+
+    def add_up(
+        self,
+        rows: Val,
+        table: Val,
+        block: Block,
+        right: Val,
+        sums: Val,
+        turn: tuple[Val, Val],
+        afresh: bool = False,
+    ) -> None:
+        """Add a block's products to the sums, which the first block starts `afresh`.
+
+        `turn` says which tile this is, of how many that use the block. Each prefetches its
+        share of what follows the block.
+        """
+        f, (number, tiles), steps = rows.function, turn, block.taps * block.steps
         name = f"tile_{self.left}_{self.height}x{self.width}"
-        return module.helper(name, lambda: _TileWriter(module, self).f)
+        f.module.helper(name, lambda: _TileWriter(f.module, self).f)
+        resume = f.constant(I1, 0) if afresh else (block.tap | block.step) > 0
+        pace = ((tiles + (self.step_bytes - 1)) // tiles).min(CACHE_LINE)
+        ahead = right + steps * self.step_bytes + number * (steps * pace)
+        entries, skip = table.offset(PTR, block.tap * self.height), block.step * self.total.itemsize
+        f.invoke(
+            name, rows, entries, block.taps, skip, block.steps, right, sums, resume, ahead, pace
+        )
 
 
 class _TileWriter:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import reduce
 
 from tensorkiln.backends.cpu.llvm import F32, F64, I16, I32, I64, Function, Val, Variable
 
@@ -54,12 +55,17 @@ def _exp_in_range(x: Val) -> Val:
     exponent = shifted - shifter
     rest = exponent.multiply_add(-_LN2_LOW, exponent.multiply_add(-_LN2_HIGH, x))
     mantissa, f = _polynomial(rest, _EXP), x.function
-    if f.target.has_avx512 and x.lanes == 16:
-        operands = (mantissa, exponent, mantissa, f.constant(I16, -1), f.constant(I32, 4))
-        return f.call("llvm.x86.avx512.mask.scalef.ps.512", x.type, *operands, pure=True)
+    if f.target.has_avx512 and x.lanes % 16 == 0:
+        return reduce(Val.followed_by, map(_scaled, mantissa.pieces(16), exponent.pieces(16)))
     biased = shifted.viewed(I32) + (254 - 0x4B400000)
     half = biased >> 1  # two factors reach the subnormal numbers and infinity
     return mantissa * (half << 23).viewed(F32) * ((biased - half) << 23).viewed(F32)
+
+
+def _scaled(mantissa: Val, exponent: Val) -> Val:
+    f = mantissa.function
+    operands = (mantissa, exponent, mantissa, f.constant(I16, -1), f.constant(I32, 4))
+    return f.call("llvm.x86.avx512.mask.scalef.ps.512", mantissa.type, *operands, pure=True)
 
 
 def _erf(x: Val) -> Val:

@@ -236,6 +236,17 @@ class Val:
         text = f"shufflevector {self}, {other}, {self.function.numbers(I32, picks)}"
         return self.function.pure(self.type.times(len(picks)), text, self, other)
 
+    def pieces(self, lanes: int) -> list[Val]:
+        if self.lanes == lanes:
+            return [self]
+        starts = range(0, self.lanes, lanes)
+        return [self.shuffle(self, range(start, start + lanes)) for start in starts]
+
+    def followed_by(self, other: Val) -> Val:
+        """The other vector is no longer than this one."""
+        widened = other.shuffle(other, [min(n, other.lanes - 1) for n in range(self.lanes)])
+        return self.shuffle(widened, range(self.lanes + other.lanes))
+
     def lane(self, number: Operand) -> Val:
         if self.lanes == 1:
             return self

@@ -100,7 +100,7 @@ def reshape(call: Call, x: Term, shape: Term, *, allowzero: int = 0) -> Term:
         call.writer.require(guards.at_most(-1, entry, "the size {1} is negative"))
     if not allowzero:
         entries = [_copying_zero(call, x, axis, entries) for axis in range(len(entries))]
-    if -1 in entries or all(sizes.at_most(0, entry) for entry in entries):
+    if -1 in entries or all(entry in x.shape or sizes.at_most(0, entry) for entry in entries):
         others = sizes.product(entry for entry in entries if entry != -1)
         if others == 0 and -1 in entries:
             raise ShapeError("the size -1 cannot be worked out beside a size of 0")
