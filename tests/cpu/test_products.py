@@ -5,6 +5,7 @@ import pytest
 from native import assert_close, check, graph_of, kinds, random, run
 
 import tensorkiln as tk
+from tensorkiln.backends.cpu.transforms import TRANSFORMS
 from tensorkiln.graph import Symbol
 from tensorkiln.operators.activations import Relu, Softmax
 from tensorkiln.operators.convolution import Conv, ConvTranspose
@@ -152,13 +153,14 @@ def test_two_small_layers(hidden_is_output, expected, cpu):
     assert kinds(assert_matches_reference(graph, *cases)) == expected
 
 
-@pytest.mark.parametrize(("side", "free"), [(2, False), (23, True)], ids=["2x2", "4x4"])
+@pytest.mark.parametrize("transform", TRANSFORMS, ids=["2x2", "4x4"])
 @pytest.mark.parametrize("odd", [np.nan, np.inf, 3e37, 1])
-def test_winograd_keeps_an_odd_input_to_its_own_outputs(side, free, odd, cpu):
-    x, weights = random((2, 100, side + 4, side + 3)), random((70, 100, 3, 3)) / 30
+def test_winograd_keeps_an_odd_input_to_its_own_outputs(transform, odd, cpu, monkeypatch):
+    monkeypatch.setattr("tensorkiln.backends.cpu.winograd.TRANSFORMS", [transform])
+    x, weights = random((2, 100, 27, 26)), random((70, 100, 3, 3)) / 30
     x[1, 99, 5, 2] = odd
     conv = Conv((same(3), Window(3, 1, 1, 2, 0)))
-    shapes = [(B, 100, M, N) if free else x.shape]
+    shapes = [(B, 100, M, N)]
     graph = graph_of(lambda x: conv(x, x.writer.constant(weights)), x, shapes=shapes)
     program = tk.compile(graph)
     assert "winograd" in kinds(program)

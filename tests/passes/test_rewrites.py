@@ -7,6 +7,7 @@ from onnx_models import compile_on, model, result
 import tensorkiln as tk
 from tensorkiln.graph import Graph, Symbol
 from tensorkiln.operators import Writer
+from tensorkiln.operators.activations import Softmax
 from tensorkiln.operators.elementwise import Cast, Erf, Pow
 from tensorkiln.operators.evaluator import Evaluator
 from tensorkiln.operators.movement import Expand, Reshape
@@ -78,6 +79,9 @@ CASES = {
     "divide an integer": (lambda x: x.astype(I32) / 2, "Cast Div"),
     "erf of a quotient": (lambda x: Erf()(x / 3), "Mul Erf"),
     "erf of a reciprocal": (lambda x: Erf()(3 / x), "Div Erf"),
+    "scaled scores": (lambda x: Softmax()(x @ x / 3 + x), "MatMul Mul Add Softmax"),
+    "scaled inputs": (lambda x: Softmax()(x / 3), "Div Softmax"),
+    "scores by a tensor": (lambda x: Softmax()(x @ x / x), "MatMul Div Softmax"),
     "settled choice": (lambda x: constant(x, [1, 1, 1], DType.bool).where(x, -x), ""),
     "settled choice of a scalar": (lambda x: constant(x, 0, DType.bool).where(x, 5), "Expand"),
     "mixed choice": (lambda x: constant(x, [1, 0, 1], DType.bool).where(x, 5), "Where"),

@@ -38,7 +38,7 @@ class ProductWriter:
         self._block_steps = _even_share(self._steps, fitting)
         self._block_taps = _even_share(self._taps, sizes.maximum(fitting // self._block_steps, 1))
         self._packed: Val | None = None
-        vectors = kernel.batch.limit * kernel.row.limit * self.panels * tile.vectors
+        vectors = kernel.batch.limit * kernel.row.limit * ceildiv(columns, tile.lanes)
         self.work = vectors * (self._taps * self._steps // 2 + costs.cycles(kernel.body))
 
     @property
@@ -69,7 +69,8 @@ class ProductWriter:
                         self.finisher.prefetch(point, row, height, column)
                     entries = table.offset(PTR, number * size(self._taps) * tile.height)
                     sums = all_sums + number * sums_stride
-                    tile.add_up(height, entries, block, right, sums, (number, tiles))
+                    extent = (height, size(self._kernel.column.limit) - column)
+                    tile.add_up(extent, entries, block, right, sums, (number, tiles))
                     with f.when(is_last):
                         self.finisher.write(point, row, height, column, sums)
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from tensorkiln.backends.cpu import casts, dots
@@ -32,26 +33,30 @@ class Block(NamedTuple):
 
 @dataclass(frozen=True)
 class Tile:
+    """The last panel may need fewer vectors: one of the numbers in `narrower`."""
+
     left: DType
     total: DType
     lanes: int
     vectors: int
     height: int
+    narrower: tuple[int, ...]
 
     @staticmethod
     def choose(target: Target, left: DType, total: DType, columns: Size) -> Tile:
-        """The shape that wastes the fewest columns, and then loads least for each product."""
+        """The shape that loads least for each product, over all the panels."""
         lanes = target.vector_bytes // total.itemsize
-        needed = math.ceil(columns / lanes) if isinstance(columns, int) else 4
+        needed = max(math.ceil(columns / lanes), 1) if isinstance(columns, int) else 4
         spare = target.registers - dots.working_registers(target, left)
         heights = {n: min((spare - n) // n, _MOST_ROWS) for n in range(1, 6)}
 
-        def cost(vectors: int) -> float:
-            loads = 1 / vectors + 1.5 / heights[vectors]
-            return math.ceil(needed / vectors) * vectors * (1 + loads / 8)
+        def loads(vectors: int) -> float:
+            padding = -needed % vectors
+            return math.ceil(needed / vectors) + 1.5 * needed / heights[vectors] + padding / 4
 
-        vectors = min((n for n in heights if heights[n] >= 4), key=cost)
-        return Tile(left, total, lanes, vectors, heights[vectors])
+        vectors = min((n for n in heights if heights[n] >= 4), key=loads)
+        rests = [needed % vectors] if isinstance(columns, int) else range(vectors)
+        return Tile(left, total, lanes, vectors, heights[vectors], tuple(filter(None, rests)))
 
     @property
     def width(self) -> int:
@@ -77,7 +82,7 @@ class Tile:
 
     def add_up(
         self,
-        rows: Val,
+        extent: tuple[Val, Val],
         table: Val,
         block: Block,
         right: Val,
@@ -87,19 +92,23 @@ class Tile:
     ) -> None:
         """Add a block's products to the sums, which the first block starts `afresh`.
 
-        `turn` says which tile this is, of how many that use the block. Each prefetches its
-        share of what follows the block.
+        `extent` is the tile's rows, and the columns from here to the end. `turn` says which tile
+        this is, of how many that use the block. Each prefetches its share of what follows it.
         """
-        f, (number, tiles), steps = rows.function, turn, block.taps * block.steps
-        name = f"tile_{self.left}_{self.height}x{self.width}"
-        f.module.helper(name, lambda: _TileWriter(f.module, self).f)
+        f, (rows, columns), (number, tiles) = table.function, extent, turn
         resume = f.constant(I1, 0) if afresh else (block.tap | block.step) > 0
         pace = ((tiles + (self.step_bytes - 1)) // tiles).min(CACHE_LINE)
-        ahead = right + steps * self.step_bytes + number * (steps * pace)
+        ahead = right + block.taps * block.steps * (self.step_bytes + number * pace)
         entries, skip = table.offset(PTR, block.tap * self.height), block.step * self.total.itemsize
-        f.invoke(
-            name, rows, entries, block.taps, skip, block.steps, right, sums, resume, ahead, pace
-        )
+        left = (entries, block.taps, skip, block.steps)
+        needed = ((columns + (self.lanes - 1)) // self.lanes).min(self.vectors)
+        for vectors in f.cases(needed, [self.vectors, *self.narrower]):
+            name = f"tile_{self.left}_{self.height}x{vectors}_of_{self.vectors}"
+            f.module.helper(name, partial(self._function, f.module, vectors))
+            f.invoke(name, rows, *left, right, sums, resume, ahead, pace)
+
+    def _function(self, module: Module, vectors: int) -> Function:
+        return _TileWriter(module, self, vectors).f
 
 
 class _TileWriter:
@@ -109,9 +118,9 @@ class _TileWriter:
     prefetched, `pace` bytes a step.
     """
 
-    def __init__(self, module: Module, tile: Tile) -> None:
+    def __init__(self, module: Module, tile: Tile, vectors: int) -> None:
         self.f = f = Function(module, [I64, PTR, I64, I64, I64, PTR, PTR, I1, PTR, I64])
-        self._tile = tile
+        self._tile, self._vectors = tile, vectors
         rows, self._table, self._taps, self._skip, self._steps, *others = f.parameters
         self._panel, self._sums, self._resume, self._ahead, self._pace = others
         for count in f.cases(rows, range(tile.height, 0, -1)):
@@ -119,7 +128,8 @@ class _TileWriter:
 
     def _write(self, rows: int) -> None:
         f, tile, steps = self.f, self._tile, self._steps
-        places = [self._sums.offset(tile.vector, n) for n in range(rows * tile.vectors)]
+        numbers = [row * tile.vectors + n for row in range(rows) for n in range(self._vectors)]
+        places = [self._sums.offset(tile.vector, number) for number in numbers]
         sums = [Variable(f.constant(tile.vector, 0)) for _ in places]
         with f.when(self._resume):
             for total, place in zip(sums, places, strict=True):
@@ -145,7 +155,7 @@ class _TileWriter:
         f, tile = self.f, self._tile
         f.prefetch(ahead + step * self._pace, level=2)
         start, element = panel + step * tile.step_bytes, tile.vector.scalar
-        rights = [f.load(tile.vector, start.offset(tile.vector, n)) for n in range(tile.vectors)]
+        rights = [f.load(tile.vector, start.offset(tile.vector, n)) for n in range(self._vectors)]
         totals = iter(sums)
         for left in lefts:
             spread = f.load(element, left.offset(element, step)).splat(tile.lanes)

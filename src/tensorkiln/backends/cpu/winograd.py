@@ -94,7 +94,7 @@ class _WinogradWriter:
         assert kernel.images is not None
         assert isinstance(kernel.right, Weights)
         self._routine, self._f, self._transform = routine, routine.f, transform
-        self._images, self._batch = kernel.images, kernel.batch
+        self._images, self._batch, self._columns = kernel.images, kernel.batch, kernel.column.limit
         self.direct = ProductWriter(routine, packer, kernel)
         self._tile = tile = self.direct.tile
         self._weights = packer.panels(transform.of_filters(kernel.right.array), tile)
@@ -184,7 +184,8 @@ class _WinogradWriter:
             own = sums + place * self._place_bytes + first * tile.step_bytes
             block = Block(zero, f.integer(1), place * self._stride, f.integer(self._depth))
             entries = table.offset(PTR, first)
-            tile.add_up(last - first, entries, block, right, own, (number, tiles), afresh=True)
+            extent = (last - first, self._routine.size(self._columns) - panel * tile.width)
+            tile.add_up(extent, entries, block, right, own, (number, tiles), afresh=True)
 
     def _finish(self, corner: _Corner, panel: Val, sums: Val, is_ordinary: Val) -> None:
         f, tile, side = self._f, self._tile, self._transform.outputs
