@@ -19,6 +19,8 @@ from tensorkiln.tensor.dtypes import FLOATS, NUMBERS, Array, DType
 if TYPE_CHECKING:
     from tensorkiln.operators.terms import Term
 
+_FEW_TAPS = 16
+
 
 class Window(NamedTuple):
     """How a window slides along one axis, which is first padded by `before` and `after`."""
@@ -89,6 +91,7 @@ class Sliding(Op):
 _POOLS = (
     Sample((2, 19, 9, 11), windows=(Window(3, 2, 1, 1, 1), Window(2, 1, 2, 0, 1))),
     Sample((1, 2, 41), windows=(Window(4, 1),)),
+    Sample((1, 3, 7, 5), windows=(Window(40, 40, 1, 0, 33), Window(20, 1, 2, 3, 33))),
 )
 
 
@@ -156,6 +159,15 @@ class Pool(Sliding):
     def guards(self, x: TensorType) -> Iterator[Guard]:
         return self.fit_guards(x)
 
+    def reached(self, x: Term, fill: float) -> Term:
+        """The windows without the taps beyond the input: exporters pool globally by a huge one."""
+        patches = self.unfolded(x, fill)
+        for axis, window, size in zip(self.tap_axes, self.windows, x.shape[2:], strict=True):
+            if window.taps > _FEW_TAPS:
+                inside = sizes.ceildiv(size + window.before, window.dilation)
+                patches = patches.slice(axis, 0, sizes.clamp(inside, 1, window.taps))
+        return patches
+
 
 @operator
 class MaxPool(Pool):
@@ -166,7 +178,7 @@ class MaxPool(Pool):
         return np.asarray(self.slide(x, DType.of(x.dtype).lowest).max(self.tap_axes))
 
     def decompose(self, x: Term) -> Term:
-        return self.unfolded(x, x.dtype.lowest).max(self.tap_axes)
+        return self.reached(x, x.dtype.lowest).max(self.tap_axes)
 
 
 @operator
@@ -178,4 +190,4 @@ class SumPool(Pool):
         return np.asarray(self.slide(x, 0).sum(self.tap_axes))
 
     def decompose(self, x: Term) -> Term:
-        return self.unfolded(x, 0).sum(self.tap_axes)
+        return self.reached(x, 0).sum(self.tap_axes)

@@ -36,11 +36,15 @@ class Fusion:
 
     def __init__(self, graph: Graph, layout: Layout, inputs: list[Buffer]) -> None:
         self.layout = layout
-        self.elements = Elements(layout.orders, self.attach)
         self.epilogues: dict[Node, Epilogue] = find_epilogues(graph, layout)
         self._buffers = dict(zip(graph.inputs, inputs, strict=True))
         self._constants: dict[tuple[Value, Order], Buffer] = {}
         self._demands: dict[Value, dict[tuple[Draft, Index], Demand]] = defaultdict(dict)
+
+    @property
+    def elements(self) -> Elements:
+        """Made on demand: a cycle of references would keep the weights until a collection."""
+        return Elements(self.layout.orders, self.attach)
 
     def buffer(self, value: Value) -> Buffer:
         if value.is_constant:

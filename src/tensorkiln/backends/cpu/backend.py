@@ -55,6 +55,7 @@ class CpuBackend:
     def generate(self, graph: Graph, progress: Progress) -> tuple[Executable, bytes]:
         """The program and its kernels' object code, for a target that need not be this machine."""
         plan, module, packer = schedule(graph), Module(self._target), WeightPacker()
+        graph.dismantle()
         kernels = [step for step in plan.steps if isinstance(step, Kernel)]
         launches = {}
         for number, kernel in enumerate(kernels):

@@ -49,7 +49,7 @@ def best_transform(kernel: Contraction, target: Target) -> Transform | None:
 
     def cost(transform: Transform | None) -> float:
         if transform is None:  # it is the more accurate, so the others must clearly win
-            return 0.85 * 9 * depth * padded_columns * (sides[0] * sides[1] + _FETCH_COST)
+            return float(0.85 * 9 * depth * padded_columns * (sides[0] * sides[1] + _FETCH_COST))
         squares = np.prod([-(-side // transform.outputs) for side in sides])
         transforming = squares * (padded_depth + padded_columns) * _TRANSFORM_COST
         products = depth * padded_columns * (squares + _FETCH_COST)
