@@ -8,7 +8,11 @@ PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8
 # Where `make conformance` runs ONNX's node cases: cpu, reference or lowered.
 BACKEND ?= cpu
 
-.PHONY: demo test conformance lint docs
+# What `make bench` measures: suites or models, by default everything. The models take 3.5 GB.
+BENCH ?=
+MODELS ?= build/models
+
+.PHONY: demo test conformance lint docs bench
 
 demo: $(VENV)/.product
 	$(BIN)/tensorkiln demo
@@ -28,6 +32,10 @@ lint: $(VENV)/.tools
 docs: $(VENV)/.product
 	$(BIN)/python scripts/operator_table.py
 
+bench: $(VENV)/.bench
+	$(BIN)/python benchmarks/models.py $(MODELS)
+	$(BIN)/python benchmarks/compare.py $(MODELS) $(BENCH) --chart build/speed.svg
+
 $(VENV)/.product: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --editable .
@@ -35,4 +43,9 @@ $(VENV)/.product: pyproject.toml
 
 $(VENV)/.tools: $(VENV)/.product
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+$(VENV)/.bench: $(VENV)/.product
+	$(BIN)/pip install --quiet --requirement benchmarks/requirements.txt
+	mkdir -p build
 	touch $@
