@@ -48,7 +48,7 @@ def text_inputs(name: str, length: int = 128) -> Inputs:
     return {"input_ids": ids, "attention_mask": np.ones_like(ids)}
 
 
-def text_model(kind: type[hub.AutoModel], name: str, length: int, **settings: bool) -> Recipe:
+def text_model(kind: type[hub.AutoModel], name: str, length: int, **settings: object) -> Recipe:
     model = partial(kind.from_pretrained, name, dtype=torch.float32, **settings)
     return exported(model, partial(text_inputs, name, length), SEQUENCE)
 
@@ -176,7 +176,9 @@ RECIPES = {
     "ppocr_det": ocr("PP-OCRv6_det_small.onnx", 640, 640),
     "silero_vad": Recipe(partial(from_wheel, *SILERO), silero_inputs),
     "distilbert_512": text_model(hub.AutoModel, "distilbert/distilbert-base-uncased", 512),
-    "t5_encoder": text_model(hub.T5EncoderModel, "google-t5/t5-small", 256),
+    "t5_encoder": text_model(
+        hub.T5EncoderModel, "google-t5/t5-small", 256, attn_implementation="eager"
+    ),
     "smollm": text_model(hub.AutoModelForCausalLM, SMOLLM, 64, use_cache=False),
     "dinov2": vision(partial(hub.AutoModel.from_pretrained, "facebook/dinov2-small")),
     "mobilenet_v2": vision(lambda: untrained(hub.MobileNetV2Config(num_labels=1000))),
