@@ -32,12 +32,10 @@ def accumulate(dtype: DType, total: Val, left: Val, right: Val) -> Val:
     return left.multiply_add(right, total)
 
 
-def working_registers(target: Target, dtype: DType) -> int:
-    """One for the broadcast element, and one for the product unless it is fused with the sum."""
-    is_fused = dtype is DType.uint8 or (
-        dtype.is_float and ("fma" in target.features or not target.is_x86)
-    )
-    return 1 if is_fused else 2
+def is_fused(target: Target, dtype: DType) -> bool:
+    """Whether one instruction both multiplies and adds."""
+    has_fma = "fma" in target.features or not target.is_x86
+    return dtype is DType.uint8 or (dtype.is_float and has_fma)
 
 
 def operand_types(target: Target, precision: str) -> Rewrites:

@@ -47,7 +47,8 @@ class Tile:
         """The shape that loads least for each product, over all the panels."""
         lanes = target.vector_bytes // total.itemsize
         needed = max(math.ceil(columns / lanes), 1) if isinstance(columns, int) else 4
-        spare = target.registers - dots.working_registers(target, left)
+        # One register takes the broadcast element, and one any product that is not fused.
+        spare = target.registers - (1 if dots.is_fused(target, left) else 2)
         heights = {n: min((spare - n) // n, _MOST_ROWS) for n in range(1, 6)}
 
         def loads(vectors: int) -> float:
@@ -131,6 +132,8 @@ class _TileWriter:
         numbers = [row * tile.vectors + n for row in range(rows) for n in range(self._vectors)]
         places = [self._sums.offset(tile.vector, number) for number in numbers]
         sums = [Variable(f.constant(tile.vector, 0)) for _ in places]
+        # LLVM regroups a chain of plain additions, and then runs out of registers.
+        is_unrolled = rows == tile.height and dots.is_fused(f.target, tile.left)
         with f.when(self._resume):
             for total, place in zip(sums, places, strict=True):
                 total.set(f.load(tile.vector, place))
@@ -139,8 +142,8 @@ class _TileWriter:
             lefts = [f.load(PTR, entries.offset(PTR, row)) + self._skip for row in range(rows)]
             panel = self._panel + tap * steps * tile.step_bytes
             ahead = self._ahead + tap * steps * self._pace
-            unrolled = steps & -_UNROLLED_STEPS if rows == tile.height else 0
-            if rows == tile.height:
+            unrolled = steps & -_UNROLLED_STEPS if is_unrolled else 0
+            if is_unrolled:
                 with f.loop(0, unrolled, _UNROLLED_STEPS) as first:
                     for step in range(_UNROLLED_STEPS):
                         self._step(sums, lefts, panel, ahead, first + step)
