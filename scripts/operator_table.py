@@ -5,7 +5,7 @@ from pathlib import Path
 
 import onnx
 
-from tensorkiln.backends.cpu import foreign_operators
+from tensorkiln.backends.cpu.backend import foreign_operators
 from tensorkiln.formats.onnx.support import CONVERTERS, OLDEST_OPSET, has_body, schema_of
 from tensorkiln.operators.fourier import LONGEST_BY_PRODUCT
 

@@ -1,3 +1,6 @@
+import tempfile
+from pathlib import Path
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -16,6 +19,15 @@ def pytest_addoption(parser):
         help="where the node cases run; 'lowered' is the reference after all the passes",
     )
     group.addoption("--every", type=int, default=10, help="run every Nth node case; 1 for all")
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(tmp_path_factory, monkeypatch):
+    """Each test starts with an empty compile cache, and leaves the user's alone."""
+    with tempfile.TemporaryDirectory(dir=tmp_path_factory.getbasetemp()) as parent:
+        monkeypatch.setenv("TENSORKILN_CACHE", f"{parent}/cache")
+        monkeypatch.delenv("TENSORKILN_CACHE_MIB", raising=False)
+        yield Path(parent, "cache")
 
 
 @pytest.fixture(params=["reference", "cpu"])

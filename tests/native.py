@@ -3,7 +3,7 @@
 import numpy as np
 
 import tensorkiln as tk
-from tensorkiln.backends.cpu import CpuBackend
+from tensorkiln.backends.cpu.backend import CpuBackend
 from tensorkiln.graph import Graph
 from tensorkiln.operators import Writer
 from tensorkiln.runtime.protocol import Options

@@ -10,6 +10,7 @@ from tensorkiln.errors import (
     GraphError,
     InputError,
     LimitError,
+    Notice,
     OptionError,
     PassError,
     RunError,
@@ -28,6 +29,7 @@ __all__ = [
     "InferenceSession",
     "InputError",
     "LimitError",
+    "Notice",
     "OptionError",
     "PassError",
     "Program",
@@ -38,6 +40,8 @@ __all__ = [
     "__version__",
     "compile",
     "load",
+    "load_program",
+    "load_rite",
 ]
 
 _HOMES = {
@@ -47,6 +51,8 @@ _HOMES = {
     "SessionOptions": "tensorkiln.api.session",
     "compile": "tensorkiln.api.compiling",
     "load": "tensorkiln.api.loading",
+    "load_program": "tensorkiln.api.restoring",
+    "load_rite": "tensorkiln.formats.container.rite",
 }
 
 if TYPE_CHECKING:
@@ -54,7 +60,9 @@ if TYPE_CHECKING:
     from tensorkiln.api.engine import Engine
     from tensorkiln.api.loading import load
     from tensorkiln.api.program import Program
+    from tensorkiln.api.restoring import load_program
     from tensorkiln.api.session import InferenceSession, SessionOptions
+    from tensorkiln.formats.container.rite import load_rite
 else:
 
     def __getattr__(name: str) -> object:

@@ -13,8 +13,16 @@ class Error(Exception):
         return type(self)("\n  ".join([f"{place}: {self}", *details]))
 
 
+class Notice(UserWarning):
+    """Something takes longer than it might, or is done another way, but the results hold."""
+
+
 class FormatError(Error, ValueError):
     """A file is missing, damaged, or not of the kind expected."""
+
+
+class ForeignFileError(FormatError):
+    """A file is of no kind that tensorkiln knows."""
 
 
 class UnsupportedError(Error, NotImplementedError):

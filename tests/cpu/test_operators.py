@@ -5,7 +5,7 @@ import pytest
 from native import assert_close, check, graph_of, random, run
 
 import tensorkiln as tk
-from tensorkiln.backends.cpu import CpuBackend, foreign_operators
+from tensorkiln.backends.cpu.backend import CpuBackend, foreign_operators
 from tensorkiln.backends.cpu.target import Target
 from tensorkiln.graph import Graph
 from tensorkiln.operators import OPERATORS, Writer, elementwise
@@ -157,5 +157,5 @@ def test_the_same_generators_give_aarch64_code(name):
     graph, _ = all_samples(name)
     backend.add_stages(engine, Options())
     engine.run(graph)
-    _, code = backend.generate(graph, lambda *_: None)
+    code = backend.build(graph, Options(), lambda *_: None).code.kernels
     assert (code[:4], code[18]) == (b"\x7fELF", 183)

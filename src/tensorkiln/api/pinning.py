@@ -3,23 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import TypeAlias
+from collections.abc import Sequence
 
-from tensorkiln.api.recipe import whole_number
+from tensorkiln.api.recipe import Shapes
 from tensorkiln.errors import OptionError
 from tensorkiln.graph import Graph, Symbol
 from tensorkiln.graph.interface import Declaration, Interface, names_a_size
-from tensorkiln.graph.sizes import MAX_FREE_SIZE
 from tensorkiln.passes.validation import pin_sizes
-
-Shapes: TypeAlias = Mapping[str, Sequence[int | None]]
 
 
 def pinned_interface(interface: Interface, shapes: Shapes) -> Interface:
     """A named size is pinned in every input that has it, unless that input says otherwise."""
-    if not isinstance(shapes, Mapping):
-        raise OptionError(f"shapes must be a dict from input names to shapes, not {shapes!r}")
     names = [declared.name for declared in interface.inputs]
     for name in shapes.keys() - set(names):
         raise OptionError(
@@ -44,13 +38,10 @@ def pinned_interface(interface: Interface, shapes: Shapes) -> Interface:
     return dataclasses.replace(interface, inputs=tuple(map(with_named_sizes, inputs)))
 
 
-def _pinned(declared: Declaration, shape: Sequence[int | None]) -> Declaration:
-    role = f"the shape of {declared.name!r}"
-    if not isinstance(shape, tuple | list):
-        raise OptionError(f"{role} must be a tuple of sizes, not {shape!r}")
-    given = [whole_number(f"a size in {role}", size, 0, MAX_FREE_SIZE) for size in shape]
+def _pinned(declared: Declaration, given: Sequence[int | None]) -> Declaration:
     if not declared.admits(given):
-        raise OptionError(f"{role} cannot be {given}, as the model declares {declared}")
+        role = f"the shape of {declared.name!r}"
+        raise OptionError(f"{role} cannot be {list(given)}, as the model declares {declared}")
     pairs = zip(declared.shape or given, given, strict=True)
     return dataclasses.replace(declared, shape=tuple(a if b is None else b for a, b in pairs))
 

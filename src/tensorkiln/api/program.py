@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -60,6 +61,12 @@ class Program:
         if variant is None:
             raise UnsupportedError("this model's form depends on its inputs, so run it first")
         return variant.runner.explain()
+
+    def save(self, path: str | os.PathLike[str], strip: bool = False) -> None:
+        """Write a file for `load_program`. `strip` leaves out which nodes each step covers."""
+        from tensorkiln.api.saving import save_program  # most programs are never saved
+
+        save_program(self._variants, path, strip)
 
     def _check_and_run(self, inputs: Mapping[str, Any], signature: Hashable) -> dict[str, Array]:
         arrays = normalised(inputs, self.interface)

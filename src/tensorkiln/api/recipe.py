@@ -2,33 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
+from typing import TYPE_CHECKING, TypeAlias
 
 from tensorkiln.errors import OptionError
 from tensorkiln.graph import Graph
-from tensorkiln.passes import Engine, standard_engine
-from tensorkiln.passes.pipeline import add_validation
+from tensorkiln.graph.sizes import MAX_FREE_SIZE
 from tensorkiln.runtime.protocol import Backend, Options, Progress, Runner
+
+if TYPE_CHECKING:
+    from tensorkiln.passes import Engine
 
 MAX_THREADS = 1024
 PRECISIONS = ("fp32", "bf16")
 
-
-def _cpu() -> Backend:
-    from tensorkiln.backends.cpu import CpuBackend  # LLVM is slow to import
-
-    return CpuBackend()
+Shapes: TypeAlias = Mapping[str, Sequence[int | None]]
 
 
-def _reference() -> Backend:
+def _cpu(options: Options) -> Backend:
+    from tensorkiln.backends.cpu.backend import CpuBackend
+    from tensorkiln.backends.cpu.target import chosen_target
+
+    return CpuBackend(chosen_target(options.cpu))
+
+
+def _reference(options: Options) -> Backend:
     from tensorkiln.backends.reference import ReferenceBackend
 
     return ReferenceBackend()
 
 
-BACKENDS: dict[str, Callable[[], Backend]] = {"cpu": _cpu, "reference": _reference}
+# The compiler is imported only when it is needed, which a program from the cache is not.
+BACKENDS: dict[str, Callable[[Options], Backend]] = {"cpu": _cpu, "reference": _reference}
 
 
 def no_progress(activity: str, done: int, total: int) -> None:
@@ -39,23 +46,39 @@ def no_progress(activity: str, done: int, total: int) -> None:
 class Recipe:
     backend: str
     options: Options
-    engine: Engine | None = None
+    shapes: dict[str, tuple[int | None, ...]] | None
+    cache: bool
+    engine: Engine | None
 
     @staticmethod
     def checked(
-        backend: str, threads: int | None, precision: str, seed: int | None, engine: Engine | None
+        backend: str,
+        options: Options,
+        shapes: Shapes | None,
+        cache: bool,
+        engine: Engine | None = None,
     ) -> Recipe:
         _require_choice("backend", backend, BACKENDS)
-        _require_choice("precision", precision, PRECISIONS)
-        if not isinstance(engine, Engine | None):
-            raise OptionError(f"engine must be a tensorkiln.Engine, not {engine!r}")
-        threads = whole_number("threads", threads, 1, MAX_THREADS)
-        seed = whole_number("seed", seed, 0, 2**64 - 1)
-        return Recipe(backend, Options(threads, precision, seed), engine and engine.copy())
+        _require_choice("precision", options.precision, PRECISIONS)
+        if not isinstance(cache, bool):
+            raise OptionError(f"cache must be True or False, not {cache!r}")
+        if options.cpu is not None and (backend != "cpu" or not isinstance(options.cpu, str)):
+            raise OptionError(f"cpu names a processor for the cpu back end, not {options.cpu!r}")
+        threads = _whole_number("threads", options.threads, 1, MAX_THREADS)
+        seed = _whole_number("seed", options.seed, 0, 2**64 - 1)
+        return Recipe(
+            backend,
+            Options(threads, options.precision, seed, options.cpu),
+            None if shapes is None else _checked_shapes(shapes),
+            cache,
+            None if engine is None else _own_engine(engine),
+        )
 
     def build(self, graph: Graph, progress: Progress = no_progress) -> Runner:
         """The graph is used up."""
-        backend = BACKENDS[self.backend]()
+        from tensorkiln.passes.pipeline import add_validation, standard_engine
+
+        backend = BACKENDS[self.backend](self.options)
         engine = self.engine.copy() if self.engine else standard_engine()
         if self.engine:
             add_validation(engine, "validate again")  # a user's passes may have broken the graph
@@ -66,7 +89,28 @@ class Recipe:
         return backend.build(graph, self.options, progress)
 
 
-def whole_number(option: str, given: object, least: int, most: int) -> int | None:
+def _own_engine(engine: object) -> Engine:
+    from tensorkiln.passes import Engine
+
+    if not isinstance(engine, Engine):
+        raise OptionError(f"engine must be a tensorkiln.Engine, not {engine!r}")
+    return engine.copy()
+
+
+def _checked_shapes(shapes: Shapes) -> dict[str, tuple[int | None, ...]]:
+    if not isinstance(shapes, Mapping):
+        raise OptionError(f"shapes must be a dict from input names to shapes, not {shapes!r}")
+    checked = {}
+    for name, shape in shapes.items():
+        role = f"the shape of {name!r}"
+        if not isinstance(shape, tuple | list):
+            raise OptionError(f"{role} must be a tuple of sizes, not {shape!r}")
+        sizes = (_whole_number(f"a size in {role}", size, 0, MAX_FREE_SIZE) for size in shape)
+        checked[name] = tuple(sizes)
+    return checked
+
+
+def _whole_number(option: str, given: object, least: int, most: int) -> int | None:
     if given is None:
         return None
     if (

@@ -9,9 +9,14 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
+from tensorkiln.api.cache import Entry, is_cached
 from tensorkiln.api.inputs import disagreement
+from tensorkiln.api.loading import Model
 from tensorkiln.api.recipe import Recipe, no_progress
+from tensorkiln.backends.cpu.runner import NativeRunner
 from tensorkiln.errors import InputError, ShapeError, UnsupportedError
+from tensorkiln.formats.container.kiln.programs import Compiled, Signature
+from tensorkiln.formats.sources import ModelSource, StampedFile
 from tensorkiln.graph import Graph, TensorType
 from tensorkiln.graph.interface import Assumptions, Interface, Template, Undetermined
 from tensorkiln.runtime.protocol import Progress, Runner
@@ -31,11 +36,32 @@ class Variant:
     guessed: bool
 
     @staticmethod
-    def build(graph: Graph, recipe: Recipe, progress: Progress = no_progress) -> Variant:
+    def build(
+        graph: Graph, recipe: Recipe, progress: Progress = no_progress, use_cache: bool = True
+    ) -> Variant:
+        """The graph is used up. The cache knows it by its content."""
+        template, interface = Template.of(graph), Interface.of(graph)
         inputs, outputs = {x.name: x.type for x in graph.inputs}, tuple(graph.output_names)
-        template = Template.of(graph)
-        guessed = template is not None and template.guessed
-        return Variant(recipe.build(graph, progress), inputs, outputs, guessed)
+        signature = Signature(inputs, outputs, template is not None and template.guessed)
+        entry = Entry.of_graph(graph, recipe) if use_cache and is_cached(recipe) else None
+        if entry and (hit := entry.read()):
+            graph.dismantle()
+            return Variant.linked(Compiled(signature, hit.compiled.code), recipe)
+        variant = Variant(recipe.build(graph, progress), *signature)
+        if entry and variant.compiled:
+            entry.write(interface, variant.compiled, {})
+        return variant
+
+    @staticmethod
+    def linked(compiled: Compiled, recipe: Recipe) -> Variant:
+        return Variant(NativeRunner(compiled.code, recipe.options), *compiled.signature)
+
+    @property
+    def compiled(self) -> Compiled | None:
+        """What a file can hold of it."""
+        if not isinstance(self.runner, NativeRunner):
+            return None
+        return Compiled(Signature(self.inputs, self.outputs, self.guessed), self.runner.code)
 
     def run(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
         results = self.runner.run([arrays[name] for name in self.inputs])
@@ -52,12 +78,13 @@ class Variants:
     def __init__(
         self,
         interface: Interface,
-        template: Template | None,
+        model: Model | None,
         recipe: Recipe,
         default: Variant | None,
+        external_files: Mapping[str, StampedFile] | None = None,
     ) -> None:
-        self.interface, self.default = interface, default
-        self._template, self._recipe = template, recipe
+        self.interface, self.model, self.recipe, self.default = interface, model, recipe, default
+        self.external_files = external_files or {}
         self.others: Mapping[Hashable, Variant] = {}
         self._deciding_inputs: frozenset[str] = frozenset()
         self._shapes_decide = False
@@ -68,7 +95,7 @@ class Variants:
         conflict = default and disagreement(default.inputs, arrays)
         if default and not conflict and arrays.keys() == default.inputs.keys():
             return self._run_or_pin(default, arrays)
-        if self._template is None:
+        if not isinstance(self.model, ModelSource):
             raise InputError(conflict)
         try:
             return self._run_or_pin(self._specialised(arrays, doubtful=bool(conflict)), arrays)
@@ -92,7 +119,7 @@ class Variants:
         self, arrays: Mapping[str, Array], pinned: bool = False, doubtful: bool = False
     ) -> Variant:
         """Shapes that are `doubtful` must pass an import before a compile is spent on them."""
-        assert self._template is not None
+        assert isinstance(self.model, ModelSource)
         while True:
             assumptions = self._assumptions(arrays, pinned)
             key = assumptions.key
@@ -100,12 +127,12 @@ class Variants:
                 return self._keep(key, others[key])
             try:
                 if doubtful:
-                    self._template.instantiate(self._assumptions(arrays, pinned=True)).dismantle()
-                graph = self._template.instantiate(assumptions)
+                    self.model.instantiate(self._assumptions(arrays, pinned=True)).dismantle()
+                graph = self.model.instantiate(assumptions)
             except Undetermined as lack:
                 self._learn(lack, assumptions, arrays)
             else:
-                return self._keep(key, Variant.build(graph, self._recipe))
+                return self._keep(key, Variant.build(graph, self.recipe))
 
     def _assumptions(self, arrays: Mapping[str, Array], pinned: bool) -> Assumptions:
         deciding = self._deciding_inputs & arrays.keys()

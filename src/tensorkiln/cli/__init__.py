@@ -1,5 +1,5 @@
 """The `tensorkiln` command."""
 
-from tensorkiln.cli.commands import main
+from tensorkiln.cli.application import main
 
 __all__ = ["main"]

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from tokenize import TokenError
+from typing import BinaryIO
 
 import numpy as np
 
@@ -53,24 +51,9 @@ def _read_file(path: str) -> Array | dict[str, Array]:
         ) from None
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A draft that takes the place of `path` if all goes well, and otherwise leaves no trace."""
-    try:
-        target = path.resolve()
-        if target.exists() and not target.is_file():
-            raise OptionError(f"cannot write {path}: it is not a regular file")
-        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".tensorkiln-") as folder:
-            draft = Path(folder, target.name)
-            yield draft
-            draft.replace(target)
-    except OSError as error:
-        raise OptionError(f"cannot write {path}: {error.strerror}") from None
-
-
-def write_outputs(path: Path, outputs: Mapping[str, Array]) -> None:
+def write_outputs(file: BinaryIO, outputs: Mapping[str, Array]) -> None:
     """Not by `np.savez`, which takes outputs named "file" or "allow_pickle" for its options."""
-    with zipfile.ZipFile(path, "w") as archive:
+    with zipfile.ZipFile(file, "w") as archive:
         for name, array in outputs.items():
             storable = array.astype(np.float32) if array.dtype.name == "bfloat16" else array
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from tensorkiln.graph.ir import Graph, Value
 from tensorkiln.tensor.dtypes import Array, DType
@@ -93,18 +93,23 @@ class Undetermined(Exception):
         self.values, self.shapes = values, shapes
 
 
+class Importable(Protocol):
+    def instantiate(self, assumptions: Assumptions) -> Graph: ...
+
+
 @dataclass(frozen=True)
 class Template:
     """Metadata: imports the model again. It is void once the graph has had more `edits`.
 
-    A graph that is not `complete` only stands in for those that `instantiate` gives. One that
+    A graph that is not `complete` only stands in for those that its `source` gives. One that
     `guessed` has chosen a branch by a guard, so other shapes may need another import.
     """
 
-    instantiate: Callable[[Assumptions], Graph]
+    source: Importable
     edits: int
     complete: bool = True
     guessed: bool = False
+    external_files: Mapping[str, Any] = field(default_factory=dict)  # those read, by location
 
     @staticmethod
     def of(graph: Graph) -> Template | None:

@@ -82,10 +82,14 @@ def _symbols_of(item: object) -> frozenset[Symbol]:
 
 @dataclass(frozen=True)
 class Origin:
-    """Metadata: the user's node that a node stands for, or is a part of."""
+    """Metadata: the user's node that a node stands for, or is a part of.
+
+    `source` is the file and line that made it, where that is known.
+    """
 
     operator: str
     name: str = ""
+    source: str = ""
 
     def __str__(self) -> str:
         return f"{self.operator} {self.name!r}" if self.name else self.operator

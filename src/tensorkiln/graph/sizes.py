@@ -164,6 +164,12 @@ def fresh_symbol(hint: str = "n", signed: bool = False) -> Symbol:
     return Symbol(name, 2**63, signed=True) if signed else Symbol(name)
 
 
+def hint_of(symbol: Symbol) -> str | None:
+    """What a fresh symbol was made from; None for one that a model names."""
+    hint, mark, _ = symbol.name.partition("#")
+    return hint if mark else None
+
+
 # Taking sizes apart
 
 
@@ -372,7 +378,7 @@ def _commutative_call(function: Function, operands: list[Size]) -> Size:
     return Call(function, tuple(ordered))
 
 
-_FUNCTIONS: dict[Function, Callable[..., Size]] = {
+FUNCTIONS: dict[Function, Callable[..., Size]] = {
     "floordiv": floordiv,
     "min": minimum,
     "max": maximum,
@@ -392,7 +398,7 @@ def substitute(size: Size, values: Mapping[Symbol, Size]) -> Size:
             return values.get(atom, atom)
         assert isinstance(atom, Call)
         if atom not in done:
-            done[atom] = _FUNCTIONS[atom.function](*map(of_size, atom.operands))
+            done[atom] = FUNCTIONS[atom.function](*map(of_size, atom.operands))
         return done[atom]
 
     def of_size(size: Size) -> Size:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tensorkiln.graph import Graph
 from tensorkiln.passes.engine import Engine
 from tensorkiln.passes.folding import fold_constants
 from tensorkiln.passes.lowering import lower
@@ -15,6 +16,12 @@ def standard_engine() -> Engine:
     engine = Engine()
     add_standard_stages(engine)
     return engine
+
+
+def validate(graph: Graph) -> None:
+    engine = Engine()
+    add_validation(engine, "validate")
+    engine.run(graph)
 
 
 def add_standard_stages(engine: Engine) -> None:

@@ -168,7 +168,7 @@ class _Assembler:
         section = machine.prologue if is_early else machine.body
         shown = tuple(map(machine.size, guard.shown))
         with section.unless_at_most(machine.size(0), machine.size(guard.margin)):
-            machine.request(section, executable.Violation(guard, step.origin, shown))
+            machine.request(section, executable.Violation(guard.message, step.origin, shown))
 
     def _call(self, kernel: Kernel, launch: Launch) -> None:
         machine = self._machine

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from tensorkiln.graph import Origin, Symbol
-from tensorkiln.graph.guards import Guard
-from tensorkiln.operators import Op
 from tensorkiln.runtime.explanation import Step
 from tensorkiln.tensor.dtypes import Array, DType
+
+if TYPE_CHECKING:
+    from tensorkiln.operators import Op
 
 
 class Located(NamedTuple):
@@ -20,12 +21,15 @@ class Located(NamedTuple):
     shape: tuple[int, ...]
 
 
+@dataclass(frozen=True)
 class Done:
     """Ends the prologue, which depends on the inputs' shapes alone, or ends the run."""
 
 
 class Violation(NamedTuple):
-    guard: Guard
+    """A guard has failed. The sizes that are `shown` fill in its message."""
+
+    message: str
     origin: Origin
     shown: tuple[int, ...]
 
@@ -84,3 +88,7 @@ class Executable:
     weights: dict[int, Array]
     calls: dict[int, Call]  # by the word that follows the instruction
     steps: tuple[Step, ...]
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(array.nbytes for array in self.weights.values())

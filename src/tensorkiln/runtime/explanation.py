@@ -18,7 +18,8 @@ class Step:
     depth: int = 0
 
     def __str__(self) -> str:
-        return f"{self.kind} -> {self.results}: {', '.join(map(str, self.covers))}"
+        covered = f": {', '.join(map(str, self.covers))}" if self.covers else ""
+        return f"{self.kind} -> {self.results}{covered}"
 
 
 @dataclass(frozen=True)
@@ -37,11 +38,12 @@ class Explanation:
         return [step for step in self.steps if not step.native]
 
     def __str__(self) -> str:
-        arena = "set by the inputs' sizes" if self.arena_bytes is None else _size(self.arena_bytes)
+        nbytes = self.arena_bytes
+        arena = "set by the inputs' sizes" if nbytes is None else format_bytes(nbytes)
         lines = [
             f"back end: {self.backend} ({self.target})",
             f"steps: {len(self.steps)}, of which {len(self.fallbacks)} run in NumPy",
-            f"weights: {_size(self.weight_bytes)}",
+            f"weights: {format_bytes(self.weight_bytes)}",
             f"arena: {arena}",
         ]
         for number, step in enumerate(self.steps):
@@ -49,5 +51,5 @@ class Explanation:
         return "\n".join(lines)
 
 
-def _size(nbytes: int) -> str:
+def format_bytes(nbytes: int) -> str:
     return f"{nbytes / 2**20:.1f} MiB" if nbytes >= 2**20 else f"{nbytes} bytes"

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from tensorkiln.errors import ShapeError
-from tensorkiln.operators.evaluator import Evaluator
-from tensorkiln.operators.indexing import out_of_range
 from tensorkiln.runtime.executable import Done, Executable, ForeignCall, Growth, Located, Violation
 from tensorkiln.runtime.instructions import Register, Stop
 from tensorkiln.runtime.storage import ALIGNMENT, aligned_bytes, allocate
 from tensorkiln.tensor.dtypes import Array
+
+if TYPE_CHECKING:
+    from tensorkiln.operators.evaluator import Evaluator
 
 _CYCLES_BETWEEN_PAUSES = 2 * 10**8  # about 50 ms
 
@@ -30,7 +31,7 @@ class Frame:
     """Used by one run at a time, and kept for the next, which then allocates only its outputs."""
 
     def __init__(
-        self, executable: Executable, registers: Array, driver: Driver, evaluator: Evaluator
+        self, executable: Executable, registers: Array, driver: Driver, evaluator: Evaluator | None
     ) -> None:
         self._executable, self._driver, self._evaluator = executable, driver, evaluator
         own = registers.copy()
@@ -88,14 +89,16 @@ class Frame:
                 self._driver.wake_workers(self._registers[Register.THREADS])
             case Stop.FAULT:
                 self._raise_fault()
-            case Violation(guard, origin, shown):
-                raise ShapeError(f"{origin}: {guard.complaint(self._read(shown))}")
+            case Violation(message, origin, shown):
+                raise ShapeError(f"{origin}: {message.format(*self._read(shown))}")
             case Growth():
                 self._grow(request)
             case ForeignCall():
                 self._call(request)
 
     def _raise_fault(self) -> None:
+        from tensorkiln.operators.indexing import out_of_range  # operators are slow to import
+
         wanted = (Register.NEXT, Register.FAULT, Register.FAULT_INDEX, Register.FAULT_SIZE)
         word, lookup, index, size = self._read(wanted)
         self._registers[Register.FAULT] = 0
@@ -118,6 +121,7 @@ class Frame:
         for symbol in call.op.defines:
             del symbols[symbol]
         inputs, dtypes = list(map(self._view, call.inputs)), [dtype for _, dtype in call.results]
+        assert self._evaluator is not None
         results = self._evaluator.run_op(call.op, call.origin, inputs, dtypes, symbols)
         for (address, _), result in zip(call.results, results, strict=True):
             self._hold(address, np.array(result, order="C"))

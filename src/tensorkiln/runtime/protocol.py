@@ -4,23 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 from tensorkiln.graph import Graph
-from tensorkiln.passes import Engine
 from tensorkiln.runtime.explanation import Explanation
 from tensorkiln.tensor.dtypes import Array
+
+if TYPE_CHECKING:
+    from tensorkiln.passes import Engine
 
 Progress: TypeAlias = Callable[[str, int, int], None]  # an activity, its parts done, all its parts
 
 
 @dataclass(frozen=True)
 class Options:
-    """`threads` is None for as many as the process may use. `seed` starts unseeded operators."""
+    """`threads` is None for as many as the process may use. `seed` starts unseeded operators.
+
+    `cpu` names the processor to compile for, if that is not this one.
+    """
 
     threads: int | None = None
     precision: str = "fp32"
     seed: int | None = None
+    cpu: str | None = None
 
 
 class Runner(Protocol):

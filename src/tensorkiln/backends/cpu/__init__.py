@@ -1,5 +1,4 @@
-"""The back end that generates vectorised, threaded machine code through LLVM."""
+"""The back end that generates vectorised, threaded machine code through LLVM.
 
-from tensorkiln.backends.cpu.backend import CpuBackend, foreign_operators
-
-__all__ = ["CpuBackend", "foreign_operators"]
+`backend` has the compiler. `runner` imports none of it, so a stored program starts quickly.
+"""

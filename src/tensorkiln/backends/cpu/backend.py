@@ -6,11 +6,12 @@ from tensorkiln.backends.cpu import dots
 from tensorkiln.backends.cpu.llvm import Module
 from tensorkiln.backends.cpu.llvm.linking import object_code
 from tensorkiln.backends.cpu.maps import write_map
+from tensorkiln.backends.cpu.native.driver import driver_code
 from tensorkiln.backends.cpu.packing import WeightPacker
 from tensorkiln.backends.cpu.partition import write_contraction
 from tensorkiln.backends.cpu.pipelines import write_pipeline
 from tensorkiln.backends.cpu.routine import Routine
-from tensorkiln.backends.cpu.runner import NativeRunner
+from tensorkiln.backends.cpu.runner import MachineCode, NativeRunner
 from tensorkiln.backends.cpu.stencils import write_stencil
 from tensorkiln.backends.cpu.target import Target, chosen_target
 from tensorkiln.backends.cpu.winograd import best_transform, write_winograd
@@ -20,7 +21,6 @@ from tensorkiln.operators import OPERATORS, Op
 from tensorkiln.passes import Engine
 from tensorkiln.passes.pipeline import add_lowering, add_optimisation
 from tensorkiln.runtime.assembler import Launch, assemble
-from tensorkiln.runtime.executable import Executable
 from tensorkiln.runtime.protocol import Options, Progress
 from tensorkiln.schedule import schedule
 from tensorkiln.schedule.kernels import Contraction, Kernel, Map, Pipeline, Stencil
@@ -34,7 +34,7 @@ class CpuBackend:
 
     def add_stages(self, engine: Engine, options: Options) -> None:
         target = self._target
-        if options.precision == "bf16" and "avx512bf16" not in target.features:
+        if options.precision == "bf16" and not target.has_bf16:
             raise UnsupportedError(
                 f'precision="bf16" needs AVX-512 BF16 instructions, which {target.cpu} lacks'
             )
@@ -49,11 +49,6 @@ class CpuBackend:
         add_optimisation(engine, "finish")
 
     def build(self, graph: Graph, options: Options, progress: Progress) -> NativeRunner:
-        executable, code = self.generate(graph, progress)
-        return NativeRunner(executable, code, self._target, options)
-
-    def generate(self, graph: Graph, progress: Progress) -> tuple[Executable, bytes]:
-        """The program and its kernels' object code, for a target that need not be this machine."""
         plan, module, packer = schedule(graph), Module(self._target), WeightPacker()
         graph.dismantle()
         kernels = [step for step in plan.steps if isinstance(step, Kernel)]
@@ -62,7 +57,8 @@ class CpuBackend:
             progress("writing kernels", number, len(kernels))
             launches[kernel] = _write(Routine(module), packer, kernel)
         progress("making machine code", 0, 1)
-        return assemble(plan, launches), object_code(module)
+        objects = object_code(module), driver_code(self._target)
+        return NativeRunner(MachineCode(assemble(plan, launches), *objects, self._target), options)
 
 
 def foreign_operators() -> set[type[Op]]:

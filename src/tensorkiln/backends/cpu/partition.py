@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from tensorkiln.backends.cpu.llvm import part_of
 from tensorkiln.backends.cpu.packing import WeightPacker
 from tensorkiln.backends.cpu.products import ProductWriter
-from tensorkiln.backends.cpu.routine import Routine, part_of
+from tensorkiln.backends.cpu.routine import Routine
 from tensorkiln.graph import Size, sizes
 from tensorkiln.graph.sizes import ceildiv
 from tensorkiln.runtime.assembler import Launch

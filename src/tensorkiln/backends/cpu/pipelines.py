@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 
+from tensorkiln.backends.cpu.llvm import part_of
 from tensorkiln.backends.cpu.maps import MapWriter
 from tensorkiln.backends.cpu.packing import WeightPacker
 from tensorkiln.backends.cpu.products import ProductWriter
-from tensorkiln.backends.cpu.routine import Routine, part_of
+from tensorkiln.backends.cpu.routine import Routine
 from tensorkiln.graph import sizes
 from tensorkiln.graph.sizes import ceildiv
 from tensorkiln.runtime.assembler import Launch

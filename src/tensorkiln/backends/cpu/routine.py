@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cached_property
 
 from tensorkiln.backends.cpu import costs
-from tensorkiln.backends.cpu.llvm import I64, PTR, Function, Module, Val
+from tensorkiln.backends.cpu.llvm import I64, PTR, Function, Module, Val, part_of
 from tensorkiln.backends.cpu.llvm.atomics import Atomic
 from tensorkiln.graph import Origin, Size, sizes
 from tensorkiln.runtime.assembler import Launch
@@ -93,8 +93,3 @@ class Routine:
 
     def _register(self, register: Register) -> Val:
         return self._registers.offset(I64, register)
-
-
-def part_of(number: Val, count: Val, parts: Val) -> tuple[Val, Val]:
-    """One of the nearly equal parts of `range(count)`."""
-    return number * count // parts, (number + 1) * count // parts

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensorkiln.backends.cpu.llvm.linking import Library
 from tensorkiln.backends.cpu.native.sharing import MAX_THREADS
 from tensorkiln.backends.cpu.native.workers import shared_driver
 from tensorkiln.backends.cpu.target import Target
 from tensorkiln.errors import UnsupportedError
-from tensorkiln.operators.evaluator import Evaluator
 from tensorkiln.runtime.cores import usable_cores
-from tensorkiln.runtime.executable import Executable
+from tensorkiln.runtime.executable import Executable, ForeignCall
 from tensorkiln.runtime.explanation import Explanation
 from tensorkiln.runtime.frames import Frame
 from tensorkiln.runtime.instructions import Register
@@ -21,27 +20,40 @@ from tensorkiln.runtime.protocol import Options
 from tensorkiln.runtime.storage import WeightStore
 from tensorkiln.tensor.dtypes import Array
 
+if TYPE_CHECKING:
+    from tensorkiln.operators.evaluator import Evaluator
+
+
+class MachineCode(NamedTuple):
+    """An executable, with the object code of its kernels and of the driver that runs it."""
+
+    executable: Executable
+    kernels: bytes
+    driver: bytes
+    target: Target
+
 
 class NativeRunner:
-    def __init__(self, executable: Executable, code: bytes, target: Target, options: Options):
-        if not target.runs_here():
-            raise UnsupportedError(f"this program was compiled for {target}; compile it again here")
-        self._executable, self._code, self._target, self._options = (
-            executable,
-            code,
-            target,
-            options,
-        )
-        self._library = Library([code], executable.kernels.values()) if executable.kernels else None
-        self._evaluator = Evaluator(options.seed)
-        self._registers = registers = executable.registers.copy()
-        registers[Register.THREADS] = min(options.threads or usable_cores(), MAX_THREADS)
-        for register, name in executable.kernels.items():
-            assert self._library is not None
-            registers[register] = self._library[name]
+    """Code that this processor cannot run is not linked. It can still be explained and saved."""
+
+    def __init__(self, code: MachineCode, options: Options) -> None:
+        self.code, self._options = code, options
+        self._evaluator = _evaluator_for(code.executable, options)
+        self._registers = code.executable.registers.copy()
+        self._idle: list[Frame] = []
+        if code.target.runs_here():
+            self._link()
+            self._idle.append(self._new_frame())
+
+    def _link(self) -> None:
+        executable, registers = self.code.executable, self._registers
+        registers[Register.THREADS] = min(self._options.threads or usable_cores(), MAX_THREADS)
         for register, array in executable.weights.items():
             registers[register] = array.ctypes.data
-        self._idle = [self._new_frame()]
+        if executable.kernels:
+            self._library = Library([self.code.kernels], executable.kernels.values())
+            for register, name in executable.kernels.items():
+                registers[register] = self._library[name]
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         try:
@@ -54,21 +66,31 @@ class NativeRunner:
             self._idle.append(frame)
 
     def explain(self) -> Explanation:
-        executable = self._executable
-        weight_bytes = sum(array.nbytes for array in executable.weights.values())
+        executable, target = self.code.executable, str(self.code.target)
         arena_bytes = next((frame.arena_bytes for frame in self._idle[-1:]), None)
-        return Explanation("cpu", str(self._target), executable.steps, weight_bytes, arena_bytes)
+        return Explanation("cpu", target, executable.steps, executable.weight_bytes, arena_bytes)
 
     def _new_frame(self) -> Frame:
-        return Frame(self._executable, self._registers, shared_driver(), self._evaluator)
+        executable, _, driver, target = self.code
+        if not target.runs_here():
+            raise UnsupportedError(f"this program was compiled for {target}; compile it again here")
+        return Frame(executable, self._registers, shared_driver(driver), self._evaluator)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (self._executable, self._code, self._target, self._options)
+        return _unpickled, (self.code, self._options)
 
 
-def _unpickled(
-    executable: Executable, code: bytes, target: Target, options: Options
-) -> NativeRunner:
+def _evaluator_for(executable: Executable, options: Options) -> Evaluator | None:
+    """Operators are slow to import, and most programs need none."""
+    if not any(isinstance(request, ForeignCall) for request in executable.requests):
+        return None
+    from tensorkiln.operators.evaluator import Evaluator
+
+    return Evaluator(options.seed)
+
+
+def _unpickled(code: MachineCode, options: Options) -> NativeRunner:
     store = WeightStore()
-    weights = {register: store.copy(array) for register, array in executable.weights.items()}
-    return NativeRunner(dataclasses.replace(executable, weights=weights), code, target, options)
+    weights = {register: store.copy(array) for register, array in code.executable.weights.items()}
+    executable = dataclasses.replace(code.executable, weights=weights)
+    return NativeRunner(code._replace(executable=executable), options)

@@ -75,6 +75,10 @@ class Target:
         return {"avx512f", "avx512bw", "avx512dq", "avx512vl"} <= self.features
 
     @property
+    def has_bf16(self) -> bool:
+        return "avx512bf16" in self.features
+
+    @property
     def vector_bytes(self) -> int:
         return 64 if self.has_avx512 else 32 if "avx" in self.features else 16
 
@@ -113,18 +117,30 @@ def host() -> Target:
     return Target(triple, llvm.get_host_cpu_name(), features)
 
 
-def chosen_target() -> Target:
-    """This machine, or the lesser one that `TENSORKILN_CPU` names."""
+def chosen_target(name: str | None = None) -> Target:
+    """The processor that is named. Else this one, or the lesser one that `TENSORKILN_CPU` names."""
+    if name is not None:
+        return _named(name, f"cpu={name!r}")
     name = os.environ.get("TENSORKILN_CPU", "").strip()
     if not name:
         return host()
-    if not re.fullmatch(r"[\w.-]+", name, re.ASCII):
-        raise OptionError(f"TENSORKILN_CPU={name!r} is not the name of a processor")
-    target = Target(host().triple, name, _features_of(name) if host().is_x86 else frozenset())
+    target = _named(name, f"TENSORKILN_CPU={name!r}")
     if not target.runs_here():
-        lacking = ", ".join(sorted(target.features - host().features))
+        lacking = ", ".join(sorted(target.features - host().features)) or target.triple
         raise OptionError(f"TENSORKILN_CPU={name} needs what this processor lacks: {lacking}")
     return target
+
+
+def _named(name: str, option: str) -> Target:
+    """Its operating system is this one. All AArch64 processors get the same code."""
+    if not re.fullmatch(r"[\w.-]+", name, re.ASCII):
+        raise OptionError(f"{option} is not the name of a processor")
+    system = host().triple.partition("-")[2]
+    if name in ("aarch64", "arm64"):
+        return Target(f"aarch64-{system}" if host().is_x86 else host().triple, "generic")
+    if "sse2" not in (features := _features_of(name)):
+        raise OptionError(f"{option} is neither aarch64 nor an x86-64 processor that LLVM knows")
+    return Target(f"x86_64-{system}", name, features)
 
 
 @cache
@@ -134,10 +150,7 @@ def _features_of(name: str) -> frozenset[str]:
     machine = family.create_target_machine(name, codemodel="small")
     with llvm.create_context() as context, llvm.parse_assembly(_PROBE, context) as module:
         assembly = machine.emit_assembly(module)
-    features = frozenset(it for it, sign in _SIGNS.items() if re.search(sign, assembly))
-    if "sse2" not in features:
-        raise OptionError(f"TENSORKILN_CPU={name} is not an x86-64 processor that LLVM knows")
-    return features
+    return frozenset(it for it, sign in _SIGNS.items() if re.search(sign, assembly))
 
 
 @cache

@@ -11,11 +11,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorkiln.backends.cpu.llvm import F32, I1, I8, I32, I64, PTR, Function, Module, Val, Variable
+from tensorkiln.backends.cpu.llvm import (
+    F32,
+    I1,
+    I8,
+    I32,
+    I64,
+    PTR,
+    Function,
+    Module,
+    Val,
+    Variable,
+    part_of,
+)
 from tensorkiln.backends.cpu.packing import WeightPacker
 from tensorkiln.backends.cpu.points import Point
 from tensorkiln.backends.cpu.products import ProductWriter
-from tensorkiln.backends.cpu.routine import Routine, part_of
+from tensorkiln.backends.cpu.routine import Routine
 from tensorkiln.backends.cpu.target import CACHE_LINE, Target
 from tensorkiln.backends.cpu.tiles import Block, Tile
 from tensorkiln.backends.cpu.transforms import TRANSFORMS, Transform, over_square

@@ -2,6 +2,5 @@
 
 from tensorkiln.formats.onnx import converters
 from tensorkiln.formats.onnx.importer import import_model
-from tensorkiln.formats.onnx.source import ModelSource
 
-__all__ = ["ModelSource", "converters", "import_model"]
+__all__ = ["converters", "import_model"]

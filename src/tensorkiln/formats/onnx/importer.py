@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 import onnx
 
 from tensorkiln.errors import ShapeError, UnsupportedError
 from tensorkiln.formats.onnx.declarations import input_shape, read_interface
 from tensorkiln.formats.onnx.scopes import Guesses, Model, Scope, with_guesses
-from tensorkiln.formats.onnx.source import ModelSource, as_text
+from tensorkiln.formats.onnx.source import as_text, parse
 from tensorkiln.formats.onnx.support import check_support, opsets_of
 from tensorkiln.formats.onnx.tensors import TensorReader
+from tensorkiln.formats.sources import ModelSource
 from tensorkiln.graph import Graph, TensorType, Value
 from tensorkiln.graph.interface import Assumptions, Interface, Template, Undetermined
 from tensorkiln.graph.types import check_limits
@@ -20,10 +19,12 @@ from tensorkiln.operators.control import Fail
 from tensorkiln.tensor.dtypes import DType
 
 
-def import_model(source: ModelSource) -> Graph:
-    """The model's graph, or a stand-in where its form depends on the inputs of a run."""
-    proto = source.parse()
+def import_model(source: ModelSource, assumptions: Assumptions | None = None) -> Graph:
+    """Without assumptions, a model whose form depends on the inputs of a run gives a stand-in."""
+    proto = parse(source)
     check_support(proto)
+    if assumptions is not None:
+        return _import(source, proto, assumptions)
     try:
         return _import_as_declared(source, proto)
     except Undetermined:
@@ -43,14 +44,10 @@ def _import_as_declared(source: ModelSource, proto: onnx.ModelProto) -> Graph:
             raise error from None
 
 
-def _instantiate(source: ModelSource, assumptions: Assumptions) -> Graph:
-    return _import(source, source.parse(), assumptions)
-
-
 def _import(source: ModelSource, proto: onnx.ModelProto, assumptions: Assumptions) -> Graph:
     interface = read_interface(proto)
     functions = {(it.domain, it.name, it.overload): it for it in proto.functions}
-    model = Model(TensorReader(source.path), functions)
+    model = Model(TensorReader(source), functions)
 
     def build(guesses: Guesses) -> Graph:
         scope = Scope(model, Graph(as_text(proto.graph.name)), opsets_of(proto), guesses)
@@ -64,7 +61,7 @@ def _import(source: ModelSource, proto: onnx.ModelProto, assumptions: Assumption
 
     graph = with_guesses(build)
     graph.meta.set(interface)
-    graph.meta.set(Template(partial(_instantiate, source), graph.edits, guessed=model.guessed))
+    graph.meta.set(Template(source, graph.edits, True, model.guessed, model.tensors.external_files))
     return graph
 
 
@@ -90,5 +87,5 @@ def _stand_in(source: ModelSource, proto: onnx.ModelProto) -> Graph:
     for declared, result in zip(interface.outputs, results, strict=True):
         graph.add_output(declared.name, result.value)
     graph.meta.set(interface)
-    graph.meta.set(Template(partial(_instantiate, source), graph.edits, complete=False))
+    graph.meta.set(Template(source, graph.edits, complete=False))
     return graph

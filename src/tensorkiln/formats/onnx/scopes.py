@@ -12,7 +12,7 @@ import onnx
 from tensorkiln.errors import Error, FormatError, GraphError, LimitError
 from tensorkiln.formats.onnx.calls import Call, Item
 from tensorkiln.formats.onnx.ordering import in_running_order
-from tensorkiln.formats.onnx.source import as_text
+from tensorkiln.formats.onnx.source import as_text, source_line
 from tensorkiln.formats.onnx.support import CONVERTERS, opsets_of
 from tensorkiln.formats.onnx.tensors import TensorReader
 from tensorkiln.graph import Graph, Origin, Size, Value
@@ -161,7 +161,7 @@ class Scope:
 
     def _convert_node(self, node: onnx.NodeProto) -> Sequence[Item]:
         name = node.name or next(iter(node.output), "")
-        origin = self.origin or Origin(as_text(node.op_type), as_text(name))
+        origin = self.origin or Origin(as_text(node.op_type), as_text(name), source_line(node))
         function = self.model.functions.get((node.domain, node.op_type, node.overload))
         try:
             call = Call(self, node, origin)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 import mmap
-from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import SparseTensorProto, TensorProto
 
 from tensorkiln.errors import Error, FormatError, LimitError, UnsupportedError
+from tensorkiln.formats.documents import raw_bytes
 from tensorkiln.formats.onnx.source import as_text
+from tensorkiln.formats.sources import ModelSource, StampedFile
 from tensorkiln.graph import TensorType
 from tensorkiln.graph.types import check_limits
 from tensorkiln.tensor.dtypes import Array, DType
@@ -35,9 +36,10 @@ def element_type(code: int) -> DType:
 class TensorReader:
     """Reads stored tensors. External ones are mapped, and must lie in the model's folder."""
 
-    def __init__(self, model_path: Path | None) -> None:
-        self._model_path = model_path
-        self._mapped: dict[str, mmap.mmap | bytes] = {}
+    def __init__(self, source: ModelSource) -> None:
+        self._source = source
+        self._mapped: dict[str, mmap.mmap | memoryview | bytes] = {}
+        self.external_files: dict[str, StampedFile] = {}
 
     def read(self, tensor: TensorProto | SparseTensorProto) -> Array:
         if isinstance(tensor, SparseTensorProto):
@@ -78,26 +80,14 @@ class TensorReader:
             raise FormatError(f"its file of weights, {location!r}, is cut short")
         return data[: int(length) or nbytes]
 
-    def _map(self, location: str) -> mmap.mmap | bytes:
-        if self._model_path is None:
-            raise FormatError(f"its elements are in {location!r}, so load the model by its path")
-        try:
-            path = (self._model_path.parent / location).resolve()
-            # Download caches link the model and its weights into one other folder.
-            folders = (self._model_path.parent.resolve(), self._model_path.resolve().parent)
-            if not any(map(path.is_relative_to, folders)):
-                raise FormatError(
-                    f"its file of weights, {location!r}, is outside the model's folder"
-                )
-            if not path.is_file():
-                raise FormatError(f"its file of weights, {location!r}, is missing")
-            with path.open("rb") as file:
-                empty = path.stat().st_size == 0
-                return b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        except Error:
-            raise
-        except (OSError, ValueError) as error:
-            raise FormatError(f"cannot read its file of weights, {location!r}: {error}") from None
+    def _map(self, location: str) -> mmap.mmap | memoryview | bytes:
+        constants = self._source.constants
+        if location.isdecimal() and int(location) < len(constants):
+            return raw_bytes(np.asarray(constants[int(location)]))
+        external = self.external_files[location] = self._source.external_file(location)
+        with external.opened() as file:
+            is_empty = external.stamp[0] == 0
+            return b"" if is_empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
     def _densified(self, tensor: SparseTensorProto) -> Array:
         values, indices, name = (

@@ -1,7 +1,19 @@
 """A small typed vocabulary for writing LLVM IR, and the way from IR to running code."""
 
 from tensorkiln.backends.cpu.llvm.functions import Function, Module, Variable
-from tensorkiln.backends.cpu.llvm.values import F32, F64, I1, I8, I16, I32, I64, PTR, Type, Val
+from tensorkiln.backends.cpu.llvm.values import (
+    F32,
+    F64,
+    I1,
+    I8,
+    I16,
+    I32,
+    I64,
+    PTR,
+    Type,
+    Val,
+    part_of,
+)
 
 __all__ = [
     "F32",
@@ -17,4 +29,5 @@ __all__ = [
     "Type",
     "Val",
     "Variable",
+    "part_of",
 ]

@@ -270,3 +270,8 @@ class Val:
         steps = self.function.integer(count)
         text = f"getelementptr {element}, {self}, {steps}"
         return self.function.pure(PTR.times(steps.lanes), text, self, steps)
+
+
+def part_of(number: Val, count: Val, parts: Val) -> tuple[Val, Val]:
+    """One of the nearly equal parts of `range(count)`."""
+    return number * count // parts, (number + 1) * count // parts

@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+from functools import cache
+
 from tensorkiln.backends.cpu.llvm import I1, I8, I64, PTR, Function, Module, Type, Val, Variable
+from tensorkiln.backends.cpu.llvm.linking import object_code
 from tensorkiln.backends.cpu.llvm.values import Operand
-from tensorkiln.backends.cpu.native.sharing import Pool, run_task
+from tensorkiln.backends.cpu.native.sharing import Pool, run_task, write_worker
+from tensorkiln.backends.cpu.target import Target
 from tensorkiln.runtime.instructions import HEADER_WORDS, Opcode, Register, Stop
 
 _WORK_WORTH_SHARING = 12_000  # cycles
 _CYCLES_PER_INSTRUCTION = 8
 
 
-def write_driver(module: Module) -> Function:
-    return _DriverWriter(module).f
+@cache
+def driver_code(target: Target) -> bytes:
+    """Object code for "drive", and for "serve", in which workers wait for tasks."""
+    module = Module(target)
+    module.define(_DriverWriter(module).f, "drive")
+    module.define(write_worker(module), "serve")
+    return object_code(module)
 
 
 class _DriverWriter:

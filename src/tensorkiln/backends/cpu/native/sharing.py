@@ -9,9 +9,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tensorkiln.backends.cpu.llvm import I64, PTR, Function, Module, Val, Variable
+from tensorkiln.backends.cpu.llvm import I64, PTR, Function, Module, Val, Variable, part_of
 from tensorkiln.backends.cpu.llvm.atomics import Atomic, relax
-from tensorkiln.backends.cpu.routine import part_of
 
 MAX_THREADS = 256
 LINE_WORDS = 16  # words that different threads write are kept two cache lines apart

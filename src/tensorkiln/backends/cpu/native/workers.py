@@ -5,24 +5,26 @@ from __future__ import annotations
 import ctypes
 import os
 import threading
-from functools import cache, partial
+from functools import partial
 from queue import SimpleQueue
 
-from tensorkiln.backends.cpu.llvm import Module
-from tensorkiln.backends.cpu.llvm.linking import Library, object_code
-from tensorkiln.backends.cpu.native.driver import write_driver
-from tensorkiln.backends.cpu.native.sharing import POOL_WORDS, awake_word, write_worker
-from tensorkiln.backends.cpu.target import host
+from tensorkiln.backends.cpu.llvm.linking import Library
+from tensorkiln.backends.cpu.native.sharing import POOL_WORDS, awake_word
 from tensorkiln.runtime.frames import Driver
 from tensorkiln.runtime.storage import aligned_bytes
 
+_drivers: list[Driver] = []
 
-@cache
-def shared_driver() -> Driver:
-    module = Module(host())
-    module.define(write_driver(module), "drive")
-    module.define(write_worker(module), "serve")
-    library = Library([object_code(module)], ["drive", "serve"])
+
+def shared_driver(code: bytes) -> Driver:
+    """Every program brings the driver's code, and the first one's serves them all."""
+    if not _drivers:
+        _drivers.append(_linked(code))
+    return _drivers[0]
+
+
+def _linked(code: bytes) -> Driver:
+    library = Library([code], ["drive", "serve"])
     library.keep_forever()  # a worker may still be spinning while Python shuts down
     workers = _Workers(library["serve"])
     drive = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3)(library["drive"])

@@ -1,0 +1,146 @@
+"""The compile cache: a folder of program files, each named by all that went into it.
+
+Entries are written whole and then renamed, so processes need no locks. Whatever goes wrong
+here costs only a compile.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import xxhash
+
+from tensorkiln.api.provenance import compiler_fingerprint, info_of
+from tensorkiln.api.recipe import Recipe
+from tensorkiln.backends.cpu.target import chosen_target
+from tensorkiln.errors import Error, OptionError, UnsupportedError
+from tensorkiln.formats.container.kiln.programs import Compiled, ProgramFile, write_program
+from tensorkiln.formats.documents import encode
+from tensorkiln.formats.sources import ModelSource, StampedFile
+from tensorkiln.graph import Graph
+from tensorkiln.graph.interface import Interface
+
+DEFAULT_MEBIBYTES = 4096
+MAX_ENTRIES = 1000
+
+_ENTRY_PATTERN = "[0-9a-f]" * 32 + ".kiln"
+_ABANDONED_AFTER = 3600  # seconds
+
+
+def cache_folder() -> Path:
+    if named := os.environ.get("TENSORKILN_CACHE"):
+        return Path(os.path.expanduser(named))
+    import platformdirs
+
+    return platformdirs.user_cache_path("tensorkiln")
+
+
+def size_limit() -> int:
+    """In bytes."""
+    given = os.environ.get("TENSORKILN_CACHE_MIB", "").strip() or str(DEFAULT_MEBIBYTES)
+    if not given.isdecimal():
+        raise OptionError(f"TENSORKILN_CACHE_MIB must be a whole number of MiB, not {given!r}")
+    return int(given) * 2**20
+
+
+def is_cached(recipe: Recipe) -> bool:
+    """Nothing tells whether a user's passes are the same as before."""
+    return recipe.cache and recipe.backend == "cpu" and not recipe.engine and size_limit() > 0
+
+
+class Hit(NamedTuple):
+    interface: Interface
+    compiled: Compiled
+    external_files: dict[str, StampedFile]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """The place of one compile's result. `source` is where to find its files of weights."""
+
+    path: Path
+    recipe: Recipe
+    source: ModelSource | None
+
+    @staticmethod
+    def of(digest: bytes, recipe: Recipe, source: ModelSource | None = None) -> Entry:
+        target = chosen_target(recipe.options.cpu)
+        machine = (target.triple, target.cpu, sorted(target.features))
+        key = (digest, recipe.options.precision, recipe.shapes, machine, compiler_fingerprint())
+        name = xxhash.xxh3_128_hexdigest(ascii(key).encode())
+        return Entry(cache_folder() / f"{name}.kiln", recipe, source)
+
+    @staticmethod
+    def of_graph(graph: Graph, recipe: Recipe) -> Entry | None:
+        """None if the graph has a user's operator, whose code the key would not cover."""
+        try:
+            return Entry.of(encode(graph).digest(), recipe)
+        except UnsupportedError:
+            return None
+
+    def read(self) -> Hit | None:
+        try:
+            return self._read()
+        except (Error, OSError):
+            return None
+
+    def _read(self) -> Hit | None:
+        # An entry is code, so one that another user put there is not run.
+        if hasattr(os, "geteuid") and self.path.stat().st_uid not in (0, os.geteuid()):
+            return None
+        file, external_files = ProgramFile(self.path), {}
+        if file.info.key != self.path.stem:
+            return None
+        for location, digest in file.info.external_files:
+            assert self.source is not None
+            external_files[location] = self.source.external_file(location)
+            if external_files[location].digest().hex() != digest:
+                return None
+        with suppress(OSError):
+            os.utime(self.path)
+        return Hit(file.interface, file.compiled(), external_files)
+
+    def write(
+        self, interface: Interface, compiled: Compiled, external_files: Mapping[str, StampedFile]
+    ) -> None:
+        from tensorkiln.formats.writing import replacing  # a hit has no need of it
+
+        if compiled.code.executable.weight_bytes > size_limit():
+            return
+        with suppress(Error, OSError):
+            digests = tuple((name, file.digest().hex()) for name, file in external_files.items())
+            info = info_of(self.recipe)._replace(key=self.path.stem, external_files=digests)
+            self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            with replacing(self.path, sync=False) as file:
+                write_program(file, info, interface, compiled, portable=None)
+            trim(size_limit())
+
+
+def entries() -> dict[Path, os.stat_result]:
+    """The most recently used first. Other files in the folder are not the cache's."""
+    found = {}
+    for path in cache_folder().glob(_ENTRY_PATTERN):
+        with suppress(FileNotFoundError):  # another process may be trimming too
+            found[path] = path.stat()
+    return dict(sorted(found.items(), key=lambda entry: -entry[1].st_mtime_ns))
+
+
+def trim(nbytes: int) -> None:
+    """Remove the entries that do not fit, and drafts that a killed process left behind."""
+    from tensorkiln.formats.writing import DRAFT_PREFIX
+
+    for number, (path, status) in enumerate(entries().items()):
+        nbytes -= status.st_size
+        if nbytes < 0 or number >= MAX_ENTRIES:
+            path.unlink(missing_ok=True)
+    for draft in cache_folder().glob(f"{DRAFT_PREFIX}*/{_ENTRY_PATTERN}"):
+        with suppress(FileNotFoundError):
+            if draft.stat().st_mtime < time.time() - _ABANDONED_AFTER:
+                draft.unlink()
+                draft.parent.rmdir()

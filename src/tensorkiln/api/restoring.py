@@ -1,0 +1,70 @@
+"""From a program file to a program: by its machine code if that suits, else by a compile."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+
+import tensorkiln
+from tensorkiln.api.building import build_model
+from tensorkiln.api.loading import model_in
+from tensorkiln.api.program import Program
+from tensorkiln.api.provenance import compiler_fingerprint
+from tensorkiln.api.recipe import Recipe, no_progress
+from tensorkiln.api.variants import Variant, Variants
+from tensorkiln.backends.cpu.target import chosen_target
+from tensorkiln.errors import Notice, OptionError
+from tensorkiln.formats.container.kiln.programs import Info, ProgramFile
+from tensorkiln.formats.container.opening import Readable
+from tensorkiln.runtime.protocol import Options, Progress
+
+
+def load_program(
+    source: Readable,
+    threads: int | None = None,
+    *,
+    machine_code: bool = True,
+    cache: bool = True,
+    seed: int | None = None,
+    progress: Progress | None = None,
+) -> Program:
+    """Load what `Program.save` wrote, from a path, from bytes or from a binary stream.
+
+    A program file is code. Load one that you do not trust only with `machine_code=False`.
+
+    Args:
+        threads: How many threads a run may use; by default, all that the process may.
+        machine_code: If False, the file's code is ignored and its model is compiled again.
+        cache: Whether a compile that is needed may use the cache.
+        seed: Takes the place of the seed that the program was compiled with.
+        progress: As for `compile`.
+    """
+    if not isinstance(machine_code, bool):
+        raise OptionError(f"machine_code must be True or False, not {machine_code!r}")
+    file = ProgramFile(source)
+    info, model = file.info, model_in(file)
+    options = Options(threads, info.precision, info.seed if seed is None else seed)
+    recipe = Recipe.checked(info.backend, options, info.shapes, cache)
+    if machine_code and info.target:
+        if not (obstacle := obstacle_to(info)):
+            default = Variant.linked(file.compiled(), recipe)
+            return Program(Variants(file.interface, model, recipe, default))
+        warnings.warn(f"the program {obstacle}, so it is compiled again", Notice, stacklevel=2)
+    if info.backend == "cpu" and info.precision == "bf16" and not chosen_target().has_bf16:
+        warnings.warn("this processor lacks bf16, so fp32 takes its place", Notice, stacklevel=2)
+        options = dataclasses.replace(recipe.options, precision="fp32")
+        recipe = dataclasses.replace(recipe, options=options)
+    variants = build_model(model, recipe, progress or no_progress)
+    variants.interface = file.interface
+    return Program(variants)
+
+
+def obstacle_to(info: Info) -> str | None:
+    """Why a file's machine code is not used here."""
+    if info.compiler != compiler_fingerprint():
+        same = info.version == tensorkiln.__version__
+        return f"was made by {'another build of ' if same else ''}tensorkiln {info.version}"
+    made, wanted = info.target, chosen_target()
+    if made and made.runs_here() and (made.cpu == wanted.cpu or made.features == wanted.features):
+        return None
+    return f"was made for another processor ({made})"

@@ -1,0 +1,68 @@
+"""The commands that keep compiled programs: `compile` and `cache`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import tensorkiln as tk
+from tensorkiln.api.cache import cache_folder, entries, size_limit, trim
+from tensorkiln.cli.arguments import Cache, GivenFile, Model, Precision, Seed
+from tensorkiln.cli.terminal import progress_bar, say, show_table
+from tensorkiln.runtime.explanation import format_bytes
+
+
+def compile(
+    model: Model,
+    output: Annotated[Path, typer.Option("--output", "-o", help="A .kiln file.")],
+    cpu: Annotated[
+        str | None, typer.Option(help="Another processor: LLVM's name for it, or aarch64.")
+    ] = None,
+    shapes: Annotated[
+        list[str] | None,
+        typer.Option("--shape", metavar="NAME=1,?,3", help="Pins an input's sizes; ? stays free."),
+    ] = None,
+    strip: Annotated[bool, typer.Option("--strip", help="Leave out the debug data.")] = False,
+    precision: Precision = None,
+    seed: Seed = None,
+    cache: Cache = True,
+) -> None:
+    """Compile a model to a program file."""
+    file, pinned = GivenFile.of(model), dict(map(_parse_shape, shapes)) if shapes else None
+    if not file.is_program and output.resolve() == model.resolve():
+        raise tk.OptionError(f"{output} is the model itself; give the program another name")
+    with progress_bar() as report:
+        options = (pinned, precision or "fp32", cache)
+        program = tk.compile(
+            file.content, "cpu", None, *options, cpu=cpu, seed=seed, progress=report
+        )
+    program.save(output, strip)
+    say(f"wrote {output} ({format_bytes(output.stat().st_size)})")
+
+
+def _parse_shape(argument: str) -> tuple[str, list[int | None]]:
+    name, _, listed = argument.rpartition("=")
+    sizes = [size.strip() for size in listed.split(",")] if listed else []
+    if not name or not all(size == "?" or size.isdecimal() for size in sizes):
+        raise tk.OptionError(f"a shape is given as NAME=1,?,3, not as {argument!r}")
+    return name, [None if size == "?" else int(size) for size in sizes]
+
+
+def cache(
+    action: Annotated[str, typer.Argument(help="show or clear.")] = "show",
+    clear: Annotated[bool, typer.Option("--clear", help="The same as the action.")] = False,
+) -> None:
+    """Show the compile cache, or clear it."""
+    if action not in ("show", "clear"):
+        raise tk.OptionError(f"the action cannot be {action!r}; it may be show, clear")
+    try:
+        if clear or action == "clear":
+            trim(-1)
+        sizes = [status.st_size for status in entries().values()]
+    except OSError as error:
+        raise tk.OptionError(f"cannot {action} {cache_folder()}: {error.strerror}") from None
+    used = f"{format_bytes(sum(sizes))} of at most {format_bytes(size_limit())}"
+    say(str(cache_folder()), style="bold")
+    show_table(("", ""), [("entries", len(sizes)), ("size", used)])

@@ -1,0 +1,54 @@
+"""What `inspect` says of a program file. None of its code is linked or run."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from tensorkiln.api.provenance import compiler_fingerprint
+from tensorkiln.cli.summaries.models import show_interface, summarise_interface
+from tensorkiln.cli.terminal import say, show_table
+from tensorkiln.errors import UnsupportedError
+from tensorkiln.formats.container.kiln.programs import ProgramFile
+from tensorkiln.runtime.explanation import Explanation
+
+
+def stored_steps(file: ProgramFile) -> Explanation | None:
+    """None if it has no machine code, or that of another compiler."""
+    if not file.info.target or file.info.compiler != compiler_fingerprint():
+        return None
+    executable = file.compiled().code.executable
+    return Explanation("cpu", str(file.info.target), executable.steps, executable.weight_bytes)
+
+
+def summarise(file: ProgramFile) -> dict[str, Any]:
+    info, explanation = file.info, stored_steps(file)
+    return {
+        "made_by": f"tensorkiln {info.version}",
+        "backend": info.backend,
+        "precision": info.precision,
+        "target": info.target
+        and {"triple": info.triple, "cpu": info.cpu, "features": info.features},
+        **summarise_interface(file.interface),
+        "sections": [
+            {"ident": it.name, "offset": it.offset, "size": it.size}
+            for it in file.sections.values()
+        ],
+        "steps": explanation and list(map(dataclasses.asdict, explanation.steps)),
+    }
+
+
+def show(file: ProgramFile) -> None:
+    info = file.info
+    code = f"for {info.target}" if info.target else "with no machine code"
+    say(f"a program {code}, in {info.precision}, made by tensorkiln {info.version}", style="bold")
+    show_interface(file.interface)
+    say("")
+    rows = [(it.name, it.offset, it.size) for it in file.sections.values()]
+    show_table(("section", "offset", "size"), rows)
+
+
+def show_steps(file: ProgramFile) -> None:
+    if not (explanation := stored_steps(file)):
+        raise UnsupportedError("the file has no steps that this build of tensorkiln can read")
+    say(str(explanation))

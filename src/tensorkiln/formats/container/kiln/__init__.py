@@ -1,0 +1,1 @@
+"""Program files. docs/program-files.md describes the format."""

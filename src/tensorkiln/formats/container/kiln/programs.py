@@ -1,0 +1,175 @@
+"""What the sections of a `.kiln` file mean.
+
+INFO, NAME, WGTS and the model keep their form from version to version. The other sections are
+read only by the very compiler that wrote them.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+
+from tensorkiln.backends.cpu.runner import MachineCode
+from tensorkiln.backends.cpu.target import Target
+from tensorkiln.errors import Error, FormatError
+from tensorkiln.formats.container.cursor import fault
+from tensorkiln.formats.container.kiln import layout
+from tensorkiln.formats.container.kiln.borrowing import borrowing
+from tensorkiln.formats.container.opening import Readable, opened
+from tensorkiln.formats.container.sections import END, name_of
+from tensorkiln.formats.documents import Document, decode, encode
+from tensorkiln.graph import TensorType
+from tensorkiln.graph.interface import Interface
+from tensorkiln.runtime import executable, explanation
+from tensorkiln.runtime.storage import ALIGNMENT, aligned_bytes
+from tensorkiln.tensor.dtypes import Array
+
+INFO, NAMES, STEPS, KERNELS, DRIVER, WEIGHTS = b"INFO", b"NAME", b"STEP", b"CODE", b"POOL", b"WGTS"
+DEBUG, ONNX, GRAPH = b"DBG\0", b"ONNX", b"GRPH"
+
+
+class Info(NamedTuple):
+    """How the program was made. A cache entry adds its `key`, and its files of weights' hashes."""
+
+    version: str
+    compiler: str
+    backend: str
+    precision: str
+    seed: int | None
+    shapes: dict[str, tuple[int | None, ...]] | None
+    triple: str = ""
+    cpu: str = ""
+    features: tuple[str, ...] = ()
+    key: str = ""
+    external_files: tuple[tuple[str, str], ...] = ()
+
+    @property
+    def target(self) -> Target | None:
+        """That of the machine code, if there is any."""
+        return Target(self.triple, self.cpu, frozenset(self.features)) if self.triple else None
+
+
+class Signature(NamedTuple):
+    """What a compiled graph takes and gives, and whether its import `guessed` a branch."""
+
+    inputs: Mapping[str, TensorType]
+    outputs: tuple[str, ...]
+    guessed: bool
+
+
+class Compiled(NamedTuple):
+    signature: Signature
+    code: MachineCode
+
+
+class Portable(NamedTuple):
+    """The model, for any machine: an ONNX file apart from its weights, or a graph."""
+
+    tag: bytes
+    document: Document
+
+
+_RECORDS = (
+    *(Info, Signature, explanation.Step, executable.Executable, executable.Located),
+    *(executable.Done, executable.Violation, executable.Growth, executable.ForeignCall),
+    *(executable.Output, executable.Call),
+)
+
+
+def write_program(
+    file: BinaryIO,
+    info: Info,
+    interface: Interface,
+    compiled: Compiled | None,
+    portable: Portable | None,
+    strip: bool = False,
+) -> None:
+    documents = {NAMES: encode(interface)}
+    if compiled:
+        target = compiled.code.target
+        features = tuple(sorted(target.features))
+        info = info._replace(triple=target.triple, cpu=target.cpu, features=features)
+        documents |= _code_documents(compiled, strip)
+    if portable:
+        weights = list(compiled.code.executable.weights.values()) if compiled else []
+        documents[portable.tag] = borrowing(portable.document, weights)
+    layout.write_file(file, {INFO: encode(info, _RECORDS), **documents})
+
+
+def _code_documents(compiled: Compiled, strip: bool) -> dict[bytes, Document]:
+    code, whole = compiled.code, compiled.code.executable
+    steps = tuple(dataclasses.replace(step, covers=()) for step in whole.steps)
+    bare = dataclasses.replace(whole, weights={}, steps=steps)
+    documents = {
+        STEPS: encode((compiled.signature, bare, tuple(whole.weights)), _RECORDS, strip),
+        KERNELS: Document(code.kernels),
+        DRIVER: Document(code.driver),
+        WEIGHTS: Document(b"", tuple(whole.weights.values())),
+    }
+    return documents if strip else documents | {DEBUG: encode([it.covers for it in whole.steps])}
+
+
+class ProgramFile:
+    """Opening one checks every section's checksum."""
+
+    def __init__(self, source: Readable) -> None:
+        with opened(source, layout.framing_of) as file:
+            self.sections = layout.checked_sections(_aligned(file))
+            self.info: Info = self._decoded(INFO, Info)
+            self.interface: Interface = self._decoded(NAMES, Interface)
+
+    @property
+    def is_cache_entry(self) -> bool:
+        return bool(self.info.key)
+
+    def compiled(self) -> Compiled:
+        signature, bare, registers = self._decoded(STEPS, tuple)
+        steps, target = bare.steps, self.info.target
+        assert target is not None
+        if DEBUG in self.sections:
+            pairs = zip(steps, self._decoded(DEBUG, tuple), strict=True)
+            steps = tuple(dataclasses.replace(step, covers=covers) for step, covers in pairs)
+        weights = dict(zip(registers, self._weights, strict=True))
+        whole = dataclasses.replace(bare, weights=weights, steps=steps)
+        kernels, driver = (self._document(tag).text for tag in (KERNELS, DRIVER))
+        return Compiled(signature, MachineCode(whole, kernels, driver, target))
+
+    def portable(self) -> Portable:
+        for tag in self.sections.keys() & {ONNX, GRAPH}:
+            return Portable(tag, layout.read_document(self.sections[tag], self._weights))
+        raise fault(self.sections[END].offset, "the file has no model: no ONNX or GRPH section")
+
+    @cached_property
+    def _weights(self) -> list[Array]:
+        arrays = self._document(WEIGHTS).arrays if WEIGHTS in self.sections else ()
+        return list(map(np.asarray, arrays))
+
+    def _document(self, tag: bytes) -> Document:
+        if tag not in self.sections:
+            raise fault(self.sections[END].offset, f"there is no {name_of(tag)} section")
+        return layout.read_document(self.sections[tag])
+
+    def _decoded(self, tag: bytes, kind: type) -> Any:
+        document = self._document(tag)
+        try:
+            content = decode(document, _RECORDS)
+            if not isinstance(content, kind):
+                raise FormatError(f"it holds no {kind.__name__}")
+        except Error as error:
+            section = self.sections[tag]
+            raise error.at(f"at offset {section.offset}: {section.body.part}") from None
+        return content
+
+
+def _aligned(file: memoryview) -> memoryview:
+    """A mapping is. Bytes in memory may not be, and kernels read aligned weights faster."""
+    content = np.frombuffer(file, np.uint8)
+    if content.ctypes.data % ALIGNMENT == 0:
+        return file
+    copy = aligned_bytes(len(content))
+    copy[:] = content
+    return copy.data
