@@ -24,8 +24,10 @@ __all__ = [
     "DTypeError",
     "Engine",
     "Error",
+    "ExecutionMode",
     "FormatError",
     "GraphError",
+    "GraphOptimizationLevel",
     "InferenceSession",
     "InputError",
     "LimitError",
@@ -34,25 +36,35 @@ __all__ = [
     "PassError",
     "Program",
     "RunError",
+    "RunOptions",
     "SessionOptions",
     "ShapeError",
     "UnsupportedError",
     "__version__",
     "compile",
+    "get_available_providers",
+    "get_device",
     "load",
     "load_program",
     "load_rite",
+    "set_default_logger_severity",
 ]
 
 _HOMES = {
     "Engine": "tensorkiln.api.engine",
     "InferenceSession": "tensorkiln.api.session",
     "Program": "tensorkiln.api.program",
-    "SessionOptions": "tensorkiln.api.session",
     "compile": "tensorkiln.api.compiling",
     "load": "tensorkiln.api.loading",
     "load_program": "tensorkiln.api.restoring",
     "load_rite": "tensorkiln.formats.container.rite",
+    "ExecutionMode": "tensorkiln.api.session_settings",
+    "GraphOptimizationLevel": "tensorkiln.api.session_settings",
+    "RunOptions": "tensorkiln.api.session_settings",
+    "SessionOptions": "tensorkiln.api.session_settings",
+    "get_available_providers": "tensorkiln.api.session_settings",
+    "get_device": "tensorkiln.api.session_settings",
+    "set_default_logger_severity": "tensorkiln.api.session_settings",
 }
 
 if TYPE_CHECKING:
@@ -61,7 +73,16 @@ if TYPE_CHECKING:
     from tensorkiln.api.loading import load
     from tensorkiln.api.program import Program
     from tensorkiln.api.restoring import load_program
-    from tensorkiln.api.session import InferenceSession, SessionOptions
+    from tensorkiln.api.session import InferenceSession
+    from tensorkiln.api.session_settings import (
+        ExecutionMode,
+        GraphOptimizationLevel,
+        RunOptions,
+        SessionOptions,
+        get_available_providers,
+        get_device,
+        set_default_logger_severity,
+    )
     from tensorkiln.formats.container.rite import load_rite
 else:
 

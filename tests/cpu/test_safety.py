@@ -134,11 +134,11 @@ def test_a_pickled_program_runs_in_another_process():
     assert child.stdout.decode().strip() == str(run(program, x)[0].tolist())
 
 
-def test_a_program_for_a_greater_processor_is_not_unpickled(monkeypatch):
+def test_a_program_for_a_greater_processor_is_not_run(monkeypatch):
     data = pickle.dumps(compiled_layer())
     monkeypatch.setattr("tensorkiln.backends.cpu.target.host", lambda: Target("riscv64", "other"))
     with pytest.raises(tk.Error, match="compile it again"):
-        pickle.loads(data)
+        run(pickle.loads(data), random((3, 200)))
 
 
 @posix_only

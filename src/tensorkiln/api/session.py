@@ -10,21 +10,14 @@ from numpy.typing import ArrayLike
 
 from tensorkiln.api.compiling import compile
 from tensorkiln.api.loading import Source
+from tensorkiln.api.session_settings import CPU, SessionOptions
 from tensorkiln.errors import InputError, OptionError
 from tensorkiln.graph.interface import Declaration
 from tensorkiln.tensor.dtypes import Array, DType
 
 Provider: TypeAlias = str | tuple[str, Mapping[str, object]]
 
-_CPU = "CPUExecutionProvider"
 _TYPE_NAMES = {DType.float32: "float", DType.float64: "double", None: "undefined"}
-
-
-@dataclass
-class SessionOptions:
-    """0 threads means all that the process may use. Other attributes may be set, to no effect."""
-
-    intra_op_num_threads: int = 0
 
 
 @dataclass(frozen=True)
@@ -55,9 +48,7 @@ class InferenceSession:
         providers: Sequence[Provider] | None = None,
         provider_options: Sequence[Mapping[str, object]] | None = None,
     ) -> None:
-        names = [it if isinstance(it, str) else it[0] for it in providers or [_CPU]]
-        if _CPU not in names:
-            raise OptionError(f"providers must be a list that includes {_CPU!r}, not {providers!r}")
+        self.set_providers(providers)
         self._options = sess_options or SessionOptions()
         if not hasattr(self._options, "intra_op_num_threads"):
             raise OptionError(f"sess_options must be a SessionOptions, not {sess_options!r}")
@@ -71,12 +62,14 @@ class InferenceSession:
     ) -> list[Array]:
         """The outputs that are named, or all of them."""
         outputs = self._program.run(input_feed)
-        try:
-            if output_names:
-                return [outputs[name] for name in output_names]
-        except KeyError as error:
-            known = ", ".join(map(repr, outputs))
-            raise InputError(f"there is no output {error}; the model gives {known}") from None
+        if isinstance(output_names, str):
+            raise InputError(f"output_names must be a list, such as [{output_names!r}], or None")
+        for name in output_names or ():
+            if not isinstance(name, str) or name not in outputs:
+                known = ", ".join(map(repr, outputs))
+                raise InputError(f"there is no output {name!r}; the model gives {known}")
+        if output_names:
+            return [outputs[name] for name in output_names]
         return [outputs[declared.name] for declared in self._program.interface.outputs]
 
     def get_inputs(self) -> list[NodeArg]:
@@ -95,7 +88,16 @@ class InferenceSession:
         return ModelMetadata(dict(interface.properties), version=version, **texts)
 
     def get_providers(self) -> list[str]:
-        return [_CPU]
+        return [CPU]
+
+    def set_providers(
+        self,
+        providers: Sequence[Provider] | None = None,
+        provider_options: Sequence[Mapping[str, object]] | None = None,
+    ) -> None:
+        names = [it if isinstance(it, str) else it[0] for it in providers or [CPU]]
+        if CPU not in names:
+            raise OptionError(f"providers must be a list that includes {CPU!r}, not {providers!r}")
 
     def get_session_options(self) -> SessionOptions:
         return self._options

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
@@ -29,9 +30,11 @@ def read_inputs(arguments: Sequence[str]) -> dict[str, Array]:
 
 def _read_argument(argument: str) -> dict[str, Array]:
     name, equals, path = argument.partition("=")
-    named = bool(equals) and not argument.endswith(".npz")
+    named = bool(equals) and not os.path.exists(argument)
     content = _read_file(path if named else argument)
     if isinstance(content, dict):
+        if named:
+            raise OptionError(f"{path} names its own arrays, so give it as -i {path}")
         return content
     if not named:
         raise OptionError(f"{argument} holds one array, so name its input: -i NAME={argument}")

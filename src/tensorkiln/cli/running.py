@@ -82,7 +82,14 @@ def bench(
     start_seconds = time.perf_counter() - start
     missing = [declared for declared in program.interface.inputs if declared.name not in arrays]
     arrays |= made_up_inputs(missing, chosen)
-    first, *times = time_runs(program, arrays, seconds)
+    try:
+        first, *times = time_runs(program, arrays, seconds)
+    except tk.ShapeError as error:
+        if not missing:
+            raise
+        made_up = ", ".join(f"{it.name!r}: {it}" for it in missing)
+        hint = f"free sizes are 1 in {made_up}; give others with --size, or the inputs with -i"
+        raise tk.ShapeError(f"{error}\n  hint: {hint}") from None
     explanation = program.explain()
     rows = [
         *((f"input {name}", TensorType.of(array)) for name, array in arrays.items()),

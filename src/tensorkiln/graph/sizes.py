@@ -190,6 +190,16 @@ def symbols_in(sizes: Iterable[Size]) -> frozenset[Symbol]:
     return frozenset().union(*(size.symbols for size in sizes if isinstance(size, Expr)))
 
 
+@lru_cache(maxsize=4096)
+def length(size: Size) -> int:
+    """How many symbols it takes to write it out."""
+    if isinstance(size, Call):
+        return sum(map(length, size.operands))
+    if isinstance(size, Sum):
+        return sum(length(atom) for monomial, _ in size.terms for atom in monomial)
+    return int(isinstance(size, Symbol))
+
+
 def from_terms(terms: Iterable[tuple[Monomial, int]]) -> Size:
     """The canonical form of a sum of terms: highest degree first, the constant last."""
     totals: dict[Monomial, int] = defaultdict(int)

@@ -9,6 +9,7 @@ from functools import reduce
 
 import numpy as np
 
+from tensorkiln.errors import PassError
 from tensorkiln.graph import Origin, Size, sizes
 from tensorkiln.operators.control import Fail
 from tensorkiln.runtime import executable, explanation
@@ -62,6 +63,7 @@ class _Assembler:
     def assemble(self) -> Executable:
         machine, schedule, store = self._machine, self._schedule, WeightStore()
         inputs = tuple(map(self._handle, schedule.inputs))
+        _require_every_buffer_written(schedule)
         for step in schedule.steps:
             self._reserve_for(step)
             self._step(step)
@@ -198,6 +200,17 @@ class _Assembler:
         if not isinstance(op, Fail):
             kind, made = f"{op.name} in NumPy", _describe(step.results)
             self._explained.append(explanation.Step(kind, made, (step.origin,), False, step.depth))
+
+
+def _require_every_buffer_written(schedule: Schedule) -> None:
+    """A fault of the compiler's must not end in reading memory that nothing has provided."""
+    written = set(schedule.inputs)
+    for step in schedule.steps:
+        written.update(step.results if isinstance(step, steps.Foreign) else step.writes)
+    for step in schedule.steps:
+        for buffer in step.reads:
+            if buffer not in written and buffer.data is None and buffer.type.size != 0:
+                raise PassError(f"the schedule reads a {buffer.type} that no step writes")
 
 
 def _aligned(nbytes: Size) -> Size:

@@ -27,8 +27,9 @@ def with_pipelines(steps: list[Step], outputs: Collection[Buffer]) -> list[Step]
             readers[buffer].add(step)
     joined: dict[Step, Pipeline | None] = {}
     for step in steps:
-        is_free = isinstance(step, Contraction) and step.depth == 0 and step not in joined
-        if is_free and (stages := _stages_from(step, readers)):
+        is_free = isinstance(step, Contraction) and step.depth == 0
+        stages = _stages_from(step, readers) if is_free else []
+        if stages and joined.keys().isdisjoint(stages):  # two products may feed one row kernel
             origins = [origin for stage in reversed(stages) for origin in stage.origins]
             joined |= dict.fromkeys(stages) | {stages[-1]: Pipeline(stages, origins=origins)}
     return [kept for step in steps if (kept := joined.get(step, step))]

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from tensorkiln.backends.cpu import dots
+from tensorkiln.backends.cpu.linking import object_code
 from tensorkiln.backends.cpu.llvm import Module
-from tensorkiln.backends.cpu.llvm.linking import object_code
 from tensorkiln.backends.cpu.maps import write_map
 from tensorkiln.backends.cpu.native.driver import driver_code
 from tensorkiln.backends.cpu.packing import WeightPacker

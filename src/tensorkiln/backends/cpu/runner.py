@@ -6,8 +6,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tensorkiln.backends.cpu.llvm.linking import Library
-from tensorkiln.backends.cpu.native.sharing import MAX_THREADS
+from tensorkiln.backends.cpu.linking import Library
+from tensorkiln.backends.cpu.native.seating import MAX_THREADS
 from tensorkiln.backends.cpu.native.workers import shared_driver
 from tensorkiln.backends.cpu.target import Target
 from tensorkiln.errors import UnsupportedError

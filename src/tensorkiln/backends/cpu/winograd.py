@@ -1,12 +1,16 @@
 """3x3 convolution by Winograd's method, where that is cheaper.
 
 A task transforms the inputs of some squares of outputs, makes one small matrix product for each
-transformed place, and transforms the sums back. The transforms would spread a NaN or an infinity
-over its whole square, so a square with any input that is not ordinary is convolved directly.
+transformed place, and transforms the sums back.
+
+The transforms spread each input's rounding error, NaN or infinity over its whole square. So a
+square is convolved directly unless it is *ordinary*: finite, and with no input that dwarfs all
+those in some output's own window. Zeros that should be exact thereby stay so.
 """
 
 from __future__ import annotations
 
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -40,6 +44,7 @@ from tensorkiln.tensor.dtypes import DType
 
 # Products of inputs and weights below this stay far from overflow.
 _LARGEST_ORDINARY = 2.0**40
+_LARGEST_CONTRAST = 64.0
 
 # Costs in multiply-adds: of fetching a weight, and of transforming one element.
 _FETCH_COST = 8
@@ -54,6 +59,8 @@ def best_transform(kernel: Contraction, target: Target) -> Transform | None:
     if any((it.taps, it.stride, it.dilation) != (3, 1, 1) for it in images.windows):
         return None
     if not np.abs(right.array).max(initial=0) < _LARGEST_ORDINARY:
+        return None
+    if all(np.array_equal(it, it.round()) for it in right.array[0]):  # it may be counting exactly
         return None
     sides = [it if isinstance(it, int) else _TYPICAL_SIDE for it in _output_shape(images)[1:]]
     depth, columns = right.array.shape[2:]
@@ -160,30 +167,40 @@ class _WinogradWriter:
             f.store(address, pointers.offset(PTR, down * side + across))
         name = f"winograd_inputs_{side}_{self._depth}"
         f.module.helper(name, lambda: self._input_function(f.module))
-        return f.call(name, I1, pointers, target)
+        _, rows, columns = map(size, self._shape)
+        return f.call(name, I1, pointers, target, rows - corner.y, columns - corner.x)
 
     def _input_function(self, module: Module) -> Function:
-        """Takes a pointer to each pixel, and tells whether all were ordinary."""
-        f, vector = Function(module, [PTR, PTR], I1), self._tile.vector
-        (pointers, target), room = f.parameters, f.stack(vector, self._places)
-        largest = Variable(f.constant(I32.times(vector.lanes), 0))
+        """Takes a pointer to each pixel, and the outputs that are left down and across.
+
+        Tells whether the square is ordinary. Every output's window holds a middle pixel, so
+        only those are held against the largest.
+        """
+        f, vector = Function(module, [PTR, PTR, I64, I64], I1), self._tile.vector
+        (pointers, target, *left), room = f.parameters, f.stack(vector, self._places)
+        side = self._transform.inputs
+        ys, xs = ([count.min(side // 2 - 1), count.min(side // 2)] for count in left)
+        middle = [y * side + x for y in ys for x in xs]
+        largest, *peaks = (Variable(f.constant(I32.times(vector.lanes), 0)) for _ in range(5))
         with f.loop(0, self._depth, vector.lanes) as channel:
             lanes = f.numbers(I32, range(vector.lanes)) + channel.resized(I32)
             mask = None if self._depth == self._stride else lanes < self._depth
 
-            def load(place: Val) -> Val:
+            def load(place: Val, peak: Variable = largest) -> Val:
                 pixel = f.load(PTR, pointers.offset(PTR, place))
                 value = f.load(vector, pixel.offset(F32, channel), mask)
-                largest.set(largest.get().max(abs(value).viewed(I32)))  # NaN is largest of all
+                peak.set(peak.get().max(abs(value).viewed(I32)))  # NaN is largest of all
                 return value
 
             def store(place: Val, value: Val) -> None:
                 f.store(value, target.offset(F32, place * self._stride + channel))
 
-            over_square(
-                self._transform.of_inputs, self._transform.inputs, vector, load, store, room
-            )
-        f.give(~(largest.get() > f.constant(F32, _LARGEST_ORDINARY).viewed(I32)).any())
+            over_square(self._transform.of_inputs, side, vector, load, store, room)
+            for place, peak in zip(middle, peaks, strict=True):
+                load(place, peak)
+        faintest = reduce(Val.min, (_greatest_lane(peak.get()) for peak in peaks)).viewed(F32)
+        bound = (faintest * _LARGEST_CONTRAST).min(_LARGEST_ORDINARY)
+        f.give(_greatest_lane(largest.get()).viewed(F32) <= bound)
         return f
 
     def _multiply(self, table: Val, count: Val, panel: Val, sums: Val) -> None:
@@ -218,6 +235,11 @@ class _WinogradWriter:
                 self.direct.finisher.write(point, row, count, panel * tile.width, line)
             with f.when(~is_ordinary):
                 self.direct.write(f.integer(0), (row, row + count), (panel, panel + 1), side)
+
+
+def _greatest_lane(vector: Val) -> Val:
+    name = f"llvm.vector.reduce.smax.{vector.type.suffix}"
+    return vector.function.call(name, vector.type.scalar, vector)
 
 
 def _sums_function(module: Module, transform: Transform, tile: Tile) -> Function:

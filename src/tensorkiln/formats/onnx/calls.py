@@ -30,6 +30,8 @@ Item: TypeAlias = Value | list[Value] | None  # a tensor, a sequence, or an abse
 Argument: TypeAlias = Term | list[Term] | None
 Integers: TypeAlias = Term | Sequence[int]  # an input in new opsets, an attribute in old ones
 
+_LONGEST_SIZE = 32  # symbols
+
 
 class Call:
     def __init__(self, scope: Scope, node: onnx.NodeProto, origin: Origin) -> None:
@@ -180,15 +182,21 @@ class Call:
             raise ShapeError(f"expected one number, not {len(found)}")
         return found[0]
 
-    def settle(self, size: Size) -> Size:
-        """A size for a shape. One that came from data gets a name, to keep formulas short."""
-        if not any(symbol.low < 0 for symbol in sizes.symbols_in([size])):
+    @staticmethod
+    def is_from_data(*given: Size) -> bool:
+        return any(symbol.low < 0 for symbol in sizes.symbols_in(given))
+
+    def settle(self, size: Size, always: bool = False) -> Size:
+        """A size for a shape. One from data, or a long one, gets a name to keep formulas short."""
+        if not (always or self.is_from_data(size) or sizes.length(size) > _LONGEST_SIZE):
             return size
-        self.writer.require(guards.at_most(0, size, "the size {1} is negative"))
-        self.writer.require(guards.at_most(size, sizes.MAX_FREE_SIZE, "the size {} is beyond {}"))
-        name = sizes.fresh_symbol()
-        ReadSizes((name,)).results(self.writer.sizes([size]))
-        return name
+        if size not in (names := self.scope.named_sizes):
+            limit = sizes.MAX_FREE_SIZE
+            self.writer.require(guards.at_most(0, size, "the size {1} is negative"))
+            self.writer.require(guards.at_most(size, limit, "the size {} is beyond {}"))
+            names[size] = sizes.fresh_symbol()
+            ReadSizes((names[size],)).results(self.writer.sizes([size]))
+        return names[size]
 
     def shape(self, given: Integers) -> list[Size]:
         return list(map(self.settle, self.sizes(given)))

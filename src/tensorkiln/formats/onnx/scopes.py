@@ -15,7 +15,7 @@ from tensorkiln.formats.onnx.ordering import in_running_order
 from tensorkiln.formats.onnx.source import as_text, source_line
 from tensorkiln.formats.onnx.support import CONVERTERS, opsets_of
 from tensorkiln.formats.onnx.tensors import TensorReader
-from tensorkiln.graph import Graph, Origin, Size, Value
+from tensorkiln.graph import Graph, Origin, Size, Symbol, Value
 from tensorkiln.graph.ir import MAX_NESTING
 from tensorkiln.operators import Writer
 
@@ -87,6 +87,7 @@ class Scope:
     names: dict[str, Item] = field(default_factory=dict)
     captured: dict[Value, Value] = field(default_factory=dict)  # outer value to this graph's input
     sizes_read: dict[Value, list[Size]] = field(default_factory=dict)
+    named_sizes: dict[Size, Symbol] = field(default_factory=dict)
 
     def inlined(self) -> Scope:
         """A scope for a sub-graph whose nodes join this graph."""
@@ -96,9 +97,9 @@ class Scope:
 
     def nested(self, name: str, guesses: Guesses) -> Scope:
         """A scope with a closed graph of its own."""
-        return dataclasses.replace(
-            self.inlined(), graph=Graph(as_text(name)), guesses=guesses, captured={}, sizes_read={}
-        )
+        scope = dataclasses.replace(self.inlined(), graph=Graph(as_text(name)), guesses=guesses)
+        scope.captured, scope.sizes_read, scope.named_sizes = {}, {}, {}
+        return scope
 
     def lookup(self, name: str) -> Item:
         if not name:

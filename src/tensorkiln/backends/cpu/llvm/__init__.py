@@ -1,4 +1,4 @@
-"""A small typed vocabulary for writing LLVM IR, and the way from IR to running code."""
+"""A small typed vocabulary for writing LLVM IR."""
 
 from tensorkiln.backends.cpu.llvm.functions import Function, Module, Variable
 from tensorkiln.backends.cpu.llvm.values import (

@@ -11,19 +11,18 @@ from collections.abc import Sequence
 
 from tensorkiln.backends.cpu.llvm import I64, PTR, Function, Module, Val, Variable, part_of
 from tensorkiln.backends.cpu.llvm.atomics import Atomic, relax
-
-MAX_THREADS = 256
-LINE_WORDS = 16  # words that different threads write are kept two cache lines apart
-_BUSY, _JOB, _UNFINISHED, _SEATS = (line * LINE_WORDS for line in range(4))
-POOL_WORDS = _SEATS + MAX_THREADS * LINE_WORDS
+from tensorkiln.backends.cpu.native.seating import (
+    BUSY,
+    JOB,
+    LINE_WORDS,
+    SEATS,
+    UNFINISHED,
+    awake_word,
+)
 
 _FIELD_BITS = 24  # a range is one word: the job's threads, the first task, and the end
 _FIELD = 2**_FIELD_BITS - 1
 _SPINS_BEFORE_PARKING = 40_000  # under a millisecond on most processors
-
-
-def awake_word(thread: int) -> int:
-    return _SEATS + thread * LINE_WORDS + 1
 
 
 class Pool:
@@ -31,18 +30,18 @@ class Pool:
 
     def __init__(self, address: Val) -> None:
         self.address, self._f = address, address.function
-        self.busy = Atomic(address.offset(I64, _BUSY))
-        self._unfinished = Atomic(address.offset(I64, _UNFINISHED))
+        self.busy = Atomic(address.offset(I64, BUSY))
+        self._unfinished = Atomic(address.offset(I64, UNFINISHED))
 
     def range(self, thread: Val) -> Atomic:
-        return Atomic(self.address.offset(I64, thread * LINE_WORDS + _SEATS))
+        return Atomic(self.address.offset(I64, thread * LINE_WORDS + SEATS))
 
     def awake(self, thread: Val) -> Atomic:
         return Atomic(self.address.offset(I64, thread * LINE_WORDS + awake_word(0)))
 
     def job(self, field: int) -> Val:
         """The kernel, its registers, and its operands."""
-        return self.address.offset(PTR, _JOB + field)
+        return self.address.offset(PTR, JOB + field)
 
     def run(self, job: Sequence[Val], tasks: Val, threads: Val) -> None:
         """The caller has made the pool busy."""

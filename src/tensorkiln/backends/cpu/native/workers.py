@@ -8,8 +8,8 @@ import threading
 from functools import partial
 from queue import SimpleQueue
 
-from tensorkiln.backends.cpu.llvm.linking import Library
-from tensorkiln.backends.cpu.native.sharing import POOL_WORDS, awake_word
+from tensorkiln.backends.cpu.linking import Library
+from tensorkiln.backends.cpu.native.seating import POOL_WORDS, awake_word
 from tensorkiln.runtime.frames import Driver
 from tensorkiln.runtime.storage import aligned_bytes
 

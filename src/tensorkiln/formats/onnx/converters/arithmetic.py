@@ -15,6 +15,7 @@ from tensorkiln.operators import OPERATORS, Term, activations, elementwise
 from tensorkiln.operators.elementwise import Max, Min
 from tensorkiln.operators.linalg import Gemm
 from tensorkiln.operators.reductions import ArgExtreme
+from tensorkiln.passes.rewriting import scalar_of
 from tensorkiln.tensor.dtypes import DType
 
 _SAME_NAME = """Abs Acos Acosh Add And Asin Asinh Atan Atanh Cos Cosh Det Equal Exp Expm1 Less
@@ -100,6 +101,11 @@ def is_inf(call: Call, x: Term, *, detect_negative: int, detect_positive: int) -
 def mod(call: Call, a: Term, b: Term, *, fmod: int) -> Term:
     if fmod:
         return elementwise.Rem()(a, b)
+    known, divisor = a.value.known, scalar_of(b)
+    if known is not None and known.dtype == object and divisor is not None and divisor > 0:
+        rests = [size % int(divisor) for size in known.flat]  # shape code, as in padding to blocks
+        shape = np.broadcast_shapes(known.shape, sizes.fixed(b.shape))
+        return call.writer.sizes(rests, shape).astype(a.dtype)
     rest = a.widened() % b.widened()
     if a.dtype.is_float:
         rest = rest.equals(0).where((b < 0).where(-0.0, rest.coerce(0.0)), rest)

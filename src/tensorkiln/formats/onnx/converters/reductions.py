@@ -21,9 +21,11 @@ def _real(x: Term) -> Term:
 
 
 def _mean(x: Term, axes: Axes) -> Term:
-    if x.dtype.is_float:
+    """The standard leaves the mean of nothing open. Exporters count on ONNX Runtime's 0."""
+    count = sizes.product(x.shape[axis] for axis in axes)
+    if x.dtype.is_float and sizes.at_most(1, count):
         return x.mean(axes, True)
-    return x.sum(axes, True) / sizes.product(x.shape[axis] for axis in axes)
+    return x.sum(axes, True) / sizes.maximum(count, 1)
 
 
 def _log_sum_exp(x: Term, axes: Axes) -> Term:

@@ -117,7 +117,7 @@ def _copying_zero(call: Call, x: Term, axis: int, entries: list[Size]) -> Size:
     entry = entries[axis]
     if axis >= x.rank or entry == x.shape[axis]:
         return entry
-    if isinstance(entry, int) or any(symbol.low < 0 for symbol in entry.symbols):
+    if isinstance(entry, int) or call.is_from_data(entry):
         return entry + sizes.is_zero(entry) * x.shape[axis]
     others = sizes.product(size for other, size in enumerate(x.shape) if other != axis)
     harmless = sizes.maximum(entry - 1, -entry - 1, -x.shape[axis], others - 1)
@@ -273,7 +273,8 @@ def _cropped(call: Call, x: Term, added: list[tuple[Size, Size]]) -> Term:
     for axis, ends in enumerate(added):
         front, back = (call.settle(sizes.maximum(-end, 0)) for end in ends)
         if (front, back) != (0, 0):
-            x = x.slice(axis, front, x.shape[axis] - front - back)
+            is_late = call.is_from_data(*ends)
+            x = x.slice(axis, front, call.settle(x.shape[axis] - front - back, always=is_late))
     return x
 
 

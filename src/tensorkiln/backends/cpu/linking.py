@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import llvmlite.binding as llvm
 
-from tensorkiln.backends.cpu.llvm.functions import Module
 from tensorkiln.backends.cpu.target import host
+
+if TYPE_CHECKING:
+    from tensorkiln.backends.cpu.llvm import Module
 
 # Every call into LLVM holds this lock, and a child must not inherit it from another thread.
 _LOCK = llvm.ffi.lib._lock._lock
