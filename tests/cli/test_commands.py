@@ -1,5 +1,8 @@
+import io
 import json
+import shutil
 import sys
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -119,3 +122,52 @@ def test_the_demo_runs_wholly_on_the_cpu_back_end(tensorkiln):
     assert (status, err) == (0, "")
     assert "of which 0 run in NumPy" in out
     assert "within 1e-04" in out
+
+
+def test_a_compiled_file_is_run_inspected_and_verified(tensorkiln):
+    assert tensorkiln("compile model.onnx -o model.kiln --shape x=2,?").status == 0
+    for flags in "", "--no-machine-code --no-cache", "--backend reference":
+        assert tensorkiln(f"run model.kiln -i in.npz -o out.npz {flags}")[::2] == (0, "")
+        assert np.load("out.npz")["file"].tolist() == [[3, 4]]
+    summary = json.loads(tensorkiln("inspect model.kiln --json").out)
+    assert summary["inputs"][0]["shape"] == [2, 2]
+    assert summary["steps"][0]["covers"][0]["operator"] == "Gather"
+    for flags, shown in ("", "WGTS"), ("--steps", "Gather 'file'"), ("--graph", "Gather"):
+        assert shown in tensorkiln(f"inspect model.kiln {flags}").out
+    assert tensorkiln("verify model.kiln") == (0, "model.kiln: ok\n", "")
+
+
+def test_a_file_for_another_processor_runs_with_a_notice(tensorkiln, monkeypatch):
+    tensorkiln("compile model.onnx -o model.kiln --cpu skylake-avx512 --strip")
+    monkeypatch.setenv("TENSORKILN_CPU", "x86-64")
+    status, _, err = tensorkiln("run model.kiln -i in.npz")
+    assert (status, err.count("\n")) == (0, 1)
+    assert err.startswith("notice: the program was made for another processor (skylake-avx512")
+
+
+@pytest.mark.parametrize("place", [0, 5, 12, 17, 300, -1])
+def test_verify_gives_the_offset_of_damage(place, tensorkiln, tmp_path):
+    tensorkiln("compile model.onnx -o model.kiln")
+    data = bytearray((tmp_path / "model.kiln").read_bytes())
+    data[place] ^= 1
+    (tmp_path / "model.kiln").write_bytes(data)
+    status, _, err = tensorkiln("verify model.kiln")
+    assert (status, "at offset" in err) == (1, True)
+
+
+def test_bytecode_is_inspected_but_not_run(tensorkiln, monkeypatch):
+    golden = Path(__file__).parents[1] / "data" / "rite" / "3.4.0-nest_g.mrb"
+    shutil.copy(golden, "a.mrb")
+    assert "\n    irep at nest.rb:" in tensorkiln("inspect a.mrb").out
+    assert tensorkiln("verify a.mrb").status == 0
+    assert "can be inspected but not run" in tensorkiln("run a.mrb").err
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(golden.read_bytes())))
+    expected = json.loads(golden.with_suffix(".json").read_bytes())
+    assert json.loads(tensorkiln("inspect - --json").out) == expected
+
+
+def test_the_cache_is_shown_and_cleared(tensorkiln, cache_folder):
+    tensorkiln("run model.onnx -i in.npz")
+    assert tensorkiln("cache").out.split()[:3] == [str(cache_folder), "entries", "1"]
+    assert tensorkiln("cache clear").out.split()[1:3] == ["entries", "0"]
+    assert not list(cache_folder.iterdir())

@@ -51,3 +51,16 @@ def test_options_that_cannot_be_met_are_refused():
         tk.InferenceSession(source, providers=["CUDAExecutionProvider"])
     with pytest.raises(tk.OptionError, match="threads must be"):
         tk.InferenceSession(source, tk.SessionOptions(intra_op_num_threads=-2))
+
+
+def test_a_typical_set_up_runs_unchanged():
+    tk.set_default_logger_severity(3)
+    options = tk.SessionOptions()
+    options.graph_optimization_level = tk.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.execution_mode = tk.ExecutionMode.ORT_SEQUENTIAL
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    source = model("(float[n, 2] x) => (y) { y = Neg (x) }").SerializeToString()
+    session = tk.InferenceSession(source, options, providers=tk.get_available_providers())
+    assert session.run(["y"], {"x": X}, tk.RunOptions())[0].tolist() == [[-1, 2]]
+    with pytest.raises(tk.InputError, match=r"must be a list, such as \['y'\]"):
+        session.run("y", {"x": X})

@@ -154,7 +154,7 @@ def test_two_small_layers(hidden_is_output, expected, cpu):
 
 
 @pytest.mark.parametrize("transform", TRANSFORMS, ids=["2x2", "4x4"])
-@pytest.mark.parametrize("odd", [np.nan, np.inf, 3e37, 1])
+@pytest.mark.parametrize("odd", [np.nan, np.inf, 3e37, -1e9, 1e4, 1])
 def test_winograd_keeps_an_odd_input_to_its_own_outputs(transform, odd, cpu, monkeypatch):
     monkeypatch.setattr("tensorkiln.backends.cpu.winograd.TRANSFORMS", [transform])
     x, weights = random((2, 100, 27, 26)), random((70, 100, 3, 3)) / 30
@@ -166,6 +166,28 @@ def test_winograd_keeps_an_odd_input_to_its_own_outputs(transform, odd, cpu, mon
     assert "winograd" in kinds(program)
     (got,), (expected,) = run(program, x), run(tk.compile(graph, "reference"), x)
     np.testing.assert_allclose(got, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS, ids=["2x2", "4x4"])
+def test_winograd_keeps_zeros_and_counts_exact(transform, monkeypatch):
+    monkeypatch.setattr("tensorkiln.backends.cpu.winograd.TRANSFORMS", [transform])
+    holes = np.random.default_rng(0).random((1, 1, 27, 26)) < 0.9
+    mask, conv = np.where(holes, 0, np.ones((1, 100, 27, 26), np.float32)), Conv((same(3),) * 2)
+    weights, ones = abs(random((70, 100, 3, 3))), np.ones((70, 100, 3, 3), np.float32)
+
+    def zeros_and_counts(x):
+        weighted, counted = (conv(x, x.writer.constant(it)) for it in (weights, ones))
+        return weighted.equals(0), counted.equals(200)
+
+    assert kinds(check(zeros_and_counts, mask)) == ["winograd", "convolution"]
+
+
+def test_two_products_may_feed_one_row_kernel_and_a_third():
+    def two_heads(x):
+        first, second, third = (x.writer.constant(random((20, 20), seed=n)) for n in range(3))
+        return (Softmax()(x @ first) + Softmax()(x @ second)) @ third
+
+    assert kinds(check(two_heads, random((9, 20)))) == ["product", "pipeline"]
 
 
 def test_bf16_rounds_the_operands_and_sums_in_float32(cpu):

@@ -82,3 +82,31 @@ def test_a_broadcast_is_decided_by_each_run(backend):
         assert np.array_equal(result(program, a=a, b=b), a - b)
     with pytest.raises(tk.ShapeError, match=r"Sub 'y': sizes . and . do not broadcast"):
         result(program, a=floats(2), b=floats(3))
+
+
+def test_padding_to_whole_blocks_is_shape_code(backend):
+    text = """(float[n] x) => (y) {
+        length = Shape (x)  short = Neg (length)  lacking = Mod (short, four)
+        pads = Concat <axis = 0> (zero, lacking)  padded = Pad (x, pads)  y = Reshape (padded, rows)
+    }"""
+    source = model(text, four=np.int64(4), zero=np.int64([0]), rows=np.int64([-1, 4]))
+    assert [node.op.name for node in optimised(source)] == ["Pad", "Reshape"]
+    program = tk.compile(source, backend)
+    assert [len(result(program, x=floats(n))) for n in (1, 4, 5)] == [1, 1, 2]
+
+
+def test_sizes_stay_short_however_long_the_shape_code_is(backend):
+    rounds = (
+        f"""s{n} = Shape (x{n})  a{n} = Sub (s{n}, three)  b{n} = Div (a{n}, two)
+        c{n} = Add (b{n}, nine)  x{n + 1} = ConstantOfShape (c{n})"""
+        for n in range(30)
+    )
+    numbers = {"two": np.int64([2]), "three": np.int64([3]), "nine": np.int64([9])}
+    source = model(f"(float[n] x0) => (x30) {{ {' '.join(rounds)} }}", **numbers)
+    program = tk.compile(source, backend)
+    assert [len(result(program, x0=floats(n))) for n in (0, 500)] == [14, 15]
+
+
+def test_the_mean_of_nothing_is_zero(backend):
+    program = tk.compile(model("(float[n] x) => (y) { y = ReduceMean (x) }"), backend)
+    assert [result(program, x=np.float32(x)).tolist() for x in ([], [1, 2])] == [[0], [1.5]]

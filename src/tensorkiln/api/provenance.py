@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from functools import cache
-from pathlib import Path
 
-import llvmlite
 import xxhash
 
 import tensorkiln
@@ -16,12 +15,13 @@ from tensorkiln.formats.container.kiln.programs import Info
 @cache
 def compiler_fingerprint() -> str:
     """Covers every source file, since a version number stays the same while they are edited."""
-    package = Path(tensorkiln.__file__).parent
+    package = os.path.dirname(tensorkiln.__file__)
     # Programs find an array's elements just after Python's object header.
-    facts = (tensorkiln.__version__, llvmlite.__version__, object.__basicsize__)
+    facts = (tensorkiln.__version__, object.__basicsize__)
     hasher = xxhash.xxh3_128(repr(facts).encode())
-    for path in sorted(map(str, package.rglob("*.py"))):
-        with open(path, "rb") as file:
+    paths = (f"{folder}/{name}" for folder, _, names in os.walk(package) for name in names)
+    for path in sorted(path for path in paths if path.endswith(".py")):
+        with open(path, "rb", buffering=0) as file:
             hasher.update(file.read())
     return hasher.hexdigest()
 

@@ -65,6 +65,7 @@ def obstacle_to(info: Info) -> str | None:
         same = info.version == tensorkiln.__version__
         return f"was made by {'another build of ' if same else ''}tensorkiln {info.version}"
     made, wanted = info.target, chosen_target()
-    if made and made.runs_here() and (made.cpu == wanted.cpu or made.features == wanted.features):
+    assert made is not None
+    if made.runs_here() and (made.features == wanted.features or made.cpu == wanted.named().cpu):
         return None
     return f"was made for another processor ({made})"

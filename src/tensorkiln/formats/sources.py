@@ -6,8 +6,9 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from io import BufferedReader
 from pathlib import Path
-from typing import BinaryIO, TypeAlias
+from typing import TypeAlias
 
 import xxhash
 from numpy.typing import ArrayLike
@@ -41,17 +42,17 @@ class StampedFile:
             raise FormatError(f"{self.path} has changed since it was loaded; load it again")
 
     @contextmanager
-    def opened(self) -> Iterator[BinaryIO]:
+    def opened(self) -> Iterator[BufferedReader]:
         with _reading(self.path), self.path.open("rb") as file:
             yield file
         self.require_unchanged()
 
     def digest(self) -> bytes:
         """Read in pieces: a mapping would count against the process's memory."""
-        hasher = xxhash.xxh3_128()
+        hasher, piece = xxhash.xxh3_128(), memoryview(bytearray(_PIECE_BYTES))
         with self.opened() as file:
-            while piece := file.read(_PIECE_BYTES):
-                hasher.update(piece)
+            while nbytes := file.readinto(piece):
+                hasher.update(piece[:nbytes])
         return hasher.digest()
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from tensorkiln.backends.cpu import dots
-from tensorkiln.backends.cpu.linking import object_code
 from tensorkiln.backends.cpu.llvm import Module
 from tensorkiln.backends.cpu.maps import write_map
 from tensorkiln.backends.cpu.native.driver import driver_code
@@ -13,6 +12,7 @@ from tensorkiln.backends.cpu.pipelines import write_pipeline
 from tensorkiln.backends.cpu.routine import Routine
 from tensorkiln.backends.cpu.runner import MachineCode, NativeRunner
 from tensorkiln.backends.cpu.stencils import write_stencil
+from tensorkiln.backends.cpu.system.toolchain import object_code
 from tensorkiln.backends.cpu.target import Target, chosen_target
 from tensorkiln.backends.cpu.winograd import best_transform, write_winograd
 from tensorkiln.errors import UnsupportedError
@@ -30,7 +30,7 @@ from tensorkiln.schedule.preparation import prepare
 
 class CpuBackend:
     def __init__(self, target: Target | None = None) -> None:
-        self._target = target or chosen_target()
+        self._target = (target or chosen_target()).named()
 
     def add_stages(self, engine: Engine, options: Options) -> None:
         target = self._target

@@ -6,9 +6,9 @@ import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tensorkiln.backends.cpu.linking import Library
 from tensorkiln.backends.cpu.native.seating import MAX_THREADS
 from tensorkiln.backends.cpu.native.workers import shared_driver
+from tensorkiln.backends.cpu.system import link
 from tensorkiln.backends.cpu.target import Target
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.runtime.cores import usable_cores
@@ -51,7 +51,7 @@ class NativeRunner:
         for register, array in executable.weights.items():
             registers[register] = array.ctypes.data
         if executable.kernels:
-            self._library = Library([self.code.kernels], executable.kernels.values())
+            self._library = link(self.code.kernels, executable.kernels.values())
             for register, name in executable.kernels.items():
                 registers[register] = self._library[name]
 

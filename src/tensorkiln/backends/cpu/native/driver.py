@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from functools import cache
 
-from tensorkiln.backends.cpu.linking import object_code
 from tensorkiln.backends.cpu.llvm import I1, I8, I64, PTR, Function, Module, Type, Val, Variable
 from tensorkiln.backends.cpu.llvm.values import Operand
 from tensorkiln.backends.cpu.native.sharing import Pool, run_task, write_worker
+from tensorkiln.backends.cpu.system.toolchain import object_code
 from tensorkiln.backends.cpu.target import Target
 from tensorkiln.runtime.instructions import HEADER_WORDS, Opcode, Register, Stop
 

@@ -8,8 +8,8 @@ import threading
 from functools import partial
 from queue import SimpleQueue
 
-from tensorkiln.backends.cpu.linking import Library
 from tensorkiln.backends.cpu.native.seating import POOL_WORDS, awake_word
+from tensorkiln.backends.cpu.system import link
 from tensorkiln.runtime.frames import Driver
 from tensorkiln.runtime.storage import aligned_bytes
 
@@ -24,18 +24,23 @@ def shared_driver(code: bytes) -> Driver:
 
 
 def _linked(code: bytes) -> Driver:
-    library = Library([code], ["drive", "serve"])
-    library.keep_forever()  # a worker may still be spinning while Python shuts down
+    library = link(code, ["drive", "serve"])
+    _keep_forever(library)
     workers = _Workers(library["serve"])
     drive = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3)(library["drive"])
     return Driver(partial(drive, workers.pool), workers.wake)
+
+
+def _keep_forever(item: object) -> None:
+    """A worker may still be spinning while Python shuts down."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(item))
 
 
 class _Workers:
     def __init__(self, serve: int) -> None:
         self._serve = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(serve)
         self._words = aligned_bytes(POOL_WORDS * 8).view("int64")
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._words))
+        _keep_forever(self._words)
         self.pool = ctypes.c_void_p(self._words.ctypes.data)
         self._alarms: dict[int, SimpleQueue[None]] = {}
         self._reset()

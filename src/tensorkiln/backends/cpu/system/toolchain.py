@@ -1,14 +1,15 @@
-"""From IR to object code, and from object code to addresses in this process."""
+"""LLVM: from IR to object code, and from object code to addresses in this process."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterable
+from functools import cache
 from typing import TYPE_CHECKING
 
 import llvmlite.binding as llvm
 
-from tensorkiln.backends.cpu.target import host
+from tensorkiln.backends.cpu.target import Target, host
 
 if TYPE_CHECKING:
     from tensorkiln.backends.cpu.llvm import Module
@@ -21,8 +22,21 @@ if hasattr(os, "register_at_fork"):
     )
 
 
+@cache
+def family_of(triple: str) -> llvm.Target:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(triple)
+
+
+def _machine(target: Target) -> llvm.TargetMachine:
+    flags = ",".join(f"+{name}" for name in sorted(target.features))
+    family, baseline = family_of(target.triple), "x86-64" if target.is_x86 else "generic"
+    return family.create_target_machine(baseline, flags, reloc="pic", codemodel="small")
+
+
 def object_code(module: Module) -> bytes:
-    machine = module.target.machine()
+    machine = _machine(module.target)
     with llvm.create_context() as context, llvm.parse_assembly(str(module), context) as parsed:
         parsed.data_layout = str(machine.target_data)
         parsed.verify()
@@ -36,14 +50,10 @@ def object_code(module: Module) -> bytes:
         return bytes(machine.emit_object(parsed))
 
 
-class Library:
-    """Linked code, which is freed with this object. A missing symbol is an error here."""
-
-    def __init__(self, objects: Iterable[bytes], names: Iterable[str]) -> None:
-        self._engine = llvm.create_lljit_compiler(host().machine())
-        builder = llvm.JITLibraryBuilder().add_current_process()
-        for code in objects:
-            builder.add_object_img(code)
+class JitLibrary:
+    def __init__(self, code: bytes, names: Iterable[str]) -> None:
+        self._engine = llvm.create_lljit_compiler(_machine(host()))
+        builder = llvm.JITLibraryBuilder().add_current_process().add_object_img(code)
         for name in names:
             builder.export_symbol(name)
         self._tracker = builder.link(self._engine, "kernels")
@@ -51,6 +61,3 @@ class Library:
 
     def __getitem__(self, name: str) -> int:
         return int(self._tracker[name])
-
-    def keep_forever(self) -> None:
-        self._engine.detach()

@@ -1,0 +1,73 @@
+"""Asking LLVM what a processor has."""
+
+from __future__ import annotations
+
+import re
+from functools import cache
+
+import llvmlite.binding as llvm
+
+from tensorkiln.backends.cpu.system.toolchain import family_of
+
+# LLVM does not tell what a named processor has, so it is shown code that could use each feature.
+_PROBE = """
+define <2 x double> @sse2(<2 x double> %a) {
+  %r = fadd <2 x double> %a, %a
+  ret <2 x double> %r
+}
+define <16 x float> @floats(<16 x half> %h, <16 x float> %a) {
+  %wide = fpext <16 x half> %h to <16 x float>
+  %sum = call <16 x float> @llvm.fmuladd(<16 x float> %wide, <16 x float> %a, <16 x float> %a)
+  %r = call <16 x float> @llvm.floor(<16 x float> %sum)
+  ret <16 x float> %r
+}
+define <64 x i8> @bytes(<64 x i8> %a, <64 x i8> %b) {
+  %r = add <64 x i8> %a, %b
+  ret <64 x i8> %r
+}
+define <16 x bfloat> @brain(<16 x float> %a) {
+  %r = fptrunc <16 x float> %a to <16 x bfloat>
+  ret <16 x bfloat> %r
+}
+define i32 @dot(<64 x i8> %a, <64 x i8> %b) {
+  %left = zext <64 x i8> %a to <64 x i32>
+  %right = sext <64 x i8> %b to <64 x i32>
+  %products = mul <64 x i32> %left, %right
+  %r = call i32 @llvm.vector.reduce.add(<64 x i32> %products)
+  ret i32 %r
+}
+"""
+_SIGNS = {
+    "sse2": "addpd",
+    "sse4.1": "roundps",
+    "avx": "ymm",
+    "avx2": "vpaddb.*[yz]mm",
+    "fma": r"vfmadd\d",
+    "f16c": "vcvtph2ps",
+    "avxvnni": "{vex}.*vpdpbusd",
+    **dict.fromkeys(["avx512f", "avx512bw", "avx512dq", "avx512vl"], "vpaddb.*zmm"),
+    "avx512vnni": "vpdpbusd.*zmm",
+    "avx512bf16": "vcvtneps2bf16.*zmm",
+}
+
+
+def host_triple() -> str:
+    return str(llvm.get_process_triple())
+
+
+def host_name() -> str:
+    return str(llvm.get_host_cpu_name())
+
+
+def host_features() -> frozenset[str]:
+    present = llvm.get_host_cpu_features()
+    return frozenset(name for name in _SIGNS if present.get(name))
+
+
+@cache
+def features_of(name: str) -> frozenset[str]:
+    """Asks for 32-bit code, because for 64-bit code an unknown name ends the process."""
+    machine = family_of("i686-unknown-linux").create_target_machine(name, codemodel="small")
+    with llvm.create_context() as context, llvm.parse_assembly(_PROBE, context) as module:
+        assembly = machine.emit_assembly(module)
+    return frozenset(it for it, sign in _SIGNS.items() if re.search(sign, assembly))

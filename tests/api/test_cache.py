@@ -1,0 +1,145 @@
+import os
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+from native import graph_of, run
+from onnx_models import floats, model, result
+
+import tensorkiln as tk
+from tensorkiln.api import cache
+
+X = floats(2, 40)
+
+
+def layer(weights):
+    return model("(float[n, 40] x) => (y) { y = MatMul (x, w) }", w=weights)
+
+
+def compiles(source, weights=None, **options):
+    """Whether the compiler ran. The result is checked either way."""
+    activities = []
+    program = tk.compile(source, progress=lambda it, *_: activities.append(it), **options)
+    if weights is not None:
+        np.testing.assert_allclose(result(program, x=X), X @ weights, atol=1e-5)
+    return "making machine code" in activities
+
+
+@pytest.fixture
+def weights():
+    return floats(40, 24)
+
+
+@pytest.fixture
+def path(tmp_path, weights):
+    onnx.save(layer(weights), tmp_path / "model.onnx")
+    return tmp_path / "model.onnx"
+
+
+def test_a_model_is_known_by_its_content(path, weights):
+    assert compiles(path, weights)
+    assert not compiles(path.read_bytes(), weights, threads=1, seed=5)
+    status = path.stat()
+    onnx.save(layer(-weights), path)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert compiles(path, -weights)
+
+
+def test_files_of_weights_are_part_of_the_content(path, weights):
+    onnx.save(layer(weights), path, save_as_external_data=True, location="weights")
+    assert [compiles(path, weights) for _ in range(2)] == [True, False]
+    path.with_name("weights").write_bytes((-weights).tobytes())
+    assert [compiles(path, -weights) for _ in range(2)] == [True, False]
+    path.with_name("weights").unlink()
+    with pytest.raises(tk.FormatError, match="'weights', is missing"):
+        tk.compile(path)
+
+
+def test_the_options_the_target_and_the_compiler_are_in_the_key(path, monkeypatch):
+    for options in {}, {"shapes": {"x": (2, 40)}}, {"cpu": "cooperlake"}, {"cpu": "aarch64"}:
+        assert [compiles(path, **options) for _ in range(2)] == [True, False]
+    assert compiles(path, cpu="cooperlake", precision="bf16")
+    monkeypatch.setattr(cache, "compiler_fingerprint", lambda: "another")
+    assert compiles(path)
+
+
+def test_a_graph_is_known_by_its_content():
+    def scaled(factor):
+        return graph_of(lambda x: x * factor, X)
+
+    assert [compiles(scaled(factor)) for factor in (2.0, 3.0, 2.0)] == [True, True, False]
+    assert run(tk.compile(scaled(3.0)), X)[0].tolist() == (X * 3).tolist()
+
+
+def test_a_program_from_the_cache_can_specialise_and_be_saved(tmp_path):
+    source = model("(float[n] a, float[n] b) => (y) { y = Concat <axis = 0> (a, b) }")
+    tk.compile(source)
+    tk.compile(source).save(tmp_path / "model.kiln")
+    for program in tk.compile(source), tk.load_program(tmp_path / "model.kiln"):
+        assert result(program, a=[1.0], b=[2.0, 3.0]).tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("options", [{"cache": False}, {"engine": tk.Engine()}])
+def test_some_compiles_leave_the_cache_alone(options, path, cache_folder):
+    assert compiles(path, **options)
+    assert not cache_folder.exists()
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda it: it[:-1], lambda it: it[:-99] + bytes(99), bytes.lower]
+)
+def test_a_damaged_entry_is_replaced(damage, path, weights, cache_folder):
+    tk.compile(path)
+    (entry,) = cache_folder.iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert [compiles(path, weights) for _ in range(2)] == [True, False]
+
+
+def test_an_entry_under_the_wrong_name_is_not_used(path, weights, cache_folder):
+    tk.compile(path)
+    (entry,) = cache_folder.iterdir()
+    tk.compile(layer(-weights))
+    (other,) = set(cache_folder.iterdir()) - {entry}
+    other.replace(entry)
+    assert compiles(path, weights)
+
+
+def test_a_folder_that_cannot_be_made_costs_only_time(path, weights, monkeypatch):
+    monkeypatch.setenv("TENSORKILN_CACHE", str(path / "cache"))
+    assert [compiles(path, weights) for _ in range(2)] == [True, True]
+
+
+def test_the_entries_used_last_stay_within_the_limit(cache_folder, monkeypatch):
+    monkeypatch.setenv("TENSORKILN_CACHE_MIB", "1")
+    first, second, third = (layer(floats(40, 2560, seed=seed)) for seed in range(3))
+    used = [first, second, first, third, first, second, layer(floats(40, 8000)), second]
+    assert [compiles(it) for it in used] == [True, True, False, True, False, True, True, False]
+    assert sum(it.stat().st_size for it in cache_folder.iterdir()) <= 2**20
+
+
+def test_trimming_takes_old_drafts_but_not_other_files(path, cache_folder):
+    tk.compile(path)
+    old, new = (cache_folder / f".tensorkiln-{it}" / f"{'0' * 32}.kiln" for it in "ab")
+    for file in old, new, cache_folder / "mine.kiln":
+        file.parent.mkdir(exist_ok=True)
+        file.touch()
+    os.utime(old, (0, 0))
+    cache.trim(0)
+    assert sorted(it.name for it in cache_folder.iterdir()) == [".tensorkiln-b", "mine.kiln"]
+
+
+def test_processes_fill_it_at_once_and_then_start_without_the_compiler(path, weights, cache_folder):
+    script = (
+        "import sys, tensorkiln as tk; program = tk.compile(sys.argv[1]);"
+        "print(program.run({'x': [[1.0] * 40]})['y'][0, 0], *sys.modules)"
+    )
+    command = [sys.executable, "-c", script, path]
+    children = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(3)]
+    printed = [child.communicate()[0] for child in children]
+    printed.append(subprocess.check_output(command, text=True))
+    for output in printed:
+        assert float(output.split()[0]) == pytest.approx(weights[:, 0].sum(), abs=1e-5)
+    assert len(list(cache_folder.iterdir())) == 1
+    assert {"onnx", "ml_dtypes", "tensorkiln.operators"}.isdisjoint(printed[-1].split())
