@@ -10,31 +10,37 @@ from pathlib import Path
 from measuring import Figures, compare, speed_ratio
 from suites import SUITES, Case
 
-_HEADER = """\
-| Model | tensorkiln, ms | ONNX Runtime, ms | OpenVINO, ms | Speed | Error | Peak memory, MB |
-|---|--:|--:|--:|--:|--:|--:|"""
+_HEADINGS = (
+    *("Model", "tensorkiln, ms", "ONNX Runtime, ms", "OpenVINO, ms"),
+    *("Speed", "Error", "Compile, s", "Start", "Memory"),
+)
 
 
 def print_table(cases: list[Case], folder: Path, rounds: int) -> dict[str, float]:
     """Gives the speed ratio of each case that has one."""
     ratios = {}
-    print(_HEADER)
+    print(f"| {' | '.join(_HEADINGS)} |\n|---|{'--:|' * (len(_HEADINGS) - 1)}")
     for case in cases:
         results = compare(case, folder, rounds)
-        if isinstance(ours := results["tensorkiln"], str):
-            print(f"{case}: {ours}", file=sys.stderr)
+        ours, theirs = results["tensorkiln"], results["onnxruntime"]
+        if isinstance(ours, str) or isinstance(theirs, str):
+            print(f"{case}: {ours if isinstance(ours, str) else theirs}", file=sys.stderr)
             continue
         if ratio := speed_ratio(case, results):
             ratios[str(case)] = ratio
-        times = [_time(case, it) for it in results.values()]
-        peaks = [
-            f"{it.megabytes:.0f}" if isinstance(it, Figures) else "-" for it in results.values()
+        cells = [
+            str(case),
+            *(_time(case, result) for result in results.values()),
+            f"{ratio:.2f}x" if ratio else "-",
+            f"{ours.error:.0e}",
+            f"{ours.first_start_seconds:.1f}",
+            f"{ours.start_seconds / theirs.start_seconds:.2f}x",
+            f"{ours.megabytes / theirs.megabytes:.2f}x",
         ]
-        speed = f"{ratio:.2f}x" if ratio else "-"
-        cells = [str(case), *times, speed, f"{ours.error:.0e}", " / ".join(peaks)]
         print(f"| {' | '.join(cells)} |", flush=True)
     if ratios:
-        print(f"\nGeometric mean: {statistics.geometric_mean(ratios.values()):.2f}x.\n")
+        mean = statistics.geometric_mean(ratios.values())
+        print(f"\nThe geometric mean of the speeds is {mean:.2f}x.\n")
     return ratios
 
 

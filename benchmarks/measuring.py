@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import multiprocessing
+import os
 import re
 import statistics
+import tempfile
 import time
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -15,37 +17,50 @@ import numpy as np
 from runtimes import RUNTIMES, expected_outputs
 from suites import Case
 
-_WARM_UP_CALLS, _FEWEST_CALLS, _SECONDS = 2, 6, 1.0
+_FEWEST_CALLS, _SECONDS = 6, 1.0
 
 
 class Figures(NamedTuple):
+    """A start lasts from that of the process to the first result. The first finds no cache."""
+
     milliseconds: float
+    start_seconds: float
     megabytes: float
     error: float
+    first_start_seconds: float
 
 
 def compare(case: Case, folder: Path, rounds: int) -> dict[str, Figures | str]:
-    """Each runtime's best round, or why it failed. They take turns, so noise hits them alike."""
+    """Each runtime's best figures, or why it failed. They take turns, so noise hits them alike."""
     expected = expected_outputs(case.path(folder), case.inputs(folder))
-    samples: dict[str, list[Figures]] = {runtime: [] for runtime in RUNTIMES}
+    samples: dict[str, list[tuple[float, ...]]] = {runtime: [] for runtime in RUNTIMES}
     failures: dict[str, str] = {}
-    for runtime in list(RUNTIMES) * rounds:
-        if runtime in failures:
-            continue
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-            try:
-                *costs, outputs = child.submit(_measure, runtime, case, folder).result()
-            except Exception as error:  # a peer may raise anything, or crash
-                failures[runtime] = str(error)
-            else:
-                samples[runtime].append(Figures(*costs, relative_error(outputs, expected)))
-    return {name: failures[name] if name in failures else min(samples[name]) for name in RUNTIMES}
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["TENSORKILN_CACHE"] = cache
+        for runtime in (it for it in list(RUNTIMES) * rounds if it not in failures):
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+                task = child.submit(_measure, runtime, case, folder, time.time())
+                try:
+                    *costs, outputs = task.result()
+                except Exception as error:  # a peer may raise anything, or crash
+                    failures[runtime] = str(error)
+                else:
+                    samples[runtime].append((*costs, relative_error(outputs, expected)))
+    return {it: failures[it] if it in failures else _best(samples[it]) for it in RUNTIMES}
 
 
-def _measure(runtime: str, case: Case, folder: Path) -> tuple[float, float, list[np.ndarray]]:
+def _best(samples: list[tuple[float, ...]]) -> Figures:
+    times, starts, peaks, errors = zip(*samples, strict=True)
+    return Figures(min(times), min(starts), min(peaks), max(errors), starts[0])
+
+
+def _measure(
+    runtime: str, case: Case, folder: Path, spawned: float
+) -> tuple[float, float, float, list[np.ndarray]]:
     run = RUNTIMES[runtime](case.path(folder), case.inputs(folder), case.threads, case.precision)
-    for _ in range(_WARM_UP_CALLS):
-        run()
+    run()
+    start_seconds = time.time() - spawned
+    run()
     times: list[float] = []
     deadline = time.perf_counter() + _SECONDS
     while len(times) < _FEWEST_CALLS or time.perf_counter() < deadline:
@@ -53,7 +68,7 @@ def _measure(runtime: str, case: Case, folder: Path) -> tuple[float, float, list
         outputs = run()
         times.append(time.perf_counter() - start)
     (kilobytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    return statistics.median(times) * 1e3, int(kilobytes) / 1024, outputs
+    return statistics.median(times) * 1e3, start_seconds, int(kilobytes) / 1024, outputs
 
 
 def relative_error(outputs: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float:

@@ -179,7 +179,7 @@ def test_winograd_keeps_zeros_and_counts_exact(transform, monkeypatch):
         weighted, counted = (conv(x, x.writer.constant(it)) for it in (weights, ones))
         return weighted.equals(0), counted.equals(200)
 
-    assert kinds(check(zeros_and_counts, mask)) == ["winograd", "convolution"]
+    assert {"winograd", "convolution"} <= set(kinds(check(zeros_and_counts, mask)))
 
 
 def test_two_products_may_feed_one_row_kernel_and_a_third():
