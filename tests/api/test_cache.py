@@ -57,6 +57,14 @@ def test_files_of_weights_are_part_of_the_content(path, weights):
         tk.compile(path)
 
 
+def test_large_weights_that_stay_mapped_are_not_copied_in(path, cache_folder, monkeypatch):
+    monkeypatch.setattr(cache, "MAX_MAPPED_BYTES", 2**20)
+    source = model("(int64[n] i) => (y) { y = Gather (table, i) }", table=floats(1000, 300))
+    onnx.save(source, path, save_as_external_data=True, location="weights")
+    assert compiles(path)
+    assert not cache_folder.exists()
+
+
 def test_the_options_the_target_and_the_compiler_are_in_the_key(path, monkeypatch):
     for options in {}, {"shapes": {"x": (2, 40)}}, {"cpu": "cooperlake"}, {"cpu": "aarch64"}:
         assert [compiles(path, **options) for _ in range(2)] == [True, False]

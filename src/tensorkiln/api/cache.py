@@ -25,9 +25,11 @@ from tensorkiln.formats.documents import encode
 from tensorkiln.formats.sources import ModelSource, StampedFile
 from tensorkiln.graph import Graph
 from tensorkiln.graph.interface import Interface
+from tensorkiln.runtime.storage import is_mapped
 
 DEFAULT_MEBIBYTES = 4096
 MAX_ENTRIES = 1000
+MAX_MAPPED_BYTES = 2**28  # of weights that a compile need not even read, but an entry would copy
 
 _ENTRY_PATTERN = "[0-9a-f]" * 32 + ".kiln"
 _ABANDONED_AFTER = 3600  # seconds
@@ -111,7 +113,9 @@ class Entry:
     ) -> None:
         from tensorkiln.formats.writing import replacing  # a hit has no need of it
 
-        if compiled.code.executable.weight_bytes > size_limit():
+        executable = compiled.code.executable
+        mapped = sum(it.nbytes for it in executable.weights.values() if is_mapped(it))
+        if executable.weight_bytes > size_limit() or mapped > MAX_MAPPED_BYTES:
             return
         with suppress(Error, OSError):
             digests = tuple((name, file.digest().hex()) for name, file in external_files.items())
@@ -136,8 +140,9 @@ def trim(nbytes: int) -> None:
     from tensorkiln.formats.writing import DRAFT_PREFIX
 
     for number, (path, status) in enumerate(entries().items()):
-        nbytes -= status.st_size
-        if nbytes < 0 or number >= MAX_ENTRIES:
+        if 0 < status.st_size <= nbytes and number < MAX_ENTRIES:
+            nbytes -= status.st_size
+        else:
             path.unlink(missing_ok=True)
     for draft in cache_folder().glob(f"{DRAFT_PREFIX}*/{_ENTRY_PATTERN}"):
         with suppress(FileNotFoundError):

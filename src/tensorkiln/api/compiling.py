@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 from tensorkiln.api.building import build_graph, build_model
 from tensorkiln.api.loading import Source, open_model
 from tensorkiln.api.program import Program
-from tensorkiln.api.recipe import Recipe, Shapes, no_progress
-from tensorkiln.errors import OptionError
+from tensorkiln.api.recipe import Recipe, Shapes, checked_progress
 from tensorkiln.graph import Graph
 from tensorkiln.runtime.protocol import Options, Progress
 
@@ -43,9 +42,7 @@ def compile(
         progress: Called with an activity, its parts done and all its parts.
     """
     recipe = Recipe.checked(backend, Options(threads, precision, seed, cpu), shapes, cache, engine)
-    if progress is not None and not callable(progress):
-        raise OptionError(f"progress must be a function, not {progress!r}")
-    progress = progress or no_progress
+    progress = checked_progress(progress)
     progress("load", 0, 1)
     if isinstance(graph_or_source, Graph):
         return Program(build_graph(graph_or_source.copy(), recipe, progress))

@@ -42,6 +42,12 @@ def no_progress(activity: str, done: int, total: int) -> None:
     """For a compile that nobody watches."""
 
 
+def checked_progress(progress: Progress | None) -> Progress:
+    if progress is not None and not callable(progress):
+        raise OptionError(f"progress must be a function, not {progress!r}")
+    return progress or no_progress
+
+
 @dataclass(frozen=True)
 class Recipe:
     backend: str

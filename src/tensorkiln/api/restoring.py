@@ -10,7 +10,7 @@ from tensorkiln.api.building import build_model
 from tensorkiln.api.loading import model_in
 from tensorkiln.api.program import Program
 from tensorkiln.api.provenance import compiler_fingerprint
-from tensorkiln.api.recipe import Recipe, no_progress
+from tensorkiln.api.recipe import Recipe, checked_progress
 from tensorkiln.api.variants import Variant, Variants
 from tensorkiln.backends.cpu.target import chosen_target
 from tensorkiln.errors import Notice, OptionError
@@ -41,7 +41,7 @@ def load_program(
     """
     if not isinstance(machine_code, bool):
         raise OptionError(f"machine_code must be True or False, not {machine_code!r}")
-    file = ProgramFile(source)
+    progress, file = checked_progress(progress), ProgramFile(source)
     info, model = file.info, model_in(file)
     options = Options(threads, info.precision, info.seed if seed is None else seed)
     recipe = Recipe.checked(info.backend, options, info.shapes, cache)
@@ -54,9 +54,7 @@ def load_program(
         warnings.warn("this processor lacks bf16, so fp32 takes its place", Notice, stacklevel=2)
         options = dataclasses.replace(recipe.options, precision="fp32")
         recipe = dataclasses.replace(recipe, options=options)
-    variants = build_model(model, recipe, progress or no_progress)
-    variants.interface = file.interface
-    return Program(variants)
+    return Program(build_model(model, recipe, progress))
 
 
 def obstacle_to(info: Info) -> str | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from numpy.typing import ArrayLike
 
@@ -30,12 +30,12 @@ class NodeArg:
 @dataclass(frozen=True)
 class ModelMetadata:
     custom_metadata_map: dict[str, str]
-    producer_name: str
-    graph_name: str
-    graph_description: str
-    domain: str
-    description: str
-    version: int
+    producer_name: str = ""
+    graph_name: str = ""
+    graph_description: str = ""
+    domain: str = ""
+    description: str = ""
+    version: int = 0
 
 
 class InferenceSession:
@@ -83,9 +83,8 @@ class InferenceSession:
 
     def get_modelmeta(self) -> ModelMetadata:
         interface = self._program.interface
-        texts = {name: str(fact) for name, fact in interface.facts.items() if name != "version"}
-        version = int(interface.facts["version"])
-        return ModelMetadata(dict(interface.properties), version=version, **texts)
+        facts: dict[str, Any] = dict(interface.facts)
+        return ModelMetadata(dict(interface.properties), **facts)
 
     def get_providers(self) -> list[str]:
         return [CPU]

@@ -59,7 +59,7 @@ def cache(
         raise tk.OptionError(f"the action cannot be {action!r}; it may be show, clear")
     try:
         if clear or action == "clear":
-            trim(-1)
+            trim(0)
         sizes = [status.st_size for status in entries().values()]
     except OSError as error:
         raise tk.OptionError(f"cannot {action} {cache_folder()}: {error.strerror}") from None

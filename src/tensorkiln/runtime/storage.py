@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import mmap
 
 import numpy as np
 
@@ -28,6 +29,14 @@ def aligned_bytes(nbytes: int) -> Array:
     block = allocate((nbytes + ALIGNMENT,), np.dtype(np.uint8))
     start = -block.ctypes.data % ALIGNMENT
     return block[start : start + nbytes]
+
+
+def is_mapped(array: Array) -> bool:
+    """Whether its elements lie in a file."""
+    owner: object = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.obj if isinstance(owner, memoryview) else owner.base
+    return isinstance(owner, mmap.mmap)
 
 
 class WeightStore:
