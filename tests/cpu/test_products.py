@@ -182,6 +182,13 @@ def test_winograd_keeps_zeros_and_counts_exact(transform, monkeypatch):
     assert {"winograd", "convolution"} <= set(kinds(check(zeros_and_counts, mask)))
 
 
+@pytest.mark.parametrize("weight", [-128, -65, -64, 64, 65, 127])
+def test_byte_products_never_saturate(weight, cpu):
+    x, weights = np.full((7, 70), 255, np.uint8), np.full((70, 19), weight, np.int8)
+    weights[::3] = random((24, 19), DType.int8) // 2
+    check(lambda x: ByteMatMul()(x, x.writer.constant(weights)), x)
+
+
 def test_two_products_may_feed_one_row_kernel_and_a_third():
     def two_heads(x):
         first, second, third = (x.writer.constant(random((20, 20), seed=n)) for n in range(3))

@@ -14,11 +14,15 @@ _PAIRED_PRODUCTS = {
     32: "llvm.x86.avx2.pmadd.wd",
     64: "llvm.x86.avx512.pmaddw.d.512",
 }
+_PAIRED_BYTES = "llvm.x86.avx2.pmadd.ub.sw"  # saturates at 16 bits
 
 
 def accumulate(dtype: DType, total: Val, left: Val, right: Val) -> Val:
     """Add to each lane the products of its group. All three come in the type of the total."""
     f, type = total.function, total.type
+    if dtype is DType.uint8 and not _has_byte_dot(f.target):
+        pairs = f.call(_PAIRED_BYTES, I16.times(16), left.viewed(I8), right.viewed(I8))
+        return total + f.call(_PAIRED_PRODUCTS[type.nbytes], type, pairs, pairs.like(1))
     if dtype is DType.uint8:
         name = f"llvm.x86.avx512.vpdpbusd.{type.nbytes * 8}"
         return f.call(name, type, total, left.viewed(I8), right.viewed(I8))
@@ -27,15 +31,20 @@ def accumulate(dtype: DType, total: Val, left: Val, right: Val) -> Val:
             _PAIRED_PRODUCTS[type.nbytes], type, left.viewed(I16), right.viewed(I16)
         )
     if dtype is DType.bfloat16:
-        pairs = (it.viewed(Type("bfloat")) for it in (left, right))
-        return f.call("llvm.x86.avx512bf16.dpbf16ps.512", type, total, *pairs)
+        halves = (it.viewed(Type("bfloat")) for it in (left, right))
+        return f.call("llvm.x86.avx512bf16.dpbf16ps.512", type, total, *halves)
     return left.multiply_add(right, total)
 
 
 def is_fused(target: Target, dtype: DType) -> bool:
     """Whether one instruction both multiplies and adds."""
     has_fma = "fma" in target.features or not target.is_x86
-    return dtype is DType.uint8 or (dtype.is_float and has_fma)
+    return _has_byte_dot(target) if dtype is DType.uint8 else dtype.is_float and has_fma
+
+
+def working_registers(target: Target, dtype: DType) -> int:
+    """For the broadcast element, a product that is not fused, and the ones that add up pairs."""
+    return 1 if is_fused(target, dtype) else 3 if dtype is DType.uint8 else 2
 
 
 def operand_types(target: Target, precision: str) -> Rewrites:
@@ -46,7 +55,7 @@ def operand_types(target: Target, precision: str) -> Rewrites:
     def choose_operand_types(op: Contract, x: Term, w: Term) -> Outcome:
         is_packed = w.value.is_constant and isinstance(w.shape[-2], int)
         if x.dtype is DType.uint8:
-            left, right = _for_bytes(target) if is_packed else (DType.int32, DType.int32)
+            left, right = _for_bytes(target, w) if is_packed else (DType.int32, DType.int32)
         elif x.dtype is DType.float32 and precision == "bf16" and is_packed:
             left = right = DType.bfloat16
         else:
@@ -60,9 +69,17 @@ def operand_types(target: Target, precision: str) -> Rewrites:
     return rewrites
 
 
-def _for_bytes(target: Target) -> tuple[DType, DType]:
-    """Without a dot product of bytes, only 16-bit products are exact."""
-    if ("avx512vnni" if target.has_avx512 else "avxvnni") in target.features:
+def _has_byte_dot(target: Target) -> bool:
+    return ("avx512vnni" if target.has_avx512 else "avxvnni") in target.features
+
+
+def _for_bytes(target: Target, w: Term) -> tuple[DType, DType]:
+    """Without a dot product of bytes, a pair of products is exact only for 7-bit weights."""
+    weights = w.value.array
+    assert weights is not None
+    is_narrow = weights.min(initial=0) >= -64 and weights.max(initial=0) <= 64
+    has_byte_pairs = "avx2" in target.features and not target.has_avx512
+    if _has_byte_dot(target) or (is_narrow and has_byte_pairs):
         return DType.uint8, DType.int8
     has_pairs = target.is_x86 and ("avx2" in target.features or "avx" not in target.features)
     return (DType.int16, DType.int16) if has_pairs else (DType.int32, DType.int32)

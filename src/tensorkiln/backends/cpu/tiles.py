@@ -47,8 +47,7 @@ class Tile:
         """The shape that loads least for each product, over all the panels."""
         lanes = target.vector_bytes // total.itemsize
         needed = max(math.ceil(columns / lanes), 1) if isinstance(columns, int) else 4
-        # One register takes the broadcast element, and one any product that is not fused.
-        spare = target.registers - (1 if dots.is_fused(target, left) else 2)
+        spare = target.registers - dots.working_registers(target, left)
         heights = {n: min((spare - n) // n, _MOST_ROWS) for n in range(1, 6)}
 
         def loads(vectors: int) -> float:
