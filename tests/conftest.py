@@ -21,12 +21,19 @@ def pytest_addoption(parser):
     group.addoption("--every", type=int, default=10, help="run every Nth node case; 1 for all")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def away_from_the_users_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TENSORKILN_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.delenv("TENSORKILN_CACHE_MIB", raising=False)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def cache_folder(tmp_path_factory, monkeypatch):
-    """Each test starts with an empty compile cache, and leaves the user's alone."""
+    """Each test starts with an empty compile cache."""
     with tempfile.TemporaryDirectory(dir=tmp_path_factory.getbasetemp()) as parent:
         monkeypatch.setenv("TENSORKILN_CACHE", f"{parent}/cache")
-        monkeypatch.delenv("TENSORKILN_CACHE_MIB", raising=False)
         yield Path(parent, "cache")
 
 
