@@ -1,5 +1,6 @@
 """A tensor-graph compiler and runtime: ONNX models to native code, through LLVM."""
 
+import time
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -19,6 +20,7 @@ from tensorkiln.errors import (
 )
 
 __version__ = "0.1.0"
+_IMPORTED_AT = time.time()
 
 __all__ = [
     "DTypeError",

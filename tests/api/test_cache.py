@@ -69,7 +69,14 @@ def test_the_options_the_target_and_the_compiler_are_in_the_key(path, monkeypatc
     for options in {}, {"shapes": {"x": (2, 40)}}, {"cpu": "cooperlake"}, {"cpu": "aarch64"}:
         assert [compiles(path, **options) for _ in range(2)] == [True, False]
     assert compiles(path, cpu="cooperlake", precision="bf16")
-    monkeypatch.setattr(cache, "compiler_fingerprint", lambda: "another")
+    monkeypatch.setattr("tensorkiln.api.provenance._hash_of_sources", lambda: "another")
+    assert compiles(path)
+
+
+def test_a_process_whose_source_changed_shares_no_entry(path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(tk, "_IMPORTED_AT", 0.0)
+        assert compiles(path)
     assert compiles(path)
 
 

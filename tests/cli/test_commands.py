@@ -126,6 +126,7 @@ def test_the_demo_runs_wholly_on_the_cpu_back_end(tensorkiln):
 
 def test_a_compiled_file_is_run_inspected_and_verified(tensorkiln):
     assert tensorkiln("compile model.onnx -o model.kiln --shape x=2,?").status == 0
+    assert tensorkiln("compile model.kiln -o model.kiln").status == 0
     for flags in "", "--no-machine-code --no-cache", "--backend reference":
         assert tensorkiln(f"run model.kiln -i in.npz -o out.npz {flags}")[::2] == (0, "")
         assert np.load("out.npz")["file"].tolist() == [[3, 4]]

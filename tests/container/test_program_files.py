@@ -91,6 +91,27 @@ def test_an_edited_graph_is_stored_as_a_graph(path):
     assert b"GRPH" in ProgramFile(path).sections
 
 
+def test_an_edit_inside_a_loop_is_kept(path):
+    graph = tk.load(model(LOOP))
+    body = graph.walk()[1]
+    (add,) = (node for node in body if node.origin.name == "b")
+    body.relink(add, 1, add.inputs[0])
+    program = tk.load_program(saved(graph, path), machine_code=False)
+    assert program.run({"x": np.float32([1]), "rounds": 3, "i": [0]})["y"].tolist() == [8]
+
+
+def test_weights_that_were_replaced_are_not_mixed_in(path, tmp_path):
+    text = "(float[n, 40] x, int64 axis) => (y) { p = MatMul (x, w) y = CumSum (p, axis) }"
+    source = tmp_path / "model.onnx"
+    onnx.save(model(text, w=W), source, save_as_external_data=True, location="weights")
+    program = tk.compile(source)
+    (tmp_path / "new").write_bytes((-W).tobytes())
+    (tmp_path / "new").replace(tmp_path / "weights")
+    for use in lambda: program.save(path), lambda: result(program, x=X, axis=0):
+        with pytest.raises(tk.FormatError, match="weights has changed"):
+            use()
+
+
 def test_what_a_users_pass_did_is_kept(path):
     def drop_relus(graph):
         for node in graph:
@@ -152,7 +173,8 @@ def test_weights_are_stored_once_and_come_back_exactly(path):
 
 
 def test_weights_are_mapped_and_aligned(path):
-    (weight,) = ProgramFile(saved(LAYER, path)).compiled().code.executable.weights.values()
+    source = model("(float[n, 1024] x) => (y) { y = MatMul (x, w) }", w=floats(1024, 1024))
+    (weight,) = ProgramFile(saved(source, path)).compiled().code.executable.weights.values()
     assert weight.ctypes.data % 64 == 0
     with path.open("r+b") as file:
         file.seek(path.read_bytes().index(weight.tobytes()))
@@ -244,7 +266,11 @@ def test_a_failed_save_leaves_the_old_file_and_nothing_else(path, monkeypatch):
 
 
 def test_saving_over_a_running_programs_file_does_not_disturb_it(path):
-    program = tk.load_program(saved(LAYER, path))
+    wide = floats(40, 30_000)  # so that the file is mapped
+    source = model("(float[n, 40] x) => (y) { y = MatMul (x, w) }", w=wide)
+    program = tk.load_program(saved(source, path))
+    path.chmod(0o600)
     saved(graph_of(lambda x: -x, X, shapes=[(Symbol("n"), 40)]), path)
-    assert_is_layer(program)
+    np.testing.assert_allclose(result(program, x=X), X @ wide, atol=1e-4)
+    assert path.stat().st_mode & 0o777 == 0o600
     assert run(tk.load_program(path), X[:1])[0].tolist() == (-X[:1]).tolist()

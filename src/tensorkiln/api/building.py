@@ -22,25 +22,22 @@ def build_model(model: Model, recipe: Recipe, progress: Progress) -> Variants:
         return build_graph(graph_of(model), recipe, progress)
     entry = Entry.of(model.digest(), recipe, model)
     if hit := entry.read():
-        default = Variant.linked(hit.compiled, recipe)
-        return Variants(hit.interface, model, recipe, default, hit.external_files)
+        return Variants(hit.interface, model, recipe, Variant.linked(hit.compiled, recipe))
     return build_graph(graph_of(model), recipe, progress, entry)
 
 
 def build_graph(
     graph: Graph, recipe: Recipe, progress: Progress, entry: Entry | None = None
 ) -> Variants:
-    """The graph is used up."""
+    """The graph is used up. The cache knows it by its content, unless its file has an `entry`."""
     model = _model_of(graph)
     interface, pinned = prepared(graph, recipe)
     if pinned is None:
         return Variants(interface, model, recipe, None)
-    template = Template.of(pinned)
-    external_files = dict(template.external_files) if template else {}
     default = Variant.build(pinned, recipe, progress, use_cache=entry is None)
     if entry and default.compiled:
-        entry.write(interface, default.compiled, external_files)
-    return Variants(interface, model, recipe, default, external_files)
+        entry.write(interface, default.compiled)
+    return Variants(interface, model, recipe, default)
 
 
 def _model_of(graph: Graph) -> Model | None:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +21,7 @@ from tensorkiln.backends.cpu.target import chosen_target
 from tensorkiln.errors import Error, OptionError, UnsupportedError
 from tensorkiln.formats.container.kiln.programs import Compiled, ProgramFile, write_program
 from tensorkiln.formats.documents import encode
-from tensorkiln.formats.sources import ModelSource, StampedFile
+from tensorkiln.formats.sources import ModelSource
 from tensorkiln.graph import Graph
 from tensorkiln.graph.interface import Interface
 from tensorkiln.runtime.storage import is_mapped
@@ -59,7 +58,6 @@ def is_cached(recipe: Recipe) -> bool:
 class Hit(NamedTuple):
     interface: Interface
     compiled: Compiled
-    external_files: dict[str, StampedFile]
 
 
 @dataclass(frozen=True)
@@ -69,14 +67,15 @@ class Entry:
     path: Path
     recipe: Recipe
     source: ModelSource | None
+    compiler: str
 
     @staticmethod
     def of(digest: bytes, recipe: Recipe, source: ModelSource | None = None) -> Entry:
-        target = chosen_target(recipe.options.cpu)
+        target, compiler = chosen_target(recipe.options.cpu), compiler_fingerprint()
         machine = (target.triple, target.cpu, sorted(target.features))
-        key = (digest, recipe.options.precision, recipe.shapes, machine, compiler_fingerprint())
+        key = (digest, recipe.options.precision, recipe.shapes, machine, compiler)
         name = xxhash.xxh3_128_hexdigest(ascii(key).encode())
-        return Entry(cache_folder() / f"{name}.kiln", recipe, source)
+        return Entry(cache_folder() / f"{name}.kiln", recipe, source, compiler)
 
     @staticmethod
     def of_graph(graph: Graph, recipe: Recipe) -> Entry | None:
@@ -96,21 +95,18 @@ class Entry:
         # An entry is code, so one that another user put there is not run.
         if hasattr(os, "geteuid") and self.path.stat().st_uid not in (0, os.geteuid()):
             return None
-        file, external_files = ProgramFile(self.path), {}
+        file = ProgramFile(self.path)
         if file.info.key != self.path.stem:
             return None
         for location, digest in file.info.external_files:
             assert self.source is not None
-            external_files[location] = self.source.external_file(location)
-            if external_files[location].digest().hex() != digest:
+            if self.source.external_file(location).digest().hex() != digest:
                 return None
         with suppress(OSError):
             os.utime(self.path)
-        return Hit(file.interface, file.compiled(), external_files)
+        return Hit(file.interface, file.compiled())
 
-    def write(
-        self, interface: Interface, compiled: Compiled, external_files: Mapping[str, StampedFile]
-    ) -> None:
+    def write(self, interface: Interface, compiled: Compiled) -> None:
         from tensorkiln.formats.writing import replacing  # a hit has no need of it
 
         executable = compiled.code.executable
@@ -118,8 +114,11 @@ class Entry:
         if executable.weight_bytes > size_limit() or mapped > MAX_MAPPED_BYTES:
             return
         with suppress(Error, OSError):
-            digests = tuple((name, file.digest().hex()) for name, file in external_files.items())
+            files = self.source.external_files if self.source else {}
+            digests = tuple((name, file.digest().hex()) for name, file in files.items())
             info = info_of(self.recipe)._replace(key=self.path.stem, external_files=digests)
+            if info.compiler != self.compiler:
+                return
             self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
             with replacing(self.path, sync=False) as file:
                 write_program(file, info, interface, compiled, portable=None)

@@ -36,7 +36,7 @@ def open_model(given: Source) -> Model:
 
 def model_in(file: ProgramFile) -> Model:
     tag, document = file.portable()
-    return ModelSource(*document) if tag == ONNX else document
+    return ModelSource(document.text, document.arrays) if tag == ONNX else document
 
 
 def graph_of(model: Model) -> Graph:

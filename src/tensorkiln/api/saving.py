@@ -26,8 +26,6 @@ def save_program(variants: Variants, path: str | os.PathLike[str], strip: bool) 
     compiled = variants.default.compiled if variants.default else None
     with replacing(Path(path)) as file:
         write_program(file, info_of(variants.recipe), interface, compiled, portable, strip)
-        for external in variants.external_files.values():
-            external.require_unchanged()
 
 
 def _portable(variants: Variants, strip: bool) -> Portable:

@@ -16,7 +16,7 @@ from tensorkiln.api.recipe import Recipe, no_progress
 from tensorkiln.backends.cpu.runner import NativeRunner
 from tensorkiln.errors import InputError, ShapeError, UnsupportedError
 from tensorkiln.formats.container.kiln.programs import Compiled, Signature
-from tensorkiln.formats.sources import ModelSource, StampedFile
+from tensorkiln.formats.sources import ModelSource
 from tensorkiln.graph import Graph, TensorType
 from tensorkiln.graph.interface import Assumptions, Interface, Template, Undetermined
 from tensorkiln.runtime.protocol import Progress, Runner
@@ -49,7 +49,7 @@ class Variant:
             return Variant.linked(Compiled(signature, hit.compiled.code), recipe)
         variant = Variant(recipe.build(graph, progress), *signature)
         if entry and variant.compiled:
-            entry.write(interface, variant.compiled, {})
+            entry.write(interface, variant.compiled)
         return variant
 
     @staticmethod
@@ -81,10 +81,8 @@ class Variants:
         model: Model | None,
         recipe: Recipe,
         default: Variant | None,
-        external_files: Mapping[str, StampedFile] | None = None,
     ) -> None:
         self.interface, self.model, self.recipe, self.default = interface, model, recipe, default
-        self.external_files = external_files or {}
         self.others: Mapping[Hashable, Variant] = {}
         self._deciding_inputs: frozenset[str] = frozenset()
         self._shapes_decide = False

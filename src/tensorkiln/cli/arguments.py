@@ -9,9 +9,11 @@ from typing import Annotated, NamedTuple
 import typer
 
 import tensorkiln as tk
+from tensorkiln.api.recipe import Shapes
 from tensorkiln.cli.terminal import progress_bar
 from tensorkiln.formats.container import rite
 from tensorkiln.formats.container.kiln import layout
+from tensorkiln.formats.container.kiln.programs import ProgramFile
 from tensorkiln.formats.sources import ModelSource
 
 Model = Annotated[Path, typer.Argument(help="An ONNX or .kiln file.", show_default=False)]
@@ -59,17 +61,41 @@ def program_of(
     machine_code: bool = True,
 ) -> tk.Program:
     """A program file is compiled again if a back end or a precision is asked for."""
+    if not file.is_program or backend or precision:
+        return compiled(file, backend, Choices(precision, seed), cache, threads=threads)
     with progress_bar() as report:
-        if file.is_program and backend is None and precision is None:
-            return tk.load_program(
-                file.content,
-                threads,
-                machine_code=machine_code,
-                cache=cache,
-                seed=seed,
-                progress=report,
-            )
-        backend, precision = backend or "cpu", precision or "fp32"
-        return tk.compile(
-            file.content, backend, threads, None, precision, cache, seed=seed, progress=report
+        return tk.load_program(
+            file.content,
+            threads,
+            machine_code=machine_code,
+            cache=cache,
+            seed=seed,
+            progress=report,
         )
+
+
+class Choices(NamedTuple):
+    """Those that a program file keeps."""
+
+    precision: str | None
+    seed: int | None
+    shapes: Shapes | None = None
+
+
+def compiled(
+    file: GivenFile,
+    backend: str | None,
+    choices: Choices,
+    cache: bool,
+    threads: int | None = None,
+    cpu: str | None = None,
+) -> tk.Program:
+    """What is not chosen stays as a program file has it."""
+    precision, seed, shapes = choices
+    if file.is_program:
+        stored = ProgramFile(file.content).info
+        precision, shapes = precision or stored.precision, shapes or stored.shapes
+        seed = stored.seed if seed is None else seed
+    with progress_bar() as report:
+        options = (backend or "cpu", threads, shapes, precision or "fp32", cache)
+        return tk.compile(file.content, *options, cpu=cpu, seed=seed, progress=report)

@@ -9,8 +9,8 @@ import typer
 
 import tensorkiln as tk
 from tensorkiln.api.cache import cache_folder, entries, size_limit, trim
-from tensorkiln.cli.arguments import Cache, GivenFile, Model, Precision, Seed
-from tensorkiln.cli.terminal import progress_bar, say, show_table
+from tensorkiln.cli.arguments import Cache, Choices, GivenFile, Model, Precision, Seed, compiled
+from tensorkiln.cli.terminal import say, show_table
 from tensorkiln.runtime.explanation import format_bytes
 
 
@@ -33,12 +33,7 @@ def compile(
     file, pinned = GivenFile.of(model), dict(map(_parse_shape, shapes)) if shapes else None
     if not file.is_program and output.resolve() == model.resolve():
         raise tk.OptionError(f"{output} is the model itself; give the program another name")
-    with progress_bar() as report:
-        options = (pinned, precision or "fp32", cache)
-        program = tk.compile(
-            file.content, "cpu", None, *options, cpu=cpu, seed=seed, progress=report
-        )
-    program.save(output, strip)
+    compiled(file, "cpu", Choices(precision, seed, pinned), cache, cpu=cpu).save(output, strip)
     say(f"wrote {output} ({format_bytes(output.stat().st_size)})")
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from io import BufferedReader
 from pathlib import Path
 from typing import TypeAlias
@@ -66,10 +66,14 @@ def _reading(path: Path) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class ModelSource:
-    """A model out of a program file has `constants` in place of files of weights."""
+    """`external_files` are the files of weights that have been asked for, as they were then.
+
+    A model out of a program file has `constants` in their place.
+    """
 
     content: StampedFile | bytes
     constants: tuple[ArrayLike, ...] = ()
+    external_files: dict[str, StampedFile] = field(default_factory=dict)
 
     @staticmethod
     def of(source: object) -> ModelSource:
@@ -131,7 +135,9 @@ class ModelSource:
             raise FormatError(f"its file of weights, {location!r}, is outside the model's folder")
         if not is_file:
             raise FormatError(f"its file of weights, {location!r}, is missing")
-        return StampedFile.now(path)
+        file = self.external_files.setdefault(location, StampedFile.now(path))
+        file.require_unchanged()
+        return file
 
     def instantiate(self, assumptions: Assumptions | None = None) -> Graph:
         from tensorkiln.formats.onnx import import_model

@@ -18,7 +18,7 @@ DRAFT_PREFIX = ".tensorkiln-"
 def replacing(path: Path, sync: bool = True) -> Iterator[BinaryIO]:
     """A draft that takes the place of `path` if all goes well, and otherwise leaves no trace."""
     try:
-        target = path.resolve()
+        target = Path(os.path.realpath(path))
         if target.exists() and not target.is_file():
             raise OptionError(f"cannot write {path}: it is not a regular file")
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=DRAFT_PREFIX) as folder:
@@ -28,6 +28,8 @@ def replacing(path: Path, sync: bool = True) -> Iterator[BinaryIO]:
                 file.flush()
                 if sync:
                     os.fsync(file.fileno())
+            if target.exists():
+                draft.chmod(target.stat().st_mode)
             draft.replace(target)
     except OSError as error:
         raise OptionError(f"cannot write {path}: {error.strerror}") from None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeAlias
+from typing import Protocol, TypeAlias
 
 from tensorkiln.graph.ir import Graph, Value
 from tensorkiln.tensor.dtypes import Array, DType
@@ -99,19 +99,18 @@ class Importable(Protocol):
 
 @dataclass(frozen=True)
 class Template:
-    """Metadata: imports the model again. It is void once the graph has had more `edits`.
+    """Metadata: imports the model again. It is void once the graph is of another `revision`.
 
     A graph that is not `complete` only stands in for those that its `source` gives. One that
     `guessed` has chosen a branch by a guard, so other shapes may need another import.
     """
 
     source: Importable
-    edits: int
+    revision: int
     complete: bool = True
     guessed: bool = False
-    external_files: Mapping[str, Any] = field(default_factory=dict)  # those read, by location
 
     @staticmethod
     def of(graph: Graph) -> Template | None:
         template = graph.meta.get(Template)
-        return template if template and template.edits == graph.edits else None
+        return template if template and template.revision == graph.revision else None

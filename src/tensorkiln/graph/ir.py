@@ -215,6 +215,11 @@ class Graph:
     def outputs(self) -> tuple[Value, ...]:
         return self.end.inputs
 
+    @property
+    def revision(self) -> int:
+        """Changes with every edit, also of a nested graph."""
+        return hash(tuple(graph.edits for graph in self.walk()))
+
     def walk(self) -> list[Graph]:
         """This graph and all that are nested in it, outer ones first."""
         graphs = [self]

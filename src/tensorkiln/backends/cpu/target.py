@@ -22,7 +22,8 @@ class Target:
     features: frozenset[str] = frozenset()
 
     def __str__(self) -> str:
-        return f"{self.named().cpu}, {self.vector_bytes * 8}-bit vectors"
+        family = "" if self.is_x86 else " AArch64"
+        return f"{self.named().cpu}{family}, {self.vector_bytes * 8}-bit vectors"
 
     @property
     def is_x86(self) -> bool:

@@ -17,19 +17,21 @@ Readable: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview |
 FramingOf: TypeAlias = Callable[[bytes], Framing]  # is given the magic and the version
 
 _PIECE_BYTES = 2**22
+_WORTH_MAPPING = 2**22  # bytes; a mapping keeps a file descriptor open
 
 
 @contextmanager
 def opened(source: Readable, framing_of: FramingOf) -> Iterator[memoryview]:
-    """A file is mapped, and stays so while any view of it lives. Errors get the source's name."""
+    """A large file is mapped, for as long as any view of it lives. Errors name the source."""
     is_path = isinstance(source, str | os.PathLike)
     name = str(source if is_path else getattr(source, "name", "the data"))
     try:
         content = _content(source, framing_of)
-    except OSError as error:
-        raise FormatError(f"cannot read {name}: {error.strerror or error}") from None
     except Error as error:
         raise error.at(name) from None
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise FormatError(f"cannot read {name}: {reason}") from None
     try:
         yield content
     except Error as error:
@@ -42,7 +44,7 @@ def _content(source: Readable, framing_of: FramingOf) -> memoryview:
     if isinstance(source, str | os.PathLike):
         with open(source, "rb") as file:
             status = os.fstat(file.fileno())
-            if stat.S_ISREG(status.st_mode) and status.st_size:
+            if stat.S_ISREG(status.st_mode) and status.st_size >= _WORTH_MAPPING:
                 return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
             return _streamed(file, framing_of)
     if isinstance(source, io.TextIOBase) or not hasattr(source, "read"):

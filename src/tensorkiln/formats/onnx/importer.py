@@ -61,7 +61,7 @@ def _import(source: ModelSource, proto: onnx.ModelProto, assumptions: Assumption
 
     graph = with_guesses(build)
     graph.meta.set(interface)
-    graph.meta.set(Template(source, graph.edits, True, model.guessed, model.tensors.external_files))
+    graph.meta.set(Template(source, graph.revision, guessed=model.guessed))
     return graph
 
 
@@ -87,5 +87,5 @@ def _stand_in(source: ModelSource, proto: onnx.ModelProto) -> Graph:
     for declared, result in zip(interface.outputs, results, strict=True):
         graph.add_output(declared.name, result.value)
     graph.meta.set(interface)
-    graph.meta.set(Template(source, graph.edits, complete=False))
+    graph.meta.set(Template(source, graph.revision, complete=False))
     return graph

@@ -12,7 +12,7 @@ from onnx import SparseTensorProto, TensorProto
 from tensorkiln.errors import Error, FormatError, LimitError, UnsupportedError
 from tensorkiln.formats.documents import raw_bytes
 from tensorkiln.formats.onnx.source import as_text
-from tensorkiln.formats.sources import ModelSource, StampedFile
+from tensorkiln.formats.sources import ModelSource
 from tensorkiln.graph import TensorType
 from tensorkiln.graph.types import check_limits
 from tensorkiln.tensor.dtypes import Array, DType
@@ -39,7 +39,6 @@ class TensorReader:
     def __init__(self, source: ModelSource) -> None:
         self._source = source
         self._mapped: dict[str, mmap.mmap | memoryview | bytes] = {}
-        self.external_files: dict[str, StampedFile] = {}
 
     def read(self, tensor: TensorProto | SparseTensorProto) -> Array:
         if isinstance(tensor, SparseTensorProto):
@@ -84,7 +83,7 @@ class TensorReader:
         constants = self._source.constants
         if location.isdecimal() and int(location) < len(constants):
             return raw_bytes(np.asarray(constants[int(location)]))
-        external = self.external_files[location] = self._source.external_file(location)
+        external = self._source.external_file(location)
         with external.opened() as file:
             is_empty = external.stamp[0] == 0
             return b"" if is_empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from tensorkiln.errors import FormatError
 from tensorkiln.formats.documents import Document, raw_bytes
-from tensorkiln.tensor.dtypes import Array, DType
+from tensorkiln.tensor.dtypes import Array, DType, holds_every_value
 
 _FORMS = ("plain", "panels", "transposed panels")
 _WORTH_BORROWING = 1024  # bytes
@@ -31,7 +31,8 @@ class Borrowed:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         try:
-            return self.elements().reshape(self.shape).astype(self.dtype.numpy, copy=False)
+            with np.errstate(all="ignore"):  # a loan that is only tried out may overflow
+                return self.elements().reshape(self.shape).astype(self.dtype.numpy, copy=False)
         except (TypeError, ValueError, ZeroDivisionError):
             raise FormatError(f"weight {self.number} is not in the form {self.form!r}") from None
 
@@ -66,7 +67,7 @@ def borrowing(document: Document, weights: Sequence[Array]) -> Document:
 
 
 def _possible_forms(array: Array, weight: Array) -> Sequence[str]:
-    if weight.dtype.kind != array.dtype.kind:
+    if not holds_every_value(DType.of(weight.dtype), DType.of(array.dtype)):
         return ()
     if weight.ndim == 6:
         _, panels, _, _, width, _ = weight.shape
