@@ -6,6 +6,7 @@ import os
 from typing import TYPE_CHECKING, TypeAlias
 
 from tensorkiln.errors import FormatError
+from tensorkiln.formats.container import KILN_MAGIC, RITE_MAGICS
 from tensorkiln.formats.container.kiln.programs import ONNX, ProgramFile
 from tensorkiln.formats.documents import Document, decode
 from tensorkiln.formats.sources import ModelSource
@@ -26,11 +27,11 @@ def load(source: Source) -> Graph:
 def open_model(given: Source) -> Model:
     """Files are told apart by their content."""
     source = ModelSource.of(given)
-    match source.magic():
-        case b"KILN":
-            return model_in(ProgramFile(source.path or source.read()))
-        case b"RITE" | b"ETIR":
-            raise FormatError(f"{source} is mruby bytecode, which can be inspected but not run")
+    magic = source.magic()
+    if magic == KILN_MAGIC:
+        return model_in(ProgramFile(source.path or source.read()))
+    if magic in RITE_MAGICS:
+        raise FormatError(f"{source} is mruby bytecode, which can be inspected but not run")
     return source
 
 

@@ -11,8 +11,7 @@ import typer
 import tensorkiln as tk
 from tensorkiln.api.recipe import Shapes
 from tensorkiln.cli.terminal import progress_bar
-from tensorkiln.formats.container import rite
-from tensorkiln.formats.container.kiln import layout
+from tensorkiln.formats.container import KILN_MAGIC, RITE_MAGICS
 from tensorkiln.formats.container.kiln.programs import ProgramFile
 from tensorkiln.formats.sources import ModelSource
 
@@ -44,11 +43,11 @@ class GivenFile(NamedTuple):
 
     @property
     def is_program(self) -> bool:
-        return self.magic == layout.MAGIC
+        return self.magic == KILN_MAGIC
 
     @property
     def is_bytecode(self) -> bool:
-        return self.magic in rite.MAGICS
+        return self.magic in RITE_MAGICS
 
 
 def program_of(

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,8 @@ import xxhash
 from numpy.typing import ArrayLike
 
 from tensorkiln.errors import Error, FormatError, UnsupportedError
-from tensorkiln.graph import Graph, Node, Operator, Origin, TensorType, Value, sizes
+from tensorkiln.graph import Graph, Operator, Origin, TensorType, Value, sizes
+from tensorkiln.graph.flat import FlatGraph, FlatNode
 from tensorkiln.graph.guards import Guard
 from tensorkiln.graph.interface import Declaration, Interface
 from tensorkiln.tensor.dtypes import Array, DType
@@ -63,12 +64,12 @@ def decode(document: Document, records: Iterable[type] = ()) -> Any:
         raise FormatError(f"its content is malformed: {error!r}") from None
 
 
-def _attribute_records() -> dict[str, type]:
+def _attribute_record(name: str) -> type | None:
     """What operators are made of. They are slow to import, and most programs hold none."""
     from tensorkiln.operators import OPERATORS
     from tensorkiln.operators.windows import Window
 
-    return {"Window": Window, **OPERATORS}
+    return Window if name == "Window" else OPERATORS.get(name)
 
 
 class _Encoder:
@@ -104,7 +105,7 @@ class _Encoder:
 
     def _record(self, item: Any) -> object:
         kind = type(item)
-        is_listed = kind in self._records or _attribute_records().get(kind.__name__) is kind
+        is_listed = kind in self._records or _attribute_record(kind.__name__) is kind
         if not is_listed or not kind.__module__.startswith("tensorkiln."):
             raise UnsupportedError(f"a {kind.__name__} cannot be stored")
         if self._strip and isinstance(item, Origin):
@@ -135,17 +136,14 @@ class _Encoder:
         return ["named", atom.name]
 
     def _graph(self, graph: Graph) -> object:
-        numbers: dict[Value, int] = {}
-
-        def numbered(values: Iterable[Value]) -> list[int]:
-            return [numbers.setdefault(value, len(numbers)) for value in values]
-
+        flat = FlatGraph.of(graph)
+        values = [(it.type, it.name, it.known if it.is_constant else None) for it in flat.values]
         parts = {
             "name": graph.name,
-            "inputs": numbered(graph.inputs),
-            "nodes": [(n.op, numbered(n.inputs), numbered(n.outputs), n.origin) for n in graph],
-            "outputs": list(zip(graph.output_names, numbered(graph.outputs), strict=True)),
-            "values": [(it.type, it.name, it.known if it.is_constant else None) for it in numbers],
+            "inputs": flat.inputs,
+            "nodes": [(*it, node.origin) for it, node in zip(flat.nodes, graph, strict=True)],
+            "outputs": flat.outputs,
+            "values": values,
             "guards": graph.guards,
         }
         return {name: self.encode(part) for name, part in parts.items()}
@@ -182,7 +180,7 @@ class _Decoder:
         fields = {name: self.decode(part) for name, part in content.items()}
         if kind == "graph":
             return _assembled(**fields)
-        record = self._records.get(kind) or _attribute_records().get(kind)
+        record = self._records.get(kind) or _attribute_record(kind)
         if record is None:
             raise UnsupportedError(f"it holds a {kind}, which this version does not know")
         return record(**fields)
@@ -193,21 +191,18 @@ class _Decoder:
 
 def _assembled(
     name: str,
-    inputs: Iterable[int],
-    nodes: Iterable[tuple[Operator, Iterable[int], Iterable[int], Origin]],
-    outputs: Iterable[tuple[str, int]],
+    inputs: Sequence[int],
+    nodes: Sequence[tuple[Operator, Sequence[int], Sequence[int], Origin]],
+    outputs: Sequence[tuple[str, int]],
     values: Iterable[tuple[TensorType, str, Array | None]],
     guards: dict[Guard, Origin],
 ) -> Graph:
-    graph = Graph(name)
     made = [
         Value(type, label) if array is None else Value.constant(array, label)
         for type, label, array in values
     ]
-    graph.inputs, graph.guards = [made[number] for number in inputs], guards
-    for op, reads, writes, origin in nodes:
-        node = Node(op, [made[number] for number in reads], [made[number] for number in writes])
-        graph.insert(node).meta.set(origin)
-    for label, number in outputs:
-        graph.add_output(label, made[number])
+    graph = FlatGraph(made, inputs, [FlatNode(*node[:3]) for node in nodes], outputs).linked()
+    for node, (*_, origin) in zip(graph, nodes, strict=True):
+        node.meta.set(origin)
+    graph.name, graph.guards = name, guards
     return graph

@@ -75,11 +75,14 @@ def _has_byte_dot(target: Target) -> bool:
 
 def _for_bytes(target: Target, w: Term) -> tuple[DType, DType]:
     """Without a dot product of bytes, a pair of products is exact only for 7-bit weights."""
-    weights = w.value.array
-    assert weights is not None
-    is_narrow = weights.min(initial=0) >= -64 and weights.max(initial=0) <= 64
     has_byte_pairs = "avx2" in target.features and not target.has_avx512
-    if _has_byte_dot(target) or (is_narrow and has_byte_pairs):
+    if _has_byte_dot(target) or (has_byte_pairs and _has_seven_bits(w)):
         return DType.uint8, DType.int8
     has_pairs = target.is_x86 and ("avx2" in target.features or "avx" not in target.features)
     return (DType.int16, DType.int16) if has_pairs else (DType.int32, DType.int32)
+
+
+def _has_seven_bits(constant: Term) -> bool:
+    weights = constant.value.array
+    assert weights is not None
+    return bool(weights.min(initial=0) >= -64 and weights.max(initial=0) <= 64)

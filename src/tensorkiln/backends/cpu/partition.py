@@ -18,7 +18,7 @@ _TASKS_PER_THREAD = 6
 
 
 def write_contraction(routine: Routine, packer: WeightPacker, kernel: Contraction) -> Launch:
-    """Threads start on neighbouring tasks, and so divide the larger operand between them."""
+    """Threads start on neighbouring tasks, so the tasks' order decides what they divide."""
     writer, size = ProductWriter(routine, packer, kernel), routine.size
     batches, rows, height = kernel.batch.limit, kernel.row.limit, writer.tile.height
     tiles, panels = ceildiv(rows, height), writer.panels

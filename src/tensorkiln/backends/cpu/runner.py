@@ -32,6 +32,10 @@ class MachineCode(NamedTuple):
     driver: bytes
     target: Target
 
+    def explain(self, arena_bytes: int | None = None) -> Explanation:
+        steps, weight_bytes = self.executable.steps, self.executable.weight_bytes
+        return Explanation("cpu", str(self.target), steps, weight_bytes, arena_bytes)
+
 
 class NativeRunner:
     """Code that this processor cannot run is not linked. It can still be explained and saved."""
@@ -66,9 +70,7 @@ class NativeRunner:
             self._idle.append(frame)
 
     def explain(self) -> Explanation:
-        executable, target = self.code.executable, str(self.code.target)
-        arena_bytes = next((frame.arena_bytes for frame in self._idle[-1:]), None)
-        return Explanation("cpu", target, executable.steps, executable.weight_bytes, arena_bytes)
+        return self.code.explain(next((frame.arena_bytes for frame in self._idle[-1:]), None))
 
     def _new_frame(self) -> Frame:
         executable, _, driver, target = self.code

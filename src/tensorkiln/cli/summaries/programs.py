@@ -17,8 +17,7 @@ def stored_steps(file: ProgramFile) -> Explanation | None:
     """None if it has no machine code, or that of another compiler."""
     if not file.info.target or file.info.compiler != compiler_fingerprint():
         return None
-    executable = file.compiled().code.executable
-    return Explanation("cpu", str(file.info.target), executable.steps, executable.weight_bytes)
+    return file.compiled().code.explain()
 
 
 def summarise(file: ProgramFile) -> dict[str, Any]:

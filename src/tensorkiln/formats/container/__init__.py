@@ -1,1 +1,4 @@
 """Files of tagged sections: tensorkiln's own `.kiln`, and mruby's RITE, which it follows."""
+
+KILN_MAGIC = b"KILN"
+RITE_MAGICS = (b"RITE", b"ETIR")

@@ -13,6 +13,7 @@ import xxhash
 from numpy.typing import ArrayLike
 
 from tensorkiln.errors import UnsupportedError
+from tensorkiln.formats.container import KILN_MAGIC
 from tensorkiln.formats.container.cursor import Cursor, fault
 from tensorkiln.formats.container.kiln.borrowing import Borrowed
 from tensorkiln.formats.container.sections import END, Framing, Section, name_of, read_sections
@@ -20,7 +21,6 @@ from tensorkiln.formats.documents import Document, raw_bytes
 from tensorkiln.runtime.storage import ALIGNMENT
 from tensorkiln.tensor.dtypes import Array, DType
 
-MAGIC = b"KILN"
 VERSION = "0001"
 
 _FRAMING = Framing(header_bytes=16, size_layout="Q", after_section_size=8)
@@ -28,7 +28,7 @@ _CHECKSUM_AT = 12  # in a section's head
 
 
 def framing_of(start: bytes) -> Framing:
-    if start[:4] != MAGIC:
+    if start[:4] != KILN_MAGIC:
         raise fault(0, "this is not a tensorkiln program file")
     if len(start) < 8:
         raise fault(len(start), "the file is cut short in its version")
@@ -51,7 +51,7 @@ def write_file(file: BinaryIO, documents: Mapping[bytes, Document]) -> None:
         size = _FRAMING.head_bytes + sum(map(len, pieces))
         sections.append((struct.pack(">4sQ", tag, size), pieces))
         offset += size
-    file.write(struct.pack(">4s4sQ", MAGIC, VERSION.encode(), offset))
+    file.write(struct.pack(">4s4sQ", KILN_MAGIC, VERSION.encode(), offset))
     for start, pieces in sections:
         file.writelines([start, _checksum(start, *pieces), *pieces])
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from tensorkiln.formats.container import RITE_MAGICS
 from tensorkiln.formats.container.cursor import fault
 from tensorkiln.formats.container.sections import Framing, name_of
 
-MAGICS = (b"RITE", b"ETIR")
 VERSIONS = ("0002", "0003", "0004", "0005", "0006", "0007", "0200", "0300", "0400")
 
 
@@ -21,7 +21,7 @@ class Dialect(NamedTuple):
     @staticmethod
     def of(start: bytes) -> Dialect:
         """From a file's first eight bytes."""
-        if start[:4] not in MAGICS:
+        if start[:4] not in RITE_MAGICS:
             raise fault(0, "this is not a RITE file")
         if len(start) < 8:
             raise fault(len(start), "the file is cut short in its version")
