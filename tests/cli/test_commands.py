@@ -172,3 +172,11 @@ def test_the_cache_is_shown_and_cleared(tensorkiln, cache_folder):
     assert tensorkiln("cache").out.split()[:3] == [str(cache_folder), "entries", "1"]
     assert tensorkiln("cache clear").out.split()[1:3] == ["entries", "0"]
     assert not list(cache_folder.iterdir())
+
+
+def test_compile_spares_the_model_and_copes_with_a_link_to_itself(tensorkiln, tmp_path):
+    (tmp_path / "alias").symlink_to("model.onnx")
+    (tmp_path / "loop").symlink_to("loop")
+    assert "is the model itself" in tensorkiln("compile model.onnx -o alias").err
+    assert tensorkiln("compile model.onnx -o loop").status == 0
+    assert tensorkiln("verify loop").status == 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -31,7 +32,7 @@ def compile(
 ) -> None:
     """Compile a model to a program file."""
     file, pinned = GivenFile.of(model), dict(map(_parse_shape, shapes)) if shapes else None
-    if not file.is_program and output.resolve() == model.resolve():
+    if not file.is_program and os.path.realpath(output) == os.path.realpath(model):
         raise tk.OptionError(f"{output} is the model itself; give the program another name")
     compiled(file, "cpu", Choices(precision, seed, pinned), cache, cpu=cpu).save(output, strip)
     say(f"wrote {output} ({format_bytes(output.stat().st_size)})")
