@@ -1,0 +1,57 @@
+"""What users give to a tensor, checked."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from tensorkiln.errors import DTypeError, InputError, LimitError, ShapeError
+from tensorkiln.tensor import dlpack
+from tensorkiln.tensor.dtypes import Array, DType, plain_array
+
+_MAX_RANK = 32
+_MAX_ELEMENTS = 2**57  # 64 bits can then count the bytes, with any padding
+
+
+def host_array(given: Any, role: str) -> Array:
+    """The memory of anything that has it on the host; else a new array."""
+    speaks_dlpack = hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray)
+    try:
+        return dlpack.imported(given) if speaks_dlpack else plain_array(given)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"{role} is not an array: {error}") from None
+
+
+def in_native_form(array: Array) -> Array:
+    """A copy only if the bytes are swapped, or lie where no element of their type may."""
+    return np.require(array, DType.of(array.dtype).numpy, ["ALIGNED"])
+
+
+def checked_dtype(dtype: DTypeLike) -> np.dtype[Any]:
+    if isinstance(dtype, str) and dtype in DType.__members__:
+        return DType[dtype].numpy
+    try:
+        return DType.of(dtype).numpy
+    except (SyntaxError, TypeError, ValueError):
+        raise DTypeError(f"{dtype!r} is not an element type") from None
+
+
+def whole_numbers(given: Any, role: str) -> tuple[int, ...]:
+    """One number stands for a tuple of one, as it does in NumPy."""
+    try:
+        return tuple(map(operator.index, given if np.iterable(given) else [given]))
+    except TypeError:
+        raise ShapeError(f"{role} must be whole numbers, not {given!r}") from None
+
+
+def checked_shape(given: Any) -> tuple[int, ...]:
+    shape = whole_numbers(given, "a shape")
+    if min(shape, default=0) < 0 or len(shape) > _MAX_RANK:
+        raise ShapeError(f"a shape has up to {_MAX_RANK} sizes, none negative, not {list(shape)}")
+    if math.prod(filter(None, shape)) > _MAX_ELEMENTS:
+        raise LimitError(f"no tensor of shape {list(shape)} can be made: it is too large")
+    return shape
