@@ -1,0 +1,7 @@
+"""Graphs from Python: traced NumPy-style functions, and the port-level builder."""
+
+from tensorkiln.frontend import tracer  # isort: skip  (first, as the others refer back to it)
+from tensorkiln.frontend import layers, matrices, products, reducing
+
+# Importing them lists their functions, which NumPy's are looked up among.
+__all__ = ["layers", "matrices", "products", "reducing", "tracer"]

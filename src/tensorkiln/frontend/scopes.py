@@ -1,0 +1,149 @@
+"""The graph that traced code is writing, and the line of that code that is at work."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import sys
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import FrameType
+
+import xxhash
+
+from tensorkiln.errors import Error, GraphError, LimitError
+from tensorkiln.graph import Graph, Origin, Value
+from tensorkiln.graph.ir import MAX_NESTING
+from tensorkiln.operators import Term, Writer
+from tensorkiln.tensor.dtypes import Array
+from tensorkiln.tensor.memory import raw_bytes
+
+_LONGEST_SHOWN_LINE = 80
+
+ACTIVE: ContextVar[Scope | None] = ContextVar("scope", default=None)
+
+
+class Scope:
+    """A closed graph in the making. What it reads from the scopes around it becomes its inputs.
+
+    With `lifted`, arrays become inputs too, not constants, and are listed there. Masks do not, as
+    they decide sizes.
+    """
+
+    def __init__(self, name: str, lifted: dict[Value, Array] | None = None) -> None:
+        self.parent = ACTIVE.get()
+        self.depth: int = self.parent.depth + 1 if self.parent else 0
+        if self.depth >= MAX_NESTING:
+            raise LimitError(f"loops, branches and gradients nest beyond {MAX_NESTING} levels")
+        self.graph, self.lifted = Graph(name), lifted
+        self.writer = Writer(self.graph)
+        self.captured: dict[Value, Value] = {}  # the parent's value, and this graph's input for it
+        self._copies: dict[Hashable, Array] = {}  # one for equal arrays, however often used
+        self._arrays: dict[Hashable, Value] = {}
+
+    @staticmethod
+    def active() -> Scope:
+        if (scope := ACTIVE.get()) is None:
+            raise _escaped()
+        return scope
+
+    @contextmanager
+    def entered(self) -> Iterator[Scope]:
+        token = ACTIVE.set(self)
+        try:
+            yield self
+        finally:
+            ACTIVE.reset(token)
+
+    @contextmanager
+    def doing(self, operation: str) -> Iterator[None]:
+        """Nodes and errors get the outermost operation's name, and the user's line."""
+        if self.writer.origin is not None:
+            yield
+            return
+        origin = Origin(operation, source=_users_line())
+        self.writer = Writer(self.graph, origin=origin)
+        try:
+            yield
+        except Error as error:
+            if " at " in str(error).partition(": ")[0]:
+                raise
+            raise error.at(str(origin)) from None
+        finally:
+            self.writer = Writer(self.graph)
+
+    def term(self, value: Value, home: Scope) -> Term:
+        """A value of this scope or of one around it."""
+        return self.writer.term(self._seen(value, home))
+
+    def array(self, array: Array) -> Term:
+        """The elements as they are now, whatever their owner does with them later."""
+        copy = array.astype(array.dtype.newbyteorder("="), order="C")
+        if array.ndim == 0:
+            return self.writer.constant(copy)
+        root = self
+        while root.parent:
+            root = root.parent
+        lifted = None if copy.dtype.kind == "b" else root.lifted
+        home = self if lifted is None else root
+        key = copy.dtype, copy.shape, xxhash.xxh3_128_digest(raw_bytes(copy))
+        if key not in home._arrays:
+            copy = root._copies.setdefault(key, copy)
+            value = Value.constant(copy)
+            if lifted is not None:
+                value = root.graph.add_input(f"constant {len(lifted)}", value.type)
+                lifted[value] = copy
+            home._arrays[key] = value
+        return self.term(home._arrays[key], home)
+
+    def _seen(self, value: Value, home: Scope) -> Value:
+        if home is self:
+            return value
+        if self.parent is None:
+            raise _escaped()
+        if value.known is not None and not value.dtype.is_float:
+            return self._restated(value)
+        outer = self.parent._seen(value, home)
+        if outer not in self.captured:
+            self.captured[outer] = self.graph.add_input("", outer.type)
+        return self.captured[outer]
+
+    def _restated(self, value: Value) -> Value:
+        """Integers that are known stay known, as they may be used as sizes."""
+        assert value.known is not None
+        if value.array is not None:
+            return Value.constant(value.array)
+        return self.writer.sizes(value.known.flat, value.known.shape).astype(value.dtype).value
+
+
+@contextmanager
+def outside_any_scope() -> Iterator[None]:
+    token = ACTIVE.set(None)
+    try:
+        yield
+    finally:
+        ACTIVE.reset(token)
+
+
+def _escaped() -> GraphError:
+    return GraphError(
+        "a traced value is used outside the function, loop or branch that made it; return it"
+    )
+
+
+def _users_line() -> str:
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_globals.get("__name__", "").startswith(_LIBRARIES):
+        frame = frame.f_back
+    if frame is None:
+        return ""
+    file, number = frame.f_code.co_filename, frame.f_lineno
+    text = linecache.getline(file, number, frame.f_globals).strip()
+    if len(text) > _LONGEST_SHOWN_LINE:
+        text = f"{text[: _LONGEST_SHOWN_LINE - 3]}..."
+    place = f"{os.path.basename(file)}:{number}"
+    return f"{place} `{text}`" if text else place
+
+
+_LIBRARIES = ("tensorkiln.", "numpy.", "contextlib")

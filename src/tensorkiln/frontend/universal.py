@@ -1,0 +1,262 @@
+"""NumPy's universal functions. NumPy itself says which types each computes in."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tensorkiln.errors import DTypeError
+from tensorkiln.frontend.operands import (
+    Operand,
+    dtype_of,
+    is_weak,
+    numpy_type,
+    require_not_negative,
+    term_of,
+)
+from tensorkiln.frontend.operations import operation
+from tensorkiln.operators import Term, elementwise
+from tensorkiln.operators.control import StopGradient
+from tensorkiln.operators.elementwise import Ceil, Exp, Floor, Log, Log1p, Max, Min, Pow, Rem, Round
+from tensorkiln.tensor.dtypes import DType
+
+Rule: TypeAlias = Callable[..., Term]
+
+
+def _universal(ufunc: np.ufunc, rule: Rule, on_bool: Rule | None = None) -> Callable[..., Any]:
+    def function(*operands: Operand) -> Term:
+        if len(operands) != ufunc.nin:
+            raise DTypeError(f"it takes {ufunc.nin} operands, not {len(operands)}")
+        terms = list(map(term_of, operands, _operand_types(ufunc, operands)))
+        return (on_bool if on_bool and terms[0].dtype is DType.bool else rule)(*terms)
+
+    function.__name__ = function.__qualname__ = ufunc.__name__
+    function.__doc__ = f"As `numpy.{ufunc.__name__}`."
+    return operation(function)
+
+
+def _operand_types(ufunc: np.ufunc, operands: tuple[Operand, ...]) -> list[DType]:
+    given = list(map(numpy_type, operands))
+    if all(map(is_weak, operands)) or (ufunc in _COMPARISONS and _mixes_integers(operands)):
+        given = [_default_type(x) for x in operands]
+    try:
+        return list(map(DType.of, ufunc.resolve_dtypes((*given, None))[:-1]))
+    except TypeError:
+        names = " and ".join(str(dtype_of(x)) for x in operands)
+        raise DTypeError(f"it is not defined for {names}") from None
+
+
+def _mixes_integers(operands: tuple[Operand, ...]) -> bool:
+    """Whether a weak integer meets a type that may not hold it. They still compare exactly."""
+    dtypes = [dtype_of(x) for x in operands if not is_weak(x)]
+    if len(dtypes) != 1 or not dtypes[0].is_integer:
+        return False
+    number = next(filter(is_weak, operands))
+    return not (type(number) is int and dtypes[0].lowest <= number <= dtypes[0].highest)
+
+
+def _default_type(x: Operand) -> np.dtype[Any]:
+    return np.dtype(np.float64) if type(x) is int and abs(x) >= 2**64 else dtype_of(x).numpy
+
+
+# Arithmetic
+
+
+def _unchanged(x: Term) -> Term:
+    return x
+
+
+def _rounding(op: elementwise.Rounding) -> Rule:
+    return lambda x: op(x) if x.dtype.is_float else x
+
+
+def _truncated(x: Term) -> Term:
+    return (x < 0).where(Ceil()(x), Floor()(x)) if x.dtype.is_float else x
+
+
+def _sign(x: Term) -> Term:
+    signs = (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype)
+    return x.equals(x).where(signs, StopGradient()(x))
+
+
+def _floor_divide(a: Term, b: Term) -> Term:
+    rest = Rem()(a, b)
+    opposed = ((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0))
+    if not a.dtype.is_float:
+        return a / b - opposed.astype(a.dtype)
+    whole = Round()((a - rest) / b) - opposed.astype(a.dtype)
+    signed = whole.equals(0).where(StopGradient()(a / b) * 0, whole)
+    return b.equals(0).where(Floor()(a / b), signed)
+
+
+def _power(a: Term, b: Term) -> Term:
+    """Integers are multiplied out, so that they are exact. A negative power of one is refused."""
+    if a.dtype.is_float:
+        return Pow()(a, b)
+    known = b.value.array
+    if known is not None and (known < 0).any():
+        raise DTypeError("integers have no negative powers; make them floats")
+    if known is None and a.dtype.kind == "signed":
+        require_not_negative(b, "integers have no negative powers, such as {1}")
+    bits = b.dtype.precision if known is None else int(known.max(initial=0)).bit_length()
+    result = (a & 0) + (b & 0) + 1
+    for _ in range(bits):
+        result = (b & 1).equals(1).where(result * a, result)
+        a, b = a * a, elementwise.ShiftRight()(b, 1)
+    return result
+
+
+def _log_add_exp(a: Term, b: Term) -> Term:
+    larger, smaller = (a >= b).where(a, b), (a >= b).where(b, a)
+    gap = (a.equals(b) & _is_infinite(a)).where(0, smaller - larger)
+    return larger + Log1p()(Exp()(gap))
+
+
+def _logarithm(base: int) -> Rule:
+    """A result within rounding of a whole number is that number, so that powers are exact."""
+
+    def rule(x: Term) -> Term:
+        result = Log()(x.widened()) / math.log(base)
+        miss = Round()(result) - result
+        is_whole = abs(miss) <= abs(result) * 2.0 ** (2 - result.dtype.precision)
+        return (result + StopGradient()(is_whole.where(miss, 0))).astype(x.dtype)
+
+    return rule
+
+
+def _hypotenuse(a: Term, b: Term) -> Term:
+    """At the origin, where the root's slope is infinite, its gradient is 0, as that of `abs`."""
+    scale = StopGradient()(Max()(abs(a), abs(b)))
+    safe = ((scale > 0) & (scale < math.inf)).where(scale, 1)
+    squares = (a / safe) * (a / safe) + (b / safe) * (b / safe)
+    length = elementwise.Sqrt()(scale.equals(0).where(1, squares)) * scale
+    return (_is_infinite(a) | _is_infinite(b)).where(math.inf, length)
+
+
+def _ignoring_nan(extreme: Rule) -> Rule:
+    return lambda a, b: extreme(a.equals(a).where(a, b), b.equals(b).where(b, a))
+
+
+def _has_sign_bit(x: Term) -> Term:
+    return (x < 0) | (x.equals(0) & (1 / x < 0))
+
+
+def _angle(y: Term, x: Term) -> Term:
+    """The smaller is divided by the larger, so that neither it nor its slope is infinite."""
+    rise, run = _has_sign_bit(y).where(-y, y), _has_sign_bit(x).where(-x, x)
+    is_steep = rise > run
+    small, large = is_steep.where(run, rise), is_steep.where(rise, run)
+    ratio = (_is_infinite(x) & _is_infinite(y)).where(1, small / large.equals(0).where(1, large))
+    angle = elementwise.Atan()(ratio)
+    angle = is_steep.where(math.pi / 2 - angle, angle)
+    angle = _has_sign_bit(x).where(math.pi - angle, angle)
+    return _has_sign_bit(y).where(-angle, angle)
+
+
+add = _universal(np.add, operator.add, on_bool=operator.or_)
+subtract = _universal(np.subtract, operator.sub)
+multiply = _universal(np.multiply, operator.mul, on_bool=operator.and_)
+divide = _universal(np.divide, operator.truediv)
+floor_divide = _universal(np.floor_divide, _floor_divide)
+remainder = _universal(np.remainder, operator.mod)
+fmod = _universal(np.fmod, Rem())
+power = _universal(np.power, _power)
+negative = _universal(np.negative, operator.neg)
+positive = _universal(np.positive, _unchanged)
+absolute = _universal(np.absolute, operator.abs, on_bool=_unchanged)
+sign = _universal(np.sign, _sign)
+square = _universal(np.square, lambda x: x * x)
+reciprocal = _universal(np.reciprocal, lambda x: 1 / x)
+maximum = _universal(np.maximum, Max())
+minimum = _universal(np.minimum, Min())
+fmax = _universal(np.fmax, _ignoring_nan(Max()))
+fmin = _universal(np.fmin, _ignoring_nan(Min()))
+copysign = _universal(np.copysign, lambda a, b: _has_sign_bit(b).where(-abs(a), abs(a)))
+floor = _universal(np.floor, _rounding(Floor()))
+ceil = _universal(np.ceil, _rounding(Ceil()))
+rint = _universal(np.rint, Round())
+trunc = _universal(np.trunc, _truncated)
+
+sqrt = _universal(np.sqrt, elementwise.Sqrt())
+exp = _universal(np.exp, Exp())
+exp2 = _universal(np.exp2, lambda x: Pow()(2, x))
+expm1 = _universal(np.expm1, elementwise.Expm1())
+log = _universal(np.log, Log())
+log2 = _universal(np.log2, _logarithm(2))
+log10 = _universal(np.log10, _logarithm(10))
+log1p = _universal(np.log1p, Log1p())
+logaddexp = _universal(np.logaddexp, _log_add_exp)
+hypot = _universal(np.hypot, _hypotenuse)
+sin = _universal(np.sin, elementwise.Sin())
+cos = _universal(np.cos, elementwise.Cos())
+tan = _universal(np.tan, elementwise.Tan())
+arcsin = _universal(np.arcsin, elementwise.Asin())
+arccos = _universal(np.arccos, elementwise.Acos())
+arctan = _universal(np.arctan, elementwise.Atan())
+arctan2 = _universal(np.arctan2, _angle)
+deg2rad = _universal(np.deg2rad, lambda x: x * (math.pi / 180))
+rad2deg = _universal(np.rad2deg, lambda x: x * (180 / math.pi))
+sinh = _universal(np.sinh, elementwise.Sinh())
+cosh = _universal(np.cosh, elementwise.Cosh())
+tanh = _universal(np.tanh, elementwise.Tanh())
+arcsinh = _universal(np.arcsinh, elementwise.Asinh())
+arccosh = _universal(np.arccosh, elementwise.Acosh())
+arctanh = _universal(np.arctanh, elementwise.Atanh())
+
+
+# Comparisons and logic
+
+
+def _comparing(compare: Rule) -> Rule:
+    def rule(a: Term, b: Term) -> Term:
+        if a.dtype is DType.bool:
+            return compare(a.astype(DType.uint8), b.astype(DType.uint8))
+        if a.dtype is b.dtype:
+            return compare(a, b)
+        signed = a if a.dtype is DType.int64 else b  # the other is a uint64
+        roughly = compare(a.astype(DType.float64), b.astype(DType.float64))
+        return (signed < 0).where(roughly, compare(a.astype(DType.uint64), b.astype(DType.uint64)))
+
+    return rule
+
+
+def _logical(combine: Rule) -> Rule:
+    return lambda *terms: combine(*(term.astype(DType.bool) for term in terms))
+
+
+def _is_infinite(x: Term) -> Term:
+    return abs(x).equals(math.inf) if x.dtype.is_float else ~x.equals(x)
+
+
+equal = _universal(np.equal, _comparing(Term.equals))
+not_equal = _universal(np.not_equal, _comparing(lambda a, b: ~a.equals(b)))
+less = _universal(np.less, _comparing(operator.lt))
+less_equal = _universal(np.less_equal, _comparing(operator.le))
+greater = _universal(np.greater, _comparing(operator.gt))
+greater_equal = _universal(np.greater_equal, _comparing(operator.ge))
+_COMPARISONS = {np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal}
+
+logical_and = _universal(np.logical_and, _logical(operator.and_))
+logical_or = _universal(np.logical_or, _logical(operator.or_))
+logical_xor = _universal(np.logical_xor, _logical(elementwise.Xor()))
+logical_not = _universal(np.logical_not, _logical(operator.invert))
+bitwise_and = _universal(np.bitwise_and, operator.and_)
+bitwise_or = _universal(np.bitwise_or, operator.or_)
+bitwise_xor = _universal(np.bitwise_xor, elementwise.Xor())
+invert = _universal(np.invert, operator.invert)
+left_shift = _universal(np.left_shift, elementwise.ShiftLeft())
+right_shift = _universal(np.right_shift, elementwise.ShiftRight())
+isnan = _universal(np.isnan, lambda x: ~x.equals(x))
+isinf = _universal(np.isinf, _is_infinite)
+isfinite = _universal(np.isfinite, lambda x: x.equals(x) & ~_is_infinite(x))
+
+
+def _multiply_bools(a: Term, b: Term) -> Term:
+    return a.astype(DType.int32) @ b.astype(DType.int32) > 0
+
+
+matmul = _universal(np.matmul, operator.matmul, on_bool=_multiply_bools)

@@ -1,0 +1,89 @@
+"""Einsum, as a chain of matrix products from left to right."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+
+from tensorkiln.errors import ShapeError
+from tensorkiln.graph import Size, guards, sizes
+from tensorkiln.operators.terms import Term
+
+_SUBSCRIPTS = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
+
+
+@dataclass(frozen=True)
+class _Labelled:
+    term: Term
+    labels: list[str]
+
+    def size(self, label: str) -> Size:
+        return self.term.shape[self.labels.index(label)]
+
+    def arranged(self, order: list[str]) -> Term:
+        return self.term.transpose(*map(self.labels.index, order))
+
+    def summed_but_for(self, needed: set[str]) -> _Labelled:
+        gone = [axis for axis, label in enumerate(self.labels) if label not in needed]
+        kept = [label for label in self.labels if label in needed]
+        return _Labelled(self.term.sum(gone) if gone else self.term, kept)
+
+
+def einsum(equation: str, *inputs: Term) -> Term:
+    left, arrow, right = "".join(equation.split()).partition("->")
+    if len(left.split(",")) != len(inputs):
+        raise ShapeError(f"{equation!r} is not an equation for {len(inputs)} inputs")
+    listed = [_labels(text, x.rank) for text, x in zip(left.split(","), inputs, strict=True)]
+    counts = Counter(label for labels in listed for label in labels)
+    dots = sorted((label for label in counts if label[0] == "-"), key=int)
+    if arrow:
+        wanted = _labels(right, len(right.replace("...", "")) + len(dots) * ("..." in right))
+    else:
+        wanted = dots + sorted(
+            label for label in counts if counts[label] == 1 and label not in dots
+        )
+    if len(set(wanted)) < len(wanted) or not counts.keys() >= set(wanted):
+        raise ShapeError(f"the result of {equation!r} repeats a letter, or has one of its own")
+    result, *others = (_diagonal(x.widened(), it) for x, it in zip(inputs, listed, strict=True))
+    while others:
+        other = others.pop(0)
+        result = _product(result, other, set(wanted).union(*(it.labels for it in others)))
+    return result.summed_but_for(set(wanted)).arranged(wanted).astype(inputs[0].dtype)
+
+
+def _labels(text: str, rank: int) -> list[str]:
+    """The axes under an ellipsis are labelled by their distance from its end: -2, -1."""
+    match = _SUBSCRIPTS.fullmatch(text)
+    hidden = rank - len(text.replace("...", ""))
+    if match is None or hidden < 0 or (hidden and not match[2]):
+        raise ShapeError(f"the subscripts {text!r} do not fit a rank of {rank}")
+    return [*match[1], *map(str, range(-hidden, 0)), *match[3]]
+
+
+def _diagonal(x: Term, labels: list[str]) -> _Labelled:
+    while repeated := [label for label in labels if labels.count(label) > 1]:
+        pair = [axis for axis, label in enumerate(labels) if label == repeated[0]][:2]
+        rest = [axis for axis in range(x.rank) if axis not in pair]
+        size, other = (x.shape[axis] for axis in pair)
+        x.writer.require(guards.equal(size, other, "a diagonal needs equal sizes, not {} and {}"))
+        square = x.transpose(*rest, *pair).merge_axes(len(rest), x.rank)
+        x, labels = square.slice(-1, 0, size, size + 1), [labels[axis] for axis in (*rest, pair[0])]
+    return _Labelled(x, labels)
+
+
+def _product(a: _Labelled, b: _Labelled, needed: set[str]) -> _Labelled:
+    a, b = a.summed_but_for(needed | set(b.labels)), b.summed_but_for(needed | set(a.labels))
+    batch = [label for label in a.labels if label in b.labels and label in needed]
+    inner = [label for label in a.labels if label in b.labels and label not in needed]
+    rows = [label for label in a.labels if label not in b.labels]
+    columns = [label for label in b.labels if label not in a.labels]
+    depths = [sizes.broadcast(a.size(label), b.size(label)) for label in inner]
+    left, right = a.arranged(batch + rows + inner), b.arranged(batch + inner + columns)
+    first, heights, widths = len(batch), list(map(a.size, rows)), list(map(b.size, columns))
+    left = left.expand((*left.shape[:first], *heights, *depths))
+    right = right.expand((*right.shape[:first], *depths, *widths))
+    left = left.reshape((*left.shape[:first], sizes.product(heights), sizes.product(depths)))
+    right = right.reshape((*right.shape[:first], sizes.product(depths), sizes.product(widths)))
+    made = left @ right if inner else left * right
+    return _Labelled(made.reshape((*made.shape[:first], *heights, *widths)), batch + rows + columns)
