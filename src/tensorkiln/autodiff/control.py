@@ -1,0 +1,136 @@
+"""Gradients of branches and loops. The way back runs each branch or round again."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from itertools import compress
+from typing import TYPE_CHECKING
+
+from tensorkiln.autodiff import recording
+from tensorkiln.autodiff.liveness import live_inputs
+from tensorkiln.autodiff.summing import added
+from tensorkiln.autodiff.taping import replayed, taped_values
+from tensorkiln.errors import UnsupportedError
+from tensorkiln.graph import Graph, sizes
+from tensorkiln.operators import Term, Writer, op_of
+from tensorkiln.operators.control import ControlFlow, Fail, Loop, Switch
+
+if TYPE_CHECKING:
+    from tensorkiln.autodiff.recording import Flows, PullBack
+
+
+def record_switch(
+    writer: Writer, op: Switch, operands: list[Term], varied: list[bool]
+) -> tuple[list[Term], PullBack]:
+    results = writer.apply(op, *operands)
+    (index, *arguments), varied = operands, varied[1:]
+
+    def pull_back(writer: Writer, upstreams: Flows) -> Flows:
+        _require_repeatable(writer, op)
+        arrived = [flow for flow in upstreams if flow]
+
+        def backwards(branch: Graph) -> Graph:
+            inner = Writer(Graph(branch.name), origin=writer.origin)
+            again = recording.Recording(branch, inner, _inputs_like(inner, arguments), varied)
+            flows = _spread(_inputs_like(inner, arrived), [it is not None for it in upstreams])
+            return _giving(inner, again.pull_back(flows))
+
+        types = tuple(x.type for x in compress(arguments, varied))
+        switch = Switch(tuple(map(backwards, op.branches)), types)
+        return [None, *_spread(writer.apply(switch, index, *arguments, *arrived), varied)]
+
+    return results, pull_back
+
+
+def record_loop(
+    writer: Writer, op: Loop, operands: list[Term], varied: list[bool]
+) -> tuple[list[Term], PullBack]:
+    state = op.body.inputs[: op.carried]
+    if not sizes.symbols_in(size for x in state for size in x.shape).isdisjoint(op.varying):
+        return writer.apply(op, *operands), _refuse_changing_sizes
+    taping = op.body.copy()
+    taped = taped_values(op, taping)
+    for value in taped:
+        taping.add_output("", value)
+    items = op.items + tuple(value.type for value in taped)
+    made = writer.apply(dataclasses.replace(op, body=taping, items=items), *operands)
+    count = op.carried + len(op.items)
+
+    def pull_back(writer: Writer, upstreams: Flows) -> Flows:
+        _require_repeatable(writer, op)
+        live = live_inputs(op, varied[1:], [flow is not None for flow in upstreams])
+        tapes, others = made[count:], operands[1 + op.carried :]
+        way_back = _WayBack(op, tapes, others, live[: op.carried], live[op.carried :])
+        return [None, *_spread(way_back.write(writer, upstreams), live)]
+
+    return made[:count], pull_back
+
+
+def _refuse_changing_sizes(writer: Writer, upstreams: Flows) -> Flows:
+    raise UnsupportedError(f"{writer.origin}: the sizes of the loop's state must stay the same")
+
+
+@dataclasses.dataclass
+class _WayBack:
+    """A loop from the last round to the first.
+
+    It carries the round's number, the gradients of the state, and the sums of the others'.
+    """
+
+    forwards: Loop
+    tapes: list[Term]
+    others: list[Term]
+    live_state: list[bool]
+    live_others: list[bool]
+
+    def write(self, writer: Writer, upstreams: Flows) -> list[Term]:
+        """The gradients of the inputs that are live."""
+        op = self.forwards
+        ends = compress(zip(upstreams, op.body.inputs, strict=False), self.live_state)
+        of_state = [flow or writer.constant(0, x.dtype).expand(x.shape) for flow, x in ends]
+        sums = [writer.term(x.value).zeros() for x in compress(self.others, self.live_others)]
+        of_stacks = upstreams[op.carried :]
+        rounds = writer.sizes([op.rounds], ())
+        carried = [rounds - 1, *of_state, *sums]
+        loop = Loop(self._round(writer, carried, of_stacks), (), sizes.fresh_symbol("rounds"))
+        read = [*self.tapes, *self.others, *filter(None, of_stacks)]
+        return writer.apply(loop, rounds > 0, *carried, *read)[1:]
+
+    def _round(self, writer: Writer, carried: list[Term], of_stacks: Flows) -> Graph:
+        body, count = replayed(self.forwards), sum(self.live_state)
+        inner = Writer(Graph(body.name), origin=writer.origin)
+        number, *flows = _inputs_like(inner, carried)
+        taped = [tape.gather(number) for tape in _inputs_like(inner, self.tapes)]
+        state, reads = taped[: self.forwards.carried], taped[self.forwards.carried :]
+        arguments = state + _inputs_like(inner, self.others) + reads
+        varied = self.live_state + self.live_others + [False] * len(reads)
+        of_items = [it and inner.input("", it.dtype, it.shape).gather(number) for it in of_stacks]
+        again = recording.Recording(body, inner, arguments, varied)
+        back = again.pull_back([None, *_spread(flows, self.live_state), *of_items])
+        sums = list(map(added, flows[count:], back[count:]))
+        return _giving(inner, [number > 0, number - 1, *back[:count], *sums])
+
+
+def _require_repeatable(writer: Writer, op: ControlFlow) -> None:
+    for node in (node for nested in op.graphs for graph in nested.walk() for node in graph):
+        if not op_of(node).pure and not isinstance(node.op, Fail):
+            raise UnsupportedError(
+                f"{writer.origin}: {node.origin} would give other results when run again; "
+                "move it out of the loop or branch"
+            )
+
+
+def _inputs_like(writer: Writer, terms: Iterable[Term]) -> list[Term]:
+    return [writer.input("", term.dtype, term.shape) for term in terms]
+
+
+def _giving(writer: Writer, results: Iterable[Term]) -> Graph:
+    for result in results:
+        writer.graph.add_output("", result.value)
+    return writer.graph
+
+
+def _spread(terms: Iterable[Term], places: Sequence[bool]) -> list[Term | None]:
+    remaining = iter(terms)
+    return [next(remaining) if is_taken else None for is_taken in places]
