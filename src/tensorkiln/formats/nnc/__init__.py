@@ -1,0 +1,1 @@
+"""SQLite files in the schema of NNC, ccv's neural-network library: graphs and checkpoints."""

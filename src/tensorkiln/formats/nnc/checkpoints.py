@@ -1,0 +1,152 @@
+"""NNC's checkpoints: named tensors in one table."""
+
+from __future__ import annotations
+
+import sqlite3
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorkiln.errors import FormatError, LimitError, OptionError, UnsupportedError
+from tensorkiln.formats.nnc import blobs, codes, database, extension
+from tensorkiln.formats.nnc.database import Table, as_text, table_names
+from tensorkiln.formats.nnc.palettes import Palette
+from tensorkiln.formats.nnc.tables import NNC_TABLES, pack_ints, unpack_ints
+from tensorkiln.formats.reading import errors_at, well_formed
+from tensorkiln.formats.sources import ModelSource
+from tensorkiln.graph import TensorType, sizes
+from tensorkiln.graph.types import check_limits
+from tensorkiln.tensor.dtypes import Array, DType
+from tensorkiln.tensor.memory import raw_bytes
+
+TENSORS = Table(
+    "tensors",
+    {
+        "name": "TEXT",
+        **dict.fromkeys(("type", "format", "datatype"), "INTEGER"),
+        **dict.fromkeys(("dim", "data"), "BLOB"),
+    },
+    "name",
+)
+
+# ccv updates a checkpoint by replacing its rows, and knows nothing of their checksums.
+_FORGET_CHECKSUMS = f"""
+    CREATE TRIGGER tensorkiln_replaced AFTER INSERT ON {TENSORS.name}
+    BEGIN DELETE FROM {extension.CHECKSUMS.name} WHERE name = new.name; END
+"""
+
+
+class Entry(NamedTuple):
+    """A row without its data. The high half of `device` names an application's own codec."""
+
+    name: str
+    type: TensorType
+    palette: Palette | None = None
+    device: int = codes.CPU_MEMORY
+    format: int = codes.NHWC
+
+    @property
+    def nbytes(self) -> int:
+        count = sizes.evaluate(self.type.size, {})
+        return self.palette.nbytes(count) if self.palette else count * self.type.dtype.itemsize
+
+
+class Packed(NamedTuple):
+    """A tensor as it is stored, in an array of bytes."""
+
+    entry: Entry
+    data: Array
+
+    @staticmethod
+    def of(name: str, array: Array, palette: Palette | None = None) -> Packed:
+        entry = Entry(name, TensorType.of(array), palette)
+        if fault := codes.misfit(entry.type):
+            raise UnsupportedError(fault)
+        if entry.nbytes > blobs.MAX_BLOB_BYTES:
+            raise LimitError(f"{entry.type} is beyond the limit of 1 GB on SQLite's blobs")
+        data = palette.encode(array) if palette else raw_bytes(array)
+        return Packed(entry, np.frombuffer(data, np.uint8))
+
+    def unpacked(self) -> Array:
+        type, palette = self.entry.type, self.entry.palette
+        count = sizes.evaluate(type.size, {})
+        flat = palette.decode(self.data, count) if palette else self.data.view(type.dtype.numpy)
+        return flat.reshape(sizes.fixed(type.shape))
+
+
+def is_checkpoint(connection: sqlite3.Connection) -> bool:
+    """Whether a file has tensors and no graph."""
+    names = table_names(connection)
+    return TENSORS.name in names and names.isdisjoint(table.name for table in NNC_TABLES)
+
+
+def list_checkpoint(source: ModelSource) -> list[Entry]:
+    with database.reading(source) as connection:
+        extension.read_version(connection)
+        return [entry for entry, _, _ in _rows(connection)]
+
+
+def read_checkpoint(source: ModelSource, names: Sequence[str] | None = None) -> Iterator[Packed]:
+    """All its tensors, or those of these names, one at a time."""
+    with database.reading(source) as connection:
+        has_checksums = extension.read_version(connection) and is_checkpoint(connection)
+        checksums = extension.read_checksums(connection) if has_checksums else {}
+        rows = {row[0].name: row for row in _rows(connection)}
+        for name in rows if names is None else names:
+            if name not in rows:
+                raise OptionError(f"there is no tensor {name!r}")
+            with errors_at(_place(name)):
+                packed = _packed(connection, *rows[name])
+                if checksums.get(name) not in (None, blobs.checksum(packed.data).encode()):
+                    raise FormatError("it is damaged: it does not match its checksum")
+            yield packed
+
+
+def _rows(connection: sqlite3.Connection) -> Iterator[tuple[Entry, int, int]]:
+    columns = [*list(TENSORS.columns)[:-1], "rowid", blobs.LENGTH_OF_DATA]
+    seen = set()
+    for stored, device, format, datatype, dim, rowid, length in TENSORS.select(connection, columns):
+        with errors_at(_place(stored)):
+            with well_formed():
+                name = as_text(stored)
+                palette = Palette.of(datatype) if datatype & codes.PALETTISED else None
+                dtype = palette.dtype if palette else codes.element_type(datatype & 0xFFFFFFFF)
+                type = TensorType(dtype, codes.shape_in(unpack_ints(dim)))
+                entry = Entry(name, type, palette, int(device or 0), format)
+            check_limits(type)
+            if name in seen:
+                raise FormatError("two rows have this name, as far as it is valid UTF-8")
+        seen.add(name)
+        yield entry, rowid, length or 0
+
+
+def _packed(connection: sqlite3.Connection, entry: Entry, rowid: int, length: int) -> Packed:
+    if codec := entry.device >> 32:
+        raise UnsupportedError(f"it is in an application's own encoding, number {codec:#x}")
+    blobs.require_length(length, entry.nbytes, entry.type)
+    if length > entry.nbytes and not entry.palette:
+        raise FormatError(f"{entry.type} takes {entry.nbytes} bytes, but {length} are stored")
+    stored = TensorType(DType.uint8, (length,))
+    return Packed(entry, blobs.read_array(connection, TENSORS, rowid, length, stored)[0])
+
+
+def write_checkpoint(tensors: Iterable[Packed], path: Path, nbytes: int) -> None:
+    """`nbytes` is about how much they hold."""
+    with database.writing(path, nbytes) as connection:
+        TENSORS.create(connection)
+        checksums = []
+        for packed in tensors:
+            name, type, palette, device, format = packed.entry
+            datatype = palette.datatype if palette else codes.DATATYPES[type.dtype]
+            row = (name, device, format, datatype, pack_ints(codes.padded(sizes.fixed(type.shape))))
+            blobs.insert_with_data(connection, TENSORS, row, packed.data.data)
+            checksums.append((name, blobs.checksum(packed.data)))
+        extension.write_version(connection)
+        extension.write_checksums(connection, checksums)
+        connection.execute(_FORGET_CHECKSUMS)
+
+
+def _place(name: object) -> str:
+    return f"table {TENSORS.name}, row {as_text(name)!r}"

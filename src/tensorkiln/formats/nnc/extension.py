@@ -1,0 +1,55 @@
+"""What marks a file as tensorkiln's own: its format version, and checksums of its tables."""
+
+from __future__ import annotations
+
+import sqlite3
+from collections.abc import Iterable
+
+import xxhash
+
+from tensorkiln.errors import FormatError, UnsupportedError
+from tensorkiln.formats.nnc.database import Table, as_text, table_names
+
+FORMAT_VERSION = 1
+PREFIX = "tensorkiln_"
+
+VERSION = Table("tensorkiln_version", {"format_version": "INTEGER"}, "format_version")
+CHECKSUMS = Table("tensorkiln_checksum", {"name": "TEXT", "checksum": "TEXT"}, "name")
+
+
+def write_version(connection: sqlite3.Connection) -> None:
+    VERSION.create(connection)
+    VERSION.insert(connection, [(FORMAT_VERSION,)])
+
+
+def read_version(connection: sqlite3.Connection) -> int | None:
+    """None for a file without extra tables."""
+    if not any(name.startswith(PREFIX) for name in table_names(connection)):
+        return None
+    match VERSION.select(connection):
+        case [(int(version),)] if version > FORMAT_VERSION:
+            raise UnsupportedError(
+                f"table {VERSION.name}: the file has format version {version}, and needs a newer "
+                f"tensorkiln; this one reads up to version {FORMAT_VERSION}"
+            )
+        case [(int(version),)] if version > 0:
+            return int(version)
+    raise FormatError(f"table {VERSION.name} must have one row, with a positive format_version")
+
+
+def write_checksums(connection: sqlite3.Connection, checksums: Iterable[tuple[str, str]]) -> None:
+    CHECKSUMS.create(connection)
+    CHECKSUMS.insert(connection, checksums)
+
+
+def read_checksums(connection: sqlite3.Connection) -> dict[str, bytes]:
+    """By name. What has no checksum is not checked, so deleting one accepts an edit."""
+    return {as_text(name): sum for name, sum in CHECKSUMS.select(connection) if sum is not None}
+
+
+def table_checksum(connection: sqlite3.Connection, table: Table) -> str:
+    """A hash of the rows as SQL's literals, in any order. Weights have checksums of their own."""
+    cells = [f"quote({column})" for column in table.columns if column not in ("data", "checksum")]
+    joined = f"printf('{','.join(['%s'] * len(cells))}', {', '.join(cells)})"
+    lines = sorted(line for (line,) in table.select(connection, [joined]))
+    return xxhash.xxh3_64_hexdigest(b"\n".join(lines))

@@ -1,0 +1,1 @@
+"""From the rows of NNC's tables to a graph in single-assignment form."""
