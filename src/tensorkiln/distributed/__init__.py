@@ -1,0 +1,1 @@
+"""Work that the ranks of an MPI communicator do together."""

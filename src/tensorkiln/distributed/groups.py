@@ -1,0 +1,88 @@
+"""The ranks behind the `AllReduce` nodes of a graph.
+
+They meet before each reduction and at the end of each step. A rank that has failed comes to the
+next meeting with its error, whichever that is, so nobody waits for it in vain.
+"""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tensorkiln.distributed.team import MpiTeam, checked_communicator, shareable, world
+from tensorkiln.errors import Error, InputError, RunError
+from tensorkiln.operators.collectives import GROUPS, Combination
+from tensorkiln.tensor.dtypes import Array
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
+_WORLD = 0  # other groups get random numbers, so that no stored program finds the wrong one
+
+
+class Group:
+    def __init__(self, comm: Intracomm, number: int) -> None:
+        self.comm, self.number, self.team = comm, number, MpiTeam(comm)
+        self._known_to_all: Error | None = None
+
+    def all_reduce(self, x: Array, combine: Combination, label: str) -> Array:
+        self._meet(f"the {combine} of {x.dtype}{list(x.shape)} {label}".strip())
+        if x.dtype == bool:
+            return self.team.reduce(x.astype(np.int64), combine) > 0
+        if x.dtype.kind != "f" or combine in ("sum", "prod"):
+            return self.team.reduce(x, combine)
+        has_nan = self.team.reduce(np.isnan(x).astype(np.uint8), "max")  # MPI may drop a NaN
+        return np.where(has_nan, np.nan, self.team.reduce(x, combine))
+
+    def require_same(self, facts: Mapping[str, str]) -> None:
+        """Fail on all ranks unless their facts agree. The error names the first difference."""
+        self._meet("the start of a step")
+        first, *others = self.team.gather(facts)
+        for rank, theirs in enumerate(others, 1):
+            for name in [*first, *theirs]:
+                if first.get(name) != theirs.get(name):
+                    complaint = f"{name} must be the same on all ranks, but rank {rank} differs"
+                    self._fail(InputError(f"{complaint}; only the batch is divided"))
+
+    @contextmanager
+    def in_step(self) -> Iterator[None]:
+        """If the block fails on any rank, it fails on all. It may reduce."""
+        self._known_to_all = None
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            if self._known_to_all is not None:
+                raise self._known_to_all from None
+            if isinstance(error, Error):
+                self._meet(error.at(f"rank {self.team.rank}"))
+            self.team.gather(shareable(error, self.team.rank))
+            raise
+        self._meet("the end of the step")
+
+    def _meet(self, purpose: str | Error) -> None:
+        purposes = self.team.gather(purpose)
+        for error in purposes:
+            if isinstance(error, Error):
+                self._fail(error)
+        for rank, other in enumerate(purposes):
+            if other != purposes[0]:
+                self._fail(RunError(f"rank 0 is at {purposes[0]}, but rank {rank} at {other}"))
+
+    def _fail(self, error: Error) -> None:
+        self._known_to_all = error
+        raise error from None
+
+
+def group_of(comm: Intracomm | None) -> Group:
+    """The one group that a communicator has. By default it is that of all ranks."""
+    comm = world() if comm is None else checked_communicator(comm)
+    for group in GROUPS.values():
+        if isinstance(group, Group) and group.comm == comm:
+            return group
+    group = Group(comm, _WORLD if comm == world() else secrets.randbits(62) + 1)
+    GROUPS[group.number] = group
+    return group

@@ -1,0 +1,1 @@
+"""MTTKRP and CP-ALS of sparse tensors, on one rank or many."""

@@ -1,0 +1,107 @@
+"""MTTKRP over entries that are sorted by the row of the result that they add to.
+
+A row's sum stays in registers, and no two threads write one row. Tasks are equal runs of entries,
+however skewed the rows are. A row belongs to the task where it starts, and what later tasks find
+for it is carried over afterwards. So the result does not depend on the number of threads.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from tensorkiln.backends.cpu.llvm import I64, Val, Variable
+from tensorkiln.backends.cpu.llvm.values import Operand
+from tensorkiln.backends.cpu.native.launching import Job, Task, generated
+from tensorkiln.backends.cpu.target import CACHE_LINE
+from tensorkiln.factorization.kernels.layouts import EntryLayout, RowLayout, ceildiv
+from tensorkiln.factorization.kernels.sorting import sort_entries
+from tensorkiln.tensor.dtypes import Array
+
+_ENTRIES_PER_TASK = 2**14
+_LOOKAHEAD = 64  # entries between asking for a factor's row and reading it
+_STREAM_AHEAD = 4096  # bytes
+
+
+class SortedRows:
+    """A tensor's entries, by their index in one mode, which they then do without."""
+
+    def __init__(self, entries: Array, mode: int, size: int, threads: int) -> None:
+        given, self._count = EntryLayout.of(entries), len(entries)
+        self._layout = given._replace(modes=given.modes - 1)
+        self._entries = self._layout.allocate(self._count + _LOOKAHEAD)
+        self._entries[self._count :] = 0
+        self._starts = sort_entries(entries, mode, size, self._entries, threads)
+        self._tasks = ceildiv(self._count, _ENTRIES_PER_TASK)
+        borders = np.arange(self._tasks + 1) * _ENTRIES_PER_TASK
+        self._first_rows = np.searchsorted(self._starts[:-1], borders)
+
+    def multiply(
+        self, factors: Sequence[Array], into: Array, rows: RowLayout, threads: int
+    ) -> None:
+        """The factors are those of the other modes. No row of `into` may be without entries."""
+        carries = rows.allocate(self._tasks)
+        cycles = self._count * (len(factors) + 1) * rows.width // rows.lanes * 2
+        generated(_write_mttkrp, self._layout, rows)(
+            Job(self._tasks, cycles, threads),
+            entries=self._entries,
+            starts=self._starts,
+            first_rows=self._first_rows,
+            into=into,
+            carries=carries,
+            **{f"factor{mode}": factor for mode, factor in enumerate(factors)},
+        )
+        with np.errstate(all="ignore"):
+            np.add.at(into, self._first_rows[1:-1] - 1, carries[1:])
+
+
+def _write_mttkrp(task: Task, entries: EntryLayout, rows: RowLayout) -> None:
+    f, starts = task.f, task.array("starts")
+    first_row, end_row = _pair(task.array("first_rows"), task.number)
+    first_entry = task.number * _ENTRIES_PER_TASK
+    carry = task.array("carries") + task.number * rows.nbytes
+    with rows.each_panel(f) as panel, f.loop((first_row - 1).max(0), end_row) as row:
+        start, end = _pair(starts, row)
+        start = start.max(first_entry)
+        end = end.min(first_entry + _ENTRIES_PER_TASK)
+        sums = [Variable(f.constant(rows.vector, 0)) for _ in range(rows.vectors)]
+        with f.loop(start * entries.nbytes, end * entries.nbytes, entries.nbytes) as offset:
+            entry = task.array("entries") + offset
+            _prefetch(task, entries, rows, entry, panel)
+            panels = map(rows.load_panel, _factor_rows(task, entries, rows, entry, panel))
+            _add_product(sums, entries.value(entry), list(panels))
+        target = (row < first_row).select(carry, task.array("into") + row * rows.nbytes)
+        rows.store_panel([total.get() for total in sums], target + panel)
+
+
+def _pair(array: Val, number: Val) -> tuple[Val, Val]:
+    f = array.function
+    return f.load(I64, array.offset(I64, number)), f.load(I64, array.offset(I64, number + 1))
+
+
+def _prefetch(
+    task: Task, entries: EntryLayout, rows: RowLayout, entry: Val, panel: Operand
+) -> None:
+    """Into the second level of cache, which can wait for more lines at once than the first."""
+    task.f.prefetch(entry + _STREAM_AHEAD, level=2)
+    for address in _factor_rows(task, entries, rows, entry + _LOOKAHEAD * entries.nbytes, panel):
+        for line in range(0, rows.panel_bytes, CACHE_LINE):
+            task.f.prefetch(address + line, level=2)
+
+
+def _factor_rows(
+    task: Task, entries: EntryLayout, rows: RowLayout, entry: Val, panel: Operand
+) -> list[Val]:
+    return [
+        task.array(f"factor{mode}") + panel + entries.at(entry, mode) * rows.nbytes
+        for mode in range(entries.modes)
+    ]
+
+
+def _add_product(sums: list[Variable], value: Val, panels: list[list[Val]]) -> None:
+    for number, total in enumerate(sums):
+        *others, last = value, *(panel[number] for panel in panels)
+        product = math.prod(others, start=value.like(1))
+        total.set(product.multiply_add(last, total.get()))

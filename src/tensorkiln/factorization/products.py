@@ -1,0 +1,47 @@
+"""MTTKRP of a user's matrices."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from tensorkiln.errors import LimitError
+from tensorkiln.factorization.compressing import compressed
+from tensorkiln.factorization.kernels.layouts import RowLayout
+from tensorkiln.factorization.kernels.moving import RowMap
+from tensorkiln.tensor.dtypes import Array
+from tensorkiln.tensor.sparse import SparseTensor, forms_of
+
+_WORKSPACE = "padded factors"
+
+
+def mttkrp(
+    tensor: SparseTensor, factors: Mapping[int, Array], mode: int, layout: RowLayout, threads: int
+) -> Array:
+    """The factors have the tensor's sizes and the layout's rank. That of `mode` may be absent."""
+    result = zero_factor(tensor, mode, layout)
+    form = compressed(tensor, layout.dtype, threads)
+    # Fresh memory would cost a quarter of the time. While it is in use, no other thread finds it.
+    kept_layout, maps = forms_of(tensor).pop(_WORKSPACE, (None, []))
+    if kept_layout != layout:
+        maps = [RowMap(rows, layout) for rows in form.rows]
+    for other, factor in factors.items():
+        maps[other].gather(factor, threads)
+    form.mttkrp([it.padded for it in maps], mode, maps[mode].padded, layout, threads)
+    maps[mode].scatter(result, threads)
+    forms_of(tensor)[_WORKSPACE] = layout, maps
+    return result
+
+
+def zero_factor(tensor: SparseTensor, mode: int, layout: RowLayout) -> Array:
+    """Pages that hold only the rows of empty slices are never touched, and so cost nothing."""
+    size = tensor.shape[mode]
+    try:
+        return np.zeros((size, layout.rank), layout.dtype.numpy)
+    except (MemoryError, ValueError):
+        gibibytes = size * layout.rank * layout.dtype.itemsize / 2**30
+        raise LimitError(
+            f"mode {mode} has size {size:,}, and there is not memory enough for a factor of"
+            f" {gibibytes:,.0f} GiB; if few of its indices occur, number them afresh"
+        ) from None

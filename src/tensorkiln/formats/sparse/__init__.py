@@ -1,0 +1,1 @@
+"""Files of sparse tensors: SPLATT's binary format, text, and the factors that SPLATT writes."""

@@ -1,0 +1,150 @@
+"""SPLATT's `.bin`: a header, the indices of each mode in turn, and the values. Little-endian."""
+
+from __future__ import annotations
+
+import struct
+from numbers import Integral
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+
+from tensorkiln.errors import FormatError, OptionError
+from tensorkiln.formats.sparse.sources import Source
+from tensorkiln.tensor.dtypes import Array
+from tensorkiln.tensor.sparse import MAX_SIZE, SparseTensor, require_modes, stray_index
+
+_PREAMBLE = struct.Struct("<iQQ")  # the kind, and the widths of an index and of a value
+_COORDINATES = 0
+_WIDTHS = (4, 8)
+_ENTRIES_AT_ONCE = 2**20
+
+
+class Header(NamedTuple):
+    index_width: int
+    value_width: int
+    shape: tuple[int, ...]
+    nnz: int
+
+    @property
+    def index_dtype(self) -> np.dtype[Any]:
+        """An index too large for int64 reads as negative, and is refused as any stray one is."""
+        return np.dtype("<u4" if self.index_width == 4 else "<i8")
+
+    @property
+    def value_dtype(self) -> np.dtype[Any]:
+        return np.dtype(f"<f{self.value_width}")
+
+    @property
+    def file_bytes(self) -> int:
+        return self.offset(len(self.shape)) + self.nnz * self.value_width
+
+    def offset(self, array: int) -> int:
+        """Where a mode's indices start. The array after the last mode's holds the values."""
+        return _PREAMBLE.size + self.index_width * (len(self.shape) + 2 + array * self.nnz)
+
+    def allocate(self, count: int) -> tuple[Array, Array]:
+        indices = np.empty((len(self.shape), count), self.index_dtype)
+        return indices, np.empty(count, self.value_dtype)
+
+    def require_inside(self, indices: Array, entries: range) -> None:
+        if complaint := stray_index(indices, self.shape, entries.start):
+            raise FormatError(complaint)
+
+
+def read_header(source: Source) -> Header:
+    """The header, which must account for the file's length exactly."""
+    if source.is_gzipped():
+        raise FormatError("it is gzipped, which only text may be; unpack it first")
+    head, length = source.head(), source.nbytes()
+    try:
+        header = _parsed_header(head)
+    except struct.error:
+        raise FormatError(f"it is cut short: its {length} bytes end inside the header") from None
+    if length != header.file_bytes:
+        fault = "is cut short" if length < header.file_bytes else "is too long"
+        needed = f"{header.nnz:,} entries make {header.file_bytes:,} bytes"
+        raise FormatError(f"it {fault}: its header's {needed}, and it has {length:,}")
+    return header
+
+
+def _parsed_header(head: bytes) -> Header:
+    kind, index_width, value_width = _PREAMBLE.unpack_from(head)
+    if kind != _COORDINATES:
+        hint = "" if b"\0" in head[:4] else "; if it is text, its name must not end in .bin"
+        raise FormatError(f"its kind is {kind}, and that of SPLATT's coordinate files is 0{hint}")
+    for role, width in (("index", index_width), ("value", value_width)):
+        if width not in _WIDTHS:
+            raise FormatError(f"its {role} width is {width} bytes, and must be 4 or 8")
+    word = "I" if index_width == 4 else "Q"
+    (modes,) = struct.unpack_from(f"<{word}", head, _PREAMBLE.size)
+    require_modes(modes)
+    *shape, nnz = struct.unpack_from(f"<{modes + 1}{word}", head, _PREAMBLE.size + index_width)
+    if max(shape) > MAX_SIZE:
+        raise FormatError(f"a mode has size {max(shape)}, and the most is 2**63 - 1")
+    return Header(index_width, value_width, tuple(shape), nnz)
+
+
+def map_entries(source: Source, header: Header, entries: range) -> tuple[Array, Array]:
+    content = source.mapped()
+    modes = len(header.shape)
+    part = slice(entries.start, entries.stop)
+    _require_length(len(content), header.file_bytes)
+    indices = np.frombuffer(content, header.index_dtype, modes * header.nnz, header.offset(0))
+    values = np.frombuffer(content, header.value_dtype, header.nnz, header.offset(modes))
+    indices = indices.reshape(modes, header.nnz)[:, part]
+    header.require_inside(indices, entries)
+    return indices, values[part]
+
+
+def read_entries(source: Source, header: Header, entries: range) -> tuple[Array, Array]:
+    """Unlike a mapping, this leaves nothing behind in the process's memory."""
+    indices, values = header.allocate(len(entries))
+    with source.open() as file:
+        for number, array in enumerate([*indices, values]):
+            file.seek(header.offset(number) + entries.start * array.itemsize)
+            content = file.read(array.nbytes)
+            _require_length(len(content), array.nbytes)
+            array[:] = np.frombuffer(content, array.dtype)
+    header.require_inside(indices, entries)
+    return indices, values
+
+
+def _require_length(found: int, expected: int) -> None:
+    if found != expected:
+        raise FormatError("it has changed while it was being read")
+
+
+def header_for(tensor: SparseTensor, index_width: int | None, value_width: int | None) -> Header:
+    """A width that is not given is the least that loses nothing, as SPLATT chooses it."""
+    for name, width in (("index_width", index_width), ("value_width", value_width)):
+        if width is not None and (not isinstance(width, Integral) or width not in _WIDTHS):
+            raise OptionError(f"{name} must be 4 or 8, not {width!r}")
+    least = 4 if max(*tensor.shape, tensor.nnz + 1) < 2**32 else 8
+    if (index_width or least) < least:
+        raise OptionError(f"index_width=4 is too narrow for {tensor}")
+    if value_width == 4 and _overflows_float32(tensor.values):
+        raise OptionError("value_width=4 is too narrow: some values would become infinite")
+    value_width = value_width or (4 if _fits_float32(tensor.values) else 8)
+    return Header(index_width or least, value_width, tensor.shape, tensor.nnz)
+
+
+def write_binary(tensor: SparseTensor, header: Header, file: BinaryIO) -> None:
+    file.write(_PREAMBLE.pack(_COORDINATES, header.index_width, header.value_width))
+    counts = np.array([tensor.ndim, *tensor.shape, tensor.nnz])
+    for array in (counts, *tensor.indices):
+        file.writelines(piece.astype(header.index_dtype).data for piece in _pieces(array))
+    file.writelines(piece.astype(header.value_dtype).data for piece in _pieces(tensor.values))
+
+
+def _fits_float32(values: Array) -> bool:
+    with np.errstate(over="ignore"):
+        return all((piece.astype(np.float32) == piece).all() for piece in _pieces(values))
+
+
+def _overflows_float32(values: Array) -> bool:
+    largest = np.finfo(np.float32).max
+    return any((np.isfinite(piece) & (abs(piece) > largest)).any() for piece in _pieces(values))
+
+
+def _pieces(array: Array) -> list[Array]:
+    return np.split(array, range(_ENTRIES_AT_ONCE, len(array), _ENTRIES_AT_ONCE))
