@@ -1,0 +1,118 @@
+"""From a graph to a runner, by way of the schedule that cpu gets too."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+
+from tensorkiln.backends.gpu.code import OFFSET_BITS, DeviceCode, Part
+from tensorkiln.backends.gpu.commands import FAULT, SCRATCH, Plan
+from tensorkiln.backends.gpu.drivers.base import Gpu
+from tensorkiln.backends.gpu.kernels.maps import plan_map
+from tensorkiln.backends.gpu.kernels.products import plan_product
+from tensorkiln.backends.gpu.kernels.routine import Module, Unfit
+from tensorkiln.backends.gpu.kernels.sums import Product, WeightBuffers, stencil_as_map
+from tensorkiln.backends.gpu.preparation import cut_long_rows
+from tensorkiln.backends.gpu.runner import GpuRunner
+from tensorkiln.errors import UnsupportedError
+from tensorkiln.graph import Graph, Size
+from tensorkiln.passes import Engine
+from tensorkiln.passes.pipeline import add_lowering, add_optimisation
+from tensorkiln.runtime import explanation
+from tensorkiln.runtime.assembler import Launch, assemble
+from tensorkiln.runtime.instructions import Register
+from tensorkiln.runtime.protocol import Options, Progress
+from tensorkiln.schedule import schedule
+from tensorkiln.schedule.buffers import Buffer
+from tensorkiln.schedule.kernels import Contraction, Kernel, Map, Pipeline, Stencil
+from tensorkiln.schedule.preparation import prepare
+from tensorkiln.schedule.steps import Step
+
+_FIXED_ADDRESSES = {SCRATCH: Register.SCRATCH << OFFSET_BITS, FAULT: Register.FAULT << OFFSET_BITS}
+
+
+class GpuBackend:
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+
+    def add_stages(self, engine: Engine, options: Options) -> None:
+        if options.precision != "fp32":
+            raise UnsupportedError(f'precision="{options.precision}" is only for the cpu back end')
+        add_lowering(engine)
+        engine.add_stage("prepare")
+        engine.add_pass("prepare", prepare, "prepare")
+        engine.add_pass("prepare", cut_long_rows, "cut_long_rows")
+        add_optimisation(engine, "fold weights")
+
+    def build(self, graph: Graph, options: Options, progress: Progress) -> GpuRunner:
+        whole = schedule(graph)
+        module = Module(self._gpu.limits)
+        weights = WeightBuffers()
+        graph.dismantle()
+        whole.steps = list(_without_pipelines(whole.steps))
+        kernels = [step for step in whole.steps if isinstance(step, Kernel)]
+        launches, parts, on_cpu = {}, {}, set()
+        for number, kernel in enumerate(kernels):
+            progress("writing kernels", number, len(kernels))
+            try:
+                plan = _plan(module, weights, kernel)
+            except Unfit as lack:
+                plan = _plan_on_cpu(weights, kernel, str(lack), options)
+                on_cpu.add(plan.kind)
+            launches[kernel] = _launch(str(number), plan)
+            parts[str(number)] = tuple(
+                Part(it.action, len(it.buffers), len(it.sizes)) for it in plan.commands
+            )
+        progress("making machine code", 0, 1)
+        executable = assemble(whole, launches)
+        steps = tuple(_with_copies(executable.steps, on_cpu))
+        code = DeviceCode(executable, parts, module.source, tuple(module.lookups), steps)
+        return GpuRunner(self._gpu, code, options)
+
+
+def _without_pipelines(steps: Iterable[Step]) -> Iterator[Step]:
+    """A pipeline only keeps rows in one core's cache, so here its stages run one by one."""
+    for step in steps:
+        if isinstance(step, Pipeline):
+            yield from (dataclasses.replace(stage, depth=step.depth) for stage in step.stages)
+        else:
+            yield step
+
+
+def _plan(module: Module, weights: WeightBuffers, kernel: Kernel) -> Plan:
+    match kernel:
+        case Map():
+            return plan_map(module, kernel)
+        case Stencil():
+            return plan_map(module, stencil_as_map(kernel))._replace(kind="depthwise")
+    assert isinstance(kernel, Contraction)
+    return plan_product(module, Product.of(kernel, weights))
+
+
+def _plan_on_cpu(weights: WeightBuffers, kernel: Kernel, lack: str, options: Options) -> Plan:
+    from tensorkiln.backends.gpu.fallback import plan_on_cpu  # LLVM is seldom needed
+
+    if isinstance(kernel, Stencil):
+        kernel = stencil_as_map(kernel)
+    elif isinstance(kernel, Contraction) and not kernel.dtype.is_float:
+        kernel = Product.of(kernel, weights).as_map()  # cpu's own would want its bytes regrouped
+    assert isinstance(kernel, Map | Contraction)
+    return plan_on_cpu(kernel, lack, options)
+
+
+def _launch(name: str, plan: Plan) -> Launch:
+    arguments: list[Size | Buffer] = []
+    for command in plan.commands:
+        buffers = (_FIXED_ADDRESSES.get(buffer, buffer) for buffer in command.buffers)
+        arguments += [command.groups, command.reach, *buffers, *command.sizes]
+    return Launch(name, tuple(arguments), 1, plan.work, plan.scratch, (), plan.kind)
+
+
+def _with_copies(steps: Iterable[explanation.Step], on_cpu: set[str]) -> Iterator[explanation.Step]:
+    for step in steps:
+        if step.native and step.kind not in on_cpu:
+            yield step
+            continue
+        yield explanation.Step("copy to host", "the next step's inputs", (), depth=step.depth)
+        yield dataclasses.replace(step, native=False)
+        yield explanation.Step("copy to device", step.results, (), depth=step.depth)

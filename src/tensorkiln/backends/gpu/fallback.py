@@ -1,0 +1,70 @@
+"""Kernels that a device cannot run. The cpu back end writes them instead."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorkiln.backends.cpu.backend import machine_code
+from tensorkiln.backends.cpu.llvm import Module
+from tensorkiln.backends.cpu.maps import write_map
+from tensorkiln.backends.cpu.packing import WeightPacker
+from tensorkiln.backends.cpu.partition import write_contraction
+from tensorkiln.backends.cpu.routine import Routine
+from tensorkiln.backends.cpu.runner import NativeRunner
+from tensorkiln.backends.cpu.target import chosen_target
+from tensorkiln.backends.gpu.commands import Command, Plan
+from tensorkiln.graph import Size, TensorType, sizes
+from tensorkiln.runtime.assembler import Launch
+from tensorkiln.runtime.cancellation import NEVER
+from tensorkiln.runtime.machine import THREADS
+from tensorkiln.runtime.protocol import Options
+from tensorkiln.runtime.storage import aligned_bytes
+from tensorkiln.schedule.buffers import Buffer
+from tensorkiln.schedule.kernels import Contraction, Kernel, Map
+from tensorkiln.schedule.steps import Read, Schedule
+from tensorkiln.tensor.devices import Device, Place
+from tensorkiln.tensor.dtypes import DType
+
+
+class CpuKernel(NamedTuple):
+    """Its first buffer is the one written. Its sizes are the buffers' bytes, and then symbols."""
+
+    runner: NativeRunner
+
+    def run(self, device: Device, places: Sequence[Place], numbers: Sequence[int]) -> None:
+        arrays = [aligned_bytes(nbytes) for nbytes in numbers[: len(places)]]
+        for array, place in zip(arrays, places, strict=True):
+            device.download(array, place)
+        self.runner.run([np.array(numbers[len(places) :], np.int64), *arrays], NEVER)
+        device.upload(places[0], arrays[0])
+
+
+def plan_on_cpu(kernel: Map | Contraction, lack: str, options: Options) -> Plan:
+    """The kernel becomes a program of its own, whose inputs are all of its buffers and symbols."""
+    module = Module(chosen_target().named())
+    if isinstance(kernel, Map):
+        launch = write_map(Routine(module), kernel)
+    else:
+        launch = write_contraction(Routine(module), WeightPacker(), kernel)
+    buffers = [it for it in dict.fromkeys([*kernel.writes, *kernel.reads]) if it.data is None]
+    stand_ins = {buffer: Buffer(TensorType(DType.uint8, ())) for buffer in buffers}
+    arguments = [stand_ins.get(it, it) if isinstance(it, Buffer) else it for it in launch.arguments]
+
+    symbols = tuple(sizes.symbols_in(_sizes_of(launch)) - {THREADS})
+    values, step = Buffer(TensorType(DType.int64, (len(symbols),))), Kernel()
+    schedule = Schedule([values, *stand_ins.values()], [], [Read(symbols, values), step])
+    launch = dataclasses.replace(launch, arguments=tuple(arguments))
+    code = machine_code(schedule, module, {step: launch})
+
+    numbers = (*(buffer.type.nbytes for buffer in buffers), *symbols)
+    command = Command(CpuKernel(NativeRunner(code, options)), 1, 0, tuple(buffers), numbers)
+    return Plan(f"{launch.kind} on cpu, as the device lacks {lack}", [command], 0)
+
+
+def _sizes_of(launch: Launch) -> list[Size]:
+    arguments = (it for it in launch.arguments if not isinstance(it, Buffer))
+    return [launch.tasks, launch.work, launch.scratch, *arguments]

@@ -1,0 +1,1 @@
+"""Kernels as C-like source, the same for both dialects. The headers here define its words."""

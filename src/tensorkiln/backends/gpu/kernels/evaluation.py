@@ -1,0 +1,130 @@
+"""Writing the code for a formula at a point, as one work item runs it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from tensorkiln.backends.gpu.kernels import arithmetic
+from tensorkiln.backends.gpu.kernels.arithmetic import literal, type_of
+from tensorkiln.backends.gpu.kernels.points import Point
+from tensorkiln.graph import Symbol, sizes
+from tensorkiln.operators.elementwise import Add, Mul
+from tensorkiln.operators.reductions import neutral_element
+from tensorkiln.schedule import formulas
+from tensorkiln.schedule.formulas import Apply, Formula, Reduce, dependencies
+from tensorkiln.tensor.dtypes import DType
+
+_LONGEST_SINGLE_SUM = 512  # additions into one float32, after which another takes them over
+
+
+def evaluate(formula: Formula, point: Point) -> str:
+    """A name, or a literal."""
+    if formula not in point.known:
+        point.known[formula] = _value(formula, point)
+    return point.known[formula]
+
+
+def _value(formula: Formula, point: Point) -> str:
+    routine, type = point.routine, type_of(formula.dtype)
+    match formula:
+        case formulas.Constant():
+            return literal(formula.dtype, formula.value)
+        case formulas.Position(indices=(size,)) if point.is_steady(size):
+            return routine.parameter(size)
+        case formulas.Position(indices=(size,)):
+            return routine.let(type, point.index(size))
+        case formulas.Load():
+            element = _element(formula, point)
+            return routine.let(type, f"{element} != 0" if formula.dtype is DType.bool else element)
+        case formulas.Store():
+            value = evaluate(formula.operands[0], point)
+            routine.write(f"{_element(formula, point)} = {value};")
+            return value
+        case formulas.Apply():
+            operands = [evaluate(operand, point) for operand in formula.operands]
+            dtype = formula.operands[0].dtype
+            return routine.let(type, arithmetic.apply(formula.op, dtype, *operands))
+        case formulas.Choose():
+            return _chosen(formula, point)
+        case formulas.Lookup():
+            return _looked_up(formula, point)
+    assert isinstance(formula, Reduce)
+    return reduced(formula, point, each_point(formula.loops, formula.operands[0], point))
+
+
+def _element(access: formulas.Access, point: Point) -> str:
+    elements = point.routine.elements(access.buffer, type_of(access.dtype))
+    return f"{elements}[{point.index(access.offset)}]"
+
+
+def _chosen(choice: formulas.Choose, point: Point) -> str:
+    routine = point.routine
+    result = routine.let(type_of(choice.dtype), "0")
+    headings = (f"if ({point.all_hold(choice.indices)})", "else")
+    for heading, operand in zip(headings, choice.operands, strict=True):
+        with routine.block(heading):
+            routine.write(f"{result} = {evaluate(operand, point.nested())};")
+    return result
+
+
+def _looked_up(lookup: formulas.Lookup, point: Point) -> str:
+    routine, size = point.routine, point.index(lookup.symbol.limit)
+    given = routine.let("i64", evaluate(lookup.operands[0], point))
+    position = routine.let("i64", f"{given} < 0 ? {given} + {size} : {given}")
+    result = routine.let(type_of(lookup.dtype), "0")
+    with routine.block(f"if ((u64){position} < (u64){size})"):
+        inner = point.at({lookup.symbol: routine.let("Index", position, "p")})
+        routine.write(f"{result} = {evaluate(lookup.operands[1], inner)};")
+    with routine.block("else"):
+        routine.report(lookup.origin, given, size)
+    return result
+
+
+# Loops
+
+
+def ready_reductions(
+    body: Formula, bound: Iterable[Symbol], loops: Iterable[Symbol]
+) -> list[Reduce]:
+    """The reductions that need only the `bound` symbols, and not the `loops` still to come."""
+    needs = dependencies([body])
+    unbound = {symbol for part in needs for symbol in part.binds}.union(loops).difference(bound)
+    return [part for part in needs if isinstance(part, Reduce) and needs[part].isdisjoint(unbound)]
+
+
+def each_point(loops: Sequence[Symbol], body: Formula, point: Point) -> Iterator[Point]:
+    """Nested loops. A reduction is worked out before those that it does not depend on."""
+    if not loops:
+        yield point
+        return
+    for reduction in ready_reductions(body, point.symbols.keys() - set(loops), loops):
+        evaluate(reduction, point)
+    with point.routine.loop(0, point.index(loops[0].limit)) as counter:
+        yield from each_point(loops[1:], body, point.at({loops[0]: counter}))
+
+
+def reduced(reduction: Reduce, point: Point, rounds: Iterator[Point]) -> str:
+    """The reduction over the rounds of some loops, which are yet to be written."""
+    routine = point.routine
+    dtype = reduction.dtype
+    (body,) = reduction.operands
+    total = routine.let(type_of(dtype), literal(dtype, neutral_element(reduction.combine, dtype)))
+    count = sizes.product(loop.limit for loop in reduction.loops)
+    is_sum = reduction.combine == Add()
+    is_long = is_sum and dtype is DType.float32 and not sizes.at_most(count, _LONGEST_SINGLE_SUM)
+    if is_long:
+        earlier, added = routine.let("float", "0"), routine.let("u32", "0")
+    for inner in rounds:
+        if is_sum and isinstance(body, Apply) and body.op == Mul():
+            a, b = (evaluate(operand, inner) for operand in body.operands)
+            routine.write(f"{total} = {arithmetic.multiply_add(dtype, a, b, total)};")
+        else:
+            routine.write(f"{total} = {combined(reduction, total, evaluate(body, inner))};")
+        if is_long:
+            with routine.block(f"if (++{added} % {_LONGEST_SINGLE_SUM} == 0)"):
+                routine.write(f"{earlier} += {total}, {total} = 0;")
+    return routine.let("float", f"{earlier} + {total}") if is_long else total
+
+
+def combined(reduction: Reduce, a: str, b: str) -> str:
+    return arithmetic.apply(reduction.combine, reduction.dtype, a, b)

@@ -1,0 +1,61 @@
+"""A compiled program, loaded onto a device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tensorkiln.backends.gpu.code import DeviceCode
+from tensorkiln.backends.gpu.drivers import find_gpu
+from tensorkiln.backends.gpu.drivers.base import Gpu
+from tensorkiln.backends.gpu.frames import Frame
+from tensorkiln.backends.gpu.limits import Limits
+from tensorkiln.backends.gpu.loading import Loaded
+from tensorkiln.errors import UnsupportedError
+from tensorkiln.runtime.cancellation import Cancellation
+from tensorkiln.runtime.devices import DeviceRunner
+from tensorkiln.runtime.explanation import Explanation
+from tensorkiln.runtime.protocol import Options
+from tensorkiln.tensor.memory import Memory
+
+
+class GpuRunner(DeviceRunner):
+    """When a run returns, the device is done with it."""
+
+    device: Gpu
+
+    def __init__(self, gpu: Gpu, code: DeviceCode, options: Options) -> None:
+        self.device, self.code, self._options = gpu, code, options
+        self._loaded = Loaded(gpu, code, options.seed)
+        self._idle: list[Frame] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (self.device.info.name, self.device.limits, self.code, self._options)
+
+    def explain(self) -> Explanation:
+        info, executable = self.device.info, self.code.executable
+        arena_bytes = next((frame.arena_bytes for frame in self._idle[-1:]), None)
+        target = f"{info.name}, {info.model}"
+        return Explanation(
+            self.device.dialect, target, self.code.steps, executable.weight_bytes, arena_bytes
+        )
+
+    def run_on_device(
+        self, inputs: Sequence[Memory], cancellation: Cancellation, resident: bool
+    ) -> list[Memory]:
+        with self.device.current():
+            try:
+                frame = self._idle.pop()
+            except IndexError:
+                frame = Frame(self._loaded)
+            try:
+                return frame.run(inputs, cancellation, resident)
+            finally:
+                self._idle.append(frame)
+
+
+def _unpickled(name: str, limits: Limits, code: DeviceCode, options: Options) -> GpuRunner:
+    gpu = find_gpu(name)
+    if gpu.limits._replace(units=limits.units) != limits:
+        raise UnsupportedError(f"this program was compiled for another {name}; compile it again")
+    return GpuRunner(gpu, code, options)
