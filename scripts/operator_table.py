@@ -13,13 +13,16 @@ PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 
 # The ONNX operators that need each primitive that may lack a kernel.
 NEEDED_BY = {
+    "AllReduce": [],
     "ArgSort": ["TopK"],
+    "Cofactors": [],
     "Det": ["Det"],
     "NonMaxSuppression": ["NonMaxSuppression"],
     "Random": [
         *("Bernoulli", "Dropout", "Multinomial"),
         *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
     ],
+    "RegionBlend": [],
     "RoiAlign": ["RoiAlign"],
     "RoiMaxPool": ["MaxRoiPool"],
     "Unique": ["Unique"],
@@ -32,7 +35,7 @@ TEMPLATE = """\
 
 tensorkiln supports {supported} of the {total} operators of ONNX's default domain, at opsets
 {oldest} to {newest}. It also expands a model's own functions, and operators of other domains that
-ONNX defines by a function. [Limits](usage.md#limits) lists what is refused whatever the operator.
+ONNX defines by a function. [Limits](limits.md#limits) lists what is refused whatever the operator.
 `make docs` writes this page.
 
 ## Native code

@@ -2,6 +2,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from gpus import also_for_cuda, found_gpu
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -15,16 +16,21 @@ def pytest_addoption(parser):
     group.addoption(
         "--backend",
         action="append",
-        choices=["cpu", "reference", "lowered"],
+        choices=["cpu", "reference", "lowered", "opencl", "cuda"],
         help="where the node cases run; 'lowered' is the reference after all the passes",
     )
     group.addoption("--every", type=int, default=10, help="run every Nth node case; 1 for all")
+    parser.addoption(
+        "--gpu", help="the device for the GPU tests; by default opencl, and they skip without it"
+    )
 
 
 @pytest.fixture(autouse=True, scope="session")
 def away_from_the_users_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TENSORKILN_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("POCL_CACHE_DIR", str(tmp_path_factory.mktemp("pocl")))
+        patch.setenv("PYOPENCL_NO_CACHE", "1")
         patch.delenv("TENSORKILN_CACHE_MIB", raising=False)
         yield
 
@@ -40,3 +46,11 @@ def cache_folder(tmp_path_factory, monkeypatch):
 @pytest.fixture(params=["reference", "cpu"])
 def backend(request):
     return request.param
+
+
+@pytest.fixture
+def gpu(request, monkeypatch):
+    """A device's name. All that the test compiles for it must compile for NVIDIA's GPUs too."""
+    device = found_gpu(request.config.option.gpu)
+    monkeypatch.setattr(device, "compile", also_for_cuda(device))
+    return device.info.name

@@ -5,6 +5,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from tensorkiln.errors import (
+    Cancelled,
     DTypeError,
     Error,
     FormatError,
@@ -16,6 +17,7 @@ from tensorkiln.errors import (
     PassError,
     RunError,
     ShapeError,
+    TracingError,
     UnsupportedError,
 )
 
@@ -23,17 +25,24 @@ __version__ = "0.1.0"
 _IMPORTED_AT = time.time()
 
 __all__ = [
+    "SGD",
+    "Adam",
+    "Backend",
+    "Builder",
+    "Cancelled",
     "DTypeError",
     "Engine",
     "Error",
     "ExecutionMode",
     "FormatError",
+    "Graph",
     "GraphError",
     "GraphOptimizationLevel",
     "InferenceSession",
     "InputError",
     "LimitError",
     "Notice",
+    "Op",
     "OptionError",
     "PassError",
     "Program",
@@ -41,38 +50,70 @@ __all__ = [
     "RunOptions",
     "SessionOptions",
     "ShapeError",
+    "Tensor",
+    "TensorType",
+    "TracingError",
     "UnsupportedError",
     "__version__",
+    "all_reduce",
+    "analysis",
     "compile",
+    "data_parallel",
     "get_available_providers",
     "get_device",
+    "grad",
+    "jit",
     "load",
+    "load_checkpoint",
     "load_program",
     "load_rite",
+    "operator",
+    "ops",
+    "rewrite",
+    "save",
+    "save_checkpoint",
     "set_default_logger_severity",
+    "sparse",
+    "switch",
+    "value_and_grad",
+    "while_loop",
 ]
 
-_HOMES = {
-    "Engine": "tensorkiln.api.engine",
-    "InferenceSession": "tensorkiln.api.session",
-    "Program": "tensorkiln.api.program",
-    "compile": "tensorkiln.api.compiling",
-    "load": "tensorkiln.api.loading",
-    "load_program": "tensorkiln.api.restoring",
-    "load_rite": "tensorkiln.formats.container.rite",
-    "ExecutionMode": "tensorkiln.api.session_settings",
-    "GraphOptimizationLevel": "tensorkiln.api.session_settings",
-    "RunOptions": "tensorkiln.api.session_settings",
-    "SessionOptions": "tensorkiln.api.session_settings",
-    "get_available_providers": "tensorkiln.api.session_settings",
-    "get_device": "tensorkiln.api.session_settings",
-    "set_default_logger_severity": "tensorkiln.api.session_settings",
+_SUBMODULES = ("ops", "sparse")
+_NAMES_BY_HOME = {
+    "api.compiling": ["compile"],
+    "api.engine": ["Engine"],
+    "api.jitting": ["jit"],
+    "api.loading": ["load"],
+    "api.parallel": ["all_reduce", "data_parallel"],
+    "api.program": ["Program"],
+    "api.restoring": ["load_program"],
+    "api.session": ["InferenceSession"],
+    "api.session_settings": [
+        *("ExecutionMode", "GraphOptimizationLevel", "RunOptions", "SessionOptions"),
+        *("get_available_providers", "get_device", "set_default_logger_severity"),
+    ],
+    "api.storing": ["load_checkpoint", "save", "save_checkpoint"],
+    "api.tensors": ["Tensor"],
+    "api.transforming": ["grad", "switch", "value_and_grad", "while_loop"],
+    "backends.delegation": ["Backend"],
+    "formats.container.rite": ["load_rite"],
+    "frontend.builder": ["Builder"],
+    "frontend.extending": ["operator", "rewrite"],
+    "frontend.optimizers": ["SGD", "Adam"],
+    "graph": ["Graph", "TensorType"],
+    "operators": ["Op"],
+    "passes": ["analysis"],
 }
+_HOMES = {name: home for home, names in _NAMES_BY_HOME.items() for name in names}
 
 if TYPE_CHECKING:
+    from tensorkiln import ops, sparse
     from tensorkiln.api.compiling import compile
     from tensorkiln.api.engine import Engine
+    from tensorkiln.api.jitting import jit
     from tensorkiln.api.loading import load
+    from tensorkiln.api.parallel import all_reduce, data_parallel
     from tensorkiln.api.program import Program
     from tensorkiln.api.restoring import load_program
     from tensorkiln.api.session import InferenceSession
@@ -85,13 +126,25 @@ if TYPE_CHECKING:
         get_device,
         set_default_logger_severity,
     )
+    from tensorkiln.api.storing import load_checkpoint, save, save_checkpoint
+    from tensorkiln.api.tensors import Tensor
+    from tensorkiln.api.transforming import grad, switch, value_and_grad, while_loop
+    from tensorkiln.backends.delegation import Backend
     from tensorkiln.formats.container.rite import load_rite
+    from tensorkiln.frontend.builder import Builder
+    from tensorkiln.frontend.extending import operator, rewrite
+    from tensorkiln.frontend.optimizers import SGD, Adam
+    from tensorkiln.graph import Graph, TensorType
+    from tensorkiln.operators import Op
+    from tensorkiln.passes import analysis
 else:
 
     def __getattr__(name: str) -> object:
+        if name in _SUBMODULES:
+            return import_module(f"{__name__}.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(_HOMES[name]), name)
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
 
     def __dir__() -> list[str]:
         return list(__all__)

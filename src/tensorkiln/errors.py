@@ -49,6 +49,10 @@ class DTypeError(GraphError, TypeError):
     """An operator was given an element type that it does not take."""
 
 
+class TracingError(GraphError, TypeError):
+    """Traced code did what only an array that has its elements can do."""
+
+
 class PassError(Error):
     """A pass failed, or left the graph invalid."""
 
@@ -59,3 +63,7 @@ class InputError(Error, ValueError):
 
 class RunError(Error):
     """A run met data that it cannot go on with, such as an index out of range."""
+
+
+class Cancelled(Error):
+    """A run was stopped by its `cancel`."""

@@ -10,6 +10,7 @@ from onnx_models import floats, model, result
 
 import tensorkiln as tk
 from tensorkiln.api import cache
+from tensorkiln.backends.cpu.target import chosen_target
 
 X = floats(2, 40)
 
@@ -143,6 +144,15 @@ def test_trimming_takes_old_drafts_but_not_other_files(path, cache_folder):
     os.utime(old, (0, 0))
     cache.trim(0)
     assert sorted(it.name for it in cache_folder.iterdir()) == [".tensorkiln-b", "mine.kiln"]
+
+
+def test_bf16_weights_are_mapped_without_their_slow_import(path):
+    if "avx512bf16" not in chosen_target().features:
+        pytest.skip("this processor lacks bf16")
+    tk.compile(path, precision="bf16")
+    script = "import sys, tensorkiln as tk; tk.compile(sys.argv[1], precision='bf16');"
+    printed = subprocess.check_output([sys.executable, "-c", f"{script} print(*sys.modules)", path])
+    assert b"ml_dtypes" not in printed
 
 
 def test_processes_fill_it_at_once_and_then_start_without_the_compiler(path, weights, cache_folder):

@@ -76,3 +76,8 @@ def test_python_numbers_are_converted_only_if_they_fit():
     for wrong in 256, -1, 1.5, True, np.int64(7):
         with pytest.raises(tk.InputError, match="must be uint8"):
             result(program, x=wrong)
+
+
+def test_hidden_elements_are_not_read():
+    with pytest.raises(tk.InputError, match="mask"):
+        tk.compile(DOUBLE).run({"x": np.ma.masked_less(floats(4, 4), 0)})

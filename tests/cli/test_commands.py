@@ -1,46 +1,13 @@
 import io
 import json
+import os
 import shutil
 import sys
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import pytest
 from onnx_models import model
-
-from tensorkiln.cli import main
-
-X = np.float32([[1, 2], [3, 4]])
-LOOKUP = model("(float[n, 2] x, int64[1] i) => (file) { file = Gather (x, i) }")
-
-
-class Outcome(NamedTuple):
-    status: int
-    out: str
-    err: str
-
-
-@pytest.fixture
-def tensorkiln(tmp_path, monkeypatch, capsys):
-    """Runs a command line in a folder that holds a model and inputs for it."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.delenv("FORCE_COLOR", raising=False)
-    (tmp_path / "model.onnx").write_bytes(LOOKUP.SerializeToString())
-    (tmp_path / "short.onnx").write_bytes(LOOKUP.SerializeToString()[:30])
-    np.savez("in.npz", x=X, i=[1])
-    np.savez("far.npz", x=X, i=[10**9])
-    np.savez("objects.npz", x=np.array([None]))
-    np.save("x.npy", X)
-    np.save("i.npy", [0])
-
-    def command(line):
-        monkeypatch.setattr(sys, "argv", ["tensorkiln", *line.split()])
-        with pytest.raises(SystemExit) as exit:
-            main()
-        return Outcome(exit.value.code, *capsys.readouterr())
-
-    return command
 
 
 @pytest.mark.parametrize(
@@ -52,6 +19,19 @@ def test_run_writes_the_outputs(tensorkiln, backend, inputs, expected):
     assert "float32[1, 2]" in out
     with np.load("out.npz") as outputs:
         assert outputs["file"].tolist() == expected
+
+
+@pytest.mark.skipif(not os.path.isdir("/dev/fd"), reason="a pipe has no path here")
+@pytest.mark.parametrize(("file", "inputs"), [("in.npz", "-i {}"), ("x.npy", "-i x={} -i i=i.npy")])
+def test_inputs_may_come_from_a_pipe(tensorkiln, file, inputs):
+    reader, writer = os.pipe()
+    with open(writer, "wb") as pipe:
+        pipe.write(Path(file).read_bytes())
+    command = f"run model.onnx --backend reference {inputs}"
+    with open(reader):
+        piped = tensorkiln(command.format(f"/dev/fd/{reader}"))
+    assert piped.status == 0
+    assert piped == tensorkiln(command.format(file))
 
 
 @pytest.mark.parametrize(
@@ -120,7 +100,7 @@ def test_bench_makes_up_the_inputs_that_are_not_given(tensorkiln, backend):
 def test_the_demo_runs_wholly_on_the_cpu_back_end(tensorkiln):
     status, out, err = tensorkiln("demo")
     assert (status, err) == (0, "")
-    assert "of which 0 run in NumPy" in out
+    assert "of which 0 fall back" in out
     assert "within 1e-04" in out
 
 

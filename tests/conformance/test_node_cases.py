@@ -94,6 +94,6 @@ def test_node_case(name, backend):
             np.testing.assert_allclose(*wide, rtol=max(case.rtol, 2**-6), atol=case.atol)
         elif not RANDOM.fullmatch(name):
             np.testing.assert_allclose(got, expected, rtol=case.rtol, atol=case.atol)
-    if backend == "cpu":
+    if backend not in ("reference", "lowered"):
         in_numpy = {it.operator for step in program.explain().fallbacks for it in step.covers}
         assert in_numpy <= run_in_numpy()

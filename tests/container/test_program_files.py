@@ -12,10 +12,12 @@ from onnx_models import floats, model, result
 from streams import Trickle
 
 import tensorkiln as tk
+from tensorkiln.backends.cpu.target import chosen_target
 from tensorkiln.formats.container.kiln import layout
 from tensorkiln.formats.container.kiln.programs import ProgramFile
 from tensorkiln.formats.documents import Document
 from tensorkiln.graph import Symbol
+from tensorkiln.tensor.dtypes import DType
 
 pytestmark = pytest.mark.filterwarnings("error::tensorkiln.Notice")
 
@@ -151,6 +153,17 @@ def test_the_file_needs_neither_the_model_nor_its_files_of_weights(path, tmp_pat
         (tmp_path / name).unlink()
     assert_is_layer(tk.load_program(path, machine_code=False))
     assert_is_layer(tk.compile(path, "reference"))
+
+
+def test_bfloat16_weights_are_stored_once_in_a_bf16_program(path):
+    if "avx512bf16" not in chosen_target().features:
+        pytest.skip("this processor lacks bf16")
+    weights, x = floats(512, 512).astype(DType.bfloat16.numpy), floats(8, 512)
+    layer = tk.jit(lambda x: x @ tk.ops.asarray(weights, np.float32), precision="bf16")
+    layer.program(x).save(path)
+    assert path.stat().st_size < 1.1 * weights.nbytes
+    (stored,) = tk.load(path).constants()
+    assert stored.tobytes() == weights.tobytes()
 
 
 def test_weights_are_stored_once_and_come_back_exactly(path):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from streams import Trickle
 
 import tensorkiln as tk
-from tensorkiln.cli.summaries.bytecode import summarise
+from tensorkiln.cli.kinds.bytecode import summarise
 from tensorkiln.formats.container.rite.ireps import MAX_DEPTH
 from tensorkiln.formats.container.rite.reader import crc16
 

@@ -3,42 +3,14 @@
 import numpy as np
 import pytest
 from native import assert_close, check, graph_of, random, run
+from operator_samples import ELEMENTWISE, SAMPLED, all_samples, edge_values
 
 import tensorkiln as tk
 from tensorkiln.backends.cpu.backend import CpuBackend, foreign_operators
 from tensorkiln.backends.cpu.target import Target
-from tensorkiln.graph import Graph
-from tensorkiln.operators import OPERATORS, Writer, elementwise
+from tensorkiln.operators import OPERATORS
 from tensorkiln.runtime.protocol import Options
 from tensorkiln.tensor.dtypes import DType
-
-SAMPLED = [name for name, kind in OPERATORS.items() if kind.samples]
-ELEMENTWISE = [name for name in SAMPLED if issubclass(OPERATORS[name], elementwise.Elementwise)]
-COMMON = [DType.float32, DType.float64, DType.float16, DType.int64, DType.uint8, DType.bool]
-
-
-def all_samples(name, dtypes=COMMON):
-    """One graph that applies the operator to each of its samples, and the arrays for it."""
-    kind, graph, arrays = OPERATORS[name], Graph(), []
-    writer = Writer(graph)
-    for sample in kind.samples:
-        first_is_free = bool(sample.inputs) and isinstance(sample.inputs[0], tuple)
-        others_are_free = any(isinstance(given, tuple) for given in sample.inputs)
-        usable = [it for it in dtypes if it in kind.accepts or not first_is_free]
-        for dtype in (
-            usable if others_are_free and not kind(**sample.attributes).defines else usable[:1]
-        ):
-            terms = []
-            for given in sample.inputs:
-                is_free = isinstance(given, tuple)
-                arrays.append(random(given, dtype, len(arrays)) if is_free else given)
-                array = arrays[-1]
-                terms.append(
-                    writer.input(f"x{len(arrays) - 1}", DType.of(array.dtype), array.shape)
-                )
-            for term in writer.apply(kind(**sample.attributes), *terms):
-                graph.add_output(f"y{len(graph.outputs)}", term.value)
-    return graph, arrays
 
 
 @pytest.mark.parametrize("name", SAMPLED)
@@ -47,38 +19,6 @@ def test_samples(name, cpu):
     program = tk.compile(graph)
     assert_close(run(program, *arrays), run(tk.compile(graph, "reference"), *arrays))
     assert bool(program.explain().fallbacks) == (OPERATORS[name] in foreign_operators())
-
-
-def edge_values(dtype):
-    if not dtype.is_float:
-        ends = [dtype.lowest, dtype.lowest + 1, dtype.highest - 1, dtype.highest]
-        small = [
-            n for n in (-65, -7, -1, 0, 1, 2, 7, 8, 31, 64) if dtype.lowest <= n <= dtype.highest
-        ]
-        return np.array(ends + small, dtype.numpy)
-    sizes = [
-        0,
-        1e-42,
-        6e-8,
-        1e-5,
-        0.5,
-        1,
-        1.5,
-        2.5,
-        3,
-        9.5,
-        88.5,
-        255.5,
-        65519,
-        65520,
-        3e9,
-        1e19,
-        3e38,
-    ]
-    with np.errstate(over="ignore"):
-        return np.array([*sizes, *(-it for it in sizes), np.inf, -np.inf, np.nan]).astype(
-            dtype.numpy
-        )
 
 
 @pytest.mark.parametrize("name", sorted(set(ELEMENTWISE) - {"Where", "Bitcast"}))
@@ -105,22 +45,39 @@ def test_edge_values(name, cpu):
             np.testing.assert_allclose(*wide, rtol=2.0 ** (3 - dtype.precision), atol=2e-45)
 
 
+def everywhere_in(dtype):
+    """Floats of every size, many of a moderate one, and those nearest to multiples of π/2."""
+    rng = np.random.default_rng(0)
+    bits = np.frombuffer(rng.bytes(100_000 * np.dtype(dtype).itemsize), dtype)
+    spans = [np.linspace(-end, end, 50_001) for end in (1.5, 10, 110, 750)]
+    quarters = np.pi / 2 * rng.integers(-(10**6), 10**6, 20_000)
+    return np.concatenate([bits[np.isfinite(bits)], *spans, quarters], dtype=dtype)
+
+
+def assert_within_last_places(count, got, exact):
+    rounded = exact.astype(got.dtype)
+    is_finite = np.isfinite(rounded)
+    np.testing.assert_array_equal(got[~is_finite], rounded[~is_finite])
+    assert np.max((np.abs(got - exact) / np.spacing(np.abs(rounded)))[is_finite]) <= count
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize(
-    ("name", "low", "high"),
-    [
-        ("Exp", -87, 88),
-        ("Erf", -5, 5),
-        ("Tanh", -10, 10),
-        ("Log", 0.01, 50),
-        ("Sin", -9e3, 9e3),
-        ("Cos", -9, 9),
-    ],
+    "name", ["Exp", "Expm1", "Erf", "Tanh", "Log", "Log1p", "Sin", "Cos", "Atan"]
 )
-def test_vector_functions_are_within_six_units_in_the_last_place(name, low, high, cpu):
-    x = np.linspace(low, high, 100_003, dtype=np.float32)
+@np.errstate(all="ignore")
+def test_vector_functions_are_within_six_units_in_the_last_place(name, dtype, cpu):
+    x = everywhere_in(dtype)
     (got,) = run(tk.compile(graph_of(OPERATORS[name](), x)), x)
-    exact = OPERATORS[name].function(x.astype(np.float64))
-    assert np.max(np.abs(got - exact) / np.spacing(np.abs(exact).astype(np.float32))) <= 6
+    assert_within_last_places(6, got, OPERATORS[name].function(x.astype(np.float64)))
+
+
+@np.errstate(all="ignore")
+def test_powers_are_rounded_once(cpu):
+    bases = everywhere_in(np.float32)[::7, None]
+    powers = np.float32([0, 1, -1, 2, -3, 0.5, 2.2, -0.75, 37, 1e-45, 2**24 + 2, 1e30])
+    (got,) = run(tk.compile(graph_of(OPERATORS["Pow"](), bases, powers)), bases, powers)
+    assert_within_last_places(0.501, got, bases.astype(np.float64) ** powers)
 
 
 @pytest.mark.parametrize("name", ["Exp", "Erf", "Tanh", "Log", "Sin", "Sigmoid", "Gelu", "Relu"])

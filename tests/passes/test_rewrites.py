@@ -13,7 +13,7 @@ from tensorkiln.operators.evaluator import Evaluator
 from tensorkiln.operators.movement import Expand, Reshape
 from tensorkiln.operators.terms import concatenate
 from tensorkiln.passes import standard_engine
-from tensorkiln.passes.rewriting import Declined
+from tensorkiln.passes.rewriting import refusals
 from tensorkiln.tensor.dtypes import DType
 
 N = Symbol("n")
@@ -114,7 +114,7 @@ def test_rewrite(write, left):
 def test_a_rewrite_that_declines_says_why():
     graph = graph_of(lambda x: x / 3)
     standard_engine().run(graph)
-    assert [node.meta[Declined].reason for node in graph] == ["1 / 3.0 is not exact"]
+    assert [it.reason for it in refusals(graph)] == ["1 / 3.0 is not exact"]
 
 
 @pytest.mark.parametrize("backend", ["lowered", "cpu"])

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from tensorkiln.api.binding import BoundProgram
 from tensorkiln.api.building import build_graph, build_model
 from tensorkiln.api.loading import Source, open_model
 from tensorkiln.api.program import Program
 from tensorkiln.api.recipe import Recipe, Shapes, checked_progress
 from tensorkiln.graph import Graph
+from tensorkiln.graph.bindings import Bindings
 from tensorkiln.runtime.protocol import Options, Progress
 
 if TYPE_CHECKING:
@@ -45,5 +47,7 @@ def compile(
     progress = checked_progress(progress)
     progress("load", 0, 1)
     if isinstance(graph_or_source, Graph):
-        return Program(build_graph(graph_or_source.copy(), recipe, progress))
+        variants = build_graph(graph_or_source.copy(), recipe, progress)
+        bindings = graph_or_source.meta.get(Bindings)
+        return BoundProgram(variants, bindings) if bindings else Program(variants)
     return Program(build_model(open_model(graph_or_source), recipe, progress))

@@ -2,19 +2,32 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 
 import numpy as np
 
-from tensorkiln.errors import InputError, LimitError
+from tensorkiln.api.tensors import find_device
+from tensorkiln.errors import Error, InputError, LimitError
 from tensorkiln.graph import Size, Symbol, TensorType, sizes
 from tensorkiln.graph.interface import Declaration, Interface
 from tensorkiln.graph.types import MAX_RANK, MAX_TENSOR_BYTES, format_shape
+from tensorkiln.tensor import dlpack
+from tensorkiln.tensor.arguments import host_array
+from tensorkiln.tensor.dense import DenseTensor, unpacked
+from tensorkiln.tensor.devices import HOST, DeviceArray, on_host
 from tensorkiln.tensor.dtypes import Array, DType
+from tensorkiln.tensor.layouts import Form, Layout
+from tensorkiln.tensor.memory import Memory
 
 
 def normalised(inputs: Mapping[str, object], interface: Interface) -> dict[str, Array]:
-    """The inputs as a back end takes them."""
+    """The inputs as every back end takes them: on the host."""
+    return {name: on_host(array) for name, array in checked(inputs, interface).items()}
+
+
+def checked(inputs: Mapping[str, object], interface: Interface) -> dict[str, Memory]:
+    """The inputs, dense and native, and each where it was."""
     if not isinstance(inputs, Mapping):
         raise InputError(f"inputs must be a dict of arrays by name, not {type(inputs).__name__}")
     declarations = {it.name: it for it in (*interface.inputs, *interface.optional)}
@@ -26,22 +39,54 @@ def normalised(inputs: Mapping[str, object], interface: Interface) -> dict[str, 
     return {name: _array(inputs[name], it) for name, it in declarations.items() if name in inputs}
 
 
-def _array(given: object, declared: Declaration) -> Array:
+def _array(given: object, declared: Declaration) -> Memory:
     role, dtype = f"input {declared.name!r}", declared.dtype or DType.float32
-    try:
-        array = np.asarray(given)
-    except ValueError as error:
-        raise InputError(f"{role} is not an array: {error}") from None
-    if not hasattr(given, "__array__"):
+    array = _elements(given, role)
+    if isinstance(array, np.ndarray) and not _has_element_type(given):
         array = _converted(array, dtype, role)
-    if array.dtype.name != dtype.name:
+    if array.dtype != dtype.numpy and array.dtype.name != dtype.name:  # names are slow to get
         raise InputError(f"{role} must be {dtype}, not {array.dtype.name}")
     if not declared.admits(array.shape):
-        raise InputError(f"{role} must be {declared}, not {dtype}{format_shape(array.shape)}")
+        found = f"{dtype}{format_shape(array.shape)}{_layout_hint(given, declared)}"
+        raise InputError(f"{role} must be {declared}, not {found}")
     too_long = max(array.shape, default=0) > sizes.MAX_FREE_SIZE
     if too_long or array.ndim > MAX_RANK or array.nbytes > MAX_TENSOR_BYTES:
         raise LimitError(f"{role} is beyond the limits on tensors: {format_shape(array.shape)}")
+    if isinstance(array, DeviceArray):
+        return array
     return np.require(array, dtype.numpy, ["C_CONTIGUOUS", "ALIGNED"])
+
+
+def snapshot(given: object) -> object:
+    """A copy that later writes do not reach. What cannot be read is left for the run to refuse."""
+    try:
+        return _elements(given, "").copy() if _has_element_type(given) else copy.deepcopy(given)
+    except (Error, TypeError):
+        return given
+
+
+def _elements(given: object, role: str) -> Memory:
+    if isinstance(given, DeviceArray):
+        return given
+    if isinstance(given, DenseTensor):
+        return unpacked(given)
+    if device := find_device(dlpack.device_name(given) or HOST):
+        return device.adopt(given, may_copy=True)
+    return host_array(given, role)
+
+
+def _has_element_type(given: object) -> bool:
+    return hasattr(given, "__array__") or hasattr(given, "__dlpack__")
+
+
+def _layout_hint(given: object, declared: Declaration) -> str:
+    """Models do not say which layout they take, so a tensor's is never changed unasked."""
+    if isinstance(given, DenseTensor):
+        form = Form(given.shape, Layout(given.layout))
+        for layout in Layout:
+            if declared.admits(form.to(layout).shape):
+                return f'; to(layout="{layout}") would give this tensor that shape'
+    return ""
 
 
 def _converted(array: Array, dtype: DType, role: str) -> Array:
@@ -59,7 +104,7 @@ def _converted(array: Array, dtype: DType, role: str) -> Array:
     return converted
 
 
-def disagreement(types: Mapping[str, TensorType], arrays: Mapping[str, Array]) -> str | None:
+def disagreement(types: Mapping[str, TensorType], arrays: Mapping[str, Memory]) -> str | None:
     """What is wrong, if sizes that a graph ties together differ in these arrays."""
     found: list[tuple[str, Size, int]] = [
         (name, size, actual)

@@ -3,20 +3,31 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Hashable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeAlias, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tensorkiln.api.inputs import normalised
+from tensorkiln.api.explaining import ProgramExplanation, explained
+from tensorkiln.api.inputs import checked, snapshot
+from tensorkiln.api.tensors import Tensor, find_device
 from tensorkiln.api.variants import Variant, Variants
-from tensorkiln.errors import LimitError, ShapeError, UnsupportedError
+from tensorkiln.errors import LimitError, ShapeError
 from tensorkiln.graph.interface import Interface
-from tensorkiln.runtime.explanation import Explanation
+from tensorkiln.runtime.cancellation import NEVER, Cancellation
+from tensorkiln.runtime.protocol import Progress
 from tensorkiln.tensor.dtypes import Array
 
+if TYPE_CHECKING:
+    from tensorkiln.api.checking.verdict import Verdict
+    from tensorkiln.api.profiling import Profile
+    from tensorkiln.api.runs import Run
+
 _REMEMBERED_SIGNATURES = 512
+
+Inputs: TypeAlias = Mapping[str, ArrayLike] | None
 
 
 class Program:
@@ -38,29 +49,54 @@ class Program:
         """The inputs and outputs that the model declares."""
         return self._variants.interface
 
-    def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
-        """New arrays for the model's outputs, by name and in its order."""
-        given: Mapping[str, Any] = inputs
-        signature = _signature(given)
-        variant = self._checked.get(signature)
-        try:
-            if variant is None:
-                return self._check_and_run(given, signature)
-            try:
-                return variant.run(given)
-            except ShapeError:  # sizes that depend on data may need another variant
-                if variant is self._variants.default and not variant.guessed:
-                    raise
-            return self._check_and_run(given, signature)
-        except MemoryError as error:
-            raise LimitError(f"there is not enough memory for this run: {error}") from None
+    @overload
+    def run(self, inputs: Inputs = None) -> dict[str, Array]: ...
 
-    def explain(self) -> Explanation:
-        """The steps of a run, and what each of them covers."""
-        variant = self._variants.default or next(reversed([*self._variants.others.values()]), None)
-        if variant is None:
-            raise UnsupportedError("this model's form depends on its inputs, so run it first")
-        return variant.runner.explain()
+    @overload
+    def run(self, inputs: Inputs = None, *, device: str) -> dict[str, Tensor]: ...
+
+    def run(self, inputs: Inputs = None, *, device: str | None = None) -> dict[str, Any]:
+        """New arrays for the model's outputs, by name and in its order; or tensors on a device."""
+        if device is None:
+            return self._run({} if inputs is None else inputs, NEVER)
+        return self._run_to(device, {} if inputs is None else inputs, NEVER)
+
+    def run_async(self, inputs: Inputs = None, *, device: str | None = None) -> Run[dict[str, Any]]:
+        """Start a run on a copy of the inputs, so that the caller may go on changing them."""
+        from tensorkiln.api.runs import Run  # futures are slow to import
+
+        run: Callable[..., Any] = self._run if device is None else partial(self._run_to, device)
+        return Run(partial(run, _snapshot({} if inputs is None else inputs)))
+
+    def explain(self) -> ProgramExplanation:
+        """The steps of a run, what each of them covers, and how the compiler came to them."""
+        return explained(self._variants)
+
+    def profile(
+        self,
+        inputs: Mapping[str, ArrayLike] | None = None,
+        *,
+        sizes: Mapping[str, int] | None = None,
+        seconds: float = 1.0,
+        progress: Progress | None = None,
+    ) -> Profile:
+        """Time each kernel. Inputs that are not given are made up, with these free `sizes`."""
+        from tensorkiln.api.profiling import profile  # it imports the compiler
+
+        return profile(self._variants, self._with_bound(inputs), sizes, seconds, progress)
+
+    def check(
+        self,
+        inputs: Mapping[str, ArrayLike] | None = None,
+        *,
+        sizes: Mapping[str, int] | None = None,
+        tolerance: float | None = None,
+        progress: Progress | None = None,
+    ) -> Verdict:
+        """Compare with the reference on the unoptimised graph, and find what makes them differ."""
+        from tensorkiln.api.checking import check  # it imports the compiler
+
+        return check(self._variants, self._with_bound(inputs), sizes, tolerance, progress)
 
     def save(self, path: str | os.PathLike[str], strip: bool = False) -> None:
         """Write a file for `load_program`. `strip` leaves out which nodes each step covers."""
@@ -68,10 +104,41 @@ class Program:
 
         save_program(self._variants, path, strip)
 
-    def _check_and_run(self, inputs: Mapping[str, Any], signature: Hashable) -> dict[str, Array]:
-        arrays = normalised(inputs, self.interface)
+    def _with_bound(self, inputs: Mapping[str, Any] | None) -> Mapping[str, Any]:
+        return {} if inputs is None else inputs
+
+    def _run(self, inputs: Mapping[str, Any], cancellation: Cancellation) -> dict[str, Array]:
+        signature = _signature(inputs)
+        variant = self._checked.get(signature)
+        try:
+            if variant is None:
+                return self._check_and_run(inputs, signature, cancellation)
+            try:
+                return variant.run(inputs, cancellation)
+            except ShapeError:  # sizes that depend on data may need another variant
+                if variant is self._variants.default and not variant.guessed:
+                    raise
+            return self._check_and_run(inputs, signature, cancellation)
+        except MemoryError as error:
+            raise _out_of_memory(error) from None
+
+    def _run_to(
+        self, device: str, inputs: Mapping[str, Any], cancellation: Cancellation
+    ) -> dict[str, Tensor]:
+        find_device(device)  # a bad name is refused before the run, not after
+        try:
+            arrays = checked(inputs, self.interface)
+            _, outputs = self._variants.run_anywhere(arrays, cancellation, resident=True)
+        except MemoryError as error:
+            raise _out_of_memory(error) from None
+        return {name: Tensor(array, device=device) for name, array in outputs.items()}
+
+    def _check_and_run(
+        self, inputs: Mapping[str, Any], signature: Hashable, cancellation: Cancellation
+    ) -> dict[str, Array]:
+        arrays = checked(inputs, self.interface)
         kept = self._variants.others.keys()
-        variant, outputs = self._variants.run(arrays)
+        variant, outputs = self._variants.run(arrays, cancellation)
         evicted = not kept <= self._variants.others.keys()
         if evicted or len(self._checked) >= _REMEMBERED_SIGNATURES:
             self._checked = {}
@@ -79,6 +146,16 @@ class Program:
         if signature is not None and untouched and variant.inputs.keys() == arrays.keys():
             self._checked[signature] = variant
         return outputs
+
+
+def _out_of_memory(error: MemoryError) -> LimitError:
+    return LimitError(f"there is not enough memory for this run: {error}")
+
+
+def _snapshot(inputs: Mapping[str, Any]) -> Mapping[str, Any]:
+    if not isinstance(inputs, Mapping):
+        return inputs  # for the run to refuse
+    return {name: snapshot(given) for name, given in inputs.items()}
 
 
 def _signature(inputs: Mapping[str, Any]) -> Hashable:

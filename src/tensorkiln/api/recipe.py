@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Integral
-from typing import TYPE_CHECKING, TypeAlias
+from functools import partial
+from numbers import Integral, Real
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tensorkiln.errors import OptionError
 from tensorkiln.graph import Graph
@@ -34,8 +37,20 @@ def _reference(options: Options) -> Backend:
     return ReferenceBackend()
 
 
+def _gpu(device: str, options: Options) -> Backend:
+    from tensorkiln.backends.gpu.backend import GpuBackend
+    from tensorkiln.backends.gpu.drivers import find_gpu
+
+    return GpuBackend(find_gpu(device))
+
+
 # The compiler is imported only when it is needed, which a program from the cache is not.
-BACKENDS: dict[str, Callable[[Options], Backend]] = {"cpu": _cpu, "reference": _reference}
+BACKENDS: dict[str, Callable[[Options], Backend]] = {
+    "cpu": _cpu,
+    "reference": _reference,
+    "opencl": partial(_gpu, "opencl"),
+    "cuda": partial(_gpu, "cuda"),
+}
 
 
 def no_progress(activity: str, done: int, total: int) -> None:
@@ -64,35 +79,59 @@ class Recipe:
         cache: bool,
         engine: Engine | None = None,
     ) -> Recipe:
-        _require_choice("backend", backend, BACKENDS)
+        engine = None if engine is None else _own_engine(engine)
+        choices = [*BACKENDS, *_users_backends(engine)]
+        _require_choice("backend", _without_device_number(backend), choices)
         _require_choice("precision", options.precision, PRECISIONS)
         if not isinstance(cache, bool):
             raise OptionError(f"cache must be True or False, not {cache!r}")
         if options.cpu is not None and (backend != "cpu" or not isinstance(options.cpu, str)):
             raise OptionError(f"cpu names a processor for the cpu back end, not {options.cpu!r}")
-        threads = _whole_number("threads", options.threads, 1, MAX_THREADS)
-        seed = _whole_number("seed", options.seed, 0, 2**64 - 1)
+        threads = whole_number("threads", options.threads, 1, MAX_THREADS)
+        seed = whole_number("seed", options.seed, 0, 2**64 - 1)
         return Recipe(
             backend,
             Options(threads, options.precision, seed, options.cpu),
             None if shapes is None else _checked_shapes(shapes),
             cache,
-            None if engine is None else _own_engine(engine),
+            engine,
         )
 
-    def build(self, graph: Graph, progress: Progress = no_progress) -> Runner:
-        """The graph is used up."""
+    def compiler(self) -> tuple[Backend, Engine]:
+        """The back end, and an engine with all the passes that come before it."""
         from tensorkiln.passes.pipeline import add_validation, standard_engine
 
-        backend = BACKENDS[self.backend](self.options)
+        backend = self._chosen_backend()
         engine = self.engine.copy() if self.engine else standard_engine()
         if self.engine:
             add_validation(engine, "validate again")  # a user's passes may have broken the graph
         backend.add_stages(engine, self.options)
+        return backend, engine
+
+    def build(self, graph: Graph, progress: Progress = no_progress) -> Runner:
+        """The graph is used up."""
+        backend, engine = self.compiler()
         stages = list(engine.stages)
         engine.add_callbacks(lambda stage, *_: progress(stage, stages.index(stage), len(stages)))
         engine.run(graph)
         return backend.build(graph, self.options, progress)
+
+    def _chosen_backend(self) -> Backend:
+        from tensorkiln.backends.delegation import Delegating
+
+        if users := _users_backends(self.engine).get(self.backend):
+            return Delegating(self.backend, users, _cpu(self.options))
+        return BACKENDS.get(self.backend, partial(_gpu, self.backend))(self.options)
+
+
+def _users_backends(engine: Engine | None) -> Mapping[str, Any]:
+    return getattr(engine, "backends", {})
+
+
+def _without_device_number(backend: object) -> object:
+    """As in "opencl:1"."""
+    numbered = isinstance(backend, str) and re.fullmatch("(opencl|cuda):[0-9]+", backend)
+    return numbered[1] if numbered else backend
 
 
 def _own_engine(engine: object) -> Engine:
@@ -111,12 +150,12 @@ def _checked_shapes(shapes: Shapes) -> dict[str, tuple[int | None, ...]]:
         role = f"the shape of {name!r}"
         if not isinstance(shape, tuple | list):
             raise OptionError(f"{role} must be a tuple of sizes, not {shape!r}")
-        sizes = (_whole_number(f"a size in {role}", size, 0, MAX_FREE_SIZE) for size in shape)
+        sizes = (whole_number(f"a size in {role}", size, 0, MAX_FREE_SIZE) for size in shape)
         checked[name] = tuple(sizes)
     return checked
 
 
-def _whole_number(option: str, given: object, least: int, most: int) -> int | None:
+def whole_number(option: str, given: object, least: int, most: int) -> int | None:
     if given is None:
         return None
     if (
@@ -126,6 +165,11 @@ def _whole_number(option: str, given: object, least: int, most: int) -> int | No
     ):
         raise OptionError(f"{option} must be a whole number from {least} to {most}, not {given!r}")
     return int(given)
+
+
+def require_amount(option: str, given: object) -> None:
+    if not isinstance(given, Real) or not 0 <= float(given) < math.inf:
+        raise OptionError(f"{option} must be a finite number that is not negative, not {given!r}")
 
 
 def _require_choice(option: str, given: object, choices: Collection[str]) -> None:

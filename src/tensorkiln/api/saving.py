@@ -4,34 +4,34 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from pathlib import Path
 
 from tensorkiln.api.building import prepared
+from tensorkiln.api.destinations import destination
 from tensorkiln.api.loading import graph_of
 from tensorkiln.api.provenance import info_of
 from tensorkiln.api.variants import Variants
-from tensorkiln.errors import OptionError, UnsupportedError
+from tensorkiln.errors import UnsupportedError
 from tensorkiln.formats.container.kiln.programs import GRAPH, ONNX, Portable, write_program
 from tensorkiln.formats.documents import encode
 from tensorkiln.formats.sources import ModelSource
 from tensorkiln.formats.writing import replacing
+from tensorkiln.graph import Graph
 
 
 def save_program(variants: Variants, path: str | os.PathLike[str], strip: bool) -> None:
-    if not isinstance(path, str | os.PathLike):
-        raise OptionError(f"a program is saved to a path, not to a {type(path).__name__}")
+    path = destination(path, "a program", ".kiln")
     portable, interface = _portable(variants, strip), variants.interface
     if portable.tag == GRAPH:  # its stored values are compiled in for good
         interface = dataclasses.replace(interface, optional=())
     compiled = variants.default.compiled if variants.default else None
-    with replacing(Path(path)) as file:
+    with replacing(path) as file:
         write_program(file, info_of(variants.recipe), interface, compiled, portable, strip)
 
 
 def _portable(variants: Variants, strip: bool) -> Portable:
     """A user's passes cannot be stored, so the graph that they leave is."""
     model, engine = variants.model, variants.recipe.engine
-    if model is None:
+    if isinstance(model, Graph):
         raise UnsupportedError("a program with operators that are not tensorkiln's cannot be saved")
     if engine is None and isinstance(model, ModelSource):
         from tensorkiln.formats.onnx.skeleton import skeleton_of  # onnx is slow to import

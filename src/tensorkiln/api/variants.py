@@ -6,6 +6,7 @@ an axis, override a stored value, or differ in sizes that the file gives one nam
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
@@ -19,8 +20,12 @@ from tensorkiln.formats.container.kiln.programs import Compiled, Signature
 from tensorkiln.formats.sources import ModelSource
 from tensorkiln.graph import Graph, TensorType
 from tensorkiln.graph.interface import Assumptions, Interface, Template, Undetermined
+from tensorkiln.runtime.cancellation import Cancellation
+from tensorkiln.runtime.devices import DeviceRunner
 from tensorkiln.runtime.protocol import Progress, Runner
+from tensorkiln.tensor.devices import on_host
 from tensorkiln.tensor.dtypes import Array
+from tensorkiln.tensor.memory import Memory, device_of
 
 MAX_VARIANTS = 16
 LARGEST_DECIDING_INPUT = 4096  # elements
@@ -34,6 +39,7 @@ class Variant:
     inputs: Mapping[str, TensorType]
     outputs: tuple[str, ...]
     guessed: bool
+    assumptions: Assumptions | None = None  # of its import, unless it is the default
 
     @staticmethod
     def build(
@@ -63,8 +69,20 @@ class Variant:
             return None
         return Compiled(Signature(self.inputs, self.outputs, self.guessed), self.runner.code)
 
-    def run(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
-        results = self.runner.run([arrays[name] for name in self.inputs])
+    def run(self, arrays: Mapping[str, Array], cancellation: Cancellation) -> dict[str, Array]:
+        results = self.runner.run([arrays[name] for name in self.inputs], cancellation)
+        return dict(zip(self.outputs, results, strict=True))
+
+    def run_anywhere(
+        self, arrays: Mapping[str, Memory], cancellation: Cancellation, resident: bool
+    ) -> dict[str, Memory]:
+        """Inputs may be on any device. If `resident`, outputs stay on the runner's own."""
+        runner = self.runner
+        if not isinstance(runner, DeviceRunner):
+            return {**self.run({name: on_host(arrays[name]) for name in self.inputs}, cancellation)}
+        inputs = [arrays[name] for name in self.inputs]
+        near = [it if device_of(it) is runner.device else on_host(it) for it in inputs]
+        results = runner.run_on_device(near, cancellation, resident)
         return dict(zip(self.outputs, results, strict=True))
 
 
@@ -78,7 +96,7 @@ class Variants:
     def __init__(
         self,
         interface: Interface,
-        model: Model | None,
+        model: Model,
         recipe: Recipe,
         default: Variant | None,
     ) -> None:
@@ -87,34 +105,50 @@ class Variants:
         self._deciding_inputs: frozenset[str] = frozenset()
         self._shapes_decide = False
 
-    def run(self, arrays: Mapping[str, Array]) -> tuple[Variant, dict[str, Array]]:
+    def run(
+        self, arrays: Mapping[str, Memory], cancellation: Cancellation
+    ) -> tuple[Variant, dict[str, Array]]:
         """The outputs, and the variant that gave them."""
+        variant, outputs = self.run_anywhere(arrays, cancellation, resident=False)
+        return variant, {name: on_host(array) for name, array in outputs.items()}
+
+    def run_anywhere(
+        self, arrays: Mapping[str, Memory], cancellation: Cancellation, resident: bool
+    ) -> tuple[Variant, dict[str, Memory]]:
+        """If `resident`, the outputs stay on the device that made them."""
         default = self.default
         conflict = default and disagreement(default.inputs, arrays)
         if default and not conflict and arrays.keys() == default.inputs.keys():
-            return self._run_or_pin(default, arrays)
+            return self._run_or_pin(default, arrays, cancellation, resident)
         if not isinstance(self.model, ModelSource):
-            raise InputError(conflict)
+            if conflict or default is None:
+                raise InputError(conflict)
+            return self._run_or_pin(default, arrays, cancellation, resident)  # some are unneeded
         try:
-            return self._run_or_pin(self._specialised(arrays, doubtful=bool(conflict)), arrays)
+            variant = self._specialised(arrays, doubtful=bool(conflict))
+            return self._run_or_pin(variant, arrays, cancellation, resident)
         except ShapeError as error:
             if conflict:
                 raise InputError(f"{conflict}, and that does not work: {error}") from None
             raise
 
     def _run_or_pin(
-        self, variant: Variant, arrays: Mapping[str, Array]
-    ) -> tuple[Variant, dict[str, Array]]:
+        self,
+        variant: Variant,
+        arrays: Mapping[str, Memory],
+        cancellation: Cancellation,
+        resident: bool,
+    ) -> tuple[Variant, dict[str, Memory]]:
         try:
-            return variant, variant.run(arrays)
+            return variant, variant.run_anywhere(arrays, cancellation, resident)
         except ShapeError:
             if not variant.guessed:
                 raise
         pinned = self._specialised(arrays, pinned=True)
-        return pinned, pinned.run(arrays)
+        return pinned, pinned.run_anywhere(arrays, cancellation, resident)
 
     def _specialised(
-        self, arrays: Mapping[str, Array], pinned: bool = False, doubtful: bool = False
+        self, arrays: Mapping[str, Memory], pinned: bool = False, doubtful: bool = False
     ) -> Variant:
         """Shapes that are `doubtful` must pass an import before a compile is spent on them."""
         assert isinstance(self.model, ModelSource)
@@ -130,11 +164,12 @@ class Variants:
             except Undetermined as lack:
                 self._learn(lack, assumptions, arrays)
             else:
-                return self._keep(key, Variant.build(graph, self.recipe))
+                variant = Variant.build(graph, self.recipe)
+                return self._keep(key, dataclasses.replace(variant, assumptions=assumptions))
 
-    def _assumptions(self, arrays: Mapping[str, Array], pinned: bool) -> Assumptions:
+    def _assumptions(self, arrays: Mapping[str, Memory], pinned: bool) -> Assumptions:
         deciding = self._deciding_inputs & arrays.keys()
-        values = {name: arrays[name].copy() for name in deciding}
+        values = {name: on_host(arrays[name]).copy() for name in deciding}
         if pinned or self._shapes_decide:
             return Assumptions(values, {name: array.shape for name, array in arrays.items()})
         declarations = (*self.interface.inputs, *self.interface.optional)
@@ -143,7 +178,7 @@ class Variants:
         }
         return Assumptions(values, shapes)
 
-    def _learn(self, lack: Undetermined, tried: Assumptions, arrays: Mapping[str, Array]) -> None:
+    def _learn(self, lack: Undetermined, tried: Assumptions, arrays: Mapping[str, Memory]) -> None:
         """Assume more from now on, or give up."""
         small = {name for name in lack.values if arrays[name].size <= LARGEST_DECIDING_INPUT}
         free = any(None in shape for shape in tried.shapes.values())

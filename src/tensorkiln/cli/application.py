@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import sys
 import warnings
 from typing import Annotated
@@ -9,34 +10,62 @@ from typing import Annotated
 import typer
 
 import tensorkiln as tk
-from tensorkiln.cli import examining, running, storing
-from tensorkiln.cli.terminal import say
+from tensorkiln.cli import (
+    converting,
+    devices,
+    diagnosing,
+    examining,
+    explaining,
+    factoring,
+    running,
+    storing,
+)
+from tensorkiln.cli.terminal import complain, say
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
 for command in (
-    *(running.run, running.bench, running.demo),
-    *(storing.compile, storing.cache),
-    *(examining.inspect, examining.verify),
+    running.run,
+    running.bench,
+    running.demo,
+    diagnosing.profile,
+    diagnosing.check,
+    explaining.explain,
+    factoring.cpd,
+    devices.devices,
+    storing.compile,
+    storing.cache,
+    examining.inspect,
+    examining.verify,
+    converting.convert,
 ):
-    app.command()(command)
+    summary, _, _ = (command.__doc__ or "").partition("\n")
+    app.command(short_help=summary)(command)
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may have letters that its encoding lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("always", tk.Notice)
             warnings.showwarning = _show_notice
             app(prog_name="tensorkiln")
     except tk.Error as error:
-        say(f"error: {error}", stderr=True)
+        complain("error", error)
         sys.exit(1)
     except MemoryError as error:
-        say(f"error: there is not enough memory: {error}", stderr=True)
+        complain("error", f"there is not enough memory: {error}")
         sys.exit(1)
 
 
 def _show_notice(message: Warning | str, *place: object, **more: object) -> None:
-    say(f"notice: {message}", stderr=True)
+    complain("notice", message)
 
 
 def _show_version(wanted: bool) -> None:
@@ -51,4 +80,7 @@ def overview(
         bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Compile ONNX models to native code, and run them."""
+    """Compile ONNX models and graph stores to native code, run them, and see what they do.
+
+    Start with `tensorkiln demo`. Each command has its own --help.
+    """

@@ -1,100 +1,92 @@
-"""The arguments that commands share, and the file or program that they stand for."""
+"""The arguments and options that several commands take."""
 
 from __future__ import annotations
 
-import sys
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated
 
 import typer
 
 import tensorkiln as tk
 from tensorkiln.api.recipe import Shapes
-from tensorkiln.cli.terminal import progress_bar
-from tensorkiln.formats.container import KILN_MAGIC, RITE_MAGICS
-from tensorkiln.formats.container.kiln.programs import ProgramFile
-from tensorkiln.formats.sources import ModelSource
 
-Model = Annotated[Path, typer.Argument(help="An ONNX or .kiln file.", show_default=False)]
+Model = Annotated[
+    Path,
+    typer.Argument(
+        help="An ONNX model, a graph store (.sqlite3) or a program (.kiln).", show_default=False
+    ),
+]
 Inputs = Annotated[
     list[str] | None,
-    typer.Option("--input", "-i", metavar="FILE", help="inputs.npz, or name=file.npy for each."),
+    typer.Option(
+        "--input", "-i", metavar="FILE", help="The inputs: ALL.npz, or NAME=FILE.npy for each."
+    ),
 ]
-Backend = Annotated[str | None, typer.Option(help="cpu, the default, or reference.")]
-Threads = Annotated[int | None, typer.Option(help="By default, all that the process may use.")]
-Precision = Annotated[str | None, typer.Option(help="fp32, or bf16 for matrix products.")]
-Seed = Annotated[int | None, typer.Option(help="Makes random operators repeatable.")]
-Cache = Annotated[bool, typer.Option(help="Whether to use the compile cache.")]
+Sizes = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--size",
+        metavar="NAME=N",
+        help="Set a free size of the made-up inputs, as in batch=8, or by axis, as in image:2=640.",
+    ),
+]
+Seconds = Annotated[float, typer.Option(metavar="S", help="How long to keep running.")]
+Backend = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME",
+        help="cpu, the default; cuda or opencl, perhaps with a device's number, as in cuda:1; "
+        "or reference, which is NumPy.",
+    ),
+]
+Threads = Annotated[
+    int | None, typer.Option(metavar="N", help="By default, one for each core that may be used.")
+]
+Precision = Annotated[
+    str | None,
+    typer.Option(metavar="fp32|bf16", help="bf16 makes matrix products faster, and less exact."),
+]
+Seed = Annotated[int | None, typer.Option(metavar="N", help="Make random operators repeatable.")]
+Cache = Annotated[
+    bool, typer.Option(show_default=False, help="The compile cache is used by default.")
+]
 MachineCode = Annotated[
-    bool, typer.Option(help="Whether to run a .kiln file's own code, or to compile its model.")
+    bool,
+    typer.Option(
+        show_default=False,
+        help="A .kiln file's own code is run by default; without it, its model is compiled.",
+    ),
 ]
+PinnedShapes = Annotated[
+    list[str] | None,
+    typer.Option("--shape", metavar="NAME=1,?,3", help="Pins an input's sizes; ? stays free."),
+]
+Base = Annotated[int | None, typer.Option(help="Where a text tensor's indices start: 0 or 1.")]
 
 
-class GivenFile(NamedTuple):
-    """The `content` of a pipe, or of standard input as "-", is its bytes."""
-
-    content: Path | bytes
-    magic: bytes
-
-    @staticmethod
-    def of(path: Path) -> GivenFile:
-        source = ModelSource.of(sys.stdin.buffer.read() if str(path) == "-" else path)
-        return GivenFile(source.path or source.read(), source.magic())
-
-    @property
-    def is_program(self) -> bool:
-        return self.magic == KILN_MAGIC
-
-    @property
-    def is_bytecode(self) -> bool:
-        return self.magic in RITE_MAGICS
+def output_option(flag: str, content: str) -> typer.models.OptionInfo:
+    option: typer.models.OptionInfo = typer.Option(flag, metavar="FILE", help=f"Write {content}.")
+    return option
 
 
-def program_of(
-    file: GivenFile,
-    backend: str | None = None,
-    threads: int | None = None,
-    precision: str | None = None,
-    seed: int | None = None,
-    cache: bool = True,
-    machine_code: bool = True,
-) -> tk.Program:
-    """A program file is compiled again if a back end or a precision is asked for."""
-    if not file.is_program or backend or precision:
-        return compiled(file, backend, Choices(precision, seed), cache, threads=threads)
-    with progress_bar() as report:
-        return tk.load_program(
-            file.content,
-            threads,
-            machine_code=machine_code,
-            cache=cache,
-            seed=seed,
-            progress=report,
-        )
+def parse_sizes(arguments: list[str] | None) -> dict[str, int]:
+    return dict(map(_parse_size, arguments or []))
 
 
-class Choices(NamedTuple):
-    """Those that a program file keeps."""
+def _parse_size(argument: str) -> tuple[str, int]:
+    name, _, number = map(str.strip, argument.rpartition("="))
+    if not name or not number.isdecimal():
+        raise tk.OptionError(f"a size is given as NAME=NUMBER, not as {argument!r}")
+    return name, int(number)
 
-    precision: str | None
-    seed: int | None
-    shapes: Shapes | None = None
+
+def parse_shapes(arguments: list[str] | None) -> Shapes | None:
+    return dict(map(_parse_shape, arguments)) if arguments else None
 
 
-def compiled(
-    file: GivenFile,
-    backend: str | None,
-    choices: Choices,
-    cache: bool,
-    threads: int | None = None,
-    cpu: str | None = None,
-) -> tk.Program:
-    """What is not chosen stays as a program file has it."""
-    precision, seed, shapes = choices
-    if file.is_program:
-        stored = ProgramFile(file.content).info
-        precision, shapes = precision or stored.precision, shapes or stored.shapes
-        seed = stored.seed if seed is None else seed
-    with progress_bar() as report:
-        options = (backend or "cpu", threads, shapes, precision or "fp32", cache)
-        return tk.compile(file.content, *options, cpu=cpu, seed=seed, progress=report)
+def _parse_shape(argument: str) -> tuple[str, list[int | None]]:
+    name, _, listed = argument.rpartition("=")
+    sizes = [size.strip() for size in listed.split(",")] if listed else []
+    if not name or not all(size == "?" or size.isdecimal() for size in sizes):
+        raise tk.OptionError(f"a shape is given as NAME=1,?,3, not as {argument!r}")
+    return name, [None if size == "?" else int(size) for size in sizes]

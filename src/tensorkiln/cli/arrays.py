@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import io
 import os
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from tokenize import TokenError
 from typing import BinaryIO
 
 import numpy as np
 
 from tensorkiln.errors import FormatError, InputError, OptionError
+from tensorkiln.formats.reading import file_errors
 from tensorkiln.tensor.dtypes import Array
 
 _DAMAGED = (ValueError, EOFError, MemoryError, TokenError, zipfile.BadZipFile, zlib.error)
@@ -28,30 +31,36 @@ def read_inputs(arguments: Sequence[str]) -> dict[str, Array]:
     return inputs
 
 
-def _read_argument(argument: str) -> dict[str, Array]:
+def input_files(arguments: Sequence[str]) -> list[Path]:
+    return [Path(path) for _, path in map(_name_and_path, arguments)]
+
+
+def _name_and_path(argument: str) -> tuple[str | None, str]:
     name, equals, path = argument.partition("=")
-    named = bool(equals) and not os.path.exists(argument)
-    content = _read_file(path if named else argument)
+    return (name, path) if equals and not os.path.exists(argument) else (None, argument)
+
+
+def _read_argument(argument: str) -> dict[str, Array]:
+    name, path = _name_and_path(argument)
+    content = _read_file(path)
     if isinstance(content, dict):
-        if named:
+        if name is not None:
             raise OptionError(f"{path} names its own arrays, so give it as -i {path}")
         return content
-    if not named:
+    if name is None:
         raise OptionError(f"{argument} holds one array, so name its input: -i NAME={argument}")
     return {name: content}
 
 
 def _read_file(path: str) -> Array | dict[str, Array]:
-    try:
-        with open(path, "rb") as file:
-            content = np.load(file)
+    with file_errors(path), open(path, "rb") as file:
+        try:
+            content = np.load(file if file.seekable() else io.BytesIO(file.read()))  # a pipe
             return content if isinstance(content, np.ndarray) else dict(content)
-    except OSError as error:
-        raise FormatError(f"cannot read {path}: {error.strerror}") from None
-    except _DAMAGED:
-        raise FormatError(
-            f"{path} is not a .npy or .npz file of numbers, or is cut short"
-        ) from None
+        except _DAMAGED:
+            raise FormatError(
+                f"{path} is not a .npy or .npz file of numbers, or is cut short"
+            ) from None
 
 
 def write_outputs(file: BinaryIO, outputs: Mapping[str, Array]) -> None:

@@ -41,7 +41,8 @@ _WEIGHTS = {
 
 def classifier() -> tuple[onnx.ModelProto, dict[str, Array]]:
     """The model, and a batch of images for it."""
-    generator, model = np.random.default_rng(0), onnx.parser.parse_model(_CLASSIFIER)
+    generator = np.random.default_rng(0)
+    model = onnx.parser.parse_model(_CLASSIFIER)
     for name, shape in _WEIGHTS.items():
         weight = generator.standard_normal(shape, np.float32) / math.sqrt(math.prod(shape[1:]))
         model.graph.initializer.append(onnx.numpy_helper.from_array(weight, name))

@@ -4,23 +4,21 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import tensorkiln as tk
-from tensorkiln.api.loading import graph_of, model_in
-from tensorkiln.cli.arguments import GivenFile, program_of
-from tensorkiln.cli.summaries import bytecode, models, programs
+from tensorkiln.cli.arguments import Base
+from tensorkiln.cli.opening import GivenFile, program_of
 from tensorkiln.cli.terminal import say
-from tensorkiln.errors import ForeignFileError
-from tensorkiln.formats.container.cursor import fault
-from tensorkiln.formats.container.kiln.programs import ProgramFile
-from tensorkiln.graph import Graph
 
 File = Annotated[
     Path,
-    typer.Argument(help="An ONNX, .kiln or .mrb file; - is standard input.", show_default=False),
+    typer.Argument(
+        help="An ONNX, .sqlite3, .kiln, .npz, .tns, .bin or .mrb file; - is standard input.",
+        show_default=False,
+    ),
 ]
 
 
@@ -29,46 +27,39 @@ def inspect(
     as_json: Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")] = False,
     graph: Annotated[bool, typer.Option("--graph", help="Print every node instead.")] = False,
     steps: Annotated[bool, typer.Option("--steps", help="Print the kernels instead.")] = False,
+    base: Base = None,
 ) -> None:
-    """Show what a model, a program file or mruby bytecode holds."""
+    """Show what a model, a program file, a checkpoint, a sparse tensor or mruby bytecode holds."""
+    from tensorkiln.cli.kinds import Choices, kind_of  # a warm `run` has no need of it
+    from tensorkiln.cli.kinds.models import read_model
+    from tensorkiln.cli.kinds.programs import show_steps
+
     if as_json + graph + steps > 1:
         raise tk.OptionError("give only one of --json, --graph and --steps")
-    given = GivenFile.of(file)
+    given, choices = GivenFile.of(file), Choices(base)
+    kind = kind_of(given, choices)
+    if (graph or steps) and not kind.has_graph:
+        raise tk.OptionError(f"{file} is {kind.name}, which has no graph and no steps")
     if graph:
-        say(str(tk.load(given.content)))
+        say(str(read_model(given)))
     elif steps and given.is_program:
-        programs.show_steps(ProgramFile(given.content))
+        show_steps(kind.read(given, choices))
     elif steps:
         say(str(program_of(given).explain()))
+    elif as_json:
+        typer.echo(json.dumps(kind.summarise(kind.read(given, choices)), indent=2))
     else:
-        content: Any = _read(given)
-        family = programs if given.is_program else bytecode if given.is_bytecode else models
-        if as_json:
-            typer.echo(json.dumps(family.summarise(content), indent=2))
-        else:
-            family.show(content)
+        kind.show(kind.read(given, choices))
 
 
-def verify(file: File) -> None:
+def verify(file: File, base: Base = None) -> None:
     """Check that a file is whole and valid. Nothing in it is run."""
-    content = _read(GivenFile.of(file))
-    if isinstance(content, ProgramFile):
-        programs.stored_steps(content)
-        if not content.is_cache_entry:
-            content = graph_of(model_in(content))
-    if isinstance(content, Graph):
-        from tensorkiln.passes.pipeline import validate  # the passes are slow to import
+    from tensorkiln.cli.kinds import Choices, kind_of  # a warm `run` has no need of it
 
-        validate(content)
+    given, choices = GivenFile.of(file), Choices(base)
+    kind = kind_of(given, choices)
+    if kind.verify:
+        kind.verify(given)
+    else:
+        kind.read(given, choices)
     say(f"{file}: ok")
-
-
-def _read(given: GivenFile) -> object:
-    if given.is_program:
-        return ProgramFile(given.content)
-    if given.is_bytecode:
-        return tk.load_rite(given.content)
-    try:
-        return tk.load(given.content)
-    except ForeignFileError as error:
-        raise fault(0, f"no KILN or RITE header, and {error}") from None

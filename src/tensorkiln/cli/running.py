@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import statistics
 import time
-from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -12,23 +11,27 @@ import numpy as np
 import typer
 
 import tensorkiln as tk
+from tensorkiln.api.recipe import require_amount
 from tensorkiln.cli.arguments import (
     Backend,
     Cache,
-    GivenFile,
     Inputs,
     MachineCode,
     Model,
     Precision,
+    Seconds,
     Seed,
+    Sizes,
     Threads,
-    program_of,
+    parse_sizes,
 )
-from tensorkiln.cli.arrays import read_inputs, write_outputs
-from tensorkiln.cli.terminal import duration, progress_bar, say, show_table
-from tensorkiln.cli.timing import made_up_inputs, parse_sizes, time_runs
-from tensorkiln.formats.writing import replacing
+from tensorkiln.cli.arrays import input_files, read_inputs, write_outputs
+from tensorkiln.cli.drafts import drafts_of
+from tensorkiln.cli.opening import GivenFile, program_of
+from tensorkiln.cli.terminal import progress_bar, say, show_table
 from tensorkiln.graph import TensorType
+from tensorkiln.runtime.formatting import format_seconds
+from tensorkiln.runtime.stopwatch import disturbance, time_once, time_repeatedly
 from tensorkiln.tensor.dtypes import Array
 
 _DEMO_TOLERANCE = 1e-4
@@ -38,7 +41,10 @@ _DEMO_SECONDS = 0.3
 def run(
     model: Model,
     inputs: Inputs = None,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="An .npz file.")] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="Write the outputs, as .npz."),
+    ] = None,
     backend: Backend = None,
     threads: Threads = None,
     precision: Precision = None,
@@ -46,11 +52,12 @@ def run(
     cache: Cache = True,
     machine_code: MachineCode = True,
 ) -> None:
-    """Run a model once."""
+    """Run a model once, and show the start of each output."""
     arrays = read_inputs(inputs or [])
-    with replacing(output) if output else nullcontext() as draft:
+    with drafts_of(output, sparing=[model, *input_files(inputs or [])]) as (draft,):
+        file = GivenFile.of(model)
         program = program_of(
-            GivenFile.of(model), backend, threads, precision, seed, cache, machine_code
+            file, backend, threads, precision, seed=seed, cache=cache, machine_code=machine_code
         )
         outputs = program.run(arrays)
         if draft:
@@ -62,44 +69,45 @@ def run(
 def bench(
     model: Model,
     inputs: Inputs = None,
-    sizes: Annotated[
-        list[str] | None,
-        typer.Option("--size", metavar="NAME=N", help="A free size of made-up inputs; else 1."),
-    ] = None,
-    seconds: Annotated[float, typer.Option(min=0, help="How long to keep running.")] = 2.0,
+    sizes: Sizes = None,
+    seconds: Seconds = 2.0,
     backend: Backend = None,
     threads: Threads = None,
     precision: Precision = None,
     cache: Cache = True,
     machine_code: MachineCode = True,
 ) -> None:
-    """Time a model. Inputs that are not given are made up."""
-    arrays, chosen = read_inputs(inputs or []), parse_sizes(sizes or [])
-    start = time.perf_counter()
-    program = program_of(
-        GivenFile.of(model), backend, threads, precision, None, cache, machine_code
-    )
+    """Time a model.
+
+    Inputs that are not given are made up.
+    """
+    from tensorkiln.api.examples import run_on_example  # the operators are slow to import
+
+    require_amount("seconds", seconds)
+    arrays, chosen = read_inputs(inputs or []), parse_sizes(sizes)
+    start, file = time.perf_counter(), GivenFile.of(model)
+    program = program_of(file, backend, threads, precision, cache=cache, machine_code=machine_code)
     start_seconds = time.perf_counter() - start
-    missing = [declared for declared in program.interface.inputs if declared.name not in arrays]
-    arrays |= made_up_inputs(missing, chosen)
-    try:
-        first, *times = time_runs(program, arrays, seconds)
-    except tk.ShapeError as error:
-        if not missing:
-            raise
-        made_up = ", ".join(f"{it.name!r}: {it}" for it in missing)
-        hint = f"free sizes are 1 in {made_up}; give others with --size, or the inputs with -i"
-        raise tk.ShapeError(f"{error}\n  hint: {hint}") from None
+
+    def time_first_run(inputs: dict[str, Array]) -> float:
+        return time_once(partial(program.run, inputs))
+
+    load = partial(tk.load, file.content)
+    example = run_on_example(program.interface, load, arrays, chosen, time_first_run)
+    timing = time_repeatedly(partial(program.run, example.inputs), seconds)
     explanation = program.explain()
     rows = [
-        *((f"input {name}", TensorType.of(array)) for name, array in arrays.items()),
+        *((f"input {name}", type) for name, type in example.describe().items()),
         ("back end", f"{explanation.backend} ({explanation.target})"),
-        ("steps", f"{len(explanation.steps)}, of which {len(explanation.fallbacks)} in NumPy"),
-        ("compile or load", duration(start_seconds)),
-        ("first run", duration(first)),
-        (f"median of {len(times)} runs", duration(statistics.median(times))),
-        ("fastest run", duration(min(times))),
+        ("steps", f"{len(explanation.steps)}, of which {len(explanation.fallbacks)} fall back"),
+        ("compile or load", format_seconds(start_seconds)),
+        ("first run", format_seconds(example.result)),
+        (f"median of {timing.runs} runs", format_seconds(timing.median)),
+        ("fastest run", format_seconds(timing.fastest)),
     ]
+    waits_for_a_device = explanation.backend != "cpu"
+    if (warning := disturbance(timing.on_core)) and not waits_for_a_device:
+        rows.append(("warning", warning))
     show_table(("", ""), rows)
 
 
@@ -113,20 +121,21 @@ def demo(threads: Threads = None) -> None:
         native = tk.compile(model, threads=threads, cache=False, progress=report)
     compile_seconds = time.perf_counter() - start
     reference = tk.compile(model, "reference")
-    (got,), (expected,) = native.run(inputs).values(), reference.run(inputs).values()
+    (got,) = native.run(inputs).values()
+    (expected,) = reference.run(inputs).values()
     error = np.abs(got - expected).max() / np.abs(expected).max()
     if not error <= _DEMO_TOLERANCE:
         raise tk.RunError(f"the native code differs from the reference by {error:.1e}")
     fast, slow = (
-        statistics.median(time_runs(program, inputs, _DEMO_SECONDS))
+        time_repeatedly(partial(program.run, inputs), _DEMO_SECONDS).median
         for program in (native, reference)
     )
     say(f"A small image classifier of {len(model.graph.node)} ONNX nodes", style="bold")
     say(f"{native.explain()}\n")
     rows = [
-        ("compile", duration(compile_seconds)),
-        ("native code", duration(fast)),
-        ("NumPy reference", f"{duration(slow)} ({slow / fast:.0f} times as long)"),
+        ("compile", format_seconds(compile_seconds)),
+        ("native code", format_seconds(fast)),
+        ("NumPy reference", f"{format_seconds(slow)} ({slow / fast:.0f} times as long)"),
         ("difference", f"{error:.1e}, within {_DEMO_TOLERANCE:.0e}"),
     ]
     show_table(("", ""), rows)

@@ -10,9 +10,17 @@ import typer
 
 import tensorkiln as tk
 from tensorkiln.api.cache import cache_folder, entries, size_limit, trim
-from tensorkiln.cli.arguments import Cache, Choices, GivenFile, Model, Precision, Seed, compiled
+from tensorkiln.cli.arguments import (
+    Cache,
+    Model,
+    PinnedShapes,
+    Precision,
+    Seed,
+    parse_shapes,
+)
+from tensorkiln.cli.opening import GivenFile, compile_file
 from tensorkiln.cli.terminal import say, show_table
-from tensorkiln.runtime.explanation import format_bytes
+from tensorkiln.runtime.formatting import format_bytes
 
 
 def compile(
@@ -21,29 +29,21 @@ def compile(
     cpu: Annotated[
         str | None, typer.Option(help="Another processor: LLVM's name for it, or aarch64.")
     ] = None,
-    shapes: Annotated[
-        list[str] | None,
-        typer.Option("--shape", metavar="NAME=1,?,3", help="Pins an input's sizes; ? stays free."),
-    ] = None,
+    shapes: PinnedShapes = None,
     strip: Annotated[bool, typer.Option("--strip", help="Leave out the debug data.")] = False,
     precision: Precision = None,
     seed: Seed = None,
     cache: Cache = True,
 ) -> None:
     """Compile a model to a program file."""
-    file, pinned = GivenFile.of(model), dict(map(_parse_shape, shapes)) if shapes else None
+    file, pinned = GivenFile.of(model), parse_shapes(shapes)
     if not file.is_program and os.path.realpath(output) == os.path.realpath(model):
         raise tk.OptionError(f"{output} is the model itself; give the program another name")
-    compiled(file, "cpu", Choices(precision, seed, pinned), cache, cpu=cpu).save(output, strip)
+    program = compile_file(
+        file, precision=precision, seed=seed, cache=cache, shapes=pinned, cpu=cpu
+    )
+    program.save(output, strip)
     say(f"wrote {output} ({format_bytes(output.stat().st_size)})")
-
-
-def _parse_shape(argument: str) -> tuple[str, list[int | None]]:
-    name, _, listed = argument.rpartition("=")
-    sizes = [size.strip() for size in listed.split(",")] if listed else []
-    if not name or not all(size == "?" or size.isdecimal() for size in sizes):
-        raise tk.OptionError(f"a shape is given as NAME=1,?,3, not as {argument!r}")
-    return name, [None if size == "?" else int(size) for size in sizes]
 
 
 def cache(

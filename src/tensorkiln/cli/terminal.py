@@ -7,28 +7,39 @@ from contextlib import contextmanager
 
 from rich import progress as bars
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
+from tensorkiln.graph.printing import printable
+from tensorkiln.runtime.formatting import format_table
 from tensorkiln.runtime.protocol import Progress
 
 
-def printable(text: str) -> str:
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-
-
 def say(text: str, *, stderr: bool = False, style: str = "") -> None:
-    lines = "\n".join(map(printable, text.split("\n")))
-    Console(stderr=stderr).print(Text(lines, style), soft_wrap=True)
+    """Text with a `style` is a heading, and stays on one line."""
+    lines = [text] if style else text.split("\n")
+    Console(stderr=stderr).print(Text("\n".join(map(printable, lines)), style), soft_wrap=True)
+
+
+def complain(kind: str, message: object) -> None:
+    """A message's own lines are indented. Any other line break came with a name in it."""
+    lines = f"{kind}: {message}".split("\n  ")
+    say("\n  ".join(map(printable, lines)), stderr=True)
+
+
+def say_cropped(text: str) -> None:
+    """Print, but cut short the lines that would wrap."""
+    console = Console()
+    for line in text.split("\n"):
+        console.print(Text(printable(line)), no_wrap=True, overflow="ellipsis")
 
 
 def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    table = Table(box=None, pad_edge=False, show_header=any(headings))
-    for heading in headings:
-        table.add_column(heading, overflow="fold")
-    for row in rows:
-        table.add_row(*(Text(printable(str(cell))) for cell in row))
-    Console().print(table)
+    """Cells are never folded, so that a name can be searched for and copied."""
+    heading, *lines = format_table([headings, *rows], "<" * len(headings)).split("\n")
+    if heading:
+        say(heading, style="bold")
+    if lines:
+        say("\n".join(lines))
 
 
 @contextmanager
@@ -49,9 +60,3 @@ def progress_bar() -> Iterator[Progress]:
             bar.update(task, description=activity, completed=done, total=total)
 
         yield report
-
-
-def duration(seconds: float) -> str:
-    if seconds >= 1:
-        return f"{seconds:.2f} s"
-    return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.1f} us"

@@ -7,22 +7,24 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 from numpy.typing import ArrayLike
 
-from tensorkiln.errors import Error, FormatError, UnsupportedError
+from tensorkiln.errors import UnsupportedError
+from tensorkiln.formats.reading import well_formed
 from tensorkiln.graph import Graph, Operator, Origin, TensorType, Value, sizes
 from tensorkiln.graph.flat import FlatGraph, FlatNode
 from tensorkiln.graph.guards import Guard
 from tensorkiln.graph.interface import Declaration, Interface
 from tensorkiln.tensor.dtypes import Array, DType
+from tensorkiln.tensor.memory import raw_bytes
 
 _RECORDS = (TensorType, Origin, Guard, Declaration, Interface)
-_MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
 
 
 class Document(NamedTuple):
@@ -37,46 +39,41 @@ class Document(NamedTuple):
         return hasher.digest()
 
 
-def raw_bytes(array: Array) -> memoryview:
-    """The elements in order, little-endian."""
-    dense = np.ascontiguousarray(array, DType.of(array.dtype).numpy)
-    return dense.reshape(-1).view(np.uint8).data
-
-
 def encode(item: object, records: Iterable[type] = (), strip: bool = False) -> Document:
     """`records` are more dataclasses or named tuples to allow. `strip` drops source lines."""
-    encoder = _Encoder({*_RECORDS, *records}, strip)
+    encoder = Encoder(records, strip)
     content = encoder.encode(item)
     text = json.dumps({"atoms": encoder.atoms, "content": content}, separators=(",", ":"))
     return Document(text.encode(), tuple(encoder.arrays))
 
 
 def decode(document: Document, records: Iterable[type] = ()) -> Any:
-    try:
+    with well_formed():
         parsed = json.loads(document.text)
-        decoder = _Decoder({kind.__name__: kind for kind in (*_RECORDS, *records)}, document)
+        decoder = Decoder(records, dict(enumerate(map(np.asarray, document.arrays))))
         for atom in parsed["atoms"]:
             decoder.add_atom(*atom)
         return decoder.decode(parsed["content"])
-    except Error:
-        raise
-    except _MALFORMED as error:
-        raise FormatError(f"its content is malformed: {error!r}") from None
+
+
+@cache
+def _fields(kind: type) -> Sequence[str]:
+    return getattr(kind, "_fields", None) or [it.name for it in dataclasses.fields(kind)]
 
 
 def _attribute_record(name: str) -> type | None:
-    """What operators are made of. They are slow to import, and most programs hold none."""
+    """The class of an operator or a window. Those are slow to import, and seldom needed."""
     from tensorkiln.operators import OPERATORS
     from tensorkiln.operators.windows import Window
 
     return Window if name == "Window" else OPERATORS.get(name)
 
 
-class _Encoder:
+class Encoder:
     """Sizes refer to a table of `atoms`, because they share their parts many times over."""
 
-    def __init__(self, records: set[type], strip: bool) -> None:
-        self._records, self._strip = records, strip
+    def __init__(self, records: Iterable[type], strip: bool = False) -> None:
+        self._records, self._strip = {*_RECORDS, *records}, strip
         self.atoms: list[list[object]] = []
         self.arrays: list[Array] = []
         self._atom_numbers: dict[sizes.Atom, int] = {}
@@ -94,26 +91,25 @@ class _Encoder:
                 terms = [[scale, *map(self._atom, atoms)] for atoms, scale in item.terms]
                 return {"size": terms}
             case np.ndarray():
-                return {"array": self._array(item)}
+                return {"array": self.array(item)}
             case dict():
                 return {"dict": self.encode(tuple(item.items()))}
             case Graph():
-                return {"graph": self._graph(item)}
+                return {"graph": self.graph(item)}
             case tuple() | list() if type(item) in (tuple, list):
                 return list(map(self.encode, item))
-        return self._record(item)
+        return self.record(item)
 
-    def _record(self, item: Any) -> object:
+    def record(self, item: Any) -> dict[str, dict[str, object]]:
         kind = type(item)
-        is_listed = kind in self._records or _attribute_record(kind.__name__) is kind
-        if not is_listed or not kind.__module__.startswith("tensorkiln."):
+        if kind not in self._records and _attribute_record(kind.__name__) is not kind:
             raise UnsupportedError(f"a {kind.__name__} cannot be stored")
         if self._strip and isinstance(item, Origin):
             item = Origin(item.operator, item.name)
-        names = getattr(item, "_fields", None) or [it.name for it in dataclasses.fields(item)]
+        names = _fields(item.__class__)
         return {kind.__name__: {name: self.encode(getattr(item, name)) for name in names}}
 
-    def _array(self, array: Array) -> int:
+    def array(self, array: Array) -> int:
         if id(array) not in self._array_numbers:
             self._array_numbers[id(array)] = len(self.arrays)
             self.arrays.append(array)
@@ -135,7 +131,7 @@ class _Encoder:
             raise UnsupportedError(f"the size {atom} has bounds of its own, which cannot be stored")
         return ["named", atom.name]
 
-    def _graph(self, graph: Graph) -> object:
+    def graph(self, graph: Graph) -> object:
         flat = FlatGraph.of(graph)
         values = [(it.type, it.name, it.known if it.is_constant else None) for it in flat.values]
         parts = {
@@ -149,9 +145,10 @@ class _Encoder:
         return {name: self.encode(part) for name, part in parts.items()}
 
 
-class _Decoder:
-    def __init__(self, records: dict[str, type], document: Document) -> None:
-        self._records, self._arrays = records, list(map(np.asarray, document.arrays))
+class Decoder:
+    def __init__(self, records: Iterable[type], arrays: Mapping[int, Array]) -> None:
+        self._records = {kind.__name__: kind for kind in (*_RECORDS, *records)}
+        self._arrays = arrays
         self._atoms: list[sizes.Size] = []
 
     def add_atom(self, kind: Any, *parts: Any) -> None:
@@ -177,13 +174,18 @@ class _Decoder:
                 return self._arrays[content]
             case "dict":
                 return dict(self.decode(content))
-        fields = {name: self.decode(part) for name, part in content.items()}
-        if kind == "graph":
-            return _assembled(**fields)
+            case "graph":
+                return self.graph(content)
         record = self._records.get(kind) or _attribute_record(kind)
         if record is None:
             raise UnsupportedError(f"it holds a {kind}, which this version does not know")
-        return record(**fields)
+        return record(**self._each_decoded(content))
+
+    def graph(self, content: Any) -> Graph:
+        return _assembled(**self._each_decoded(content))
+
+    def _each_decoded(self, fields: dict[str, Any]) -> dict[str, Any]:
+        return {name: self.decode(part) for name, part in fields.items()}
 
     def _term(self, scale: int, *atoms: int) -> sizes.Size:
         return sizes.product(self._atoms[number] for number in atoms) * scale

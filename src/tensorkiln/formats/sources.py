@@ -1,67 +1,22 @@
-"""Where an ONNX model comes from. Hashing one needs no onnx, which is slow to import."""
+"""Where a model comes from. Hashing one needs no onnx, which is slow to import."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
-from io import BufferedReader
 from pathlib import Path
-from typing import TypeAlias
 
-import xxhash
 from numpy.typing import ArrayLike
 
 from tensorkiln.errors import FormatError, LimitError
 from tensorkiln.formats.documents import Document
+from tensorkiln.formats.reading import StampedFile, file_errors
 from tensorkiln.graph import Graph
 from tensorkiln.graph.interface import Assumptions
 
+SQLITE_MAGIC = b"SQLite format 3\0"
 MAX_FILE_BYTES = 2**31 - 1  # protobuf's own limit; larger models keep their weights outside
-_PIECE_BYTES = 2**18
-
-Stamp: TypeAlias = tuple[int, int]
-
-
-@dataclass(frozen=True)
-class StampedFile:
-    """A file as it was at one moment: its size, and when it was last written."""
-
-    path: Path
-    stamp: Stamp
-
-    @staticmethod
-    def now(path: Path) -> StampedFile:
-        with _reading(path):
-            status = path.stat()
-        return StampedFile(path, (status.st_size, status.st_mtime_ns))
-
-    def require_unchanged(self) -> None:
-        if StampedFile.now(self.path) != self:
-            raise FormatError(f"{self.path} has changed since it was loaded; load it again")
-
-    @contextmanager
-    def opened(self) -> Iterator[BufferedReader]:
-        with _reading(self.path), self.path.open("rb") as file:
-            yield file
-        self.require_unchanged()
-
-    def digest(self) -> bytes:
-        """Read in pieces: a mapping would count against the process's memory."""
-        hasher, piece = xxhash.xxh3_128(), memoryview(bytearray(_PIECE_BYTES))
-        with self.opened() as file:
-            while nbytes := file.readinto(piece):
-                hasher.update(piece[:nbytes])
-        return hasher.digest()
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise FormatError(f"cannot read {path}: {error.strerror}") from None
+_HEAD_BYTES = len(SQLITE_MAGIC)
 
 
 @dataclass(frozen=True)
@@ -81,7 +36,7 @@ class ModelSource:
             return ModelSource(bytes(source))
         if isinstance(source, str | os.PathLike):
             path = Path(source).absolute()
-            with _reading(path):  # a pipe can be read only once
+            with file_errors(path):  # a pipe can be read only once
                 return ModelSource(StampedFile.now(path) if path.is_file() else path.read_bytes())
         import onnx
 
@@ -97,11 +52,16 @@ class ModelSource:
     def path(self) -> Path | None:
         return None if isinstance(self.content, bytes) else self.content.path
 
-    def magic(self) -> bytes:
+    def head(self) -> bytes:
+        """Its first bytes, which tell what kind of file it is."""
         if isinstance(self.content, bytes):
-            return self.content[:4]
+            return self.content[:_HEAD_BYTES]
         with self.content.opened() as file:
-            return file.read(4)
+            return file.read(_HEAD_BYTES)
+
+    def require_unchanged(self) -> None:
+        if not isinstance(self.content, bytes):
+            self.content.require_unchanged()
 
     def read(self) -> bytes:
         if isinstance(self.content, bytes):
@@ -116,12 +76,12 @@ class ModelSource:
 
     def _file(self) -> StampedFile:
         assert isinstance(self.content, StampedFile)
-        if self.content.stamp[0] > MAX_FILE_BYTES:
+        if self.content.nbytes > MAX_FILE_BYTES:
             raise LimitError(f"{self} is beyond the 2 GiB that an ONNX file can hold")
         return self.content
 
     def external_file(self, location: str) -> StampedFile:
-        """It must lie in the model's folder."""
+        """A file of weights that the model refers to. It must lie in the model's folder."""
         if self.path is None:
             raise FormatError(f"its elements are in {location!r}, so load the model by its path")
         try:
@@ -143,3 +103,31 @@ class ModelSource:
         from tensorkiln.formats.onnx import import_model
 
         return import_model(self, assumptions)
+
+
+@dataclass(frozen=True)
+class StoreSource:
+    """A graph store. Its digest covers the changes that wait in a log beside it."""
+
+    file: ModelSource
+
+    def digest(self) -> bytes:
+        content = self.file.content
+        if isinstance(content, bytes):
+            return self.file.digest()
+        log = pending_log(content.path)
+        return content.digest() + (StampedFile.now(log).digest() if log else b"")
+
+    def instantiate(self) -> Graph:
+        from tensorkiln.formats.nnc.store import read_store
+
+        return read_store(self.file)
+
+
+def pending_log(database: Path) -> Path | None:
+    """A file beside an SQLite database that holds changes which it lacks, or must be rid of."""
+    for log in (Path(os.path.realpath(database) + suffix) for suffix in ("-wal", "-journal")):
+        # One that is done with is emptied, or starts with zeros.
+        if os.path.isfile(log) and any(ModelSource.of(log).head()):
+            return log
+    return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -31,5 +31,17 @@ def replacing(path: Path, sync: bool = True) -> Iterator[BinaryIO]:
             if target.exists():
                 draft.chmod(target.stat().st_mode)
             draft.replace(target)
+        if sync:
+            _sync_folder(target.parent)
     except OSError as error:
         raise OptionError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _sync_folder(folder: Path) -> None:
+    """Makes a new name last through a power cut, on the systems that let a folder be synced."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

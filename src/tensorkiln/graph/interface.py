@@ -48,7 +48,7 @@ class Declaration:
 
 @dataclass(frozen=True)
 class Interface:
-    """Metadata: a model's declarations. `optional` inputs have stored values."""
+    """Metadata: a model's declarations. `optional` inputs have stored values, or no use."""
 
     inputs: tuple[Declaration, ...]
     outputs: tuple[Declaration, ...]
@@ -70,6 +70,20 @@ class Interface:
 
         outputs = dict(zip(graph.output_names, graph.outputs, strict=True))
         return Interface(declarations({x.name: x for x in graph.inputs}), declarations(outputs))
+
+
+@dataclass(frozen=True)
+class Declared:
+    """Metadata: the declarations of the graph's `Interface` hold while it is of this `revision`."""
+
+    revision: int
+
+
+@dataclass(frozen=True)
+class Unneeded:
+    """Metadata: a file's inputs that the chosen outputs do without. A run may still give them."""
+
+    inputs: tuple[Declaration, ...]
 
 
 @dataclass(frozen=True)
@@ -114,3 +128,13 @@ class Template:
     def of(graph: Graph) -> Template | None:
         template = graph.meta.get(Template)
         return template if template and template.revision == graph.revision else None
+
+
+def interface_of(graph: Graph) -> Interface:
+    """What a file said of the model outlasts edits, but its declarations do not."""
+    if Template.of(graph) or graph.meta.get(Declared) == Declared(graph.revision):
+        return graph.meta[Interface]
+    own = Interface.of(graph)
+    said = graph.meta.get(Interface) or own
+    unneeded = graph.meta.get(Unneeded) or Unneeded(())
+    return Interface(own.inputs, own.outputs, unneeded.inputs, said.facts, said.properties)

@@ -15,6 +15,7 @@ from tensorkiln.errors import GraphError
 from tensorkiln.graph.guards import Guard
 from tensorkiln.graph.metadata import Metadata
 from tensorkiln.graph.sizes import Expr, Size, Symbol, substitute, symbols_in
+from tensorkiln.graph.traced import Traced
 from tensorkiln.graph.types import Shape, TensorType
 from tensorkiln.tensor.dtypes import Array, DType
 
@@ -92,7 +93,9 @@ class Origin:
     source: str = ""
 
     def __str__(self) -> str:
-        return f"{self.operator} {self.name!r}" if self.name else self.operator
+        if self.name:
+            return f"{self.operator} {self.name!r}"
+        return f"{self.operator} at {self.source}" if self.source else self.operator
 
 
 class Value:
@@ -132,6 +135,10 @@ class Value:
     @property
     def is_constant(self) -> bool:
         return self.producer is None and self.known is not None
+
+    @property
+    def is_weight(self) -> bool:
+        return self.is_constant and self.dtype.is_float and bool(self.name)
 
     @property
     def array(self) -> Array | None:
@@ -211,6 +218,35 @@ class Graph:
 
         return format_graph(self)
 
+    def __call__(self, /, *arguments: Any, **named: Any) -> Any:
+        """In a traced function, the outputs by name. Inputs go by position, name or in a dict.
+
+        A weight may be given by its name too, in place of the stored one.
+        """
+        if len(arguments) == 1 and isinstance(arguments[0], Mapping):
+            return self(**arguments[0], **named)
+        for given in (*arguments, *named.values()):
+            if isinstance(given, Traced):
+                return given.call_graph(self, arguments, named)
+        raise GraphError(
+            "a graph is called on traced values, which tk.ops.asarray makes in a traced function; "
+            "to run it on arrays, compile it"
+        )
+
+    def to_dot(self) -> str:
+        """The graph in Graphviz's language."""
+        from tensorkiln.graph import drawing  # which imports this module
+
+        return drawing.to_dot(drawing.diagram_of(self))
+
+    def to_svg(self) -> str:
+        """A picture of the graph, which a notebook shows of its own accord."""
+        from tensorkiln.graph import drawing  # which imports this module
+
+        return drawing.to_svg(drawing.diagram_of(self))
+
+    _repr_svg_ = to_svg
+
     @property
     def outputs(self) -> tuple[Value, ...]:
         return self.end.inputs
@@ -233,6 +269,16 @@ class Graph:
         read = (value for node in nodes for value in node.inputs if value.is_constant)
         return list({id(x.known): x.known for x in read if x.known is not None}.values())
 
+    def weights(self, *, scalars: bool = False) -> dict[str, Array]:
+        """The float constants that have names, here and in nested graphs.
+
+        `scalars` are mostly an exporter's exponents and epsilons, which are not to be trained.
+        """
+        nodes = (node for graph in self.walk() for node in [*graph, graph.end])
+        read = (value for node in nodes for value in node.inputs if value.is_weight)
+        named = {value.name: value.known for value in read if value.known is not None}
+        return {name: array for name, array in named.items() if scalars or array.ndim}
+
     def preceding(self, node: Node) -> Node:
         """The node that runs just before this one, or `end` if it is the first."""
         return node._previous
@@ -248,6 +294,14 @@ class Graph:
         self.end.inputs += (value,)
         self.output_names.append(name)
         self.edits += 1
+
+    def set_outputs(self, values: Iterable[Value]) -> None:
+        """For a nested graph, whose outputs have no names."""
+        for port, value in enumerate(self.outputs):
+            del value.uses[self.end, port]
+        self.end.inputs, self.output_names = (), []
+        for value in values:
+            self.add_output("", value)
 
     def insert(self, node: Node, before: Node | None = None) -> Node:
         """Put a new node before another, or last."""
@@ -273,6 +327,12 @@ class Graph:
         node.graph, node.inputs = None, ()  # lets go of weights at once
         self._length -= 1
         self.edits += 1
+
+    def move(self, node: Node, before: Node) -> None:
+        """Have a node run just before another."""
+        node._previous._next, node._next._previous = node._next, node._previous
+        self._length -= 1
+        self.insert(node, before)
 
     def relink(self, node: Node, port: int, value: Value) -> None:
         """Make one input of a node, or one output of the graph, another value."""

@@ -10,7 +10,8 @@ from tensorkiln.graph.metadata import Metadata
 
 
 def flatten(graph: Graph) -> tuple[Any, ...]:
-    flat, header = FlatGraph.of(graph), (graph.name, graph.guards, graph.meta, graph.edits)
+    flat = FlatGraph.of(graph)
+    header = (graph.name, graph.guards, graph.meta, graph.edits)
     values = [(value.type, value.name, value.known, value.meta) for value in flat.values]
     return header, values, flat._replace(values=()), [node.meta for node in graph]
 

@@ -13,7 +13,14 @@ _PLAIN_NAME = re.compile(r"[\w./:-]+")
 
 
 def format_graph(graph: Graph) -> str:
-    return "\n".join(_Printer().lines(graph))
+    return "\n".join(map(printable, _Printer().lines(graph)))
+
+
+def printable(text: str) -> str:
+    """With control characters, such as a terminal's escape codes, spelled out."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def describe_source(value: Value) -> str:

@@ -164,6 +164,13 @@ def fresh_symbol(hint: str = "n", signed: bool = False) -> Symbol:
     return Symbol(name, 2**63, signed=True) if signed else Symbol(name)
 
 
+def size_named(given: int | str | None) -> Size:
+    """A size as users declare one: a number, a name, or None for a size of its own."""
+    if given is None:
+        return fresh_symbol()
+    return Symbol(given) if isinstance(given, str) else given.__index__()
+
+
 def hint_of(symbol: Symbol) -> str | None:
     """What a fresh symbol was made from; None for one that a model names."""
     hint, mark, _ = symbol.name.partition("#")

@@ -2,10 +2,13 @@
 
 from tensorkiln.operators import (
     activations,
+    collectives,
     convolution,
     detection,
     fourier,
     normalization,
+    regions,
+    scalars,
     selection,
 )
 from tensorkiln.operators.base import OPERATORS, Op, Sample, op_of, operator
@@ -18,11 +21,14 @@ __all__ = [
     "Term",
     "Writer",
     "activations",
+    "collectives",
     "convolution",
     "detection",
     "fourier",
     "normalization",
     "op_of",
     "operator",
+    "regions",
+    "scalars",
     "selection",
 ]

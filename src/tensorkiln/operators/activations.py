@@ -10,7 +10,7 @@ from typing import ClassVar
 import numpy as np
 
 from tensorkiln.graph import TensorType
-from tensorkiln.operators.base import Op, Sample, operator
+from tensorkiln.operators.base import Gradients, Op, Sample, operator
 from tensorkiln.operators.elementwise import Abs, Erf, Exp, Log1p, Max, Tanh, Where, erf
 from tensorkiln.operators.terms import Term
 from tensorkiln.tensor.dtypes import FLOATS, NUMBERS, Array
@@ -34,6 +34,9 @@ class Relu(Activation):
     def decompose(self, x: Term) -> Term:
         return Max()(x, 0)
 
+    def gradient(self, upstream: Term, y: Term, x: Term) -> Gradients:
+        return (x > 0).where(upstream, 0)
+
 
 @operator
 class LeakyRelu(Activation):
@@ -53,6 +56,9 @@ class Sigmoid(Activation):
 
     def decompose(self, x: Term) -> Term:
         return 1 / (1 + Exp()(-x))
+
+    def gradient(self, upstream: Term, y: Term, x: Term) -> Gradients:
+        return upstream * y * (1 - y)
 
 
 @operator
@@ -74,6 +80,9 @@ class Softplus(Activation):
 
     def decompose(self, x: Term) -> Term:
         return Max()(x, 0) + Log1p()(Exp()(-Abs()(x)))
+
+    def gradient(self, upstream: Term, y: Term, x: Term) -> Gradients:
+        return upstream * Sigmoid()(x)
 
 
 @operator
@@ -116,6 +125,9 @@ class Softmax(OverAxis):
         weights = Exp()(x - x.max([self.axis], keepdims=True))
         return weights * (1 / weights.sum([self.axis], keepdims=True))  # the sum is at least 1
 
+    def gradient(self, upstream: Term, y: Term, x: Term) -> Gradients:
+        return y * (upstream - (upstream * y).sum([self.axis], keepdims=True))
+
 
 @operator
 class LogSoftmax(OverAxis):
@@ -131,3 +143,6 @@ class LogSoftmax(OverAxis):
         peaks = is_peak.astype(x.dtype).sum([self.axis], keepdims=True)
         others = is_peak.where(0, Exp()(shifted)).sum([self.axis], keepdims=True)
         return shifted - Log1p()(others + (peaks - 1))
+
+    def gradient(self, upstream: Term, y: Term, x: Term) -> Gradients:
+        return upstream - Exp()(y) * upstream.sum([self.axis], keepdims=True)

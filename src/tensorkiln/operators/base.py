@@ -6,18 +6,22 @@ import inspect
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, dataclass_transform
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar, dataclass_transform
 
 from tensorkiln.errors import DTypeError, GraphError
 from tensorkiln.graph import Node, Operator, TensorType
 from tensorkiln.graph.guards import Guard
 from tensorkiln.graph.sizes import Expr
+from tensorkiln.graph.traced import Traced
 from tensorkiln.tensor.dtypes import ANY, Array, DType
 
 if TYPE_CHECKING:
     from tensorkiln.operators.terms import Operand, Term
 
 OPERATORS: dict[str, type[Op]] = {}
+USERS_OPERATORS: dict[str, type[Op]] = {}  # apart, so that a new operator takes no user's name
+
+Gradients: TypeAlias = "Term | Sequence[Term | None] | None"
 
 
 class Sample:
@@ -50,6 +54,11 @@ class Op(Operator):
         """Whether the results follow from the inputs alone, and are all that the node is for."""
         return self.pure and not self.graphs and not self.defines
 
+    @property
+    def is_trusted(self) -> bool:
+        """Whether `reference` is tensorkiln's own code, whose results need no checking."""
+        return is_built_in(type(self))
+
     def infer(self, *inputs: Any, **_: Any) -> TensorType | Sequence[TensorType]:
         """The results' types. Raises for what is wrong whatever the free sizes are."""
         raise NotImplementedError
@@ -74,6 +83,15 @@ class Op(Operator):
         """The results in terms of simpler operators; None for a primitive."""
         return None
 
+    def gradient(self, *terms: Any, **_: Any) -> Gradients:
+        """Takes `(upstream, result, *inputs)`, and gives the gradient of each input.
+
+        None stands for zero, and so do the inputs left out at the end. A gradient may have the
+        shape that its input was broadcast to. With several results, the first two arguments are
+        lists. An operator that decomposes needs no rule of its own.
+        """
+        raise NotImplementedError
+
     def __call__(self, *operands: Operand) -> Term:
         """Write a node that has one result."""
         (result,) = self.results(*operands)
@@ -81,6 +99,9 @@ class Op(Operator):
 
     def results(self, *operands: Operand) -> list[Term]:
         """Write a node. Numbers and sizes take the element type of the last term."""
+        for operand in operands:
+            if isinstance(operand, Traced):
+                return operand.call_operator(self, operands)
         terms = [operand for operand in operands if not isinstance(operand, int | float | Expr)]
         if not terms:
             raise GraphError(f"{self.name} needs an operand that belongs to a graph")
@@ -97,8 +118,13 @@ def operator(kind: type[Defined]) -> type[Defined]:
     fixed = [item for item in parameters if item.kind is item.POSITIONAL_OR_KEYWORD]
     required = sum(item.default is item.empty for item in fixed)
     kind.arity = (required, len(fixed) if len(fixed) == len(parameters) else math.inf)
-    OPERATORS[kind.__name__] = dataclass(frozen=True)(kind)
+    listed = OPERATORS if is_built_in(kind) else USERS_OPERATORS
+    listed[kind.__name__] = dataclass(frozen=True)(kind)
     return kind
+
+
+def is_built_in(kind: type[Op]) -> bool:
+    return kind.__module__.startswith("tensorkiln.")
 
 
 def op_of(node: Node) -> Op:

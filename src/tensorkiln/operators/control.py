@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
 from tensorkiln.errors import GraphError, RunError, ShapeError
 from tensorkiln.graph import Graph, Symbol, TensorType, sizes
-from tensorkiln.operators.base import Op, operator
+from tensorkiln.operators.base import Op, Sample, operator
 from tensorkiln.tensor.dtypes import BOOL, Array, DType
+
+if TYPE_CHECKING:
+    from tensorkiln.operators.terms import Term
 
 RunGraph: TypeAlias = Callable[[Graph, Sequence[Array]], list[Array]]
 UNEVEN_ITEMS = "a loop's rounds give items of different sizes, {} and {}"
@@ -142,6 +145,23 @@ def _stacked(items: Sequence[Array]) -> Array:
             if size != first:
                 raise ShapeError(UNEVEN_ITEMS.format(first, size))
     return np.stack(items)
+
+
+@operator
+class StopGradient(Op):
+    """Gives its input, but lets no gradient back through."""
+
+    computes = False
+    samples = (Sample((3, 5)),)
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x
+
+    def reference(self, x: Array) -> Array:
+        return x
+
+    def decompose(self, x: Term) -> Term:
+        return x
 
 
 @operator

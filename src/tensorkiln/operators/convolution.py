@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import reduce
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tensorkiln.errors import ShapeError
-from tensorkiln.graph import Size, TensorType, guards
+from tensorkiln.graph import Size, TensorType, guards, sizes
 from tensorkiln.graph.guards import Guard
-from tensorkiln.operators.base import Sample, common_dtype, operator
+from tensorkiln.operators.base import Gradients, Sample, common_dtype, operator
 from tensorkiln.operators.movement import not_negative
 from tensorkiln.operators.windows import Fold, Sliding, Window
 from tensorkiln.tensor.dtypes import FLOATS, NUMBERS, Array
@@ -79,6 +80,36 @@ class Conv(Filtering):
 
     def decompose(self, x: Term, w: Term, bias: Term | None = None) -> Term | None:
         return None if bias is None else self(x, w) + bias.along(1, x.rank)
+
+    def gradient(self, upstream: Term, y: Term, x: Term, w: Term, *bias: Term) -> Gradients:
+        of_bias = upstream.sum([0, *range(2, y.rank)]) if bias else None
+        return self._input_gradient(upstream, x, w), self._filter_gradient(upstream, x, w), of_bias
+
+    def _input_gradient(self, upstream: Term, x: Term, w: Term) -> Term:
+        """With no stride it is a convolution too, by the mirrored filters, which is faster."""
+        mirrored = tuple(
+            it._replace(before=it.span - 1 - it.before, after=it.span - 1 - it.after)
+            for it in self.windows
+        )
+        margins = (margin for window in mirrored for margin in (window.before, window.after))
+        if any(it.stride > 1 for it in mirrored) or not all(sizes.at_most(0, n) for n in margins):
+            windows = tuple(map(Window.reversed_onto, self.windows, x.shape[2:]))
+            return ConvTranspose(windows, self.groups)(upstream, w)
+        swapped = w.split_axis(0, (self.groups, w.shape[0] // self.groups)).moveaxis(1, 2)
+        filters = reduce(type(w).flip, self.tap_axes, swapped.merge_axes(0, 2))
+        return Conv(mirrored, self.groups)(upstream, filters)
+
+    def _filter_gradient(self, upstream: Term, x: Term, w: Term) -> Term:
+        """For each group, `[filters, places] @ [places, taps * channels]`."""
+        rank, filters = len(self.windows), w.shape[0] // self.groups
+        if (filters, w.shape[1]) == (1, 1):  # depthwise, which leaves no matrices worth the name
+            products = self.unfolded(x, 0) * upstream.unsqueeze(*self.tap_axes)
+            return products.sum([0, *range(2, x.rank)]).unsqueeze(1)
+        by_filter = upstream.split_axis(1, (self.groups, filters)).moveaxis(0, 2)
+        patches = self.unfolded(x, 0).split_axis(1, (self.groups, w.shape[1]))
+        patches = patches.moveaxis(2, -1).moveaxis(0, 1).merge_axes(1, rank + 2)
+        made = by_filter.merge_axes(2, rank + 3) @ patches.merge_axes(2, rank + 3)
+        return made.reshape((w.shape[0], *self.taps, w.shape[1])).moveaxis(-1, 1)
 
 
 @operator

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -12,8 +12,11 @@ from tensorkiln.errors import DTypeError
 from tensorkiln.graph import Size, TensorType, sizes
 from tensorkiln.graph.guards import Guard
 from tensorkiln.graph.types import broadcast_guards, broadcast_shapes
-from tensorkiln.operators.base import Op, Sample, common_dtype, operator
+from tensorkiln.operators.base import Gradients, Op, Sample, common_dtype, operator
 from tensorkiln.tensor.dtypes import ANY, BOOL, FLOATS, INTEGERS, NUMBERS, Array, DType
+
+if TYPE_CHECKING:
+    from tensorkiln.operators.terms import Term
 
 
 class Elementwise(Op):
@@ -47,7 +50,6 @@ class Unary(Elementwise):
 
 class Binary(Elementwise):
     accepts = NUMBERS
-    commutes: ClassVar[bool] = False
     samples: ClassVar[Sequence[Sample]] = [
         Sample((3, 37), (3, 37)),
         Sample((5, 1, 19), (4, 1)),
@@ -69,12 +71,18 @@ class Neg(Unary):
     function = np.negative
     on_sizes = staticmethod(lambda x: -x)
 
+    def gradient(self, upstream: Term, y: Term, x: Term) -> Gradients:
+        return -upstream
+
 
 @operator
 class Abs(Unary):
     accepts = NUMBERS
     function = np.abs
     on_sizes = staticmethod(lambda x: sizes.maximum(x, -x))
+
+    def gradient(self, upstream: Term, y: Term, x: Term) -> Gradients:
+        return (x > 0).where(upstream, (x < 0).where(-upstream, 0))
 
 
 @operator
@@ -85,18 +93,23 @@ class Not(Unary):
     function = np.invert
 
 
+class Rounding(Unary):
+    def gradient(self, upstream: Term, y: Term, x: Term) -> Gradients:
+        return None
+
+
 @operator
-class Floor(Unary):
+class Floor(Rounding):
     function = np.floor
 
 
 @operator
-class Ceil(Unary):
+class Ceil(Rounding):
     function = np.ceil
 
 
 @operator
-class Round(Unary):
+class Round(Rounding):
     """To the nearest integer, and halves to the even one."""
 
     function = np.rint
@@ -106,20 +119,32 @@ class Round(Unary):
 class Sqrt(Unary):
     function = np.sqrt
 
+    def gradient(self, upstream: Term, y: Term, x: Term) -> Gradients:
+        return upstream * 0.5 / y
+
 
 @operator
 class Exp(Unary):
     function = np.exp
+
+    def gradient(self, upstream: Term, y: Term, x: Term) -> Gradients:
+        return upstream * y
 
 
 @operator
 class Log(Unary):
     function = np.log
 
+    def gradient(self, upstream: Term, y: Term, x: Term) -> Gradients:
+        return upstream / x
+
 
 @operator
 class Tanh(Unary):
     function = np.tanh
+
+    def gradient(self, upstream: Term, y: Term, x: Term) -> Gradients:
+        return upstream * (1 - y) * (1 + y)
 
 
 def erf(x: Array) -> Array:
@@ -130,77 +155,121 @@ def erf(x: Array) -> Array:
 class Erf(Unary):
     function = erf
 
+    def gradient(self, upstream: Term, y: Term, x: Term) -> Gradients:
+        return upstream * Exp()(-x * x) * (2 / math.sqrt(math.pi))
+
 
 @operator
 class Sin(Unary):
     function = np.sin
+
+    def gradient(self, upstream: Term, y: Term, x: Term) -> Gradients:
+        return upstream * Cos()(x)
 
 
 @operator
 class Cos(Unary):
     function = np.cos
 
+    def gradient(self, upstream: Term, y: Term, x: Term) -> Gradients:
+        return -upstream * Sin()(x)
+
 
 @operator
 class Tan(Unary):
     function = np.tan
+
+    def gradient(self, upstream: Term, y: Term, x: Term) -> Gradients:
+        return upstream * (1 + y * y)
 
 
 @operator
 class Asin(Unary):
     function = np.arcsin
 
+    def gradient(self, upstream: Term, y: Term, x: Term) -> Gradients:
+        return upstream / Sqrt()((1 - x) * (1 + x))
+
 
 @operator
 class Acos(Unary):
     function = np.arccos
+
+    def gradient(self, upstream: Term, y: Term, x: Term) -> Gradients:
+        return -upstream / Sqrt()((1 - x) * (1 + x))
 
 
 @operator
 class Atan(Unary):
     function = np.arctan
 
+    def gradient(self, upstream: Term, y: Term, x: Term) -> Gradients:
+        return upstream / (1 + x * x)
+
 
 @operator
 class Sinh(Unary):
     function = np.sinh
+
+    def gradient(self, upstream: Term, y: Term, x: Term) -> Gradients:
+        return upstream * Cosh()(x)
 
 
 @operator
 class Cosh(Unary):
     function = np.cosh
 
+    def gradient(self, upstream: Term, y: Term, x: Term) -> Gradients:
+        return upstream * Sinh()(x)
+
 
 @operator
 class Asinh(Unary):
     function = np.arcsinh
+
+    def gradient(self, upstream: Term, y: Term, x: Term) -> Gradients:
+        return upstream / Cosh()(y)
 
 
 @operator
 class Acosh(Unary):
     function = np.arccosh
 
+    def gradient(self, upstream: Term, y: Term, x: Term) -> Gradients:
+        return upstream / Sinh()(y)
+
 
 @operator
 class Atanh(Unary):
     function = np.arctanh
+
+    def gradient(self, upstream: Term, y: Term, x: Term) -> Gradients:
+        return upstream / ((1 - x) * (1 + x))
 
 
 @operator
 class Expm1(Unary):
     function = np.expm1
 
+    def gradient(self, upstream: Term, y: Term, x: Term) -> Gradients:
+        return upstream * Exp()(x)
+
 
 @operator
 class Log1p(Unary):
     function = np.log1p
 
+    def gradient(self, upstream: Term, y: Term, x: Term) -> Gradients:
+        return upstream / (1 + x)
+
 
 @operator
 class Add(Binary):
-    commutes = True
     function = np.add
     on_sizes = staticmethod(lambda a, b: a + b)
+
+    def gradient(self, upstream: Term, y: Term, a: Term, b: Term) -> Gradients:
+        return upstream, upstream
 
 
 @operator
@@ -208,12 +277,17 @@ class Sub(Binary):
     function = np.subtract
     on_sizes = staticmethod(lambda a, b: a - b)
 
+    def gradient(self, upstream: Term, y: Term, a: Term, b: Term) -> Gradients:
+        return upstream, -upstream
+
 
 @operator
 class Mul(Binary):
-    commutes = True
     function = np.multiply
     on_sizes = staticmethod(lambda a, b: a * b)
+
+    def gradient(self, upstream: Term, y: Term, a: Term, b: Term) -> Gradients:
+        return upstream * b, upstream * a
 
 
 def _divide(a: Array, b: Array) -> Any:
@@ -239,6 +313,10 @@ class Div(Binary):
     function = _divide
     on_sizes = _divide_sizes
 
+    def gradient(self, upstream: Term, y: Term, a: Term, b: Term) -> Gradients:
+        share = upstream / b
+        return share, -share * y
+
 
 @operator
 class Rem(Binary):
@@ -246,6 +324,9 @@ class Rem(Binary):
 
     function = np.fmod
     on_sizes = _remainder_of_sizes
+
+    def gradient(self, upstream: Term, y: Term, a: Term, b: Term) -> Gradients:
+        return upstream, upstream * Round()((y - a) / b)
 
 
 def _power(a: Array, b: Array) -> Any:
@@ -259,21 +340,30 @@ class Pow(Binary):
     accepts = FLOATS
     function = _power
 
+    def gradient(self, upstream: Term, y: Term, a: Term, b: Term) -> Gradients:
+        """A power of 0, and a 0th power, are constant: neither may give 0 times infinity."""
+        lowered = (b.equals(0) & a.equals(0)).where(1, b - 1)
+        return upstream * b * self(a, lowered), upstream * y * Log()(a.equals(0).where(1, a))
 
-@operator
-class Max(Binary):
-    """NaN wins, as it does in Min."""
+
+class Extreme(Binary):
+    """NaN wins. Equal inputs share the gradient."""
 
     accepts = ANY
-    commutes = True
+
+    def gradient(self, upstream: Term, y: Term, a: Term, b: Term) -> Gradients:
+        share = a.equals(b).where(upstream * 0.5, upstream)
+        return [(x.equals(y) | ~x.equals(x)).where(share, 0) for x in (a, b)]
+
+
+@operator
+class Max(Extreme):
     function = np.maximum
     on_sizes = sizes.maximum
 
 
 @operator
-class Min(Binary):
-    accepts = ANY
-    commutes = True
+class Min(Extreme):
     function = np.minimum
     on_sizes = sizes.minimum
 
@@ -281,21 +371,18 @@ class Min(Binary):
 @operator
 class And(Binary):
     accepts = BOOL | INTEGERS
-    commutes = True
     function = np.bitwise_and
 
 
 @operator
 class Or(Binary):
     accepts = BOOL | INTEGERS
-    commutes = True
     function = np.bitwise_or
 
 
 @operator
 class Xor(Binary):
     accepts = BOOL | INTEGERS
-    commutes = True
     function = np.bitwise_xor
 
 
@@ -316,7 +403,6 @@ class ShiftRight(Binary):
 @operator
 class Equal(Comparison):
     accepts = ANY
-    commutes = True
     function = np.equal
     on_sizes = staticmethod(lambda a, b: sizes.is_zero(a - b))
 
@@ -344,6 +430,9 @@ class Where(Elementwise):
     def infer(self, condition: TensorType, a: TensorType, b: TensorType) -> TensorType:
         return TensorType(common_dtype(a, b), broadcast_shapes(condition.shape, a.shape, b.shape))
 
+    def gradient(self, upstream: Term, y: Term, condition: Term, a: Term, b: Term) -> Gradients:
+        return None, condition.where(upstream, 0), condition.where(0, upstream)
+
 
 @operator
 class Cast(Elementwise):
@@ -367,6 +456,9 @@ class Cast(Elementwise):
         if self.to is not DType.bool:
             return inputs[0]
         return np.asarray(np.frompyfunc(lambda x: 1 - sizes.is_zero(x), 1, 1)(inputs[0]), object)
+
+    def gradient(self, upstream: Term, y: Term, x: Term) -> Gradients:
+        return upstream.astype(x.dtype)
 
 
 @operator

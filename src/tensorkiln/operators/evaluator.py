@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from tensorkiln.errors import LimitError, RunError, ShapeError
 from tensorkiln.graph import Graph, Node, Origin, Symbol, Value, sizes
 from tensorkiln.graph.guards import Guard
-from tensorkiln.graph.types import check_limits
+from tensorkiln.graph.types import check_limits, format_shape
 from tensorkiln.operators.base import Op, op_of
 from tensorkiln.operators.control import ControlFlow
 from tensorkiln.operators.sampling import Random
@@ -22,9 +23,29 @@ def compute(op: Op, inputs: Sequence[Array], dtypes: Sequence[DType]) -> list[Ar
     if op.computes:
         inputs = [x.astype(DType.of(x.dtype).widened.numpy, copy=False) for x in inputs]
     with np.errstate(all="ignore"):
-        results = op.reference(*inputs)
-        listed = results if isinstance(results, list | tuple) else [results]
+        listed = _listed(op.reference(*inputs)) if op.is_trusted else _checked_results(op, inputs)
         return [np.asarray(x, dtype.numpy) for x, dtype in zip(listed, dtypes, strict=True)]
+
+
+def _listed(results: Any) -> Sequence[Any]:
+    return results if isinstance(results, list | tuple) else [results]
+
+
+def _checked_results(op: Op, inputs: Sequence[Array]) -> Sequence[Array]:
+    """Native code relies on the results' shapes, and on the inputs staying as they are."""
+    frozen = [Value.constant(np.asarray(array)) for array in inputs]
+    types = _listed(op.infer(*(value.type for value in frozen)))
+    results = list(map(np.asarray, _listed(op.reference(*(value.known for value in frozen)))))
+    found = dict(zip(op.defines, op.measure(inputs, results), strict=True))
+    wanted, shapes = [it.substitute(found).shape for it in types], [x.shape for x in results]
+    if shapes != wanted or any(x.dtype == object for x in results):
+        made = ", ".join(f"{x.dtype}{format_shape(x.shape)}" for x in results)
+        raise RunError(f"{op.name} gave {made} in place of {', '.join(map(str, types))}")
+    return results
+
+
+def _go_on() -> None:
+    """For a run that nothing interrupts."""
 
 
 class Evaluator:
@@ -35,9 +56,17 @@ class Evaluator:
         self._streams: dict[str, np.random.Generator] = {}
 
     def run(
-        self, graph: Graph, inputs: Sequence[Array], outer: Mapping[Symbol, int]
+        self,
+        graph: Graph,
+        inputs: Sequence[Array],
+        outer: Mapping[Symbol, int],
+        poll: Callable[[], None] = _go_on,
     ) -> list[Array]:
-        """The graph's outputs. Symbols not in `outer` are read from the inputs' shapes."""
+        """The graph's outputs. Symbols not in `outer` are read from the inputs' shapes.
+
+        `poll` is called before each graph and after each node, and may raise to end the run.
+        """
+        poll()
         symbols = dict(outer)
         arrays = dict(zip(graph.inputs, inputs, strict=True))
         for value, array in arrays.items():
@@ -52,8 +81,8 @@ class Evaluator:
         last_reader = {value: node for node in [*graph, graph.end] for value in node.inputs}
         for node in graph:
             _check_sizes(node, symbols)
-            operands, dtypes = list(map(read, node.inputs)), [v.dtype for v in node.outputs]
-            results = self.run_op(op_of(node), node.origin, operands, dtypes, symbols)
+            results = self.run_node(node, list(map(read, node.inputs)), symbols, poll)
+            poll()
             arrays.update(zip(node.outputs, results, strict=True))
             if node.op.defines:
                 waiting = _check_guards(waiting, symbols)
@@ -62,6 +91,16 @@ class Evaluator:
                     arrays.pop(value, None)
         return list(map(read, graph.outputs))
 
+    def run_node(
+        self,
+        node: Node,
+        inputs: Sequence[Array],
+        symbols: dict[Symbol, int],
+        poll: Callable[[], None],
+    ) -> list[Array]:
+        dtypes = [value.dtype for value in node.outputs]
+        return self.run_op(op_of(node), node.origin, inputs, dtypes, symbols, poll)
+
     def run_op(
         self,
         op: Op,
@@ -69,11 +108,12 @@ class Evaluator:
         inputs: Sequence[Array],
         dtypes: Sequence[DType],
         symbols: dict[Symbol, int],
+        poll: Callable[[], None] = _go_on,
     ) -> list[Array]:
         """One operator's results. The symbols that it defines are added to `symbols`."""
         if isinstance(op, ControlFlow):
             outer = {name: size for name, size in symbols.items() if name not in op.defines}
-            results = op.run(partial(self.run, outer=outer), outer, *inputs)
+            results = op.run(partial(self.run, outer=outer, poll=poll), outer, *inputs)
         elif isinstance(op, Random):
             results = [op.substitute(symbols).draw(self._stream(op))]
         else:

@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorkiln.graph import TensorType, guards
 from tensorkiln.graph.guards import Guard
-from tensorkiln.operators.base import Op, Sample, operator
+from tensorkiln.operators.base import Gradients, Op, Sample, operator
 from tensorkiln.operators.terms import Term
 from tensorkiln.tensor.dtypes import FLOATS, Array, DType
 
@@ -45,3 +45,8 @@ class Fourier(Op):
         responses = x.writer.constant(self.reference(impulses).reshape(-1, 2 * length))
         spectrum = x.merge_axes(x.rank - 2, x.rank).astype(DType.float64) @ responses
         return spectrum.astype(x.dtype).split_axis(-1, (length, 2))
+
+    def gradient(self, upstream: Term, y: Term, x: Term) -> Gradients:
+        length, parts = x.shape[-2:]
+        back = Fourier(not self.inverse)(upstream).slice(-1, 0, parts)
+        return back / length if self.inverse else back * length

@@ -6,16 +6,20 @@ A negative position counts from the end. One that is out of range is an error, o
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from tensorkiln.errors import GraphError, RunError
-from tensorkiln.graph import Shape, TensorType
+from tensorkiln.graph import Shape, TensorType, sizes
 from tensorkiln.graph.guards import Guard
-from tensorkiln.graph.types import broadcast_guards, broadcast_shapes
-from tensorkiln.operators.base import Op, Sample, common_dtype, operator, require_dtype
+from tensorkiln.graph.types import MAX_TENSOR_BYTES, broadcast_guards, broadcast_shapes
+from tensorkiln.operators.base import Gradients, Op, Sample, common_dtype, operator, require_dtype
+from tensorkiln.operators.reductions import ArgSort
 from tensorkiln.tensor.dtypes import Array, DType
+
+if TYPE_CHECKING:
+    from tensorkiln.operators.terms import Term
 
 _INDEX_TYPES = frozenset({DType.int8, DType.int16, DType.int32, DType.int64})
 _COMBINE = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
@@ -74,6 +78,15 @@ class Gather(Op):
     def contents(self, x: Array, indices: Array) -> Array | None:
         return None if indices.dtype == object else self.reference(x, indices)
 
+    def gradient(self, upstream: Term, y: Term, x: Term, indices: Term) -> Gradients:
+        axis = x.type.axis(self.axis)
+        if indices.rank == 0:  # with no transposes, a loop can add to its sums where they lie
+            leading = [x.writer.iota(x.shape[it]).along(it, axis) for it in range(axis)]
+            return Put("add")(x.zeros(), upstream, *leading, indices)
+        end = axis + indices.rank
+        rows = upstream.transpose(*range(axis, end), *range(axis), *range(end, y.rank))
+        return Put("add")(x.zeros().moveaxis(axis, 0), rows, indices).moveaxis(0, axis)
+
 
 @operator
 class Take(Op):
@@ -94,14 +107,23 @@ class Take(Op):
     def reference(self, x: Array, *indices: Array) -> Array:
         return np.asarray(x[_checked_together(indices, x)])
 
+    def gradient(self, upstream: Term, y: Term, x: Term, *indices: Term) -> Gradients:
+        return Put("add")(x.zeros(), upstream, *indices)
+
 
 @operator
 class Put(Op):
-    """A copy of `x` after `x[i, j, ...] = updates`, one position at a time, in order."""
+    """A copy of `x` after `x[i, j, ...] = updates`, one position at a time, in order.
+
+    `distinct` promises that no position comes twice, so that the order does not matter.
+    """
 
     combine: Literal["replace", "add", "mul", "max", "min"] = "replace"
+    distinct: bool = False
     samples = (
         Sample((4, 37), (3, 37), np.array([3, -4, 3], np.int64)),
+        Sample((41, 2), (37,), np.arange(37) * 7 % 41, np.array(1), distinct=True),
+        Sample((4, 3), (3,), np.array(2), combine="mul", distinct=True),
         *(
             Sample((4, 5), (3,), np.array([1, 1, 0], np.int64), np.array(2), combine=how)
             for how in _COMBINE
@@ -131,3 +153,66 @@ class Put(Op):
     def selected_shape(self, x: TensorType, indices: Sequence[TensorType]) -> Shape:
         """The shape that the updates are broadcast to."""
         return _selected_shape(x, indices)
+
+    def gradient(
+        self, upstream: Term, y: Term, x: Term, updates: Term, *indices: Term
+    ) -> Gradients:
+        def taken(whole: Term) -> Term:
+            return Take()(whole, *indices)
+
+        def counted(in_x: Term, in_updates: Term) -> Term:
+            return Put("add")(in_x.astype(x.dtype), in_updates.astype(x.dtype), *indices)
+
+        if self.combine == "add":
+            return upstream, taken(upstream)
+        if self.combine == "replace":
+            kept = taken(upstream)
+            if not self.distinct:
+                kept = _is_last_update(x, indices).where(kept, 0)
+            return self(upstream, upstream.coerce(0), *indices), kept
+        if self.combine == "mul":
+            of_updates = taken(upstream) * taken(x)
+            if not self.distinct:
+                of_updates *= _product_of_others(x, updates.expand(of_updates.shape), indices)
+            return self(upstream, updates, *indices), of_updates
+        x_wins, updates_win = x.equals(y), updates.equals(taken(y))
+        share = upstream / counted(x_wins, updates_win)
+        return x_wins.where(share, 0), updates_win.where(taken(share), 0)
+
+
+def _is_last_update(x: Term, indices: Sequence[Term]) -> Term:
+    """Whether no later update goes to the same position."""
+    shape = broadcast_shapes(*(index.shape for index in indices))
+    turns = x.writer.iota(sizes.product(shape)).reshape(shape)
+    last_turns = Put()(turns.coerce(0).expand(x.shape[: len(indices)]), turns, *indices)
+    is_last = Take()(last_turns, *indices).equals(turns)
+    return is_last.reshape((*shape, *[1] * (x.rank - len(indices))))
+
+
+def _product_of_others(x: Term, updates: Term, indices: Sequence[Term]) -> Term:
+    """Of those that go to each update's position, found with no division, as some may be 0."""
+    grid = x.shape[: len(indices)]
+    places = Take()(x.writer.iota(sizes.product(grid)).reshape(grid), *indices)
+    count = places.type.size
+    places, rows = places.reshape([count]), updates.reshape([count, *x.shape[len(indices) :]])
+    order = ArgSort(0)(places)
+    places, rows = places.gather(order), rows.gather(order)
+    before = _product_of_earlier(rows, places)
+    after = _product_of_earlier(rows.flip(0), places.flip(0)).flip(0)
+    return Put(distinct=True)(rows.zeros(), before * after, order).reshape(updates.shape)
+
+
+def _product_of_earlier(rows: Term, places: Term) -> Term:
+    """Within each run of equal places. Every round doubles how far back it reaches."""
+    (count,) = places.shape
+
+    def earlier(factors: Term, distance: int) -> Term:
+        sources = places.positions(0) - distance
+        nearest = sources.clip(0, count)
+        is_in_run = nearest.equals(sources) & places.gather(nearest).equals(places)
+        return is_in_run.along(0, rows.rank).where(factors.gather(nearest), 1)
+
+    product, reach = earlier(rows, 1), 1
+    while reach < min(sizes.bounds(count)[1], MAX_TENSOR_BYTES):
+        product, reach = product * earlier(product, reach), 2 * reach
+    return product

@@ -10,7 +10,7 @@ import numpy as np
 from tensorkiln.graph import TensorType, guards
 from tensorkiln.graph.guards import Guard
 from tensorkiln.graph.types import broadcast_guards, broadcast_shapes
-from tensorkiln.operators.base import Op, Sample, common_dtype, operator, require_dtype
+from tensorkiln.operators.base import Gradients, Op, Sample, common_dtype, operator, require_dtype
 from tensorkiln.tensor.dtypes import FLOATS, NUMBERS, Array, DType
 
 if TYPE_CHECKING:
@@ -52,6 +52,16 @@ class MatMul(Op):
         if b.rank == 1:
             return (a @ b.unsqueeze(1)).squeeze(-1)
         return (a.unsqueeze(0) @ b).squeeze(-2) if a.rank == 1 else None
+
+    def gradient(self, upstream: Term, y: Term, a: Term, b: Term) -> Gradients:
+        if b.rank == 1:
+            return upstream.unsqueeze(-1) * b, upstream.unsqueeze(-1) * a
+        if a.rank == 1:
+            return (b @ upstream.unsqueeze(-1)).squeeze(-1), a.unsqueeze(1) * upstream.unsqueeze(-2)
+        of_a = upstream @ b.transposed()
+        if b.rank == 2:  # one long product, not a batch of them and their sum
+            a, upstream = a.merge_axes(0, a.rank - 1), upstream.merge_axes(0, y.rank - 1)
+        return of_a, a.transposed() @ upstream
 
 
 @operator
@@ -127,3 +137,26 @@ class Det(Op):
 
     def reference(self, x: Array) -> Array:
         return np.asarray(np.linalg.det(x))
+
+    def gradient(self, upstream: Term, y: Term, x: Term) -> Gradients:
+        return upstream.unsqueeze(-2, -1) * Cofactors()(x)
+
+
+@operator
+class Cofactors(Det):
+    """The derivative of the determinant, also of a singular matrix."""
+
+    def infer(self, x: TensorType) -> TensorType:
+        x.require_rank(2, or_more=True)
+        return x
+
+    def reference(self, x: Array) -> Array:
+        is_finite = np.isfinite(x).all((-2, -1), keepdims=True)
+        left, scales, right = np.linalg.svd(np.where(is_finite, x, 0))
+        others = np.where(np.eye(x.shape[-1], dtype=bool), 1, scales[..., None, :]).prod(-1)
+        weights = others * np.linalg.det(left @ right)[..., None]
+        return np.where(is_finite, left * weights[..., None, :] @ right, np.nan)
+
+    def gradient(self, upstream: Term, y: Term, x: Term) -> Gradients:
+        along = (upstream * y).sum([-2, -1], keepdims=True)
+        return (along * y - y @ upstream.transposed() @ y) / Det()(x).unsqueeze(-2, -1)

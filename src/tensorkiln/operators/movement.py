@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from itertools import accumulate
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,8 +12,12 @@ from tensorkiln.errors import ShapeError
 from tensorkiln.graph import Shape, Size, TensorType, guards, sizes
 from tensorkiln.graph.guards import Guard
 from tensorkiln.graph.types import broadcast_guards
-from tensorkiln.operators.base import Op, Sample, common_dtype, operator
+from tensorkiln.operators.base import Gradients, Op, Sample, common_dtype, operator
+from tensorkiln.operators.indexing import Put
 from tensorkiln.tensor.dtypes import Array
+
+if TYPE_CHECKING:
+    from tensorkiln.operators.terms import Term
 
 
 class Movement(Op):
@@ -50,6 +56,9 @@ class Reshape(View):
     def reference(self, x: Array) -> Array:
         return x.reshape(sizes.fixed(self.shape))
 
+    def gradient(self, upstream: Term, y: Term, x: Term) -> Gradients:
+        return upstream.reshape(x.shape)
+
 
 @operator
 class Transpose(View):
@@ -66,6 +75,9 @@ class Transpose(View):
     def reference(self, x: Array) -> Array:
         return x.transpose(self.perm)
 
+    def gradient(self, upstream: Term, y: Term, x: Term) -> Gradients:
+        return upstream.transpose(*map(self.perm.index, range(x.rank)))
+
 
 @operator
 class Expand(View):
@@ -81,6 +93,9 @@ class Expand(View):
 
     def reference(self, x: Array) -> Array:
         return np.broadcast_to(x, sizes.fixed(self.shape))
+
+    def gradient(self, upstream: Term, y: Term, x: Term) -> Gradients:
+        return upstream
 
 
 @operator
@@ -117,6 +132,18 @@ class Slice(View):
         before = (slice(None),) * (self.axis % x.ndim)
         return x[*before, start :: step or 1][*before, :count]
 
+    def gradient(self, upstream: Term, y: Term, x: Term) -> Gradients:
+        if self.step not in (1, -1):
+            places = x.writer.iota(self.count) * self.step + self.start
+            blank = x.zeros().moveaxis(self.axis, 0)
+            rows = upstream.moveaxis(self.axis, 0)
+            return Put(distinct=True)(blank, rows, places).moveaxis(0, self.axis)
+        first = self.start if self.step == 1 else self.start - self.count + 1
+        spare = x.shape[self.axis] - self.count
+        before = sizes.clamp(first, 0, spare)  # an empty slice may start anywhere
+        forwards = upstream if self.step == 1 else upstream.flip(self.axis)
+        return forwards.pad_axis(self.axis, before, spare - before)
+
 
 @operator
 class Pad(Movement):
@@ -145,6 +172,12 @@ class Pad(Movement):
         result[tuple(slice(n, n + size) for n, size in zip(before, x.shape, strict=True))] = x
         return result
 
+    def gradient(self, upstream: Term, y: Term, x: Term, fill: Term) -> Gradients:
+        inner = upstream
+        for axis, (before, size) in enumerate(zip(self.before, x.shape, strict=True)):
+            inner = inner.slice(axis, before, size)
+        return inner, upstream * self(x.zeros(), 1)
+
 
 @operator
 class Concat(Movement):
@@ -169,3 +202,8 @@ class Concat(Movement):
 
     def reference(self, *inputs: Array) -> Array:
         return np.concatenate(inputs, self.axis)
+
+    def gradient(self, upstream: Term, y: Term, *inputs: Term) -> Gradients:
+        counts = [x.shape[self.axis] for x in inputs]
+        spans = zip(accumulate(counts, initial=0), counts, strict=False)
+        return [upstream.slice(self.axis, start, count) for start, count in spans]

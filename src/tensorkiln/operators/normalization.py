@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -88,3 +88,10 @@ class BatchNorm(Op):
     def decompose(self, x: Term, *parameters: Term) -> Term:
         scale, bias, mean, variance = (parameter.along(1, x.rank) for parameter in parameters)
         return (x - mean) * (scale / Sqrt()(variance + self.epsilon)) + bias
+
+
+def moments(x: Term, axes: Sequence[int]) -> tuple[Term, Term]:
+    """The mean and the variance, with the axes kept."""
+    mean = x.mean(axes, keepdims=True)
+    centred = x - mean
+    return mean, (centred * centred).mean(axes, keepdims=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
@@ -10,7 +11,7 @@ import numpy as np
 
 from tensorkiln.graph import TensorType, guards, sizes
 from tensorkiln.graph.guards import Guard
-from tensorkiln.operators.base import Op, Sample, operator
+from tensorkiln.operators.base import Gradients, Op, Sample, operator
 from tensorkiln.operators.elementwise import Add, Binary, Max, Min, Mul, Where
 from tensorkiln.tensor.dtypes import ANY, FLOATS, NUMBERS, Array, DType
 
@@ -41,6 +42,9 @@ class OverAxes(Op):
             return x.with_shape(1 if axis in axes else size for axis, size in enumerate(x.shape))
         return x.with_shape(size for axis, size in enumerate(x.shape) if axis not in axes)
 
+    def with_axes_kept(self, result: Term) -> Term:
+        return result if self.keepdims else result.unsqueeze(*self.axes)
+
 
 class Reduction(OverAxes):
     combine: ClassVar[Binary]
@@ -67,21 +71,40 @@ class Reduction(OverAxes):
 class ReduceSum(Reduction):
     combine = Add()
 
+    def gradient(self, upstream: Term, y: Term, x: Term) -> Gradients:
+        return self.with_axes_kept(upstream).expand(x.shape)
+
 
 @operator
 class ReduceProd(Reduction):
     combine = Mul()
 
+    def gradient(self, upstream: Term, y: Term, x: Term) -> Gradients:
+        """The product of all the other elements, found with no division, as some may be 0."""
+        upstream, others = self.with_axes_kept(upstream), []
+        for axis in self.axes:
+            others.append(_product_before(x, axis) * _product_before(x.flip(axis), axis).flip(axis))
+            x = ReduceProd((axis,), keepdims=True)(x)
+        return math.prod(others, start=upstream)
+
+
+class ExtremeReduction(Reduction):
+    accepts = ANY
+
+    def gradient(self, upstream: Term, y: Term, x: Term) -> Gradients:
+        """Elements that tie share it."""
+        wins = x.equals(self.with_axes_kept(y)) | ~x.equals(x)
+        winners = wins.astype(x.dtype).sum(self.axes, keepdims=True)
+        return wins.where(self.with_axes_kept(upstream) / winners, 0)
+
 
 @operator
-class ReduceMax(Reduction):
-    accepts = ANY
+class ReduceMax(ExtremeReduction):
     combine = Max()
 
 
 @operator
-class ReduceMin(Reduction):
-    accepts = ANY
+class ReduceMin(ExtremeReduction):
     combine = Min()
 
 
@@ -151,10 +174,32 @@ class Running(Op):
 class CumSum(Running):
     combine = Add()
 
+    def gradient(self, upstream: Term, y: Term, x: Term) -> Gradients:
+        return self(upstream.flip(self.axis)).flip(self.axis)
+
 
 @operator
 class CumProd(Running):
     combine = Mul()
+
+    def gradient(self, upstream: Term, y: Term, x: Term) -> Gradients:
+        """Solves `sums[i] = upstream[i] + x[i + 1] * sums[i + 1]` by doubling, with no division."""
+        length, reach = x.shape[self.axis], 1
+        sums, factors = upstream, _shifted(x, self.axis, 1)
+        while reach < sizes.bounds(length)[1]:
+            sums = sums + factors * _shifted(sums, self.axis, reach)
+            factors, reach = factors * _shifted(factors, self.axis, reach), 2 * reach
+        return _product_before(x, self.axis) * sums
+
+
+def _product_before(x: Term, axis: int) -> Term:
+    return CumProd(axis)(x).pad_axis(axis, 1, 0, fill=1).slice(axis, 0, x.shape[axis])
+
+
+def _shifted(x: Term, axis: int, distance: int) -> Term:
+    """Element `i` is `x[i + distance]`, or 0 beyond the end."""
+    gone = sizes.minimum(distance, x.shape[axis])
+    return x.slice(axis, gone, x.shape[axis] - gone).pad_axis(axis, 0, gone)
 
 
 @operator

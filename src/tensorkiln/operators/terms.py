@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from tensorkiln.errors import ShapeError
-from tensorkiln.graph import Graph, Node, Origin, Shape, Size, TensorType, Value, sizes
+from tensorkiln.graph import Graph, Node, Origin, Shape, Size, TensorType, Value, guards, sizes
 from tensorkiln.graph.guards import Guard
 from tensorkiln.graph.sizes import Expr
 from tensorkiln.graph.types import normalise_axes, normalise_axis
@@ -23,6 +23,7 @@ from tensorkiln.operators.linalg import MatMul
 from tensorkiln.tensor.dtypes import DType
 
 Operand: TypeAlias = "Term | int | float | Expr"
+Kind = TypeVar("Kind", bound=Op)
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,6 +107,10 @@ class Term:
         if isinstance(operand, Expr):
             return self.writer.sizes([operand], ()).astype(self.dtype)
         return self.writer.constant(operand, self.dtype)
+
+    def zeros(self) -> Term:
+        """Of this term's type."""
+        return self.coerce(0).expand(self.shape)
 
     # Arithmetic
 
@@ -203,6 +208,12 @@ class Term:
         wanted = tuple(shape)
         return self if wanted == self.shape else movement.Reshape(wanted)(self)
 
+    def conformed(self, shape: Shape) -> Term:
+        """This term, with its sizes written another way. That they are the same is guarded."""
+        for size, wanted in zip(self.shape, shape, strict=True):
+            self.writer.require(guards.equal(wanted, size, "expected a size of {}, not {}"))
+        return self.reshape(shape)
+
     def split_axis(self, axis: int, parts: Sequence[Size]) -> Term:
         axis = self.type.axis(axis)
         return self.reshape((*self.shape[:axis], *parts, *self.shape[axis + 1 :]))
@@ -229,7 +240,11 @@ class Term:
         return self.writer.iota(self.shape[self.type.axis(axis)]).along(axis, self.rank)
 
     def transpose(self, *perm: int) -> Term:
-        return movement.Transpose(perm)(self)
+        return self if perm == tuple(range(self.rank)) else movement.Transpose(perm)(self)
+
+    def transposed(self) -> Term:
+        """Each matrix in the last two axes."""
+        return self.moveaxis(-1, -2)
 
     def moveaxis(self, source: int, destination: int) -> Term:
         perm = [axis for axis in range(self.rank) if axis != self.type.axis(source)]
@@ -269,3 +284,17 @@ def concatenate(terms: Sequence[Term], axis: int) -> Term:
 
 def stack(terms: Sequence[Term], axis: int) -> Term:
     return concatenate([term.unsqueeze(axis) for term in terms], axis)
+
+
+def made_by(term: Term, kind: type[Kind]) -> tuple[Kind, list[Term]] | None:
+    """The operator and inputs that make a term, if the operator is of this kind."""
+    node = term.value.producer
+    if node is None or not isinstance(node.op, kind):
+        return None
+    return node.op, list(map(term.writer.term, node.inputs))
+
+
+def works_widened(op: Op, operands: Sequence[Term]) -> bool:
+    """Whether the operands must become float32 first: half precision is only moved and cast."""
+    is_arithmetic = op.computes and not isinstance(op, elementwise.Cast)
+    return is_arithmetic and any(x.dtype.is_half for x in operands)

@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from tensorkiln.errors import ShapeError
 from tensorkiln.graph import Shape, Size, TensorType, guards, sizes
 from tensorkiln.graph.guards import Guard
-from tensorkiln.operators.base import Op, Sample, operator
+from tensorkiln.operators.base import Gradients, Op, Sample, operator
 from tensorkiln.operators.movement import View, not_negative
 from tensorkiln.tensor.dtypes import FLOATS, NUMBERS, Array, DType
 
@@ -37,6 +37,11 @@ class Window(NamedTuple):
 
     def positions(self, size: Size) -> Size:
         return (size + self.before + self.after - self.span) // self.stride + 1
+
+    def reversed_onto(self, size: Size) -> Window:
+        """The window whose Fold covers exactly this size, with what no position reaches."""
+        reach = (self.positions(size) - 1) * self.stride + self.span
+        return self._replace(after=reach - self.before - size)
 
     def unpadded(self) -> Window:
         return self._replace(before=0, after=0)
@@ -112,6 +117,9 @@ class Unfold(Sliding, View):
     def reference(self, x: Array) -> Array:
         return self.slide(x, 0)
 
+    def gradient(self, upstream: Term, y: Term, x: Term) -> Gradients:
+        return Fold(tuple(map(Window.reversed_onto, self.windows, x.shape[2:])))(upstream)
+
 
 @operator
 class Fold(Sliding):
@@ -150,6 +158,15 @@ class Fold(Sliding):
                 folded[targets[inside]] += x[inside, ..., tap]
             x = np.moveaxis(folded, 0, axis)
         return x
+
+    def gradient(self, upstream: Term, y: Term, x: Term) -> Gradients:
+        for axis, window in enumerate(self.windows, 2):
+            before, after = sizes.maximum(window.before, 0), sizes.maximum(window.after, 0)
+            reach = y.shape[axis] + window.before + window.after
+            upstream = upstream.pad_axis(axis, before, after).slice(
+                axis, before - window.before, reach
+            )
+        return Unfold(tuple(window.unpadded() for window in self.windows))(upstream)
 
 
 class Pool(Sliding):

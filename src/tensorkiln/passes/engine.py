@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
 from tensorkiln.errors import Error, OptionError, PassError
 from tensorkiln.graph import Graph
@@ -55,13 +56,16 @@ class Engine:
             raise OptionError(f"stage {stage!r} already has a pass named {name!r}")
         passes[name] = function
 
+    def pass_named(self, stage: str, name: str) -> Pass:
+        return self._stages[self._position(stage)].passes[name]
+
     def add_callbacks(self, before: Callback | None = None, after: Callback | None = None) -> None:
         """Each is called with the stage's name, the pass's name and the outermost graph."""
         self._before += [before] if before else []
         self._after += [after] if after else []
 
-    def copy(self) -> Engine:
-        twin = Engine()
+    def copy(self) -> Self:
+        twin = copy.copy(self)
         twin._stages = [Stage(it.name, it.repeats, dict(it.passes)) for it in self._stages]
         twin._before, twin._after = list(self._before), list(self._after)
         return twin

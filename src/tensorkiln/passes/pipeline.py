@@ -8,6 +8,7 @@ from tensorkiln.passes.folding import fold_constants
 from tensorkiln.passes.lowering import lower
 from tensorkiln.passes.redundancy import merge_common_subexpressions, remove_dead_code
 from tensorkiln.passes.simplification import simplify
+from tensorkiln.passes.trimming import trim_control_flow
 from tensorkiln.passes.validation import check_structure, infer_shapes
 
 
@@ -41,6 +42,7 @@ def add_optimisation(engine: Engine, stage: str) -> None:
     engine.add_pass(stage, simplify, "simplify")
     engine.add_pass(stage, merge_common_subexpressions)
     engine.add_pass(stage, remove_dead_code)
+    engine.add_pass(stage, trim_control_flow)
 
 
 def add_lowering(engine: Engine) -> None:

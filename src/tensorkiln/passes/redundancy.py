@@ -15,8 +15,9 @@ _LARGEST_COMPARED_CONSTANT = 1024  # bytes
 def merge_common_subexpressions(graph: Graph) -> None:
     first: dict[Hashable, Node] = {}
     for node in graph:
-        if op_of(node).is_plain:
-            twin = first.setdefault((node.op, *map(_identity, node.inputs)), node)
+        if (op := op_of(node)).is_plain:
+            kind = op if op.is_trusted else id(op)  # a user's attributes may compare in any way
+            twin = first.setdefault((kind, *map(_identity, node.inputs)), node)
             if twin is not node:
                 graph.replace(node, twin.outputs)
 

@@ -7,15 +7,13 @@ something else reads.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from tensorkiln.errors import PassError
-from tensorkiln.graph import Graph, Node
+from tensorkiln.graph import Graph, Node, Operator, Origin
 from tensorkiln.operators import Op, Term, Writer
-
-Kind = TypeVar("Kind", bound=Op)
 
 
 @dataclass(frozen=True)
@@ -23,6 +21,20 @@ class Declined:
     """A rule's pattern matched, but applying it could change the result."""
 
     reason: str
+
+
+class Refusal(NamedTuple):
+    """Metadata: the last rule that declined a node."""
+
+    rule: str
+    origin: Origin
+    op: Operator
+    reason: str
+
+
+class Rewritten(NamedTuple):
+    rule: str
+    origin: Origin
 
 
 Outcome: TypeAlias = "Term | Declined | None"
@@ -45,16 +57,29 @@ class Rewrites:
         return register
 
     def __call__(self, graph: Graph) -> None:
+        for _ in self.one_by_one(graph):
+            pass
+
+    def one_by_one(self, graph: Graph) -> Iterator[Rewritten]:
+        """Rewrite as the result is read, so that a caller can stop after any rule."""
         for node in graph:
             for rule in self._rules.get(type(node.op), ()):
                 if _apply(rule, graph, node):
+                    yield Rewritten(rule.__name__, node.origin)
                     break
+
+
+def refusals(graph: Graph) -> Iterator[Refusal]:
+    """Those that still stand: a node inherits the metadata of the one that it replaces."""
+    for node in (node for part in graph.walk() for node in part):
+        if (refusal := node.meta.get(Refusal)) and refusal.op is node.op:
+            yield refusal
 
 
 def _apply(rule: Rule, graph: Graph, node: Node) -> bool:
     outcome = rule(node.op, *map(Writer.replacing(node).term, node.inputs))
     if isinstance(outcome, Declined):
-        node.meta.set(outcome)
+        node.meta.set(Refusal(rule.__name__, node.origin, node.op, outcome.reason))
     if not isinstance(outcome, Term):
         return False
     old = node.output.type
@@ -62,14 +87,6 @@ def _apply(rule: Rule, graph: Graph, node: Node) -> bool:
         raise PassError(f"{node.origin}: {rule.__name__} made {outcome.type} out of {old}")
     graph.replace(node, [outcome.reshape(old.shape).value])
     return True
-
-
-def made_by(term: Term, kind: type[Kind]) -> tuple[Kind, list[Term]] | None:
-    """The operator and inputs that make a term, if the operator is of this kind."""
-    node = term.value.producer
-    if node is None or not isinstance(node.op, kind):
-        return None
-    return node.op, list(map(term.writer.term, node.inputs))
 
 
 def scalar_of(term: Term) -> float | None:

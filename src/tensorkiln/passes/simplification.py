@@ -13,7 +13,8 @@ from tensorkiln.operators.elementwise import Add, And, Cast, Div, Erf, Mul, Or, 
 from tensorkiln.operators.indexing import Gather
 from tensorkiln.operators.linalg import MatMul
 from tensorkiln.operators.movement import Concat, Expand, Pad, Reshape, Slice, Transpose
-from tensorkiln.passes.rewriting import Declined, Outcome, Rewrites, made_by, scalar_of
+from tensorkiln.operators.terms import made_by
+from tensorkiln.passes.rewriting import Declined, Outcome, Rewrites, scalar_of
 from tensorkiln.tensor.dtypes import holds_every_value
 
 simplify = Rewrites()
@@ -107,10 +108,12 @@ def skip_neutral_truth_value(op: And | Or, a: Term, b: Term) -> Outcome:
 @simplify.on(Pow)
 def multiply_for_small_power(op: Pow, x: Term, exponent: Term) -> Outcome:
     power = scalar_of(exponent)
-    if power not in (1, 2, 3) or exponent.rank > x.rank:
+    if power not in (-1, 1, 2, 3) or exponent.rank > x.rank:
         return None
     if power == 3 and x.dtype.is_half:
         return Declined("the square would be rounded to half precision")
+    if power == -1:
+        return 1 / x
     return x if power == 1 else x * x if power == 2 else x * x * x
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from tensorkiln.errors import GraphError, LimitError, ShapeError
-from tensorkiln.graph import Graph, Node, Symbol, Value, sizes
+from tensorkiln.graph import Graph, Node, Size, Symbol, Value, sizes
 from tensorkiln.graph.ir import MAX_NESTING
 from tensorkiln.graph.types import check_limits
 from tensorkiln.operators import Writer, op_of
@@ -64,8 +64,8 @@ def _require_results(node: Node, count: int) -> None:
         raise GraphError(f"{node.origin} gives {count} results, not {len(node.outputs)}")
 
 
-def pin_sizes(graph: Graph, values: Mapping[Symbol, int]) -> None:
-    """Put numbers in place of symbols. Guards that now fail are an error only at the top level."""
+def pin_sizes(graph: Graph, values: Mapping[Symbol, Size]) -> None:
+    """Put sizes in place of symbols. Guards that now fail are an error only at the top level."""
     for part in graph.walk():
         for value in part.inputs:
             value.type = value.type.substitute(values)

@@ -16,11 +16,12 @@ from tensorkiln.runtime import executable, explanation
 from tensorkiln.runtime.executable import Executable, Located
 from tensorkiln.runtime.instructions import Opcode, Register
 from tensorkiln.runtime.machine import Machine, Section
-from tensorkiln.runtime.storage import ALIGNMENT, WeightStore
+from tensorkiln.runtime.storage import WeightStore
 from tensorkiln.schedule import Schedule, steps
 from tensorkiln.schedule.buffers import Buffer
 from tensorkiln.schedule.kernels import Kernel
 from tensorkiln.schedule.memory import Slot, plan_memory
+from tensorkiln.tensor.memory import ALIGNMENT
 
 _ARRAY_DATA = object.__basicsize__  # a NumPy array's first field points to its elements
 
@@ -53,8 +54,7 @@ class _Assembler:
         self._jumps: dict[steps.Label, list[int]] = defaultdict(list)
         self._calls: dict[int, executable.Call] = {}
         self._explained: list[explanation.Step] = []
-        early = [it for it in schedule.outputs if machine.is_early(sizes.symbols_in(it.type.shape))]
-        self._handles = {tensor.buffer: self._handle(tensor.buffer) for tensor in early}
+        self._handles = {buffer: self._handle(buffer) for buffer in schedule.early_outputs}
         self._slots = plan_memory(schedule, elsewhere=self._handles)
         homes: dict[Slot, int] = defaultdict(machine.register)
         self._addresses.update({buffer: homes[slot] for buffer, slot in self._slots.items()})
@@ -185,8 +185,7 @@ class _Assembler:
         machine.body.emit(Opcode.CALL, self._kernels[launch.function], *operands)
         call = executable.Call(len(self._explained), launch.lookups)
         self._calls[len(machine.body.words)] = call
-        covered = tuple(dict.fromkeys(reversed(kernel.origins)))
-        results = _describe(kernel.writes)
+        results, covered = _describe(kernel.writes), kernel.covers
         self._explained.append(explanation.Step(launch.kind, results, covered, True, kernel.depth))
 
     def _foreign(self, step: steps.Foreign) -> None:
@@ -206,7 +205,7 @@ def _require_every_buffer_written(schedule: Schedule) -> None:
     """A fault of the compiler's must not end in reading memory that nothing has provided."""
     written = set(schedule.inputs)
     for step in schedule.steps:
-        written.update(step.results if isinstance(step, steps.Foreign) else step.writes)
+        written.update(step.makes)
     for step in schedule.steps:
         for buffer in step.reads:
             if buffer not in written and buffer.data is None and buffer.type.size != 0:

@@ -15,7 +15,7 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def _quotas(root: Path) -> Iterator[float]:
-    """Those of this process's control group and of all above it, in either version's files."""
+    """The limits, in cores, of this process's control group and all above it, in cgroup 1 or 2."""
     for line in _text(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if controllers and "cpu" not in controllers.split(","):

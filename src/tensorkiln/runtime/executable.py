@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
+from tensorkiln.errors import ShapeError
 from tensorkiln.graph import Origin, Symbol
 from tensorkiln.runtime.explanation import Step
 from tensorkiln.tensor.dtypes import Array, DType
 
 if TYPE_CHECKING:
     from tensorkiln.operators import Op
+    from tensorkiln.operators.evaluator import Evaluator
+
+Registers: TypeAlias = list[int] | memoryview
 
 
 class Located(NamedTuple):
@@ -33,6 +38,10 @@ class Violation(NamedTuple):
     origin: Origin
     shown: tuple[int, ...]
 
+    def error(self, registers: Registers) -> ShapeError:
+        sizes = (registers[register] for register in self.shown)
+        return ShapeError(f"{self.origin}: {self.message.format(*sizes)}")
+
 
 class Growth(NamedTuple):
     """A block of memory is smaller than `needed`."""
@@ -44,11 +53,25 @@ class Growth(NamedTuple):
 
 
 class ForeignCall(NamedTuple):
+    """An operator for NumPy to run. `results` and `symbols` give the register of each."""
+
     op: Op
     origin: Origin
     inputs: tuple[Located, ...]
     results: tuple[tuple[int, DType], ...]
     symbols: dict[Symbol, int]
+
+    def run(
+        self, evaluator: Evaluator, inputs: Sequence[Array], registers: Registers
+    ) -> list[tuple[int, Array]]:
+        """Gives each result with its register, and sets the sizes that the operator defines."""
+        defined = self.op.defines
+        sizes = {it: registers[at] for it, at in self.symbols.items() if it not in defined}
+        dtypes = [dtype for _, dtype in self.results]
+        arrays = evaluator.run_op(self.op, self.origin, inputs, dtypes, sizes)
+        for symbol in defined:
+            registers[self.symbols[symbol]] = sizes[symbol]
+        return [(at, array) for (at, _), array in zip(self.results, arrays, strict=True)]
 
 
 Request: TypeAlias = Done | Violation | Growth | ForeignCall

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tensorkiln.graph import Origin
+from tensorkiln.graph.printing import printable
+from tensorkiln.runtime.formatting import format_bytes
 
 
 @dataclass(frozen=True)
@@ -18,8 +22,17 @@ class Step:
     depth: int = 0
 
     def __str__(self) -> str:
-        covered = f": {', '.join(map(str, self.covers))}" if self.covers else ""
+        covered = f": {_listed(self.covers)}" if self.covers else ""
         return f"{self.kind} -> {self.results}{covered}"
+
+
+def _listed(origins: Sequence[Origin]) -> str:
+    """Traced nodes that come from one line of source quote it once, after the last of them."""
+    names = []
+    for _, run in itertools.groupby(origins, key=lambda it: it if it.name else it.source):
+        *earlier, last = run
+        names += [*(origin.operator for origin in earlier), str(last)]
+    return ", ".join(names)
 
 
 @dataclass(frozen=True)
@@ -42,14 +55,10 @@ class Explanation:
         arena = "set by the inputs' sizes" if nbytes is None else format_bytes(nbytes)
         lines = [
             f"back end: {self.backend} ({self.target})",
-            f"steps: {len(self.steps)}, of which {len(self.fallbacks)} run in NumPy",
+            f"steps: {len(self.steps)}, of which {len(self.fallbacks)} fall back",
             f"weights: {format_bytes(self.weight_bytes)}",
             f"arena: {arena}",
         ]
         for number, step in enumerate(self.steps):
             lines.append(f"{number:4} {'  ' * step.depth}{step}")
-        return "\n".join(lines)
-
-
-def format_bytes(nbytes: int) -> str:
-    return f"{nbytes / 2**20:.1f} MiB" if nbytes >= 2**20 else f"{nbytes} bytes"
+        return "\n".join(map(printable, lines))

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Sequence
+from itertools import starmap
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from tensorkiln.errors import ShapeError
+from tensorkiln.runtime.cancellation import NEVER, Cancellation
 from tensorkiln.runtime.executable import Done, Executable, ForeignCall, Growth, Located, Violation
 from tensorkiln.runtime.instructions import Register, Stop
-from tensorkiln.runtime.storage import ALIGNMENT, aligned_bytes, allocate
+from tensorkiln.runtime.storage import aligned_bytes, allocate
 from tensorkiln.tensor.dtypes import Array
+from tensorkiln.tensor.memory import ALIGNMENT
 
 if TYPE_CHECKING:
     from tensorkiln.operators.evaluator import Evaluator
 
 _CYCLES_BETWEEN_PAUSES = 2 * 10**8  # about 50 ms
+_SHAPE = attrgetter("shape")
 
 
 class Driver(NamedTuple):
@@ -36,25 +40,39 @@ class Frame:
         self._executable, self._driver, self._evaluator = executable, driver, evaluator
         own = registers.copy()
         own[Register.ALLOWANCE] = _CYCLES_BETWEEN_PAUSES
+        own[Register.CANCELLATION], self._cancellation = NEVER.address, NEVER
         self._registers = own.data.cast("B").cast("q")
         self._addresses = [ctypes.c_void_p(it.ctypes.data) for it in (own, executable.code)]
         self._blocks: dict[int, Array] = {}  # by the register that holds the address
         self._shapes: list[tuple[int, ...]] | None = None
         self._outputs: list[tuple[tuple[int, ...], np.dtype[Any]]] = []
-        self._handles = [it.handle for it in executable.outputs if it.handle is not None]
+        written = [it.handle for it in executable.outputs if it.handle is not None]
+        self._handles = (*executable.inputs, *written)
         self.arena_bytes: int | None = None
 
-    def run(self, inputs: Sequence[Array]) -> list[Array]:
+    def run(
+        self,
+        inputs: Sequence[Array],
+        cancellation: Cancellation = NEVER,
+        into: Sequence[Array | None] = (),
+    ) -> list[Array]:
+        """An array of `into` that has its output's shape may be written, and given back.
+
+        It must be dense and aligned, of the output's element type, and apart from all the others.
+        """
         executable, registers = self._executable, self._registers
-        shapes = [array.shape for array in inputs]
+        if cancellation is not self._cancellation:
+            registers[Register.CANCELLATION] = cancellation.address
+            self._cancellation = cancellation
+        shapes = list(map(_SHAPE, inputs))
         if shapes != self._shapes:
             results = self._prepare(shapes)
         else:
-            results = [np.empty(shape, dtype) for shape, dtype in self._outputs]
-        for handle, array in zip(executable.inputs, inputs, strict=False):
-            registers[handle] = id(array)
-        for handle, array in zip(self._handles, results, strict=False):
-            registers[handle] = id(array)
+            results = list(starmap(np.empty, self._outputs))
+        if into:
+            results = self._redirected(results, into)
+        for number, array in enumerate((*inputs, *results)):
+            registers[self._handles[number]] = id(array)
         self._drive(executable.body)
         if len(results) < len(executable.outputs):
             for number, output in enumerate(executable.outputs):
@@ -74,8 +92,16 @@ class Frame:
         self._shapes, self.arena_bytes = shapes, self._registers[executable.arena_bytes]
         return results
 
+    def _redirected(self, results: list[Array], into: Sequence[Array | None]) -> list[Array]:
+        pairs = zip(self._executable.outputs, into, strict=True)
+        offered = (array for output, array in pairs if output.handle is not None)
+        return [
+            array if array is not None and array.shape == result.shape else result
+            for result, array in zip(results, offered, strict=True)
+        ]
+
     def _drive(self, start: int) -> None:
-        self._registers[0] = start  # Register.NEXT
+        self._registers[0] = start  # Register.NEXT, which would be slower to look up
         while True:
             stop = self._driver.resume(*self._addresses)
             request = self._executable.requests[stop] if stop >= 0 else Stop(stop)
@@ -85,16 +111,19 @@ class Frame:
 
     def _serve(self, request: Stop | Violation | Growth | ForeignCall) -> None:
         match request:
+            case Stop.PAUSE:
+                self._cancellation.check()
             case Stop.WAKE_WORKERS:
                 self._driver.wake_workers(self._registers[Register.THREADS])
             case Stop.FAULT:
                 self._raise_fault()
-            case Violation(message, origin, shown):
-                raise ShapeError(f"{origin}: {message.format(*self._read(shown))}")
+            case Violation():
+                raise request.error(self._registers)
             case Growth():
                 self._grow(request)
             case ForeignCall():
-                self._call(request)
+                self._cancellation.check()
+                self._run_in_numpy(request)
 
     def _raise_fault(self) -> None:
         from tensorkiln.operators.indexing import out_of_range  # operators are slow to import
@@ -116,17 +145,11 @@ class Frame:
         self._hold(growth.address, block)
         self._registers[growth.capacity] = capacity
 
-    def _call(self, call: ForeignCall) -> None:
-        symbols = dict(zip(call.symbols, self._read(tuple(call.symbols.values())), strict=True))
-        for symbol in call.op.defines:
-            del symbols[symbol]
-        inputs, dtypes = list(map(self._view, call.inputs)), [dtype for _, dtype in call.results]
+    def _run_in_numpy(self, call: ForeignCall) -> None:
         assert self._evaluator is not None
-        results = self._evaluator.run_op(call.op, call.origin, inputs, dtypes, symbols)
-        for (address, _), result in zip(call.results, results, strict=True):
+        inputs = list(map(self._view, call.inputs))
+        for address, result in call.run(self._evaluator, inputs, self._registers):
             self._hold(address, np.array(result, order="C"))
-        for symbol in call.op.defines:
-            self._registers[call.symbols[symbol]] = symbols[symbol]
 
     def _hold(self, address: int, block: Array) -> None:
         self._blocks[address] = block

@@ -35,6 +35,7 @@ class Register(IntEnum):
     FAULT = 5  # 0, or which of a kernel's lookups failed, from 1
     FAULT_INDEX = 6
     FAULT_SIZE = 7
+    CANCELLATION = 8  # the address of a word that is not 0 once the run is to stop
 
 
 class Stop(IntEnum):

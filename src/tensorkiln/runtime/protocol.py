@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 from tensorkiln.graph import Graph
+from tensorkiln.runtime.cancellation import Cancellation
 from tensorkiln.runtime.explanation import Explanation
 from tensorkiln.tensor.dtypes import Array
 
@@ -32,11 +33,12 @@ class Options:
 class Runner(Protocol):
     """One compiled graph. It may be run from several threads at once, pickled, and forked."""
 
-    def run(self, inputs: Sequence[Array]) -> list[Array]:
+    def run(self, inputs: Sequence[Array], cancellation: Cancellation) -> list[Array]:
         """New arrays for the graph's outputs.
 
         The inputs are in the graph's order, dense, aligned and native, and their types and
-        shapes have been held against the graph's.
+        shapes have been held against the graph's. Between steps, and on each round of a loop,
+        the runner calls `cancellation.check()`.
         """
 
     def explain(self) -> Explanation: ...

@@ -10,8 +10,8 @@ import numpy as np
 from tensorkiln.errors import LimitError
 from tensorkiln.graph.types import MAX_TENSOR_BYTES
 from tensorkiln.tensor.dtypes import Array
+from tensorkiln.tensor.memory import ALIGNMENT
 
-ALIGNMENT = 64
 _LARGEST_COPIED = 2**20  # bytes; a larger constant may be mapped from a file, and stays there
 
 
@@ -51,7 +51,8 @@ class WeightStore:
         room = nbytes + -nbytes % ALIGNMENT
         if room > len(self._free):
             self._free = aligned_bytes(max(room, self._taken))  # untouched pages cost nothing
-        array, self._free = self._free[:nbytes].view(dtype).reshape(shape), self._free[room:]
+        array = self._free[:nbytes].view(dtype).reshape(shape)
+        self._free = self._free[room:]
         self._taken += room
         return array
 

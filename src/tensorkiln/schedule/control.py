@@ -9,21 +9,25 @@ from tensorkiln.graph import Graph, Origin, Size, Symbol, TensorType, guards, si
 from tensorkiln.graph.guards import Guard
 from tensorkiln.operators.control import UNEVEN_ITEMS, ControlFlow, Loop, Switch
 from tensorkiln.schedule.buffers import Buffer
+from tensorkiln.schedule.kernels import Map
+from tensorkiln.schedule.overwriting import Homes
 from tensorkiln.schedule.steps import Assign, Check, Jump, Label, Read, Schedule, Step, Transfer
 
-ScheduleGraph: TypeAlias = Callable[[Graph, list[Buffer]], Schedule]
+ScheduleGraph: TypeAlias = Callable[[Graph, list[Buffer], Homes], Schedule]
 
 
 def branch_steps(
     op: Switch, inputs: list[Buffer], results: list[Buffer], schedule: ScheduleGraph
 ) -> Iterator[Step]:
     index, end = sizes.fresh_symbol("branch", signed=True), Label()
+    arguments = inputs[1:]
+    homes = {port: arguments.index(it) for port, it in enumerate(results) if it in arguments}
     yield Read((index,), inputs[0])
     for number, branch in enumerate(op.branches):
         later = Label()
         if number + 1 < len(op.branches):
             yield Jump(later, index - number - 1)
-        inner = schedule(branch, inputs[1:])
+        inner = schedule(branch, arguments, homes)
         steps = [*inner.steps, Assign(_found(op, op.types, [it.type for it in inner.outputs]))]
         yield from _nested([*steps, *_transfers([it.buffer for it in inner.outputs], results)])
         yield Jump(end)
@@ -42,14 +46,16 @@ def loop_steps(
     """The state lives in the results' buffers from the start."""
     going, start, end = sizes.fresh_symbol("going"), Label(), Label()
     state, stacks = results[: op.carried], results[op.carried :]
-    state_types = [buffer.type for buffer in state]
+    state_types = op.result_types()[: op.carried]
     yield Assign(dict.fromkeys((*op.varying, op.rounds), 0) | _found(op, state_types, types[1:]))
     yield from _transfers(inputs[1:], state)
     yield Read((going,), inputs[0])
     yield start
     yield Jump(end, -going)
 
-    body = schedule(op.body, state + inputs[op.carried + 1 :])
+    steady = [sizes.symbols_in(it.shape).isdisjoint(op.varying) for it in state_types]
+    homes = {1 + port: port for port in range(op.carried) if steady[port]}
+    body = schedule(op.body, state + inputs[op.carried + 1 :], homes)
     condition, *made = body.outputs
     items = made[op.carried :]
     item_sizes = _found(op, op.items, [it.type for it in items])
@@ -57,12 +63,28 @@ def loop_steps(
     steps = [*body.steps, Read((going,), condition.buffer)]
     steps += [Check(_same_in_every_round(op, *pair), origin) for pair in item_sizes.items()]
     steps.append(Assign({op.rounds: op.rounds + 1} | item_sizes | state_sizes))
-    steps += _transfers([it.buffer for it in made], state)
+    written = _write_directly(steps, [(made[port].buffer, state[port]) for port in homes.values()])
+    steps += _transfers([written.get(it.buffer, it.buffer) for it in made], state)
     for item, type, stack in zip(items, op.items, stacks, strict=True):
         steps.append(Transfer(item.buffer, stack, type.nbytes, (op.rounds - 1) * type.nbytes))
     yield from _nested(steps)
     yield Jump(start)
     yield end
+
+
+def _write_directly(steps: list[Step], moves: list[tuple[Buffer, Buffer]]) -> dict[Buffer, Buffer]:
+    """A map that is the last to read the old state, element by element, stores the new over it."""
+    last_use = {buffer: step for step in steps for buffer in (*step.reads, *step.makes)}
+    positions = {step: number for number, step in enumerate(steps)}
+    written = {}
+    for source, target in moves:
+        step, reader = last_use.get(source), last_use.get(target)
+        if not isinstance(step, Map) or step.depth or step.partial or source in step.reads:
+            continue
+        is_done_with = reader is None or positions[reader] < positions[step]
+        if is_done_with or (reader is step and target in step.may_overwrite):
+            step.store.buffer = written[source] = target
+    return written
 
 
 def _same_in_every_round(op: Loop, symbol: Symbol, size: Size) -> Guard:
@@ -84,7 +106,7 @@ def _found(
 
 def _transfers(sources: Sequence[Buffer], targets: Sequence[Buffer]) -> list[Step]:
     pairs = zip(sources, targets, strict=False)
-    return [Transfer(source, target, target.type.nbytes) for source, target in pairs]
+    return [Transfer(source, it, it.type.nbytes) for source, it in pairs if source is not it]
 
 
 def _nested(steps: Iterable[Step]) -> Iterator[Step]:

@@ -41,6 +41,8 @@ def draft_kernels(fusion: Fusion, node: Node) -> list[Kernel]:
         axis = node.output.type.axis(op.axis)
         pieces = zip(node.inputs, piece_starts(node, axis), strict=True)
         return [_piece(fusion, node, it, axis, start) for it, start in pieces if it.type.size != 0]
+    if isinstance(op, Put) and node.output in fusion.layout.overwriting.hosts:
+        return [_updates(fusion, node, op)]
     if isinstance(op, Put):
         return [_piece(fusion, node, node.inputs[0], 0, 0), _updates(fusion, node, op)]
     site = _site(fusion, node, node.output)
@@ -90,7 +92,8 @@ def _updates(fusion: Fusion, node: Node, op: Put) -> Map:
     store = _store(fusion, node.output, target, update)
     body = fusion.elements.looked_up(node.origin, positions, symbols, store)
     assert isinstance(body, Formula)
-    ordered = views.only_loops(index[: len(shape) - x.type.rank + len(indices)])
+    in_turn = 0 if op.distinct else len(shape) - x.type.rank + len(indices)
+    ordered = views.only_loops(index[:in_turn])
     return Map(body, site.loops, ordered, partial=True, origins=site.draft.origins)
 
 

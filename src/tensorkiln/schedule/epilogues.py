@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tensorkiln.graph import Graph, Node, Symbol, Value, sizes
@@ -22,6 +21,7 @@ class Epilogue:
     """A contraction and the nodes after it, of whose results only the last is read elsewhere."""
 
     nodes: tuple[Node, ...]
+    obstacle: str  # to taking in more
 
     def last_index(self, index: Index) -> Index:
         """Where the element of the contraction's result that has this index ends up."""
@@ -37,49 +37,56 @@ def find_epilogues(graph: Graph, layout: Layout) -> dict[Node, Epilogue]:
     claimed: dict[Node, Epilogue] = {}
     for node in graph:
         if isinstance(node.op, ChannelsLast):
-            *_, longest = _candidates(node, layout, positions, claimed)
+            longest = _longest(node, layout, positions, claimed)
             claimed.update(dict.fromkeys(longest.nodes, longest))
     return claimed
 
 
-def _candidates(
+def _longest(
     first: Node, layout: Layout, positions: dict[Node, int], claimed: dict[Node, Epilogue]
-) -> Iterator[Epilogue]:
+) -> Epilogue:
     """Takes in readers in running order, until one cannot join."""
     column = views.loop("column", first.output.shape[-1])
     indices = {first.output: (*views.loops_over(first.output.shape[:-1]), column)}
-    nodes = [first]
+    nodes, longest = [first], [first]
     waiting: list[tuple[int, Node]] = []
     while True:
         value = nodes[-1].output
         offset = offset_in(value.shape, layout.orders[value], indices[value])
         is_dense = column.limit == 1 or views.stride_along(offset, column) == 1
-        if len(nodes) == 1 or (not waiting and is_dense and not isinstance(nodes[-1].op, View)):
-            yield Epilogue(tuple(nodes))
-        if value in layout.stored or len(nodes) > _MAX_NODES:
-            return
+        if not waiting and is_dense and not isinstance(nodes[-1].op, View):
+            longest = list(nodes)
+        if value in layout.stored:
+            return Epilogue(tuple(longest), layout.why_stored(value))
+        if len(nodes) > _MAX_NODES:
+            return Epilogue(tuple(longest), f"an epilogue holds at most {_MAX_NODES} nodes")
         for reader in value.readers:
             if (positions[reader], reader) not in waiting:
                 heapq.heappush(waiting, (positions[reader], reader))
         if not waiting:
-            return
+            return Epilogue(tuple(longest), "nothing reads it")
         _, node = heapq.heappop(waiting)
-        if node in claimed or not _can_join(node, indices, column):
-            return
+        obstacle = "is in another epilogue" if node in claimed else _obstacle(node, indices, column)
+        if obstacle:
+            return Epilogue(tuple(longest), f"{node.origin} {obstacle}")
         indices[node.output] = _moved(node, indices)
         nodes.append(node)
 
 
-def _can_join(node: Node, indices: dict[Value, Index], column: Symbol) -> bool:
+def _obstacle(node: Node, indices: dict[Value, Index], column: Symbol) -> str | None:
+    """What is wrong with a node, as one of an epilogue."""
+    if isinstance(node.op, Reshape | Transpose | Copy):
+        return None
     if not isinstance(node.op, Elementwise):
-        return isinstance(node.op, Reshape | Transpose | Copy)
+        return "is not elementwise, so it cannot be in the epilogue of a product"
     inside = [value for value in node.inputs if value in indices]
     index = indices[inside[0]]
     if any((value.shape, indices[value]) != (node.output.shape, index) for value in inside):
-        return False
+        return "broadcasts the sums, or pairs different ones"
     others = [value for value in node.inputs if value not in indices]
     places = [views.broadcast_index(index, node.output.shape, value.shape) for value in others]
-    return all(_is_cheap_to_read(place, column) for place in places)
+    is_cheap = all(_is_cheap_to_read(place, column) for place in places)
+    return None if is_cheap else "would read its other input at uneven strides"
 
 
 def _is_cheap_to_read(index: Index, column: Symbol) -> bool:

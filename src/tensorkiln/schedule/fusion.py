@@ -37,6 +37,7 @@ class Fusion:
     def __init__(self, graph: Graph, layout: Layout, inputs: list[Buffer]) -> None:
         self.layout = layout
         self.epilogues: dict[Node, Epilogue] = find_epilogues(graph, layout)
+        self.declined: dict[Node, str] = {}  # why these nodes have kernels of their own
         self._buffers = dict(zip(graph.inputs, inputs, strict=True))
         self._constants: dict[tuple[Value, Order], Buffer] = {}
         self._demands: dict[Value, dict[tuple[Draft, Index], Demand]] = defaultdict(dict)
@@ -49,6 +50,7 @@ class Fusion:
     def buffer(self, value: Value) -> Buffer:
         if value.is_constant:
             return self._constant(value, self.layout.orders[value])
+        value = self.layout.overwriting.hosts.get(value, value)
         if value not in self._buffers:
             self._buffers[value] = Buffer(value.type)
         return self._buffers[value]
@@ -62,10 +64,12 @@ class Fusion:
     def visit(self, node: Node) -> bool:
         """Meet the demands for a node's result, and tell whether it needs a kernel of its own."""
         demands = list(self._demands.pop(node.output, {}).values())
-        if self._joins(node, demands):
+        obstacle = self._obstacle(node, [demand.site for demand in demands])
+        if obstacle is None:
             for demand in demands:
                 self._inline(node, demand)
             return False
+        self.declined[node] = obstacle
         for demand in demands:
             demand.fill(self._load(node.output, demand.site))
         return True
@@ -77,27 +81,23 @@ class Fusion:
             return Element(node.inputs[0], site)
         return self.elements.of(node, site)
 
-    def _joins(self, node: Node, demands: list[Demand]) -> bool:
-        op, sites = node.op, [demand.site for demand in demands]
-        if node in self.epilogues:
-            return node is not self.epilogues[node].nodes[-1]
+    def _obstacle(self, node: Node, sites: list[Site]) -> str | None:
+        """Why a node cannot join the kernels that read it."""
+        op = node.op
+        if epilogue := self.epilogues.get(node):
+            return epilogue.obstacle if node is epilogue.nodes[-1] else None
         if node.output in self.layout.stored:
-            return False
+            return self.layout.why_stored(node.output)
         if isinstance(op, Reshape):
-            return all(site.reshapes < views.MAX_RESHAPES for site in sites)
+            is_short = all(site.reshapes < views.MAX_RESHAPES for site in sites)
+            return None if is_short else "one more reshape would make an index map too long"
         if not sites or isinstance(op, View | Iota | Sizes):
-            return True
-        if isinstance(op, Put | Running) or any(it.draft.formulas > _MAX_FORMULAS for it in sites):
-            return False
-        if isinstance(op, Pad):
-            return True
-        site = sites[0]
-        if len(sites) > 1 or site.repeats:
-            return False
-        if isinstance(op, Reduction | Fold):
-            is_shared = bool(site.loops) and not site.needed_loops  # by all of a kernel's threads
-            return site.draft.may_reduce and not site.conditional and not is_shared
-        return not isinstance(op, Concat) or len(node.inputs) <= _MAX_JOINED_PIECES
+            return None
+        if isinstance(op, Put | Running):
+            return "its elements must be written in order"
+        if any(site.draft.formulas > _MAX_FORMULAS for site in sites):
+            return f"the kernel that reads it has over {_MAX_FORMULAS} operations already"
+        return None if isinstance(op, Pad) else _obstacle_to_computing(node, sites)
 
     def _inline(self, node: Node, demand: Demand) -> None:
         draft = demand.site.draft
@@ -145,6 +145,27 @@ class Fusion:
         if (value, order) not in self._constants:
             self._constants[value, order] = Buffer(value.type, _array(value).transpose(order))
         return self._constants[value, order]
+
+
+def _obstacle_to_computing(node: Node, sites: list[Site]) -> str | None:
+    """Of a node that does work for each element, which must not be done twice."""
+    site, *others = sites
+    if others:
+        kernels = len({it.draft for it in sites})
+        places = f"by {kernels} kernels" if kernels > 1 else f"at {len(sites)} different indices"
+        return f"it is read {places}, and would be computed for each"
+    if site.repeats:
+        return "its reader would compute each element several times"
+    if isinstance(node.op, Concat) and len(node.inputs) > _MAX_JOINED_PIECES:
+        return f"it joins more than {_MAX_JOINED_PIECES} pieces"
+    if not isinstance(node.op, Reduction | Fold):
+        return None
+    if not site.draft.may_reduce:
+        return "the kernel that reads it cannot hold a reduction"
+    if site.conditional:
+        return "it is a reduction, of which the reader skips some elements"
+    is_shared = bool(site.loops) and not site.needed_loops
+    return "every thread of its reader would repeat the reduction" if is_shared else None
 
 
 def _array(constant: Value) -> Array:

@@ -7,20 +7,29 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tensorkiln.graph import Origin, Shape, Size, Symbol
+from tensorkiln.operators.control import Fail
 from tensorkiln.operators.windows import Window
 from tensorkiln.schedule.buffers import Buffer
 from tensorkiln.schedule.formulas import Formula, Load, Store, parts_of
-from tensorkiln.schedule.steps import Step
+from tensorkiln.schedule.steps import Foreign, Schedule, Step
 from tensorkiln.tensor.dtypes import Array, DType
 
 
 @dataclass(eq=False)
 class Kernel(Step):
+    """`origins` start with that of its result, which it stores for the reason in `unfused`."""
+
     origins: list[Origin] = field(default_factory=list, kw_only=True)
+    unfused: str = field(default="", kw_only=True)
 
     @property
     def kind(self) -> str:
         return type(self).__name__.lower()
+
+    @property
+    def covers(self) -> tuple[Origin, ...]:
+        """The model's nodes, in running order."""
+        return tuple(dict.fromkeys(reversed(self.origins)))
 
 
 @dataclass(eq=False)
@@ -157,6 +166,12 @@ class Pipeline(Kernel):
     @property
     def writes(self) -> list[Buffer]:
         return self.stages[-1].writes
+
+
+def working_steps(schedule: Schedule) -> list[Kernel | Foreign]:
+    """Those that an explanation lists and numbers. The others only steer."""
+    steps = [step for step in schedule.steps if isinstance(step, Kernel | Foreign)]
+    return [it for it in steps if isinstance(it, Kernel) or not isinstance(it.op, Fail)]
 
 
 def loads_in(formula: Formula) -> list[Load]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tensorkiln.graph import Graph, Node, Origin, Size, Value
+from tensorkiln.graph import Graph, Node, Size, Value
 from tensorkiln.operators import Op
 from tensorkiln.operators.control import ControlFlow, Fail
 from tensorkiln.operators.counting import Iota, ReadSizes, Sizes
@@ -16,7 +16,8 @@ from tensorkiln.operators.windows import Fold
 from tensorkiln.schedule import views
 from tensorkiln.schedule.buffers import Index, Order, flattened, natural_order, offset_in
 from tensorkiln.schedule.orders import result_order
-from tensorkiln.schedule.primitives import ChannelsLast, Copy, Depthwise
+from tensorkiln.schedule.overwriting import Homes, Overwriting
+from tensorkiln.schedule.primitives import ChannelsLast, Copy, Depthwise, copy_before
 
 KERNEL_OPERATORS: tuple[type[Op], ...] = (
     *(Elementwise, Movement, Iota, Sizes, Gather, Take, Put),
@@ -38,12 +39,13 @@ class Orders(dict[Value, Order]):
 
 
 class Layout:
-    """Adds Copy nodes to the graph. `stored` holds the values that must be in memory."""
+    """Adds Copy nodes to the graph. `stored` has the values that a node needs in memory."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, homes: Homes) -> None:
         self._graph = graph
+        self.overwriting = Overwriting(graph, homes, _may_fuse)
         self.orders = Orders()
-        self.stored: set[Value] = set()
+        self.stored = dict.fromkeys(self.overwriting.hosts, graph.end)
         self._copies: dict[Value, Value] = {}
         for node in graph:
             self._lay_out(node)
@@ -67,46 +69,60 @@ class Layout:
     def base(self, value: Value) -> Value:
         return self.place(value, views.loops_over(value.shape)).base
 
+    def why_stored(self, value: Value) -> str:
+        reader = self.stored[value]
+        if value in self.overwriting.hosts:
+            return "it changes the state of a loop where that lies"
+        if reader is self._graph.end:
+            return "it is an output, of the model or of a loop or branch"
+        match reader.op:
+            case Copy():
+                return f"{reader.origin} needs it laid out in memory"
+            case ChannelsLast():
+                return f"{reader.origin} multiplies each element many times, and so reads memory"
+            case ControlFlow() | ReadSizes():
+                return f"{reader.origin} steers the run with it, or hands it to a loop or branch"
+        return f"{reader.origin} runs outside the kernels, and so reads memory"
+
     def _lay_out(self, node: Node) -> None:
-        if isinstance(node.op, Copy) and self._is_dense(node.inputs[0]):
-            self.stored.add(self.base(node.inputs[0]))
+        if isinstance(node.op, Copy) and self._is_as_good_as_a_copy(node.inputs[0]):
+            self.stored.setdefault(self.base(node.inputs[0]), node)
             self._graph.replace(node, node.inputs)
         elif isinstance(node.op, KERNEL_OPERATORS):
             if isinstance(node.op, ChannelsLast):
                 for port in (0, 1) if isinstance(node.op, Depthwise) else (0,):
                     self._store_input(node, port, self._has_dense_rows(node.inputs[port]))
             if isinstance(node.op, Copy):
-                self.stored.add(node.output)
+                self.stored.setdefault(node.output, node)
             self.orders[node.output] = result_order(node, self.orders)
         else:
             for port, value in enumerate(node.inputs):
                 self._store_input(node, port, self._is_dense(value))
 
     def _lay_out_outputs(self) -> None:
-        """Each output gets a buffer of its own, which a step of this graph writes."""
+        """Each output gets a buffer of its own, which a step of this graph writes, or its home."""
         taken: set[Value] = set()
         for port, value in enumerate(self._graph.outputs):
             base = self.base(value)
             op = base.producer.op if base.producer else None
             is_written = isinstance(op, (*KERNEL_OPERATORS, ControlFlow))
+            is_written |= port in self.overwriting.settled
             if not is_written or base in taken or not self._is_dense(value):
-                base = self._copy(value, self._graph.end)
+                base = copy_before(self._graph.end, value).output
                 self._graph.relink(self._graph.end, port, base)
             taken.add(base)
-        self.stored |= taken
+        self.stored |= dict.fromkeys(taken, self._graph.end)
 
     def _store_input(self, node: Node, port: int, suits: bool) -> None:
         value = node.inputs[port]
         if not suits:
             if value not in self._copies:
-                self._copies[value] = self._copy(value, node)
+                self._copies[value] = copy_before(node, value).output
             self._graph.relink(node, port, self._copies[value])
-        self.stored.add(self.base(node.inputs[port]))
+        self.stored[self.base(node.inputs[port])] = node
 
-    def _copy(self, value: Value, before: Node) -> Value:
-        node = self._graph.insert(Node(Copy(), [value], [Value(value.type)]), before)
-        node.meta.set(value.producer.origin if value.producer else Origin("Copy", value.name))
-        return node.output
+    def _is_as_good_as_a_copy(self, value: Value) -> bool:
+        return self._is_dense(value) and self.base(value) not in self.overwriting.overwritten
 
     def _is_dense(self, value: Value) -> bool:
         index = views.loops_over(value.shape)
@@ -117,3 +133,7 @@ class Layout:
         *outer, last = views.loops_over(value.shape)
         start = self.place(value, (*outer, 0)).offset
         return self.place(value, (*outer, last)).offset == start + last
+
+
+def _may_fuse(node: Node) -> bool:
+    return isinstance(node.op, KERNEL_OPERATORS) and not isinstance(node.op, Copy | Put)

@@ -22,16 +22,32 @@ _WIDEST_HEAD = 256
 def with_pipelines(steps: list[Step], outputs: Collection[Buffer]) -> list[Step]:
     """A pipeline takes the place of its last stage."""
     readers: dict[Buffer, set[Step | None]] = defaultdict(set, {it: {None} for it in outputs})
+    positions = {step: number for number, step in enumerate(steps)}
+    written_at: dict[Buffer, list[int]] = defaultdict(list)
     for step in steps:
         for buffer in step.reads:
             readers[buffer].add(step)
+        for buffer in step.writes:
+            written_at[buffer].append(positions[step])
+
+    def may_wait(stages: list[Contraction | Map]) -> bool:
+        """A loop's state may be overwritten before the last stage's turn comes."""
+        return not any(
+            positions[stage] < position < positions[stages[-1]]
+            for stage in stages
+            for buffer in stage.reads
+            for position in written_at[buffer]
+        )
+
     joined: dict[Step, Pipeline | None] = {}
     for step in steps:
         is_free = isinstance(step, Contraction) and step.depth == 0
         stages = _stages_from(step, readers) if is_free else []
-        if stages and joined.keys().isdisjoint(stages):  # two products may feed one row kernel
+        # Two products may feed one row kernel.
+        if stages and joined.keys().isdisjoint(stages) and may_wait(stages):
             origins = [origin for stage in reversed(stages) for origin in stage.origins]
-            joined |= dict.fromkeys(stages) | {stages[-1]: Pipeline(stages, origins=origins)}
+            pipeline = Pipeline(stages, origins=origins, unfused=stages[-1].unfused)
+            joined |= dict.fromkeys(stages) | {stages[-1]: pipeline}
     return [kept for step in steps if (kept := joined.get(step, step))]
 
 
@@ -50,7 +66,10 @@ def _stages_from(first: Step, readers: dict[Buffer, set[Step | None]]) -> list[C
             break
         stages.append(reader)
         if isinstance(reader, Contraction):
-            return stages if _operands_stay_near(first, reader) else []
+            if _operands_stay_near(first, reader):
+                return stages
+            stages[-2].unfused += "; the operands are too large for a pipeline"
+            break
     return []
 
 

@@ -10,8 +10,9 @@ from tensorkiln.operators.convolution import Conv
 from tensorkiln.operators.linalg import ByteMatMul, MatMul
 from tensorkiln.operators.movement import Pad
 from tensorkiln.operators.reductions import ReduceMax, ReduceMin, ReduceSum, Reduction
+from tensorkiln.operators.terms import made_by
 from tensorkiln.operators.windows import Fold, Unfold, Window
-from tensorkiln.passes.rewriting import Outcome, Rewrites, made_by, scalar_of
+from tensorkiln.passes.rewriting import Outcome, Rewrites, scalar_of
 from tensorkiln.schedule.primitives import Contract, Copy, Depthwise, batch_shape
 from tensorkiln.tensor.dtypes import DType
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorkiln.graph import Shape, TensorType
+from tensorkiln.graph import Node, Origin, Shape, TensorType, Value
 from tensorkiln.graph.types import broadcast_shapes
 from tensorkiln.operators import Op
 from tensorkiln.operators.windows import Sliding, Window
@@ -26,6 +26,14 @@ class Copy(Op):
 
     def reference(self, x: Array) -> Array:
         return x
+
+
+def copy_before(reader: Node, value: Value) -> Node:
+    """Add a Copy of the value, which counts as part of the node that made it."""
+    assert reader.graph is not None
+    copy = reader.graph.insert(Node(Copy(), [value], [Value(value.type)]), reader)
+    copy.meta.set(value.producer.origin if value.producer else Origin("Copy", value.name))
+    return copy
 
 
 class ChannelsLast(Sliding):
@@ -59,9 +67,11 @@ class Contract(ChannelsLast):
         return TensorType(self.dtype, (*self.slid_shape(x), w.shape[-1]))
 
     def reference(self, x: Array, w: Array) -> Array:
-        patches, batch_rank = self.patches(x).astype(self.dtype.numpy), w.ndim - 3
-        spread = np.expand_dims(w, tuple(range(batch_rank, x.ndim - 1)))
-        return np.asarray(np.einsum("...tk,...tkn->...n", patches, spread.astype(patches.dtype)))
+        patches, (*batch, taps, depth, columns) = self.patches(x).astype(self.dtype.numpy), w.shape
+        leading, rows = patches.shape[: len(batch)], patches.shape[len(batch) : -2]
+        left = patches.reshape(*leading, math.prod(rows), taps * depth)
+        right = w.reshape(*batch, taps * depth, columns).astype(left.dtype)
+        return np.asarray(left @ right).reshape(*leading, *rows, columns)
 
 
 def batch_shape(a: TensorType, b: TensorType) -> Shape:

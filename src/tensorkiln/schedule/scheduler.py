@@ -15,22 +15,27 @@ from tensorkiln.schedule.fusion import Fusion
 from tensorkiln.schedule.kernels import Map
 from tensorkiln.schedule.layout import KERNEL_OPERATORS, Layout
 from tensorkiln.schedule.loops import simplify_loops
+from tensorkiln.schedule.overwriting import Homes
 from tensorkiln.schedule.pipelines import with_pipelines
 from tensorkiln.schedule.steps import Check, Foreign, Read, Schedule, Step, Tensor
 
 
-def schedule(graph: Graph, inputs: list[Buffer] | None = None) -> Schedule:
+def schedule(
+    graph: Graph, inputs: list[Buffer] | None = None, homes: Homes | None = None
+) -> Schedule:
     """The graph must be lowered and prepared. It is edited on the way."""
     if inputs is None:
         inputs = [Buffer(value.type) for value in graph.inputs]
-    fusion, checks = Fusion(graph, Layout(graph), inputs), _checks_after(graph)
+    fusion, checks = Fusion(graph, Layout(graph, homes or {}), inputs), _checks_after(graph)
     backwards: list[Step] = []
     for node in reversed(graph):
         steps: list[Step] = []
         if not isinstance(node.op, KERNEL_OPERATORS):
             steps += _steps_without_kernel(fusion, node)
         elif fusion.visit(node):
-            steps += draft_kernels(fusion, node)
+            for kernel in draft_kernels(fusion, node):
+                kernel.unfused = fusion.declined[node]
+                steps.append(kernel)
         backwards += reversed([*steps, *checks[node]])
     for step in backwards:
         if isinstance(step, Map) and step.depth == 0:

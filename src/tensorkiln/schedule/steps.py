@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tensorkiln.graph import Origin, Size, Symbol, TensorType
+from tensorkiln.graph import Origin, Size, Symbol, TensorType, sizes
 from tensorkiln.graph.guards import Guard
 from tensorkiln.operators import Op
 from tensorkiln.schedule.buffers import Buffer
+from tensorkiln.tensor.dtypes import Array
 
 
 class Tensor(NamedTuple):
@@ -30,6 +32,11 @@ class Step:
     def writes(self) -> list[Buffer]:
         """The buffers that must have memory before this step runs."""
         return []
+
+    @property
+    def makes(self) -> list[Buffer]:
+        """Those that it writes, and those that it gets memory for itself."""
+        return self.writes
 
     @property
     def may_overwrite(self) -> list[Buffer]:
@@ -103,6 +110,10 @@ class Foreign(Step):
     def reads(self) -> list[Buffer]:
         return [tensor.buffer for tensor in self.inputs]
 
+    @property
+    def makes(self) -> list[Buffer]:
+        return self.results
+
 
 @dataclass(eq=False)
 class Schedule:
@@ -119,3 +130,12 @@ class Schedule:
             for axis, size in enumerate(buffer.type.shape)
             if isinstance(size, Symbol)
         }
+
+    def sizes_for(self, inputs: Sequence[Array]) -> dict[Symbol, int]:
+        return {it: inputs[number].shape[axis] for it, (number, axis) in self.input_symbols.items()}
+
+    @property
+    def early_outputs(self) -> list[Buffer]:
+        """Those whose sizes follow from the inputs', so that they can go straight into arrays."""
+        known = self.input_symbols.keys()
+        return [it.buffer for it in self.outputs if sizes.symbols_in(it.type.shape) <= known]

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from tensorkiln.errors import UnsupportedError
+from tensorkiln.errors import InputError, UnsupportedError
 
 Array: TypeAlias = NDArray[Any]
 
@@ -92,3 +92,10 @@ BOOL = frozenset({DType.bool})
 FLOATS = frozenset(dtype for dtype in DType if dtype.is_float)
 INTEGERS = frozenset(dtype for dtype in DType if dtype.is_integer)
 NUMBERS = FLOATS | INTEGERS
+
+
+def plain_array(x: object) -> Array:
+    """`np.asarray` would drop a mask, and the hidden elements would count."""
+    if isinstance(x, np.ndarray) and np.any(getattr(x, "mask", False)):
+        raise InputError("a masked array would lose its mask; pass its `filled(value)`")
+    return np.asarray(x)

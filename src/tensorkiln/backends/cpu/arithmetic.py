@@ -8,6 +8,7 @@ from tensorkiln.operators import elementwise as ops
 from tensorkiln.tensor.dtypes import FLOATS, DType
 
 _INTRINSICS = {"Floor": "floor", "Ceil": "ceil", "Round": "rint", "Sqrt": "sqrt"}
+_ORDERS = {"float": "o", "signed": "s", "unsigned": "u", "bool": "u"}  # as LLVM's prefixes
 _BITWISE = {"And": "and", "Or": "or", "Xor": "xor"}
 
 
@@ -24,7 +25,9 @@ def cycles(op: ops.Elementwise) -> int:
     """A guess at what one vector costs."""
     if isinstance(op, ops.Unary) and op.accepts == FLOATS and op.name not in _INTRINSICS:
         return 10
-    return 100 if isinstance(op, ops.Pow | ops.Rem) else 5 if isinstance(op, ops.Div) else 1
+    if isinstance(op, ops.Pow | ops.Rem):
+        return 100
+    return 5 if isinstance(op, ops.Div) else 1
 
 
 def _unary(op: ops.Elementwise, dtype: DType, x: Val) -> Val:
@@ -45,7 +48,7 @@ def _unary(op: ops.Elementwise, dtype: DType, x: Val) -> Val:
 
 
 def _binary(op: ops.Elementwise, dtype: DType, a: Val, b: Val) -> Val:
-    order = "o" if dtype.is_float else "s" if dtype.kind == "signed" else "u"
+    order = _ORDERS[dtype.kind]
     match op:
         case ops.Add():
             return a | b if dtype is DType.bool else a + b
@@ -55,12 +58,10 @@ def _binary(op: ops.Elementwise, dtype: DType, a: Val, b: Val) -> Val:
             return a * b
         case ops.Div():
             return a / b if dtype.is_float else _divided("div", order, a, b)
+        case ops.Rem() if dtype.is_float:
+            return transcendental.evaluate("fmod", a, b)
         case ops.Rem():
-            return (
-                transcendental.evaluate("fmod", a, b)
-                if dtype.is_float
-                else _divided("rem", order, a, b)
-            )
+            return _divided("rem", order, a, b)
         case ops.Pow():
             return transcendental.evaluate("pow", a, b)
         case ops.Max() | ops.Min():
@@ -82,7 +83,7 @@ def _binary(op: ops.Elementwise, dtype: DType, a: Val, b: Val) -> Val:
 
 
 def _divided(part: str, order: str, a: Val, b: Val) -> Val:
-    """The processor traps on a divisor of 0, and on the lowest integer divided by -1."""
+    """Integer "div" or "rem", guarded: the processor traps on x / 0 and on lowest / -1."""
     is_minus_one = b.equals(-1 if order == "s" else 0)
     result = a.binary(order + part, (b.equals(0) | is_minus_one).select(1, b))
     return b.equals(0).select(0, is_minus_one.select(-a if part == "div" else 0, result))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from tensorkiln.backends.cpu import dots
 from tensorkiln.backends.cpu.llvm import Module
 from tensorkiln.backends.cpu.maps import write_map
@@ -22,7 +24,7 @@ from tensorkiln.passes import Engine
 from tensorkiln.passes.pipeline import add_lowering, add_optimisation
 from tensorkiln.runtime.assembler import Launch, assemble
 from tensorkiln.runtime.protocol import Options, Progress
-from tensorkiln.schedule import schedule
+from tensorkiln.schedule import Schedule, schedule
 from tensorkiln.schedule.kernels import Contraction, Kernel, Map, Pipeline, Stencil
 from tensorkiln.schedule.layout import KERNEL_OPERATORS, STEERING_OPERATORS
 from tensorkiln.schedule.preparation import prepare
@@ -49,16 +51,26 @@ class CpuBackend:
         add_optimisation(engine, "finish")
 
     def build(self, graph: Graph, options: Options, progress: Progress) -> NativeRunner:
-        plan, module, packer = schedule(graph), Module(self._target), WeightPacker()
+        plan = schedule(graph)
         graph.dismantle()
+        module, launches = self.write_kernels(plan, progress)
+        progress("making machine code", 0, 1)
+        return NativeRunner(machine_code(plan, module, launches), options)
+
+    def write_kernels(
+        self, plan: Schedule, progress: Progress
+    ) -> tuple[Module, dict[Kernel, Launch]]:
+        module, packer, launches = Module(self._target), WeightPacker(), {}
         kernels = [step for step in plan.steps if isinstance(step, Kernel)]
-        launches = {}
         for number, kernel in enumerate(kernels):
             progress("writing kernels", number, len(kernels))
             launches[kernel] = _write(Routine(module), packer, kernel)
-        progress("making machine code", 0, 1)
-        objects = object_code(module), driver_code(self._target)
-        return NativeRunner(MachineCode(assemble(plan, launches), *objects, self._target), options)
+        return module, launches
+
+
+def machine_code(plan: Schedule, module: Module, launches: Mapping[Kernel, Launch]) -> MachineCode:
+    objects = object_code(module), driver_code(module.target)
+    return MachineCode(assemble(plan, launches), *objects, module.target)
 
 
 def foreign_operators() -> set[type[Op]]:

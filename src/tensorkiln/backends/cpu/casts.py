@@ -69,7 +69,7 @@ def _to_bfloat16(x: Val) -> Val:
 
 
 def _converts_float16(f: Function) -> bool:
-    """Elsewhere LLVM would call a function that the process may lack."""
+    """Whether the processor can. If not, LLVM would call a function that the process may lack."""
     return "f16c" in f.target.features or not f.target.is_x86
 
 

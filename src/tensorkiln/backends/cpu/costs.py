@@ -18,11 +18,12 @@ from tensorkiln.schedule.formulas import (
 from tensorkiln.schedule.views import stride_along
 
 _LONG_CHAIN = 12  # cycles
+_FEW_TERMS = 3  # of a reduction that would leave most lanes idle
 INTERLEAVED = 4  # vectors
 
 
 def cycles(formula: Formula) -> int:
-    """For one vector, with each reduction's body counted once."""
+    """The cost of one vector of results, with each reduction's body counted once."""
     return sum(map(own_cycles, parts_of([formula])))
 
 
@@ -65,7 +66,7 @@ def one_pass(root: Formula) -> list[Formula]:
 
 
 def vectors_together(root: Formula, loop: Symbol) -> int:
-    """Long chains of instructions keep a processor waiting, unless several are interleaved."""
+    """How many vectors to interleave. One long chain of instructions keeps a processor waiting."""
     parts, needs = one_pass(root), dependencies([root])
     has_inner_loop = any(isinstance(it, Reduce) and loop in needs[it] for it in needs)
     if has_inner_loop or any(isinstance(it, Choose | Lookup) for it in parts):
@@ -79,7 +80,7 @@ def worth_vectorising(body: Formula, loop: Symbol, lanes: int) -> bool:
     if any(isinstance(access, Store) for access in gathers):
         return False
     inner = [it for it in parts_of([body]) if isinstance(it, Reduce) and loop not in it.loops]
-    for part in inner:
+    for part in (it for it in inner if not sizes.at_most(it.loops[-1].limit, _FEW_TERMS)):
         if scattered(part, loop) and worth_vectorising(part.operands[0], part.loops[-1], lanes):
             return False
     used = min(sizes.bounds(loop.limit)[1], lanes)

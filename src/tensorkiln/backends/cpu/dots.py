@@ -43,8 +43,10 @@ def is_fused(target: Target, dtype: DType) -> bool:
 
 
 def working_registers(target: Target, dtype: DType) -> int:
-    """For the broadcast element, a product that is not fused, and the ones that add up pairs."""
-    return 1 if is_fused(target, dtype) else 3 if dtype is DType.uint8 else 2
+    """The registers for the broadcast element, an unfused product, and the ones that add pairs."""
+    if is_fused(target, dtype):
+        return 1
+    return 3 if dtype is DType.uint8 else 2
 
 
 def operand_types(target: Target, precision: str) -> Rewrites:
@@ -74,7 +76,7 @@ def _has_byte_dot(target: Target) -> bool:
 
 
 def _for_bytes(target: Target, w: Term) -> tuple[DType, DType]:
-    """Without a dot product of bytes, a pair of products is exact only for 7-bit weights."""
+    """Operand types for bytes. Without a dot product, pairs are exact only for 7-bit weights."""
     has_byte_pairs = "avx2" in target.features and not target.has_avx512
     if _has_byte_dot(target) or (has_byte_pairs and _has_seven_bits(w)):
         return DType.uint8, DType.int8

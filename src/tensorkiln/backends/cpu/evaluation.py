@@ -109,11 +109,13 @@ def each_point(
 
 def _reduced(reduction: Reduce, point: Point) -> Val:
     """Inside a vector loop each lane has its own result. Elsewhere the lanes share the work."""
-    (body,), (*outer, last) = reduction.operands, reduction.loops
+    (body,) = reduction.operands
+    *outer, last = reduction.loops
     f, size = point.f, point.routine.size
     shares = point.lanes == 1 and worth_vectorising(body, last, point.routine.target.lanes)
     lanes = point.routine.target.lanes if shares else 1
-    count, block = sizes.product(it.limit for it in reduction.loops), _LONGEST_SINGLE_SUM * lanes
+    count = sizes.product(it.limit for it in reduction.loops)
+    block = _LONGEST_SINGLE_SUM * lanes
     is_sum = (reduction.combine, reduction.dtype) == (Add(), DType.float32)
     is_long = is_sum and not sizes.at_most(count, block)
     total = _Accumulator(reduction, point, lanes)
@@ -143,7 +145,8 @@ class _Accumulator:
         self._totals = {width: Variable(self._neutral.splat(width)) for width in widths}
 
     def take_in(self, row: Point, start: Operand, stop: Operand) -> None:
-        (body,), last = self._reduction.operands, self._reduction.loops[-1]
+        (body,) = self._reduction.operands
+        last = self._reduction.loops[-1]
         is_dot = self._reduction.combine == Add() and isinstance(body, Apply) and body.op == Mul()
         for point in row.along(last, start, stop, self._lanes, self._together):
             total = self._totals[point.lanes]

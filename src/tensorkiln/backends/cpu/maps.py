@@ -29,12 +29,13 @@ class MapWriter:
     """A unit of work is a round of the outer loops, or a few vectors where there are no others."""
 
     def __init__(self, routine: Routine, kernel: Map) -> None:
-        self._routine, self._body, loops = routine, copied(kernel.body), kernel.loops
+        self._routine = routine
+        self._body = copied(kernel.body)
+        loops = kernel.loops
         lanes = routine.target.lanes
         is_free = bool(loops) and loops[-1] not in kernel.ordered
-        self._lanes = (
-            lanes if is_free and costs.worth_vectorising(kernel.body, loops[-1], lanes) else 1
-        )
+        is_vectorised = is_free and costs.worth_vectorising(kernel.body, loops[-1], lanes)
+        self._lanes = lanes if is_vectorised else 1
         split = 0 if kernel.ordered else self._outer_loops(kernel)
         self._outer, self._inner = loops[:split], loops[split:]
         is_across = bool(self._outer) and not self._inner and self._lanes > 1

@@ -29,6 +29,8 @@ class WeightPacker:
         key = (weights.ctypes.data, weights.shape, weights.strides, weights.dtype, tile.width)
         if key not in self._packed:
             packed = self._pack(weights, tile.width, tile.group)
+            if packed.dtype.name == "bfloat16":  # a warm start must not import ml_dtypes
+                packed = packed.view("uint16")
             self._packed[key] = (weights, Buffer(TensorType.of(packed), packed))
         return self._packed[key][1]
 
@@ -69,7 +71,7 @@ def write_packing(
 
 
 def transposed(lines: list[Val]) -> list[Val]:
-    """A square of vectors. Each round swaps one bit of the line's number with the lane's."""
+    """Transpose a square of vectors. Each round swaps a bit of the line number with the lane's."""
     count, lines = len(lines), list(lines)
     for bit in (1 << power for power in range(count.bit_length() - 1)):
         low = [count + lane - bit if lane & bit else lane for lane in range(count)]

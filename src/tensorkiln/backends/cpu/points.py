@@ -59,7 +59,7 @@ class Point:
         return self.f.numbers(I32, range(self.lanes)) < count
 
     def until(self, stop: Operand) -> Point:
-        """Only those lanes, of which the first must be one."""
+        """This point with only the lanes before `stop`. The first lane must be among them."""
         return dataclasses.replace(self, mask=self.before(stop))
 
     def along(
@@ -69,7 +69,9 @@ class Point:
 
         The range starts and ends on a multiple of that many, or at the end of the loop.
         """
-        first, last, step = self.f.integer(start), self.f.integer(stop), lanes * together
+        first = self.f.integer(start)
+        last = self.f.integer(stop)
+        step = lanes * together
         if lanes == 1:
             with self.f.loop(first, last) as index:
                 yield self.at({loop: index})
@@ -87,7 +89,7 @@ class Point:
     # Indices
 
     def index(self, size: Size) -> Val:
-        """A vector only if it differs between the lanes."""
+        """A size's value at this point. It is a vector only if it differs between the lanes."""
         if self.symbols.keys().isdisjoint(sizes.symbols_in([size])):
             return self.routine.size(size)
         terms = [self._term(monomial, scale) for monomial, scale in sizes.terms_of(size)]
@@ -96,10 +98,9 @@ class Point:
     def _term(self, monomial: tuple[Atom, ...], scale: int) -> Val:
         moving = [atom for atom in monomial if not self.symbols.keys().isdisjoint(atom.symbols)]
         steady = sizes.product(atom for atom in monomial if atom not in moving) * scale
-        factors = [
-            *map(self._atom, moving),
-            *([] if steady == 1 and moving else [self.routine.size(steady)]),
-        ]
+        factors = list(map(self._atom, moving))
+        if steady != 1 or not moving:
+            factors.append(self.routine.size(steady))
         return reduce(Val.__mul__, sorted(factors, key=lambda factor: factor.depth))
 
     def _atom(self, atom: Atom) -> Val:
@@ -113,7 +114,7 @@ class Point:
         return reduce(Val.min if atom.function == "min" else Val.max, operands)
 
     def _stride(self, offset: Size) -> Size | None:
-        """Between neighbouring lanes."""
+        """The step of an offset from one lane to the next, or None if that is uneven."""
         held = [self.symbols.get(symbol) for symbol in sizes.symbols_in([offset])]
         if any(value is not None and value.lanes > 1 for value in held):
             return None
@@ -122,10 +123,11 @@ class Point:
     # Memory
 
     def address(self, access: Access) -> Val:
-        """The first lane's. Terms are added from the outermost, so that loops keep pointers."""
+        """The first lane's address. Terms are added outermost first, so loops keep pointers."""
         point = dataclasses.replace(self, across=None)
         terms = [point._term(*term) for term in sizes.terms_of(access.offset)]
-        address, element = self.routine.address(access.buffer), casts.memory_type(access.dtype)
+        address = self.routine.address(access.buffer)
+        element = casts.memory_type(access.dtype)
         for term in sorted(terms, key=lambda term: term.depth):
             address = address.offset(element, term)
         return address
@@ -167,11 +169,9 @@ class Point:
         return self.f.load(type, address, mask, fixed=access.buffer not in self.routine.changing)
 
     def _safe(self, address: Val) -> Val:
-        return (
-            address
-            if self.condition is None
-            else self.condition.select(address, self.routine.zeros)
-        )
+        if self.condition is None:
+            return address
+        return self.condition.select(address, self.routine.zeros)
 
     def _addresses(self, access: Access) -> Val:
         offsets = self.index(access.offset).splat(self.lanes)

@@ -33,7 +33,8 @@ class ProductWriter:
         self.tile = tile = Tile.choose(routine.target, kernel.left.dtype, kernel.dtype, columns)
         self.finisher = Finisher(routine, kernel, tile)
         self.panels = ceildiv(columns, tile.width)
-        self._taps, self._steps = kernel.tap.limit, kernel.inner.limit // tile.group
+        self._taps = kernel.tap.limit
+        self._steps = kernel.inner.limit // tile.group
         fitting = routine.target.cache_bytes // 4 // tile.step_bytes
         self._block_steps = _even_share(self._steps, fitting)
         self._block_taps = _even_share(self._taps, sizes.maximum(fitting // self._block_steps, 1))
@@ -51,7 +52,8 @@ class ProductWriter:
         """A range of rows by a range of panels."""
         f, tile, size = self._f, self.tile, self._routine.size
         point = Point(self._routine, {self._kernel.batch: batch})
-        (first_row, last_row), most_tiles = rows, ceildiv(most_rows, tile.height)
+        first_row, last_row = rows
+        most_tiles = ceildiv(most_rows, tile.height)
         table = self._point_at_rows(point, first_row, last_row, most_tiles)
         is_one_block = self._block_taps == self._taps and self._block_steps == self._steps
         sums_stride = 0 if is_one_block else tile.sums_bytes
@@ -80,7 +82,8 @@ class ProductWriter:
             return
         f, size, steps = self._f, self._routine.size, self._taps * self._steps
         self._packed = self._room_for(self.panels * steps)
-        point, zero = Point(self._routine, {self._kernel.batch: batch}), f.integer(0)
+        point = Point(self._routine, {self._kernel.batch: batch})
+        zero = f.integer(0)
         with f.loop(*self.all_panels) as panel:
             target = self._packed + panel * size(steps * self.tile.step_bytes)
             self._pack(point, panel, Block(zero, size(self._taps), zero, size(self._steps)), target)
@@ -103,9 +106,10 @@ class ProductWriter:
         return table
 
     def _blocks(self) -> Iterator[Block]:
-        """There is one even where the depth is empty, so that the sums are zeros."""
+        """Loop over blocks of the depth. An empty depth has one too, so that the sums are zeros."""
         wanted = (self._taps, self._block_taps, self._steps, self._block_steps)
-        f, (taps, block_taps, steps, block_steps) = self._f, map(self._routine.size, wanted)
+        f = self._f
+        taps, block_taps, steps, block_steps = map(self._routine.size, wanted)
         with f.loop(0, taps, block_taps) as tap, f.loop(0, steps.max(1), block_steps) as step:
             yield Block(tap, block_taps.min(taps - tap), step, block_steps.min(steps - step))
 
@@ -125,7 +129,7 @@ class ProductWriter:
         return packed + (tap * size(self._steps) + block.step) * self.tile.step_bytes
 
     def _room_for(self, steps: Size) -> Val:
-        """Packing may write a vector's worth of steps too many."""
+        """Scratch memory for a panel. Packing may write a vector's worth of steps too many."""
         return self._routine.scratch((steps + self.tile.lanes) * self.tile.step_bytes)
 
     def _pack(self, point: Point, panel: Val, block: Block, target: Val) -> None:

@@ -11,8 +11,8 @@ from tensorkiln.graph import Origin, Size, sizes
 from tensorkiln.runtime.assembler import Launch
 from tensorkiln.runtime.instructions import Register
 from tensorkiln.runtime.machine import THREADS
-from tensorkiln.runtime.storage import ALIGNMENT
 from tensorkiln.schedule.buffers import Buffer
+from tensorkiln.tensor.memory import ALIGNMENT
 
 _TASKS_PER_THREAD = 4  # so that a thread that is held up can be helped out
 _CYCLES_PER_TASK = 3000
@@ -33,7 +33,7 @@ class Routine:
         self.changing: set[Buffer] = set()
 
     def size(self, size: Size) -> Val:
-        """One that does not depend on the kernel's loops. The driver works it out."""
+        """A size that does not depend on the kernel's loops. The driver works it out."""
         return self.f.integer(size) if isinstance(size, int) else self._argument(size)
 
     def address(self, buffer: Buffer) -> Val:

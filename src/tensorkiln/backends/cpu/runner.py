@@ -11,6 +11,7 @@ from tensorkiln.backends.cpu.native.workers import shared_driver
 from tensorkiln.backends.cpu.system import link
 from tensorkiln.backends.cpu.target import Target
 from tensorkiln.errors import UnsupportedError
+from tensorkiln.runtime.cancellation import NEVER, Cancellation
 from tensorkiln.runtime.cores import usable_cores
 from tensorkiln.runtime.executable import Executable, ForeignCall
 from tensorkiln.runtime.explanation import Explanation
@@ -42,6 +43,7 @@ class NativeRunner:
 
     def __init__(self, code: MachineCode, options: Options) -> None:
         self.code, self._options = code, options
+        self.threads = min(options.threads or usable_cores(), MAX_THREADS)
         self._evaluator = _evaluator_for(code.executable, options)
         self._registers = code.executable.registers.copy()
         self._idle: list[Frame] = []
@@ -51,7 +53,7 @@ class NativeRunner:
 
     def _link(self) -> None:
         executable, registers = self.code.executable, self._registers
-        registers[Register.THREADS] = min(self._options.threads or usable_cores(), MAX_THREADS)
+        registers[Register.THREADS] = self.threads
         for register, array in executable.weights.items():
             registers[register] = array.ctypes.data
         if executable.kernels:
@@ -59,18 +61,24 @@ class NativeRunner:
             for register, name in executable.kernels.items():
                 registers[register] = self._library[name]
 
-    def run(self, inputs: Sequence[Array]) -> list[Array]:
+    def run(
+        self,
+        inputs: Sequence[Array],
+        cancellation: Cancellation = NEVER,
+        into: Sequence[Array | None] = (),
+    ) -> list[Array]:
         try:
             frame = self._idle.pop()
         except IndexError:
             frame = self._new_frame()
         try:
-            return frame.run(inputs)
+            return frame.run(inputs, cancellation, into)
         finally:
             self._idle.append(frame)
 
     def explain(self) -> Explanation:
-        return self.code.explain(next((frame.arena_bytes for frame in self._idle[-1:]), None))
+        latest = self._idle[-1:]  # a slice, as another thread may take the frame at any moment
+        return self.code.explain(latest[0].arena_bytes if latest else None)
 
     def _new_frame(self) -> Frame:
         executable, _, driver, target = self.code
@@ -83,7 +91,7 @@ class NativeRunner:
 
 
 def _evaluator_for(executable: Executable, options: Options) -> Evaluator | None:
-    """Operators are slow to import, and most programs need none."""
+    """None unless a step runs in NumPy, since the operators are slow to import."""
     if not any(isinstance(request, ForeignCall) for request in executable.requests):
         return None
     from tensorkiln.operators.evaluator import Evaluator

@@ -40,7 +40,8 @@ def _own_cycles(formula: Formula) -> int:
 
 def _stash(routine: Routine, formula: Formula, row: Sequence[Symbol]) -> tuple[Store, Load]:
     shape = tuple(loop.limit for loop in row)
-    buffer, indices = Buffer(TensorType(formula.dtype, shape)), (flattened(row, shape),)
+    buffer = Buffer(TensorType(formula.dtype, shape))
+    indices = (flattened(row, shape),)
     routine.private[buffer] = routine.scratch(buffer.type.nbytes)
     routine.changing.add(buffer)
     store = Store(formula.dtype, buffer, operands=[formula], indices=indices)

@@ -60,7 +60,8 @@ class _StencilWriter:
         f, kernel, size = self._f, self._kernel, self._routine.size
         position, channel = kernel.loops[-2:]
         totals = [part for part in parts_of([kernel.body]) if isinstance(part, Total)]
-        sums, is_inside = f.stack(self._vector, self.length), self._is_inside(point)
+        sums = f.stack(self._vector, self.length)
+        is_inside = self._is_inside(point)
         count = (size(position.limit) - point.symbols[position]).min(self.length)
         for at in point.along(channel, 0, size(channel.limit), self._vector.lanes):
             with f.when(is_inside):

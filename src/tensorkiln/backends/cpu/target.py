@@ -39,7 +39,9 @@ class Target:
 
     @property
     def vector_bytes(self) -> int:
-        return 64 if self.has_avx512 else 32 if "avx" in self.features else 16
+        if self.has_avx512:
+            return 64
+        return 32 if "avx" in self.features else 16
 
     @property
     def lanes(self) -> int:
@@ -95,7 +97,7 @@ def chosen_target(name: str | None = None) -> Target:
 
 
 def _named(name: str, option: str) -> Target:
-    """Its operating system is this one. All AArch64 processors get the same code."""
+    """The target of that name, on this operating system. All AArch64 ones get the same code."""
     from tensorkiln.backends.cpu.system import probing
 
     if not re.fullmatch(r"[\w.-]+", name, re.ASCII):

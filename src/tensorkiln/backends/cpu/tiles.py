@@ -73,7 +73,7 @@ class Tile:
 
     @property
     def step_bytes(self) -> int:
-        """Of a panel for one step, and of the sums for one row."""
+        """The size of one step of a panel, which is also that of one row of sums."""
         return self.width * self.total.itemsize
 
     @property
@@ -95,11 +95,14 @@ class Tile:
         `extent` is the tile's rows, and the columns from here to the end. `turn` says which tile
         this is, of how many that use the block. Each prefetches its share of what follows it.
         """
-        f, (rows, columns), (number, tiles) = table.function, extent, turn
+        f = table.function
+        rows, columns = extent
+        number, tiles = turn
         resume = f.constant(I1, 0) if afresh else (block.tap | block.step) > 0
         pace = ((tiles + (self.step_bytes - 1)) // tiles).min(CACHE_LINE)
         ahead = right + block.taps * block.steps * (self.step_bytes + number * pace)
-        entries, skip = table.offset(PTR, block.tap * self.height), block.step * self.total.itemsize
+        entries = table.offset(PTR, block.tap * self.height)
+        skip = block.step * self.total.itemsize
         left = (entries, block.taps, skip, block.steps)
         needed = ((columns + (self.lanes - 1)) // self.lanes).min(self.vectors)
         for vectors in f.cases(needed, [self.vectors, *self.narrower]):

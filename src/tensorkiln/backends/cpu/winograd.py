@@ -10,6 +10,7 @@ those in some output's own window. Zeros that should be exact thereby stay so.
 
 from __future__ import annotations
 
+import math
 from functools import reduce
 from typing import NamedTuple
 
@@ -69,7 +70,7 @@ def best_transform(kernel: Contraction, target: Target) -> Transform | None:
     def cost(transform: Transform | None) -> float:
         if transform is None:  # it is the more accurate, so the others must clearly win
             return float(0.85 * 9 * depth * padded_columns * (sides[0] * sides[1] + _FETCH_COST))
-        squares = np.prod([-(-side // transform.outputs) for side in sides])
+        squares = np.prod([math.ceil(side / transform.outputs) for side in sides])
         transforming = squares * (padded_depth + padded_columns) * _TRANSFORM_COST
         products = depth * padded_columns * (squares + _FETCH_COST)
         return float(transform.inputs**2 * (products + transforming))
@@ -86,7 +87,8 @@ def write_winograd(
     routine: Routine, packer: WeightPacker, kernel: Contraction, transform: Transform
 ) -> Launch:
     """Groups of panels each transform the same inputs, so there are no more than threads need."""
-    writer, size = _WinogradWriter(routine, packer, kernel, transform), routine.size
+    writer = _WinogradWriter(routine, packer, kernel, transform)
+    size = routine.size
     squares, panels = writer.squares, writer.direct.panels
     fewest = sizes.maximum(ceildiv(squares, writer.most_squares), 1)
     groups = sizes.minimum(ceildiv(THREADS, fewest), panels)
@@ -117,7 +119,8 @@ class _WinogradWriter:
         self.direct = ProductWriter(routine, packer, kernel)
         self._tile = tile = self.direct.tile
         self._weights = packer.panels(transform.of_filters(kernel.right.array), tile)
-        self._shape, self._depth = _output_shape(kernel.images), kernel.right.array.shape[2]
+        self._shape = _output_shape(kernel.images)
+        self._depth = kernel.right.array.shape[2]
         self._counts = [ceildiv(side, transform.outputs) for side in self._shape[1:]]
         self.squares = sizes.product([self._shape[0], *self._counts])
 
@@ -149,7 +152,8 @@ class _WinogradWriter:
                 self._finish(self._corner(first + number), panel, own, is_ordinary)
 
     def _corner(self, square: Val) -> _Corner:
-        (down, across), side = map(self._routine.size, self._counts), self._transform.outputs
+        down, across = map(self._routine.size, self._counts)
+        side = self._transform.outputs
         return _Corner(
             square // across // down, square // across % down * side, square % across * side
         )
@@ -177,7 +181,8 @@ class _WinogradWriter:
         only those are held against the largest.
         """
         f, vector = Function(module, [PTR, PTR, I64, I64], I1), self._tile.vector
-        (pointers, target, *left), room = f.parameters, f.stack(vector, self._places)
+        pointers, target, *left = f.parameters
+        room = f.stack(vector, self._places)
         side = self._transform.inputs
         ys, xs = ([count.min(side // 2 - 1), count.min(side // 2)] for count in left)
         middle = [y * side + x for y in ys for x in xs]
@@ -223,10 +228,8 @@ class _WinogradWriter:
         name = f"winograd_sums_{side}_{tile.width}"
         f.module.helper(name, lambda: _sums_function(f.module, self._transform, tile))
         f.invoke(name, sums, f.integer(self._place_bytes), outputs)
-        point, count = (
-            Point(self._routine, {self._batch: f.integer(0)}),
-            (width - corner.x).min(side),
-        )
+        point = Point(self._routine, {self._batch: f.integer(0)})
+        count = (width - corner.x).min(side)
         with f.loop(0, (height - corner.y).min(side)) as down:
             row = (corner.image * height + corner.y + down) * width + corner.x
             line = outputs + down * (side * tile.step_bytes)
@@ -244,7 +247,8 @@ def _greatest_lane(vector: Val) -> Val:
 
 def _sums_function(module: Module, transform: Transform, tile: Tile) -> Function:
     f, vector = Function(module, [PTR, I64, PTR]), tile.vector
-    (sums, stride, outputs), room = f.parameters, f.stack(vector, transform.inputs**2)
+    sums, stride, outputs = f.parameters
+    room = f.stack(vector, transform.inputs**2)
     with f.loop(0, tile.vectors) as number:
 
         def load(place: Val) -> Val:

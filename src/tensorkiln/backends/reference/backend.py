@@ -11,6 +11,7 @@ import numpy as np
 from tensorkiln.graph import Graph
 from tensorkiln.operators.evaluator import Evaluator
 from tensorkiln.passes import Engine
+from tensorkiln.runtime.cancellation import NEVER, Cancellation
 from tensorkiln.runtime.explanation import Explanation, Step
 from tensorkiln.runtime.protocol import Options, Progress
 from tensorkiln.tensor.dtypes import Array
@@ -34,8 +35,8 @@ class ReferenceRunner:
     def __reduce__(self) -> tuple[Any, ...]:
         return ReferenceRunner, (self._graph, self._evaluator)
 
-    def run(self, inputs: Sequence[Array]) -> list[Array]:
-        results = self._evaluator.run(self._graph, inputs, {})
+    def run(self, inputs: Sequence[Array], cancellation: Cancellation = NEVER) -> list[Array]:
+        results = self._evaluator.run(self._graph, inputs, {}, cancellation.check)
         return [np.array(result, order="C") for result in results]  # results may be views
 
     def explain(self) -> Explanation:

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import io
-import mmap
 import os
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import BinaryIO, TypeAlias
 
-from tensorkiln.errors import Error, FormatError
+from tensorkiln.errors import FormatError
 from tensorkiln.formats.container.sections import Framing
+from tensorkiln.formats.reading import errors_at, file_errors, map_file
 
 Readable: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO"
 FramingOf: TypeAlias = Callable[[bytes], Framing]  # is given the magic and the version
 
 _PIECE_BYTES = 2**22
-_WORTH_MAPPING = 2**22  # bytes; a mapping keeps a file descriptor open
+_WORTH_MAPPING = 2**22  # bytes
 
 
 @contextmanager
@@ -25,17 +25,10 @@ def opened(source: Readable, framing_of: FramingOf) -> Iterator[memoryview]:
     """A large file is mapped, for as long as any view of it lives. Errors name the source."""
     is_path = isinstance(source, str | os.PathLike)
     name = str(source if is_path else getattr(source, "name", "the data"))
-    try:
+    with file_errors(name, ValueError), errors_at(name):
         content = _content(source, framing_of)
-    except Error as error:
-        raise error.at(name) from None
-    except (OSError, ValueError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise FormatError(f"cannot read {name}: {reason}") from None
-    try:
+    with errors_at(name):
         yield content
-    except Error as error:
-        raise error.at(name) from None
 
 
 def _content(source: Readable, framing_of: FramingOf) -> memoryview:
@@ -45,7 +38,7 @@ def _content(source: Readable, framing_of: FramingOf) -> memoryview:
         with open(source, "rb") as file:
             status = os.fstat(file.fileno())
             if stat.S_ISREG(status.st_mode) and status.st_size >= _WORTH_MAPPING:
-                return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+                return memoryview(map_file(file))
             return _streamed(file, framing_of)
     if isinstance(source, io.TextIOBase) or not hasattr(source, "read"):
         kind = type(source).__name__

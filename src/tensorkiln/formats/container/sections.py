@@ -26,7 +26,7 @@ class Framing(NamedTuple):
         return 4 + struct.calcsize(f">{self.size_layout}") + self.after_section_size
 
     def declared_size(self, file: memoryview) -> int:
-        """Needs only the header."""
+        """The file's size as its header gives it. The rest of the file may be absent."""
         header = Cursor(file, 0, len(file), "the file").split(self.header_bytes, "the header")
         header.take(8 + self.before_size, "the version")
         offset, size = header.offset, header.number(self.size_layout, "the size")
@@ -71,7 +71,8 @@ def read_sections(file: memoryview, framing: Framing) -> dict[bytes, Section]:
 
 
 def _next_section(cursor: Cursor, framing: Framing) -> Section:
-    offset, layout = cursor.offset, f"4s{framing.size_layout}{framing.after_section_size}x"
+    offset = cursor.offset
+    layout = f"4s{framing.size_layout}{framing.after_section_size}x"
     tag, size = cursor.fields(layout, "a section's head")
     part = f"the {name_of(tag)} section"
     if size < framing.head_bytes and tag != END:

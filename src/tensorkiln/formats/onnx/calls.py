@@ -72,8 +72,8 @@ class Call:
             kind = "seq" if isinstance(item, list) else "tensor"
             if item is not None and kind not in kinds:
                 raise FormatError(f"its input {name!r} is of the wrong kind: {kind}")
-        for name in form.required - self.attributes.keys():
-            raise FormatError(f"its attribute {name!r} is missing")
+        if missing := form.required - self.attributes.keys():
+            raise FormatError(f"its attribute {min(missing)!r} is missing")
         for name, attribute in self.attributes.items():
             if name not in form.types and not str(name).startswith("_"):
                 raise FormatError(f"it has no attribute {name!r} at opset {self.opset}")

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import onnx
 
-from tensorkiln.errors import Error, FormatError, UnsupportedError
+from tensorkiln.errors import FormatError, UnsupportedError
 from tensorkiln.formats.onnx.source import as_text
 from tensorkiln.formats.onnx.tensors import element_type
+from tensorkiln.formats.reading import errors_at
 from tensorkiln.graph import Shape, Size, Symbol, sizes
 from tensorkiln.graph.interface import Assumptions, Declaration, Interface, names_a_size
 
@@ -37,14 +38,12 @@ def read_interface(model: onnx.ModelProto) -> Interface:
 
 def _declaration(info: onnx.ValueInfoProto, role: str) -> Declaration:
     kind, tensor = info.type.WhichOneof("value"), info.type.tensor_type
-    try:
+    with errors_at(f"{role} {info.name!r}"):
         if as_text(info.name) != info.name:
             raise FormatError("its name is not valid UTF-8")
         if kind not in (None, "tensor_type"):
             raise UnsupportedError(f"only tensors are supported, not the {kind.replace('_', ' ')}")
         dtype = element_type(tensor.elem_type) if tensor.elem_type else None
-    except Error as error:
-        raise error.at(f"{role} {info.name!r}") from None
     shape = tuple(map(_declared_size, tensor.shape.dim)) if tensor.HasField("shape") else None
     return Declaration(info.name, dtype, shape)
 

@@ -80,7 +80,8 @@ def _add_inputs(scope: Scope, interface: Interface, assumptions: Assumptions) ->
 
 
 def _stand_in(source: ModelSource, proto: onnx.ModelProto) -> Graph:
-    graph, interface = Graph(as_text(proto.graph.name)), read_interface(proto)
+    graph = Graph(as_text(proto.graph.name))
+    interface = read_interface(proto)
     types = tuple(TensorType(it.dtype or DType.float32, ()) for it in interface.outputs)
     message = "this model's ranks or axes depend on its inputs, so it can be run but not edited"
     results = Writer(graph).apply(Fail(message, types))

@@ -17,7 +17,7 @@ from tensorkiln.formats.onnx.support import CONVERTERS, opsets_of
 from tensorkiln.formats.onnx.tensors import TensorReader
 from tensorkiln.graph import Graph, Origin, Size, Symbol, Value
 from tensorkiln.graph.ir import MAX_NESTING
-from tensorkiln.operators import Writer
+from tensorkiln.operators import Writer, op_of
 
 MAX_CONVERTED_NODES = 2**20  # functions that call each other can stand for very many
 _MAX_ATTEMPTS = 32
@@ -54,7 +54,8 @@ class Guesses:
         del self._choices[self._used :]
         while self._choices and not self._choices[-1]:
             self._choices.pop()
-        self._choices[-1:] = [False] if self._choices else []
+        if self._choices:
+            self._choices[-1] = False
         self._used = 0
         return bool(self._choices)
 
@@ -70,6 +71,10 @@ def with_guesses(build: Callable[[Guesses], Result]) -> Result:
             if not guesses.backtrack():
                 break
     raise errors[0]
+
+
+def _is_computed_float(value: Value) -> bool:
+    return value.dtype.is_float and value.producer is not None
 
 
 @dataclass
@@ -118,6 +123,8 @@ class Scope:
 
     def capture(self, outer: Value) -> Value:
         """A value of the surrounding graph, as this graph sees it."""
+        if outer.array is not None and _is_computed_float(outer):
+            return self._computed_again(outer)
         if outer.array is not None:
             return Value.constant(outer.array, outer.name)
         if outer.known is not None:
@@ -126,6 +133,22 @@ class Scope:
         if outer not in self.captured:
             self.captured[outer] = self.graph.add_input("", outer.type)
         return self.captured[outer]
+
+    def _computed_again(self, outer: Value) -> Value:
+        """As a constant it would be cut off from the weights that it comes from."""
+        nodes, pending = set(), [outer]
+        for value in pending:
+            if _is_computed_float(value) and value.producer and value.producer not in nodes:
+                nodes.add(value.producer)
+                pending += value.producer.inputs
+        twins: dict[Value, Value] = {}
+        assert outer.producer is not None
+        for node in filter(nodes.__contains__, outer.producer.graph or ()):
+            writer = Writer(self.graph, origin=node.origin)
+            operands = [writer.term(twins.get(x) or self.capture(x)) for x in node.inputs]
+            results = writer.apply(op_of(node), *operands)
+            twins.update(zip(node.outputs, [result.value for result in results], strict=True))
+        return twins[outer]
 
     def convert(
         self, proto: onnx.GraphProto, arguments: Sequence[Item] | None = None
@@ -154,8 +177,8 @@ class Scope:
             for name, result in zip(node.output, results, strict=False):
                 if name in self.names:
                     raise FormatError(f"the value {name!r} is assigned twice")
-                if isinstance(result, Value) and not result.name and result.producer:
-                    result.name = as_text(name)
+                if isinstance(result, Value) and (result.producer or result.is_constant):
+                    result.name = result.name or as_text(name)
                 if name:
                     self.names[name] = result
         return list(map(self.lookup, outputs))
@@ -173,7 +196,8 @@ class Scope:
                 return call.convert(CONVERTERS[node.op_type])
             return self._expand(call.standard_body(), call, call.defaults(), origin)
         except Error as error:
-            raise error if str(error).startswith(f"{origin}: ") else error.at(str(origin)) from None
+            is_named = str(error).startswith(f"{origin}: ")
+            raise (error if is_named else error.at(str(origin))) from None
 
     def _expand(
         self,

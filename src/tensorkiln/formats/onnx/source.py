@@ -17,13 +17,17 @@ def parse(source: ModelSource) -> onnx.ModelProto:
     try:
         model = onnx.ModelProto.FromString(source.read())
     except DecodeError:
-        raise ForeignFileError(f"{source} is not an ONNX model, or is cut short") from None
+        raise _foreign(source) from None
     if not model.graph.output or not model.opset_import:
         lacking = "opset" if model.graph.output else "graph with outputs"
-        raise ForeignFileError(
-            f"{source} is not an ONNX model, or is cut short: it has no {lacking}"
-        )
+        raise _foreign(source, f": it has no {lacking}")
     return model
+
+
+def _foreign(source: ModelSource, detail: str = "") -> ForeignFileError:
+    return ForeignFileError(
+        f"{source} is not an ONNX model, or is cut short{detail}; nor is it an SQLite database"
+    )
 
 
 def source_line(node: onnx.NodeProto) -> str:

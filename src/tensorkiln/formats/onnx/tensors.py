@@ -9,13 +9,14 @@ import numpy as np
 import onnx
 from onnx import SparseTensorProto, TensorProto
 
-from tensorkiln.errors import Error, FormatError, LimitError, UnsupportedError
-from tensorkiln.formats.documents import raw_bytes
+from tensorkiln.errors import FormatError, LimitError, UnsupportedError
 from tensorkiln.formats.onnx.source import as_text
+from tensorkiln.formats.reading import errors_at, map_file
 from tensorkiln.formats.sources import ModelSource
 from tensorkiln.graph import TensorType
 from tensorkiln.graph.types import check_limits
 from tensorkiln.tensor.dtypes import Array, DType
+from tensorkiln.tensor.memory import raw_bytes
 
 MAX_SPARSE_BYTES = 2**30  # a sparse tensor is made dense when it is read
 
@@ -43,10 +44,8 @@ class TensorReader:
     def read(self, tensor: TensorProto | SparseTensorProto) -> Array:
         if isinstance(tensor, SparseTensorProto):
             return self._densified(tensor)
-        try:
+        with errors_at(f"tensor {tensor.name!r}"):
             return self._dense(tensor)
-        except Error as error:
-            raise error.at(f"tensor {tensor.name!r}") from None
 
     def _dense(self, tensor: TensorProto) -> Array:
         dtype, shape = element_type(tensor.data_type), tuple(tensor.dims)
@@ -85,15 +84,12 @@ class TensorReader:
             return raw_bytes(np.asarray(constants[int(location)]))
         external = self._source.external_file(location)
         with external.opened() as file:
-            is_empty = external.stamp[0] == 0
-            return b"" if is_empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            return map_file(file) if external.nbytes else b""
 
     def _densified(self, tensor: SparseTensorProto) -> Array:
-        values, indices, name = (
-            self.read(tensor.values),
-            self.read(tensor.indices),
-            tensor.values.name,
-        )
+        values = self.read(tensor.values)
+        indices = self.read(tensor.indices)
+        name = tensor.values.name
         check_limits(TensorType(DType.of(values.dtype), tuple(tensor.dims)))
         if math.prod(tensor.dims) * values.itemsize > MAX_SPARSE_BYTES:
             raise LimitError(f"sparse tensor {name!r} is beyond the limit of 1 GiB when made dense")

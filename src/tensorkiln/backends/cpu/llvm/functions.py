@@ -6,6 +6,7 @@ is written only once. So generators need not think about either.
 
 from __future__ import annotations
 
+import re
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -40,6 +41,18 @@ class Module:
         lines += [text.replace("@$", f"@{name}", 1) for text, name in self._names.items()]
         lines.append(f'attributes #0 = {{ nounwind "tune-cpu"="{self.target.cpu}" }}')
         return "\n".join(lines)
+
+    def only(self, name: str) -> Module:
+        """One function, and those that it calls."""
+        texts = {it: text for text, it in self._names.items()}
+        part, pending = Module(self.target), [name]
+        for callee in pending:
+            if callee not in texts:
+                part._declarations[callee] = self._declarations[callee]
+            elif texts[callee] not in part._names:
+                part._names[texts[callee]] = callee
+                pending += re.findall(r"@([\w.]+)\(", texts[callee])
+        return part
 
     def declare(self, name: str, result: Type | None, parameters: Sequence[Type]) -> None:
         listed = ", ".join(map(str, parameters))
@@ -145,7 +158,8 @@ class Function:
         return f"{stem}{self._count}"
 
     def _outermost_depth(self, operands: Sequence[Val]) -> int:
-        needed, depth = max((it.depth for it in operands), default=0), len(self._regions) - 1
+        needed = max((it.depth for it in operands), default=0)
+        depth = len(self._regions) - 1
         while depth > needed and self._regions[depth].is_loop:
             depth -= 1
         return depth
@@ -196,7 +210,8 @@ class Function:
     @contextmanager
     def loop(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Val]:
         """Over `range(start, stop, step)`, where the step is positive."""
-        counter, (body, after) = Variable(self.integer(start)), self._labels(2)
+        counter = Variable(self.integer(start))
+        body, after = self._labels(2)
         self._branch(self.integer(start) < stop, body, after)
         with self._region(body, is_loop=True):
             index = counter.get()

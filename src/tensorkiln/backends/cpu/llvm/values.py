@@ -25,10 +25,10 @@ class Type(NamedTuple):
 
     @property
     def bits(self) -> int:
-        """Of one element."""
-        return (
-            64 if self.element == "ptr" else _FLOAT_BITS.get(self.element) or int(self.element[1:])
-        )
+        """The width of one element."""
+        if self.element == "ptr":
+            return 64
+        return _FLOAT_BITS.get(self.element) or int(self.element.removeprefix("i"))
 
     @property
     def nbytes(self) -> int:
@@ -112,16 +112,16 @@ class Val:
         return self.binary("fdiv", other)
 
     def __floordiv__(self, other: Operand) -> Val:
-        """Of a dividend that is not negative, by a positive divisor."""
+        """The dividend must not be negative, and the divisor must be positive."""
         return self.binary("udiv", other)
 
     def __mod__(self, other: Operand) -> Val:
         return self - self // other * other
 
     def __neg__(self) -> Val:
-        return (
-            self.function.pure(self.type, f"fneg {self}", self) if self.type.is_float else 0 - self
-        )
+        if not self.type.is_float:
+            return 0 - self
+        return self.function.pure(self.type, f"fneg {self}", self)
 
     def __abs__(self) -> Val:
         return self.intrinsic("fabs") if self.type.is_float else self.max(-self)
@@ -146,7 +146,7 @@ class Val:
         return self.binary("lshr", other)
 
     def intrinsic(self, name: str, *others: Operand) -> Val:
-        """One whose operands and result all have the same type."""
+        """Call an LLVM intrinsic whose operands and result all have the same type."""
         operands = self.alike(*others)
         type = operands[0].type
         return self.function.call(f"llvm.{name}.{type.suffix}", type, *operands, pure=True)
@@ -157,7 +157,7 @@ class Val:
         return self * factor + addend
 
     def min(self, other: Operand) -> Val:
-        """Of floats: this value if either is NaN. So it is with `max`."""
+        """If either float is NaN, this gives `self`, and so does `max`."""
         return (self > other).select(self.like(other), self)
 
     def max(self, other: Operand) -> Val:
@@ -216,11 +216,9 @@ class Val:
     def viewed(self, element: Type) -> Val:
         """The same bits, as elements of another type."""
         type = element.times(self.type.bits * self.lanes // element.bits)
-        return (
-            self
-            if type == self.type
-            else self.function.pure(type, f"bitcast {self} to {type}", self)
-        )
+        if type == self.type:
+            return self
+        return self.function.pure(type, f"bitcast {self} to {type}", self)
 
     def splat(self, lanes: int) -> Val:
         if self.lanes == lanes:
@@ -243,7 +241,7 @@ class Val:
         return [self.shuffle(self, range(start, start + lanes)) for start in starts]
 
     def followed_by(self, other: Val) -> Val:
-        """The other vector is no longer than this one."""
+        """The two vectors end to end. The other must be no longer than this one."""
         widened = other.shuffle(other, [min(n, other.lanes - 1) for n in range(self.lanes)])
         return self.shuffle(widened, range(self.lanes + other.lanes))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import cache
 
 from tensorkiln.backends.cpu.llvm import I1, I8, I64, PTR, Function, Module, Type, Val, Variable
+from tensorkiln.backends.cpu.llvm.atomics import Atomic
 from tensorkiln.backends.cpu.llvm.values import Operand
 from tensorkiln.backends.cpu.native.sharing import Pool, run_task, write_worker
 from tensorkiln.backends.cpu.system.toolchain import object_code
@@ -31,6 +32,7 @@ class _DriverWriter:
         self._pool = Pool(pool)
         self._next = Variable(self._get(Register.NEXT))
         self._allowance = Variable(self._get(Register.ALLOWANCE))
+        cancellation = Atomic(self._get(Register.CANCELLATION, PTR))
         with f.repeat():
             self._here = self._next.get()
             instruction = code.offset(I64, self._here)
@@ -39,7 +41,7 @@ class _DriverWriter:
             for opcode in f.cases(f.load(I64, instruction), list(Opcode)):
                 self._execute(Opcode(opcode))
             self._spend(_CYCLES_PER_INSTRUCTION)
-            with f.when(self._allowance.get() < 0):
+            with f.when((self._allowance.get() < 0) | (cancellation.get() > 0)):
                 self._stop(Stop.PAUSE)
 
     def _execute(self, opcode: Opcode) -> None:
@@ -68,7 +70,8 @@ class _DriverWriter:
         f, pool = self.f, self._pool
         job = [self._read(0, PTR), self._registers, self._operands.offset(I64, 3)]
         tasks, work = self._read(1), self._read(2)
-        threads, is_done = self._get(Register.THREADS).min(tasks), Variable(f.constant(I1, 0))
+        threads = self._get(Register.THREADS).min(tasks)
+        is_done = Variable(f.constant(I1, 0))
         with f.when((threads > 1) & (work > _WORK_WORTH_SHARING)):
             with f.loop(1, threads) as thread, f.when(pool.awake(thread).get().equals(0)):
                 self._next.set(self._here)

@@ -62,7 +62,8 @@ class Pool:
         """A claimed task keeps its job from ending, so the job is read only after the claim."""
         f, done = self._f, Variable(self._f.integer(0))
         with f.loop(0, threads) as distance, f.repeat() as leave_if:
-            tasks, is_own = self.range((thread + distance) % threads), distance.equals(0)
+            tasks = self.range((thread + distance) % threads)
+            is_own = distance.equals(0)
             word = tasks.get()
             first, end = _ends(word)
             leave_if((first >= end) | (word >> 2 * _FIELD_BITS <= thread))
@@ -82,7 +83,9 @@ def run_task(job: Sequence[Val], task: Val, thread: Val) -> None:
 def write_worker(module: Module) -> Function:
     """Serves jobs, and returns when there has been none for a while."""
     f = Function(module, [PTR, I64])
-    pool, thread, idle = Pool(f.parameters[0]), f.parameters[1], Variable(f.integer(0))
+    pool = Pool(f.parameters[0])
+    thread = f.parameters[1]
+    idle = Variable(f.integer(0))
     with f.repeat() as leave_if:
         word = pool.range(thread).get()
         first, end = _ends(word)

@@ -63,7 +63,8 @@ class _Workers:
                 alarm.put(None)
                 if alarm is new:
                     name = f"tensorkiln-{number}"
-                    threading.Thread(None, self._work, name, (number, alarm), daemon=True).start()
+                    work = partial(self._work, number, alarm)
+                    threading.Thread(target=work, name=name, daemon=True).start()
 
     def _work(self, number: int, alarm: SimpleQueue[None]) -> None:
         while True:

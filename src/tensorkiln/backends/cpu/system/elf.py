@@ -50,7 +50,8 @@ class ElfLibrary:
         self, sections: list[_Section], starts: dict[int, int]
     ) -> list[tuple[str, int]]:
         """Each one's name, and its offset in the image."""
-        table, symbols = next(it for it in sections if it.type == _SYMBOL_TABLE), []
+        table = next(it for it in sections if it.type == _SYMBOL_TABLE)
+        symbols = []
         names = sections[table.link].content
         for name_at, section, value in struct.iter_unpack("<I2xHQ8x", table.content):
             name = names[name_at : names.index(0, name_at)].decode()

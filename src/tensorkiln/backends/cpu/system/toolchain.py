@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -31,12 +32,30 @@ def family_of(triple: str) -> llvm.Target:
 
 def _machine(target: Target) -> llvm.TargetMachine:
     flags = ",".join(f"+{name}" for name in sorted(target.features))
-    family, baseline = family_of(target.triple), "x86-64" if target.is_x86 else "generic"
+    family = family_of(target.triple)
+    baseline = "x86-64" if target.is_x86 else "generic"
     return family.create_target_machine(baseline, flags, reloc="pic", codemodel="small")
 
 
 def object_code(module: Module) -> bytes:
     machine = _machine(module.target)
+    with _optimised(module, machine) as parsed:
+        return bytes(machine.emit_object(parsed))
+
+
+def assembly(module: Module) -> str:
+    machine = _machine(module.target)
+    with _optimised(module, machine) as parsed:
+        return str(machine.emit_assembly(parsed))
+
+
+def optimised_ir(module: Module) -> str:
+    with _optimised(module, _machine(module.target)) as parsed:
+        return str(parsed)
+
+
+@contextmanager
+def _optimised(module: Module, machine: llvm.TargetMachine) -> Iterator[llvm.ModuleRef]:
     with llvm.create_context() as context, llvm.parse_assembly(str(module), context) as parsed:
         parsed.data_layout = str(machine.target_data)
         parsed.verify()
@@ -47,7 +66,7 @@ def object_code(module: Module) -> bytes:
             passes.add_simplify_cfg_pass()
             with llvm.create_pass_builder(machine, tuning) as builder:
                 passes.run(parsed, builder)
-        return bytes(machine.emit_object(parsed))
+        yield parsed
 
 
 class JitLibrary:

@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tensorkiln.errors import FormatError
-from tensorkiln.formats.documents import Document, raw_bytes
+from tensorkiln.formats.documents import Document
 from tensorkiln.tensor.dtypes import Array, DType, holds_every_value
+from tensorkiln.tensor.memory import raw_bytes
 
 _FORMS = ("plain", "panels", "transposed panels")
 _WORTH_BORROWING = 1024  # bytes
@@ -37,18 +38,25 @@ class Borrowed:
             raise FormatError(f"weight {self.number} is not in the form {self.form!r}") from None
 
     def elements(self) -> Array:
-        if _FORMS.index(self.form) == 0:
-            return self.weight
+        """Undoes the packing of `backends/cpu/packing.py`, if the weight is in panels."""
+        if self.form not in _FORMS:
+            raise ValueError(f"there is no form {self.form!r}")
+        if self.form == "plain":
+            return _numbers(self.weight)
         matrices, panels, taps, steps, width, group = self.weight.shape
         shape = (matrices, taps, steps * group, panels * width)
         columns = math.prod(self.shape) // math.prod(shape[:-1])
-        matrix = self.weight.transpose(0, 2, 3, 5, 1, 4).reshape(shape)[..., :columns]
+        matrix = _numbers(self.weight).transpose(0, 2, 3, 5, 1, 4).reshape(shape)[..., :columns]
         return matrix if self.form == "panels" else matrix.swapaxes(1, 3)
 
 
 def borrowing(document: Document, weights: Sequence[Array]) -> Document:
-    """Each loan is tried out, so none rests on how the compiler treats a weight."""
-    by_first_element = defaultdict(list)  # no form moves that
+    """The document with a `Borrowed` for each array that one of the weights can give back.
+
+    Each is checked byte for byte, so none rests on how the compiler treats a weight.
+    """
+    weights = list(map(_numbers, weights))
+    by_first_element = defaultdict(list)  # every form keeps the first element first
     for number, weight in enumerate(weights):
         if weight.size:
             by_first_element[weight.item(0)].append(number)
@@ -64,6 +72,12 @@ def borrowing(document: Document, weights: Sequence[Array]) -> Document:
         return array
 
     return Document(document.text, tuple(borrowed(np.asarray(it)) for it in document.arrays))
+
+
+def _numbers(weight: Array) -> Array:
+    """Panels of bfloat16 are kept as their bits, which load without importing that type."""
+    is_bits = weight.ndim == 6 and weight.dtype == np.uint16
+    return weight.view(DType.bfloat16.numpy) if is_bits else weight
 
 
 def _possible_forms(array: Array, weight: Array) -> Sequence[str]:

@@ -17,9 +17,9 @@ from tensorkiln.formats.container import KILN_MAGIC
 from tensorkiln.formats.container.cursor import Cursor, fault
 from tensorkiln.formats.container.kiln.borrowing import Borrowed
 from tensorkiln.formats.container.sections import END, Framing, Section, name_of, read_sections
-from tensorkiln.formats.documents import Document, raw_bytes
-from tensorkiln.runtime.storage import ALIGNMENT
+from tensorkiln.formats.documents import Document
 from tensorkiln.tensor.dtypes import Array, DType
+from tensorkiln.tensor.memory import ALIGNMENT, raw_bytes
 
 VERSION = "0001"
 
@@ -63,7 +63,8 @@ def _pieces(document: Document, offset: int) -> Iterator[bytes | memoryview]:
     offset += len(text)
     for array in document.arrays:
         if not isinstance(array, Borrowed):
-            padding, elements = bytes(-offset % ALIGNMENT), raw_bytes(np.asarray(array))
+            padding = bytes(-offset % ALIGNMENT)
+            elements = raw_bytes(np.asarray(array))
             yield from (padding, elements)
             offset += len(padding) + len(elements)
 

@@ -15,18 +15,20 @@ import numpy as np
 
 from tensorkiln.backends.cpu.runner import MachineCode
 from tensorkiln.backends.cpu.target import Target
-from tensorkiln.errors import Error, FormatError
+from tensorkiln.errors import FormatError
 from tensorkiln.formats.container.cursor import fault
 from tensorkiln.formats.container.kiln import layout
 from tensorkiln.formats.container.kiln.borrowing import borrowing
 from tensorkiln.formats.container.opening import Readable, opened
 from tensorkiln.formats.container.sections import END, name_of
 from tensorkiln.formats.documents import Document, decode, encode
+from tensorkiln.formats.reading import errors_at
 from tensorkiln.graph import TensorType
 from tensorkiln.graph.interface import Interface
 from tensorkiln.runtime import executable, explanation
-from tensorkiln.runtime.storage import ALIGNMENT, aligned_bytes
+from tensorkiln.runtime.storage import aligned_bytes
 from tensorkiln.tensor.dtypes import Array
+from tensorkiln.tensor.memory import ALIGNMENT
 
 INFO, NAMES, STEPS, KERNELS, DRIVER, WEIGHTS = b"INFO", b"NAME", b"STEP", b"CODE", b"POOL", b"WGTS"
 DEBUG, ONNX, GRAPH = b"DBG\0", b"ONNX", b"GRPH"
@@ -49,7 +51,7 @@ class Info(NamedTuple):
 
     @property
     def target(self) -> Target | None:
-        """That of the machine code, if there is any."""
+        """The processor that the machine code is for, if there is any code."""
         return Target(self.triple, self.cpu, frozenset(self.features)) if self.triple else None
 
 
@@ -139,8 +141,9 @@ class ProgramFile:
         return Compiled(signature, MachineCode(whole, kernels, driver, target))
 
     def portable(self) -> Portable:
-        for tag in self.sections.keys() & {ONNX, GRAPH}:
-            return Portable(tag, layout.read_document(self.sections[tag], self._weights))
+        for tag in ONNX, GRAPH:
+            if tag in self.sections:
+                return Portable(tag, layout.read_document(self.sections[tag], self._weights))
         raise fault(self.sections[END].offset, "the file has no model: no ONNX or GRPH section")
 
     @cached_property
@@ -155,18 +158,16 @@ class ProgramFile:
 
     def _decoded(self, tag: bytes, kind: type) -> Any:
         document = self._document(tag)
-        try:
+        section = self.sections[tag]
+        with errors_at(f"at offset {section.offset}: {section.body.part}"):
             content = decode(document, _RECORDS)
             if not isinstance(content, kind):
                 raise FormatError(f"it holds no {kind.__name__}")
-        except Error as error:
-            section = self.sections[tag]
-            raise error.at(f"at offset {section.offset}: {section.body.part}") from None
         return content
 
 
 def _aligned(file: memoryview) -> memoryview:
-    """A mapping is. Bytes in memory may not be, and kernels read aligned weights faster."""
+    """Kernels read aligned weights faster. A mapped file is aligned; other bytes are copied."""
     content = np.frombuffer(file, np.uint8)
     if content.ctypes.data % ALIGNMENT == 0:
         return file

@@ -46,7 +46,8 @@ def read_lvar(cursor: Cursor, ireps: Sequence[Irep], dialect: Dialect) -> None:
     for irep in ireps:
         if irep.nlocals == 0:
             raise fault(cursor.offset, "LVAR lists a scope whose nlocals is 0, without even self")
-        irep.locals, irep.local_registers = [], [] if dialect.is_old else None
+        irep.locals = []
+        irep.local_registers = [] if dialect.is_old else None
         for _ in range(irep.nlocals - 1):
             number = cursor.number("H", "a local")
             irep.locals.append(None if number == NO_NAME else _named(cursor, names, number))
@@ -68,7 +69,8 @@ def _named(cursor: Cursor, names: list[str], number: int) -> str:
 
 def _span(cursor: Cursor, files: list[str]) -> _Span:
     first, number = cursor.fields("IH", "a span")
-    file, (count, type) = _named(cursor, files, number), cursor.fields("IB", "a span")
+    file = _named(cursor, files, number)
+    count, type = cursor.fields("IB", "a span")
     match type:
         case 0:
             return _Span(first, file, _line_of_each_pc(cursor, first, count))
@@ -108,7 +110,8 @@ def _set_lines(irep: Irep, spans: list[_Span]) -> None:
         for pc, line in span.entries:
             if max(pc, span.first) < min(end, irep.ilen):
                 places[max(pc, span.first)] = (span.file, line)
-    irep.filename, irep.lines = next((it.file for it in spans[::-1] if it.first == 0), None), []
+    irep.filename = next((span.file for span in reversed(spans) if span.first == 0), None)
+    irep.lines = []
     for pc in sorted(places):
         if not irep.lines or irep.lines[-1][1:] != places[pc]:
             irep.lines.append((pc, *places[pc]))

@@ -115,8 +115,10 @@ def _old_literal(cursor: Cursor, dialect: Dialect) -> Literal:
     if kind > 2:
         raise fault(start, f"there is no literal of kind {kind}")
     text = read_string(cursor, "a literal")
+    if kind == 0:
+        return text
     try:
-        return text if kind == 0 else int(text) if kind == 1 else float(_INFINITIES.get(text, text))
+        return int(text) if kind == 1 else float(_INFINITIES.get(text, text))
     except ValueError:
         raise fault(start, f"the literal {text[:40]!r} is not a number") from None
 

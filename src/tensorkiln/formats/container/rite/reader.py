@@ -37,7 +37,8 @@ def load_rite(source: Readable) -> Bytecode:
 
 
 def _read(file: memoryview, dialect: Dialect) -> Bytecode:
-    sections, size = read_sections(file, dialect.framing), dialect.framing.declared_size(file)
+    sections = read_sections(file, dialect.framing)
+    size = dialect.framing.declared_size(file)
     header = Cursor(file, 8, size, "the file")
     crc = header.number("H", "the CRC") if dialect.is_old else None
     if crc is not None and crc != (actual := crc16(file[header.offset : size])):

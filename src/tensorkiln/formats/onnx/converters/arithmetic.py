@@ -12,6 +12,7 @@ from tensorkiln.formats.onnx.support import converts
 from tensorkiln.formats.onnx.tensors import element_type
 from tensorkiln.graph import guards, sizes
 from tensorkiln.operators import OPERATORS, Term, activations, elementwise
+from tensorkiln.operators.einsum import einsum
 from tensorkiln.operators.elementwise import Max, Min
 from tensorkiln.operators.linalg import Gemm
 from tensorkiln.operators.reductions import ArgExtreme
@@ -35,7 +36,8 @@ def divide(call: Call, a: Term, b: Term) -> Term:
     dividends, divisors = a.value.known, b.value.known
     if dividends is None or divisors is None or divisors.dtype != object or a.dtype is not b.dtype:
         return a / b
-    quotient, pairs = a / b, list(np.broadcast(dividends.astype(object), divisors))
+    quotient = a / b
+    pairs = list(np.broadcast(dividends.astype(object), divisors))
     if not all(sizes.at_most(0, size) for pair in pairs for size in pair):
         return quotient
     for divisor in divisors.flat:
@@ -93,6 +95,7 @@ def is_nan(call: Call, x: Term) -> Term:
 
 @converts("IsInf")
 def is_inf(call: Call, x: Term, *, detect_negative: int, detect_positive: int) -> Term:
+    """Nothing equals NaN, so that stands for a sign that is not to be detected."""
     positive = x.equals(math.inf if detect_positive else math.nan)
     return positive | x.equals(-math.inf if detect_negative else math.nan)
 
@@ -230,3 +233,8 @@ def gemm(
     if c is not None:
         result = result + (c.astype(working) * beta).expand(result.shape)
     return result.astype(a.dtype)
+
+
+@converts("Einsum")
+def summation(call: Call, *inputs: Term, equation: str) -> Term:
+    return einsum(equation, *inputs)

@@ -52,7 +52,7 @@ def _settled(call: Call, condition: Term) -> bool:
 
 
 def _switch(call: Call, condition: Term, protos: Sequence[onnx.GraphProto]) -> list[Term] | None:
-    """None where the branches differ in more than sizes."""
+    """The results of a `Switch`, or None where the branches differ in more than sizes."""
 
     def build(proto: onnx.GraphProto, guesses: Guesses) -> tuple[Scope, list[Item]]:
         scope = call.scope.nested(proto.name, guesses)

@@ -8,7 +8,8 @@ from tensorkiln.formats.onnx.calls import Call, choice
 from tensorkiln.formats.onnx.support import converts
 from tensorkiln.graph import sizes
 from tensorkiln.operators import Term
-from tensorkiln.operators.detection import NonMaxSuppression, RoiAlign, RoiMaxPool
+from tensorkiln.operators.detection import NonMaxSuppression
+from tensorkiln.operators.regions import RoiAlign, RoiMaxPool
 from tensorkiln.tensor.dtypes import DType
 
 

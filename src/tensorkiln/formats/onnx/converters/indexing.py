@@ -24,9 +24,8 @@ def _put_mean(x: Term, updates: Term, *indices: Term) -> Term:
     one = x.writer.constant(1, dtype)
     counts = Put("add")(one.expand(x.shape), one, *indices)
     if x.dtype.is_float:
-        return (Put("add")(x.astype(dtype), updates.astype(dtype), *indices) / counts).astype(
-            x.dtype
-        )
+        totals = Put("add")(x.astype(dtype), updates.astype(dtype), *indices)
+        return (totals / counts).astype(x.dtype)
     # Quotients and remainders are summed apart, as the sum itself may overflow.
     wide = DType.uint64 if x.dtype is DType.uint64 else dtype
     counts = counts.astype(wide)

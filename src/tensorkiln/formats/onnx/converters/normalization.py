@@ -8,7 +8,7 @@ from tensorkiln.formats.onnx.support import converts
 from tensorkiln.formats.onnx.tensors import element_type
 from tensorkiln.operators import Term
 from tensorkiln.operators.elementwise import Pow, Sqrt
-from tensorkiln.operators.normalization import BatchNorm, Normalize
+from tensorkiln.operators.normalization import BatchNorm, Normalize, moments
 from tensorkiln.operators.windows import SumPool, Window
 
 
@@ -27,23 +27,16 @@ def layer_norm(
     y = Normalize(axes, epsilon)(x, scale, *([bias] if bias else []))
     if not call.wants(1) and not call.wants(2):
         return (y,)
-    mean, variance = _moments(x.widened(), axes)
+    mean, variance = moments(x.widened(), axes)
     stash = element_type(stash_type)
     return y, mean.astype(stash), (1 / Sqrt()(variance + epsilon)).astype(stash)
-
-
-def _moments(x: Term, axes: tuple[int, ...]) -> tuple[Term, Term]:
-    mean = x.mean(axes, keepdims=True)
-    centred = x - mean
-    return mean, (centred * centred).mean(axes, keepdims=True)
 
 
 @converts("RMSNormalization", ignoring=["stash_type"])
 def rms_norm(call: Call, x: Term, scale: Term, *, axis: int, epsilon: float) -> Term:
     axes, wide = tuple(range(x.type.axis(axis), x.rank)), x.widened()
-    return Normalize(axes, epsilon, center=False)(wide, scale.astype(wide.dtype)).astype(
-        scale.dtype
-    )
+    normalize = Normalize(axes, epsilon, center=False)
+    return normalize(wide, scale.astype(wide.dtype)).astype(scale.dtype)
 
 
 @converts("InstanceNormalization")
@@ -79,7 +72,7 @@ def batch_norm(
     scale, bias, *stored = (it.astype(wide.dtype).reshape([it.type.size]) for it in parameters)
     used, updated = stored, []
     if training_mode:
-        used = [it.reshape(scale.shape) for it in _moments(wide, (0, *range(2, wide.rank)))]
+        used = [it.reshape(scale.shape) for it in moments(wide, (0, *range(2, wide.rank)))]
         for old, new in zip(stored, used, strict=True):
             updated.append((old * momentum + new * (1 - momentum)).astype(parameters[2].dtype))
     return BatchNorm(epsilon)(wide, scale, bias, *used).astype(x.dtype).reshape(x.shape), *updated
@@ -87,7 +80,7 @@ def batch_norm(
 
 @converts("MeanVarianceNormalization")
 def mean_variance_norm(call: Call, x: Term, *, axes: list[int], epsilon: float = 1e-9) -> Term:
-    mean, variance = _moments(x.widened(), x.type.axes(axes or range(x.rank)))
+    mean, variance = moments(x.widened(), x.type.axes(axes or range(x.rank)))
     return ((x.widened() - mean) / (Sqrt()(variance) + epsilon)).astype(x.dtype)
 
 

@@ -75,9 +75,8 @@ def average_pool(call: Call, x: Term, *, count_include_pad: int, ceil_mode: int 
         if window == window.unpadded():
             counts.append(wide.coerce(window.taps))
         else:
-            counts.append(
-                SumPool((window,))(wide.coerce(1).expand((1, 1, size))).along(axis, x.rank)
-            )
+            ones = wide.coerce(1).expand((1, 1, size))
+            counts.append(SumPool((window,))(ones).along(axis, x.rank))
     return (SumPool(windows)(wide) / reduce(Mul(), counts)).astype(x.dtype)
 
 

@@ -22,7 +22,7 @@ def _spread(parameter: Term, x: Term, axis: int, block_size: int = 0) -> Term:
 
 
 def _quantized(scaled: Term, zero: Term) -> Term:
-    """The cast saturates."""
+    """Rounded, and shifted by the zero point. The cast to the zero point's type saturates."""
     rounded = Round()(scaled.widened())
     return (rounded + zero.astype(rounded.dtype)).astype(zero.dtype)
 
@@ -74,7 +74,8 @@ def dequantize(
 
 @converts("DynamicQuantizeLinear")
 def dynamic_quantize(call: Call, x: Term) -> tuple[Term, Term, Term]:
-    low, high = Min()(x.min(range(x.rank)), 0), Max()(x.max(range(x.rank)), 0)
+    low = Min()(x.min(range(x.rank)), 0)
+    high = Max()(x.max(range(x.rank)), 0)
     scale = high.equals(low).where(1, (high - low) / 255)
     zero = Round()(-low / scale).astype(DType.uint8)
     return _quantized(x / scale, zero), scale, zero

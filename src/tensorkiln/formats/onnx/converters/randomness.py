@@ -39,6 +39,7 @@ def random(
     mean: float = 0.0,
     scale: float = 1.0,
 ) -> Term:
+    """A node has `low` and `high`, or `mean` and `scale`. The other two change nothing."""
     made = like.dtype if like and not dtype else element_type(dtype or 0)
     drawn = _draw(call, like.shape if like else shape, made, seed, "Normal" in call.op_type)
     return (drawn * (scale * (high - low)) + (mean + low)).astype(made)

@@ -138,7 +138,8 @@ def recurrent(
     input_forget: int = 0,
     linear_before_reset: int = 0,
 ) -> tuple[Term, ...]:
-    kind, backwards = call.op_type, choice(_BACKWARDS, direction, "the direction")
+    kind = call.op_type
+    backwards = choice(_BACKWARDS, direction, "the direction")
     for term, role in (x, "the input"), (w, "the weights"), (r, "the recurrence"):
         term.type.require_rank(3, role)
     steps = (x.transpose(1, 0, 2) if layout else x).widened()
@@ -149,6 +150,7 @@ def recurrent(
     if len(functions) < each * len(backwards):
         raise ShapeError(f"it needs {each * len(backwards)} activations, not {len(functions)}")
     biases = (bias or x.coerce(0).expand((len(backwards), 2 * width))).widened()
+    initial = [initial_h, initial_c] if kind == "LSTM" else [initial_h]
     runs = []
     for number, backward in enumerate(backwards):
         cell = _Cell(
@@ -163,10 +165,7 @@ def recurrent(
         )
         weights = w.widened().at(0, number).transpose(1, 0)
         projected = steps @ weights + biases.at(0, number).slice(0, 0, width)
-        state = [
-            (given.widened().at(layout, number) if given else steps.coerce(0))
-            for given in [initial_h, initial_c][: 1 + (kind == "LSTM")]
-        ]
+        state = [it.widened().at(layout, number) if it else steps.coerce(0) for it in initial]
         state = [it.expand((steps.shape[1], hidden)) for it in state]
         runs.append(_over_time(call, cell, projected, state, lengths, backward))
     *finals, outputs = zip(*runs, strict=True)

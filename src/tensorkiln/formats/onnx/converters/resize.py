@@ -95,7 +95,8 @@ def resize(
     axes: Sequence[int] = (),
     keep_aspect_ratio_policy: str = "stretch",
 ) -> Term:
-    transformation, radius = coordinate_transformation_mode, choice(_RADIUS, mode, "the mode")
+    transformation = coordinate_transformation_mode
+    radius = choice(_RADIUS, mode, "the mode")
     if call.op_type == "Resize" and call.opset == 10:
         scales = roi
     crops = transformation == "tf_crop_and_resize"
@@ -132,7 +133,8 @@ def _axes_from_sizes(
 ) -> list[_Axis]:
     if len(wanted) != len(chosen):
         raise ShapeError(f"there are {len(wanted)} sizes for {len(chosen)} axes")
-    one, olds = call.scalar(1, DType.float32), [x.shape[axis] for axis in chosen]
+    one = call.scalar(1, DType.float32)
+    olds = [x.shape[axis] for axis in chosen]
     ratios = [one.coerce(new) / old for new, old in zip(wanted, olds, strict=True)]
     pick = choice(
         {"stretch": None, "not_larger": Min(), "not_smaller": Max()}, policy, "the policy"
@@ -172,10 +174,10 @@ def _axes_from_scales(call: Call, x: Term, chosen: Sequence[int], scales: Term) 
 
 
 def _nearest(x: Term, axis: _Axis, sources: Term, transformation: str, mode: str | None) -> Term:
-    repeats = (transformation, mode or "floor") == ("asymmetric", "floor") or (
-        transformation in ("half_pixel", "pytorch_half_pixel") and str(mode).startswith("round")
-    )
-    if repeats and axis.whole_factor:
+    floors = transformation == "asymmetric" and (mode or "floor") == "floor"
+    is_centred = transformation in ("half_pixel", "pytorch_half_pixel")
+    only_repeats = floors or (is_centred and str(mode).startswith("round"))
+    if only_repeats and axis.whole_factor:
         number = axis.number
         shape = (*x.shape[: number + 1], axis.whole_factor, *x.shape[number + 1 :])
         return x.unsqueeze(number + 1).expand(shape).merge_axes(number, number + 2)

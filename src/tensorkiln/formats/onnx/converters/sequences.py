@@ -65,7 +65,8 @@ def split_to_sequence(
 ) -> list[Term]:
     if split is not None and split.rank:
         return split_into(call, x, axis, call.shape(split))
-    size, step = call.fixed(x.shape[x.type.axis(axis)]), call.integer(split or 1)
+    size = call.fixed(x.shape[x.type.axis(axis)])
+    step = call.integer(split or 1)
     check_length(size // step)
     parts = [x.slice(axis, start, min(step, size - start)) for start in range(0, size, step)]
     return parts if keepdims or split else [part.squeeze(axis) for part in parts]

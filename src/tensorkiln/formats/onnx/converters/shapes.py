@@ -189,7 +189,8 @@ def split(
     axis: int,
     num_outputs: int | None = None,
 ) -> tuple[Term, ...]:
-    size, count = x.shape[x.type.axis(axis)], num_outputs or len(call.node.output)
+    size = x.shape[x.type.axis(axis)]
+    count = num_outputs or len(call.node.output)
     lengths = [] if split is None else call.shape(split)
     if not lengths:
         if count != len(call.node.output):
@@ -222,11 +223,11 @@ def slice_of(
         if step == 0:
             raise ShapeError("a step cannot be 0")
         size, backwards = x.shape[axis], step < 0
-        start = sizes.maximum(_position(first, size, 0, size - backwards), 0)
-        stop = _position(last, size, -backwards, size - backwards)
-        count = sizes.maximum(
-            sizes.ceildiv(start - stop if backwards else stop - start, abs(step)), 0
-        )
+        lowest, highest = (-1, size - 1) if backwards else (0, size)
+        start = sizes.maximum(_position(first, size, 0, highest), 0)
+        stop = _position(last, size, lowest, highest)
+        distance = start - stop if backwards else stop - start
+        count = sizes.maximum(sizes.ceildiv(distance, abs(step)), 0)
         count = sizes.minimum(count, size) if backwards else count
         step = max(min(step, 2**40), -(2**40))  # keeps address arithmetic within 64 bits
         x = x.slice(axis, call.settle(start), call.settle(count), step)
@@ -260,7 +261,8 @@ def pad(
         fill = 0 if value is None or (isinstance(value, Term) and value.type.size == 0) else value
         return _cropped(call, x.pad(before, after, x.coerce(fill).reshape(())), added)
     x = _cropped(call, x, added)
-    fold = choice({"edge": _to_edge, "reflect": reflected, "wrap": Term.__mod__}, mode, "the mode")
+    folds = {"edge": _to_edge, "reflect": _reflected, "wrap": Term.__mod__}
+    fold = choice(folds, mode, "the mode")
     for axis, (front, size, back) in enumerate(zip(before, x.shape, after, strict=True)):
         if (front, back) != (0, 0):
             positions = call.writer.iota(front + size + back) - front
@@ -282,7 +284,7 @@ def _to_edge(positions: Term, size: Term) -> Term:
     return positions.clip(0, size - 1)
 
 
-def reflected(positions: Term, size: Term) -> Term:
+def _reflected(positions: Term, size: Term) -> Term:
     period = Max()(2 * size - 2, 1)
     phase = Rem()(abs(positions), period)
     return Min()(phase, period - phase)

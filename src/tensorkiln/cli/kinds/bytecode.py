@@ -1,12 +1,15 @@
-"""What `inspect` says of an mruby bytecode file."""
+"""mruby's bytecode files."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from tensorkiln.cli.terminal import printable, say, show_table
+import tensorkiln as tk
+from tensorkiln.cli.kinds.base import Kind
+from tensorkiln.cli.terminal import say, show_table
 from tensorkiln.formats.container.rite import Bytecode
 from tensorkiln.formats.container.rite.ireps import BigInteger, Irep, Literal
+from tensorkiln.graph.printing import printable
 
 
 def summarise(bytecode: Bytecode) -> dict[str, Any]:
@@ -55,3 +58,12 @@ def _described(irep: Irep) -> list[str]:
         f"irep{place}: {irep.ilen} code units, {irep.nregs} registers",
         *(f"  {title}: {', '.join(items)}" for title, items in lists.items() if items),
     ]
+
+
+KIND = Kind(
+    "mruby bytecode",
+    recognises=lambda given: given.is_bytecode,
+    read=lambda given, _: tk.load_rite(given.content),
+    summarise=summarise,
+    show=show,
+)

@@ -1,15 +1,19 @@
-"""What `inspect` says of a program file. None of its code is linked or run."""
+"""Program files. None of their code is linked or run."""
 
 from __future__ import annotations
 
 import dataclasses
 from typing import Any
 
+from tensorkiln.api.loading import graph_of, open_model
 from tensorkiln.api.provenance import compiler_fingerprint
-from tensorkiln.cli.summaries.models import show_interface, summarise_interface
+from tensorkiln.cli.kinds import models
+from tensorkiln.cli.kinds.base import Kind
+from tensorkiln.cli.opening import GivenFile
 from tensorkiln.cli.terminal import say, show_table
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.formats.container.kiln.programs import ProgramFile
+from tensorkiln.passes.pipeline import validate
 from tensorkiln.runtime.explanation import Explanation
 
 
@@ -28,7 +32,7 @@ def summarise(file: ProgramFile) -> dict[str, Any]:
         "precision": info.precision,
         "target": info.target
         and {"triple": info.triple, "cpu": info.cpu, "features": info.features},
-        **summarise_interface(file.interface),
+        **models.summarise_interface(file.interface),
         "sections": [
             {"ident": it.name, "offset": it.offset, "size": it.size}
             for it in file.sections.values()
@@ -41,7 +45,7 @@ def show(file: ProgramFile) -> None:
     info = file.info
     code = f"for {info.target}" if info.target else "with no machine code"
     say(f"a program {code}, in {info.precision}, made by tensorkiln {info.version}", style="bold")
-    show_interface(file.interface)
+    models.show_interface(file.interface)
     say("")
     rows = [(it.name, it.offset, it.size) for it in file.sections.values()]
     show_table(("section", "offset", "size"), rows)
@@ -51,3 +55,23 @@ def show_steps(file: ProgramFile) -> None:
     if not (explanation := stored_steps(file)):
         raise UnsupportedError("the file has no steps that this build of tensorkiln can read")
     say(str(explanation))
+
+
+def verify(given: GivenFile) -> None:
+    file = ProgramFile(given.content)
+    stored_steps(file)
+    if not file.is_cache_entry:
+        validate(graph_of(open_model(file)))
+
+
+KIND = Kind(
+    "a program file",
+    recognises=lambda given: given.is_program,
+    read=lambda given, _: ProgramFile(given.content),
+    summarise=summarise,
+    show=show,
+    verify=verify,
+    convert=models.convert,
+    takes=models.KIND.takes,
+    has_graph=True,
+)

@@ -1,16 +1,13 @@
-"""Vector forms of the float32 functions that models spend time in; the C library for the rest.
-
-Every lane runs the same operations, so a result does not depend on where its element falls.
-Coefficients are minimax fits, lowest power first. Results are within a few units in the last place.
-"""
+"""The float32 functions that models spend time in, by minimax fits, lowest power first."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import reduce
 
-from tensorkiln.backends.cpu.llvm import F32, F64, I16, I32, I64, Function, Val, Variable
+from tensorkiln.backends.cpu.llvm import F32, F64, I16, I32, I64, Val
+from tensorkiln.backends.cpu.transcendental.library import corrected
 
 _EXP = (1.0, 1.0, 0.49999994, 0.166665211, 0.041668389, 0.0083687352, 0.00138145592)
 _ERF_NEAR = (1.12837911, -0.376119286, 0.112737343, -0.0263602044, 0.00415878277)
@@ -28,24 +25,17 @@ _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _PI_HIGH = math.floor(math.pi * 2**28) / 2**28
 _PI_LOW = math.pi - _PI_HIGH + math.sin(math.pi)
-_LARGEST_REDUCED_ANGLE = 2**20
+LARGEST_REDUCED_ANGLE = 2**20
 
 
-def evaluate(name: str, *operands: Val) -> Val:
-    """The function that the C library knows by this name."""
-    if operands[0].type.scalar == F32 and name in _VECTOR_FORMS:
-        return _VECTOR_FORMS[name](*operands)
-    return _from_library(name, *operands)
-
-
-def _polynomial(x: Val, coefficients: Sequence[float]) -> Val:
+def polynomial(x: Val, coefficients: Sequence[float]) -> Val:
     result = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         result = result.multiply_add(x, coefficient)
     return result
 
 
-def _exp(x: Val) -> Val:
+def exp(x: Val) -> Val:
     return _exp_in_range(x.max(-104).min(89))
 
 
@@ -54,7 +44,7 @@ def _exp_in_range(x: Val) -> Val:
     shifted = x.multiply_add(1 / math.log(2), shifter)
     exponent = shifted - shifter
     rest = exponent.multiply_add(-_LN2_LOW, exponent.multiply_add(-_LN2_HIGH, x))
-    mantissa, f = _polynomial(rest, _EXP), x.function
+    mantissa, f = polynomial(rest, _EXP), x.function
     if f.target.has_avx512 and x.lanes % 16 == 0:
         return reduce(Val.followed_by, map(_scaled, mantissa.pieces(16), exponent.pieces(16)))
     biased = shifted.viewed(I32) + (254 - 0x4B400000)
@@ -68,72 +58,41 @@ def _scaled(mantissa: Val, exponent: Val) -> Val:
     return f.call("llvm.x86.avx512.mask.scalef.ps.512", mantissa.type, *operands, pure=True)
 
 
-def _erf(x: Val) -> Val:
+def erf(x: Val) -> Val:
     """Far from 0 it is 1 less a small tail, which GELU needs to the last bit."""
     size = abs(x).min(4)
-    far = 1 - _exp_in_range(size * _polynomial(size, _ERF_FAR))
-    return (size > 0.75).select(far.intrinsic("copysign", x), x * _polynomial(x * x, _ERF_NEAR))
+    far = 1 - _exp_in_range(size * polynomial(size, _ERF_FAR))
+    return (size > 0.75).select(far.intrinsic("copysign", x), x * polynomial(x * x, _ERF_NEAR))
 
 
-def _tanh(x: Val) -> Val:
+def tanh(x: Val) -> Val:
     square = x * x
-    ratio = x * _polynomial(square, _TANH_ABOVE) / _polynomial(square, _TANH_BELOW)
+    ratio = x * polynomial(square, _TANH_ABOVE) / polynomial(square, _TANH_BELOW)
     return (square > 81).select(x, ratio).max(-1).min(1)
 
 
-def _log(x: Val) -> Val:
+def log(x: Val) -> Val:
     is_tiny = x < 2.0**-126
     bits = is_tiny.select(x * 2.0**24, x).viewed(I32)
     power = (bits - 0x3F3504F3).binary("ashr", 23)  # leaves a mantissa from 0.707 to 1.414
     rest = (bits - (power << 23)).viewed(F32) - 1
     exponent = is_tiny.select(power - 24, power).convert("sitofp", F32)
-    small = exponent.multiply_add(_LN2_LOW, rest * rest * _polynomial(rest, _LOG)) + rest
+    small = exponent.multiply_add(_LN2_LOW, rest * rest * polynomial(rest, _LOG)) + rest
     ordinary = (x < math.inf).select(exponent.multiply_add(_LN2_HIGH, small), x)
     return (x > 0).select(ordinary, x.equals(0).select(x.like(-math.inf), math.nan))
 
 
-def _wave(x: Val, name: str) -> Val:
+def wave(x: Val, name: str) -> Val:
     """The angle is reduced in float64. The C library takes those too large for that."""
-    phase, wide, shifter = 0.5 * (name == "cos"), x.convert("fpext", F64), 1.5 * 2**52
+    phase = 0.5 * (name == "cos")
+    wide = x.convert("fpext", F64)
+    shifter = 1.5 * 2**52
     shifted = wide.multiply_add(1 / math.pi, phase) + shifter
     turns = shifted - shifter - phase
     rest = turns.multiply_add(-_PI_LOW, turns.multiply_add(-_PI_HIGH, wide)).convert("fptrunc", F32)
     square = rest * rest
-    sine = rest * square.multiply_add(_polynomial(square, _SIN), 1)
+    sine = rest * square.multiply_add(polynomial(square, _SIN), 1)
     sign = shifted.viewed(I64).resized(I32) << 31
     near = (sine.viewed(I32) ^ sign).viewed(F32)
     near = x.equals(0).select(x, near) if name == "sin" else near
-    is_far, f = abs(x) > _LARGEST_REDUCED_ANGLE, x.function
-    with f.as_early_as(x):
-        result = Variable(near)
-        with f.when(is_far.any()):
-            result.set(is_far.select(_from_library(name, x), near))
-        return result.get()
-
-
-_VECTOR_FORMS: dict[str, Callable[[Val], Val]] = {
-    "exp": _exp,
-    "log": _log,
-    "erf": _erf,
-    "tanh": _tanh,
-    "sin": lambda x: _wave(x, "sin"),
-    "cos": lambda x: _wave(x, "cos"),
-}
-
-
-def _from_library(name: str, *given: Val) -> Val:
-    operands = given[0].alike(*given[1:])
-    type, caller = operands[0].type, operands[0].function
-    symbol = f"{name}f" if type.scalar == F32 else name
-
-    def lane_by_lane() -> Function:
-        f = Function(caller.module, [type] * len(operands), type)
-        results = Variable(f.parameters[0])
-        with f.loop(0, type.lanes) as lane:
-            result = f.call(symbol, type.scalar, *(it.lane(lane) for it in f.parameters))
-            results.set(results.get().with_lane(lane, result))
-        f.give(results.get())
-        return f
-
-    helper = caller.module.helper(f"{name}_{type.suffix}", lane_by_lane)
-    return caller.call(helper, type, *operands, pure=True)
+    return corrected(near, abs(x) > LARGEST_REDUCED_ANGLE, name, x)

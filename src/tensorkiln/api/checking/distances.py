@@ -1,0 +1,103 @@
+"""How far one result is from another."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorkiln.graph import TensorType
+from tensorkiln.tensor.dtypes import Array, DType
+
+_TOLERANCES = {
+    DType.float64: 1e-9,
+    DType.float32: 1e-4,
+    DType.float16: 4e-3,
+    DType.bfloat16: 3e-2,
+}
+_SMALLEST_MASK = 9000
+
+
+class Distance(NamedTuple):
+    """`worst` says in words which element is furthest off."""
+
+    error: float
+    worst: str = ""
+
+
+def tolerance_for(array: Array) -> float:
+    return _TOLERANCES.get(DType.of(array.dtype), 0.0)
+
+
+def distance(actual: Array, expected: Array) -> Distance:
+    """For floats, the largest difference over the element's own magnitude plus a typical one.
+
+    It is infinite where NaN or infinity is not matched. For other types it is the share of the
+    elements that differ.
+    """
+    if TensorType.of(actual) != TensorType.of(expected):
+        return Distance(math.inf, f"it is {TensorType.of(actual)}, not {TensorType.of(expected)}")
+    is_float = DType.of(expected.dtype).is_float
+    errors = _float_errors(actual, expected) if is_float else np.asarray(actual != expected)
+    if not errors.any():
+        return Distance(0.0)
+    index = np.unravel_index(errors.argmax(), errors.shape)
+    got, wanted = (_shown(array[index].item()) for array in (actual, expected))
+    worst = f"element {list(map(int, index))} is {got}, not {wanted}"
+    return Distance(float(errors.max() if is_float else errors.mean()), worst)
+
+
+def _float_errors(actual: Array, expected: Array) -> Array:
+    wide = DType.of(expected.dtype).widened.numpy
+    actual, expected = actual.astype(wide, copy=False), expected.astype(wide, copy=False)
+    magnitudes = np.abs(expected)
+    with np.errstate(all="ignore"):
+        errors = np.abs(actual - expected) / (magnitudes + _typical(magnitudes))
+    is_same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
+    return np.where(is_same, 0, np.where(np.isnan(errors), np.inf, errors))
+
+
+def _typical(magnitudes: Array) -> Array:
+    """The median, leaving out zeros and the one huge number that a mask puts in many places."""
+    ordinary = magnitudes[np.isfinite(magnitudes) & (magnitudes > 0)]
+    if not ordinary.size:
+        return np.ones((), magnitudes.dtype)
+    largest = ordinary.max()
+    if largest > _SMALLEST_MASK and (unmasked := ordinary[ordinary < 0.99 * largest]).size:
+        ordinary = unmasked
+    return np.asarray(np.maximum(np.median(ordinary), np.finfo(magnitudes.dtype).tiny))
+
+
+def _shown(number: float) -> str:
+    return f"{number:.7g}" if isinstance(number, float) else str(number)
+
+
+class Loss(NamedTuple):
+    """What a lower precision does to one output.
+
+    `error` is as in the check. `rms` is the differences' root mean square over the output's, and
+    `same_top` the share of rows whose largest element keeps its place.
+    """
+
+    name: str
+    error: float
+    rms: float
+    cosine: float
+    same_top: float
+
+
+def loss(name: str, actual: Array, expected: Array) -> Loss:
+    error = distance(actual, expected).error
+    if error == 0:
+        return Loss(name, 0.0, 0.0, 1.0, 1.0)
+    if actual.shape != expected.shape:
+        return Loss(name, error, math.nan, math.nan, math.nan)
+    actual, expected = (np.atleast_1d(it).astype(np.float64) for it in (actual, expected))
+    same_top = np.mean(actual.argmax(-1) == expected.argmax(-1))
+    is_finite = np.isfinite(expected)
+    actual, expected = actual[is_finite], expected[is_finite]
+    with np.errstate(all="ignore"):
+        rms = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+        cosine = actual @ expected / np.linalg.norm(actual) / np.linalg.norm(expected)
+    return Loss(name, error, float(rms), float(cosine), float(same_top))

@@ -1,0 +1,146 @@
+"""Dense functions on several ranks: `all_reduce`, and steps that divide their batch."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from xxhash import xxh3_64_hexdigest
+
+from tensorkiln.api.jitting import Function
+from tensorkiln.api.program import Program
+from tensorkiln.api.recipe import Recipe
+from tensorkiln.api.signatures import Call, Signature
+from tensorkiln.distributed.dividing import divided
+from tensorkiln.distributed.groups import Group, group_of
+from tensorkiln.distributed.splits import BATCH, batch_axis
+from tensorkiln.distributed.team import fingerprint
+from tensorkiln.errors import OptionError, TracingError
+from tensorkiln.frontend.calling import apply
+from tensorkiln.frontend.scopes import ACTIVE
+from tensorkiln.frontend.tracing import graph_of
+from tensorkiln.frontend.trees import Structure, Tree, flatten, name_of
+from tensorkiln.graph import Graph
+from tensorkiln.operators.collectives import AllReduce, Combination
+from tensorkiln.runtime.protocol import Options
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
+# Of a printed graph, what may differ among like processes: serial numbers, origins and addresses.
+_INCIDENTAL = re.compile(r"#\d+|  # .*| at 0x\w+")
+
+
+def all_reduce(x: Tree, combine: Combination = "sum", comm: Intracomm | None = None) -> Tree:
+    """Each array combined with those of the other ranks, by default all, element by element.
+
+    It works in a traced function, and on plain arrays. `combine` is sum, prod, max or min.
+    """
+    group, (leaves, structure) = group_of(comm), flatten(x)
+    names = list(map(name_of, structure.paths()))
+    for number in sorted(range(len(names)), key=names.__getitem__):  # dicts may differ in order
+        label = f"({names[number]!r} of {len(names)})" if names[number] else ""
+        leaves[number] = apply(AllReduce(group.number, combine, label), leaves[number])
+    return structure.filled(leaves)
+
+
+def data_parallel(
+    step: Callable[..., Any],
+    batch: str | Iterable[str] | Mapping[str, int],
+    comm: Intracomm | None = None,
+    *,
+    static_argnames: str | Iterable[str] = (),
+    threads: int | None = None,
+    precision: str = "fp32",
+    backend: str = "cpu",
+    cache: bool = True,
+) -> DataParallel:
+    """From a step that is written for a whole batch, one that each rank calls with its own part.
+
+    Args:
+        batch: The arguments that hold the examples along their first axis, or a dict from such
+            arguments to another axis. All other arguments must be the same on every rank.
+        comm: The ranks, by default all. Each of them calls this, and each calls the result.
+
+    The other options are those of `jit`.
+    """
+    group = group_of(comm)
+    cores = group.team.cores_for_each()
+    with group.in_step():
+        options = Options(cores if threads is None else threads, precision)
+        static = [static_argnames] if isinstance(static_argnames, str) else static_argnames
+        signature = Signature(step, static, _batch_axes(batch))
+        return DataParallel(signature, Recipe.checked(backend, options, None, cache), group)
+
+
+def _batch_axes(batch: str | Iterable[str] | Mapping[str, int]) -> dict[str, dict[int, str]]:
+    listed = list(batch) if isinstance(batch, Iterable) and not isinstance(batch, str) else [batch]
+    axes = batch if isinstance(batch, Mapping) else {}
+    if not listed or not all(isinstance(it, str) and type(axes.get(it, 0)) is int for it in listed):
+        raise OptionError(f'batch is given as ("x", "y") or {{"x": 1, "y": 0}}, not as {batch!r}')
+    return {name: {axes.get(name, 0): BATCH.name} for name in listed}
+
+
+class DataParallel:
+    """What `data_parallel` gives. A result that has the batch's axis is this rank's part."""
+
+    def __init__(self, signature: Signature, recipe: Recipe, group: Group) -> None:
+        functools.update_wrapper(self, signature.function, updated=())
+        self._signature, self._group, self._has_run = signature, group, False
+        self._function = _DividedFunction(signature, recipe, group.number)
+        self._outlines: dict[Hashable, _Outline] = {}
+
+    def __call__(self, /, *arguments: Any, **named: Any) -> Any:
+        if ACTIVE.get() is not None:
+            raise TracingError("a data-parallel step cannot be traced; make the outer function one")
+        with self._group.in_step():
+            self._require_agreement(Call(self._signature, arguments, named))
+            results = self._function(*arguments, **named)
+        self._has_run = True
+        return results
+
+    def graph(self, /, *arguments: Any, **named: Any) -> Graph:
+        """The graph that each rank runs, with its `AllReduce` nodes."""
+        return self._function.graph(*arguments, **named)
+
+    def program(self, /, *arguments: Any, **named: Any) -> Program:
+        """The program that each rank runs, to be explained."""
+        return self._function.program(*arguments, **named)
+
+    def _require_agreement(self, call: Call) -> None:
+        """Weights are compared only once: unlike processors may round their updates differently."""
+        if call.key not in self._outlines:
+            self._outlines[call.key] = _Outline.of(graph_of(call.trace())[0])
+        facts, shared = self._outlines[call.key]
+        compared = [] if self._has_run else shared
+        contents = {f"the argument {name!r}": fingerprint([call.arrays[name]]) for name in compared}
+        self._group.require_same(facts | contents)
+
+
+class _Outline(NamedTuple):
+    """The `facts` of a traced step, on which ranks must agree, and its `shared` arguments."""
+
+    facts: dict[str, str]
+    shared: list[str]
+
+    @staticmethod
+    def of(graph: Graph) -> _Outline:
+        facts = {f"the type and shape of {x.name!r}": str(x.type) for x in graph.inputs}
+        facts |= {
+            "the order of the arguments and of their parts": str([x.name for x in graph.inputs]),
+            "what the step reads from around it": fingerprint(graph.constants()),
+            "what the step computes": xxh3_64_hexdigest(_INCIDENTAL.sub("", str(graph)).encode()),
+        }
+        return _Outline(facts, [x.name for x in graph.inputs if batch_axis(x.shape) is None])
+
+
+class _DividedFunction(Function):
+    def __init__(self, signature: Signature, recipe: Recipe, group: int) -> None:
+        super().__init__(signature, recipe)
+        self._group = group
+
+    def _graph_of(self, call: Call) -> tuple[Graph, Structure]:
+        graph, results = super()._graph_of(call)
+        return divided(graph, self._group), results

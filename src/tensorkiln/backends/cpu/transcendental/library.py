@@ -1,0 +1,33 @@
+"""Calling the C library, one lane at a time."""
+
+from __future__ import annotations
+
+from tensorkiln.backends.cpu.llvm import F32, Function, Val, Variable
+
+
+def from_library(name: str, *given: Val) -> Val:
+    operands = given[0].alike(*given[1:])
+    type, caller = operands[0].type, operands[0].function
+    symbol = f"{name}f" if type.scalar == F32 else name
+
+    def lane_by_lane() -> Function:
+        f = Function(caller.module, [type] * len(operands), type)
+        results = Variable(f.parameters[0])
+        with f.loop(0, type.lanes) as lane:
+            result = f.call(symbol, type.scalar, *(it.lane(lane) for it in f.parameters))
+            results.set(results.get().with_lane(lane, result))
+        f.give(results.get())
+        return f
+
+    helper = caller.module.helper(f"{name}_{type.suffix}", lane_by_lane)
+    return caller.call(helper, type, *operands, pure=True)
+
+
+def corrected(result: Val, is_wrong: Val, name: str, *operands: Val) -> Val:
+    """The library takes the rare lanes that a vector form cannot."""
+    f = result.function
+    with f.as_early_as(*operands):
+        held = Variable(result)
+        with f.when(is_wrong.any()):
+            held.set(is_wrong.select(from_library(name, *operands), result))
+        return held.get()

@@ -1,0 +1,39 @@
+"""The command that lists where programs can run."""
+
+from __future__ import annotations
+
+from tensorkiln.backends.cpu.target import chosen_target
+from tensorkiln.cli.terminal import say, show_table
+from tensorkiln.errors import UnsupportedError
+from tensorkiln.runtime.cores import usable_cores
+from tensorkiln.tensor.devices import HOST, DeviceInfo
+
+
+def devices() -> None:
+    """List the devices that --backend can name, and say what the others need."""
+    from tensorkiln.backends.gpu.drivers import KINDS, find_gpu, gpu_names
+
+    rows: list[tuple[object, ...]] = [
+        (HOST, chosen_target().named(), "", usable_cores(), "yes", "")
+    ]
+    obstacles = []
+    for kind in KINDS:
+        try:
+            names = gpu_names(kind)
+        except UnsupportedError as error:
+            names = []
+            obstacles.append(error)
+        for name in names:
+            try:
+                rows.append(_row(find_gpu(name).info))
+            except UnsupportedError as error:
+                obstacles.append(error)
+    show_table(("device", "model", "memory", "units", "float64", "driver"), rows)
+    for obstacle in obstacles:
+        say(f"\n{obstacle}")
+
+
+def _row(info: DeviceInfo) -> tuple[object, ...]:
+    memory = f"{info.memory_bytes / 2**30:.1f} GiB"
+    float64 = "yes" if info.has_float64 else "no"
+    return info.name, info.model, memory, info.compute_units, float64, info.driver

@@ -1,0 +1,104 @@
+"""The command that shows what the compiler did: `explain`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import tensorkiln as tk
+from tensorkiln.api.loading import graph_of, open_model
+from tensorkiln.cli.arguments import Backend, Cache, Inputs, Model, Precision, output_option
+from tensorkiln.cli.arrays import read_inputs
+from tensorkiln.cli.drafts import drafts_of
+from tensorkiln.cli.opening import GivenFile, program_of
+from tensorkiln.cli.terminal import say, show_table
+from tensorkiln.graph import Graph
+from tensorkiln.graph.interface import Template
+
+
+def explain(
+    model: Model,
+    passes: Annotated[bool, typer.Option("--passes", help="List each run of a pass.")] = False,
+    after: Annotated[
+        str | None,
+        typer.Option(
+            metavar="PASS", help="Show the graph after a stage or a pass that --passes lists."
+        ),
+    ] = None,
+    draw: Annotated[
+        Path | None, output_option("--draw", "the graph, or that of --after, as .svg or .dot")
+    ] = None,
+    declined: Annotated[
+        bool, typer.Option("--declined", help="Say what was not fused or rewritten, and why.")
+    ] = False,
+    llvm_ir: Annotated[
+        int | None,
+        typer.Option(metavar="STEP", help="Show the LLVM IR of the kernel with this number."),
+    ] = None,
+    assembly: Annotated[
+        int | None, typer.Option(metavar="STEP", help="Show that kernel's assembly.")
+    ] = None,
+    inputs: Inputs = None,
+    backend: Backend = None,
+    precision: Precision = None,
+    cache: Cache = True,
+) -> None:
+    """Show a model's kernels, or how the compiler came to them.
+
+    Inputs are needed only for a model whose ranks or axes depend on them.
+    """
+    shows_graph = after is not None or draw is not None
+    if sum([passes, shows_graph, declined, llvm_ir is not None, assembly is not None]) > 1:
+        raise tk.OptionError(
+            "give only one of --passes, --after, --declined, --llvm-ir, --assembly"
+        )
+    file = GivenFile.of(model)
+    if draw and after is None and not inputs:
+        _draw(_graph_in(file), draw, model)
+        return
+    program = program_of(file, backend, precision=precision, cache=cache)
+    if inputs:
+        program.run(read_inputs(inputs))
+    explanation = program.explain()
+    if passes:
+        rows = [
+            (it.number, it, it.nodes, "edits" if it.edited else "") for it in explanation.passes()
+        ]
+        show_table(("run", "stage/pass", "nodes", ""), rows)
+    elif shows_graph:
+        point = "0" if after is None else after
+        graph = explanation.graph(int(point) if point.isdecimal() else point)
+        if draw:
+            _draw(graph, draw, model)
+        else:
+            say(str(graph))
+    elif declined:
+        say("\n".join(map(str, explanation.declined())) or "nothing was declined")
+    elif llvm_ir is not None:
+        say(explanation.llvm_ir(llvm_ir))
+    elif assembly is not None:
+        say(explanation.assembly(assembly).expandtabs())
+    else:
+        say(str(explanation))
+
+
+def _graph_in(file: GivenFile) -> Graph:
+    """It need not compile, so an NNC file may lack its predicates."""
+    graph = graph_of(open_model(file.content))
+    if (template := Template.of(graph)) and not template.complete:
+        raise tk.UnsupportedError("this model's form depends on its inputs, so give them with -i")
+    return graph
+
+
+def _draw(graph: Graph, path: Path, model: Path) -> None:
+    from tensorkiln.graph.drawing import diagram_of, to_dot, to_svg  # other commands draw nothing
+
+    writers = {".svg": to_svg, ".dot": to_dot, ".gv": to_dot}
+    if path.suffix.lower() not in writers:
+        raise tk.OptionError(f"the name of a drawing ends in .svg or .dot, which {path} does not")
+    with drafts_of(path, sparing=[model]) as (draft,):
+        assert draft is not None
+        draft.write(writers[path.suffix.lower()](diagram_of(graph)).encode())
+    say(f"wrote {path}")

@@ -1,0 +1,147 @@
+"""The command that factors a sparse tensor: `cpd`. Its flags and its files are SPLATT's."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import tensorkiln as tk
+from tensorkiln.cli.arguments import Base
+from tensorkiln.cli.terminal import say
+from tensorkiln.distributed.team import launched_world, team_of
+from tensorkiln.runtime.formatting import format_seconds
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
+    from tensorkiln.sparse import Iteration, SparseTensor
+
+_DTYPES = {"fp64": "float64", "fp32": "float32"}
+
+
+def cpd(
+    tensor: Annotated[
+        Path, typer.Argument(help="A .bin, .tns or .tns.gz file.", show_default=False)
+    ],
+    rank: Annotated[int, typer.Option("--rank", "-r", help="The number of components.")] = 10,
+    iters: Annotated[int, typer.Option("--iters", "-i", help="The most iterations.")] = 50,
+    tol: Annotated[float, typer.Option(help="Stop when the fit changes by less.")] = 1e-5,
+    threads: Annotated[
+        int | None, typer.Option("--threads", "-t", help="For each rank; by default, its cores.")
+    ] = None,
+    seed: Annotated[int, typer.Option(help="Of the random first factors.")] = 0,
+    stem: Annotated[
+        str | None, typer.Option("--stem", "-s", help="Write STEM.lambda.mat and so on.")
+    ] = None,
+    nowrite: Annotated[bool, typer.Option("--nowrite", help="Write no files.")] = False,
+    grid: Annotated[
+        str | None, typer.Option("--distribute", "-d", metavar="2x2x1", help="The grid of ranks.")
+    ] = None,
+    base: Base = None,
+    precision: Annotated[str, typer.Option(help="fp64 or fp32.")] = "fp64",
+    verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Also time each phase.")] = False,
+    reg: Annotated[float, typer.Option(hidden=True)] = 0,
+    csf: Annotated[str | None, typer.Option(hidden=True)] = None,
+    tile: Annotated[bool, typer.Option("--tile", hidden=True)] = False,
+) -> None:
+    """Factor a sparse tensor by CP-ALS. Under mpiexec, the ranks do it together."""
+    comm = launched_world()
+    is_root = comm is None or comm.Get_rank() == 0
+    with _speaking_as_one(comm):
+        if precision not in _DTYPES:
+            raise tk.OptionError(f"precision cannot be {precision!r}; it may be fp64, fp32")
+        layers = None if grid is None else _parse_grid(grid)
+        if reg or csf or tile:
+            warnings.warn("--reg, --csf and --tile have no effect", tk.Notice, stacklevel=1)
+        with team_of(comm) as team, team.together():
+            if is_root and not nowrite:
+                _require_folder(stem)
+        with _timed("loading", verbose and is_root):
+            given = sys.stdin.buffer.read() if is_root and str(tensor) == "-" else tensor
+            entries = tk.sparse.load(given, comm, base=base)
+        heading = f"{tensor}: {_description(entries, comm)}"
+        if is_root:
+            say(heading, style="bold")
+        with _timed("factoring", verbose and is_root):
+            result = tk.sparse.cpd(
+                entries,
+                rank,
+                max_iters=iters,
+                tol=tol,
+                threads=threads,
+                comm=comm,
+                seed=seed,
+                dtype=_DTYPES[precision],
+                progress=_show_iteration if is_root else None,
+                grid=layers,
+                root=0,
+            )
+    if is_root:
+        say(f"Final fit: {result.fit:.5f}")
+    if is_root and not nowrite:
+        with _timed("writing", verbose):
+            say(f"wrote {', '.join(map(str, tk.sparse.save_factors(result, stem)))}")
+
+
+def _parse_grid(given: str) -> list[int]:
+    sizes = given.lower().split("x")
+    if not all(size.isdecimal() for size in sizes):
+        raise tk.OptionError(f"a grid is given as 2x2x1, not as {given!r}")
+    return list(map(int, sizes))
+
+
+def _require_folder(stem: str | None) -> None:
+    """Find out now that the factors cannot be written, and not after hours of work."""
+    folder = os.path.dirname(stem or "") or "."
+    if not (os.path.isdir(folder) and os.access(folder, os.W_OK)):
+        raise tk.OptionError(f"cannot write the factors: {folder} is not a writable folder")
+
+
+def _description(share: SparseTensor, comm: Intracomm | None) -> str:
+    sizes = " x ".join(map(str, share.shape))
+    if comm is None:
+        return f"{sizes}, {share.nnz:,} entries"
+    return f"{sizes}, {comm.allreduce(share.nnz):,} entries, on {share.ranks} ranks"
+
+
+def _show_iteration(iteration: Iteration) -> None:
+    number, fit, change, seconds = iteration
+    say(f"  its = {number:3} ({seconds:.3f}s)  fit = {fit:.5f}  delta = {change:+.4e}")
+
+
+@contextmanager
+def _timed(activity: str, is_shown: bool) -> Iterator[None]:
+    started = time.perf_counter()
+    yield
+    if is_shown:
+        say(f"{activity} took {format_seconds(time.perf_counter() - started)}")
+
+
+@contextmanager
+def _speaking_as_one(comm: Intracomm | None) -> Iterator[None]:
+    """All ranks meet the same errors and notices, and the first reports them."""
+    if comm is None:
+        yield
+        return
+    if comm.Get_rank():
+        warnings.simplefilter("ignore", tk.Notice)
+    try:
+        yield
+    except tk.Error:
+        if comm.Get_rank():
+            raise typer.Exit(1) from None
+        raise
+    except KeyboardInterrupt:  # a rank that waits inside MPI does not hear of it
+        comm.Abort(130)
+    except Exception:  # this rank's alone, so the others would wait for ever
+        traceback.print_exc()
+        comm.Abort(1)

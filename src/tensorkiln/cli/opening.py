@@ -1,0 +1,96 @@
+"""The file that a command is given, and the program that it stands for."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import tensorkiln as tk
+from tensorkiln.api.recipe import Shapes
+from tensorkiln.cli.terminal import progress_bar
+from tensorkiln.formats.container import KILN_MAGIC, RITE_MAGICS
+from tensorkiln.formats.container.kiln.programs import ProgramFile
+from tensorkiln.formats.sources import SQLITE_MAGIC, ModelSource
+
+
+class GivenFile(NamedTuple):
+    """A file from the command line, and its first bytes, which tell what kind it is.
+
+    The `content` of a pipe, or of standard input as "-", is its bytes.
+    """
+
+    content: Path | bytes
+    head: bytes
+
+    @staticmethod
+    def of(path: Path) -> GivenFile:
+        source = ModelSource.of(sys.stdin.buffer.read() if str(path) == "-" else path)
+        return GivenFile(source.path or source.read(), source.head())
+
+    @property
+    def is_program(self) -> bool:
+        return self.head.startswith(KILN_MAGIC)
+
+    @property
+    def is_bytecode(self) -> bool:
+        return self.head.startswith(RITE_MAGICS)
+
+    @property
+    def is_database(self) -> bool:
+        return self.head.startswith(SQLITE_MAGIC)
+
+
+def program_of(
+    file: GivenFile,
+    backend: str | None = None,
+    threads: int | None = None,
+    precision: str | None = None,
+    *,
+    seed: int | None = None,
+    cache: bool = True,
+    machine_code: bool = True,
+) -> tk.Program:
+    """A program file is loaded as it is, unless a back end or a precision is asked for."""
+    if not file.is_program or backend or precision:
+        return compile_file(file, backend, threads, precision, seed=seed, cache=cache)
+    with progress_bar() as report:
+        return tk.load_program(
+            file.content,
+            threads,
+            machine_code=machine_code,
+            cache=cache,
+            seed=seed,
+            progress=report,
+        )
+
+
+def compile_file(
+    file: GivenFile,
+    backend: str | None = None,
+    threads: int | None = None,
+    precision: str | None = None,
+    *,
+    seed: int | None,
+    cache: bool,
+    shapes: Shapes | None = None,
+    cpu: str | None = None,
+) -> tk.Program:
+    """A program file keeps its own precision, seed and shapes unless others are given."""
+    source = ProgramFile(file.content) if file.is_program else file.content
+    if isinstance(source, ProgramFile):
+        precision = precision or source.info.precision
+        shapes = shapes or source.info.shapes
+        seed = source.info.seed if seed is None else seed
+    with progress_bar() as report:
+        return tk.compile(
+            source,
+            backend or "cpu",
+            threads,
+            shapes,
+            precision or "fp32",
+            cache,
+            cpu=cpu,
+            seed=seed,
+            progress=report,
+        )

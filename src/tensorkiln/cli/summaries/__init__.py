@@ -1,1 +1,0 @@
-"""What `inspect` says of each kind of file: `summarise` gives plain data, and `show` prints."""

@@ -1,0 +1,125 @@
+"""How much arithmetic a step does, and how much memory it cannot avoid touching.
+
+These are properties of the algorithm, not of the code. A multiplication and an addition count as
+two operations and any other function as one. Each element that is needed is moved once.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from tensorkiln.graph import Size, Symbol, sizes
+from tensorkiln.operators.elementwise import Bitcast, Cast
+from tensorkiln.schedule.buffers import Buffer
+from tensorkiln.schedule.formulas import (
+    Access,
+    Apply,
+    Formula,
+    Lookup,
+    Reduce,
+    Total,
+    parts_of,
+)
+from tensorkiln.schedule.kernels import Contraction, Kernel, Map, Pipeline, Stencil, Weights
+from tensorkiln.schedule.steps import Foreign
+from tensorkiln.tensor.dtypes import DType
+
+
+class Workload(NamedTuple):
+    operations: Size
+    data_bytes: Size
+    weight_bytes: Size
+
+
+class _Tally:
+    def __init__(self) -> None:
+        self.operations: Size = 0
+        self.packed_bytes: Size = 0
+        self.accesses: dict[Buffer, Size] = defaultdict(int)
+
+    def add_kernel(self, kernel: Kernel) -> None:
+        match kernel:
+            case Map():
+                self._add_formula(kernel.body, kernel.loops)
+            case Stencil():
+                products = _rounds((*kernel.loops, kernel.tap))
+                self._add_products(products, {kernel.source: products, kernel.weights: products})
+                self._add_formula(kernel.body, kernel.loops)
+            case Contraction():
+                self._add_contraction(kernel)
+            case Pipeline():
+                for stage in kernel.stages:
+                    self.add_kernel(stage)
+                for buffer in kernel.between:
+                    del self.accesses[buffer]
+
+    def _add_contraction(self, kernel: Contraction) -> None:
+        left = _rounds((kernel.batch, kernel.row, kernel.tap, kernel.inner))
+        products = left * kernel.column.limit
+        self._add_products(products, {kernel.left: left})
+        self._add_formula(kernel.body, (kernel.batch, kernel.row, kernel.column))
+        if isinstance(kernel.right, Weights):
+            weights = kernel.right.array
+            self.packed_bytes += sizes.minimum(products, weights.size) * weights.itemsize
+        else:
+            self._add_formula(kernel.right, (kernel.batch, kernel.tap, kernel.inner, kernel.column))
+
+    def _add_products(self, count: Size, loads: dict[Access, Size]) -> None:
+        self.operations += 2 * count
+        for load, accesses in loads.items():
+            self.accesses[load.buffer] += accesses
+
+    def _add_formula(self, root: Formula, loops: tuple[Symbol, ...]) -> None:
+        for part, count in _evaluations(root, loops):
+            if isinstance(part, Access):
+                self.accesses[part.buffer] += count
+            elif isinstance(part, Reduce) or _is_arithmetic(part):
+                self.operations += count
+
+
+def workload_of(step: Kernel | Foreign) -> Workload:
+    """Nothing is known of the arithmetic of a step that NumPy runs."""
+    tally = _Tally()
+    if isinstance(step, Foreign):
+        tally.accesses.update({it: it.type.size for it in (*step.reads, *step.results)})
+    else:
+        tally.add_kernel(step)
+    data: list[Size] = []
+    weights: list[Size] = [tally.packed_bytes]
+    for buffer, count in tally.accesses.items():
+        nbytes = sizes.minimum(count, buffer.type.size) * buffer.type.dtype.itemsize
+        (data if buffer.data is None else weights).append(nbytes)
+    return Workload(tally.operations, sizes.total(data), sizes.total(weights))
+
+
+def arithmetic_type(step: Kernel | Foreign) -> DType:
+    """The element type whose peak speed a step is held against."""
+    first = step.stages[0] if isinstance(step, Pipeline) else step
+    if isinstance(first, Contraction):
+        return first.left.dtype
+    is_double = any(it.type.dtype is DType.float64 for it in (*step.reads, *step.writes))
+    return DType.float64 if is_double else DType.float32
+
+
+def _evaluations(root: Formula, loops: tuple[Symbol, ...]) -> Iterator[tuple[Formula, Size]]:
+    """Each part, and for how many different indices it is worked out."""
+    parts = parts_of([root])
+    counters = {*loops, *(loop for it in parts if isinstance(it, Reduce) for loop in it.loops)}
+    lookups = {it.symbol: it.operands[0] for it in parts if isinstance(it, Lookup)}
+    needs: dict[Formula, frozenset[Symbol]] = {}
+    for part in parts:
+        symbols = frozenset(loops) if isinstance(part, Total) else sizes.symbols_in(part.indices)
+        sources = [*part.operands, *(lookups[it] for it in symbols if it in lookups)]
+        varying = (symbols & counters).union(*(needs.get(it, ()) for it in sources))
+        needs[part] = varying.difference(part.binds)
+        yield part, _rounds(varying)
+
+
+def _is_arithmetic(part: Formula) -> bool:
+    return isinstance(part, Apply) and not isinstance(part.op, Cast | Bitcast)
+
+
+def _rounds(loops: Iterable[Symbol]) -> Size:
+    return sizes.product(loop.limit for loop in loops)
