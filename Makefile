@@ -5,14 +5,17 @@ BIN := $(VENV)/bin
 # pytest's workers take every core, so NumPy's own threads would only get in their way.
 PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8
 
-# Where `make conformance` runs ONNX's node cases: cpu, reference or lowered.
+# Where `make conformance` runs ONNX's node cases: cpu, reference, lowered, opencl or cuda.
 BACKEND ?= cpu
 
 # What `make bench` measures: suites or models, by default everything. The models take 3.5 GB.
 BENCH ?=
 MODELS ?= build/models
 
-.PHONY: demo test conformance lint docs bench
+# The device that `make gpu` tests and times.
+GPU ?= cuda
+
+.PHONY: demo test conformance lint docs bench bench-functions bench-store bench-sparse gpu
 
 demo: $(VENV)/.product
 	$(BIN)/tensorkiln demo
@@ -35,6 +38,21 @@ docs: $(VENV)/.product
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/models.py $(MODELS)
 	$(BIN)/python benchmarks/compare.py $(MODELS) $(BENCH) --chart build/speed.svg
+
+bench-functions: $(VENV)/.bench
+	$(BIN)/python benchmarks/functions.py
+
+bench-store: $(VENV)/.bench
+	$(BIN)/python benchmarks/models.py $(MODELS)
+	$(BIN)/python benchmarks/store.py $(MODELS)
+
+bench-sparse: $(VENV)/.bench
+	$(BIN)/python benchmarks/sparse.py build/tensors
+
+gpu: $(VENV)/.tools
+	$(BIN)/pip install --quiet --editable '.[$(firstword $(subst :, ,$(GPU)))]' torch
+	$(PYTEST) tests/gpu tests/tensor --gpu $(GPU) --every 1
+	$(BIN)/python benchmarks/gpu.py $(GPU)
 
 $(VENV)/.product: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

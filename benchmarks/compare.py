@@ -7,6 +7,7 @@ import statistics
 import sys
 from pathlib import Path
 
+from harness import print_headings, print_row
 from measuring import Figures, compare, speed_ratio
 from suites import SUITES, Case
 
@@ -19,7 +20,7 @@ _HEADINGS = (
 def print_table(cases: list[Case], folder: Path, rounds: int) -> dict[str, float]:
     """Gives the speed ratio of each case that has one."""
     ratios = {}
-    print(f"| {' | '.join(_HEADINGS)} |\n|---|{'--:|' * (len(_HEADINGS) - 1)}")
+    print_headings(_HEADINGS)
     for case in cases:
         results = compare(case, folder, rounds)
         ours, theirs = results["tensorkiln"], results["onnxruntime"]
@@ -37,7 +38,7 @@ def print_table(cases: list[Case], folder: Path, rounds: int) -> dict[str, float
             f"{ours.start_seconds / theirs.start_seconds:.2f}x",
             f"{ours.megabytes / theirs.megabytes:.2f}x",
         ]
-        print(f"| {' | '.join(cells)} |", flush=True)
+        print_row(cells)
     if ratios:
         mean = statistics.geometric_mean(ratios.values())
         print(f"\nThe geometric mean of the speeds is {mean:.2f}x.\n")

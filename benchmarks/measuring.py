@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import multiprocessing
 import os
-import re
 import statistics
 import tempfile
 import time
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from harness import in_new_process, resident_bytes
 from runtimes import RUNTIMES, expected_outputs
 from suites import Case
 
@@ -38,14 +36,12 @@ def compare(case: Case, folder: Path, rounds: int) -> dict[str, Figures | str]:
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TENSORKILN_CACHE"] = cache
         for runtime in (it for it in list(RUNTIMES) * rounds if it not in failures):
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-                task = child.submit(_measure, runtime, case, folder, time.time())
-                try:
-                    *costs, outputs = task.result()
-                except Exception as error:  # a peer may raise anything, or crash
-                    failures[runtime] = str(error)
-                else:
-                    samples[runtime].append((*costs, relative_error(outputs, expected)))
+            try:
+                *costs, outputs = in_new_process(_measure, runtime, case, folder, time.time())
+            except Exception as error:  # a peer may raise anything, or crash
+                failures[runtime] = str(error)
+            else:
+                samples[runtime].append((*costs, relative_error(outputs, expected)))
     return {it: failures[it] if it in failures else _best(samples[it]) for it in RUNTIMES}
 
 
@@ -67,8 +63,7 @@ def _measure(
         start = time.perf_counter()
         outputs = run()
         times.append(time.perf_counter() - start)
-    (kilobytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    return statistics.median(times) * 1e3, start_seconds, int(kilobytes) / 1024, outputs
+    return statistics.median(times) * 1e3, start_seconds, resident_bytes("VmHWM") / 2**20, outputs
 
 
 def relative_error(outputs: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float:

@@ -145,7 +145,8 @@ def ocr(filename: str, height: int, width: int) -> Recipe:
 
 def silero_inputs() -> Inputs:
     """One step of a stream: 64 samples of context and 512 new ones."""
-    state, rate = np.zeros((2, 1, 128), np.float32), np.array(samples.SAMPLE_RATE, np.int64)
+    state = np.zeros((2, 1, 128), np.float32)
+    rate = np.array(samples.SAMPLE_RATE, np.int64)
     return {"input": samples.voice(576), "state": state, "sr": rate}
 
 
