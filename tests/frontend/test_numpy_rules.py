@@ -212,6 +212,18 @@ def test_logarithms_of_powers_are_exact(dtype, backend):
     assert (tk.jit(np.log10, backend=backend)(10**tens) == tens).all()
 
 
+@pytest.mark.parametrize("name", ["floor_divide", "logaddexp", "hypot", "arctan2", "deg2rad"])
+def test_half_precision_is_rounded_once(name, backend):
+    ufunc = getattr(np, name)
+    operands = [normal(500, dtype=np.float16, seed=seed) * 30 for seed in range(ufunc.nin)]
+    wanted = ufunc(*(x.astype(np.float64) for x in operands)).astype(np.float16)
+    assert np.count_nonzero(tk.jit(ufunc, backend=backend)(*operands) != wanted) <= 1
+
+
+def test_logsumexp_of_more_halves_than_their_type_can_count():
+    assert tk.ops.logsumexp(np.zeros(70_000, np.float16)) == np.float16(np.log(70_000))
+
+
 def test_softmax_over_several_axes():
     x = normal(2, 3, 4)
     for axis in None, (2, 0), ():

@@ -13,8 +13,8 @@ from tensorkiln.frontend.operations import operation
 from tensorkiln.frontend.selecting import take_along_axis
 from tensorkiln.graph import guards, sizes
 from tensorkiln.operators import Term, reductions
-from tensorkiln.operators.control import StopGradient
-from tensorkiln.operators.elementwise import Exp, Log, Max, Pow, Sqrt
+from tensorkiln.operators.elementwise import Max, Pow, Sqrt
+from tensorkiln.operators.normalization import log_sum_exp
 from tensorkiln.tensor.dtypes import DType
 
 
@@ -142,10 +142,9 @@ def norm(
 @operation
 def logsumexp(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Term:
     term = as_float(x)
-    peak = StopGradient()(_reduced(reductions.ReduceMax, term, axis, True))
-    peak = (abs(peak) < math.inf).where(peak, 0)
-    result = Log()(_reduced(reductions.ReduceSum, Exp()(term - peak), axis, True)) + peak
-    return result if keepdims else result.squeeze(*axes_of(term, axis))
+    axes = axes_of(term, axis)
+    result = log_sum_exp(term.widened(), axes).astype(term.dtype) if axes else term
+    return result if keepdims else result.squeeze(*axes)
 
 
 def _along(x: Term, axis: int | None) -> tuple[Term, int]:

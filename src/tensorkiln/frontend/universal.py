@@ -70,6 +70,11 @@ def _unchanged(x: Term) -> Term:
     return x
 
 
+def _rounded_once(rule: Rule) -> Rule:
+    """For a rule of several steps, each of which would else be rounded to half precision."""
+    return lambda *terms: rule(*(x.widened() for x in terms)).astype(terms[0].dtype)
+
+
 def _rounding(op: elementwise.Rounding) -> Rule:
     return lambda x: op(x) if x.dtype.is_float else x
 
@@ -83,6 +88,7 @@ def _sign(x: Term) -> Term:
     return x.equals(x).where(signs, StopGradient()(x))
 
 
+@_rounded_once
 def _floor_divide(a: Term, b: Term) -> Term:
     rest = Rem()(a, b)
     opposed = ((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0))
@@ -110,6 +116,7 @@ def _power(a: Term, b: Term) -> Term:
     return result
 
 
+@_rounded_once
 def _log_add_exp(a: Term, b: Term) -> Term:
     larger, smaller = (a >= b).where(a, b), (a >= b).where(b, a)
     gap = (a.equals(b) & _is_infinite(a)).where(0, smaller - larger)
@@ -128,6 +135,7 @@ def _logarithm(base: int) -> Rule:
     return rule
 
 
+@_rounded_once
 def _hypotenuse(a: Term, b: Term) -> Term:
     """At the origin, where the root's slope is infinite, its gradient is 0, as that of `abs`."""
     scale = StopGradient()(Max()(abs(a), abs(b)))
@@ -145,6 +153,7 @@ def _has_sign_bit(x: Term) -> Term:
     return (x < 0) | (x.equals(0) & (1 / x < 0))
 
 
+@_rounded_once
 def _angle(y: Term, x: Term) -> Term:
     """The smaller is divided by the larger, so that neither it nor its slope is infinite."""
     rise, run = _has_sign_bit(y).where(-y, y), _has_sign_bit(x).where(-x, x)
@@ -198,8 +207,8 @@ arcsin = _universal(np.arcsin, elementwise.Asin())
 arccos = _universal(np.arccos, elementwise.Acos())
 arctan = _universal(np.arctan, elementwise.Atan())
 arctan2 = _universal(np.arctan2, _angle)
-deg2rad = _universal(np.deg2rad, lambda x: x * (math.pi / 180))
-rad2deg = _universal(np.rad2deg, lambda x: x * (180 / math.pi))
+deg2rad = _universal(np.deg2rad, _rounded_once(lambda x: x * (math.pi / 180)))
+rad2deg = _universal(np.rad2deg, _rounded_once(lambda x: x * (180 / math.pi)))
 sinh = _universal(np.sinh, elementwise.Sinh())
 cosh = _universal(np.cosh, elementwise.Cosh())
 tanh = _universal(np.tanh, elementwise.Tanh())

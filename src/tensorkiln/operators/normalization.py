@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -10,7 +11,8 @@ from tensorkiln.graph import TensorType, guards
 from tensorkiln.graph.guards import Guard
 from tensorkiln.graph.types import broadcast_guards
 from tensorkiln.operators.base import Op, Sample, common_dtype, operator
-from tensorkiln.operators.elementwise import Sqrt
+from tensorkiln.operators.control import StopGradient
+from tensorkiln.operators.elementwise import Exp, Log, Sqrt
 from tensorkiln.operators.terms import Term
 from tensorkiln.tensor.dtypes import FLOATS, Array
 
@@ -95,3 +97,10 @@ def moments(x: Term, axes: Sequence[int]) -> tuple[Term, Term]:
     mean = x.mean(axes, keepdims=True)
     centred = x - mean
     return mean, (centred * centred).mean(axes, keepdims=True)
+
+
+def log_sum_exp(x: Term, axes: Sequence[int]) -> Term:
+    """With the axes kept. The shift cancels out, so no gradient needs to go through it."""
+    peak = StopGradient()(x.max(axes, keepdims=True))
+    shift = (abs(peak) < math.inf).where(peak, 0)
+    return Log()(Exp()(x - shift).sum(axes, keepdims=True)) + shift

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 
 from tensorkiln.formats.onnx.calls import Call, Integers
 from tensorkiln.formats.onnx.support import converts
 from tensorkiln.graph import sizes
 from tensorkiln.operators import Term
-from tensorkiln.operators.elementwise import Exp, Log, Sqrt
+from tensorkiln.operators.elementwise import Log, Sqrt
+from tensorkiln.operators.normalization import log_sum_exp
 from tensorkiln.operators.reductions import ArgExtreme, CumProd, CumSum, ReduceProd
 from tensorkiln.tensor.dtypes import DType
 
@@ -28,12 +28,6 @@ def _mean(x: Term, axes: Axes) -> Term:
     return x.sum(axes, True) / sizes.maximum(count, 1)
 
 
-def _log_sum_exp(x: Term, axes: Axes) -> Term:
-    peak = _real(x).max(axes, True)
-    shift = (abs(peak) < math.inf).where(peak, 0)
-    return Log()(Exp()(_real(x) - shift).sum(axes, True)) + shift
-
-
 _REDUCTIONS: dict[str, Callable[[Term, Axes], Term]] = {
     "ReduceSum": lambda x, axes: x.sum(axes, True),
     "ReduceMax": lambda x, axes: x.max(axes, True),
@@ -44,7 +38,7 @@ _REDUCTIONS: dict[str, Callable[[Term, Axes], Term]] = {
     "ReduceL2": lambda x, axes: Sqrt()(_real((x * x).sum(axes, True))),
     "ReduceSumSquare": lambda x, axes: (x * x).sum(axes, True),
     "ReduceLogSum": lambda x, axes: Log()(_real(x.sum(axes, True))),
-    "ReduceLogSumExp": _log_sum_exp,
+    "ReduceLogSumExp": lambda x, axes: log_sum_exp(_real(x), axes),
 }
 
 
