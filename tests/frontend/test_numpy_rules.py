@@ -212,6 +212,14 @@ def test_logarithms_of_powers_are_exact(dtype, backend):
     assert (tk.jit(np.log10, backend=backend)(10**tens) == tens).all()
 
 
+def test_logarithms_of_a_powers_neighbours_are_not_whole(backend):
+    def floors(singles, double):
+        return {"2": np.log2(singles) // 1, "10": np.log10(singles) // 1, "": np.log2(double) // 1}
+
+    singles = np.array([2**19 - 1, 2**20 - 1, 999_998], np.float32)
+    assert_like_numpy(floors, singles, np.array(2.0**47 - 1), backend=backend)
+
+
 @pytest.mark.parametrize("name", ["floor_divide", "logaddexp", "hypot", "arctan2", "deg2rad"])
 def test_half_precision_is_rounded_once(name, backend):
     ufunc = getattr(np, name)

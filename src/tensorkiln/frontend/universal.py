@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
+from fractions import Fraction
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -124,13 +125,15 @@ def _log_add_exp(a: Term, b: Term) -> Term:
 
 
 def _logarithm(base: int) -> Rule:
-    """A result within rounding of a whole number is that number, so that powers are exact."""
+    """The nearest power is divided out, so powers are exact and their neighbours stay apart."""
 
+    @_rounded_once
     def rule(x: Term) -> Term:
-        result = Log()(x.widened()) / math.log(base)
-        miss = Round()(result) - result
-        is_whole = abs(miss) <= abs(result) * 2.0 ** (2 - result.dtype.precision)
-        return (result + StopGradient()(is_whole.where(miss, 0))).astype(x.dtype)
+        reach = int(-math.log(np.finfo(x.dtype.numpy).tiny, base))
+        powers = [float(Fraction(base) ** n) for n in range(-reach, reach + 1)]
+        nearest = Round()(Log()(x) / math.log(base)).astype(DType.int32).clip(-reach, reach)
+        power = x.writer.constant(powers, x.dtype).gather(nearest + reach)
+        return nearest.astype(x.dtype) + Log()(x / power) / math.log(base)
 
     return rule
 
