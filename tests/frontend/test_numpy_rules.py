@@ -1,6 +1,8 @@
 """One function, run by NumPy and traced: values, shapes and element types must agree."""
 
 import itertools
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -255,6 +257,7 @@ def test_softmax_over_several_axes():
         (lambda x: tk.ops.apply("Transpose", x, perm=0), "'perm' of Transpose must be tuple"),
         (lambda x: tk.ops.apply("LeakyRelu", x, alpha=x[0]), "'alpha' of LeakyRelu is traced"),
         (lambda x: x + np.ma.masked_less(np.arange(3), 1), "masked"),
+        (lambda x: x.astype("floot"), "'floot' is not an element type"),
         (lambda x: x.ravel("K"), "order is 'C' or 'F', not 'K'"),
     ],
 )
@@ -275,6 +278,11 @@ def test_windows():
 
 def test_an_attribute_may_be_one_of_numpys_types():
     assert_same(tk.ops.apply("Cast", np.arange(3), to=np.float32), np.arange(3, dtype=np.float32))
+
+
+def test_bfloat16_is_known_by_name_in_a_new_process():
+    code = "import tensorkiln as tk; print(tk.ops.zeros(2, 'bfloat16').dtype)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "bfloat16\n"
 
 
 def test_an_update_may_have_spare_axes_of_size_1():

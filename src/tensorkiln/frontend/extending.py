@@ -56,13 +56,9 @@ def _checked(infer: Callable[..., Any]) -> Callable[..., Any]:
         types = flatten(infer(op, *inputs))[0]
         if not all(isinstance(it, TensorType) for it in types):
             raise GraphError(f"`infer` must give one tk.TensorType for each result, not {types}")
-        return [TensorType(_element_type(it.dtype), tuple(it.shape)) for it in types]
+        return [TensorType(DType.of(it.dtype), tuple(it.shape)) for it in types]
 
     return method
-
-
-def _element_type(given: Any) -> DType:
-    return given if isinstance(given, DType) else DType.of(given)
 
 
 def _traced(rule: Callable[..., Any]) -> Callable[..., Any]:

@@ -7,9 +7,8 @@ import operator
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
-from tensorkiln.errors import DTypeError, InputError, LimitError, ShapeError
+from tensorkiln.errors import InputError, LimitError, ShapeError
 from tensorkiln.tensor import dlpack
 from tensorkiln.tensor.dtypes import Array, DType, plain_array
 
@@ -29,15 +28,6 @@ def host_array(given: Any, role: str) -> Array:
 def in_native_form(array: Array) -> Array:
     """A copy only if the bytes are swapped, or lie where no element of their type may."""
     return np.require(array, DType.of(array.dtype).numpy, ["ALIGNED"])
-
-
-def checked_dtype(dtype: DTypeLike) -> np.dtype[Any]:
-    if isinstance(dtype, str) and dtype in DType.__members__:
-        return DType[dtype].numpy
-    try:
-        return DType.of(dtype).numpy
-    except (SyntaxError, TypeError, ValueError):
-        raise DTypeError(f"{dtype!r} is not an element type") from None
 
 
 def whole_numbers(given: Any, role: str) -> tuple[int, ...]:

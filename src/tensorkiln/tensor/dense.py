@@ -58,7 +58,7 @@ class DenseTensor(ABC):
     ) -> Self:
         """A tensor that owns its memory, which on the host is aligned to 64 bytes."""
         form = Form(arguments.checked_shape(shape), Layout.named(layout))
-        dtype, found = arguments.checked_dtype(dtype), cls._find_device(device)
+        dtype, found = DType.of(dtype).numpy, cls._find_device(device)
         return cls._wrapping(memory.zeros(form.memory_shape, dtype, found), form)
 
     @classmethod
@@ -78,7 +78,7 @@ class DenseTensor(ABC):
         if not isinstance(address, Integral) or not 0 <= address < 2**63:
             raise InputError(f"{address!r} is not an address")
         form = Form(arguments.checked_shape(shape), Layout.named(layout))
-        dtype, found = arguments.checked_dtype(dtype), cls._find_device(device)
+        dtype, found = DType.of(dtype).numpy, cls._find_device(device)
         elements = memory.at_address(int(address), form.memory_shape, dtype, found, owner)
         return cls._wrapping(elements, form)
 

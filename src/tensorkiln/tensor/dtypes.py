@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from enum import Enum
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from tensorkiln.errors import InputError, UnsupportedError
+from tensorkiln.errors import DTypeError, InputError, UnsupportedError
 
 Array: TypeAlias = NDArray[Any]
 
@@ -46,9 +46,16 @@ class DType(Enum):
     __str__ = __repr__
 
     @staticmethod
-    def of(dtype: DTypeLike) -> DType:
-        """The member for a NumPy type, whatever its byte order."""
-        name = np.dtype(dtype).name
+    def of(dtype: DType | DTypeLike) -> DType:
+        """The member for a name or a NumPy type, whatever its byte order."""
+        if isinstance(dtype, DType):
+            return dtype
+        if isinstance(dtype, str) and dtype in DType.__members__:
+            return DType[dtype]  # NumPy knows "bfloat16" only once that has been imported
+        try:
+            name = _name_of(np.dtype(dtype))
+        except (SyntaxError, TypeError, ValueError):
+            raise DTypeError(f"{dtype!r} is not an element type") from None
         if name not in DType.__members__:
             raise UnsupportedError(f"element type {name} is not supported")
         return DType[name]
@@ -76,6 +83,12 @@ class DType(Enum):
     def widened(self) -> DType:
         """The type that arithmetic is done in: half-precision types are only stored."""
         return DType.float32 if self.is_half else self
+
+
+@lru_cache
+def _name_of(dtype: np.dtype[Any]) -> str:
+    """NumPy works it out in Python, every time."""
+    return dtype.name
 
 
 def holds_every_value(wide: DType, narrow: DType) -> bool:
