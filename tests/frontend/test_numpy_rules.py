@@ -234,6 +234,13 @@ def test_logsumexp_of_more_halves_than_their_type_can_count():
     assert tk.ops.logsumexp(np.zeros(70_000, np.float16)) == np.float16(np.log(70_000))
 
 
+def test_a_remainder_of_zero_has_the_divisors_sign(backend):
+    a, b = np.array([[4.0], [-4.0], [0.0], [-0.0]]), np.array([2.0, -2.0])
+    assert_like_numpy(
+        lambda a, b: {"passed": 1 / (a % b), "written": 1 / (a % 2)}, a, b, backend=backend
+    )
+
+
 def test_softmax_over_several_axes():
     x = normal(2, 3, 4)
     for axis in None, (2, 0), ():

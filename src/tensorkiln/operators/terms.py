@@ -140,7 +140,11 @@ class Term:
         divisor = self.coerce(other)
         rest = elementwise.Rem()(self, divisor)
         opposed = ((rest < 0) & (divisor > 0)) | ((rest > 0) & (divisor < 0))
-        return opposed.where(rest + divisor, rest)
+        rest = opposed.where(rest + divisor, rest)
+        if not self.dtype.is_float:
+            return rest
+        # Adding 0 changes only -0, so a zero gets the divisor's sign and keeps its gradient.
+        return (divisor < 0).where(-(-rest + 0), rest + 0)
 
     def __matmul__(self, other: Term) -> Term:
         return MatMul()(self, other)

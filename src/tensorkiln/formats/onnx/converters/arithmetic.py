@@ -109,10 +109,7 @@ def mod(call: Call, a: Term, b: Term, *, fmod: int) -> Term:
         rests = [size % int(divisor) for size in known.flat]  # shape code, as in padding to blocks
         shape = np.broadcast_shapes(known.shape, sizes.fixed(b.shape))
         return call.writer.sizes(rests, shape).astype(a.dtype)
-    rest = a.widened() % b.widened()
-    if a.dtype.is_float:
-        rest = rest.equals(0).where((b < 0).where(-0.0, rest.coerce(0.0)), rest)
-    return rest.astype(a.dtype)
+    return (a.widened() % b.widened()).astype(a.dtype)
 
 
 @converts("BitShift")
