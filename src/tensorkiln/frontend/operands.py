@@ -85,7 +85,9 @@ def require_not_negative(x: Term, message: str) -> None:
 def dtype_of(x: Operand) -> DType:
     if isinstance(x, tracer.Tracer | Term):
         return x.value.dtype
-    return term_of(x).dtype if is_traced(x) else DType.of(_array(x).dtype)
+    if isinstance(x, list | tuple) and is_traced(x):
+        return common_dtype(*x)
+    return DType.of(_array(x).dtype)
 
 
 def numpy_type(x: Operand) -> np.dtype[Any] | type[int | float]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorkiln.errors import GraphError, ShapeError
 from tensorkiln.frontend.creation import zeros_like
-from tensorkiln.frontend.operands import Operand
+from tensorkiln.frontend.operands import Operand, dtype_of
 from tensorkiln.frontend.trees import Tree, tree_map
 
 
@@ -51,7 +51,7 @@ class Adam:
         """The state for the first step. Half-precision weights get moments in float32."""
 
         def blank(weight: Operand) -> Any:
-            return zeros_like(weight, np.promote_types(zeros_like(weight).dtype, np.float32))
+            return zeros_like(weight, np.promote_types(dtype_of(weight).numpy, np.float32))
 
         moments = {name: tree_map(blank, weights) for name in ("mean", "square")}
         return {"count": np.zeros((), np.int64), **moments}
