@@ -123,6 +123,8 @@ def test_only_memory_that_can_be_shared_is_bound():
     for given in packed, np.float32(1):
         with pytest.raises(tk.GraphError, match="in place"):
             tk.Builder().bind("x", given)
+    with pytest.raises(tk.InputError, match="lose its mask"):
+        tk.Builder().bind("x", np.ma.masked_greater([1.0, 999], 9))
     with pytest.raises(tk.GraphError, match="an element type and a shape"):
         tk.Builder().declare("x", "float32", 3)
 

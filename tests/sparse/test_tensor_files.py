@@ -141,6 +141,7 @@ def test_narrow_values_may_be_rounded_but_may_not_overflow(tmp_path):
         (np.uint64([[2**64 - 1]]), [1], None, "entry 0 has index"),
         ([[0], [3]], [1], (1, 3), "index 3 in mode 1"),
         ([[0], [3]], [1], (4,), "2 whole numbers"),
+        ([[0, 1]], np.ma.masked_greater([1.0, 999], 9), None, "lose its mask"),
         ([[0]] * 9, [1], None, "modes, not 9"),
     ],
 )

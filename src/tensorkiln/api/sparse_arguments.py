@@ -14,7 +14,7 @@ from tensorkiln.api.recipe import MAX_THREADS, whole_number
 from tensorkiln.distributed.grid import default_grid
 from tensorkiln.errors import InputError, OptionError
 from tensorkiln.factorization.results import Callback
-from tensorkiln.tensor.dtypes import Array, DType
+from tensorkiln.tensor.dtypes import Array, DType, require_unmasked
 from tensorkiln.tensor.sparse import SparseTensor
 
 MAX_RANK = 4096
@@ -104,6 +104,7 @@ def checked_init(init: Iterable[Any], shape: Sequence[int], rank: int) -> list[A
 
 
 def _real_array(role: str, given: Any) -> Array:
+    require_unmasked(given)
     try:
         array: Array = np.asarray(given)
     except ValueError:

@@ -20,7 +20,7 @@ from tensorkiln.formats.sources import ModelSource
 from tensorkiln.graph import Graph, Node
 from tensorkiln.operators import Term, Writer, op_of
 from tensorkiln.runtime.protocol import Options
-from tensorkiln.tensor.dtypes import Array, DType
+from tensorkiln.tensor.dtypes import Array, DType, plain_array
 
 PALETTE_BLOCK = 8192  # elements
 
@@ -101,7 +101,7 @@ def save_checkpoint(
 
 def _packed(name: str, given: ArrayLike, bits: int | None) -> Packed:
     try:
-        array = np.asarray(given)
+        array = plain_array(given)
         dtype = DType.of(array.dtype)
         if bits and dtype.is_float and dtype is not DType.bfloat16:
             palette = Palette(dtype, bits, PALETTE_BLOCK)

@@ -14,7 +14,7 @@ from tensorkiln.graph import Graph, TensorType
 from tensorkiln.graph.sizes import size_named
 from tensorkiln.operators import Op
 from tensorkiln.operators.catalogue import operator_named
-from tensorkiln.tensor.dtypes import Array, DType
+from tensorkiln.tensor.dtypes import Array, DType, require_unmasked
 
 
 class Builder:
@@ -53,6 +53,7 @@ class Builder:
         if not hasattr(array, "__array__"):
             kind = type(array).__name__
             raise GraphError(f"{name!r} must be bound to an array, not to a {kind}")
+        require_unmasked(array)
         try:
             self._wiring.arrays[name] = array = np.asarray(array, copy=False)
         except ValueError:

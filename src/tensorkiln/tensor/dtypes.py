@@ -107,8 +107,12 @@ INTEGERS = frozenset(dtype for dtype in DType if dtype.is_integer)
 NUMBERS = FLOATS | INTEGERS
 
 
-def plain_array(x: object) -> Array:
+def require_unmasked(x: object) -> None:
     """`np.asarray` would drop a mask, and the hidden elements would count."""
     if isinstance(x, np.ndarray) and np.any(getattr(x, "mask", False)):
         raise InputError("a masked array would lose its mask; pass its `filled(value)`")
+
+
+def plain_array(x: object) -> Array:
+    require_unmasked(x)
     return np.asarray(x)

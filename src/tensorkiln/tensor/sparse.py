@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tensorkiln.errors import InputError, LimitError, UnsupportedError
-from tensorkiln.tensor.dtypes import Array
+from tensorkiln.tensor.dtypes import Array, plain_array
 
 MAX_MODES = 8
 MAX_SIZE = 2**63 - 1
@@ -138,7 +138,7 @@ def stray_index(indices: Array, shape: Sequence[int], first_entry: int = 0) -> s
 
 def _checked_entries(indices: ArrayLike, values: ArrayLike) -> tuple[Array, Array]:
     try:
-        indices, values = np.asarray(indices), np.asarray(values)
+        indices, values = plain_array(indices), plain_array(values)
     except ValueError as error:
         raise InputError(f"the entries do not make arrays: {error}") from None
     if indices.ndim != 2 or values.shape != indices.shape[1:]:
