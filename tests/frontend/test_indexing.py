@@ -51,6 +51,14 @@ def test_writing(backend):
         assert_same(results[1], added)
 
 
+def test_filling_under_a_mask_is_one_kernel():
+    fill = tk.jit(lambda x, mask: x.at[mask].set(0), free={"x": 0, "mask": 0})
+    assert_same(fill(X, X < 0), np.maximum(X, 0))
+    assert len(fill.program(X, X < 0).explain().steps) == 1
+    with pytest.raises(tk.ShapeError, match="a mask of size 1 does not fit"):
+        fill(X, X[:1] < 0)
+
+
 def test_bounds_from_data(backend):
     window = tk.jit(lambda x, start, count: x[start : start + count].sum(0), backend=backend)
     for start, count in (1, 2), (-3, 1), (3, 9), (7, 1):

@@ -89,9 +89,13 @@ def _positions(x: Term, axis: int, part: int | Term) -> tuple[Term, list[Term]]:
         return x, [_signed(part)]
     if part.rank == 0:
         x, part = x.unsqueeze(axis), part.unsqueeze(0)
-    for size, wanted in zip(part.shape, x.shape[axis:], strict=False):
-        x.writer.require(guards.equal(size, wanted, "a mask of size {} does not fit an axis of {}"))
+    _require_fitting(part, x, axis)
     return x, _rows_of_nonzero(part)
+
+
+def _require_fitting(mask: Term, x: Term, axis: int) -> None:
+    for size, wanted in zip(mask.shape, x.shape[axis:], strict=False):
+        x.writer.require(guards.equal(size, wanted, "a mask of size {} does not fit an axis of {}"))
 
 
 def _signed(positions: Term) -> Term:
@@ -151,6 +155,8 @@ def update(x: Operand, key: Any, values: Operand, combine: Any) -> Term:
     while updates.shape[:1] == (1,):  # NumPy allows more of these than the places have axes
         updates = updates.squeeze(0)
     parts = [_part(it) for it in (key if isinstance(key, tuple) else [key])]
+    if combine == "replace" and updates.rank == 0 and _is_one_mask(parts, term):
+        return _filled(term, parts[0], updates)
     may_repeat = any(_is_positions(it) and isinstance(it, Term) and it.rank for it in parts)
     put = Put(combine, distinct=not may_repeat)
     if 0 < len(parts) <= term.rank and all(map(_is_positions, parts)):
@@ -158,6 +164,17 @@ def update(x: Operand, key: Any, values: Operand, combine: Any) -> Term:
         return put(term, updates, *positions)
     places = _picked(*_sliced(term.writer.iota(term.type.size).reshape(term.shape), key))
     return put(term.reshape([term.type.size]), updates, places).reshape(term.shape)
+
+
+def _filled(x: Term, mask: Term, number: Term) -> Term:
+    """It needs no list of the positions, so it fuses."""
+    _require_fitting(mask, x, 0)
+    return mask.reshape((*x.shape[: mask.rank], *[1] * (x.rank - mask.rank))).where(number, x)
+
+
+def _is_one_mask(parts: list[Any], x: Term) -> bool:
+    is_mask = len(parts) == 1 and isinstance(parts[0], Term) and parts[0].dtype is DType.bool
+    return is_mask and parts[0].rank <= x.rank
 
 
 def _is_positions(part: Any) -> bool:
