@@ -18,7 +18,7 @@ from tensorkiln.frontend.operands import (
     term_of,
 )
 from tensorkiln.frontend.operations import operation
-from tensorkiln.graph import Shape, Size, sizes
+from tensorkiln.graph import Shape, sizes
 from tensorkiln.operators import Op, Term, activations
 from tensorkiln.operators.control import StopGradient
 from tensorkiln.operators.convolution import Conv, ConvTranspose
@@ -171,7 +171,7 @@ def _windows(
     settings = (listed(_for_each(it, spatial)) for it in (taps, stride, dilation))
     windows = [Window(*it) for it in zip(*settings, strict=True)]
     if padding == "same":
-        return tuple(map(_keeping_size, windows, spatial))
+        return tuple(map(Window.covering, windows, spatial))
     if isinstance(padding, str) and padding != "valid":
         raise OptionError(f'padding may be numbers, "same" or "valid", not {padding!r}')
     widths = [listed(it) for it in _for_each(0 if padding == "valid" else padding, spatial)]
@@ -187,9 +187,3 @@ def _for_each(setting: Any, spatial: Shape) -> Sequence[Any]:
     if len(setting) != len(spatial):
         raise ShapeError(f"{setting} is not one setting for each of {len(spatial)} spatial axes")
     return setting
-
-
-def _keeping_size(window: Window, size: Size) -> Window:
-    reach = (sizes.ceildiv(size, window.stride) - 1) * window.stride + window.span
-    total = sizes.maximum(reach - size, 0)
-    return window._replace(before=total // 2, after=total - total // 2)

@@ -184,17 +184,11 @@ def split(x: Operand, indices_or_sections: int | Sequence[int], axis: int = 0) -
     return [term.slice(axis, part * (size // count), size // count) for part in range(count)]
 
 
-def _repeated(x: Term, axis: int, count: Size, whole: bool) -> Term:
-    place = axis if whole else axis + 1
-    spread = x.unsqueeze(place).expand((*x.shape[:place], count, *x.shape[place:]))
-    return spread.merge_axes(axis, axis + 2)
-
-
 @operation
 def repeat(x: Operand, repeats: Operand, axis: int | None = None) -> Term:
     """Each element as many times as one number says."""
     term = term_of(ravel(x) if axis is None else x)
-    return _repeated(term, term.type.axis(axis or 0), size_of(repeats), whole=False)
+    return term.repeated(term.type.axis(axis or 0), size_of(repeats), whole=False)
 
 
 @operation
@@ -202,7 +196,7 @@ def tile(x: Operand, reps: Operand) -> Term:
     counts = shape_of(reps)
     term = _with_rank(x, len(counts))
     for axis, count in enumerate(counts, term.rank - len(counts)):
-        term = _repeated(term, axis, count, whole=True)
+        term = term.repeated(axis, count, whole=True)
     return term
 
 

@@ -218,6 +218,12 @@ class Term:
             self.writer.require(guards.equal(wanted, size, "expected a size of {}, not {}"))
         return self.reshape(shape)
 
+    def repeated(self, axis: int, count: Size, whole: bool) -> Term:
+        """Each element of an axis so many times, or else the `whole` axis."""
+        place = axis if whole else axis + 1
+        spread = self.unsqueeze(place).expand((*self.shape[:place], count, *self.shape[place:]))
+        return spread.merge_axes(axis, axis + 2)
+
     def split_axis(self, axis: int, parts: Sequence[Size]) -> Term:
         axis = self.type.axis(axis)
         return self.reshape((*self.shape[:axis], *parts, *self.shape[axis + 1 :]))

@@ -43,6 +43,15 @@ class Window(NamedTuple):
         reach = (self.positions(size) - 1) * self.stride + self.span
         return self._replace(after=reach - self.before - size)
 
+    def padded_by(self, total: Size, more_after: bool = True) -> Window:
+        before = total // 2 if more_after else total - total // 2
+        return self._replace(before=before, after=total - before)
+
+    def covering(self, size: Size, more_after: bool = True) -> Window:
+        """Padded as "same" is: to have a position for every stride of this size."""
+        reach = (sizes.ceildiv(size, self.stride) - 1) * self.stride + self.span
+        return self.padded_by(sizes.maximum(reach - size, 0), more_after)
+
     def unpadded(self) -> Window:
         return self._replace(before=0, after=0)
 

@@ -44,19 +44,9 @@ def windows_over(call: Call, x: Term, taps: Sequence[Size] = ()) -> tuple[Window
     if mode in ("NOTSET", "VALID"):
         return tuple(window.unpadded() if mode == "VALID" else window for window in windows)
     return tuple(
-        _shared_out(window, _same_padding(window, size), mode == "SAME_UPPER")
+        window.covering(size, mode == "SAME_UPPER")
         for window, size in zip(windows, x.shape[2:], strict=True)
     )
-
-
-def _same_padding(window: Window, size: Size) -> Size:
-    covered = (sizes.ceildiv(size, window.stride) - 1) * window.stride + window.span
-    return sizes.maximum(covered - size, 0)
-
-
-def _shared_out(window: Window, padding: Size, more_after: bool) -> Window:
-    before = padding // 2 if more_after else padding - padding // 2
-    return window._replace(before=before, after=padding - before)
 
 
 @converts("Conv", ignoring=WINDOW_ATTRIBUTES)
@@ -82,7 +72,7 @@ def conv_transpose(
         whole = (size - 1) * window.stride + window.span + extra
         if output_shape or mode.startswith("SAME"):
             wanted = output_shape[axis - len(windows)] if output_shape else size * window.stride
-            window = _shared_out(window, sizes.maximum(whole - wanted, 0), mode == "SAME_UPPER")
+            window = window.padded_by(sizes.maximum(whole - wanted, 0), mode == "SAME_UPPER")
             extra += sizes.maximum(wanted - whole, 0) if output_shape else 0
         elif mode == "VALID":
             window = window.unpadded()

@@ -178,9 +178,7 @@ def _nearest(x: Term, axis: _Axis, sources: Term, transformation: str, mode: str
     is_centred = transformation in ("half_pixel", "pytorch_half_pixel")
     only_repeats = floors or (is_centred and str(mode).startswith("round"))
     if only_repeats and axis.whole_factor:
-        number = axis.number
-        shape = (*x.shape[: number + 1], axis.whole_factor, *x.shape[number + 1 :])
-        return x.unsqueeze(number + 1).expand(shape).merge_axes(number, number + 2)
+        return x.repeated(axis.number, axis.whole_factor, whole=False)
     if mode is None:  # before opset 11
         rounded = (axis.scale < 1).where(Ceil()(sources), Floor()(sources))
     else:

@@ -169,8 +169,7 @@ def tile(call: Call, x: Term, repeats: Term) -> Term:
         raise ShapeError(f"there are {len(counts)} repeats for {x.rank} axes")
     for axis, count in enumerate(counts):
         if count != 1:
-            shape = (*x.shape[:axis], count, *x.shape[axis:])
-            x = x.unsqueeze(axis).expand(shape).merge_axes(axis, axis + 2)
+            x = x.repeated(axis, count, whole=True)
     return x
 
 
