@@ -98,6 +98,23 @@ def test_operators_become_commands(tmp_path, op, given):
     assert_close(run(program, *np.atleast_1d(*arrays, 0)[:-1]), np.atleast_1d(*expected, 0)[:-1])
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, b: np.where(a < b, a, 7),
+        lambda a, b: np.where(a >= b, 7, b),
+        lambda a, b: np.where(a <= 0, b, a),
+        lambda a, b: np.stack([np.expm1(a.ravel()), np.log1p(b)]),
+    ],
+)
+def test_commands_agree_at_infinities_nan_and_tiny_numbers(tmp_path, function):
+    b = np.float32([-np.inf, -1, -0.0, 1e-8, 1e-5, 0.6, np.inf, np.nan])
+    a = b[:, None]
+    (got,) = exported(tk.jit(function).graph(a, b), tmp_path).run({"a": a, "b": b}).values()
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(got, function(a, b), rtol=1e-6)
+
+
 NETWORKS = {
     "perceptron": model(
         """(float[n, 6] x) => (y, hidden) {

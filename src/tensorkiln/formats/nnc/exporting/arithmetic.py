@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
@@ -19,7 +20,7 @@ from tensorkiln.formats.nnc.exporting.spelling import (
 from tensorkiln.graph import Shape, TensorType, sizes
 from tensorkiln.graph.types import broadcast_shapes
 from tensorkiln.operators import Op, Term, activations, elementwise, reductions
-from tensorkiln.operators.elementwise import Exp, Log, Max, Min
+from tensorkiln.operators.elementwise import Exp, Log, Max, Min, Tanh
 from tensorkiln.passes.rewriting import scalar_of
 from tensorkiln.tensor.dtypes import DType
 
@@ -105,12 +106,15 @@ def magnitude(op: Op, x: Term) -> Term:
 
 @spells(elementwise.Expm1)
 def exp_minus_one(op: Op, x: Term) -> Term:
-    return Exp()(x) - 1
+    return Tanh()(x * 0.5) * (Exp()(x) + 1)
 
 
 @spells(elementwise.Log1p)
 def log_of_one_plus(op: Op, x: Term) -> Term:
-    return Log()(x + 1)
+    """Near 0, what `x + 1` loses to rounding is given back."""
+    near = x.clip(-0.5, 0.5)
+    rounded = near + 1
+    return Log()(x + 1) + (near - (rounded - 1)) / rounded
 
 
 @spells(elementwise.Add, elementwise.Sub)
@@ -156,9 +160,11 @@ def extreme(op: Op, a: Term, b: Term) -> Term:
     return _alike(op.name.upper(), a, b)
 
 
+@dataclass(frozen=True)
 class WhereLess(Op):
     """`np.where(a < b, then, otherwise)`, as one operator, since NNC has no tensors of bools."""
 
+    or_equal: bool
     arity = (4, 4)
     pure = False
 
@@ -166,10 +172,23 @@ class WhereLess(Op):
         return inputs[2].with_shape(broadcast_shapes(*(x.shape for x in inputs)))
 
     def decompose(self, a: Term, b: Term, then: Term, otherwise: Term) -> Term:
-        shortfall = Min()(a - b, 0)
-        is_not_less = _alike("MASKED_FILL", a.coerce(0), shortfall, a0=0, a1=1)
-        kept = _alike("MASKED_FILL", then, shortfall, a0=0, a1=0)
-        return kept + _alike("MASKED_FILL", otherwise, is_not_less, a0=0, a1=0)
+        holds = _is_at_most(a, b) if self.or_equal else _is_less(a, b)
+        kept = _alike("MASKED_FILL", then, holds, a0=0, a1=0)
+        return kept + _alike("MASKED_FILL", otherwise, holds, a0=1, a1=0)
+
+
+def _is_equal(x: Term, number: float) -> Term:
+    """1 or 0."""
+    return _alike("MASKED_FILL", x.coerce(0), x, a0=number, a1=1)
+
+
+def _is_less(a: Term, b: Term) -> Term:
+    return _is_equal((a - b) * math.inf, -math.inf)
+
+
+def _is_at_most(a: Term, b: Term) -> Term:
+    zero_unless_nan = (Tanh()(a) + Tanh()(b)) * 0
+    return _is_equal(_is_less(b, a) + zero_unless_nan, 0)
 
 
 @spells(elementwise.Cast)

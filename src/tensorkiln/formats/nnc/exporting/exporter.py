@@ -111,9 +111,8 @@ def _step(node: Node) -> tuple[Op, Sequence[Value]]:
     if control.has_sub_graphs(node):
         deciding = control.deciding_values(inputs[0]) if isinstance(op, Switch) else []
         return op, [*deciding, *inputs[1:]]
-    if isinstance(op, Where) and (comparison := inputs[0].producer):
-        if isinstance(comparison.op, Less):
-            return WhereLess(), [*comparison.inputs, *inputs[1:]]
-        if isinstance(comparison.op, LessOrEqual):
-            return WhereLess(), [*comparison.inputs[::-1], *inputs[:0:-1]]
+    comparison = inputs[0].producer if isinstance(op, Where) else None
+    if comparison and isinstance(comparison.op, Less | LessOrEqual):
+        or_equal = isinstance(comparison.op, LessOrEqual)
+        return WhereLess(or_equal), [*comparison.inputs, *inputs[1:]]
     return op, inputs
