@@ -206,6 +206,41 @@ def test_strictness_names_the_nodes_and_writes_nothing(tmp_path):
     assert list(map(command_name, codes)) == ["CUSTOM", "RELU", "CUSTOM"]
 
 
+@pytest.mark.parametrize(
+    ("text", "lack"),
+    [
+        (
+            """(float[n] x, float[9] q) => (y) {
+                count = Shape (x)
+                first = Mod (count, two)
+                end = Add (first, two)
+                y = Slice (q, first, end)
+            }""",
+            "no free sizes: .*Slice",
+        ),
+        ("(float[2, 2, 1000000000] x) => (y) { y = Concat <axis = 1> (x, x) }", "elements"),
+        (
+            """(float[1, 1, 4, 4] x) => (y) {
+                y = MaxPool <kernel_shape = [2, 2], strides = [4000000000, 1]> (x)
+            }""",
+            "int32",
+        ),
+    ],
+)
+def test_numbers_that_nnc_cannot_hold_do_not_stop_a_save(tmp_path, text, lack):
+    graph, path = tk.load(model(text, two=[2])), tmp_path / "model.sqlite3"
+    with pytest.raises(tk.UnsupportedError, match=lack):
+        tk.save(graph, path, strict_nnc=True)
+    tk.save(graph, path)
+    assert tk.load(path).outputs[0].type == graph.outputs[0].type
+
+
+def test_a_step_beyond_int32_takes_one_row(tmp_path):
+    x = floats(8, 2)
+    program = exported(tk.jit(lambda x: x[3 :: 2**31]).graph(x), tmp_path)
+    assert_close(program.run({"x": x}).values(), [x[3:4]])
+
+
 def test_long_names_are_cut_and_stay_distinct(tmp_path):
     graph, names = Graph(), ["ж" * 40 + "1", "ж" * 40 + "2"]
     for name in names:

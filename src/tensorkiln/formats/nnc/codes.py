@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 
 from tensorkiln.errors import FormatError, UnsupportedError
-from tensorkiln.graph import TensorType
+from tensorkiln.graph import TensorType, sizes
 from tensorkiln.graph.types import check_limits
 from tensorkiln.tensor.dtypes import DType
 
 MAX_AXES = 12
 MAX_SIZE = 2**31 - 1
+NO_FREE_SIZES = "NNC has no free sizes"
 CPU_MEMORY = 1
 
 NCHW, NHWC, CHWN = 1, 2, 4
@@ -151,7 +153,9 @@ def misfit(type: TensorType) -> str | None:
         return f"NNC has no {type.dtype}"
     for size in type.shape:
         if not isinstance(size, int):
-            return "NNC has no free sizes"
+            return NO_FREE_SIZES
         if not 0 < size <= MAX_SIZE:
             return f"NNC has no axis of size {size}"
+    if math.prod(sizes.fixed(type.shape)) > MAX_SIZE:
+        return f"NNC has no tensor of over {MAX_SIZE} elements"
     return f"NNC has no rank {type.rank}" if type.rank > MAX_AXES else None

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.formats.nnc.codes import NCHW, NHWC
+from tensorkiln.formats.nnc.codes import MAX_SIZE, NCHW, NHWC
 from tensorkiln.formats.nnc.exporting.spelling import (
     Inexpressible,
     command,
@@ -57,6 +57,8 @@ def gemm(op: Gemm, a: Term, b: Term, c: Term | None = None) -> Term:
 def _hint(op: Sliding) -> Hint:
     if len(op.windows) != 2:
         raise Inexpressible("NNC's windows have at most two axes")
+    if any(abs(it) > MAX_SIZE for window in op.windows for it in sizes.fixed(window)):
+        raise Inexpressible("NNC's strides, dilations and padding are int32")
     columns = zip(*((it.stride, it.before, it.after) for it in op.windows), strict=True)
     return Hint(*map(sizes.fixed, columns))
 

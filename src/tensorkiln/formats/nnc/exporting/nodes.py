@@ -25,6 +25,8 @@ _LARGEST_FOLDED = 2**20  # bytes
 def write_node(sheet: Sheet, node: Node, op: Op, operands: Sequence[Held]) -> list[Held]:
     types = (*(it.type for it in operands), *(value.type for value in node.outputs))
     fault = next(filter(None, map(codes.misfit, types)), None)
+    if not fault and op.symbols:
+        fault = codes.NO_FREE_SIZES
     if not fault:
         try:
             return _write_spelled(sheet, node, op, operands)
@@ -92,7 +94,8 @@ def _write_step(sheet: Sheet, step: Node, operands: list[Held], origin: Origin) 
 
     if isinstance(op, Slice):
         start, count, stride = sizes.fixed((op.start, op.count, op.step))
-        copies = [(stretch(operands[0], start, count, stride), stretch(result, 0, count))]
+        taken = stretch(operands[0], start, count, stride if count > 1 else 1)
+        copies = [(taken, stretch(result, 0, count))]
     else:
         copies, start = [], 0
         for piece in operands:
