@@ -15,6 +15,7 @@ from tensorkiln.formats.nnc.exporting.spelling import (
     Inexpressible,
     command,
     operator_for,
+    require_float32,
     spells,
 )
 from tensorkiln.graph import Shape, TensorType, sizes
@@ -172,6 +173,7 @@ class WhereLess(Op):
         return inputs[2].with_shape(broadcast_shapes(*(x.shape for x in inputs)))
 
     def decompose(self, a: Term, b: Term, then: Term, otherwise: Term) -> Term:
+        require_float32(a, b)
         holds = _is_at_most(a, b) if self.or_equal else _is_less(a, b)
         kept = _alike("MASKED_FILL", then, holds, a0=0, a1=0)
         return kept + _alike("MASKED_FILL", otherwise, holds, a0=1, a1=0)
