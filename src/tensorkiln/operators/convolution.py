@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tensorkiln.errors import ShapeError
-from tensorkiln.graph import Size, TensorType, guards, sizes
+from tensorkiln.graph import Shape, Size, TensorType, guards, sizes
 from tensorkiln.graph.guards import Guard
 from tensorkiln.operators.base import Gradients, Sample, common_dtype, operator
 from tensorkiln.operators.movement import not_negative
@@ -83,7 +83,8 @@ class Conv(Filtering):
 
     def gradient(self, upstream: Term, y: Term, x: Term, w: Term, *bias: Term) -> Gradients:
         of_bias = upstream.sum([0, *range(2, y.rank)]) if bias else None
-        return self._input_gradient(upstream, x, w), self._filter_gradient(upstream, x, w), of_bias
+        of_filters = self.filter_gradient(upstream, x, w.shape)
+        return self._input_gradient(upstream, x, w), of_filters, of_bias
 
     def _input_gradient(self, upstream: Term, x: Term, w: Term) -> Term:
         """With no stride it is a convolution too, by the mirrored filters, which is faster."""
@@ -99,17 +100,17 @@ class Conv(Filtering):
         filters = reduce(type(w).flip, self.tap_axes, swapped.merge_axes(0, 2))
         return Conv(mirrored, self.groups)(upstream, filters)
 
-    def _filter_gradient(self, upstream: Term, x: Term, w: Term) -> Term:
+    def filter_gradient(self, upstream: Term, x: Term, shape: Shape) -> Term:
         """For each group, `[filters, places] @ [places, taps * channels]`."""
-        rank, filters = len(self.windows), w.shape[0] // self.groups
-        if (filters, w.shape[1]) == (1, 1):  # depthwise, which leaves no matrices worth the name
+        rank, filters = len(self.windows), shape[0] // self.groups
+        if (filters, shape[1]) == (1, 1):  # depthwise, which leaves no matrices worth the name
             products = self.unfolded(x, 0) * upstream.unsqueeze(*self.tap_axes)
             return products.sum([0, *range(2, x.rank)]).unsqueeze(1)
         by_filter = upstream.split_axis(1, (self.groups, filters)).moveaxis(0, 2)
-        patches = self.unfolded(x, 0).split_axis(1, (self.groups, w.shape[1]))
+        patches = self.unfolded(x, 0).split_axis(1, (self.groups, shape[1]))
         patches = patches.moveaxis(2, -1).moveaxis(0, 1).merge_axes(1, rank + 2)
         made = by_filter.merge_axes(2, rank + 3) @ patches.merge_axes(2, rank + 3)
-        return made.reshape((w.shape[0], *self.taps, w.shape[1])).moveaxis(-1, 1)
+        return made.reshape((shape[0], *self.taps, shape[1])).moveaxis(-1, 1)
 
 
 @operator

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
 
+from tensorkiln.autodiff.summing import summed_to
 from tensorkiln.errors import FormatError
 from tensorkiln.formats.nnc.importing.scopes import Scope
 from tensorkiln.formats.nnc.parameters import Hint, unpack_parameters
@@ -103,7 +104,8 @@ def gradient(*names: str, results: int = 1) -> Callable[[Gradient], Gradient]:
             term, forward = derivative(call, slot), results + slot
             if not call.declared(slot) and not call.has(forward):
                 return term
-            return summed_to(term, call.output_type(slot, forward).shape)
+            wanted = call.output_type(slot, forward)
+            return term if term.type.size == wanted.size else summed_to(term, wanted.shape)
 
         def meaning(call: Call) -> list[Term | None]:
             slots = range(len(call.row.outputs))
@@ -119,12 +121,6 @@ def unit_axes(shape: Shape, rank: int) -> list[int]:
     """The axes along which a shape is broadcast, at this rank."""
     aligned = ((1,) * rank + shape)[len(shape) :]
     return [axis for axis, size in enumerate(aligned) if size == 1]
-
-
-def summed_to(term: Term, shape: Shape) -> Term:
-    if term.type.size == term.type.with_shape(shape).size:
-        return term
-    return term.sum(unit_axes(shape, term.rank), keepdims=True)
 
 
 def zeros_for(call: Call, slot: int, forward: int) -> Term:

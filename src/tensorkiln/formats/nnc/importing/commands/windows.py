@@ -149,15 +149,9 @@ def convolution_gradient(call: Call, slot: int) -> Term:
         return _as_output(call, placement.restored(spread))
     taps = _height_and_width(call.output_type(1, 2), format)
     placement = _backward_placement(call, taps)
-    patches = Conv(placement.windows).unfolded(placement.cropped(_image(call, 1)), 0)
-    rows = _by_group(g.moveaxis(1, 0).merge_axes(1, 4), groups)
-    columns = _by_group(patches.transpose(1, 4, 5, 0, 2, 3).merge_axes(3, 6), groups)
-    products = rows @ columns.merge_axes(1, 4).moveaxis(1, 2)
-    return reformatted(products.reshape((g.shape[1], columns.shape[1], *taps)), NCHW, format)
-
-
-def _by_group(x: Term, groups: int) -> Term:
-    return x.split_axis(0, (groups, x.shape[0] // groups))
+    x = placement.cropped(_image(call, 1))
+    shape = (g.shape[1], x.shape[1] // groups, *taps)
+    return reformatted(Conv(placement.windows, groups).filter_gradient(g, x, shape), NCHW, format)
 
 
 @command("MAX_POOL", "AVERAGE_POOL")
