@@ -116,3 +116,12 @@ def dependencies(roots: Iterable[Formula]) -> dict[Formula, frozenset[Symbol]]:
         inner = sizes.symbols_in(part.indices).union(*(needs[it] for it in part.operands))
         needs[part] = inner.difference(part.binds)
     return needs
+
+
+def ready_reductions(
+    body: Formula, bound: Iterable[Symbol], loops: Iterable[Symbol]
+) -> list[Reduce]:
+    """The reductions that need only the `bound` symbols, and not the `loops` still to come."""
+    needs = dependencies([body])
+    unbound = {symbol for part in needs for symbol in part.binds}.union(loops).difference(bound)
+    return [part for part in needs if isinstance(part, Reduce) and needs[part].isdisjoint(unbound)]

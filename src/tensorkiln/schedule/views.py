@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
 from tensorkiln.graph import Node, Shape, Size, Symbol, sizes
@@ -20,6 +20,11 @@ def loop(name: str, extent: Size) -> Symbol:
 def loops_over(shape: Shape, prefix: str = "i") -> Index:
     """A loop for each axis, or 0 where the axis has one element."""
     return tuple(0 if size == 1 else loop(f"{prefix}{n}", size) for n, size in enumerate(shape))
+
+
+def rounds(loops: Iterable[Symbol]) -> Size:
+    """Of these loops, nested."""
+    return sizes.product(it.limit for it in loops)
 
 
 def only_loops(index: Index) -> tuple[Symbol, ...]:

@@ -7,11 +7,12 @@ two operations and any other function as one. Each element that is needed is mov
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from tensorkiln.graph import Size, Symbol, sizes
 from tensorkiln.operators.elementwise import Bitcast, Cast
+from tensorkiln.schedule import views
 from tensorkiln.schedule.buffers import Buffer
 from tensorkiln.schedule.formulas import (
     Access,
@@ -44,7 +45,7 @@ class _Tally:
             case Map():
                 self._add_formula(kernel.body, kernel.loops)
             case Stencil():
-                products = _rounds((*kernel.loops, kernel.tap))
+                products = views.rounds((*kernel.loops, kernel.tap))
                 self._add_products(products, {kernel.source: products, kernel.weights: products})
                 self._add_formula(kernel.body, kernel.loops)
             case Contraction():
@@ -56,7 +57,7 @@ class _Tally:
                     del self.accesses[buffer]
 
     def _add_contraction(self, kernel: Contraction) -> None:
-        left = _rounds((kernel.batch, kernel.row, kernel.tap, kernel.inner))
+        left = views.rounds((kernel.batch, kernel.row, kernel.tap, kernel.inner))
         products = left * kernel.column.limit
         self._add_products(products, {kernel.left: left})
         self._add_formula(kernel.body, (kernel.batch, kernel.row, kernel.column))
@@ -114,12 +115,8 @@ def _evaluations(root: Formula, loops: tuple[Symbol, ...]) -> Iterator[tuple[For
         sources = [*part.operands, *(lookups[it] for it in symbols if it in lookups)]
         varying = (symbols & counters).union(*(needs.get(it, ()) for it in sources))
         needs[part] = varying.difference(part.binds)
-        yield part, _rounds(varying)
+        yield part, views.rounds(varying)
 
 
 def _is_arithmetic(part: Formula) -> bool:
     return isinstance(part, Apply) and not isinstance(part.op, Cast | Bitcast)
-
-
-def _rounds(loops: Iterable[Symbol]) -> Size:
-    return sizes.product(loop.limit for loop in loops)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from tensorkiln.backends.cpu import arithmetic
 from tensorkiln.graph import Size, Symbol, sizes
+from tensorkiln.schedule import views
 from tensorkiln.schedule.formulas import (
     Access,
     Apply,
@@ -36,7 +37,7 @@ def rounds(body: Formula, loops: tuple[Symbol, ...]) -> Size:
     parts = parts_of([body])
     own = [loop for it in parts if isinstance(it, Reduce) for loop in it.loops if loop not in loops]
     longest = next((it.loops for it in parts if isinstance(it, Reduce) and it.loops[-1] in own), ())
-    return sizes.product(loop.limit for loop in (*loops, *longest))
+    return views.rounds((*loops, *longest))
 
 
 def scattered(body: Formula, loop: Symbol) -> list[Access]:

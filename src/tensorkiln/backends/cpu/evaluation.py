@@ -15,8 +15,8 @@ from tensorkiln.backends.cpu.points import Point
 from tensorkiln.graph import Symbol, sizes
 from tensorkiln.operators.elementwise import Add, Mul
 from tensorkiln.operators.reductions import neutral_element
-from tensorkiln.schedule import formulas
-from tensorkiln.schedule.formulas import Apply, Formula, Reduce, dependencies
+from tensorkiln.schedule import formulas, views
+from tensorkiln.schedule.formulas import Apply, Formula, Reduce, ready_reductions
 from tensorkiln.tensor.dtypes import DType
 
 _LONGEST_SINGLE_SUM = 2048  # additions into one float32, after which it moves to a float64
@@ -83,12 +83,8 @@ def _looked_up(lookup: formulas.Lookup, point: Point) -> Val:
 
 def settle(body: Formula, point: Point, inner_loops: Sequence[Symbol]) -> None:
     """Work out now the reductions that do not depend on the loops still to come."""
-    needs = dependencies([body])
-    unbound = {symbol for part in needs for symbol in part.binds}.union(inner_loops)
-    unbound -= point.symbols.keys()
-    for part, symbols in needs.items():
-        if isinstance(part, Reduce) and symbols.isdisjoint(unbound):
-            evaluate(part, point)
+    for reduction in ready_reductions(body, point.symbols, inner_loops):
+        evaluate(reduction, point)
 
 
 def each_point(
@@ -114,7 +110,7 @@ def _reduced(reduction: Reduce, point: Point) -> Val:
     f, size = point.f, point.routine.size
     shares = point.lanes == 1 and worth_vectorising(body, last, point.routine.target.lanes)
     lanes = point.routine.target.lanes if shares else 1
-    count = sizes.product(it.limit for it in reduction.loops)
+    count = views.rounds(reduction.loops)
     block = _LONGEST_SINGLE_SUM * lanes
     is_sum = (reduction.combine, reduction.dtype) == (Add(), DType.float32)
     is_long = is_sum and not sizes.at_most(count, block)

@@ -12,6 +12,7 @@ from tensorkiln.backends.cpu.routine import Routine
 from tensorkiln.backends.cpu.stashing import stash_shared_work
 from tensorkiln.graph import Size, Symbol, sizes
 from tensorkiln.runtime.assembler import Launch
+from tensorkiln.schedule import views
 from tensorkiln.schedule.formulas import Reduce, copied, dependencies
 from tensorkiln.schedule.kernels import Map
 
@@ -43,7 +44,7 @@ class MapWriter:
         self._step = self._lanes * self._together if is_across else 1
         self.kind = "rows" if _row_lengths(kernel) else "map"
         self.work = costs.rounds(kernel.body, loops) * costs.cycles(kernel.body) // lanes
-        is_filled = sizes.minimum(sizes.product(loop.limit for loop in self._inner), 1)
+        is_filled = sizes.minimum(views.rounds(self._inner), 1)
         self.units = sizes.product(self._extents) * is_filled
         routine.changing.update(kernel.writes)
         stash_shared_work(routine, self._body, self._inner)

@@ -25,7 +25,7 @@ def write_stencil(routine: Routine, kernel: Stencil) -> Launch:
     writer = _StencilWriter(routine, kernel)
     *leading, position, _ = kernel.loops
     extents = [*(loop.limit for loop in leading), sizes.ceildiv(position.limit, writer.length)]
-    vectors = sizes.product(loop.limit for loop in kernel.loops) // routine.target.lanes
+    vectors = views.rounds(kernel.loops) // routine.target.lanes
     work = vectors * (kernel.tap.limit + costs.cycles(kernel.body))
     first, last, tasks = routine.share(sizes.product(extents), work)
     for places, start, stop in runs(first, last, list(map(routine.size, extents))):

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorkiln.backends.cpu.llvm import F32, F64, I32, I64, Function, Type, Val
+from tensorkiln.backends.cpu.casts import register_type
+from tensorkiln.backends.cpu.llvm import I32, I64, Function, Type, Val
 from tensorkiln.backends.cpu.llvm.values import Operand
 from tensorkiln.backends.cpu.target import chosen_target
 from tensorkiln.runtime.storage import aligned_bytes, allocate
@@ -17,10 +18,6 @@ from tensorkiln.tensor.dtypes import Array, DType
 
 def ceildiv(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
-
-
-def element_type(dtype: DType) -> Type:
-    return F32 if dtype is DType.float32 else F64
 
 
 class EntryLayout(NamedTuple):
@@ -49,7 +46,7 @@ class EntryLayout(NamedTuple):
 
     def value(self, entry: Val) -> Val:
         """The record may leave it unaligned."""
-        type = element_type(self.dtype)
+        type = register_type(self.dtype)
         words = entry.function.load(I32.times(type.bits // 32), entry.offset(I32, self.modes))
         return words.viewed(type)
 
@@ -73,7 +70,7 @@ class RowLayout(NamedTuple):
 
     @property
     def element(self) -> Type:
-        return element_type(self.dtype)
+        return register_type(self.dtype)
 
     @property
     def vector(self) -> Type:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from tensorkiln.backends.gpu.kernels import arithmetic
 from tensorkiln.backends.gpu.kernels.arithmetic import literal, type_of
@@ -10,8 +10,8 @@ from tensorkiln.backends.gpu.kernels.points import Point
 from tensorkiln.graph import Symbol, sizes
 from tensorkiln.operators.elementwise import Add, Mul
 from tensorkiln.operators.reductions import neutral_element
-from tensorkiln.schedule import formulas
-from tensorkiln.schedule.formulas import Apply, Formula, Reduce, dependencies
+from tensorkiln.schedule import formulas, views
+from tensorkiln.schedule.formulas import Apply, Formula, Reduce, ready_reductions
 from tensorkiln.tensor.dtypes import DType
 
 _LONGEST_SINGLE_SUM = 512  # additions into one float32, after which another takes them over
@@ -83,15 +83,6 @@ def _looked_up(lookup: formulas.Lookup, point: Point) -> str:
 # Loops
 
 
-def ready_reductions(
-    body: Formula, bound: Iterable[Symbol], loops: Iterable[Symbol]
-) -> list[Reduce]:
-    """The reductions that need only the `bound` symbols, and not the `loops` still to come."""
-    needs = dependencies([body])
-    unbound = {symbol for part in needs for symbol in part.binds}.union(loops).difference(bound)
-    return [part for part in needs if isinstance(part, Reduce) and needs[part].isdisjoint(unbound)]
-
-
 def each_point(loops: Sequence[Symbol], body: Formula, point: Point) -> Iterator[Point]:
     """Nested loops. A reduction is worked out before those that it does not depend on."""
     if not loops:
@@ -109,7 +100,7 @@ def reduced(reduction: Reduce, point: Point, rounds: Iterator[Point]) -> str:
     dtype = reduction.dtype
     (body,) = reduction.operands
     total = routine.let(type_of(dtype), literal(dtype, neutral_element(reduction.combine, dtype)))
-    count = sizes.product(loop.limit for loop in reduction.loops)
+    count = views.rounds(reduction.loops)
     is_sum = reduction.combine == Add()
     is_long = is_sum and dtype is DType.float32 and not sizes.at_most(count, _LONGEST_SINGLE_SUM)
     if is_long:

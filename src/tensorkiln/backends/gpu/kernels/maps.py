@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tensorkiln.backends.gpu.commands import Command, Plan
-from tensorkiln.backends.gpu.kernels.evaluation import each_point, evaluate, ready_reductions
+from tensorkiln.backends.gpu.kernels.evaluation import each_point, evaluate
 from tensorkiln.backends.gpu.kernels.points import Point
 from tensorkiln.backends.gpu.kernels.routine import Module, Routine
 from tensorkiln.backends.gpu.kernels.teams import FAN, Team, independent_loops
 from tensorkiln.graph import Size, Symbol, sizes
-from tensorkiln.schedule.formulas import Formula, Reduce, parts_of
+from tensorkiln.schedule import views
+from tensorkiln.schedule.formulas import Formula, Reduce, parts_of, ready_reductions
 from tensorkiln.schedule.kernels import Map, loads_in
 from tensorkiln.schedule.views import stride_along
 
@@ -23,8 +24,8 @@ _ITEMS_PER_UNIT = 2048  # the most that a GPU keeps in flight
 def plan_map(module: Module, kernel: Map) -> Plan:
     parts = parts_of([kernel.body])
     reductions = [part for part in parts if isinstance(part, Reduce)]
-    nested = [_rounds(it.loops) for it in reductions if it.loops[-1:] != kernel.loops[-1:]]
-    work = _rounds(kernel.loops) * (len(parts) + sizes.total(nested))
+    nested = [views.rounds(it.loops) for it in reductions if it.loops[-1:] != kernel.loops[-1:]]
+    work = views.rounds(kernel.loops) * (len(parts) + sizes.total(nested))
     return Plan("rows" if reductions else "map", [write_map(module, kernel)], work)
 
 
@@ -39,7 +40,7 @@ def write_map(module: Module, kernel: Map, wanted: Size = 1) -> Command:
     inner = [loop for loop in kernel.loops if loop not in outer]
     reductions = ready_reductions(body, outer, inner)
     members, interleaved = _choose_team(routine, reductions, outer, inner)
-    rows = origin.index(_rounds(outer))
+    rows = origin.index(views.rounds(outer))
     if members == 1:
         row = routine.let("Index", "group * GROUP_SIZE + item", "row")
         with routine.block(f"if ({row} < {rows})"):
@@ -54,8 +55,8 @@ def write_map(module: Module, kernel: Map, wanted: Size = 1) -> Command:
         with routine.block(f"if ({team.number} < {rows})"):
             for point in team.share(inner, body, start):
                 evaluate(body, point)
-    is_filled = sizes.minimum(_rounds(inner), 1)
-    groups = sizes.ceildiv(_rounds(outer) * members, routine.group_size)
+    is_filled = sizes.minimum(views.rounds(inner), 1)
+    groups = sizes.ceildiv(views.rounds(outer) * members, routine.group_size)
     return routine.command(groups * is_filled * wanted)
 
 
@@ -65,8 +66,8 @@ def _choose_team(
     """How many work items share a row, which may be settled at run time; and how they lie."""
     if not reductions:
         return 1, False
-    rows, units = _rounds(outer), routine.module.limits.units
-    length = sizes.maximum(_rounds(inner), *(_rounds(it.loops) for it in reductions))
+    rows, units = views.rounds(outer), routine.module.limits.units
+    length = sizes.maximum(views.rounds(inner), *(views.rounds(it.loops) for it in reductions))
     has_neighbours = bool(outer) and not sizes.at_most(rows, FAN - 1)
     if has_neighbours and not inner and all(_is_strided(it, outer[-1]) for it in reductions):
         is_idle = exceeds(units * _ROWS_PER_UNIT, rows)
@@ -90,10 +91,6 @@ def _is_strided(reduction: Reduce, across: Symbol) -> bool:
 
 def _count_dense(formula: Formula, loop: Symbol) -> int:
     return sum(stride_along(load.offset, loop) == 1 for load in loads_in(formula))
-
-
-def _rounds(loops: Sequence[Symbol]) -> Size:
-    return sizes.product(loop.limit for loop in loops)
 
 
 def exceeds(size: Size, bound: Size) -> Size:

@@ -9,6 +9,7 @@ from tensorkiln.backends.gpu.kernels.sums import Product, summing
 from tensorkiln.backends.gpu.kernels.tiles import Tile, partial_sums, write_tiles
 from tensorkiln.graph import Size, Symbol, sizes
 from tensorkiln.operators.elementwise import Cast
+from tensorkiln.schedule import views
 from tensorkiln.schedule.buffers import Buffer
 from tensorkiln.schedule.formulas import Apply, Load
 
@@ -21,7 +22,7 @@ _SHALLOWEST_SLICE = 128
 def plan_product(module: Module, product: Product) -> Plan:
     """`thin`, `large` and `tiled` are each 1 or 0, and one of them is 1."""
     kernel, commands = product.kernel, []
-    results = sizes.product(loop.limit for loop in product.loops)
+    results = views.rounds(product.loops)
     work = results * product.step.limit
     thin = _is_thin(product)
     if thin != 0:
