@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 from onnx_models import model
 
+from tensorkiln.formats.container.kiln.programs import ProgramFile
+
 
 @pytest.mark.parametrize(
     ("inputs", "expected"), [("-i in.npz", [[3, 4]]), ("-i x=x.npy -i i=i.npy", [[1, 2]])]
@@ -102,6 +104,13 @@ def test_the_demo_runs_wholly_on_the_cpu_back_end(tensorkiln):
     assert (status, err) == (0, "")
     assert "of which 0 fall back" in out
     assert "within 1e-04" in out
+
+
+@pytest.mark.parametrize("command", ["run", "check", "explain"])
+def test_a_files_own_code_can_be_left_unread(tensorkiln, monkeypatch, command):
+    assert tensorkiln("compile model.onnx -o model.kiln").status == 0
+    monkeypatch.delattr(ProgramFile, "compiled")
+    assert tensorkiln(f"{command} model.kiln -i in.npz --no-machine-code --no-cache").status == 0
 
 
 def test_a_compiled_file_is_run_inspected_and_verified(tensorkiln):

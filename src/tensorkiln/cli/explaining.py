@@ -9,7 +9,15 @@ import typer
 
 import tensorkiln as tk
 from tensorkiln.api.loading import graph_of, open_model
-from tensorkiln.cli.arguments import Backend, Cache, Inputs, Model, Precision, output_option
+from tensorkiln.cli.arguments import (
+    Backend,
+    Cache,
+    Inputs,
+    MachineCode,
+    Model,
+    Precision,
+    output_option,
+)
 from tensorkiln.cli.arrays import read_inputs
 from tensorkiln.cli.drafts import drafts_of
 from tensorkiln.cli.opening import GivenFile, program_of
@@ -44,6 +52,7 @@ def explain(
     backend: Backend = None,
     precision: Precision = None,
     cache: Cache = True,
+    machine_code: MachineCode = True,
 ) -> None:
     """Show a model's kernels, or how the compiler came to them.
 
@@ -58,7 +67,7 @@ def explain(
     if draw and after is None and not inputs:
         _draw(_graph_in(file), draw, model)
         return
-    program = program_of(file, backend, precision=precision, cache=cache)
+    program = program_of(file, backend, precision=precision, cache=cache, machine_code=machine_code)
     if inputs:
         program.run(read_inputs(inputs))
     explanation = program.explain()
@@ -93,12 +102,10 @@ def _graph_in(file: GivenFile) -> Graph:
 
 
 def _draw(graph: Graph, path: Path, model: Path) -> None:
-    from tensorkiln.graph.drawing import diagram_of, to_dot, to_svg  # other commands draw nothing
-
-    writers = {".svg": to_svg, ".dot": to_dot, ".gv": to_dot}
+    writers = {".svg": Graph.to_svg, ".dot": Graph.to_dot, ".gv": Graph.to_dot}
     if path.suffix.lower() not in writers:
         raise tk.OptionError(f"the name of a drawing ends in .svg or .dot, which {path} does not")
     with drafts_of(path, sparing=[model]) as (draft,):
         assert draft is not None
-        draft.write(writers[path.suffix.lower()](diagram_of(graph)).encode())
+        draft.write(writers[path.suffix.lower()](graph).encode())
     say(f"wrote {path}")
