@@ -172,7 +172,7 @@ def test_a_peak_that_a_kernel_beats_is_measured_again(program, monkeypatch):
 
 def test_json_has_the_figures(profile):
     figures = summary(profile)
-    assert figures["inputs"] == {"x": "float32[10, 256], made up"}
+    assert (figures["inputs"], figures["made_up"]) == ({"x": "float32[10, 256]"}, ["x"])
     assert figures["kernels"][0]["covers"][0]["name"] == "product"
     assert [it["seconds"] for it in figures["kernels"]] == [it.seconds for it in profile.kernels]
     assert sum(it["share_of_time"] for it in figures["kernels"]) == pytest.approx(1)

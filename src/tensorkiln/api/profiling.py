@@ -49,7 +49,7 @@ def profile(
     name = _file_name(variants.model) or original.name or "model"
     original.dismantle()
     finished.dismantle()
-    subject = Subject(plan, variant.runner, operands, name, example.describe())
+    subject = Subject(plan, variant.runner, operands, name, example.types, example.made_up)
     return Profile(measure(subject, backend, replay.recipe.options, seconds, progress), sketch)
 
 

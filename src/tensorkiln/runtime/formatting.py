@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from tensorkiln.graph.printing import printable
 
@@ -19,6 +19,10 @@ def format_seconds(seconds: float) -> str:
     if seconds >= 1e-3:
         return f"{seconds * 1e3:.2f} ms"
     return f"{seconds * 1e6:.1f} us" if seconds >= 1e-6 else f"{seconds * 1e9:.0f} ns"
+
+
+def format_inputs(types: Mapping[str, object], made_up: Collection[str]) -> dict[str, str]:
+    return {name: f"{it}, made up" if name in made_up else str(it) for name, it in types.items()}
 
 
 def format_table(rows: Sequence[Sequence[object]], alignments: str) -> str:

@@ -92,6 +92,7 @@ class Measurements:
 
     model: str
     inputs: dict[str, str]
+    made_up: tuple[str, ...]
     target: str
     threads: int
     timing: Timing

@@ -13,6 +13,7 @@ from tensorkiln.errors import InputError, RunError, ShapeError
 from tensorkiln.graph import Graph, TensorType
 from tensorkiln.graph.interface import Interface
 from tensorkiln.graph.printing import printable
+from tensorkiln.runtime.formatting import format_inputs
 from tensorkiln.tensor.dtypes import Array
 
 MAX_ATTEMPTS = 32
@@ -27,11 +28,12 @@ class Example(NamedTuple, Generic[Result]):
     made_up: tuple[str, ...]
     result: Result
 
+    @property
+    def types(self) -> dict[str, str]:
+        return {name: str(TensorType.of(array)) for name, array in self.inputs.items()}
+
     def describe(self) -> dict[str, str]:
-        return {
-            name: f"{TensorType.of(array)}{', made up' if name in self.made_up else ''}"
-            for name, array in self.inputs.items()
-        }
+        return format_inputs(self.types, self.made_up)
 
 
 def run_on_example(

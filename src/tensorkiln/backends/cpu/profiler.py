@@ -46,7 +46,8 @@ class Subject(NamedTuple):
     runner: Runner
     inputs: Sequence[Array]
     name: str
-    descriptions: dict[str, str]
+    types: dict[str, str]
+    made_up: tuple[str, ...]
 
 
 def measure(
@@ -76,7 +77,8 @@ def measure(
             break
     return Measurements(
         model=subject.name,
-        inputs=subject.descriptions,
+        inputs=subject.types,
+        made_up=subject.made_up,
         target=str(module.target),
         threads=runner.threads,
         timing=timing._replace(on_core=min(timing.on_core, runs.on_core)),

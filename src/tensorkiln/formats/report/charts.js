@@ -66,8 +66,8 @@ function drawTimeline({ width, height }, { kernels }) {
 
 function drawRoofline(size, { kernels, peaks }) {
   const area = plotArea(size);
-  const dots = kernels.filter((it) => it.gflops && it.bytes).sort((a, b) => b.seconds - a.seconds);
-  const intensity = (kernel) => kernel.operations / kernel.bytes;
+  const dots = kernels.filter((it) => it.gflops && it.nbytes).sort((a, b) => b.seconds - a.seconds);
+  const intensity = (kernel) => kernel.operations / kernel.nbytes;
   const top = most(Object.values(peaks.gflops));
   const ridges = [top / peaks.cache_gbps / 2, (4 * top) / peaks.memory_gbps];
   const across = logarithmicAxis([...dots.map(intensity), ...ridges], area.left, area.right);

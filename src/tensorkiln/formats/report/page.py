@@ -18,7 +18,7 @@ from tensorkiln.formats.report.naming import name_kernels
 from tensorkiln.formats.report.records import summarise
 from tensorkiln.graph.drawing import to_svg
 from tensorkiln.graph.printing import printable
-from tensorkiln.runtime.formatting import format_bytes, format_seconds
+from tensorkiln.runtime.formatting import format_bytes, format_inputs, format_seconds
 from tensorkiln.runtime.measurements import Measurements, TimedStep
 from tensorkiln.runtime.stopwatch import disturbance
 from tensorkiln.schedule.sketching import Sketch
@@ -32,8 +32,8 @@ def to_html(measured: Measurements, sketch: Sketch) -> str:
     script = "\n".join(map(_resource, _SCRIPTS))
     slowest = max((kernel.seconds for kernel in measured.kernels), default=0)
     _label(sketch, measured, slowest)
-    inputs = [f"{name}: {type}" for name, type in measured.inputs.items()]
-    made_up = sum(type.endswith("made up") for type in measured.inputs.values())
+    types = format_inputs(measured.inputs, measured.made_up)
+    inputs, made_up = [f"{name}: {type}" for name, type in types.items()], len(measured.made_up)
     return Template(_resource("report.html")).substitute(
         style=_resource("report.css"),
         script=script,

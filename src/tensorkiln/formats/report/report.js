@@ -109,7 +109,7 @@ function speedOf(kernel) {
     ["Time", `${duration(kernel.seconds)}, ${percent(kernel.share_of_time)} of all`],
     kernel.calls > 1 && ["Calls", `${kernel.calls} of ${duration(kernel.seconds / kernel.calls)}`],
     kernel.native && ["Arithmetic", `${amount(kernel.operations)}, ${figure(kernel.gflops)} GFLOP/s`],
-    ["Memory", `${bytes(kernel.bytes)}, ${figure(kernel.gbps)} GB/s`],
+    ["Memory", `${bytes(kernel.nbytes)}, ${figure(kernel.gbps)} GB/s`],
     kernel.native && ["Of peak", `${percent(kernel.share_of_peak)} of ${peak}`],
   ];
   const entry = ([term, value]) => [html("dt", {}, term), html("dd", {}, value)];

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from tensorkiln.formats.report.naming import name_kernels
-from tensorkiln.runtime.formatting import format_bytes, format_seconds, format_table
+from tensorkiln.runtime.formatting import format_bytes, format_inputs, format_seconds, format_table
 from tensorkiln.runtime.measurements import Measurements, TimedStep
 from tensorkiln.runtime.stopwatch import disturbance
 
@@ -48,8 +48,9 @@ def _summary(measured: Measurements) -> list[tuple[str, str]]:
     total = format_seconds(sum(kernel.seconds for kernel in kernels))
     unused = f"; {idle} did not run" if idle else ""
     median = f"{format_seconds(timing.median)}, the median of {timing.runs}"
+    types = format_inputs(measured.inputs, measured.made_up)
     rows = [
-        *((f"input {name}", type) for name, type in measured.inputs.items()),
+        *((f"input {name}", type) for name, type in types.items()),
         ("machine", f"{measured.target}; threads: {measured.threads}"),
         ("measured peaks", ", ".join(speeds)),
         ("weights", format_bytes(measured.weight_bytes)),
