@@ -43,7 +43,7 @@ bench-functions: $(VENV)/.bench
 	$(BIN)/python benchmarks/functions.py
 
 bench-store: $(VENV)/.bench
-	$(BIN)/python benchmarks/models.py $(MODELS)
+	$(BIN)/python benchmarks/models.py $(MODELS) main
 	$(BIN)/python benchmarks/store.py $(MODELS)
 
 bench-sparse: $(VENV)/.bench

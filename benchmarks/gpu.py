@@ -14,6 +14,7 @@ import warnings
 
 import numpy as np
 import torch
+from harness import print_headings, print_row
 from torch import nn
 
 import tensorkiln as tk
@@ -101,8 +102,8 @@ def compare(name, device, peer):
             sys.exit(f"{name}: the results differ by {error:.1e} of the largest")
         rounds = [(seconds_a_run(run_ours), seconds_a_run(run_theirs)) for _ in range(ROUNDS)]
     mine, other = map(statistics.median, zip(*rounds, strict=True))
-    verdict = "" if other / mine >= AIM else f"  below the aim of {AIM}x"
-    print(f"{name:18} {mine * 1e6:9.0f} us {other * 1e6:9.0f} us {other / mine:7.2f}x{verdict}")
+    verdict = "" if other / mine >= AIM else f", below the aim of {AIM}x"
+    print_row([name, f"{mine * 1e6:.0f}", f"{other * 1e6:.0f}", f"{other / mine:.2f}x{verdict}"])
 
 
 def main(device="cuda"):
@@ -115,7 +116,7 @@ def main(device="cuda"):
     else:
         peer = torch.device("cuda" if info.is_gpu and torch.cuda.is_available() else "cpu")
     print(f"{info.name}: {info.model}, {info.driver}; PyTorch {torch.__version__} on {peer}")
-    print(f"{'':18} {'tensorkiln':>12} {'PyTorch':>12} {'ratio':>8}")
+    print_headings(["Network", "tensorkiln, µs", "PyTorch, µs", "Speed"])
     for name in NETWORKS:
         compare(name, device, peer)
 

@@ -17,6 +17,7 @@ import transformers as hub
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 from sources import DecodingStep, FirstOutput, FreeAxes, Inputs, export, from_hub, from_wheel
+from suites import SUITES, Case
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
 GPT2 = "distilbert/distilgpt2"
@@ -215,12 +216,13 @@ def make(name: str, folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("names", nargs="*", help=f"by default all: {' '.join(RECIPES)}")
+    parser.add_argument("names", nargs="*", help=f"suites, or some of: {' '.join(RECIPES)}")
     arguments = parser.parse_args()
-    if unknown := sorted(set(arguments.names) - RECIPES.keys()):
+    names = [case.model for name in arguments.names for case in SUITES.get(name, [Case(name)])]
+    if unknown := sorted(set(names) - RECIPES.keys()):
         parser.error(f"there is no model {', '.join(unknown)}")
     arguments.folder.mkdir(parents=True, exist_ok=True)
-    for name in arguments.names or RECIPES:
+    for name in names or RECIPES:
         make(name, arguments.folder)
 
 
