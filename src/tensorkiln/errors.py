@@ -14,7 +14,7 @@ class Error(Exception):
 
 
 class Notice(UserWarning):
-    """Something takes longer than it might, or is done another way, but the results hold."""
+    """Something takes longer than it might, or is done another way than may be expected."""
 
 
 class FormatError(Error, ValueError):
