@@ -10,7 +10,10 @@ from tensorkiln.runtime.explanation import Step
 from tensorkiln.runtime.measurements import TimedStep
 
 _ROOM_FOR_NAMES = 72  # letters
-_ONLY_MOVE = {"cast", "expand", "flatten", "reshape", "slice", "squeeze", "transpose", "unsqueeze"}
+_ONLY_MOVE = {
+    *("cast", "expand", "flatten", "reshape", "slice", "squeeze", "transpose", "unsqueeze"),
+    *("asarray", "broadcast_to", "expand_dims", "flip", "index", "moveaxis", "ravel", "swapaxes"),
+}
 
 
 def name_kernels(kernels: Sequence[TimedStep]) -> list[str]:

@@ -71,13 +71,13 @@ def _figures(measured: Measurements) -> list[str]:
     main_type = max(peaks, key=lambda dtype: sum(k.operations for k in kernels if k.dtype == dtype))
     covered = [origin for kernel in kernels for origin in kernel.step.covers]
     # Without names, the nodes that one line makes again and again cannot be told apart.
-    nodes = len({it for it in covered if it.name}) + sum(not it.name for it in covered)
+    nodes = _counted(len(set(covered)), "node") if all(it.name for it in covered) else "the graph"
     fallbacks = sum(not kernel.step.native for kernel in kernels)
     in_numpy = f", {fallbacks} in NumPy" if fallbacks else ""
     figures = [
         (_duration(measured.timing.median), f"a run, the median of {measured.timing.runs:,}"),
         (f"{measured.gflops:,.1f} GFLOP/s", f"{main_type} peak: {peaks[main_type] / 1e9:,.0f}"),
-        (_counted(len(kernels), "kernel"), f"for {_counted(nodes, 'node')}{in_numpy}"),
+        (_counted(len(kernels), "kernel"), f"for {nodes}{in_numpy}"),
         (format_bytes(measured.weight_bytes), "weights"),
         (format_bytes(measured.arena_bytes), "arena"),
     ]
