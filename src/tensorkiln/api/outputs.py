@@ -33,9 +33,7 @@ def with_outputs(graph: Graph, names: Sequence[str]) -> Graph:
             known = ", ".join(map(repr, graph.output_names))
             count = len(found) or "no"
             raise OptionError(f"{count} values are named {name!r}; the model's outputs are {known}")
-    for port, value in enumerate(graph.outputs):
-        del value.uses[graph.end, port]
-    graph.end.inputs, graph.output_names = (), []
+    graph.set_outputs([])
     for name in names:
         graph.add_output(name, *named[name])
     remove_dead_code(graph)

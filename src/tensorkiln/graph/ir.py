@@ -296,7 +296,7 @@ class Graph:
         self.edits += 1
 
     def set_outputs(self, values: Iterable[Value]) -> None:
-        """For a nested graph, whose outputs have no names."""
+        """In place of all the outputs. They have no names, as in a nested graph."""
         for port, value in enumerate(self.outputs):
             del value.uses[self.end, port]
         self.end.inputs, self.output_names = (), []
