@@ -99,9 +99,11 @@ class _Model:
 
     def _first_factor(self, mode: int, start: int | Sequence[Array]) -> tuple[Array, Array]:
         """This rank's rows, and its term of the Gram matrix."""
-        shared, team = self._modes[mode], self._team
+        shared, team, rank = self._modes[mode], self._team, self._layout.rank
+        if mode == 0:  # it is solved for before anything reads it
+            return self._layout.padded(np.zeros((len(shared.indices), 1))), np.eye(rank)
         if isinstance(start, int):
-            rows = random_rows(start, mode, shared.indices, self._layout.rank)
+            rows = random_rows(start, mode, shared.indices, rank)
             counted = rows[: shared.owned]
         else:  # the rows of empty slices have no owner, but they count
             rows = start[mode].take(shared.indices, axis=0)
