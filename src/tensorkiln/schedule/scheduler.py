@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from functools import partial
 
 from tensorkiln.graph import Graph, Node, Value
 from tensorkiln.operators import op_of
 from tensorkiln.operators.control import Loop, Switch
 from tensorkiln.operators.counting import ReadSizes
 from tensorkiln.schedule.buffers import Buffer
-from tensorkiln.schedule.control import branch_steps, loop_steps
+from tensorkiln.schedule.control import ScheduleGraph, branch_steps, loop_steps
 from tensorkiln.schedule.drafting import draft_kernels
 from tensorkiln.schedule.fusion import Fusion
 from tensorkiln.schedule.kernels import Map
@@ -21,9 +22,15 @@ from tensorkiln.schedule.steps import Check, Foreign, Read, Schedule, Step, Tens
 
 
 def schedule(
-    graph: Graph, inputs: list[Buffer] | None = None, homes: Homes | None = None
+    graph: Graph,
+    inputs: list[Buffer] | None = None,
+    homes: Homes | None = None,
+    pipelines: bool = True,
 ) -> Schedule:
-    """The graph must be lowered and prepared. It is edited on the way."""
+    """The graph must be lowered and prepared. It is edited on the way.
+
+    `pipelines` keep rows in one core's cache, which is of no use to a GPU.
+    """
     if inputs is None:
         inputs = [Buffer(value.type) for value in graph.inputs]
     fusion, checks = Fusion(graph, Layout(graph, homes or {}), inputs), _checks_after(graph)
@@ -31,7 +38,7 @@ def schedule(
     for node in reversed(graph):
         steps: list[Step] = []
         if not isinstance(node.op, KERNEL_OPERATORS):
-            steps += _steps_without_kernel(fusion, node)
+            steps += _steps_without_kernel(fusion, node, partial(schedule, pipelines=pipelines))
         elif fusion.visit(node):
             for kernel in draft_kernels(fusion, node):
                 kernel.unfused = fusion.declined[node]
@@ -41,7 +48,9 @@ def schedule(
         if isinstance(step, Map) and step.depth == 0:
             simplify_loops(step)
     outputs = [_tensor(fusion, value) for value in graph.outputs]
-    steps = with_pipelines([*checks[None], *reversed(backwards)], [it.buffer for it in outputs])
+    steps = [*checks[None], *reversed(backwards)]
+    if pipelines:
+        steps = with_pipelines(steps, [it.buffer for it in outputs])
     return Schedule(inputs, outputs, steps)
 
 
@@ -60,15 +69,15 @@ def _tensor(fusion: Fusion, value: Value) -> Tensor:
     return Tensor(fusion.buffer(fusion.layout.base(value)), value.type)
 
 
-def _steps_without_kernel(fusion: Fusion, node: Node) -> list[Step]:
+def _steps_without_kernel(fusion: Fusion, node: Node, nested: ScheduleGraph) -> list[Step]:
     op = op_of(node)
     inputs = [_tensor(fusion, value) for value in node.inputs]
     sources, results = [it.buffer for it in inputs], list(map(fusion.buffer, node.outputs))
     if isinstance(op, ReadSizes):
         return [Read(op.names, sources[0])]
     if isinstance(op, Switch):
-        return list(branch_steps(op, sources, results, schedule))
+        return list(branch_steps(op, sources, results, nested))
     if isinstance(op, Loop):
         types = [it.type for it in inputs]
-        return list(loop_steps(op, node.origin, types, sources, results, schedule))
+        return list(loop_steps(op, node.origin, types, sources, results, nested))
     return [Foreign(op, node.origin, inputs, results)]

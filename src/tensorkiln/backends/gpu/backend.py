@@ -24,9 +24,8 @@ from tensorkiln.runtime.instructions import Register
 from tensorkiln.runtime.protocol import Options, Progress
 from tensorkiln.schedule import schedule
 from tensorkiln.schedule.buffers import Buffer
-from tensorkiln.schedule.kernels import Contraction, Kernel, Map, Pipeline, Stencil
+from tensorkiln.schedule.kernels import Contraction, Kernel, Map, Stencil
 from tensorkiln.schedule.preparation import prepare
-from tensorkiln.schedule.steps import Step
 
 _FIXED_ADDRESSES = {SCRATCH: Register.SCRATCH << OFFSET_BITS, FAULT: Register.FAULT << OFFSET_BITS}
 
@@ -45,11 +44,10 @@ class GpuBackend:
         add_optimisation(engine, "fold weights")
 
     def build(self, graph: Graph, options: Options, progress: Progress) -> GpuRunner:
-        whole = schedule(graph)
+        whole = schedule(graph, pipelines=False)
         module = Module(self._gpu.limits)
         weights = WeightBuffers()
         graph.dismantle()
-        whole.steps = list(_without_pipelines(whole.steps))
         kernels = [step for step in whole.steps if isinstance(step, Kernel)]
         launches, parts, on_cpu = {}, {}, set()
         for number, kernel in enumerate(kernels):
@@ -68,15 +66,6 @@ class GpuBackend:
         steps = tuple(_with_copies(executable.steps, on_cpu))
         code = DeviceCode(executable, parts, module.source, tuple(module.lookups), steps)
         return GpuRunner(self._gpu, code, options)
-
-
-def _without_pipelines(steps: Iterable[Step]) -> Iterator[Step]:
-    """A pipeline only keeps rows in one core's cache, so here its stages run one by one."""
-    for step in steps:
-        if isinstance(step, Pipeline):
-            yield from (dataclasses.replace(stage, depth=step.depth) for stage in step.stages)
-        else:
-            yield step
 
 
 def _plan(module: Module, weights: WeightBuffers, kernel: Kernel) -> Plan:
