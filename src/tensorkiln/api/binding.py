@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.api.inputs import disagreement, normalised
-from tensorkiln.api.program import Program
+from tensorkiln.api.program import Program, out_of_memory
 from tensorkiln.api.tensors import Tensor
 from tensorkiln.api.variants import Variants
 from tensorkiln.backends.cpu.runner import NativeRunner
@@ -61,7 +61,10 @@ class BoundProgram(Program):
             raise InputError(conflict)
         operands = [arrays[name] for name in variant.inputs]
         into = [self._destination(name, operands) for name in variant.outputs]
-        results = variant.runner.run(operands, cancellation, into)
+        try:
+            results = variant.runner.run(operands, cancellation, into)
+        except MemoryError as error:
+            raise out_of_memory(error) from None
         return dict(zip(variant.outputs, results, strict=True))
 
     def _destination(self, name: str, operands: list[Array]) -> Array | None:

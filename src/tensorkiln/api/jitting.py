@@ -11,11 +11,10 @@ import numpy as np
 
 from tensorkiln.api.building import build_graph
 from tensorkiln.api.engine import Engine
-from tensorkiln.api.program import Program
+from tensorkiln.api.program import Program, out_of_memory
 from tensorkiln.api.recipe import Recipe, no_progress
 from tensorkiln.api.runs import Run
 from tensorkiln.api.signatures import Call, FreeAxes, Signature, is_data
-from tensorkiln.errors import LimitError
 from tensorkiln.frontend.scopes import ACTIVE
 from tensorkiln.frontend.tracing import graph_of
 from tensorkiln.frontend.trees import LEAF, Structure
@@ -94,7 +93,7 @@ class Function:
         try:
             outputs = compiled.runner.run(arrays, NEVER)
         except MemoryError as error:
-            raise LimitError(f"there is not enough memory for this run: {error}") from None
+            raise out_of_memory(error) from None
         return outputs[0] if compiled.results is LEAF else compiled.results.filled(outputs)
 
     def graph(self, /, *arguments: Any, **named: Any) -> Graph:

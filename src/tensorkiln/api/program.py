@@ -120,7 +120,7 @@ class Program:
                     raise
             return self._check_and_run(inputs, signature, cancellation)
         except MemoryError as error:
-            raise _out_of_memory(error) from None
+            raise out_of_memory(error) from None
 
     def _run_to(
         self, device: str, inputs: Mapping[str, Any], cancellation: Cancellation
@@ -130,7 +130,7 @@ class Program:
             arrays = checked(inputs, self.interface)
             _, outputs = self._variants.run_anywhere(arrays, cancellation, resident=True)
         except MemoryError as error:
-            raise _out_of_memory(error) from None
+            raise out_of_memory(error) from None
         return {name: Tensor(array, device=device) for name, array in outputs.items()}
 
     def _check_and_run(
@@ -148,7 +148,7 @@ class Program:
         return outputs
 
 
-def _out_of_memory(error: MemoryError) -> LimitError:
+def out_of_memory(error: MemoryError) -> LimitError:
     return LimitError(f"there is not enough memory for this run: {error}")
 
 
