@@ -408,6 +408,8 @@ FUNCTIONS: dict[Function, Callable[..., Size]] = {
 
 def substitute(size: Size, values: Mapping[Symbol, Size]) -> Size:
     """`size` with symbols replaced, simplified again."""
+    if not isinstance(size, Expr):
+        return size
     done: dict[Atom, Size] = {}
 
     def of_atom(atom: Atom) -> Size:

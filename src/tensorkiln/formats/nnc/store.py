@@ -203,7 +203,6 @@ def _imported(
 def _check_tables(connection: sqlite3.Connection) -> None:
     checksums = extension.read_checksums(connection)
     for table in _CHECKED_TABLES:
-        table.require(connection)
         expected = checksums.get(table.name)
         if expected not in (None, extension.table_checksum(connection, table).encode()):
             read_tables(connection)  # which may tell the very row

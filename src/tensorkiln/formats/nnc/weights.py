@@ -63,7 +63,7 @@ def write_weights(connection: sqlite3.Connection, weights: Sequence[Weight]) -> 
     PIECES.create(connection)
     rows = []
     for number, (array, name, bind) in enumerate(weights):
-        type = (array.dtype.name, json.dumps(array.shape))
+        type = (DType.of(array.dtype).name, json.dumps(array.shape))
         place = (bind.graph, bind.id) if bind else (None, None)
         rows.append((number, name, *type, *place, blobs.checksum(array)))
         if not bind:
