@@ -206,3 +206,15 @@ def test_bf16_rounds_the_operands_and_sums_in_float32(cpu):
         return
     a, b = (it.astype(DType.bfloat16.numpy).astype(np.float32) for it in (x, weights))
     assert_close(run(tk.compile(graph, precision="bf16"), x), [a @ b])
+
+
+def test_subnormal_weights_are_avoided_and_still_count():
+    weights = np.float32([[1e-40, -3e-45], [0, 0], [2, 1e-42]])
+    x = np.zeros((8, 3), np.float32)
+    x[:7, 0], x[7, 2] = [np.inf, -np.inf, np.nan, 3e38, 1, 1e-4, 1e-39], 3
+    program = tk.jit(lambda x: x @ weights).program(x)
+    with np.errstate(all="ignore"):
+        expected = (x[:, :, None] * weights).sum(1)
+    np.testing.assert_array_equal(program.run({"x": x})["output"], expected)
+    (used,) = (it for it in program.explain().graph().constants() if it.size == weights.size)
+    assert abs(used[..., 0, :]).min() >= np.finfo(np.float32).tiny

@@ -14,6 +14,7 @@ from tensorkiln.backends.cpu.pipelines import write_pipeline
 from tensorkiln.backends.cpu.routine import Routine
 from tensorkiln.backends.cpu.runner import MachineCode, NativeRunner
 from tensorkiln.backends.cpu.stencils import write_stencil
+from tensorkiln.backends.cpu.subnormals import avoid_subnormals
 from tensorkiln.backends.cpu.system.toolchain import object_code
 from tensorkiln.backends.cpu.target import Target, chosen_target
 from tensorkiln.backends.cpu.winograd import best_transform, write_winograd
@@ -48,6 +49,7 @@ class CpuBackend:
         engine.add_pass(
             "fit target", dots.operand_types(target, options.precision), "operand_types"
         )
+        engine.add_pass("fit target", avoid_subnormals, "avoid_subnormals")
         add_optimisation(engine, "finish")
 
     def build(self, graph: Graph, options: Options, progress: Progress) -> NativeRunner:
