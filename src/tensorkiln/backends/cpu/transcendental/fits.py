@@ -36,7 +36,9 @@ def polynomial(x: Val, coefficients: Sequence[float]) -> Val:
 
 
 def exp(x: Val) -> Val:
-    return _exp_in_range(x.max(-104).min(89))
+    """A mask's elements are not left to underflow, which Intel's processors do in microcode."""
+    vanishes = x < -104
+    return vanishes.select(0, _exp_in_range(vanishes.select(0, x).min(89)))
 
 
 def _exp_in_range(x: Val) -> Val:
