@@ -6,6 +6,7 @@ import math
 import operator
 from collections.abc import Callable
 from fractions import Fraction
+from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -124,15 +125,20 @@ def _log_add_exp(a: Term, b: Term) -> Term:
     return larger + Log1p()(Exp()(gap))
 
 
+@cache
+def _powers(base: int, reach: int) -> tuple[float, ...]:
+    """From the exponent `-reach` to `reach`, each correctly rounded."""
+    return tuple(float(Fraction(base) ** n) for n in range(-reach, reach + 1))
+
+
 def _logarithm(base: int) -> Rule:
     """The nearest power is divided out, so powers are exact and their neighbours stay apart."""
 
     @_rounded_once
     def rule(x: Term) -> Term:
         reach = int(-math.log(np.finfo(x.dtype.numpy).tiny, base))
-        powers = [float(Fraction(base) ** n) for n in range(-reach, reach + 1)]
         nearest = Round()(Log()(x) / math.log(base)).astype(DType.int32).clip(-reach, reach)
-        power = x.writer.constant(powers, x.dtype).gather(nearest + reach)
+        power = x.writer.constant(_powers(base, reach), x.dtype).gather(nearest + reach)
         return nearest.astype(x.dtype) + Log()(x / power) / math.log(base)
 
     return rule
