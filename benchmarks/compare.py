@@ -9,7 +9,7 @@ from pathlib import Path
 
 from harness import print_headings, print_row
 from measuring import Figures, compare, speed_ratio
-from suites import SUITES, Case
+from suites import SUITES, Case, cases_named
 
 _HEADINGS = (
     *("Model", "tensorkiln, ms", "ONNX Runtime, ms", "OpenVINO, ms"),
@@ -58,7 +58,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--chart", type=Path, help="an SVG file for the speed ratios")
     arguments = parser.parse_args()
-    tables = [SUITES.get(name, [Case(name)]) for name in arguments.names or SUITES]
+    tables = [cases_named(name) for name in arguments.names or SUITES]
     for case in (case for table in tables for case in table):
         if not case.path(arguments.folder).exists():
             parser.error(f"there is no {case.path(arguments.folder)}")

@@ -17,7 +17,7 @@ import transformers as hub
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 from sources import DecodingStep, FirstOutput, FreeAxes, Inputs, export, from_hub, from_wheel
-from suites import SUITES, Case
+from suites import cases_named
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
 GPT2 = "distilbert/distilgpt2"
@@ -218,7 +218,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", help=f"suites, or some of: {' '.join(RECIPES)}")
     arguments = parser.parse_args()
-    names = [case.model for name in arguments.names for case in SUITES.get(name, [Case(name)])]
+    names = [case.model for name in arguments.names for case in cases_named(name)]
     if unknown := sorted(set(names) - RECIPES.keys()):
         parser.error(f"there is no model {', '.join(unknown)}")
     arguments.folder.mkdir(parents=True, exist_ok=True)

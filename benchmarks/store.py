@@ -16,7 +16,7 @@ from unittest import mock
 import numpy as np
 import onnx
 from harness import in_new_process, print_headings, print_row, resident_bytes
-from suites import SUITES, Case
+from suites import Case, cases_named
 
 import tensorkiln as tk
 from tensorkiln.graph.interface import Interface
@@ -115,7 +115,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     names = arguments.names or ["main", "huge"]
-    cases = [case for name in names if name != "huge" for case in SUITES.get(name, [Case(name)])]
+    cases = [case for name in names if name != "huge" for case in cases_named(name)]
     with tempfile.TemporaryDirectory() as folder:
         if cases:
             print_headings(_HEADINGS)

@@ -64,3 +64,8 @@ SUITES = {
     ],
     "bf16": [Case(model, precision="bf16") for model in ("minilm", "resnet50", "vit_base")],
 }
+
+
+def cases_named(name: str) -> list[Case]:
+    """Those of a suite, or else the one of a model."""
+    return SUITES.get(name, [Case(name)])
