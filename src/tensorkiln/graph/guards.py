@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from tensorkiln.errors import RunError, ShapeError
 from tensorkiln.graph import sizes
 from tensorkiln.graph.sizes import Size, Symbol
+
+DIVISION_BY_ZERO = "an integer is divided by 0"
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,11 @@ class Guard:
     def substitute(self, values: Mapping[Symbol, Size]) -> Guard:
         shown = tuple(sizes.substitute(size, values) for size in self.shown)
         return Guard(sizes.substitute(self.margin, values), self.message, shown)
+
+
+def error_for(complaint: str) -> RunError | ShapeError:
+    """What a failed guard raises. Files store a guard's message, so that tells its kind."""
+    return RunError(complaint) if complaint == DIVISION_BY_ZERO else ShapeError(complaint)
 
 
 def _closeness(a: Size, b: Size) -> Size:

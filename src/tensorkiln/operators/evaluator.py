@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.errors import LimitError, RunError, ShapeError
+from tensorkiln.errors import LimitError, RunError
 from tensorkiln.graph import Graph, Node, Origin, Symbol, Value, sizes
-from tensorkiln.graph.guards import Guard
+from tensorkiln.graph.guards import Guard, error_for
 from tensorkiln.graph.types import check_limits, format_shape
 from tensorkiln.operators.base import Op, op_of
 from tensorkiln.operators.control import ControlFlow
@@ -148,5 +148,5 @@ def _check_guards(
         if not guard.symbols <= symbols.keys():
             waiting[guard] = origin
         elif sizes.evaluate(guard.margin, symbols) < 0:
-            raise ShapeError(f"{origin}: {guard.substitute(symbols).complaint()}")
+            raise error_for(guard.substitute(symbols).complaint()).at(str(origin))
     return waiting
