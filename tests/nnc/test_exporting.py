@@ -15,6 +15,7 @@ from tensorkiln.operators.elementwise import Exp, Tanh
 from tensorkiln.tensor.dtypes import DType
 
 EXPRESSIBLE = """
+    AbsorbingDiv AbsorbingMul
     Abs Add BatchNorm Concat Conv ConvTranspose Div Erf Exp Expand Expm1 Gather Gelu Gemm
     HardSigmoid LeakyRelu Log Log1p LogSoftmax MatMul Max MaxPool Min Mul Neg Normalize Pad
     ReduceMax ReduceMean ReduceMin ReduceSum Relu Reshape Sigmoid Slice Softmax Softplus Sqrt
@@ -87,6 +88,8 @@ SAMPLES = [
 def test_operators_become_commands(tmp_path, op, given):
     arrays = [random(it, seed=n) for n, it in enumerate(given) if isinstance(it, tuple)]
     fixed = [it for it in given if not isinstance(it, tuple)]
+    if not arrays:
+        arrays, fixed = fixed, []
     graph = graph_of(lambda *terms: op(*terms, *map(terms[0].writer.constant, fixed)), *arrays)
     try:
         program = exported(graph, tmp_path)
@@ -286,3 +289,12 @@ def test_loops_and_branches_become_sub_graphs(tmp_path, x):
     assert_close(run(program, x), run(tk.compile(graph, "reference"), x))
     with pytest.raises(tk.UnsupportedError, match="hold no predicates: Switch, Loop"):
         tk.save(graph, path, strict_nnc=True)
+
+
+def test_gradients_of_0_stay_0_in_commands(tmp_path):
+    def loss(x, w):
+        return np.where(x > 0, np.sqrt(x) * np.log(x) * w, 0).sum()
+
+    x, w = np.float32([-1, 0, 1, 1]), np.float32([1, np.nan, 3, np.inf])
+    (got,) = exported(tk.jit(tk.grad(loss)).graph(x, w), tmp_path).run({"x": x, "w": w}).values()
+    assert got.tolist() == [0, 0, 3, np.inf]

@@ -1,6 +1,6 @@
 """Which of a loop's values lie between a variable and a result that has a gradient.
 
-The others must carry none, not even zeros: 0 times the slope of a stopping test may be NaN.
+The others, such as a stopping test, carry none, so the way back neither tapes nor runs them.
 """
 
 from __future__ import annotations

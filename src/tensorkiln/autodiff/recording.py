@@ -8,6 +8,8 @@ from functools import partial
 from typing import NamedTuple, TypeAlias
 
 from tensorkiln.autodiff import control
+from tensorkiln.autodiff.chain import ChainWriter, parts_without_rule
+from tensorkiln.autodiff.squares import smooth_form
 from tensorkiln.autodiff.summing import added, summed_to
 from tensorkiln.autodiff.taping import Recall
 from tensorkiln.errors import UnsupportedError
@@ -71,6 +73,8 @@ class Recording:
             return operands[1:]
         if not any(varied) or isinstance(op, StopGradient):
             return writer.apply(op, *operands)
+        if smooth := smooth_form(op, operands, partial(self._write_one, writer)):
+            return self._write(writer, Recall(), [smooth, *writer.apply(op, *operands)])
         pull_back: PullBack
         if works_widened(op, operands):
             return self._write_widened(writer, op, operands)
@@ -80,7 +84,7 @@ class Recording:
             results, pull_back = control.record_loop(writer, op, operands, varied)
         elif isinstance(op, Switch):
             results, pull_back = control.record_switch(writer, op, operands, varied)
-        elif type(op).gradient is Op.gradient and (parts := _decomposed(op, operands)):
+        elif parts := parts_without_rule(op, operands):
             return inline(parts, writer, operands, self._write)
         else:
             results = writer.apply(op, *operands)
@@ -91,11 +95,14 @@ class Recording:
         self._entries.append(_Entry(origin, inputs, outputs, pull_back))
         return results
 
+    def _write_one(self, writer: Writer, op: Op, *operands: Term) -> Term:
+        return self._write(writer, op, list(operands))[0]
+
     def _write_widened(self, writer: Writer, op: Op, operands: list[Term]) -> Sequence[Term]:
         """Half precision is for storing. A count of 70,000 elements would overflow in it."""
 
         def cast(x: Term, dtype: DType) -> Term:
-            return x if x.dtype is dtype else self._write(writer, Cast(dtype), [x])[0]
+            return x if x.dtype is dtype else self._write_one(writer, Cast(dtype), x)
 
         types = infer(op, [x.value for x in operands], writer.origin or Origin(op.name)).types
         results = self._write(writer, op, [cast(x, x.dtype.widened) for x in operands])
@@ -111,24 +118,20 @@ def _gradient_of(origin: Origin) -> Origin:
     return dataclasses.replace(origin, operator=f"gradient of {origin.operator}")
 
 
-def _decomposed(op: Op, operands: list[Term]) -> Graph | None:
-    graph = Graph()
-    writer = Writer(graph, origin=operands[0].writer.origin)
-    made = op.decompose(*(writer.input("", x.dtype, x.shape) for x in operands))
-    if made is None:
-        return None
-    for term in [made] if isinstance(made, Term) else made:
-        graph.add_output("", term.value)
-    return graph
-
-
 def _by_rule(
     op: Op, operands: list[Term], results: list[Term], writer: Writer, upstreams: Flows
 ) -> Flows:
     if type(op).gradient is Op.gradient:
         raise UnsupportedError(f"{results[0].writer.origin}: {op.name} has no gradient")
-    inputs, outputs = ([writer.term(x.value) for x in it] for it in (operands, results))
-    filled = [flow or y.zeros() for flow, y in zip(upstreams, outputs, strict=True)]
+    arrived = [
+        flow or writer.term(y.value).zeros() for flow, y in zip(upstreams, results, strict=True)
+    ]
+    chain = ChainWriter(writer.graph, writer.before, writer.origin)
+    chain.flows.update(x.value for x in arrived if x.dtype.is_float)
+    filled, outputs, inputs = (
+        [chain.term(x.value) for x in it] for it in (arrived, results, operands)
+    )
     leading = (filled[0], outputs[0]) if len(outputs) == 1 else (filled, outputs)
     flows = op.gradient(*leading, *inputs)
-    return [flows] if flows is None or isinstance(flows, Term) else flows
+    listed = [flows] if flows is None or isinstance(flows, Term) else flows
+    return [flow and writer.term(flow.value) for flow in listed]

@@ -124,17 +124,17 @@ def norm(
 ) -> Term:
     """Any norm of vectors. Over several axes there is only Frobenius's."""
     term = as_float(x)
-    lengths, is_vector = abs(term.widened()), len(axes_of(term, axis)) == 1
+    wide, is_vector = term.widened(), len(axes_of(term, axis)) == 1
     if ord is None or ord == (2 if is_vector else "fro"):
-        result = Sqrt()(_reduced(reductions.ReduceSum, lengths * lengths, axis, keepdims))
+        result = Sqrt()(_reduced(reductions.ReduceSum, wide * wide, axis, keepdims))
     elif isinstance(ord, str) or not is_vector:
         raise UnsupportedError(f"there is no norm {ord!r} over {len(axes_of(term, axis))} axes")
     elif math.isinf(ord):
-        result = term_of((max if ord > 0 else min)(lengths, axis, keepdims=keepdims))
+        result = term_of((max if ord > 0 else min)(abs(wide), axis, keepdims=keepdims))
     elif ord == 0:
         result = term_of(count_nonzero(term, axis, keepdims=keepdims))
     else:
-        powers = _reduced(reductions.ReduceSum, Pow()(lengths, ord), axis, keepdims)
+        powers = _reduced(reductions.ReduceSum, Pow()(abs(wide), ord), axis, keepdims)
         result = Pow()(powers, 1 / ord)
     return result.astype(term.dtype)
 

@@ -24,6 +24,7 @@ from tensorkiln.frontend.operations import operation
 from tensorkiln.operators import Term, elementwise
 from tensorkiln.operators.control import StopGradient
 from tensorkiln.operators.elementwise import Ceil, Exp, Floor, Log, Log1p, Max, Min, Pow, Rem, Round
+from tensorkiln.operators.normalization import Hypot
 from tensorkiln.tensor.dtypes import DType
 
 Rule: TypeAlias = Callable[..., Term]
@@ -144,16 +145,6 @@ def _logarithm(base: int) -> Rule:
     return rule
 
 
-@_rounded_once
-def _hypotenuse(a: Term, b: Term) -> Term:
-    """At the origin, where the root's slope is infinite, its gradient is 0, as that of `abs`."""
-    scale = StopGradient()(Max()(abs(a), abs(b)))
-    safe = ((scale > 0) & (scale < math.inf)).where(scale, 1)
-    squares = (a / safe) * (a / safe) + (b / safe) * (b / safe)
-    length = elementwise.Sqrt()(scale.equals(0).where(1, squares)) * scale
-    return (_is_infinite(a) | _is_infinite(b)).where(math.inf, length)
-
-
 def _ignoring_nan(extreme: Rule) -> Rule:
     return lambda a, b: extreme(a.equals(a).where(a, b), b.equals(b).where(b, a))
 
@@ -208,7 +199,7 @@ log2 = _universal(np.log2, _logarithm(2))
 log10 = _universal(np.log10, _logarithm(10))
 log1p = _universal(np.log1p, Log1p())
 logaddexp = _universal(np.logaddexp, _log_add_exp)
-hypot = _universal(np.hypot, _hypotenuse)
+hypot = _universal(np.hypot, Hypot())
 sin = _universal(np.sin, elementwise.Sin())
 cos = _universal(np.cos, elementwise.Cos())
 tan = _universal(np.tan, elementwise.Tan())

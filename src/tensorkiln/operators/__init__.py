@@ -1,6 +1,7 @@
 """Each operator, defined once, in a file for each family. Importing this lists them all."""
 
 from tensorkiln.operators import (
+    absorbing,
     activations,
     collectives,
     convolution,
@@ -20,6 +21,7 @@ __all__ = [
     "Sample",
     "Term",
     "Writer",
+    "absorbing",
     "activations",
     "collectives",
     "convolution",

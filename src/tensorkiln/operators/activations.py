@@ -58,7 +58,7 @@ class Sigmoid(Activation):
         return 1 / (1 + Exp()(-x))
 
     def gradient(self, upstream: Term, y: Term, x: Term) -> Gradients:
-        return upstream * y * (1 - y)
+        return upstream * (y * (1 - y))
 
 
 @operator

@@ -88,7 +88,8 @@ class Op(Operator):
 
         None stands for zero, and so do the inputs left out at the end. A gradient may have the
         shape that its input was broadcast to. With several results, the first two arguments are
-        lists. An operator that decomposes needs no rule of its own.
+        lists. An operator that decomposes needs no rule of its own. Products with `upstream` need
+        no care for infinite slopes: `autodiff/chain.py` makes 0 absorb in them.
         """
         raise NotImplementedError
 

@@ -144,7 +144,7 @@ class Tanh(Unary):
     function = np.tanh
 
     def gradient(self, upstream: Term, y: Term, x: Term) -> Gradients:
-        return upstream * (1 - y) * (1 + y)
+        return upstream * ((1 - y) * (1 + y))
 
 
 def erf(x: Array) -> Array:
@@ -341,9 +341,9 @@ class Pow(Binary):
     function = _power
 
     def gradient(self, upstream: Term, y: Term, a: Term, b: Term) -> Gradients:
-        """A power of 0, and a 0th power, are constant: neither may give 0 times infinity."""
-        lowered = (b.equals(0) & a.equals(0)).where(1, b - 1)
-        return upstream * b * self(a, lowered), upstream * y * Log()(a.equals(0).where(1, a))
+        """At `0 ** 0`, where the power jumps, its slope by the exponent counts as 0."""
+        base = (a.equals(0) & b.equals(0)).where(1, a)
+        return upstream * b * self(a, b - 1), upstream * y * Log()(base)
 
 
 class Extreme(Binary):

@@ -172,9 +172,11 @@ class Put(Op):
             return self(upstream, upstream.coerce(0), *indices), kept
         if self.combine == "mul":
             of_updates = taken(upstream) * taken(x)
-            if not self.distinct:
-                of_updates *= _product_of_others(x, updates.expand(of_updates.shape), indices)
-            return self(upstream, updates, *indices), of_updates
+            if self.distinct:
+                return Put(distinct=True)(upstream, taken(upstream) * updates, *indices), of_updates
+            factors = self(x.coerce(1).expand(x.shape), updates, *indices)
+            others = _product_of_others(x, updates.expand(of_updates.shape), indices)
+            return upstream * factors, of_updates * others
         x_wins, updates_win = x.equals(y), updates.equals(taken(y))
         share = upstream / counted(x_wins, updates_win)
         return x_wins.where(share, 0), updates_win.where(taken(share), 0)

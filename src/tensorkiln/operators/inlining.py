@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
@@ -34,7 +35,7 @@ def inline(
     for guard, origin in graph.guards.items():
         writer.graph.guards.setdefault(guard, origin)
     for node in graph:
-        here = Writer(writer.graph, writer.before, node.meta.get(Origin) or writer.origin)
+        here = dataclasses.replace(writer, origin=node.meta.get(Origin) or writer.origin)
         operands = [here.term(twin(value)) for value in node.inputs]
         results = write(here, _with_own_graphs(op_of(node)), operands)
         for old, new in zip(node.outputs, results, strict=True):

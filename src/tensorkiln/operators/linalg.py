@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, ClassVar
+from functools import reduce
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -126,7 +128,7 @@ class Det(Op):
     """The determinant of each matrix in the last two axes."""
 
     accepts = FLOATS
-    samples = (Sample((2, 3, 3)),)
+    samples: ClassVar[Sequence[Sample]] = (Sample((2, 3, 3)),)
 
     def infer(self, x: TensorType) -> TensorType:
         x.require_rank(2, or_more=True)
@@ -144,19 +146,69 @@ class Det(Op):
 
 @operator
 class Cofactors(Det):
-    """The derivative of the determinant, also of a singular matrix."""
+    """The gradient of the determinant, differentiated further along each of some `directions`.
 
-    def infer(self, x: TensorType) -> TensorType:
+    It never divides by the determinant, so it is right for singular matrices too.
+    """
+
+    samples = (Sample((2, 3, 3)), Sample((2, 3, 3), (2, 3, 3)), Sample((4, 4), (4, 4), (4, 4)))
+
+    def infer(self, x: TensorType, *directions: TensorType) -> TensorType:
         x.require_rank(2, or_more=True)
+        common_dtype(x, *directions)
         return x
 
-    def reference(self, x: Array) -> Array:
-        is_finite = np.isfinite(x).all((-2, -1), keepdims=True)
-        left, scales, right = np.linalg.svd(np.where(is_finite, x, 0))
-        others = np.where(np.eye(x.shape[-1], dtype=bool), 1, scales[..., None, :]).prod(-1)
-        weights = others * np.linalg.det(left @ right)[..., None]
-        return np.where(is_finite, left * weights[..., None, :] @ right, np.nan)
+    def guards(self, x: TensorType, *directions: TensorType) -> Iterator[Guard]:
+        yield from super().guards(x)
+        yield from broadcast_guards([it.shape for it in directions], x.shape)
 
-    def gradient(self, upstream: Term, y: Term, x: Term) -> Gradients:
-        along = (upstream * y).sum([-2, -1], keepdims=True)
-        return (along * y - y @ upstream.transposed() @ y) / Det()(x).unsqueeze(-2, -1)
+    def reference(self, x: Array, *directions: Array) -> Array:
+        is_finite = np.isfinite(x).all((-2, -1), keepdims=True)
+        left, scales, right = np.linalg.svd(np.where(is_finite, x, 0).astype(np.float64))
+        spread = [np.broadcast_to(it, x.shape) for it in directions]
+        inner = _diagonal_cofactors(scales, [left.mT @ it @ right.mT for it in spread])
+        sign = np.sign(np.linalg.det(left @ right))[..., None, None]
+        result = np.where(is_finite, sign * (left @ inner @ right), np.nan)
+        for direction in spread:  # it is a gradient, so 0 absorbs
+            result = np.where(direction.any((-2, -1), keepdims=True), result, 0)
+        return result
+
+    def gradient(self, upstream: Term, y: Term, x: Term, *directions: Term) -> Gradients:
+        """Derivatives are symmetric in their directions, so `upstream` can stand in for any."""
+        others = [directions[:port] + directions[port + 1 :] for port in range(len(directions))]
+        return [self(x, upstream, *it) for it in (directions, *others)]
+
+
+def _diagonal_cofactors(diagonal: Array, directions: Sequence[Array]) -> Array:
+    """Cofactors at a diagonal matrix, by Leibniz's formula.
+
+    Each term takes one element of the result and one of each direction, from distinct rows and a
+    permutation of those as columns, and the diagonal's elements from all the other rows.
+    """
+    count, size = len(directions) + 1, diagonal.shape[-1]
+    others, rows = _products_of_others(diagonal, count), range(count)
+    result = np.zeros((*diagonal.shape, size))
+    for columns in itertools.permutations(rows):
+        factors: list[Any] = [others, [..., *rows]]
+        for row, direction in enumerate(directions, 1):
+            factors += [direction, [..., row, columns[row]]]
+        sign = (-1) ** sum(a > b for a, b in itertools.combinations(columns, 2))
+        if columns[0] == 0:
+            result += sign * np.einsum(*factors, [..., 0])[..., None] * np.eye(size)
+        else:
+            result += sign * np.einsum(*factors, [..., 0, columns[0]])
+    return result
+
+
+def _products_of_others(x: Array, count: int) -> Array:
+    """For each `count` positions, the product of the elements at all others; 0 if one repeats."""
+    places: tuple[Array, ...] = np.indices(x.shape[-1:] * count, sparse=True)
+
+    def sum_of_others(terms: Array) -> Array:
+        total = terms.sum(-1).reshape(*x.shape[:-1], *[1] * count)
+        return np.asarray(reduce(np.subtract, (terms[..., it] for it in places), total))
+
+    vanishes = sum_of_others((x == 0).astype(int)) > 0
+    for one, other in itertools.combinations(places, 2):
+        vanishes |= one == other
+    return np.where(vanishes, 0, np.exp(sum_of_others(np.log(np.where(x == 0, 1, x)))))

@@ -1,4 +1,4 @@
-"""Normalisation layers."""
+"""Norms and normalisation layers."""
 
 from __future__ import annotations
 
@@ -10,11 +10,29 @@ import numpy as np
 from tensorkiln.graph import TensorType, guards
 from tensorkiln.graph.guards import Guard
 from tensorkiln.graph.types import broadcast_guards
-from tensorkiln.operators.base import Op, Sample, common_dtype, operator
+from tensorkiln.operators.absorbing import AbsorbingDiv
+from tensorkiln.operators.base import Gradients, Op, Sample, common_dtype, operator
 from tensorkiln.operators.control import StopGradient
-from tensorkiln.operators.elementwise import Exp, Log, Sqrt
+from tensorkiln.operators.elementwise import Binary, Exp, Log, Max, Sqrt
 from tensorkiln.operators.terms import Term
 from tensorkiln.tensor.dtypes import FLOATS, Array
+
+
+@operator
+class Hypot(Binary):
+    accepts = FLOATS
+    function = np.hypot
+
+    def decompose(self, a: Term, b: Term) -> Term:
+        """The larger side is divided out, so that the squares neither overflow nor vanish."""
+        larger = Max()(abs(a), abs(b))
+        scale = ((larger > 0) & (larger < math.inf)).where(larger, 1)
+        length = Sqrt()((a / scale) * (a / scale) + (b / scale) * (b / scale)) * scale
+        return (abs(a).equals(math.inf) | abs(b).equals(math.inf)).where(math.inf, length)
+
+    def gradient(self, upstream: Term, y: Term, a: Term, b: Term) -> Gradients:
+        """It is 0 at the origin, as that of `abs`."""
+        return [upstream * AbsorbingDiv()(side, y) for side in (a, b)]
 
 
 @operator

@@ -20,7 +20,7 @@ from tensorkiln.formats.nnc.exporting.spelling import (
 )
 from tensorkiln.graph import Shape, TensorType, sizes
 from tensorkiln.graph.types import broadcast_shapes
-from tensorkiln.operators import Op, Term, activations, elementwise, reductions
+from tensorkiln.operators import Op, Term, absorbing, activations, elementwise, reductions
 from tensorkiln.operators.elementwise import Exp, Log, Max, Min, Tanh
 from tensorkiln.passes.rewriting import scalar_of
 from tensorkiln.tensor.dtypes import DType
@@ -92,7 +92,7 @@ def gelu(op: activations.Gelu, x: Term) -> Term:
 def erf(op: Op, x: Term) -> Term:
     """From GELU, which is the only command that has it. The shift keeps clear of subnormals."""
     scaled = x.clip(-10, 10) * math.sqrt(2) + 1e-20
-    return _alike("MASKED_FILL", activations.Gelu()(scaled) / scaled * 2 - 1, scaled, a0=0, a1=0)
+    return _zeroed(activations.Gelu()(scaled) / scaled * 2 - 1, scaled, 0)
 
 
 @spells(elementwise.Neg)
@@ -138,6 +138,25 @@ def divide(op: Op, a: Term, b: Term) -> Term:
     return _alike("EWDIV", a, b)
 
 
+@spells(absorbing.AbsorbingMul)
+def absorbing_multiply(op: Op, a: Term, b: Term) -> Term:
+    if absorbing.is_ordinary(a) or absorbing.is_ordinary(b):
+        return a * b
+    return _zeroed(_zeroed(a * b, a, 0), b, 0)
+
+
+@spells(absorbing.AbsorbingDiv)
+def absorbing_divide(op: Op, a: Term, b: Term) -> Term:
+    if absorbing.is_ordinary(a) or absorbing.is_ordinary(b):
+        return a / b
+    return _zeroed(_zeroed(_zeroed(a / b, a, 0), b, math.inf), b, -math.inf)
+
+
+def _zeroed(x: Term, mask: Term, number: float) -> Term:
+    """`x`, but 0 where the mask equals the number."""
+    return _alike("MASKED_FILL", x, mask, a0=number, a1=0)
+
+
 @spells(elementwise.Pow)
 def power(op: Op, x: Term, exponent: Term) -> Term:
     """By logarithms only where a negative base has no power either."""
@@ -175,8 +194,7 @@ class WhereLess(Op):
     def decompose(self, a: Term, b: Term, then: Term, otherwise: Term) -> Term:
         require_float32(a, b)
         holds = _is_at_most(a, b) if self.or_equal else _is_less(a, b)
-        kept = _alike("MASKED_FILL", then, holds, a0=0, a1=0)
-        return kept + _alike("MASKED_FILL", otherwise, holds, a0=1, a1=0)
+        return _zeroed(then, holds, 0) + _zeroed(otherwise, holds, 1)
 
 
 def _is_equal(x: Term, number: float) -> Term:
