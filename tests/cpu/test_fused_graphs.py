@@ -1,5 +1,7 @@
 """Random graphs: fused, laid out and threaded, against the plain reference."""
 
+import numpy as np
+import random_arithmetic
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from native import assert_close, random, run
@@ -17,3 +19,13 @@ def test_fusion_keeps_results(steps, pinned):
     reference = tk.compile(graph, "reference")
     for x in map(random, shapes):
         assert_close(run(native, x), run(reference, x), scale=5)
+
+
+@settings(max_examples=15)
+@given(random_arithmetic.programs, random_arithmetic.dtypes)
+def test_every_type_keeps_its_results_at_any_sizes(cpu, steps, dtype):
+    graph = random_arithmetic.build(steps, dtype)
+    native, reference = tk.compile(graph, threads=2), tk.compile(graph, "reference")
+    for shape in random_arithmetic.SHAPES:
+        x = random_arithmetic.sample(shape, dtype)
+        np.testing.assert_array_equal(*run(native, x), *run(reference, x), strict=True)

@@ -11,6 +11,7 @@ from tensorkiln.operators.activations import Relu, Softmax
 from tensorkiln.operators.convolution import Conv, ConvTranspose
 from tensorkiln.operators.linalg import ByteMatMul
 from tensorkiln.operators.windows import Window
+from tensorkiln.passes.rewriting import Rewrites
 from tensorkiln.tensor.dtypes import DType
 
 B, M, K, N = map(Symbol, "bmkn")
@@ -189,6 +190,41 @@ def test_byte_products_never_saturate(weight, cpu):
     check(lambda x: ByteMatMul()(x, x.writer.constant(weights)), x)
 
 
+@pytest.mark.parametrize("largest", [64, 127])
+@pytest.mark.parametrize("depth", [2, 8, 71])
+def test_bytes_with_a_free_depth_meet_constant_weights(depth, largest, cpu):
+    x, weights = random((9, depth), DType.uint8), random((depth, 19), DType.int8)
+    weights = weights.clip(-largest, largest)
+    program = check(lambda x: ByteMatMul()(x, x.writer.constant(weights)), x, shapes=[(M, K)])
+    np.testing.assert_array_equal(run(program, x)[0], x.astype(int) @ weights)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("in_fours", [False, True])
+def test_bytes_are_packed_in_groups_during_the_run(transposed, in_fours, cpu, monkeypatch):
+    """Without VNNI, only constants are known to be small enough to multiply in fours."""
+    monkeypatch.setattr("tensorkiln.backends.cpu.dots._has_seven_bits", lambda _: in_fours)
+    cases = [
+        (random((m, k), DType.uint8), random((n, k) if transposed else (k, n), DType.int8) // 2)
+        for m, k, n in [(7, 71, 19), (1, 1, 1), (3, 0, 2), (2, 64, 48), (9, 9001, 17)]
+    ]
+    graph = graph_of(
+        lambda a, b: ByteMatMul()(a, b.transposed() if transposed else b),
+        *cases[0],
+        shapes=[(M, K), (N, K) if transposed else (K, N)],
+    )
+    assert_matches_reference(graph, *cases)
+
+
+@pytest.mark.parametrize(("depth", "weight"), [(7, 1), (8, 127)], ids=["ragged", "saturating"])
+def test_operands_that_the_tile_would_misread_are_refused(depth, weight, monkeypatch):
+    monkeypatch.setattr("tensorkiln.backends.cpu.dots.operand_types", lambda *_: Rewrites())
+    x, weights = random((3, depth), DType.uint8), np.full((depth, 5), weight, np.int8)
+    graph = graph_of(lambda x: ByteMatMul()(x, x.writer.constant(weights)), x)
+    with pytest.raises(tk.PassError, match="haswell cannot multiply these uint8 and int8"):
+        tk.compile(graph, cpu="haswell")
+
+
 def test_two_products_may_feed_one_row_kernel_and_a_third():
     def two_heads(x):
         first, second, third = (x.writer.constant(random((20, 20), seed=n)) for n in range(3))
@@ -199,7 +235,7 @@ def test_two_products_may_feed_one_row_kernel_and_a_third():
 
 def test_bf16_rounds_the_operands_and_sums_in_float32(cpu):
     x, weights = random((9, 301)), random((301, 40))
-    graph = graph_of(lambda x: x @ x.writer.constant(weights), x)
+    graph = graph_of(lambda x: x @ x.writer.constant(weights), x, shapes=[(M, K)])
     if "avx512bf16" not in cpu.features:
         with pytest.raises(tk.Error, match=r"bf16.*lacks"):
             tk.compile(graph, precision="bf16")

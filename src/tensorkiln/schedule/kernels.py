@@ -88,6 +88,10 @@ class Weights(NamedTuple):
     array: Array
     matrix: Size
 
+    @property
+    def dtype(self) -> DType:
+        return DType.of(self.array.dtype)
+
 
 class Images(NamedTuple):
     """Another way to read a convolution's left operand: at `places`, which are image, y and x."""

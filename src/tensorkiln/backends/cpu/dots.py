@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from tensorkiln.backends.cpu.llvm import I8, I16, Type, Val
 from tensorkiln.backends.cpu.target import Target
+from tensorkiln.errors import PassError
+from tensorkiln.graph import sizes
 from tensorkiln.operators import Term
 from tensorkiln.passes.rewriting import Outcome, Rewrites
+from tensorkiln.schedule.kernels import Contraction, Weights
 from tensorkiln.schedule.primitives import Contract
-from tensorkiln.tensor.dtypes import DType
+from tensorkiln.tensor.dtypes import Array, DType
 
 _PAIRED_PRODUCTS = {
     16: "llvm.x86.sse2.pmadd.wd",
@@ -55,36 +58,61 @@ def operand_types(target: Target, precision: str) -> Rewrites:
 
     @rewrites.on(Contract)
     def choose_operand_types(op: Contract, x: Term, w: Term) -> Outcome:
-        is_packed = w.value.is_constant and isinstance(w.shape[-2], int)
         if x.dtype is DType.uint8:
-            left, right = _for_bytes(target, w) if is_packed else (DType.int32, DType.int32)
-        elif x.dtype is DType.float32 and precision == "bf16" and is_packed:
+            left, right = _for_bytes(target, w.value.array if w.value.is_constant else None)
+        elif x.dtype is DType.float32 and precision == "bf16" and w.value.is_constant:
             left = right = DType.bfloat16
         else:
             return None
-        lacking = -x.shape[-1] % (op.dtype.bits // left.bits)
+        # The depth comes from the weights: a free one would keep them from being folded.
+        depth, group = w.shape[-2], op.dtype.bits // left.bits
+        lacking = sizes.ceildiv(depth, group) * group - depth
         if (left, lacking) == (x.dtype, 0):
             return None
         x, w = x.astype(left), w.astype(right)
-        return op(x.pad_axis(-1, 0, lacking), w.pad_axis(-2, 0, lacking)) if lacking else op(x, w)
+        if lacking == 0:
+            return op(x, w)
+        return op(x.pad_axis(-1, 0, lacking), w.pad_axis(-2, 0, lacking))
 
     return rewrites
+
+
+def check_operands(target: Target, kernel: Contraction) -> None:
+    """Refuse a product that `accumulate` would misread, whichever passes made it."""
+    left, total = kernel.left.dtype, kernel.dtype
+    weights = kernel.right.array if isinstance(kernel.right, Weights) else None
+    right = kernel.right.dtype
+    readable = [(total, total)]
+    if total is DType.int32:
+        readable += [_for_bytes(target, weights)] if left is DType.uint8 else []
+        readable += [(DType.int16, DType.int16)] if _has_pairs(target) else []
+    elif total is DType.float32 and target.has_bf16:
+        readable += [(DType.bfloat16, DType.bfloat16)]
+    if (left, right) not in readable or kernel.inner.limit % (total.bits // left.bits) != 0:
+        raise PassError(
+            f"{kernel.covers[0]}: {target.cpu} cannot multiply these {left} and {right} "
+            f"operands over a depth of {kernel.inner.limit}"
+        )
 
 
 def _has_byte_dot(target: Target) -> bool:
     return ("avx512vnni" if target.has_avx512 else "avxvnni") in target.features
 
 
-def _for_bytes(target: Target, w: Term) -> tuple[DType, DType]:
+def _has_pairs(target: Target) -> bool:
+    """AVX without AVX2 multiplies integers in only half a vector."""
+    return target.is_x86 and ("avx2" in target.features or "avx" not in target.features)
+
+
+def _for_bytes(target: Target, weights: Array | None) -> tuple[DType, DType]:
     """Operand types for bytes. Without a dot product, pairs are exact only for 7-bit weights."""
     has_byte_pairs = "avx2" in target.features and not target.has_avx512
-    if _has_byte_dot(target) or (has_byte_pairs and _has_seven_bits(w)):
+    if _has_byte_dot(target) or (has_byte_pairs and _has_seven_bits(weights)):
         return DType.uint8, DType.int8
-    has_pairs = target.is_x86 and ("avx2" in target.features or "avx" not in target.features)
-    return (DType.int16, DType.int16) if has_pairs else (DType.int32, DType.int32)
+    return (DType.int16, DType.int16) if _has_pairs(target) else (DType.int32, DType.int32)
 
 
-def _has_seven_bits(constant: Term) -> bool:
-    weights = constant.value.array
-    assert weights is not None
+def _has_seven_bits(weights: Array | None) -> bool:
+    if weights is None:
+        return False
     return bool(weights.min(initial=0) >= -64 and weights.max(initial=0) <= 64)

@@ -48,26 +48,42 @@ class WeightPacker:
 def write_packing(
     kernel: Contraction, tile: Tile, point: Point, column: Val, first: Val, steps: Val, panel: Val
 ) -> None:
-    """Evaluate a right operand that is not constant, for one tap and `steps` from `first`."""
-    right, f = kernel.right, point.f
+    """Evaluate a right operand that is not constant, for one tap and `steps` from `first`.
+
+    The panel is laid out as `WeightPacker` lays it out: each lane holds one step's group.
+    """
+    right, f, group = kernel.right, point.f, tile.group
     assert isinstance(right, Formula)
     columns = point.routine.size(kernel.column.limit)
     if len(costs.scattered(right, kernel.column)) <= len(costs.scattered(right, kernel.inner)):
         with f.loop(0, steps) as step:
             for vector in range(tile.vectors):
-                at = point.at({kernel.inner: first + step})
-                at = at.vector(kernel.column, column + vector * tile.lanes, tile.lanes)
-                value = evaluate(right, at.given(at.before(columns))).splat(tile.lanes)
-                f.store(value, panel.offset(tile.vector, step * tile.vectors + vector))
+                members = []
+                for member in range(group):
+                    at = point.at({kernel.inner: (first + step) * group + member})
+                    at = at.vector(kernel.column, column + vector * tile.lanes, tile.lanes)
+                    members.append(evaluate(right, at.given(at.before(columns))).splat(tile.lanes))
+                place = panel.offset(tile.vector, step * tile.vectors + vector)
+                f.store(_interleaved(members), place)
         return
     with f.loop(0, tile.vectors) as number, f.loop(0, steps, tile.lanes) as step:
         lines = []
         for lane in range(tile.lanes):
             place = (column + number * tile.lanes + lane).min(columns - 1)
-            at = point.at({kernel.column: place}).vector(kernel.inner, first + step, tile.lanes)
-            lines.append(evaluate(right, at.until(first + steps)).splat(tile.lanes))
+            at = point.at({kernel.column: place})
+            at = at.vector(kernel.inner, (first + step) * group, tile.lanes * group)
+            line = evaluate(right, at.until((first + steps) * group)).splat(at.lanes)
+            lines.append(line.viewed(tile.vector.scalar))
         for lane, line in enumerate(transposed(lines)):
             f.store(line, panel.offset(tile.vector, (step + lane) * tile.vectors + number))
+
+
+def _interleaved(vectors: list[Val]) -> Val:
+    """The first lane of each vector, then the second of each, and so on."""
+    if len(vectors) == 1:
+        return vectors[0]
+    even, odd = _interleaved(vectors[::2]), _interleaved(vectors[1::2])
+    return even.shuffle(odd, [n // 2 + n % 2 * even.lanes for n in range(2 * even.lanes)])
 
 
 def transposed(lines: list[Val]) -> list[Val]:

@@ -14,7 +14,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import reduce
 
-from tensorkiln.backends.cpu import costs
+from tensorkiln.backends.cpu import costs, dots
 from tensorkiln.backends.cpu.finishing import Finisher
 from tensorkiln.backends.cpu.llvm import PTR, Val
 from tensorkiln.backends.cpu.packing import WeightPacker, write_packing
@@ -29,6 +29,7 @@ from tensorkiln.schedule.kernels import Contraction, Weights
 class ProductWriter:
     def __init__(self, routine: Routine, packer: WeightPacker, kernel: Contraction) -> None:
         self._routine, self._packer, self._kernel, self._f = routine, packer, kernel, routine.f
+        dots.check_operands(routine.target, kernel)
         columns = kernel.column.limit
         self.tile = tile = Tile.choose(routine.target, kernel.left.dtype, kernel.dtype, columns)
         self.finisher = Finisher(routine, kernel, tile)

@@ -21,7 +21,7 @@ from tensorkiln.schedule.formulas import (
     parts_of,
 )
 from tensorkiln.schedule.kernels import Contraction, Map, Stencil, Weights
-from tensorkiln.tensor.dtypes import Array, DType
+from tensorkiln.tensor.dtypes import Array
 
 
 class WeightBuffers:
@@ -53,7 +53,7 @@ class Product(NamedTuple):
         if isinstance(right, Weights):
             columns = right.array.transpose(0, 3, 1, 2)  # a team can then read one side by side
             offset = flattened((right.matrix, kernel.column, tap, inner), columns.shape)
-            right = Load(DType.of(columns.dtype), weights.of(columns), indices=(offset,))
+            right = Load(right.dtype, weights.of(columns), indices=(offset,))
         offset = sizes.substitute(kernel.left.offset + inner, merged)
         left = Load(kernel.left.dtype, kernel.left.buffer, indices=(offset,))
         margins = tuple(sizes.substitute(margin, merged) for margin in kernel.margins)
