@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from gpus import pretend
 from hypothesis import given, settings
+from long_sums import SUMS, assert_does_not_drift
 from native import assert_close, check, graph_of, kinds, random, run
 from random_networks import C, build, programs
 
@@ -259,3 +260,8 @@ def test_no_loop_counter_hides_a_type(gpu):
         return x + x.max([1], keepdims=True) * (-x).max([1], keepdims=True) + (x * x).max([1], True)
 
     check(three_reductions, random((5, 100), DType.int8), backend=gpu)
+
+
+@pytest.mark.parametrize("name", SUMS)
+def test_a_long_sum_does_not_drift(name, gpu):
+    assert_does_not_drift(name, np.float32, backend=gpu)

@@ -7,9 +7,9 @@ from functools import partial, reduce
 
 import numpy as np
 
-from tensorkiln.backends.cpu import arithmetic, casts
+from tensorkiln.backends.cpu import arithmetic, casts, summation
 from tensorkiln.backends.cpu.costs import vectors_together, worth_vectorising
-from tensorkiln.backends.cpu.llvm import F32, F64, I64, Val, Variable
+from tensorkiln.backends.cpu.llvm import I64, Val, Variable
 from tensorkiln.backends.cpu.llvm.values import Operand
 from tensorkiln.backends.cpu.points import Point
 from tensorkiln.graph import Symbol, sizes
@@ -17,9 +17,6 @@ from tensorkiln.operators.elementwise import Add, Mul
 from tensorkiln.operators.reductions import neutral_element
 from tensorkiln.schedule import formulas, views
 from tensorkiln.schedule.formulas import Apply, Formula, Reduce, ready_reductions
-from tensorkiln.tensor.dtypes import DType
-
-_LONGEST_SINGLE_SUM = 2048  # additions into one float32, after which it moves to a float64
 
 
 def evaluate(formula: Formula, point: Point) -> Val:
@@ -111,20 +108,20 @@ def _reduced(reduction: Reduce, point: Point) -> Val:
     shares = point.lanes == 1 and worth_vectorising(body, last, point.routine.target.lanes)
     lanes = point.routine.target.lanes if shares else 1
     count = views.rounds(reduction.loops)
-    block = _LONGEST_SINGLE_SUM * lanes
-    is_sum = (reduction.combine, reduction.dtype) == (Add(), DType.float32)
+    block = summation.BLOCK * lanes
+    is_sum = reduction.combine == Add() and reduction.dtype.is_float
     is_long = is_sum and not sizes.at_most(count, block)
-    total = _Accumulator(reduction, point, lanes)
-    wide = Variable(f.constant(F64.times(max(lanes, point.lanes)), 0))
+    part = _Accumulator(reduction, point, lanes)
+    total = Variable(f.constant(casts.register_type(reduction.dtype).times(part.width), 0))
     for row in each_point(outer, body, point, 1, within=[last]):
         settle(body, row, [last])
         if is_long:
             with f.loop(0, size(last.limit), block) as first:
-                total.take_in(row, first, (first + block).min(size(last.limit)))
-                wide.set(wide.get() + total.drain().convert("fpext", F64))
+                part.take_in(row, first, (first + block).min(size(last.limit)))
+                part.carry_into(total)
         else:
-            total.take_in(row, 0, size(last.limit))
-    totals = wide.get().convert("fptrunc", F32) if is_long else total.drain()
+            part.take_in(row, 0, size(last.limit))
+    totals = total.get() if is_long else part.results()
     return _across_lanes(reduction, totals) if shares else totals
 
 
@@ -136,8 +133,8 @@ class _Accumulator:
         self._together = vectors_together(reduction, reduction.loops[-1]) if lanes > 1 else 1
         neutral = np.array(neutral_element(reduction.combine, dtype), dtype.numpy)
         self._neutral = casts.constant(point.f, dtype, neutral)
-        self._width = max(lanes, point.lanes)
-        widths = (self._width, self._width * self._together)
+        self.width = max(lanes, point.lanes)
+        widths = (self.width, self.width * self._together)
         self._totals = {width: Variable(self._neutral.splat(width)) for width in widths}
 
     def take_in(self, row: Point, start: Operand, stop: Operand) -> None:
@@ -155,13 +152,17 @@ class _Accumulator:
                 new = point.mask.select(new, total.get())
             total.set(new)
 
-    def drain(self) -> Val:
-        """Gives the results so far, and starts again."""
+    def results(self) -> Val:
         parts = [total.get() for total in self._totals.values()]
-        for total in self._totals.values():
-            total.set(self._neutral)
-        vectors = [vector for part in parts for vector in part.pieces(self._width)]
+        vectors = [vector for part in parts for vector in part.pieces(self.width)]
         return reduce(partial(_combined, self._reduction), vectors)
+
+    def carry_into(self, total: Variable) -> None:
+        """Ends a block of a long sum."""
+        new, rest = summation.carried(total.get(), self.results())
+        total.set(new)
+        for width, part in self._totals.items():
+            part.set(rest if width == self.width else self._neutral)
 
 
 def _combined(reduction: Reduce, a: Val, b: Val) -> Val:

@@ -6,7 +6,7 @@
                 sum it, prefetching a share of the next block
                 after the last block, apply the epilogue while the sums are still near
 
-Every sum runs through the depth in order, so results do not depend on how tasks are cut.
+The blocks depend on the depth alone, so results do not depend on how tasks are cut.
 """
 
 from __future__ import annotations
@@ -24,6 +24,8 @@ from tensorkiln.backends.cpu.tiles import Block, Tile
 from tensorkiln.graph import Size, sizes
 from tensorkiln.graph.sizes import ceildiv
 from tensorkiln.schedule.kernels import Contraction, Weights
+
+_SHALLOW = 2**13  # steps; up to here the blocks are too few for their sums to drift
 
 
 class ProductWriter:
@@ -59,6 +61,10 @@ class ProductWriter:
         is_one_block = self._block_taps == self._taps and self._block_steps == self._steps
         sums_stride = 0 if is_one_block else tile.sums_bytes
         all_sums = self._routine.scratch(tile.sums_bytes + (most_tiles - 1) * sums_stride)
+        all_totals = None
+        if tile.total.is_float and not sizes.at_most(self._taps * self._steps, _SHALLOW):
+            all_totals = self._routine.scratch(most_tiles * tile.sums_bytes)
+            is_deep = size(self._taps * self._steps) > _SHALLOW
         tiles = (last_row - first_row + (tile.height - 1)) // tile.height
         with f.loop(*panels) as panel:
             for block in self._blocks():
@@ -74,6 +80,10 @@ class ProductWriter:
                     sums = all_sums + number * sums_stride
                     extent = (height, size(self._kernel.column.limit) - column)
                     tile.add_up(extent, entries, block, right, sums, (number, tiles))
+                    if all_totals is not None:
+                        with f.when(is_deep):
+                            totals = all_totals + number * tile.sums_bytes
+                            tile.carry(totals, sums, (block.tap | block.step).equals(0), is_last)
                     with f.when(is_last):
                         self.finisher.write(point, row, height, column, sums)
 

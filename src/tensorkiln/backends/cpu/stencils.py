@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from functools import reduce
 
-from tensorkiln.backends.cpu import casts, costs
+from tensorkiln.backends.cpu import casts, costs, summation
 from tensorkiln.backends.cpu.evaluation import evaluate
 from tensorkiln.backends.cpu.llvm import Val, Variable
 from tensorkiln.backends.cpu.maps import runs
@@ -88,7 +89,7 @@ class _StencilWriter:
     def _sum(self, point: Point, results: Val, checked: bool) -> None:
         f, kernel, window = self._f, self._kernel, self._kernel.windows[-1]
         sums = [Variable(f.constant(self._vector, 0)) for _ in range(self.length)]
-        with f.loop(0, self._routine.size(self._line.limit)) as line:
+        for line in self._lines(sums):
             corner = list(map(point.at({self._line: line}).index, self._corner))
             for tap in range(self._unrolled):
                 weight = point.at({kernel.tap: line * self._unrolled + tap}).load(kernel.weights)
@@ -98,6 +99,23 @@ class _StencilWriter:
                     total.set(source.multiply_add(weight, total.get()))
         for number, total in enumerate(sums):
             f.store(total.get(), results.offset(self._vector, number))
+
+    def _lines(self, sums: list[Variable]) -> Iterator[Val]:
+        """Loop over the lines of taps. A long filter is summed in blocks."""
+        f, lines = self._f, self._routine.size(self._line.limit)
+        block = summation.BLOCK // self._unrolled
+        if not self._vector.is_float or sizes.at_most(self._line.limit, block):
+            with f.loop(0, lines) as line:
+                yield line
+            return
+        totals = [Variable(f.constant(self._vector, 0)) for _ in sums]
+        with f.loop(0, lines, block) as first:
+            with f.loop(first, (first + block).min(lines)) as line:
+                yield line
+            for total, part in zip(totals, sums, strict=True):
+                summation.carry(total, part)
+        for total, part in zip(totals, sums, strict=True):
+            part.set(total.get())
 
     def _source(self, point: Point, places: list[Val], checked: bool) -> Val:
         symbols = dict(zip(self._kernel.places, places, strict=True))

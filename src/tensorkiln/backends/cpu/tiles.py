@@ -8,11 +8,12 @@ reached through a table of pointers, so a convolution is the same code with seve
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from tensorkiln.backends.cpu import casts, dots
+from tensorkiln.backends.cpu import casts, dots, summation
 from tensorkiln.backends.cpu.llvm import I1, I64, PTR, Function, Module, Type, Val, Variable
 from tensorkiln.backends.cpu.target import CACHE_LINE, Target
 from tensorkiln.graph import Size
@@ -20,6 +21,7 @@ from tensorkiln.tensor.dtypes import DType
 
 _MOST_ROWS = 8  # each takes a general register for its pointer
 _UNROLLED_STEPS = 4
+_LONGEST_RUN = 384  # steps that floats are summed in registers, about as in OpenBLAS
 
 
 class Block(NamedTuple):
@@ -103,12 +105,29 @@ class Tile:
         ahead = right + block.taps * block.steps * (self.step_bytes + number * pace)
         entries = table.offset(PTR, block.tap * self.height)
         skip = block.step * self.total.itemsize
-        left = (entries, block.taps, skip, block.steps)
+        run_taps = (f.integer(_LONGEST_RUN) // block.steps.max(1)).max(1)
+        left = (entries, block.taps, run_taps, skip, block.steps)
         needed = ((columns + (self.lanes - 1)) // self.lanes).min(self.vectors)
         for vectors in f.cases(needed, [self.vectors, *self.narrower]):
             name = f"tile_{self.left}_{self.height}x{vectors}_of_{self.vectors}"
             f.module.helper(name, partial(self._function, f.module, vectors))
             f.invoke(name, rows, *left, right, sums, resume, ahead, pace)
+
+    def carry(self, totals: Val, sums: Val, is_first: Val, is_last: Val) -> None:
+        """Carry a block's sums into the totals. After the last block, the sums are the whole."""
+        f, name = sums.function, f"carry_{self.total}_{self.sums_bytes}"
+        f.module.helper(name, partial(self._carry_function, f.module))
+        f.invoke(name, totals, sums, is_first, is_last)
+
+    def _carry_function(self, module: Module) -> Function:
+        f, vector = Function(module, [PTR, PTR, I1, I1]), self.vector
+        totals, sums, is_first, is_last = f.parameters
+        with f.loop(0, self.sums_bytes, vector.nbytes) as offset:
+            total = is_first.select(0, f.load(vector, totals + offset))
+            total, rest = summation.carried(total, f.load(vector, sums + offset))
+            f.store(total, totals + offset)
+            f.store(is_last.select(total, rest), sums + offset)
+        return f
 
     def _function(self, module: Module, vectors: int) -> Function:
         return _TileWriter(module, self, vectors).f
@@ -122,28 +141,38 @@ class _TileWriter:
     """
 
     def __init__(self, module: Module, tile: Tile, vectors: int) -> None:
-        self.f = f = Function(module, [I64, PTR, I64, I64, I64, PTR, PTR, I1, PTR, I64])
+        self.f = f = Function(module, [I64, PTR, I64, I64, I64, I64, PTR, PTR, I1, PTR, I64])
         self._tile, self._vectors = tile, vectors
-        rows, self._table, self._taps, self._skip, self._steps, *others = f.parameters
-        self._panel, self._sums, self._resume, self._ahead, self._pace = others
-        for count in f.cases(rows, range(tile.height, 0, -1)):
-            self._write(count)
+        rows, self._table, self._taps, self._run_taps, self._skip, *others = f.parameters
+        self._steps, self._panel, self._sums, self._resume, self._ahead, self._pace = others
+        for run in self._runs():
+            for count in f.cases(rows, range(tile.height, 0, -1)):
+                self._write(count, run)
 
-    def _write(self, rows: int) -> None:
-        f, tile, steps = self.f, self._tile, self._steps
+    def _runs(self) -> Iterator[Block]:
+        """Loop over the parts of the block that are each summed from zero, and then added on."""
+        f, taps, steps = self.f, self._taps, self._steps
+        if not self._tile.total.is_float:
+            yield Block(f.integer(0), taps, f.integer(0), steps)
+            return
+        most_taps = self._run_taps
+        with f.loop(0, taps, most_taps) as tap, f.loop(0, steps.max(1), _LONGEST_RUN) as step:
+            yield Block(tap, most_taps.min(taps - tap), step, (steps - step).min(_LONGEST_RUN))
+
+    def _write(self, rows: int, run: Block) -> None:
+        f, tile, steps = self.f, self._tile, run.steps
         numbers = [row * tile.vectors + n for row in range(rows) for n in range(self._vectors)]
         places = [self._sums.offset(tile.vector, number) for number in numbers]
         sums = [Variable(f.constant(tile.vector, 0)) for _ in places]
         # LLVM regroups a chain of plain additions, and then runs out of registers.
         is_unrolled = rows == tile.height and dots.is_fused(f.target, tile.left)
-        with f.when(self._resume):
-            for total, place in zip(sums, places, strict=True):
-                total.set(f.load(tile.vector, place))
-        with f.loop(0, self._taps) as tap:
+        skip = self._skip + run.step * tile.total.itemsize
+        with f.loop(run.tap, run.tap + run.taps) as tap:
             entries = self._table.offset(PTR, tap * tile.height)
-            lefts = [f.load(PTR, entries.offset(PTR, row)) + self._skip for row in range(rows)]
-            panel = self._panel + tap * steps * tile.step_bytes
-            ahead = self._ahead + tap * steps * self._pace
+            lefts = [f.load(PTR, entries.offset(PTR, row)) + skip for row in range(rows)]
+            earlier = tap * self._steps + run.step
+            panel = self._panel + earlier * tile.step_bytes
+            ahead = self._ahead + earlier * self._pace
             unrolled = steps & -_UNROLLED_STEPS if is_unrolled else 0
             if is_unrolled:
                 with f.loop(0, unrolled, _UNROLLED_STEPS) as first:
@@ -151,6 +180,9 @@ class _TileWriter:
                         self._step(sums, lefts, panel, ahead, first + step)
             with f.loop(unrolled, steps) as index:
                 self._step(sums, lefts, panel, ahead, index)
+        with f.when(self._resume | ((run.tap | run.step) > 0)):
+            for total, place in zip(sums, places, strict=True):
+                total.set(f.load(tile.vector, place) + total.get())
         for total, place in zip(sums, places, strict=True):
             f.store(total.get(), place)
 

@@ -7,14 +7,13 @@ from collections.abc import Iterator, Sequence
 from tensorkiln.backends.gpu.kernels import arithmetic
 from tensorkiln.backends.gpu.kernels.arithmetic import literal, type_of
 from tensorkiln.backends.gpu.kernels.points import Point
-from tensorkiln.graph import Symbol, sizes
+from tensorkiln.backends.gpu.kernels.summation import BlockedSums
+from tensorkiln.graph import Symbol
 from tensorkiln.operators.elementwise import Add, Mul
 from tensorkiln.operators.reductions import neutral_element
 from tensorkiln.schedule import formulas, views
 from tensorkiln.schedule.formulas import Apply, Formula, Reduce, ready_reductions
 from tensorkiln.tensor.dtypes import DType
-
-_LONGEST_SINGLE_SUM = 512  # additions into one float32, after which another takes them over
 
 
 def evaluate(formula: Formula, point: Point) -> str:
@@ -100,21 +99,17 @@ def reduced(reduction: Reduce, point: Point, rounds: Iterator[Point]) -> str:
     dtype = reduction.dtype
     (body,) = reduction.operands
     total = routine.let(type_of(dtype), literal(dtype, neutral_element(reduction.combine, dtype)))
-    count = views.rounds(reduction.loops)
     is_sum = reduction.combine == Add()
-    is_long = is_sum and dtype is DType.float32 and not sizes.at_most(count, _LONGEST_SINGLE_SUM)
-    if is_long:
-        earlier, added = routine.let("float", "0"), routine.let("u32", "0")
+    blocks = BlockedSums(routine, dtype, [total], views.rounds(reduction.loops) if is_sum else 0)
     for inner in rounds:
         if is_sum and isinstance(body, Apply) and body.op == Mul():
             a, b = (evaluate(operand, inner) for operand in body.operands)
             routine.write(f"{total} = {arithmetic.multiply_add(dtype, a, b, total)};")
         else:
             routine.write(f"{total} = {combined(reduction, total, evaluate(body, inner))};")
-        if is_long:
-            with routine.block(f"if (++{added} % {_LONGEST_SINGLE_SUM} == 0)"):
-                routine.write(f"{earlier} += {total}, {total} = 0;")
-    return routine.let("float", f"{earlier} + {total}") if is_long else total
+        blocks.count(1)
+    blocks.finish()
+    return total
 
 
 def combined(reduction: Reduce, a: str, b: str) -> str:

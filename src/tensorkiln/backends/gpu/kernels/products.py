@@ -15,6 +15,7 @@ from tensorkiln.schedule.formulas import Apply, Load
 
 _THIN = 4  # rows or columns; a tile would be nearly all padding
 _LARGE = 2**26  # multiplications, from which the library repays its call and the extra pass
+_DEEPEST_FOR_LIBRARY = 4096  # it may run one sum through the whole depth
 _GROUPS_PER_UNIT = 2
 _SHALLOWEST_SLICE = 128
 
@@ -33,6 +34,7 @@ def plan_product(module: Module, product: Product) -> Plan:
         action, right = plain
         shape = (kernel.row.limit, product.step.limit, kernel.column.limit)
         large = (1 - thin) * exceeds(work, _LARGE - 1) * exceeds(2**31, sizes.maximum(*shape))
+        large *= 1 - exceeds(product.step.limit, _DEEPEST_FOR_LIBRARY)
         commands.append(Command(action, large, 0, (product.left.buffer, right, SCRATCH), shape))
 
     tiled = 1 - thin - large

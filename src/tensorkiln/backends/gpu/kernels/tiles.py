@@ -19,6 +19,7 @@ from tensorkiln.backends.gpu.kernels.arithmetic import type_of
 from tensorkiln.backends.gpu.kernels.evaluation import evaluate
 from tensorkiln.backends.gpu.kernels.points import Point
 from tensorkiln.backends.gpu.kernels.routine import Module, Routine
+from tensorkiln.backends.gpu.kernels.summation import BlockedSums
 from tensorkiln.backends.gpu.kernels.sums import Product
 from tensorkiln.graph import Size, Symbol, sizes
 from tensorkiln.schedule import views
@@ -96,15 +97,18 @@ class _TileWriter:
         start = point.index(self._slice * length)
         stop = routine.let("Index", f"least({start} + {point.index(length)}, {point.index(depth)})")
         sums = [routine.let(self._type, "0", "sum") for _ in range(_SIDE * _SIDE)]
+        blocks = BlockedSums(routine, self._kernel.dtype, sums, depth)
         rows = self._rows_to_read()
         with routine.loop(start, f"{stop} + {chunk}", chunk) as first:
             stores = [*self._read_left(rows, first, stop), *self._read_right(first, stop)]
             with routine.block(f"if ({first} > {start})"):
                 self._multiply(sums)
+                blocks.count(chunk)
             routine.write("BARRIER;")
             for store in stores:
                 routine.write(store)
             routine.write("BARRIER;")
+        blocks.finish()
         self._finish(sums)
 
     def _rows_to_read(self) -> list[tuple[str, Point]]:

@@ -1,0 +1,26 @@
+import numpy as np
+import pytest
+from long_sums import SUMS, assert_does_not_drift
+
+import tensorkiln as tk
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("name", SUMS)
+def test_a_long_sum_does_not_drift(name, dtype):
+    assert_does_not_drift(name, dtype)
+
+
+def test_a_deep_product_is_the_same_with_any_threads(cpu):
+    x = np.random.default_rng(0).random((50_001, 40), np.float32)
+    alone, shared = (tk.jit(lambda x: x.T @ x, free={"x": 0}, threads=n)(x) for n in (1, 5))
+    np.testing.assert_array_equal(alone, shared)
+    np.testing.assert_allclose(alone, x.T.astype(float) @ x, rtol=3e-7)
+
+
+@pytest.mark.parametrize("odd", [np.inf, -np.inf, np.nan])
+def test_carrying_keeps_what_is_not_finite(odd):
+    x = np.ones((20_000, 8), np.float32)
+    x[3] = odd
+    for total in tk.jit(lambda x: (x.T @ tk.ops.ones_like(x), x.sum(0), x.sum()))(x):
+        np.testing.assert_array_equal(total, odd)
