@@ -6,6 +6,7 @@ import onnx
 
 from tensorkiln.errors import ShapeError, UnsupportedError
 from tensorkiln.formats.onnx.declarations import input_shape, read_interface
+from tensorkiln.formats.onnx.half_precision import widen_intermediates
 from tensorkiln.formats.onnx.scopes import Guesses, Model, Scope, with_guesses
 from tensorkiln.formats.onnx.source import as_text, parse
 from tensorkiln.formats.onnx.support import check_support, opsets_of
@@ -60,6 +61,7 @@ def _import(source: ModelSource, proto: onnx.ModelProto, assumptions: Assumption
         return scope.graph
 
     graph = with_guesses(build)
+    widen_intermediates(graph)
     graph.meta.set(interface)
     graph.meta.set(Template(source, graph.revision, guessed=model.guessed))
     return graph
