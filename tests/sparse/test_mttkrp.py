@@ -51,6 +51,14 @@ def test_it_is_numpys(shape, nnz, rank, dtype):
         np.testing.assert_allclose(result, expected, rtol=0, atol=tolerance)
 
 
+def test_a_long_row_does_not_drift():
+    count = 1_000_000
+    indices = [np.zeros(count, int), np.arange(count) // 1000, np.arange(count) % 1000]
+    tensor = tk.sparse.SparseTensor(indices, np.full(count, 0.1, np.float32))
+    factors = [np.ones((size, 3), np.float32) for size in tensor.shape]
+    np.testing.assert_allclose(tk.sparse.mttkrp(tensor, factors, 0), [[1e5] * 3], rtol=5e-6)
+
+
 def test_neither_threads_nor_other_callers_change_a_bit_of_the_result():
     shape = (50, 3000, 400)
     tensor, factors = random_tensor(shape, 100_000), random_factors(shape, 16)

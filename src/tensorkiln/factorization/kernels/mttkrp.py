@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tensorkiln.backends.cpu import summation
 from tensorkiln.backends.cpu.llvm import I64, Val, Variable
 from tensorkiln.backends.cpu.llvm.values import Operand
 from tensorkiln.backends.cpu.native.launching import Job, Task, generated
@@ -37,6 +38,8 @@ class SortedRows:
         self._tasks = ceildiv(self._count, _ENTRIES_PER_TASK)
         borders = np.arange(self._tasks + 1) * _ENTRIES_PER_TASK
         self._first_rows = np.searchsorted(self._starts[:-1], borders)
+        owners = self._first_rows[1:-1] - 1
+        self._carried_rows, self._first_carries = np.unique(owners, return_index=True)
 
     def multiply(
         self, factors: Sequence[Array], into: Array, rows: RowLayout, threads: int
@@ -54,7 +57,8 @@ class SortedRows:
             **{f"factor{mode}": factor for mode, factor in enumerate(factors)},
         )
         with np.errstate(all="ignore"):
-            np.add.at(into, self._first_rows[1:-1] - 1, carries[1:])
+            carried = np.add.reduceat(carries[1:], self._first_carries, dtype=np.float64)
+            into[self._carried_rows] += carried
 
 
 def _write_mttkrp(task: Task, entries: EntryLayout, rows: RowLayout) -> None:
@@ -66,14 +70,27 @@ def _write_mttkrp(task: Task, entries: EntryLayout, rows: RowLayout) -> None:
         start, end = _pair(starts, row)
         start = start.max(first_entry)
         end = end.min(first_entry + _ENTRIES_PER_TASK)
-        sums = [Variable(f.constant(rows.vector, 0)) for _ in range(rows.vectors)]
-        with f.loop(start * entries.nbytes, end * entries.nbytes, entries.nbytes) as offset:
-            entry = task.array("entries") + offset
-            _prefetch(task, entries, rows, entry, panel)
-            panels = map(rows.load_panel, _factor_rows(task, entries, rows, entry, panel))
-            _add_product(sums, entries.value(entry), list(panels))
-        target = (row < first_row).select(carry, task.array("into") + row * rows.nbytes)
-        rows.store_panel([total.get() for total in sums], target + panel)
+        target = (row < first_row).select(carry, task.array("into") + row * rows.nbytes) + panel
+        # A long row is summed in blocks, or it would drift. An empty carry has one block too.
+        with f.loop(start, end.max(start + 1), summation.BLOCK) as first:
+            sums = _sums(task, entries, rows, (first, end.min(first + summation.BLOCK)), panel)
+            with f.when(first > start):
+                for total, earlier in zip(sums, rows.load_panel(target), strict=True):
+                    total.set(earlier + total.get())
+            rows.store_panel([total.get() for total in sums], target)
+
+
+def _sums(
+    task: Task, entries: EntryLayout, rows: RowLayout, span: tuple[Val, Val], panel: Operand
+) -> list[Variable]:
+    f, (start, end) = task.f, span
+    sums = [Variable(f.constant(rows.vector, 0)) for _ in range(rows.vectors)]
+    with f.loop(start * entries.nbytes, end * entries.nbytes, entries.nbytes) as offset:
+        entry = task.array("entries") + offset
+        _prefetch(task, entries, rows, entry, panel)
+        panels = map(rows.load_panel, _factor_rows(task, entries, rows, entry, panel))
+        _add_product(sums, entries.value(entry), list(panels))
+    return sums
 
 
 def _pair(array: Val, number: Val) -> tuple[Val, Val]:
