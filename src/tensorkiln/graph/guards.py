@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tensorkiln.errors import RunError, ShapeError
+from tensorkiln.errors import Error, LimitError, RunError, ShapeError
 from tensorkiln.graph import sizes
 from tensorkiln.graph.sizes import Size, Symbol
 
 DIVISION_BY_ZERO = "an integer is divided by 0"
+BEYOND = "is beyond"  # in the message of a guard that keeps a stated limit
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,10 @@ class Guard:
         return Guard(sizes.substitute(self.margin, values), self.message, shown)
 
 
-def error_for(complaint: str) -> RunError | ShapeError:
+def error_for(complaint: str) -> Error:
     """What a failed guard raises. Files store a guard's message, so that tells its kind."""
+    if BEYOND in complaint:
+        return LimitError(complaint)
     return RunError(complaint) if complaint == DIVISION_BY_ZERO else ShapeError(complaint)
 
 
@@ -55,6 +58,11 @@ def equal(a: Size, b: Size, message: str) -> Guard:
 
 def at_most(small: Size, large: Size, message: str) -> Guard:
     return Guard(large - small, message, (small, large))
+
+
+def fits_a_free_size(size: Size) -> Guard:
+    """For a size that a symbol is to stand for. Proofs rely on every symbol keeping this limit."""
+    return at_most(size, sizes.MAX_FREE_SIZE, f"the size {{}} {BEYOND} {{}}")
 
 
 def broadcasts_to(size: Size, target: Size) -> Guard:

@@ -122,6 +122,8 @@ class Evaluator:
             except RunError as error:
                 raise error.at(str(origin)) from None
         symbols.update(zip(op.defines, op.measure(inputs, results), strict=True))
+        if any(symbols[name] > name.high for name in op.defines):
+            raise LimitError(f"{origin}: a size is beyond {sizes.MAX_FREE_SIZE}")
         return results
 
     def _stream(self, op: Random) -> np.random.Generator:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorkiln.errors import Error, GraphError, RunError, ShapeError
+from tensorkiln.errors import Error, GraphError, RunError
 from tensorkiln.graph import Origin, TensorType, Value, guards, sizes
 from tensorkiln.graph.guards import Guard
 from tensorkiln.graph.printing import describe_source
@@ -57,7 +57,7 @@ def _infer(op: Op, inputs: Sequence[Value]) -> Inference:
 def unproved(conditions: list[Guard]) -> list[Guard]:
     for guard in conditions:
         if guard.never_holds:
-            raise ShapeError(guard.complaint())
+            raise guards.error_for(guard.complaint())
     return [guard for guard in conditions if not guard.always_holds]
 
 

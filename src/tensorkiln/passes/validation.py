@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from tensorkiln.errors import GraphError, LimitError, ShapeError
+from tensorkiln.errors import GraphError, LimitError
 from tensorkiln.graph import Graph, Node, Size, Symbol, Value, sizes
+from tensorkiln.graph.guards import DIVISION_BY_ZERO, error_for
 from tensorkiln.graph.ir import MAX_NESTING
 from tensorkiln.graph.types import check_limits
 from tensorkiln.operators import Writer, op_of
@@ -77,8 +78,8 @@ def pin_sizes(graph: Graph, values: Mapping[Symbol, Size]) -> None:
         part.guards = {guard: origin for guard, origin in guards.items() if not guard.always_holds}
         part.edits += 1
     for guard, origin in graph.guards.items():
-        if guard.never_holds:
-            raise ShapeError(f"{origin}: {guard.complaint()}")
+        if guard.never_holds and guard.message != DIVISION_BY_ZERO:  # which is left to the run
+            raise error_for(guard.complaint()).at(str(origin))
     for part in graph.walk()[1:]:
         _fail_if_invalid(part)
 
