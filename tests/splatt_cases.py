@@ -3,7 +3,6 @@
 import gzip
 import json
 import struct
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -25,10 +24,8 @@ def mathematics(name):
     return case | {"factors": [np.array(factor) for factor in case["factors"]]}
 
 
-def load_quietly(path, comm=None):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", tk.Notice)
-        return tk.sparse.load(path, comm)
+def load_as_splatt(path, comm=None):
+    return tk.sparse.load(path, comm, base="per-mode")
 
 
 def contents(tensor):

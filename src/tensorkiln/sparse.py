@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import os
 import secrets
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,9 +16,9 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from tensorkiln.api import sparse_arguments as checks
-from tensorkiln.api.recipe import whole_number
+from tensorkiln.api.recipe import require_flags, whole_number
 from tensorkiln.distributed.team import team_of
-from tensorkiln.errors import InputError, Notice, OptionError
+from tensorkiln.errors import InputError, OptionError
 from tensorkiln.factorization.results import Callback, Decomposition, Iteration
 from tensorkiln.formats.sparse.loading import load_share
 from tensorkiln.formats.sparse.saving import save_matrices, save_tensor
@@ -44,18 +43,27 @@ __all__ = [
 
 
 def load(
-    path: str | os.PathLike[str] | bytes, comm: Intracomm | None = None, *, base: int | None = None
+    path: str | os.PathLike[str] | bytes,
+    comm: Intracomm | None = None,
+    *,
+    base: int | str | None = None,
+    mmap: bool = False,
 ) -> SparseTensor:
     """Read SPLATT's binary format, or text, which may be gzipped.
 
-    `base` says whether the indices of a text file count from 0 or from 1. By default a mode that
-    has a 0 counts from 0. With `comm`, each rank gets its share of the file that rank 0 names.
+    With `comm`, each rank gets its share of the file that rank 0 names.
+
+    Args:
+        base: Whether a text file's indices count from 0 or from 1. By default from 0 if it has an
+            index 0 anywhere. "per-mode" decides that for each mode, as SPLATT does.
+        mmap: Maps a binary file in place of reading it. It must then not be written to.
     """
     with team_of(comm) as team:
         with team.together():
-            base = whole_number("base", base, 0, 1)
+            base = checks.checked_base(base)
+            require_flags(mmap=mmap)
         team.require_same(base=base)
-        return load_share(path, base, team)
+        return load_share(path, base, mmap, team)
 
 
 def save(
@@ -72,7 +80,10 @@ def save(
     that loses nothing.
     """
     if checks.checked_tensor(tensor).ranks > 1:
-        warnings.warn(f"{path} gets only this rank's share of the tensor", Notice, stacklevel=2)
+        raise InputError(
+            f"{tensor} is only a share, and {path} would pass for the whole; load the file without"
+            " comm to save it all, or save SparseTensor(t.indices, t.values, t.shape) for the share"
+        )
     save_tensor(tensor, Path(_name(path)), header, index_width, value_width)
 
 

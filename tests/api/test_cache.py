@@ -1,4 +1,5 @@
 import os
+import stat
 import subprocess
 import sys
 
@@ -11,6 +12,7 @@ from onnx_models import floats, model, result
 import tensorkiln as tk
 from tensorkiln.api import cache
 from tensorkiln.backends.cpu.target import chosen_target
+from tensorkiln.formats.writing import Draft
 
 X = floats(2, 40)
 
@@ -62,8 +64,9 @@ def test_large_weights_that_stay_mapped_are_not_copied_in(path, cache_folder, mo
     monkeypatch.setattr(cache, "MAX_MAPPED_BYTES", 2**20)
     source = model("(int64[n] i) => (y) { y = Gather (table, i) }", table=floats(1000, 300))
     onnx.save(source, path, save_as_external_data=True, location="weights")
-    assert compiles(path)
+    assert compiles(path, mmap=True)
     assert not cache_folder.exists()
+    assert [compiles(path) for _ in range(2)] == [True, False]
 
 
 def test_the_options_the_target_and_the_compiler_are_in_the_key(path, monkeypatch):
@@ -135,15 +138,83 @@ def test_the_entries_used_last_stay_within_the_limit(cache_folder, monkeypatch):
     assert sum(it.stat().st_size for it in cache_folder.iterdir()) <= 2**20
 
 
-def test_trimming_takes_old_drafts_but_not_other_files(path, cache_folder):
+def test_trimming_takes_abandoned_drafts_but_not_other_files(path, cache_folder):
     tk.compile(path)
-    old, new = (cache_folder / f".tensorkiln-{it}" / f"{'0' * 32}.kiln" for it in "ab")
-    for file in old, new, cache_folder / "mine.kiln":
-        file.parent.mkdir(exist_ok=True)
-        file.touch()
-    os.utime(old, (0, 0))
-    cache.trim(0)
-    assert sorted(it.name for it in cache_folder.iterdir()) == [".tensorkiln-b", "mine.kiln"]
+    with Draft(cache_folder, 0o600, named=True) as in_use:
+        for name in f".tensorkiln-{'0' * 16}.draft", "mine.kiln":
+            (cache_folder / name).touch()
+        cache.trim(0)
+        assert sorted(os.listdir(cache_folder)) == [in_use.path.name, "mine.kiln"]
+
+
+def mode_of(path):
+    return stat.S_IMODE(path.stat().st_mode)
+
+
+@pytest.mark.parametrize("umask", [0, 0o277])
+def test_entries_and_folders_are_private_whatever_the_umask(umask, path, cache_folder, monkeypatch):
+    monkeypatch.setenv("TENSORKILN_CACHE", str(cache_folder / "deeper"))
+    before = os.umask(umask)
+    try:
+        tk.compile(path)
+    finally:
+        os.umask(before)
+    made = [cache_folder, *sorted(cache_folder.rglob("*"))]
+    assert list(map(mode_of, made)) == [0o700, 0o700, 0o600]
+
+
+def test_readable_entries_are_made_private_and_writable_ones_go(path, cache_folder):
+    cache_folder.mkdir(0o755)
+    readable, writable = (cache_folder / f"{digit * 32}.kiln" for digit in "01")
+    for entry, mode in (readable, 0o644), (writable, 0o664):
+        entry.write_text("of an earlier build")
+        entry.chmod(mode)
+    tk.compile(path)
+    assert [mode_of(it) for it in cache_folder.iterdir()] == [0o600] * 2
+    assert (readable.exists(), writable.exists()) == (True, False)
+
+
+@pytest.mark.parametrize("doubt", ["writable", "foreign", "link", "pipe"])
+def test_an_entry_that_another_user_could_have_written_is_not_run(
+    doubt, path, weights, cache_folder
+):
+    tk.compile(path)
+    (entry,) = cache_folder.iterdir()
+    content, elsewhere = entry.read_bytes(), path.with_name("elsewhere")
+    if doubt == "writable":
+        entry.chmod(0o602)
+    elif doubt == "foreign":
+        if os.geteuid():
+            pytest.skip("only root can give a file away")
+        os.chown(entry, 12345, -1)
+    else:
+        entry.rename(elsewhere)
+        entry.symlink_to(elsewhere) if doubt == "link" else os.mkfifo(entry)
+    assert [compiles(path, weights) for _ in range(2)] == [True, False]
+    assert stat.S_ISREG(entry.lstat().st_mode)
+    assert not elsewhere.exists() or elsewhere.read_bytes() == content
+
+
+def test_damage_to_an_entrys_model_is_found_when_that_is_needed(path, weights, cache_folder):
+    tk.compile(path)
+    (entry,) = cache_folder.iterdir()
+    head, _, tail = entry.read_bytes().rpartition(b"MatMul")
+    entry.write_bytes(head + b"MatMux" + tail)
+    with pytest.raises(tk.FormatError, match=r"the cache's entry .* ONNX section is damaged"):
+        tk.compile(path).save(path.with_suffix(".kiln"))
+    assert compiles(path, weights)
+
+
+def test_a_model_that_is_replaced_after_it_was_hashed_gets_no_entry(path, weights, monkeypatch):
+    def miss(entry):
+        onnx.save(layer(-weights), path)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(cache.Entry, "read", miss)
+        patch.setattr("tensorkiln.formats.input_files.stamp_of", lambda status: ())
+        with pytest.raises(tk.FormatError, match="changed while it was being read"):
+            tk.compile(path)
+    assert compiles(layer(weights), weights)
 
 
 def test_bf16_weights_are_mapped_without_their_slow_import(path):

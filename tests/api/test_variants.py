@@ -126,12 +126,3 @@ def test_a_pinned_size_holds_for_every_input_that_has_it(backend, compiles, edit
     assert program.run({"a": [1, 2], "b": [3, 4]})["y"].tolist() == [4, 6]
     with pytest.raises(tk.InputError, match=r"'b' must be float32\[2\], not float32\[1\]"):
         program.run({"a": [1, 2], "b": [3]})
-
-
-def test_a_file_that_has_changed_is_not_mixed_with_its_old_self(tmp_path):
-    path = tmp_path / "model.onnx"
-    path.write_bytes(SUM_ALONG.SerializeToString())
-    program = tk.compile(path, "reference")
-    path.write_bytes(ADD.SerializeToString())
-    with pytest.raises(tk.FormatError, match="has changed since it was loaded"):
-        result(program, x=floats(2, 2), axis=[0])

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from splatt_cases import DAMAGED, FOLDER, contents, write_damaged
+from splatt_cases import DAMAGED, FOLDER, write_damaged
 
 import tensorkiln as tk
 
@@ -83,6 +83,9 @@ def test_convert_goes_round_and_takes_a_base(tensorkiln):
     assert tensorkiln("convert m3_i4_v4.bin t.tns.gz").status == 0
     assert tensorkiln("convert t.tns.gz t.bin").status == 0
     assert Path("t.bin").read_bytes() == Path("m3_i4_v4.bin").read_bytes()
-    assert "modes disagree" in tensorkiln("convert mixed_base.tns t.bin").err
-    assert tensorkiln("convert mixed_base.tns t.bin --base 0").err == ""
-    assert contents(tk.sparse.load("t.bin")) == contents(tk.sparse.load("mixed_base.tns", base=0))
+    shapes = {"": (3, 5, 7), "--base 0": (3, 5, 7), "--base per-mode": (3, 4, 6)}
+    for flags, shape in shapes.items():
+        assert tensorkiln(f"convert mixed_base.tns t.bin {flags}").err == ""
+        assert tk.sparse.load("t.bin").shape == shape
+        assert " x ".join(map(str, shape)) in tensorkiln(f"cpd mixed_base.tns -i 1 {flags}").out
+    assert "base must be 0, 1 or 'per-mode'" in tensorkiln("verify mixed_base.tns --base 2").err

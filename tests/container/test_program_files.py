@@ -102,18 +102,6 @@ def test_an_edit_inside_a_loop_is_kept(path):
     assert program.run({"x": np.float32([1]), "rounds": 3, "i": [0]})["y"].tolist() == [8]
 
 
-def test_weights_that_were_replaced_are_not_mixed_in(path, tmp_path):
-    text = "(float[n, 40] x, int64 axis) => (y) { p = MatMul (x, w) y = CumSum (p, axis) }"
-    source = tmp_path / "model.onnx"
-    onnx.save(model(text, w=W), source, save_as_external_data=True, location="weights")
-    program = tk.compile(source)
-    (tmp_path / "new").write_bytes((-W).tobytes())
-    (tmp_path / "new").replace(tmp_path / "weights")
-    for use in lambda: program.save(path), lambda: result(program, x=X, axis=0):
-        with pytest.raises(tk.FormatError, match="weights has changed"):
-            use()
-
-
 def test_what_a_users_pass_did_is_kept(path):
     def drop_relus(graph):
         for node in graph:
@@ -185,14 +173,16 @@ def test_weights_are_stored_once_and_come_back_exactly(path):
     assert all(restored[it.shape] == it.tolist() for it in weights.values())
 
 
-def test_weights_are_mapped_and_aligned(path):
+@pytest.mark.parametrize("mmap", [False, True])
+def test_weights_are_aligned_and_mapped_only_on_request(mmap, path):
     source = model("(float[n, 1024] x) => (y) { y = MatMul (x, w) }", w=floats(1024, 1024))
-    (weight,) = ProgramFile(saved(source, path)).compiled().code.executable.weights.values()
+    program = tk.load_program(saved(source, path), mmap=mmap)
+    (weight,) = program._variants.default.compiled.code.executable.weights.values()
     assert weight.ctypes.data % 64 == 0
     with path.open("r+b") as file:
         file.seek(path.read_bytes().index(weight.tobytes()))
         file.write(np.float32(42).tobytes())
-    assert weight.flat[0] == 42
+    assert (weight.flat[0] == 42) == mmap
 
 
 def test_debug_data_ties_steps_to_source_lines_unless_stripped(path):
@@ -281,7 +271,7 @@ def test_a_failed_save_leaves_the_old_file_and_nothing_else(path, monkeypatch):
 def test_saving_over_a_running_programs_file_does_not_disturb_it(path):
     wide = floats(40, 30_000)  # so that the file is mapped
     source = model("(float[n, 40] x) => (y) { y = MatMul (x, w) }", w=wide)
-    program = tk.load_program(saved(source, path))
+    program = tk.load_program(saved(source, path), mmap=True)
     path.chmod(0o600)
     saved(graph_of(lambda x: -x, X, shapes=[(Symbol("n"), 40)]), path)
     np.testing.assert_allclose(result(program, x=X), X @ wide, atol=1e-4)

@@ -10,7 +10,7 @@ from splatt_cases import (
     FOLDER,
     contents,
     golden,
-    load_quietly,
+    load_as_splatt,
     random_tensor,
     write_damaged,
 )
@@ -37,7 +37,7 @@ def load_everything(comm, folder):
     ):
         for path in [*paths, FOLDER / "pyttb_header.tns", *sorted(folder.iterdir())]:
             ways = (path, seen_by_root_only(path, comm))
-            loaded[path.name] = [contents(load_quietly(way, comm)) for way in ways]
+            loaded[path.name] = [contents(load_as_splatt(way, comm)) for way in ways]
     return loaded
 
 
@@ -102,17 +102,30 @@ def test_a_damaged_file_raises_one_error_on_every_rank(tmp_path):
 
 def save_share(comm, folder):
     share, path = tk.sparse.load(FOLDER / "m3_i4_v4.bin", comm), folder / f"{comm.Get_rank()}.bin"
-    with pytest.warns(tk.Notice, match="only this rank's share"):
+    with pytest.raises(tk.InputError, match="is only a share"):
         tk.sparse.save(share, path)
+    tk.sparse.save(tk.sparse.SparseTensor(share.indices, share.values, share.shape), path)
     return tk.sparse.load(path).nnz
 
 
-def test_saving_a_share_says_that_it_is_not_the_whole(tmp_path):
+def load_indices(comm, path):
+    return tk.sparse.load(path, comm).indices.tolist()
+
+
+def test_a_0_in_one_ranks_share_sets_the_base_for_all(tmp_path):
+    (tmp_path / "t.tns").write_text("1 1 1.5\n2 2 1.5\n3 3 1.5\n4 0 1.5\n")
+    assert on_ranks(2, load_indices, tmp_path / "t.tns") == [[[3, 4], [3, 0]], [[1, 2], [1, 2]]]
+
+
+def test_a_share_is_not_saved_as_if_it_were_the_whole(tmp_path):
     assert on_ranks(2, save_share, tmp_path) == [102, 101]
 
 
 def measure_loading(comm, folder):
-    peaks, maps_a_shared_file = {}, is_mapped(tk.sparse.load(folder / "t.bin", comm).values)
+    peaks, maps_a_shared_file = (
+        {},
+        is_mapped(tk.sparse.load(folder / "t.bin", comm, mmap=True).values),
+    )
     with (
         patch.object(text, "BLOCK_BYTES", 2**16),
         patch.object(loading, "ENTRIES_STREAMED_AT_ONCE", 2**11),

@@ -53,10 +53,10 @@ def test_a_converted_model_runs_and_compiles(tensorkiln, options):
     assert summary["store"]["format_version"] == 1
 
 
-def test_outputs_may_be_chosen_in_place(tensorkiln):
+def test_outputs_may_be_chosen(tensorkiln):
     np.savez("in.npz", **golden_arrays("mlp", "in"))
-    tensorkiln("convert mlp.sqlite3 mlp.sqlite3 --keep logits --keep probs --strict-nnc")
-    tensorkiln("run mlp.sqlite3 -i in.npz -o out.npz")
+    tensorkiln("convert mlp.sqlite3 both.sqlite3 --keep logits --keep probs --strict-nnc")
+    tensorkiln("run both.sqlite3 -i in.npz -o out.npz")
     assert list(np.load("out.npz")) == ["logits", "probs"]
 
 
@@ -96,6 +96,17 @@ def test_checkpoints_go_to_npz_and_back(tensorkiln):
     assert (listed["palette"]["bits"], listed["bytes"]) == (6, 64 * 4 + 375)
 
 
+def test_a_graph_and_a_checkpoint_are_converted_into_one_file_and_out_of_it(tensorkiln, tmp_path):
+    for source in "model.onnx", "in.npz", "model.onnx":
+        tensorkiln(f"convert {source} both.sqlite3")
+    tensorkiln("run both.sqlite3 -i in.npz")
+    tensorkiln("convert both.sqlite3 out.npz")
+    np.testing.assert_equal(dict(np.load("out.npz")), dict(np.load("in.npz")))
+    assert tensorkiln("verify both.sqlite3") == "both.sqlite3: ok\n"
+    edited("both.sqlite3", tmp_path, "UPDATE tensors SET data = zeroblob(length(data))")
+    assert "does not match its checksum" in tensorkiln("verify edited.sqlite3", fails=True)
+
+
 def test_sparse_tensors_are_a_kind_of_file_too(tensorkiln):
     tensorkiln("convert tensor.tns tensor.bin --base 0")
     assert json.loads(tensorkiln("inspect tensor.bin --json"))["shape"] == [3, 3, 3]
@@ -108,7 +119,7 @@ def test_sparse_tensors_are_a_kind_of_file_too(tensorkiln):
         ("convert model.onnx out.sqlite3 --strict-nnc", "no free sizes: input 'x', MatMul"),
         ("convert model.onnx out.onnx", "is saved as .sqlite3"),
         ("convert model.onnx out.sqlite3 --palette 4", "--palette means nothing for a model"),
-        ("convert in.npz in.npz", "is the source itself"),
+        ("convert in.npz in.npz", "is already an input"),
         ("convert in.npz out.onnx", "a checkpoint goes to .npz or"),
         ("convert in.npz out.npz --palette 4", "cannot hold palettes"),
         ("convert absent.onnx out.sqlite3", "No such file"),

@@ -64,13 +64,14 @@ def test_external_weights_are_found_from_any_folder(backend, tmp_path, monkeypat
     assert np.array_equal(result(tk.compile(graph, backend), x=WEIGHTS), 2 * WEIGHTS)
 
 
-def test_external_weights_beyond_2_gib_are_mapped_and_not_copied(tmp_path):
+@pytest.mark.parametrize("mmap", [False, True])
+def test_external_weights_may_lie_beyond_2_gib_and_are_mapped_on_request(tmp_path, mmap):
     path = save_with_weights_in(tmp_path, "weights.bin", offset=2**32)
     with (tmp_path / "weights.bin").open("wb", buffering=0) as file:
-        file.truncate(2**32 + WEIGHTS.nbytes)
-        (weights,) = tk.load(path).constants()
         os.pwrite(file.fileno(), WEIGHTS.tobytes(), 2**32)
-    assert np.array_equal(weights, WEIGHTS)
+        program = tk.compile(path, "reference", mmap=mmap)
+        os.pwrite(file.fileno(), (-WEIGHTS).tobytes(), 2**32)
+    assert np.array_equal(result(program, x=0 * WEIGHTS), -WEIGHTS if mmap else WEIGHTS)
 
 
 @pytest.mark.parametrize("route", ["parent", "absolute", "link"])

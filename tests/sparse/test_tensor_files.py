@@ -12,7 +12,7 @@ from splatt_cases import (
     FOLDER,
     contents,
     golden,
-    load_quietly,
+    load_as_splatt,
     random_tensor,
     write_damaged,
 )
@@ -24,7 +24,7 @@ from tensorkiln.runtime.storage import is_mapped
 @pytest.mark.parametrize("suffix", [".bin", ".tns"])
 @pytest.mark.parametrize("name", CASES)
 def test_entries_are_splatts_and_are_saved_as_splatt_saves_them(name, suffix, tmp_path):
-    tensor, expected = load_quietly(FOLDER / f"{name}{suffix}"), golden(name)
+    tensor, expected = load_as_splatt(FOLDER / f"{name}{suffix}"), golden(name)
     assert contents(tensor) == (tuple(expected["dims"]), expected["indices"], expected["values"])
     tk.sparse.save(tensor, tmp_path / "saved.bin")
     assert (tmp_path / "saved.bin").read_bytes() == (FOLDER / f"{name}.bin").read_bytes()
@@ -70,16 +70,26 @@ def test_saved_text_has_nothing_that_splatt_would_misread(tmp_path):
 
 @pytest.mark.parametrize("index_width", [4, 8])
 @pytest.mark.parametrize("value_width", [4, 8])
-def test_a_large_binary_file_is_mapped_and_may_be_saved_over(index_width, value_width, tmp_path):
+def test_a_large_binary_file_is_mapped_on_request_and_may_be_saved_over(
+    index_width, value_width, tmp_path
+):
     path, original = tmp_path / "t.bin", random_tensor((50, 60), 20_000)
     tk.sparse.save(original, path, index_width=index_width, value_width=value_width)
-    tensor = tk.sparse.load(path)
+    tensor = tk.sparse.load(path, mmap=True)
     assert is_mapped(tensor.indices)
     assert is_mapped(tensor.values)
     assert (tensor.indices.itemsize, tensor.values.itemsize) == (index_width, value_width)
     tk.sparse.save(tensor, path)
     np.testing.assert_array_equal(tensor.indices, original.indices)
     np.testing.assert_allclose(tk.sparse.load(path).values, original.values, rtol=1e-7)
+
+
+def test_a_tensor_outlasts_its_file(tmp_path):
+    path, original = tmp_path / "t.bin", random_tensor((50, 60), 20_000)
+    tk.sparse.save(original, path)
+    tensor = tk.sparse.load(path)
+    path.write_bytes(bytes(path.stat().st_size))
+    assert contents(tensor) == contents(original)
 
 
 @pytest.mark.parametrize("name", ["m4_i8_v4.bin", "m4_i8_v4.tns"])

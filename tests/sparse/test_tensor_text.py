@@ -107,11 +107,24 @@ def test_other_text_is_refused_with_its_line(content, message, load):
         load(content)
 
 
-def test_each_mode_has_its_own_base_unless_one_is_given():
+@pytest.mark.parametrize(
+    ("content", "indices"),
+    [
+        ("0 1 0 1.5\n2 3 1 2.5\n", [[0, 2], [1, 3], [0, 1]]),
+        ("1 1 1 1.5\n2 3 0 2.5\n", [[1, 2], [1, 3], [1, 0]]),
+        ("1 2 1 0\n2 3 2 0\n", [[0, 1], [1, 2], [0, 1]]),
+    ],
+)
+def test_one_base_holds_for_a_whole_file(content, indices, load, tmp_path):
+    tensor = load(content)
+    assert tensor.indices.tolist() == indices
+    tk.sparse.save(tensor, tmp_path / "t.tns")
+    assert contents(tk.sparse.load(tmp_path / "t.tns")) == contents(tensor)
+
+
+def test_a_base_may_be_given_or_be_left_to_each_mode():
     path = FOLDER / "mixed_base.tns"
-    with pytest.warns(tk.Notice, match=r"index 0 \(0\) count from 0.*\(1, 2\) from 1") as caught:
-        assert tk.sparse.load(path).shape == (3, 4, 6)
-    assert caught[0].filename == __file__
+    assert tk.sparse.load(path, base="per-mode").shape == (3, 4, 6)
     assert tk.sparse.load(path, base=0).shape == (3, 5, 7)
     with pytest.raises(tk.FormatError, match="line 1: index 0 is less than 1"):
         tk.sparse.load(path, base=1)
@@ -122,7 +135,6 @@ def test_each_mode_has_its_own_base_unless_one_is_given():
 @given(
     st.text('0123456789 \t\r\n,;."#%e-x\0\x0c', max_size=30), st.sampled_from(["", CLEAN, COMMAS])
 )
-@pytest.mark.filterwarnings("ignore::tensorkiln.Notice")
 def test_any_text_gives_a_valid_tensor_or_an_error(noise, start):
     try:
         tensor = tk.sparse.load((start + noise).encode())

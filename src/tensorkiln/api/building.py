@@ -2,57 +2,68 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 from tensorkiln.api.cache import Entry, is_cached
-from tensorkiln.api.loading import Model, graph_of
+from tensorkiln.api.loading import Model, ModelFile, graph_of, portable_of
 from tensorkiln.api.recipe import Recipe
+from tensorkiln.api.retention import sharing_weights, spilled
 from tensorkiln.api.variants import Variant, Variants
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.formats.documents import encode
-from tensorkiln.formats.sources import ModelSource, StoreSource
+from tensorkiln.formats.sources import ModelSource, OnnxFile, StoreFile
 from tensorkiln.graph import Graph
 from tensorkiln.graph.interface import Assumptions, Interface, Template, Undetermined, interface_of
 from tensorkiln.runtime.protocol import Progress
 
 
-def build_model(model: Model, recipe: Recipe, progress: Progress) -> Variants:
-    """A hit in the cache parses nothing."""
-    entry = _entry_for(model, recipe)
-    if entry and (hit := entry.read()):
-        return Variants(hit.interface, model, recipe, Variant.linked(hit.compiled, recipe))
-    graph = graph_of(model)
-    if isinstance(model, StoreSource):
-        _refuse_opaque_nodes(graph)
-        if source := _source_of(graph):  # its variants need the ONNX model, which a hit would lack
-            model, entry = source, _entry_for(source, recipe)
-    return _built(graph, model, recipe, progress, entry)
+def build_model(given: ModelFile | Model, recipe: Recipe, progress: Progress) -> Variants:
+    """A hit in the cache parses nothing. Either way, the program has no more need of a file."""
+    assert not isinstance(given, Graph)
+    digest = given.digest() if is_cached(recipe) else None
+    external = given.external if isinstance(given, OnnxFile) else None
+    entry = Entry.of(digest, recipe, external) if digest else None
+    if entry and (hit := entry.read()) and hit.read_model:
+        default = Variant.linked(hit.compiled, recipe)
+        variants = Variants(hit.interface, hit.read_model, recipe, default)
+    else:
+        graph = graph_of(given)
+        if isinstance(given, StoreFile):
+            _refuse_opaque_nodes(graph)
+            if entry and given.digest() != digest:  # it was saved to meanwhile
+                entry = None
+        variants = _built(graph, _model_of(graph), recipe, progress, entry, is_read=True)
+    if isinstance(given, OnnxFile | StoreFile) and given.file.path:
+        variants.file_name = given.file.path.name
+    return variants
 
 
 def build_graph(graph: Graph, recipe: Recipe, progress: Progress) -> Variants:
     """The graph is used up. The cache knows it by its content."""
-    if source := _source_of(graph):
-        return _built(graph, source, recipe, progress, entry=None)
-    try:
-        model = encode(graph)
-    except UnsupportedError:  # it has an operator that is not tensorkiln's
+    model, entry = _model_of(graph), None
+    if isinstance(model, Graph):
         _refuse_opaque_nodes(graph)
-        return _built(graph, graph.copy(), recipe, progress, entry=None)
-    entry = _entry_for(model, recipe)
+    elif is_cached(recipe):
+        with suppress(UnsupportedError):
+            own = encode(graph).digest() if isinstance(model, ModelSource) else b""
+            entry = Entry.of(own + model.digest(), recipe)  # the entry holds such a source too
     if entry and (hit := entry.read()):
-        interface, _ = prepared(graph, recipe)
+        interface = _interface_with_pins(graph, recipe)
         graph.dismantle()
-        return Variants(interface, model, recipe, Variant.linked(hit.compiled, recipe))
-    return _built(graph, model, recipe, progress, entry)
+        return Variants(
+            interface, hit.read_model or model, recipe, Variant.linked(hit.compiled, recipe)
+        )
+    return _built(graph, model, recipe, progress, entry, is_read=isinstance(model, ModelSource))
 
 
-def _entry_for(model: Model, recipe: Recipe) -> Entry | None:
-    if isinstance(model, Graph) or not is_cached(recipe):
-        return None
-    return Entry.of(model.digest(), recipe, model if isinstance(model, ModelSource) else None)
-
-
-def _source_of(graph: Graph) -> ModelSource | None:
+def _model_of(graph: Graph) -> Model:
     template = Template.of(graph)
-    return template.source if template and isinstance(template.source, ModelSource) else None
+    if template and isinstance(template.source, ModelSource):
+        return template.source
+    try:
+        return encode(graph)
+    except UnsupportedError:  # it has an operator that is not tensorkiln's
+        return graph.copy()
 
 
 def _refuse_opaque_nodes(graph: Graph) -> None:
@@ -62,27 +73,38 @@ def _refuse_opaque_nodes(graph: Graph) -> None:
 
 
 def _built(
-    graph: Graph, model: Model, recipe: Recipe, progress: Progress, entry: Entry | None
+    graph: Graph,
+    model: Model,
+    recipe: Recipe,
+    progress: Progress,
+    entry: Entry | None,
+    is_read: bool,
 ) -> Variants:
-    """Without an `entry`, an ONNX model's variant is looked for in the cache by its own content."""
+    """Without an `entry`, the variant is looked for in the cache by its own content.
+
+    The weights of a model that `is_read` from a file are held by nothing else, so the program
+    keeps them only once, and the entry holds the model for the programs that start from it.
+    """
     interface, pinned = prepared(graph, recipe)
-    if pinned is None:
-        return Variants(interface, model, recipe, None)
     use_cache = entry is None and not isinstance(model, Graph)
-    default = Variant.build(pinned, recipe, progress, use_cache)
-    if entry and default.compiled:
-        entry.write(interface, default.compiled)
-    return Variants(interface, model, recipe, default)
+    default = None if pinned is None else Variant.build(pinned, recipe, progress, use_cache)
+    compiled = default.compiled if default else None
+    if is_read:
+        model = sharing_weights(model, compiled)
+    if entry and compiled:
+        entry.write(interface, compiled, portable_of(model) if is_read else None)
+    return Variants(
+        interface, spilled(model, compiled, recipe) if is_read else model, recipe, default
+    )
 
 
 def prepared(graph: Graph, recipe: Recipe) -> tuple[Interface, Graph | None]:
     """With the recipe's sizes pinned. There is no graph while inputs have a say in its form."""
-    from tensorkiln.api.pinning import pin_inputs, pinned_interface  # it imports the passes
+    from tensorkiln.api.pinning import pin_inputs  # it imports the passes
 
-    template, interface = Template.of(graph), interface_of(graph)
+    template, interface = Template.of(graph), _interface_with_pins(graph, recipe)
     if recipe.shapes is None:
         return interface, graph if template is None or template.complete else None
-    interface = pinned_interface(interface, recipe.shapes)
     if template is None:
         pin_inputs(graph, interface)
         return interface, graph
@@ -92,3 +114,10 @@ def prepared(graph: Graph, recipe: Recipe) -> tuple[Interface, Graph | None]:
         return interface, template.source.instantiate(Assumptions(shapes=shapes))
     except Undetermined:
         return interface, None
+
+
+def _interface_with_pins(graph: Graph, recipe: Recipe) -> Interface:
+    from tensorkiln.api.pinning import pinned_interface  # it imports the passes
+
+    interface = interface_of(graph)
+    return interface if recipe.shapes is None else pinned_interface(interface, recipe.shapes)

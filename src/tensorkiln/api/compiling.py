@@ -29,6 +29,7 @@ def compile(
     engine: Engine | None = None,
     seed: int | None = None,
     progress: Progress | None = None,
+    mmap: bool = False,
 ) -> Program:
     """Compile a graph, or anything that `load` takes. A graph is left as it was.
 
@@ -42,12 +43,14 @@ def compile(
         engine: Passes to run in place of the standard ones, before the back end's own.
         seed: Makes random operators that have no seed of their own repeatable.
         progress: Called with an activity, its parts done and all its parts.
+        mmap: Maps external weights or a program file, which must then not be written to.
     """
-    recipe = Recipe.checked(backend, Options(threads, precision, seed, cpu), shapes, cache, engine)
+    options = Options(threads, precision, seed, cpu)
+    recipe = Recipe.checked(backend, options, shapes, cache, engine, mmap)
     progress = checked_progress(progress)
     progress("load", 0, 1)
     if isinstance(graph_or_source, Graph):
         variants = build_graph(graph_or_source.copy(), recipe, progress)
         bindings = graph_or_source.meta.get(Bindings)
         return BoundProgram(variants, bindings) if bindings else Program(variants)
-    return Program(build_model(open_model(graph_or_source), recipe, progress))
+    return Program(build_model(open_model(graph_or_source, mmap), recipe, progress))

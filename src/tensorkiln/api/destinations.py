@@ -6,6 +6,8 @@ import os
 from pathlib import Path
 
 from tensorkiln.errors import OptionError
+from tensorkiln.formats.container import KILN_MAGIC, is_named_as_program
+from tensorkiln.formats.writing import output_errors
 
 _SUFFIXES = (".onnx", ".kiln", ".sqlite3", ".npz", ".npy", ".tns")
 
@@ -18,3 +20,14 @@ def destination(path: object, kind: str, suffix: str) -> Path:
     if given != suffix and given in _SUFFIXES:
         raise OptionError(f"{kind} is saved as {suffix}, but {path} has another format's name")
     return Path(path)
+
+
+def program_destination(given: object) -> Path:
+    """Unless it is named .kiln, only a program is replaced: `a.bin` may be the model's weights."""
+    path = destination(given, "a program", ".kiln")
+    if os.path.isfile(path) and not is_named_as_program(os.path.realpath(path)):
+        with output_errors(path), path.open("rb") as file:
+            magic = file.read(len(KILN_MAGIC))
+        if magic not in (b"", KILN_MAGIC):
+            raise OptionError(f"cannot write {path}: it holds something other than a program")
+    return path

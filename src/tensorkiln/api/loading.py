@@ -8,9 +8,16 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from tensorkiln.errors import FormatError, OptionError
 from tensorkiln.formats.container import KILN_MAGIC, RITE_MAGICS
-from tensorkiln.formats.container.kiln.programs import ONNX, ProgramFile
+from tensorkiln.formats.container.kiln.programs import GRAPH, ONNX, Portable, ProgramFile
 from tensorkiln.formats.documents import Document, decode
-from tensorkiln.formats.sources import SQLITE_MAGIC, ModelSource, StoreSource
+from tensorkiln.formats.sources import (
+    SQLITE_MAGIC,
+    ModelSource,
+    OnnxFile,
+    StoreFile,
+    magic_of,
+    model_file,
+)
 from tensorkiln.graph import Graph
 
 if TYPE_CHECKING:
@@ -19,8 +26,9 @@ if TYPE_CHECKING:
     from tensorkiln.api.predicates import Predicates
 
 Source: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto | ProgramFile"
-# What a graph can be had from, again and again. One that cannot be encoded stands for itself.
-Model: TypeAlias = ModelSource | StoreSource | Document | Graph
+ModelFile: TypeAlias = OnnxFile | StoreFile  # not read yet
+# What a program keeps, to import again. A graph that cannot be encoded stands for itself.
+Model: TypeAlias = ModelSource | Document | Graph
 
 
 def load(
@@ -36,7 +44,7 @@ def load(
             `(graph, exec)` numbers. It is traced, as by `jit`, on what NNC passes it.
     """
     model = open_model(source)
-    if outputs is None and predicates is None and not isinstance(model, StoreSource):
+    if outputs is None and predicates is None and not isinstance(model, StoreFile):
         return graph_of(model)
     from tensorkiln.api.predicates import require_predicates  # it imports the operators
 
@@ -46,7 +54,7 @@ def load(
 
 
 def chosen_graph(
-    model: Model, outputs: Sequence[str] | None, predicates: Predicates | None = None
+    model: ModelFile | Model, outputs: Sequence[str] | None, predicates: Predicates | None = None
 ) -> Graph:
     """A loop or branch that is left without a predicate has an opaque node in its place."""
     from tensorkiln.api.outputs import checked_names, with_outputs
@@ -57,7 +65,7 @@ def chosen_graph(
     names, tracing = checked_names(outputs, "outputs"), Tracing(predicates)
     if names is not None and not names:
         raise OptionError("outputs must name at least one tensor")
-    if isinstance(model, StoreSource):
+    if isinstance(model, StoreFile):
         graph = read_store(model.file, names, tracing)
     else:
         graph = graph_of(model)
@@ -66,25 +74,35 @@ def chosen_graph(
     return graph if original or names is None else with_outputs(graph, names)
 
 
-def open_model(given: Source) -> Model:
-    """Files are told apart by their content."""
+def open_model(given: Source, mmap: bool = False) -> ModelFile | Model:
+    """Files are told apart by their content. Of a program file, only the model is taken."""
     if isinstance(given, ProgramFile):
         return model_in(given)
-    source = ModelSource.of(given)
-    head = source.head()
-    if head.startswith(KILN_MAGIC):
-        return model_in(ProgramFile(source.path or source.read()))
-    if head.startswith(RITE_MAGICS):
-        raise FormatError(f"{source} is mruby bytecode, which can be inspected but not run")
-    return StoreSource(source) if head.startswith(SQLITE_MAGIC) else source
+    file = model_file(given)
+    magic = magic_of(file)
+    if magic.startswith(KILN_MAGIC):
+        return model_in(ProgramFile(file.content, mmap))
+    if magic.startswith(RITE_MAGICS):
+        raise FormatError(f"{file} is mruby bytecode, which can be inspected but not run")
+    return StoreFile(file) if magic.startswith(SQLITE_MAGIC) else OnnxFile(file, mmap)
 
 
 def model_in(file: ProgramFile) -> Model:
-    tag, document = file.portable()
-    return ModelSource(document.text, document.arrays) if tag == ONNX else document
+    return model_of(file.portable())
 
 
-def graph_of(model: Model) -> Graph:
+def model_of(portable: Portable) -> Model:
+    return ModelSource(*portable.document) if portable.tag == ONNX else portable.document
+
+
+def portable_of(model: Model) -> Portable:
+    assert not isinstance(model, Graph)
+    if isinstance(model, ModelSource):
+        return Portable(ONNX, Document(model.skeleton, model.constants))
+    return Portable(GRAPH, model)
+
+
+def graph_of(model: ModelFile | Model) -> Graph:
     if isinstance(model, Graph):
         return model.copy()
     if not isinstance(model, Document):

@@ -9,13 +9,12 @@ from functools import partial
 
 from tensorkiln.api.covering import complete_covers
 from tensorkiln.api.examples import run_on_example
-from tensorkiln.api.loading import Model, graph_of
+from tensorkiln.api.loading import graph_of
 from tensorkiln.api.recipe import checked_progress, require_amount, whole_number
 from tensorkiln.api.replay import Replay, run_passes
 from tensorkiln.api.variants import Variants
 from tensorkiln.backends.cpu.profiler import Subject, measure
 from tensorkiln.formats import report
-from tensorkiln.formats.sources import ModelSource, StoreSource
 from tensorkiln.runtime.cancellation import NEVER
 from tensorkiln.runtime.measurements import Measurements, TimedStep
 from tensorkiln.runtime.protocol import Progress
@@ -46,16 +45,11 @@ def profile(
     plan = schedule(finished)
     complete_covers(plan, original)
     sketch = Sketch(original, plan, plan.sizes_for(operands))
-    name = _file_name(variants.model) or original.name or "model"
+    name = variants.file_name or original.name or "model"
     original.dismantle()
     finished.dismantle()
     subject = Subject(plan, variant.runner, operands, name, example.types, example.made_up)
     return Profile(measure(subject, backend, replay.recipe.options, seconds, progress), sketch)
-
-
-def _file_name(model: Model) -> str | None:
-    source = model.file if isinstance(model, StoreSource) else model
-    return source.path.name if isinstance(source, ModelSource) and source.path else None
 
 
 class Profile:

@@ -70,6 +70,7 @@ class Recipe:
     shapes: dict[str, tuple[int | None, ...]] | None
     cache: bool
     engine: Engine | None
+    mmap: bool = False
 
     @staticmethod
     def checked(
@@ -78,13 +79,13 @@ class Recipe:
         shapes: Shapes | None,
         cache: bool,
         engine: Engine | None = None,
+        mmap: bool = False,
     ) -> Recipe:
         engine = None if engine is None else _own_engine(engine)
         choices = [*BACKENDS, *_users_backends(engine)]
         _require_choice("backend", _without_device_number(backend), choices)
         _require_choice("precision", options.precision, PRECISIONS)
-        if not isinstance(cache, bool):
-            raise OptionError(f"cache must be True or False, not {cache!r}")
+        require_flags(cache=cache, mmap=mmap)
         if options.cpu is not None and (backend != "cpu" or not isinstance(options.cpu, str)):
             raise OptionError(f"cpu names a processor for the cpu back end, not {options.cpu!r}")
         threads = whole_number("threads", options.threads, 1, MAX_THREADS)
@@ -95,6 +96,7 @@ class Recipe:
             None if shapes is None else _checked_shapes(shapes),
             cache,
             engine,
+            mmap,
         )
 
     def compiler(self) -> tuple[Backend, Engine]:
@@ -165,6 +167,12 @@ def whole_number(option: str, given: object, least: int, most: int) -> int | Non
     ):
         raise OptionError(f"{option} must be a whole number from {least} to {most}, not {given!r}")
     return int(given)
+
+
+def require_flags(**options: object) -> None:
+    for option, given in options.items():
+        if not isinstance(given, bool):
+            raise OptionError(f"{option} must be True or False, not {given!r}")
 
 
 def require_amount(option: str, given: object) -> None:

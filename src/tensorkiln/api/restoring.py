@@ -10,10 +10,10 @@ from tensorkiln.api.building import build_model
 from tensorkiln.api.loading import model_in
 from tensorkiln.api.program import Program
 from tensorkiln.api.provenance import compiler_fingerprint
-from tensorkiln.api.recipe import Recipe, checked_progress
+from tensorkiln.api.recipe import Recipe, checked_progress, require_flags
 from tensorkiln.api.variants import Variant, Variants
 from tensorkiln.backends.cpu.target import chosen_target
-from tensorkiln.errors import Notice, OptionError
+from tensorkiln.errors import Notice
 from tensorkiln.formats.container.kiln.programs import Info, ProgramFile
 from tensorkiln.formats.container.opening import Readable
 from tensorkiln.runtime.protocol import Options, Progress
@@ -27,6 +27,7 @@ def load_program(
     cache: bool = True,
     seed: int | None = None,
     progress: Progress | None = None,
+    mmap: bool = False,
 ) -> Program:
     """Load what `Program.save` wrote, from a path, from bytes or from a binary stream.
 
@@ -38,13 +39,13 @@ def load_program(
         cache: Whether a compile that is needed may use the cache.
         seed: Takes the place of the seed that the program was compiled with.
         progress: As for `compile`.
+        mmap: Maps a large file in place of reading it. It must then not be written to.
     """
-    if not isinstance(machine_code, bool):
-        raise OptionError(f"machine_code must be True or False, not {machine_code!r}")
-    progress, file = checked_progress(progress), ProgramFile(source)
+    require_flags(machine_code=machine_code, mmap=mmap)
+    progress, file = checked_progress(progress), ProgramFile(source, mmap)
     info, model = file.info, model_in(file)
     options = Options(threads, info.precision, info.seed if seed is None else seed)
-    recipe = Recipe.checked(info.backend, options, info.shapes, cache)
+    recipe = Recipe.checked(info.backend, options, info.shapes, cache, mmap=mmap)
     if machine_code and info.target:
         if not (obstacle := obstacle_to(info)):
             default = Variant.linked(file.compiled(), recipe)

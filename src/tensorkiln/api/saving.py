@@ -6,12 +6,12 @@ import dataclasses
 import os
 
 from tensorkiln.api.building import prepared
-from tensorkiln.api.destinations import destination
-from tensorkiln.api.loading import graph_of
+from tensorkiln.api.destinations import program_destination
+from tensorkiln.api.loading import graph_of, portable_of
 from tensorkiln.api.provenance import info_of
 from tensorkiln.api.variants import Variants
 from tensorkiln.errors import UnsupportedError
-from tensorkiln.formats.container.kiln.programs import GRAPH, ONNX, Portable, write_program
+from tensorkiln.formats.container.kiln.programs import GRAPH, Portable, write_program
 from tensorkiln.formats.documents import encode
 from tensorkiln.formats.sources import ModelSource
 from tensorkiln.formats.writing import replacing
@@ -19,7 +19,7 @@ from tensorkiln.graph import Graph
 
 
 def save_program(variants: Variants, path: str | os.PathLike[str], strip: bool) -> None:
-    path = destination(path, "a program", ".kiln")
+    path = program_destination(path)
     portable, interface = _portable(variants, strip), variants.interface
     if portable.tag == GRAPH:  # its stored values are compiled in for good
         interface = dataclasses.replace(interface, optional=())
@@ -34,9 +34,9 @@ def _portable(variants: Variants, strip: bool) -> Portable:
     if isinstance(model, Graph):
         raise UnsupportedError("a program with operators that are not tensorkiln's cannot be saved")
     if engine is None and isinstance(model, ModelSource):
-        from tensorkiln.formats.onnx.skeleton import skeleton_of  # onnx is slow to import
+        from tensorkiln.formats.onnx.skeleton import stripped  # onnx is slow to import
 
-        return Portable(ONNX, skeleton_of(model, strip))
+        return portable_of(stripped(model) if strip else model)
     _, graph = prepared(graph_of(model), variants.recipe)
     if graph is None:
         raise UnsupportedError(

@@ -14,6 +14,7 @@ from tensorkiln.api.recipe import MAX_THREADS, whole_number
 from tensorkiln.distributed.grid import default_grid
 from tensorkiln.errors import InputError, OptionError
 from tensorkiln.factorization.results import Callback
+from tensorkiln.formats.sparse.text_shares import PER_MODE, Base
 from tensorkiln.tensor.dtypes import Array, DType, require_unmasked
 from tensorkiln.tensor.sparse import SparseTensor
 
@@ -31,6 +32,14 @@ def checked_tensor(given: object) -> SparseTensor:
         makers = "sparse.load, sparse.from_scipy or sparse.SparseTensor"
         raise InputError(f"the tensor must come from {makers}, and is a {type(given).__name__}")
     return given
+
+
+def checked_base(base: object) -> Base:
+    if isinstance(base, str):
+        if base != PER_MODE:
+            raise OptionError(f"base must be 0, 1 or {PER_MODE!r}, not {base!r}")
+        return base
+    return whole_number("base", base, 0, 1)
 
 
 def checked_threads(threads: int | None) -> int | None:

@@ -16,7 +16,7 @@ from tensorkiln.errors import Error, OptionError, UnsupportedError
 from tensorkiln.formats.nnc.checkpoints import Packed, read_checkpoint, write_checkpoint
 from tensorkiln.formats.nnc.palettes import INDEX_BITS, Palette
 from tensorkiln.formats.nnc.store import write_store
-from tensorkiln.formats.sources import ModelSource
+from tensorkiln.formats.sources import model_file
 from tensorkiln.graph import Graph, Node
 from tensorkiln.operators import Term, Writer, op_of
 from tensorkiln.runtime.protocol import Options
@@ -32,7 +32,7 @@ def save(
     shapes: Shapes | None = None,
     strict_nnc: bool = False,
 ) -> None:
-    """Write a graph and its weights to an SQLite file, whole or not at all.
+    """Write a graph and its weights to an SQLite file, all or nothing. Its other tables stay.
 
     Args:
         shapes: Pins free sizes, as for `compile`. ccv runs only graphs that have none left.
@@ -76,7 +76,7 @@ def load_checkpoint(
     source: str | os.PathLike[str] | bytes, names: Sequence[str] | None = None
 ) -> dict[str, Array]:
     """The tensors of an NNC checkpoint, or those of these names. Palettised ones are decoded."""
-    tensors = read_checkpoint(ModelSource.of(source), checked_names(names, "names"))
+    tensors = read_checkpoint(model_file(source), checked_names(names, "names"))
     return {packed.entry.name: packed.unpacked() for packed in tensors}
 
 
@@ -86,7 +86,7 @@ def save_checkpoint(
     *,
     palette_bits: int | None = None,
 ) -> None:
-    """Write arrays by name as an NNC checkpoint, whole or not at all.
+    """Write arrays by name as an NNC checkpoint, all or nothing. The file's other tables stay.
 
     Args:
         palette_bits: From 4 to 8. Palettises the floats that get smaller by it, which rounds them.
@@ -95,8 +95,8 @@ def save_checkpoint(
         raise OptionError("a checkpoint is saved from a dict of arrays by name")
     bits = whole_number("palette_bits", palette_bits, INDEX_BITS[0], INDEX_BITS[-1])
     nbytes = sum(getattr(array, "nbytes", 0) for array in tensors.values())
-    packed = (_packed(name, array, bits) for name, array in tensors.items())
-    write_checkpoint(packed, destination(path, "a checkpoint", ".sqlite3"), nbytes)
+    path = destination(path, "a checkpoint", ".sqlite3")
+    write_checkpoint(lambda: (_packed(*it, bits) for it in tensors.items()), path, nbytes)
 
 
 def _packed(name: str, given: ArrayLike, bits: int | None) -> Packed:

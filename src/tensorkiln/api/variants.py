@@ -7,13 +7,14 @@ an axis, override a stored value, or differ in sizes that the file gives one nam
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 
 from tensorkiln.api.cache import Entry, is_cached
 from tensorkiln.api.inputs import disagreement
 from tensorkiln.api.loading import Model
 from tensorkiln.api.recipe import Recipe, no_progress
+from tensorkiln.api.retention import sharing_weights, spilled
 from tensorkiln.backends.cpu.runner import NativeRunner
 from tensorkiln.errors import InputError, ShapeError, UnsupportedError
 from tensorkiln.formats.container.kiln.programs import Compiled, Signature
@@ -55,7 +56,7 @@ class Variant:
             return Variant.linked(Compiled(signature, hit.compiled.code), recipe)
         variant = Variant(recipe.build(graph, progress), *signature)
         if entry and variant.compiled:
-            entry.write(interface, variant.compiled)
+            entry.write(interface, variant.compiled, model=None)
         return variant
 
     @staticmethod
@@ -96,14 +97,32 @@ class Variants:
     def __init__(
         self,
         interface: Interface,
-        model: Model,
+        model: Model | Callable[[], Model],
         recipe: Recipe,
         default: Variant | None,
     ) -> None:
-        self.interface, self.model, self.recipe, self.default = interface, model, recipe, default
+        self.interface, self._model, self.recipe, self.default = interface, model, recipe, default
+        self.file_name: str | None = None
         self.others: Mapping[Hashable, Variant] = {}
         self._deciding_inputs: frozenset[str] = frozenset()
         self._shapes_decide = False
+
+    @property
+    def model(self) -> Model:
+        """One that lies in the cache is read when it is first needed."""
+        model = self._model
+        if not isinstance(model, Model):
+            self._model = model = model()
+        return model
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_model": self.model}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """The runner has copied its weights, and the model must not keep the old ones alive."""
+        vars(self).update(state)
+        compiled = self.default.compiled if self.default else None
+        self._model = spilled(sharing_weights(self.model, compiled), compiled, self.recipe)
 
     def run(
         self, arrays: Mapping[str, Memory], cancellation: Cancellation

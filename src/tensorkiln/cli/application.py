@@ -21,6 +21,7 @@ from tensorkiln.cli import (
     storing,
 )
 from tensorkiln.cli.terminal import complain, say
+from tensorkiln.formats.overwrite_guard import overwrite_guard
 
 app = typer.Typer(
     add_completion=False,
@@ -52,7 +53,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may have letters that its encoding lacks
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), overwrite_guard():
             warnings.simplefilter("always", tk.Notice)
             warnings.showwarning = _show_notice
             app(prog_name="tensorkiln")

@@ -54,19 +54,30 @@ MachineCode = Annotated[
     bool,
     typer.Option(
         show_default=False,
-        help="A .kiln file's own code is run by default; without it, its model is compiled.",
+        help="A file named .kiln has its own code run by default; else its model is compiled.",
     ),
 ]
 PinnedShapes = Annotated[
     list[str] | None,
     typer.Option("--shape", metavar="NAME=1,?,3", help="Pins an input's sizes; ? stays free."),
 ]
-Base = Annotated[int | None, typer.Option(help="Where a text tensor's indices start: 0 or 1.")]
+Base = Annotated[
+    str | None,
+    typer.Option(
+        metavar="0|1|per-mode",
+        help="Where a text tensor's indices start. By default at 0 if it has a 0, and else at 1; "
+        "per-mode decides that for each mode, as SPLATT does.",
+    ),
+]
 
 
 def output_option(flag: str, content: str) -> typer.models.OptionInfo:
     option: typer.models.OptionInfo = typer.Option(flag, metavar="FILE", help=f"Write {content}.")
     return option
+
+
+def parse_base(argument: str | None) -> int | str | None:
+    return int(argument) if argument in ("0", "1") else argument
 
 
 def parse_sizes(arguments: list[str] | None) -> dict[str, int]:

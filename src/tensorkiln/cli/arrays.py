@@ -2,22 +2,16 @@
 
 from __future__ import annotations
 
-import io
 import os
 import zipfile
-import zlib
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from tokenize import TokenError
 from typing import BinaryIO
 
 import numpy as np
 
 from tensorkiln.errors import FormatError, InputError, OptionError
-from tensorkiln.formats.reading import file_errors
+from tensorkiln.formats.input_files import InputFile
 from tensorkiln.tensor.dtypes import Array
-
-_DAMAGED = (ValueError, EOFError, MemoryError, TokenError, zipfile.BadZipFile, zlib.error)
 
 
 def read_inputs(arguments: Sequence[str]) -> dict[str, Array]:
@@ -29,10 +23,6 @@ def read_inputs(arguments: Sequence[str]) -> dict[str, Array]:
                 raise InputError(f"input {name!r} is given twice")
             inputs[name] = array
     return inputs
-
-
-def input_files(arguments: Sequence[str]) -> list[Path]:
-    return [Path(path) for _, path in map(_name_and_path, arguments)]
 
 
 def _name_and_path(argument: str) -> tuple[str | None, str]:
@@ -53,14 +43,18 @@ def _read_argument(argument: str) -> dict[str, Array]:
 
 
 def _read_file(path: str) -> Array | dict[str, Array]:
-    with file_errors(path), open(path, "rb") as file:
+    with InputFile(path).opened() as file:
         try:
-            content = np.load(file if file.seekable() else io.BytesIO(file.read()))  # a pipe
-            return content if isinstance(content, np.ndarray) else dict(content)
-        except _DAMAGED:
-            raise FormatError(
-                f"{path} is not a .npy or .npz file of numbers, or is cut short"
-            ) from None
+            content = np.load(file)
+            arrays = {"": content} if isinstance(content, np.ndarray) else dict(content)
+        except Exception as error:  # zipfile, its codecs and NumPy's parser each have their own
+            fault = "is not a .npy or .npz file of numbers, or is cut short"
+            reason = "" if isinstance(error, ValueError) else f" ({error})"
+            raise FormatError(f"{path} {fault}{reason}") from None
+    for name, array in arrays.items():
+        if not isinstance(array, np.ndarray):
+            raise FormatError(f"{path} holds {name!r}, which is not a .npy file")
+    return content if isinstance(content, np.ndarray) else arrays
 
 
 def write_outputs(file: BinaryIO, outputs: Mapping[str, Array]) -> None:

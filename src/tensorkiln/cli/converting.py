@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import tensorkiln as tk
-from tensorkiln.cli.arguments import Base, PinnedShapes, parse_shapes
+from tensorkiln.cli.arguments import Base, PinnedShapes, parse_base, parse_shapes
 from tensorkiln.cli.opening import GivenFile
 from tensorkiln.cli.terminal import say
+from tensorkiln.formats.overwrite_guard import require_unused
 from tensorkiln.runtime.formatting import format_bytes
 
 
@@ -39,11 +39,12 @@ def convert(
     from tensorkiln.cli.kinds import Choices, kind_of  # a warm `run` has no need of it
 
     given = GivenFile.of(source)
-    choices = Choices(base, parse_shapes(shapes), keep or None, strict_nnc or None, palette)
-    kind = kind_of(given, choices)
+    choices = Choices(
+        parse_base(base), parse_shapes(shapes), keep or None, strict_nnc or None, palette
+    )
+    kind = kind_of(given, choices, destination)
     if kind.convert is None:
         raise tk.OptionError(f"{source} is {kind.name}, which cannot be converted")
-    if not given.is_database and os.path.realpath(destination) == os.path.realpath(source):
-        raise tk.OptionError(f"{destination} is the source itself; give the result another name")
+    require_unused(destination)
     kind.convert(given, destination, choices)
     say(f"wrote {destination} ({format_bytes(destination.stat().st_size)})")

@@ -21,7 +21,7 @@ from tensorkiln.cli.arguments import (
     output_option,
     parse_sizes,
 )
-from tensorkiln.cli.arrays import input_files, read_inputs
+from tensorkiln.cli.arrays import read_inputs
 from tensorkiln.cli.drafts import drafts_of
 from tensorkiln.cli.opening import GivenFile, program_of
 from tensorkiln.cli.terminal import progress_bar, say, say_cropped
@@ -53,7 +53,7 @@ def profile(
     the files, get them all.
     """
     arrays, chosen = read_inputs(inputs or []), parse_sizes(sizes)
-    with drafts_of(html, json, trace, sparing=[model, *input_files(inputs or [])]) as drafts:
+    with drafts_of(html, json, trace) as drafts:
         file = GivenFile.of(model)
         program = program_of(
             file, backend, threads, precision, cache=cache, machine_code=machine_code

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import tensorkiln as tk
-from tensorkiln.cli.arguments import Base
+from tensorkiln.cli.arguments import Base, parse_base
 from tensorkiln.cli.opening import GivenFile, program_of
 from tensorkiln.cli.terminal import say
 
@@ -36,7 +36,7 @@ def inspect(
 
     if as_json + graph + steps > 1:
         raise tk.OptionError("give only one of --json, --graph and --steps")
-    given, choices = GivenFile.of(file), Choices(base)
+    given, choices = GivenFile.of(file), Choices(parse_base(base))
     kind = kind_of(given, choices)
     if (graph or steps) and not kind.has_graph:
         raise tk.OptionError(f"{file} is {kind.name}, which has no graph and no steps")
@@ -56,7 +56,7 @@ def verify(file: File, base: Base = None) -> None:
     """Check that a file is whole and valid. Nothing in it is run."""
     from tensorkiln.cli.kinds import Choices, kind_of  # a warm `run` has no need of it
 
-    given, choices = GivenFile.of(file), Choices(base)
+    given, choices = GivenFile.of(file), Choices(parse_base(base))
     kind = kind_of(given, choices)
     if kind.verify:
         kind.verify(given)

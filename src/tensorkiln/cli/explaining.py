@@ -19,9 +19,9 @@ from tensorkiln.cli.arguments import (
     output_option,
 )
 from tensorkiln.cli.arrays import read_inputs
-from tensorkiln.cli.drafts import drafts_of
 from tensorkiln.cli.opening import GivenFile, program_of
 from tensorkiln.cli.terminal import say, show_table
+from tensorkiln.formats.writing import replacing
 from tensorkiln.graph import Graph
 from tensorkiln.graph.interface import Template
 
@@ -65,7 +65,7 @@ def explain(
         )
     file = GivenFile.of(model)
     if draw and after is None and not inputs:
-        _draw(_graph_in(file), draw, model)
+        _draw(_graph_in(file), draw)
         return
     program = program_of(file, backend, precision=precision, cache=cache, machine_code=machine_code)
     if inputs:
@@ -80,7 +80,7 @@ def explain(
         point = "0" if after is None else after
         graph = explanation.graph(int(point) if point.isdecimal() else point)
         if draw:
-            _draw(graph, draw, model)
+            _draw(graph, draw)
         else:
             say(str(graph))
     elif declined:
@@ -101,11 +101,10 @@ def _graph_in(file: GivenFile) -> Graph:
     return graph
 
 
-def _draw(graph: Graph, path: Path, model: Path) -> None:
+def _draw(graph: Graph, path: Path) -> None:
     writers = {".svg": Graph.to_svg, ".dot": Graph.to_dot, ".gv": Graph.to_dot}
     if path.suffix.lower() not in writers:
         raise tk.OptionError(f"the name of a drawing ends in .svg or .dot, which {path} does not")
-    with drafts_of(path, sparing=[model]) as (draft,):
-        assert draft is not None
+    with replacing(path) as draft:
         draft.write(writers[path.suffix.lower()](graph).encode())
     say(f"wrote {path}")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 import time
 import traceback
 import warnings
@@ -15,9 +14,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import tensorkiln as tk
-from tensorkiln.cli.arguments import Base
+from tensorkiln.cli.arguments import Base, parse_base
+from tensorkiln.cli.opening import read_standard_input
 from tensorkiln.cli.terminal import say
 from tensorkiln.distributed.team import launched_world, team_of
+from tensorkiln.formats.overwrite_guard import require_unused
 from tensorkiln.runtime.formatting import format_seconds
 
 if TYPE_CHECKING:
@@ -62,12 +63,15 @@ def cpd(
         layers = None if grid is None else _parse_grid(grid)
         if reg or csf or tile:
             warnings.warn("--reg, --csf and --tile have no effect", tk.Notice, stacklevel=1)
-        with team_of(comm) as team, team.together():
-            if is_root and not nowrite:
-                _require_folder(stem)
-        with _timed("loading", verbose and is_root):
-            given = sys.stdin.buffer.read() if is_root and str(tensor) == "-" else tensor
-            entries = tk.sparse.load(given, comm, base=base)
+        with team_of(comm) as team, _timed("loading", verbose and is_root):
+            with team.together():
+                if is_root and not nowrite:
+                    _require_folder(stem)
+                given = read_standard_input() if is_root and str(tensor) == "-" else tensor
+            entries = tk.sparse.load(given, comm, base=parse_base(base))
+            with team.together():
+                if is_root and not nowrite:
+                    _require_unused(stem, entries.ndim)
         heading = f"{tensor}: {_description(entries, comm)}"
         if is_root:
             say(heading, style="bold")
@@ -104,6 +108,13 @@ def _require_folder(stem: str | None) -> None:
     folder = os.path.dirname(stem or "") or "."
     if not (os.path.isdir(folder) and os.access(folder, os.W_OK)):
         raise tk.OptionError(f"cannot write the factors: {folder} is not a writable folder")
+
+
+def _require_unused(stem: str | None, modes: int) -> None:
+    from tensorkiln.formats.sparse.saving import matrix_paths  # a warm `run` has no need of it
+
+    for path in matrix_paths(stem, modes):
+        require_unused(path)
 
 
 def _description(share: SparseTensor, comm: Intracomm | None) -> str:

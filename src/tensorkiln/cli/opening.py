@@ -2,16 +2,30 @@
 
 from __future__ import annotations
 
+import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import tensorkiln as tk
 from tensorkiln.api.recipe import Shapes
 from tensorkiln.cli.terminal import progress_bar
-from tensorkiln.formats.container import KILN_MAGIC, RITE_MAGICS
+from tensorkiln.formats.container import KILN_MAGIC, RITE_MAGICS, is_named_as_program
 from tensorkiln.formats.container.kiln.programs import ProgramFile
-from tensorkiln.formats.sources import SQLITE_MAGIC, ModelSource
+from tensorkiln.formats.input_files import InputFile
+from tensorkiln.formats.overwrite_guard import note_input
+from tensorkiln.formats.reading import file_errors
+from tensorkiln.formats.sources import SQLITE_MAGIC, magic_of
+
+
+def read_standard_input() -> bytes:
+    if sys.stdin is None:
+        raise tk.FormatError("cannot read standard input: it is closed")
+    with suppress(OSError):
+        note_input(os.fstat(sys.stdin.fileno()))  # the shell may have opened a file for it
+    with file_errors("standard input"):
+        return sys.stdin.buffer.read()
 
 
 class GivenFile(NamedTuple):
@@ -22,11 +36,12 @@ class GivenFile(NamedTuple):
 
     content: Path | bytes
     head: bytes
+    name: str
 
     @staticmethod
     def of(path: Path) -> GivenFile:
-        source = ModelSource.of(sys.stdin.buffer.read() if str(path) == "-" else path)
-        return GivenFile(source.path or source.read(), source.head())
+        file = InputFile(read_standard_input() if str(path) == "-" else path)
+        return GivenFile(file.content, magic_of(file), str(path))
 
     @property
     def is_program(self) -> bool:
@@ -51,14 +66,17 @@ def program_of(
     cache: bool = True,
     machine_code: bool = True,
 ) -> tk.Program:
-    """A program file is loaded as it is, unless a back end or a precision is asked for."""
+    """A program file is loaded as it is, unless a back end or a precision is asked for.
+
+    Its code is run only if the user has named it .kiln, since nobody expects code in a model.
+    """
     if not file.is_program or backend or precision:
         return compile_file(file, backend, threads, precision, seed=seed, cache=cache)
     with progress_bar() as report:
         return tk.load_program(
             file.content,
             threads,
-            machine_code=machine_code,
+            machine_code=machine_code and is_named_as_program(file.name),
             cache=cache,
             seed=seed,
             progress=report,

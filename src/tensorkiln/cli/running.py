@@ -25,7 +25,7 @@ from tensorkiln.cli.arguments import (
     Threads,
     parse_sizes,
 )
-from tensorkiln.cli.arrays import input_files, read_inputs, write_outputs
+from tensorkiln.cli.arrays import read_inputs, write_outputs
 from tensorkiln.cli.drafts import drafts_of
 from tensorkiln.cli.opening import GivenFile, program_of
 from tensorkiln.cli.terminal import progress_bar, say, show_table
@@ -54,7 +54,7 @@ def run(
 ) -> None:
     """Run a model once, and show the start of each output."""
     arrays = read_inputs(inputs or [])
-    with drafts_of(output, sparing=[model, *input_files(inputs or [])]) as (draft,):
+    with drafts_of(output) as (draft,):
         file = GivenFile.of(model)
         program = program_of(
             file, backend, threads, precision, seed=seed, cache=cache, machine_code=machine_code

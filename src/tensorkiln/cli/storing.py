@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 from typing import Annotated
 
@@ -20,6 +19,7 @@ from tensorkiln.cli.arguments import (
 )
 from tensorkiln.cli.opening import GivenFile, compile_file
 from tensorkiln.cli.terminal import say, show_table
+from tensorkiln.formats.overwrite_guard import require_unused
 from tensorkiln.runtime.formatting import format_bytes
 
 
@@ -37,8 +37,7 @@ def compile(
 ) -> None:
     """Compile a model to a program file."""
     file, pinned = GivenFile.of(model), parse_shapes(shapes)
-    if not file.is_program and os.path.realpath(output) == os.path.realpath(model):
-        raise tk.OptionError(f"{output} is the model itself; give the program another name")
+    require_unused(output)
     program = compile_file(
         file, precision=precision, seed=seed, cache=cache, shapes=pinned, cpu=cpu
     )

@@ -1,21 +1,15 @@
-"""What the readers of all formats share: errors that say where, and files that stay unchanged."""
+"""What the readers of all formats share, above all errors that say where."""
 
 from __future__ import annotations
 
 import mmap
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from io import BufferedReader
-from pathlib import Path
 from typing import BinaryIO
-
-import xxhash
 
 from tensorkiln.errors import Error, FormatError
 
 _MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
-_PIECE_BYTES = 2**18
 
 
 @contextmanager
@@ -56,34 +50,7 @@ def map_file(file: BinaryIO) -> mmap.mmap:
     return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
-@dataclass(frozen=True)
-class StampedFile:
-    """A file as it was at one moment: its size, and when it was last written."""
-
-    path: Path
-    nbytes: int
-    written_ns: int
-
-    @staticmethod
-    def now(path: Path) -> StampedFile:
-        with file_errors(path):
-            status = path.stat()
-        return StampedFile(path, status.st_size, status.st_mtime_ns)
-
-    def require_unchanged(self) -> None:
-        if StampedFile.now(self.path) != self:
-            raise FormatError(f"{self.path} has changed since it was loaded; load it again")
-
-    @contextmanager
-    def opened(self) -> Iterator[BufferedReader]:
-        with file_errors(self.path), self.path.open("rb") as file:
-            yield file
-        self.require_unchanged()
-
-    def digest(self) -> bytes:
-        """Read in pieces: a mapping would count against the process's memory."""
-        hasher, piece = xxhash.xxh3_128(), memoryview(bytearray(_PIECE_BYTES))
-        with self.opened() as file:
-            while nbytes := file.readinto(piece):
-                hasher.update(piece[:nbytes])
-        return hasher.digest()
+def read_into(file: BinaryIO, target: memoryview) -> None:
+    """For bytes that the file is known to have, so that a lack means it was cut meanwhile."""
+    if file.readinto(target) != target.nbytes:  # type: ignore[attr-defined]
+        raise FormatError("it changed while it was being read; load it again")

@@ -1,103 +1,66 @@
-"""Where a model comes from. Hashing one needs no onnx, which is slow to import."""
+"""Where a model comes from. Hashing one needs no onnx, which is slow to import.
+
+An `OnnxFile` or a `StoreFile` is read once, by the load that opens it. What graphs and programs
+keep is a `ModelSource`, which refers to no file of the user's.
+"""
 
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, field
+import sys
+from contextlib import closing, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
+import xxhash
 from numpy.typing import ArrayLike
 
 from tensorkiln.errors import FormatError, LimitError
 from tensorkiln.formats.documents import Document
-from tensorkiln.formats.reading import StampedFile, file_errors
+from tensorkiln.formats.external_weights import ExternalWeights
+from tensorkiln.formats.input_files import InputFile, changed_while_read
 from tensorkiln.graph import Graph
 from tensorkiln.graph.interface import Assumptions
 
 SQLITE_MAGIC = b"SQLite format 3\0"
 MAX_FILE_BYTES = 2**31 - 1  # protobuf's own limit; larger models keep their weights outside
-_HEAD_BYTES = len(SQLITE_MAGIC)
+
+
+def model_file(source: object) -> InputFile:
+    if isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
+        return InputFile(source)
+    import onnx
+    from google.protobuf.message import EncodeError
+
+    if not isinstance(source, onnx.ModelProto):
+        kind = type(source).__name__
+        raise FormatError(f"a model is a path, bytes or an onnx.ModelProto, not a {kind}")
+    try:
+        return InputFile(source.SerializeToString())
+    except (EncodeError, ValueError):
+        raise _too_large("the model") from None
+
+
+def _too_large(name: object) -> LimitError:
+    return LimitError(f"{name} is beyond the 2 GiB that an ONNX file can hold")
+
+
+def magic_of(file: InputFile) -> bytes:
+    """Its first bytes, which tell what kind of file it is."""
+    if file.path and is_open_database(file.path):
+        return SQLITE_MAGIC
+    return file.head(len(SQLITE_MAGIC))
 
 
 @dataclass(frozen=True)
 class ModelSource:
-    """`external_files` are the files of weights that have been asked for, as they were then.
+    """An ONNX model in memory. The location of an external tensor is the number of a constant."""
 
-    A model out of a program file has `constants` in their place.
-    """
-
-    content: StampedFile | bytes
+    skeleton: bytes
     constants: tuple[ArrayLike, ...] = ()
-    external_files: dict[str, StampedFile] = field(default_factory=dict)
-
-    @staticmethod
-    def of(source: object) -> ModelSource:
-        if isinstance(source, bytes | bytearray | memoryview):
-            return ModelSource(bytes(source))
-        if isinstance(source, str | os.PathLike):
-            path = Path(source).absolute()
-            with file_errors(path):  # a pipe can be read only once
-                return ModelSource(StampedFile.now(path) if path.is_file() else path.read_bytes())
-        import onnx
-
-        if isinstance(source, onnx.ModelProto):
-            return ModelSource(source.SerializeToString())
-        kind = type(source).__name__
-        raise FormatError(f"a model is a path, bytes or an onnx.ModelProto, not a {kind}")
-
-    def __str__(self) -> str:
-        return str(self.path or "the data")
-
-    @property
-    def path(self) -> Path | None:
-        return None if isinstance(self.content, bytes) else self.content.path
-
-    def head(self) -> bytes:
-        """Its first bytes, which tell what kind of file it is."""
-        if isinstance(self.content, bytes):
-            return self.content[:_HEAD_BYTES]
-        with self.content.opened() as file:
-            return file.read(_HEAD_BYTES)
-
-    def require_unchanged(self) -> None:
-        if not isinstance(self.content, bytes):
-            self.content.require_unchanged()
-
-    def read(self) -> bytes:
-        if isinstance(self.content, bytes):
-            return self.content
-        with self._file().opened() as file:
-            return file.read()
 
     def digest(self) -> bytes:
-        if isinstance(self.content, bytes):
-            return Document(self.content, self.constants).digest()
-        return self._file().digest()
-
-    def _file(self) -> StampedFile:
-        assert isinstance(self.content, StampedFile)
-        if self.content.nbytes > MAX_FILE_BYTES:
-            raise LimitError(f"{self} is beyond the 2 GiB that an ONNX file can hold")
-        return self.content
-
-    def external_file(self, location: str) -> StampedFile:
-        """A file of weights that the model refers to. It must lie in the model's folder."""
-        if self.path is None:
-            raise FormatError(f"its elements are in {location!r}, so load the model by its path")
-        try:
-            path = (self.path.parent / location).resolve()
-            is_file = path.is_file()
-        except (OSError, ValueError) as error:
-            raise FormatError(f"cannot read its file of weights, {location!r}: {error}") from None
-        # Download caches link the model and its weights into one other folder.
-        folders = (self.path.parent.resolve(), self.path.resolve().parent)
-        if not any(map(path.is_relative_to, folders)):
-            raise FormatError(f"its file of weights, {location!r}, is outside the model's folder")
-        if not is_file:
-            raise FormatError(f"its file of weights, {location!r}, is missing")
-        file = self.external_files.setdefault(location, StampedFile.now(path))
-        file.require_unchanged()
-        return file
+        return Document(self.skeleton, self.constants).digest()
 
     def instantiate(self, assumptions: Assumptions | None = None) -> Graph:
         from tensorkiln.formats.onnx import import_model
@@ -105,18 +68,45 @@ class ModelSource:
         return import_model(self, assumptions)
 
 
-@dataclass(frozen=True)
-class StoreSource:
-    """A graph store. Its digest covers the changes that wait in a log beside it."""
+class OnnxFile:
+    """A model as its user has it. Its digest leaves out the `external` weights, which it names."""
 
-    file: ModelSource
+    def __init__(self, file: InputFile, mmap: bool = False) -> None:
+        if file.nbytes > MAX_FILE_BYTES:
+            raise _too_large(file)
+        self.file, self.external = file, ExternalWeights(file.path, mmap)
+        self._digest: bytes | None = None
 
     def digest(self) -> bytes:
-        content = self.file.content
-        if isinstance(content, bytes):
-            return self.file.digest()
-        log = pending_log(content.path)
-        return content.digest() + (StampedFile.now(log).digest() if log else b"")
+        self._digest = self.file.digest()
+        return self._digest
+
+    def read(self) -> bytes:
+        """The very content that `digest` stood for."""
+        content = self.file.read()
+        if self._digest not in (None, xxhash.xxh3_128_digest(content)):
+            raise changed_while_read(self.file)
+        return content
+
+    def instantiate(self) -> Graph:
+        from tensorkiln.formats.onnx.skeleton import read_source
+
+        return read_source(self).instantiate()
+
+
+@dataclass(frozen=True)
+class StoreFile:
+    """A graph store, which other programs may be using."""
+
+    file: InputFile
+
+    def digest(self) -> bytes | None:
+        """None while it is in use, since its bytes then do not tell what SQLite would read."""
+        path = self.file.path
+        with suppress(FormatError):
+            if not (path and (is_open_database(path) or pending_log(path))):
+                return self.file.digest()
+        return None
 
     def instantiate(self) -> Graph:
         from tensorkiln.formats.nnc.store import read_store
@@ -127,7 +117,33 @@ class StoreSource:
 def pending_log(database: Path) -> Path | None:
     """A file beside an SQLite database that holds changes which it lacks, or must be rid of."""
     for log in (Path(os.path.realpath(database) + suffix) for suffix in ("-wal", "-journal")):
-        # One that is done with is emptied, or starts with zeros.
-        if os.path.isfile(log) and any(ModelSource.of(log).head()):
-            return log
+        with suppress(FormatError):  # its writer may remove it at any moment
+            if os.path.isfile(log) and any(InputFile(log).head(8)):  # a finished one has zeros
+                return log
     return None
+
+
+def is_open_database(path: Path) -> bool:
+    """Whether this process may have a connection to it.
+
+    Then only SQLite may open the file, since closing it would drop that connection's POSIX locks.
+    """
+    if "sqlite3" not in sys.modules or not _is_open(path):
+        return False
+    import sqlite3
+
+    try:
+        with closing(sqlite3.connect(f"{path.as_uri()}?immutable=1", uri=True)) as connection:
+            return bool(connection.execute("PRAGMA page_count").fetchone()[0])
+    except sqlite3.Error as error:
+        return error.sqlite_errorcode == sqlite3.SQLITE_CORRUPT  # as it looks in mid-transaction
+
+
+def _is_open(path: Path) -> bool:
+    with suppress(OSError):
+        status = path.stat()
+        for descriptor in os.listdir("/dev/fd"):
+            with suppress(OSError):
+                if os.path.samestat(os.fstat(int(descriptor)), status):
+                    return True
+    return False

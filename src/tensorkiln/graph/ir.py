@@ -360,6 +360,7 @@ class Graph:
                 node._previous = node._next = node
             graph.end.graph, graph._length = graph, 0
             graph.output_names.clear()
+            graph.meta = Metadata()  # a template has the weights too
             graph.edits += 1
 
     def copy(self) -> Graph:

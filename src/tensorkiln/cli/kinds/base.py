@@ -13,7 +13,7 @@ from tensorkiln.cli.opening import GivenFile
 class Choices(NamedTuple):
     """The options that only some kinds of file take, by their names on the command line."""
 
-    base: int | None = None
+    base: int | str | None = None
     shape: Shapes | None = None
     keep: list[str] | None = None
     strict_nnc: bool | None = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,9 @@ from tensorkiln.cli.arrays import read_inputs, write_outputs
 from tensorkiln.cli.kinds.base import Choices, Kind
 from tensorkiln.cli.opening import GivenFile
 from tensorkiln.cli.terminal import say, show_table
+from tensorkiln.formats.input_files import InputFile
 from tensorkiln.formats.nnc import checkpoints, database
 from tensorkiln.formats.nnc.checkpoints import Entry
-from tensorkiln.formats.sources import ModelSource
 from tensorkiln.formats.writing import replacing
 from tensorkiln.graph import TensorType
 from tensorkiln.runtime.formatting import format_bytes
@@ -26,13 +27,21 @@ _ZIP_MAGIC = b"PK"
 def recognises(given: GivenFile) -> bool:
     if not given.is_database:
         return given.head.startswith(_ZIP_MAGIC)
-    with database.reading(ModelSource.of(given.content)) as connection:
+    with database.reading(InputFile(given.content)) as connection:
         return checkpoints.is_checkpoint(connection)
+
+
+def is_in_store(given: GivenFile) -> bool:
+    """Whether it is a database with a checkpoint, and perhaps a graph."""
+    if not given.is_database:
+        return False
+    with database.reading(InputFile(given.content)) as connection:
+        return checkpoints.has_tensors(connection)
 
 
 def read_entries(given: GivenFile) -> list[Entry]:
     if given.is_database:
-        return checkpoints.list_checkpoint(ModelSource.of(given.content))
+        return checkpoints.list_checkpoint(InputFile(given.content))
     return [Entry(name, TensorType.of(it)) for name, it in _arrays(given).items()]
 
 
@@ -64,7 +73,7 @@ def verify(given: GivenFile) -> None:
     if not given.is_database:
         read_entries(given)
         return
-    source = ModelSource.of(given.content)
+    source = InputFile(given.content)
     database.check_integrity(source)
     for _ in checkpoints.read_checkpoint(source):
         pass
@@ -81,7 +90,7 @@ def convert(given: GivenFile, destination: Path, choices: Choices) -> None:
             write_outputs(file, _arrays(given))
     elif given.is_database and choices.palette is None:
         nbytes = sum(entry.nbytes for entry in read_entries(given))
-        tensors = checkpoints.read_checkpoint(ModelSource.of(given.content))
+        tensors = partial(checkpoints.read_checkpoint, InputFile(given.content))
         checkpoints.write_checkpoint(tensors, destination, nbytes)
     else:
         save_checkpoint(_arrays(given), destination, palette_bits=choices.palette)

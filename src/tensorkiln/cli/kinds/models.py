@@ -9,15 +9,15 @@ from typing import Any
 
 from tensorkiln.api.loading import chosen_graph, graph_of, open_model
 from tensorkiln.api.storing import save
-from tensorkiln.cli.kinds import stores
+from tensorkiln.cli.kinds import checkpoints, stores
 from tensorkiln.cli.kinds.base import Choices, Kind
 from tensorkiln.cli.opening import GivenFile
 from tensorkiln.cli.terminal import say, show_table
 from tensorkiln.errors import ForeignFileError
 from tensorkiln.formats.container.cursor import fault
+from tensorkiln.formats.input_files import InputFile
 from tensorkiln.formats.nnc.database import check_integrity
 from tensorkiln.formats.nnc.store import Stored
-from tensorkiln.formats.sources import ModelSource
 from tensorkiln.graph import Graph
 from tensorkiln.graph.interface import Declaration, Interface, Template, interface_of
 from tensorkiln.passes.pipeline import validate
@@ -84,8 +84,10 @@ def show_interface(interface: Interface) -> None:
 
 
 def verify(given: GivenFile) -> None:
-    if given.is_database:
-        check_integrity(ModelSource.of(given.content))
+    if checkpoints.is_in_store(given):
+        checkpoints.verify(given)
+    elif given.is_database:
+        check_integrity(InputFile(given.content))
     validate(read_model(given))
 
 

@@ -60,7 +60,7 @@ def show_steps(file: ProgramFile) -> None:
 def verify(given: GivenFile) -> None:
     file = ProgramFile(given.content)
     stored_steps(file)
-    if not file.is_cache_entry:
+    if file.has_model or not file.info.key:
         validate(graph_of(open_model(file)))
 
 

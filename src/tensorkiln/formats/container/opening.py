@@ -11,35 +11,46 @@ from typing import BinaryIO, TypeAlias
 
 from tensorkiln.errors import FormatError
 from tensorkiln.formats.container.sections import Framing
-from tensorkiln.formats.reading import errors_at, file_errors, map_file
+from tensorkiln.formats.input_files import open_input
+from tensorkiln.formats.reading import errors_at, file_errors, map_file, read_into
+from tensorkiln.runtime.storage import aligned_bytes
 
 Readable: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO"
 FramingOf: TypeAlias = Callable[[bytes], Framing]  # is given the magic and the version
 
+_HEAD_BYTES = 64
 _PIECE_BYTES = 2**22
-_WORTH_MAPPING = 2**22  # bytes
+WORTH_MAPPING = 2**22  # bytes
 
 
 @contextmanager
-def opened(source: Readable, framing_of: FramingOf) -> Iterator[memoryview]:
-    """A large file is mapped, for as long as any view of it lives. Errors name the source."""
+def opened(source: Readable, framing_of: FramingOf, mmap: bool = False) -> Iterator[memoryview]:
+    """A copy of the content. Errors name the source.
+
+    With `mmap`, memory is used where it lies, and a large file is mapped while any view lives.
+    """
     is_path = isinstance(source, str | os.PathLike)
     name = str(source if is_path else getattr(source, "name", "the data"))
     with file_errors(name, ValueError), errors_at(name):
-        content = _content(source, framing_of)
+        content = _content(source, framing_of, mmap)
     with errors_at(name):
         yield content
 
 
-def _content(source: Readable, framing_of: FramingOf) -> memoryview:
+def _content(source: Readable, framing_of: FramingOf, mmap: bool) -> memoryview:
     if isinstance(source, bytes | bytearray | memoryview):
-        return memoryview(bytes(source))
+        return memoryview(source).cast("B") if mmap else memoryview(bytes(source))
     if isinstance(source, str | os.PathLike):
-        with open(source, "rb") as file:
+        with open_input(source) as file:
             status = os.fstat(file.fileno())
-            if stat.S_ISREG(status.st_mode) and status.st_size >= _WORTH_MAPPING:
+            if not stat.S_ISREG(status.st_mode) or status.st_size < WORTH_MAPPING:
+                return _streamed(file, framing_of)
+            if mmap:
                 return memoryview(map_file(file))
-            return _streamed(file, framing_of)
+            head = file.peek(_HEAD_BYTES)[:_HEAD_BYTES]
+            declared = framing_of(head[:8]).declared_size(memoryview(head))
+            read_into(file, content := aligned_bytes(min(declared, status.st_size)).data)
+            return content
     if isinstance(source, io.TextIOBase) or not hasattr(source, "read"):
         kind = type(source).__name__
         raise FormatError(f"expected a path, bytes or a binary stream, not a {kind}")

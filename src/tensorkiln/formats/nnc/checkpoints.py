@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import sqlite3
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from tensorkiln.errors import FormatError, LimitError, OptionError, UnsupportedError
+from tensorkiln.formats.input_files import InputFile
 from tensorkiln.formats.nnc import blobs, codes, database, extension
-from tensorkiln.formats.nnc.database import Table, as_text, table_names
+from tensorkiln.formats.nnc.database import Table, as_text
 from tensorkiln.formats.nnc.palettes import Palette
 from tensorkiln.formats.nnc.tables import NNC_TABLES, pack_ints, unpack_ints
+from tensorkiln.formats.nnc.transactions import replace_tables
 from tensorkiln.formats.reading import errors_at, well_formed
-from tensorkiln.formats.sources import ModelSource
 from tensorkiln.graph import TensorType, sizes
 from tensorkiln.graph.types import check_limits
 from tensorkiln.tensor.dtypes import Array, DType
@@ -33,7 +34,7 @@ TENSORS = Table(
 
 # ccv updates a checkpoint by replacing its rows, and knows nothing of their checksums.
 _FORGET_CHECKSUMS = f"""
-    CREATE TRIGGER tensorkiln_replaced AFTER INSERT ON {TENSORS.name}
+    CREATE TRIGGER {extension.TRIGGER} AFTER INSERT ON {TENSORS.name}
     BEGIN DELETE FROM {extension.CHECKSUMS.name} WHERE name = new.name; END
 """
 
@@ -78,21 +79,33 @@ class Packed(NamedTuple):
 
 def is_checkpoint(connection: sqlite3.Connection) -> bool:
     """Whether a file has tensors and no graph."""
-    names = table_names(connection)
-    return TENSORS.name in names and names.isdisjoint(table.name for table in NNC_TABLES)
+    return has_tensors(connection) and not _graph_table_names(connection)
 
 
-def list_checkpoint(source: ModelSource) -> list[Entry]:
+def has_tensors(connection: sqlite3.Connection) -> bool:
+    return TENSORS.is_in(connection)
+
+
+def _graph_table_names(connection: sqlite3.Connection) -> frozenset[str]:
+    """Beside a graph, a tensor that is named like one of its tables goes without a checksum."""
+    has_graph = any(table.is_in(connection) for table in NNC_TABLES)
+    return extension.GRAPH_TABLE_NAMES if has_graph else frozenset()
+
+
+def list_checkpoint(source: InputFile) -> list[Entry]:
     with database.reading(source) as connection:
         extension.read_version(connection)
         return [entry for entry, _, _ in _rows(connection)]
 
 
-def read_checkpoint(source: ModelSource, names: Sequence[str] | None = None) -> Iterator[Packed]:
+def read_checkpoint(source: InputFile, names: Sequence[str] | None = None) -> Iterator[Packed]:
     """All its tensors, or those of these names, one at a time."""
     with database.reading(source) as connection:
-        has_checksums = extension.read_version(connection) and is_checkpoint(connection)
-        checksums = extension.read_checksums(connection) if has_checksums else {}
+        checksums = (
+            extension.read_checksums(connection) if extension.read_version(connection) else {}
+        )
+        for name in _graph_table_names(connection):
+            checksums.pop(name, None)
         rows = {row[0].name: row for row in _rows(connection)}
         for name in rows if names is None else names:
             if name not in rows:
@@ -132,20 +145,25 @@ def _packed(connection: sqlite3.Connection, entry: Entry, rowid: int, length: in
     return Packed(entry, blobs.read_array(connection, TENSORS, rowid, length, stored)[0])
 
 
-def write_checkpoint(tensors: Iterable[Packed], path: Path, nbytes: int) -> None:
+def write_checkpoint(tensors: Callable[[], Iterable[Packed]], path: Path, nbytes: int) -> None:
     """`nbytes` is about how much they hold."""
-    with database.writing(path, nbytes) as connection:
+
+    def fill(connection: sqlite3.Connection) -> None:
         TENSORS.create(connection)
         checksums = []
-        for packed in tensors:
+        for packed in tensors():
             name, type, palette, device, format = packed.entry
             datatype = palette.datatype if palette else codes.DATATYPES[type.dtype]
             row = (name, device, format, datatype, pack_ints(codes.padded(sizes.fixed(type.shape))))
             blobs.insert_with_data(connection, TENSORS, row, packed.data.data)
             checksums.append((name, blobs.checksum(packed.data)))
         extension.write_version(connection)
-        extension.write_checksums(connection, checksums)
+        extension.write_checksums(
+            connection, checksums, _graph_table_names(connection).__contains__
+        )
         connection.execute(_FORGET_CHECKSUMS)
+
+    replace_tables(path, [TENSORS], fill, nbytes)
 
 
 def _place(name: object) -> str:

@@ -1,7 +1,8 @@
-"""Opening SQLite files without writing to them, and making them whole or not at all."""
+"""SQLite's tables, and reading a database without writing to it."""
 
 from __future__ import annotations
 
+import os
 import shutil
 import sqlite3
 import tempfile
@@ -10,14 +11,14 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tensorkiln.errors import Error, FormatError, OptionError
-from tensorkiln.formats.reading import StampedFile
-from tensorkiln.formats.sources import SQLITE_MAGIC, ModelSource, pending_log
-from tensorkiln.formats.writing import replacing
+from tensorkiln.errors import Error, FormatError
+from tensorkiln.formats.input_files import InputFile
+from tensorkiln.formats.sources import SQLITE_MAGIC, is_open_database, magic_of, pending_log
 
-_PAGE_BYTES = 2**16  # the largest, which moves weights fastest
-_SMALL_PAGE_BYTES = 2**12
-_FEW_BYTES = 2**22
+BUSY_SECONDS = 5.0  # how long another program's lock is waited for
+
+_FORMER_COLUMNS = {"inc": "stride"}  # in NNC's files from before September 2022
+_NEEDS_TO_WRITE = (sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN)
 
 
 class Table(NamedTuple):
@@ -30,6 +31,13 @@ class Table(NamedTuple):
     def create(self, connection: sqlite3.Connection) -> None:
         columns = ", ".join(f"{name} {kind}" for name, kind in self.columns.items())
         connection.execute(f"CREATE TABLE {self.name} ({columns}, PRIMARY KEY ({self.key}))")
+
+    def clear(self, connection: sqlite3.Connection) -> None:
+        """It is made if it is missing."""
+        if self.name in table_names(connection):
+            connection.execute(f"DELETE FROM {self.name}")
+        else:
+            self.create(connection)
 
     def insert(self, connection: sqlite3.Connection, rows: Iterable[Sequence[object]]) -> None:
         """Text may be given as bytes, since NNC's names need not be valid UTF-8."""
@@ -44,6 +52,14 @@ class Table(NamedTuple):
             return connection.execute(f"SELECT {listed} FROM {self.name} ORDER BY rowid").fetchall()
         except sqlite3.Error as error:
             raise FormatError(f"table {self.name}: {error}") from None
+
+    def is_in(self, connection: sqlite3.Connection) -> bool:
+        """Whether a table of this name has these columns, as a user's own of that name has not."""
+        return self.columns_in(connection) >= self.columns.keys()
+
+    def columns_in(self, connection: sqlite3.Connection) -> set[str]:
+        found = (as_text(row[1]) for row in connection.execute(f"PRAGMA table_xinfo({self.name})"))
+        return {_FORMER_COLUMNS.get(name, name) for name in found}
 
     def require(self, connection: sqlite3.Connection) -> None:
         if self.name not in table_names(connection):
@@ -67,78 +83,74 @@ def as_text(cell: object) -> str:
 
 
 @contextmanager
-def reading(source: ModelSource) -> Iterator[sqlite3.Connection]:
-    """Errors that are raised inside are led by the file's name."""
+def reading(source: InputFile) -> Iterator[sqlite3.Connection]:
+    """One state of the database, whoever writes to it. Errors are led by the file's name."""
     try:
-        if not source.head().startswith(SQLITE_MAGIC):
+        if not magic_of(source).startswith(SQLITE_MAGIC):
             raise FormatError("it is not an SQLite database")
-        with _connected(source) as connection:
-            connection.text_factory = bytes
-            connection.execute("BEGIN")
-            yield connection
-        source.require_unchanged()
-    except sqlite3.Error as error:
+        with ExitStack() as stack:
+            yield _connected(source, stack)
+    except (sqlite3.Error, UnicodeDecodeError) as error:  # the second, if its message has damage
         raise FormatError(f"{source}: SQLite cannot read it: {error}") from None
     except Error as error:
         raise error.at(str(source)) from None
 
 
-@contextmanager
-def _connected(source: ModelSource) -> Iterator[sqlite3.Connection]:
-    """Only an immutable database is read without making files beside it."""
-    with ExitStack() as stack:
-        if source.path is None:
-            location = ":memory:"
-        elif log := pending_log(source.path):
-            location = stack.enter_context(_copy_with_log(source.path, log)).as_uri()
-        else:
-            location = f"{source.path.as_uri()}?immutable=1"
-        connection = sqlite3.connect(location, uri=True, isolation_level=None)
-        stack.callback(connection.close)
-        if source.path is None:
-            content = bytearray(source.read())
-            content[18:20] = b"\1\1"  # a database in memory cannot have a write-ahead log
-            connection.deserialize(content)
-        yield connection
-
-
-@contextmanager
-def _copy_with_log(path: Path, log: Path) -> Iterator[Path]:
-    """SQLite has to write in order to apply a log, or to undo what a journal lists."""
-    stamped = StampedFile.now(log)
-    with tempfile.TemporaryDirectory() as folder:
+def _connected(source: InputFile, stack: ExitStack) -> sqlite3.Connection:
+    """SQLite's locks guard the read, except where taking them would write beside the file."""
+    if source.path is None:
+        content = bytearray(source.read())
+        content[18:20] = b"\1\1"  # a database in memory cannot have a write-ahead log
+        connection = stack.enter_context(connect(":memory:"))
+        connection.deserialize(content)
+        return connection
+    file = InputFile(source.path)  # as it is now
+    path = Path(os.path.realpath(source.path))
+    if os.path.exists(f"{path}-shm") or not _has_write_ahead_log(file):
+        connection = stack.enter_context(connect(f"{path.as_uri()}?mode=ro"))
         try:
-            copy = shutil.copyfile(path, Path(folder, path.resolve().name))
-            shutil.copyfile(log, Path(folder, log.name))
+            connection.executescript("BEGIN; SELECT count(*) FROM sqlite_master")
+            return connection
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode & 0xFF not in _NEEDS_TO_WRITE:
+                raise
+    if log := pending_log(path):
+        return stack.enter_context(connect(stack.enter_context(_copy_with_log(file, log)).as_uri()))
+    stack.callback(file.require_unchanged)
+    return stack.enter_context(connect(f"{path.as_uri()}?immutable=1"))
+
+
+def _has_write_ahead_log(file: InputFile) -> bool:
+    """One that this process has open in that mode has a -shm file beside it."""
+    assert file.path is not None
+    return not is_open_database(file.path) and file.head(20)[18:] == b"\2\2"
+
+
+def connect(uri: str) -> closing[sqlite3.Connection]:
+    connection = sqlite3.connect(uri, BUSY_SECONDS, uri=True, isolation_level=None)
+    connection.text_factory = bytes
+    return closing(connection)
+
+
+@contextmanager
+def _copy_with_log(file: InputFile, log: Path) -> Iterator[Path]:
+    """After a crash, SQLite has to write in order to apply a log or to undo a journal."""
+    originals = {"copy": file, f"copy-{log.name.rpartition('-')[2]}": InputFile(log)}
+    with ExitStack() as stack:
+        try:
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            for name, original in originals.items():
+                shutil.copyfile(original.name, Path(folder, name))
         except OSError as error:
             raise FormatError(f"cannot copy it to apply {log.name}: {error.strerror}") from None
-        stamped.require_unchanged()
-        yield copy
+        for original in originals.values():
+            original.require_unchanged()
+        yield Path(folder, "copy")
 
 
-def check_integrity(source: ModelSource) -> None:
+def check_integrity(source: InputFile) -> None:
     """SQLite's own check, which reaches the pages that loading has no need of."""
     with reading(source) as connection:
         (finding,) = connection.execute("PRAGMA integrity_check(1)").fetchone()
         if finding != b"ok":
             raise FormatError(f"SQLite finds it damaged: {as_text(finding)}")
-
-
-@contextmanager
-def writing(path: Path, nbytes: int) -> Iterator[sqlite3.Connection]:
-    """A new database for `nbytes` of weights. It is a draft, so it needs no journal."""
-    page_bytes = _PAGE_BYTES if nbytes > _FEW_BYTES else _SMALL_PAGE_BYTES
-    try:
-        with replacing(path) as draft:
-            if log := pending_log(path):  # SQLite would apply it to the new file
-                raise OptionError(f"cannot write {path}: it is in use, or has changes in {log}")
-            with closing(sqlite3.connect(draft.name, isolation_level=None)) as connection:
-                connection.text_factory = bytes
-                connection.executescript(
-                    f"PRAGMA page_size = {page_bytes}; PRAGMA journal_mode = OFF;"
-                    "PRAGMA synchronous = OFF; BEGIN"
-                )
-                yield connection
-                connection.execute("COMMIT")
-    except (sqlite3.Error, UnicodeEncodeError) as error:
-        raise OptionError(f"cannot write {path}: {error}") from None

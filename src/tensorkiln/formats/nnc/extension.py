@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sqlite3
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import xxhash
 
@@ -12,13 +12,20 @@ from tensorkiln.formats.nnc.database import Table, as_text, table_names
 
 FORMAT_VERSION = 1
 PREFIX = "tensorkiln_"
+TRIGGER = "tensorkiln_replaced"
+
+# A graph's checksums go by these names, and a checkpoint's, in the same table, by its tensors'.
+GRAPH_TABLE_NAMES = frozenset(
+    ["graph", "tensor_symbol", "graph_exec_symbol", "tensor_bind"]
+    + [PREFIX + it for it in ("model", "weight", "piece", "size", "graph", "value", "node")]
+)
 
 VERSION = Table("tensorkiln_version", {"format_version": "INTEGER"}, "format_version")
 CHECKSUMS = Table("tensorkiln_checksum", {"name": "TEXT", "checksum": "TEXT"}, "name")
 
 
 def write_version(connection: sqlite3.Connection) -> None:
-    VERSION.create(connection)
+    VERSION.clear(connection)
     VERSION.insert(connection, [(FORMAT_VERSION,)])
 
 
@@ -37,9 +44,16 @@ def read_version(connection: sqlite3.Connection) -> int | None:
     raise FormatError(f"table {VERSION.name} must have one row, with a positive format_version")
 
 
-def write_checksums(connection: sqlite3.Connection, checksums: Iterable[tuple[str, str]]) -> None:
-    CHECKSUMS.create(connection)
-    CHECKSUMS.insert(connection, checksums)
+def write_checksums(
+    connection: sqlite3.Connection,
+    checksums: Iterable[tuple[str, str]],
+    is_kept: Callable[[str], bool],
+) -> None:
+    """In place of the old ones, but for those of the graph or checkpoint that shares the file."""
+    old = read_checksums(connection) if CHECKSUMS.name in table_names(connection) else {}
+    CHECKSUMS.clear(connection)
+    CHECKSUMS.insert(connection, [it for it in old.items() if is_kept(it[0])])
+    CHECKSUMS.insert(connection, [it for it in checksums if not is_kept(it[0])])
 
 
 def read_checksums(connection: sqlite3.Connection) -> dict[str, bytes]:

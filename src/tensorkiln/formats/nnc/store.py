@@ -20,9 +20,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorkiln.errors import FormatError, UnsupportedError
+from tensorkiln.formats.input_files import InputFile
 from tensorkiln.formats.nnc import database, extension
-from tensorkiln.formats.nnc.checkpoints import is_checkpoint
-from tensorkiln.formats.nnc.database import Table, as_blob, as_text
+from tensorkiln.formats.nnc.checkpoints import has_tensors, is_checkpoint
+from tensorkiln.formats.nnc.database import Table, as_blob, as_text, table_names
 from tensorkiln.formats.nnc.descriptions import describe, description_of
 from tensorkiln.formats.nnc.exporting.exporter import Export, export_graph, export_nothing
 from tensorkiln.formats.nnc.graphs import GRAPH_TABLES, GraphReader, GraphWriter
@@ -32,6 +33,7 @@ from tensorkiln.formats.nnc.importing.naming import tensors_called
 from tensorkiln.formats.nnc.importing.sites import PredicateFinder, Site
 from tensorkiln.formats.nnc.rows import Tables
 from tensorkiln.formats.nnc.tables import NNC_TABLES, read_binds, read_tables, write_tables
+from tensorkiln.formats.nnc.transactions import replace_tables
 from tensorkiln.formats.nnc.weights import PIECES, WEIGHTS, read_weights, weights_of, write_weights
 from tensorkiln.formats.reading import well_formed
 from tensorkiln.formats.sources import ModelSource
@@ -45,6 +47,7 @@ MODEL = Table(
     "content",
 )
 _CHECKED_TABLES = (*NNC_TABLES, MODEL, WEIGHTS, PIECES, *GRAPH_TABLES)
+_EXTRA_TABLE_NAMES = [it.name for it in _CHECKED_TABLES if it not in NNC_TABLES]
 _LISTED_OBSTACLES = 20
 
 
@@ -74,7 +77,8 @@ def write_store(graph: Graph, path: Path, strict: bool = False) -> None:
         raise UnsupportedError(_refusal(obstacles))
     rows = {MODEL.name: [model], **writer.rows()}
     weights = weights_of(writer.arrays, writer.names, tables)
-    with database.writing(path, sum(it.array.nbytes for it in weights)) as connection:
+
+    def fill(connection: sqlite3.Connection) -> None:
         write_tables(connection, tables)
         extension.write_version(connection)
         write_weights(connection, weights)
@@ -82,7 +86,11 @@ def write_store(graph: Graph, path: Path, strict: bool = False) -> None:
             table.create(connection)
             table.insert(connection, rows[table.name])
         sums = [(it.name, extension.table_checksum(connection, it)) for it in _CHECKED_TABLES]
-        extension.write_checksums(connection, sums)
+        extension.write_checksums(
+            connection, sums, lambda it: it not in extension.GRAPH_TABLE_NAMES
+        )
+
+    replace_tables(path, _CHECKED_TABLES, fill, sum(it.array.nbytes for it in weights))
 
 
 def _planned(graph: Graph, writer: GraphWriter) -> tuple[_Model, Export]:
@@ -93,12 +101,10 @@ def _planned(graph: Graph, writer: GraphWriter) -> tuple[_Model, Export]:
         return _Model("nnc", outputs, json.dumps(predicates)), export
     template = Template.of(graph)
     if template and (template.guessed or not template.complete):
-        from tensorkiln.formats.onnx.skeleton import skeleton_of  # onnx is slow to import
-
-        assert isinstance(template.source, ModelSource)
-        skeleton = skeleton_of(template.source, strip=False)
-        writer.arrays += map(np.asarray, skeleton.arrays)
-        return _Model("onnx", onnx=skeleton.text), export_nothing("its inputs decide its form")
+        source = template.source
+        assert isinstance(source, ModelSource)
+        writer.arrays += map(np.asarray, source.constants)
+        return _Model("onnx", onnx=source.skeleton), export_nothing("its inputs decide its form")
     writer.graph(graph)
     return _Model("graph", description=description_of(graph)), export_graph(graph)
 
@@ -122,7 +128,7 @@ def _refusal(obstacles: Mapping[Origin, str]) -> str:
 
 
 def read_store(
-    source: ModelSource,
+    source: InputFile,
     outputs: Sequence[str] | None = None,
     predicate_at: PredicateFinder = lambda site: None,
 ) -> Graph:
@@ -134,6 +140,8 @@ def read_store(
         if is_checkpoint(connection):
             raise FormatError("it is a checkpoint, which holds tensors but no graph")
         version = extension.read_version(connection)
+        if has_tensors(connection) and table_names(connection).isdisjoint(_EXTRA_TABLE_NAMES):
+            version = None  # it is that of a checkpoint beside a graph of ccv's
         model = _Model("nnc") if version is None else _read_model(connection)
         if version is None:
             graph = _imported(read_tables(connection), outputs, None, predicate_at)

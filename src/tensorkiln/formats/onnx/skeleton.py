@@ -1,42 +1,55 @@
-"""A model apart from its weights, which is how a program file keeps it."""
+"""A model apart from its weights, which is how graphs, programs and their files keep it."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
-from google.protobuf.message import Message
-from onnx import NodeProto, TensorProto
+from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto
 
 from tensorkiln.errors import Error
-from tensorkiln.formats.documents import Document
-from tensorkiln.formats.onnx.source import parse
+from tensorkiln.formats.onnx.source import parse, parse_bytes
+from tensorkiln.formats.onnx.support import check_support
 from tensorkiln.formats.onnx.tensors import TensorReader
-from tensorkiln.formats.sources import ModelSource
+from tensorkiln.formats.sources import ModelSource, OnnxFile
 from tensorkiln.tensor.dtypes import Array
 
 _LARGEST_INLINE = 1024  # bytes
 
 
-def skeleton_of(source: ModelSource, strip: bool) -> Document:
-    """Each large tensor becomes an external one, whose location is the number of an array."""
-    model, reader = parse(source), TensorReader(source)
-    arrays: list[Array] = []
-    for message in _messages_in(model):
-        if strip and isinstance(message, NodeProto):
-            message.ClearField("doc_string")
-            message.ClearField("metadata_props")
-        if isinstance(message, TensorProto) and (array := _movable(message, reader)) is not None:
-            moved = TensorProto(name=message.name, dims=message.dims, data_type=message.data_type)
-            moved.data_location = TensorProto.EXTERNAL
-            moved.external_data.add(key="location", value=str(len(arrays)))
-            message.CopyFrom(moved)
-            arrays.append(array)
-    return Document(model.SerializeToString(), tuple(arrays))
+def read_source(file: OnnxFile) -> ModelSource:
+    """Each large tensor becomes an external one, whose location is the number of a constant."""
+    model = parse_bytes(file.read(), file.file.name)
+    tensors, reader = list(_tensors_in(model)), TensorReader(file.external)
+    has_external = any(it.data_location == TensorProto.EXTERNAL for it in tensors)
+    if has_external:
+        check_support(model)  # before gigabytes are read in vain
+    constants: list[Array] = []
+    for tensor in tensors:
+        if (array := _movable(tensor, reader)) is not None:
+            _refer_to_constant(tensor, len(constants))
+            constants.append(array)
+    if has_external:  # an export that is under way must not give old nodes with new weights
+        file.file.require_unchanged()
+        file.external.require_unchanged()
+    return ModelSource(model.SerializeToString(), tuple(constants))
+
+
+def stripped(source: ModelSource) -> ModelSource:
+    """Without what exporters note on nodes, such as source lines."""
+    model = parse(source)
+    for part in _parts_of(model):
+        if isinstance(part, NodeProto):
+            part.ClearField("doc_string")
+            part.ClearField("metadata_props")
+    return ModelSource(model.SerializeToString(), source.constants)
 
 
 def _movable(tensor: TensorProto, reader: TensorReader) -> Array | None:
     if tensor.data_location == TensorProto.EXTERNAL:
         return reader.read(tensor)
+    if math.prod(tensor.dims[:64]) * 8 <= _LARGEST_INLINE:  # whatever its element type
+        return None
     try:
         array = reader.read(tensor)
     except Error:  # it stays as it is, and is an error only where it is used
@@ -44,12 +57,43 @@ def _movable(tensor: TensorProto, reader: TensorReader) -> Array | None:
     return array if array.nbytes > _LARGEST_INLINE else None
 
 
-def _messages_in(model: Message) -> Iterator[Message]:
-    pending = [model]
-    while pending:
-        message = pending.pop()
-        yield message
-        if not isinstance(message, TensorProto):
-            for field, value in message.ListFields():
-                if field.message_type:
-                    pending += [value] if isinstance(value, Message) else value
+def _refer_to_constant(tensor: TensorProto, number: int) -> None:
+    for field in TensorProto.DESCRIPTOR.fields:
+        if field.name not in ("name", "dims", "data_type"):
+            tensor.ClearField(field.name)
+    tensor.data_location = TensorProto.EXTERNAL
+    tensor.external_data.add(key="location", value=str(number))
+
+
+def _parts_of(model: ModelProto) -> Iterator[GraphProto | NodeProto]:
+    """Its graphs and nodes, at any depth."""
+    pending: list[GraphProto | NodeProto] = [model.graph]
+    for function in model.functions:
+        pending += [*function.node, *(it.g for it in function.attribute_proto)]
+    for part in pending:
+        yield part
+        if isinstance(part, GraphProto):
+            pending += part.node
+            continue
+        for attribute in part.attribute:
+            if attribute.HasField("g"):
+                pending.append(attribute.g)
+
+
+def _tensors_in(model: ModelProto) -> Iterator[TensorProto]:
+    """In the order of the file, which is usually that of its external weights too."""
+    sparse: list[SparseTensorProto] = []
+    attributes = [it for function in model.functions for it in function.attribute_proto]
+    for part in _parts_of(model):
+        if isinstance(part, GraphProto):
+            yield from part.initializer
+            sparse += part.sparse_initializer
+        else:
+            attributes += part.attribute
+    for attribute in attributes:
+        if attribute.HasField("t"):
+            yield attribute.t
+        if attribute.HasField("sparse_tensor"):
+            sparse.append(attribute.sparse_tensor)
+    for tensor in sparse:
+        yield from (tensor.values, tensor.indices)

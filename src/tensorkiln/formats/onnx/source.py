@@ -14,19 +14,23 @@ _FRAME = re.compile(r'File "([^"\n]+)", line (\d+)')
 
 
 def parse(source: ModelSource) -> onnx.ModelProto:
+    return parse_bytes(source.skeleton, "the stored model")
+
+
+def parse_bytes(content: bytes, name: str) -> onnx.ModelProto:
     try:
-        model = onnx.ModelProto.FromString(source.read())
+        model = onnx.ModelProto.FromString(content)
     except DecodeError:
-        raise _foreign(source) from None
+        raise _foreign(name) from None
     if not model.graph.output or not model.opset_import:
         lacking = "opset" if model.graph.output else "graph with outputs"
-        raise _foreign(source, f": it has no {lacking}")
+        raise _foreign(name, f": it has no {lacking}")
     return model
 
 
-def _foreign(source: ModelSource, detail: str = "") -> ForeignFileError:
+def _foreign(name: str, detail: str = "") -> ForeignFileError:
     return ForeignFileError(
-        f"{source} is not an ONNX model, or is cut short{detail}; nor is it an SQLite database"
+        f"{name} is not an ONNX model, or is cut short{detail}; nor is it an SQLite database"
     )
 
 

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-import mmap
 
 import numpy as np
 import onnx
 from onnx import SparseTensorProto, TensorProto
 
 from tensorkiln.errors import FormatError, LimitError, UnsupportedError
+from tensorkiln.formats.external_weights import ExternalWeights
 from tensorkiln.formats.onnx.source import as_text
-from tensorkiln.formats.reading import errors_at, map_file
+from tensorkiln.formats.reading import errors_at
 from tensorkiln.formats.sources import ModelSource
 from tensorkiln.graph import TensorType
 from tensorkiln.graph.types import check_limits
@@ -34,12 +34,15 @@ def element_type(code: int) -> DType:
     return _DTYPES[code]
 
 
-class TensorReader:
-    """Reads stored tensors. External ones are mapped, and must lie in the model's folder."""
+def _is_number(text: str) -> bool:
+    return text.isdecimal() and len(text) <= 20
 
-    def __init__(self, source: ModelSource) -> None:
+
+class TensorReader:
+    """Reads stored tensors. External ones are a source's constants, or lie in the user's files."""
+
+    def __init__(self, source: ModelSource | ExternalWeights) -> None:
         self._source = source
-        self._mapped: dict[str, mmap.mmap | memoryview | bytes] = {}
 
     def read(self, tensor: TensorProto | SparseTensorProto) -> Array:
         if isinstance(tensor, SparseTensorProto):
@@ -69,22 +72,14 @@ class TensorReader:
         entries = {entry.key: as_text(entry.value) for entry in tensor.external_data}
         location, offset = entries.get("location", ""), entries.get("offset", "0")
         length = entries.get("length", str(nbytes))
-        if not offset.isdecimal() or not length.isdecimal():
+        if not _is_number(offset) or not _is_number(length):
             raise FormatError(f"offset {offset!r} and length {length!r} must be whole numbers")
-        if location not in self._mapped:
-            self._mapped[location] = self._map(location)
-        data = memoryview(self._mapped[location])[int(offset) :]
-        if len(data) < nbytes:
-            raise FormatError(f"its file of weights, {location!r}, is cut short")
-        return data[: int(length) or nbytes]
-
-    def _map(self, location: str) -> mmap.mmap | memoryview | bytes:
+        if isinstance(self._source, ExternalWeights):
+            return self._source.read(location, int(offset), int(length) or nbytes)
         constants = self._source.constants
-        if location.isdecimal() and int(location) < len(constants):
-            return raw_bytes(np.asarray(constants[int(location)]))
-        external = self._source.external_file(location)
-        with external.opened() as file:
-            return map_file(file) if external.nbytes else b""
+        if not _is_number(location) or int(location) >= len(constants):
+            raise FormatError(f"there is no constant {location!r}")
+        return raw_bytes(np.asarray(constants[int(location)])).toreadonly()
 
     def _densified(self, tensor: SparseTensorProto) -> Array:
         values = self.read(tensor.values)

@@ -9,7 +9,8 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from tensorkiln.errors import FormatError, OptionError
-from tensorkiln.formats.sparse.sources import Source
+from tensorkiln.formats.reading import map_file, read_into
+from tensorkiln.formats.sparse.sources import HEAD_BYTES, Source
 from tensorkiln.tensor.dtypes import Array
 from tensorkiln.tensor.sparse import MAX_SIZE, SparseTensor, require_modes, stray_index
 
@@ -17,6 +18,7 @@ _PREAMBLE = struct.Struct("<iQQ")  # the kind, and the widths of an index and of
 _COORDINATES = 0
 _WIDTHS = (4, 8)
 _ENTRIES_AT_ONCE = 2**20
+_WORTH_MAPPING = 2**16  # bytes
 
 
 class Header(NamedTuple):
@@ -55,7 +57,7 @@ def read_header(source: Source) -> Header:
     """The header, which must account for the file's length exactly."""
     if source.is_gzipped():
         raise FormatError("it is gzipped, which only text may be; unpack it first")
-    head, length = source.head(), source.nbytes()
+    head, length = source.head(HEAD_BYTES), source.nbytes
     try:
         header = _parsed_header(head)
     except struct.error:
@@ -85,10 +87,12 @@ def _parsed_header(head: bytes) -> Header:
 
 
 def map_entries(source: Source, header: Header, entries: range) -> tuple[Array, Array]:
-    content = source.mapped()
+    if source.path is None or source.nbytes < _WORTH_MAPPING:
+        return read_entries(source, header, entries)
+    with source.opened() as file:
+        content = map_file(file)
     modes = len(header.shape)
     part = slice(entries.start, entries.stop)
-    _require_length(len(content), header.file_bytes)
     indices = np.frombuffer(content, header.index_dtype, modes * header.nnz, header.offset(0))
     values = np.frombuffer(content, header.value_dtype, header.nnz, header.offset(modes))
     indices = indices.reshape(modes, header.nnz)[:, part]
@@ -97,21 +101,13 @@ def map_entries(source: Source, header: Header, entries: range) -> tuple[Array, 
 
 
 def read_entries(source: Source, header: Header, entries: range) -> tuple[Array, Array]:
-    """Unlike a mapping, this leaves nothing behind in the process's memory."""
     indices, values = header.allocate(len(entries))
-    with source.open() as file:
+    with source.opened() as file:
         for number, array in enumerate([*indices, values]):
             file.seek(header.offset(number) + entries.start * array.itemsize)
-            content = file.read(array.nbytes)
-            _require_length(len(content), array.nbytes)
-            array[:] = np.frombuffer(content, array.dtype)
+            read_into(file, array.view(np.uint8).data)
     header.require_inside(indices, entries)
     return indices, values
-
-
-def _require_length(found: int, expected: int) -> None:
-    if found != expected:
-        raise FormatError("it has changed while it was being read")
 
 
 def header_for(tensor: SparseTensor, index_width: int | None, value_width: int | None) -> Header:

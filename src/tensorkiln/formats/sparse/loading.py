@@ -7,14 +7,14 @@ from tensorkiln.distributed.team import Team
 from tensorkiln.errors import OptionError
 from tensorkiln.formats.sparse.binary import Header, map_entries, read_entries, read_header
 from tensorkiln.formats.sparse.sources import Source, identity, named_in_errors
-from tensorkiln.formats.sparse.text_shares import text_share
+from tensorkiln.formats.sparse.text_shares import Base, text_share
 from tensorkiln.tensor.dtypes import Array
 from tensorkiln.tensor.sparse import SparseTensor, adopted
 
 ENTRIES_STREAMED_AT_ONCE = 2**17
 
 
-def load_share(given: object, base: int | None, team: Team) -> SparseTensor:
+def load_share(given: object, base: Base, mmap: bool, team: Team) -> SparseTensor:
     """Ranks that all see the root's file read their own parts. Else only the root has a source."""
     identities = set(team.gather(identity(given)))
     is_shared = team.size == 1 or (len(identities) == 1 and None not in identities)
@@ -26,13 +26,14 @@ def load_share(given: object, base: int | None, team: Team) -> SparseTensor:
     if is_shared:
         assert source is not None
         with team.together(first=1), named_in_errors(source.name):
-            entries = map_entries(source, header, share_of(team.rank, team.size, header.nnz))
+            read = map_entries if mmap else read_entries
+            entries = read(source, header, share_of(team.rank, team.size, header.nnz))
     else:
         entries = _streamed(source, header, team)
     return adopted(*entries, header.shape, team.size)
 
 
-def _binary_header(source: Source, base: int | None) -> Header | None:
+def _binary_header(source: Source, base: Base) -> Header | None:
     with named_in_errors(source.name):
         if not source.is_binary():
             return None

@@ -3,84 +3,51 @@
 from __future__ import annotations
 
 import gzip
-import io
-import mmap
 import os
 import re
 import zlib
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path
 from typing import BinaryIO, cast
 
 from tensorkiln.errors import Error, FormatError
-from tensorkiln.formats.reading import errors_at, file_errors, map_file
+from tensorkiln.formats.input_files import InputFile, stamp_of
+from tensorkiln.formats.reading import errors_at, file_errors
 
 TEXT_SUFFIXES = (".tns", ".coo")
+HEAD_BYTES = 4096
 
 _GZIP_MAGIC = b"\x1f\x8b"
-_HEAD_BYTES = 4096
 _BINARY_HEAD = re.compile(rb"\0{4}([\x04\x08]\0{7}){2}")
 _ONNX_HEAD = re.compile(rb"\x08[^\0]")
 _TEXT_ENTRY = re.compile(rb'^[ \t"]*\d[\d.e+"]*[ \t,;]+[-+."\d]', re.MULTILINE)
-_WORTH_MAPPING = 2**16  # bytes
 
 
-@dataclass(frozen=True)
-class Source:
-    """The `content` of a pipe, which can be read only once, is its bytes."""
-
-    name: str
-    content: Path | bytes
-
+class Source(InputFile):
     @staticmethod
     def of(given: object) -> Source:
-        if isinstance(given, bytes | bytearray | memoryview):
-            return Source("the data", bytes(given))
-        if not isinstance(given, str | os.PathLike):
+        if not isinstance(given, str | os.PathLike | bytes | bytearray | memoryview):
             raise FormatError(
                 f"a tensor is read from a path or bytes, not a {type(given).__name__}"
             )
-        path = Path(given)
-        with named_in_errors(str(path)):
-            return Source(str(path), path if path.is_file() else path.read_bytes())
+        return Source(given)
 
-    def open(self) -> BinaryIO:
-        if isinstance(self.content, bytes):
-            return io.BytesIO(self.content)
-        return self.content.open("rb")
-
-    def unpacked(self) -> BinaryIO:
-        if not self.is_gzipped():
-            return self.open()
-        content = self.content
-        return cast(BinaryIO, gzip.open(content if isinstance(content, Path) else self.open()))
-
-    def mapped(self) -> bytes | mmap.mmap:
-        with self.open() as file:
-            if isinstance(self.content, bytes) or self.nbytes() < _WORTH_MAPPING:
-                return file.read()
-            return map_file(file)
-
-    def nbytes(self) -> int:
-        return len(self.content) if isinstance(self.content, bytes) else self.content.stat().st_size
-
-    def head(self) -> bytes:
-        with self.open() as file:
-            return file.read(_HEAD_BYTES)
+    @contextmanager
+    def unpacked(self) -> Iterator[BinaryIO]:
+        with self.opened() as file:
+            yield cast(BinaryIO, gzip.GzipFile(fileobj=file)) if self.is_gzipped() else file
 
     def is_gzipped(self) -> bool:
-        return self.head().startswith(_GZIP_MAGIC)
+        return self.head(HEAD_BYTES).startswith(_GZIP_MAGIC)
 
     def is_binary(self) -> bool:
         """SPLATT goes by the name alone. Here a binary file is known under any other name too."""
         is_named_so = self.name.lower().removesuffix(".gz").endswith(".bin")
-        return is_named_so or bool(_BINARY_HEAD.match(self.head()))
+        return is_named_so or bool(_BINARY_HEAD.match(self.head(HEAD_BYTES)))
 
     def looks_like_tensor(self) -> bool:
         """For telling it from a model. `load` itself takes any file for a tensor."""
-        head = self.head()
+        head = self.head(HEAD_BYTES)
         if self.is_binary():
             return not _ONNX_HEAD.match(head)
         has_entry = not _ONNX_HEAD.match(head) and bool(_TEXT_ENTRY.search(head))
@@ -92,10 +59,10 @@ def identity(given: object) -> Hashable:
     if not isinstance(given, str | os.PathLike) or not os.path.isfile(given):
         return None
     try:
-        status, head = os.stat(given), Source.of(given).head()
+        status, head = os.stat(given), Source.of(given).head(HEAD_BYTES)
     except (OSError, Error):
         return None
-    return status.st_ino, status.st_size, status.st_mtime_ns, head
+    return stamp_of(status), head
 
 
 @contextmanager

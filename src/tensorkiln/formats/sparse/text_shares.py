@@ -6,7 +6,6 @@ first parse runs of lines as they come, and then pass the entries on to where th
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from itertools import chain, count
@@ -16,7 +15,7 @@ import numpy as np
 
 from tensorkiln.distributed.shares import share_of, takers_of, within
 from tensorkiln.distributed.team import Parcel, Team
-from tensorkiln.errors import FormatError, Notice
+from tensorkiln.errors import FormatError
 from tensorkiln.formats.sparse.preamble import Preamble, read_preamble
 from tensorkiln.formats.sparse.sources import Source, named_in_errors
 from tensorkiln.formats.sparse.text import (
@@ -30,6 +29,9 @@ from tensorkiln.formats.sparse.text import (
 from tensorkiln.tensor.dtypes import Array
 from tensorkiln.tensor.sparse import SparseTensor, adopted, index_dtype
 
+PER_MODE = "per-mode"
+
+Base: TypeAlias = int | str | None  # 0, 1, PER_MODE, or None to go by the whole file
 Key: TypeAlias = tuple[int, int]  # they sort in the file's order
 Runs: TypeAlias = dict[Key, Entries]
 
@@ -57,17 +59,15 @@ class _Extent(NamedTuple):
         return _Extent(key, holder, len(run.values), lowest, highest)
 
 
-def text_share(
-    source: Source | None, is_shared: bool, base: int | None, team: Team
-) -> SparseTensor:
+def text_share(source: Source | None, is_shared: bool, base: Base, team: Team) -> SparseTensor:
     on_root = source if team.rank == 0 else None
     with team.together():
         found = _start_of(on_root) if on_root else None
     start = team.from_root(found)
     assert start is not None
-    if base is None and start.preamble.shape:
+    if start.preamble.shape and not isinstance(base, int):
         base = 1
-    parser = EntryParser(start.preamble, base or 0)
+    parser = EntryParser(start.preamble, base if isinstance(base, int) else 0)
     if source and is_shared and team.size > 1 and not start.is_gzipped:
         runs = _own_runs(source, parser, team)
     else:
@@ -76,7 +76,8 @@ def text_share(
 
 
 def _start_of(source: Source) -> _Start:
-    with named_in_errors(source.name), decoded(source.unpacked()) as lines:
+    with named_in_errors(source.name), source.unpacked() as file:
+        lines = decoded(file)
         return _Start(source.name, read_preamble(lines), source.is_gzipped())
 
 
@@ -91,8 +92,8 @@ def _own_runs(source: Source, parser: EntryParser, team: Team) -> Runs:
 
 
 def _own_blocks(source: Source, team: Team, first_line: int) -> Iterator[Block]:
-    start, stop = (source.nbytes() * rank // team.size for rank in (team.rank, team.rank + 1))
-    with source.open() as file:
+    start, stop = (source.nbytes * rank // team.size for rank in (team.rank, team.rank + 1))
+    with source.opened() as file:
         if start:
             file.seek(start - 1)
             file.readline()
@@ -121,7 +122,7 @@ def _all_blocks(source: Source | None) -> Generator[Block, None, None]:
             yield from blocks_of(file)
 
 
-def _as_share(runs: Runs, start: _Start, base: int | None, team: Team) -> SparseTensor:
+def _as_share(runs: Runs, start: _Start, base: Base, team: Team) -> SparseTensor:
     held = [_Extent.of(key, team.rank, run) for key, run in runs.items() if len(run.values)]
     extents = sorted(chain.from_iterable(team.gather(held)))
     nnz = sum(extent.entries for extent in extents)
@@ -140,22 +141,15 @@ def _as_share(runs: Runs, start: _Start, base: int | None, team: Team) -> Sparse
 
 
 def _bases_and_shape(
-    extents: list[_Extent], start: _Start, base: int | None
+    extents: list[_Extent], start: _Start, base: Base
 ) -> tuple[Array, tuple[int, ...]]:
-    """SPLATT's rule is that a mode counts from 0 if it has a 0, and otherwise from 1."""
-    if base is not None:
+    """A file that has an index 0 counts from 0, and any other from 1. SPLATT asks of each mode."""
+    if isinstance(base, int):
         bases = np.full(start.preamble.modes, base)
     else:
         bases = np.min([extent.lowest for extent in extents], axis=0).clip(max=1)
-    if bases.min() != bases.max():
-        zero, one = (", ".join(map(str, np.flatnonzero(bases == it))) for it in (0, 1))
-        warnings.warn(
-            f"{start.name}: modes disagree on the index base. As in SPLATT, those that have an"
-            f" index 0 ({zero}) count from 0, and the others ({one}) from 1; if all count from 0,"
-            " say base=0",
-            Notice,
-            stacklevel=6,
-        )
+    if base is None:
+        bases[:] = bases.min()
     if start.preamble.shape:
         return bases, start.preamble.shape
     highest = np.max([extent.highest for extent in extents], axis=0)

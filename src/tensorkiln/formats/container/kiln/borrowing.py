@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,10 +14,10 @@ from numpy.typing import ArrayLike
 from tensorkiln.errors import FormatError
 from tensorkiln.formats.documents import Document
 from tensorkiln.tensor.dtypes import Array, DType, holds_every_value
-from tensorkiln.tensor.memory import raw_bytes
 
 _FORMS = ("plain", "panels", "transposed panels")
 _WORTH_BORROWING = 1024  # bytes
+_PLAIN_PIECE = 2**16  # elements
 
 
 @dataclass(frozen=True)
@@ -32,22 +32,47 @@ class Borrowed:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         try:
-            with np.errstate(all="ignore"):  # a loan that is only tried out may overflow
-                return self.elements().reshape(self.shape).astype(self.dtype.numpy, copy=False)
+            if self.form == "plain":
+                return _converted(_numbers(self.weight).reshape(self.shape), self.dtype)
+            if self.form not in _FORMS or math.prod(self.shape) > self.weight.size:
+                raise ValueError
+            array = np.empty(self.shape, self.dtype.numpy)
+            for packed, part in self._pieces(array):
+                part[...] = _converted(packed, self.dtype)
+            return array
         except (TypeError, ValueError, ZeroDivisionError):
             raise FormatError(f"weight {self.number} is not in the form {self.form!r}") from None
 
-    def elements(self) -> Array:
-        """Undoes the packing of `backends/cpu/packing.py`, if the weight is in panels."""
-        if self.form not in _FORMS:
-            raise ValueError(f"there is no form {self.form!r}")
+    def gives(self, array: Array) -> bool:
+        """Whether it stands for these very bytes. Piece by piece, so a mismatch costs little."""
+        bits = np.dtype(f"u{array.itemsize}")
+        return all(
+            _is_same_view(packed, part)
+            or np.array_equal(_converted(packed, self.dtype).view(bits), part.view(bits))
+            for packed, part in self._pieces(array)
+        )
+
+    def _pieces(self, array: Array) -> Iterator[tuple[Array, Array]]:
+        """Views of the weight, each with the view of the array that has the same elements.
+
+        Panels undo the packing of `backends/cpu/packing.py`.
+        """
+        weight = _numbers(self.weight)
         if self.form == "plain":
-            return _numbers(self.weight)
-        matrices, panels, taps, steps, width, group = self.weight.shape
-        shape = (matrices, taps, steps * group, panels * width)
-        columns = math.prod(self.shape) // math.prod(shape[:-1])
-        matrix = _numbers(self.weight).transpose(0, 2, 3, 5, 1, 4).reshape(shape)[..., :columns]
-        return matrix if self.form == "panels" else matrix.swapaxes(1, 3)
+            for start in range(0, array.size, _PLAIN_PIECE):
+                piece = slice(start, start + _PLAIN_PIECE)
+                yield weight.reshape(-1)[piece], array.reshape(-1)[piece]
+            return
+        matrices, panels, taps, steps, width, group = weight.shape
+        if self.form == "panels":
+            grouped = array.reshape(matrices, taps, steps, group, -1).swapaxes(3, 4)
+        else:
+            grouped = array.reshape(matrices, -1, steps, group, taps).transpose(0, 4, 2, 1, 3)
+        if math.ceil(grouped.shape[3] / width) != panels:
+            raise ValueError("the panels do not hold so many columns")
+        for panel in range(panels):
+            part = grouped[..., panel * width : (panel + 1) * width, :]
+            yield weight[:, panel, ..., : part.shape[3], :], part
 
 
 def borrowing(document: Document, weights: Sequence[Array]) -> Document:
@@ -55,23 +80,40 @@ def borrowing(document: Document, weights: Sequence[Array]) -> Document:
 
     Each is checked byte for byte, so none rests on how the compiler treats a weight.
     """
-    weights = list(map(_numbers, weights))
+    numbers = list(map(_numbers, weights))
     by_first_element = defaultdict(list)  # every form keeps the first element first
-    for number, weight in enumerate(weights):
+    for number, weight in enumerate(numbers):
         if weight.size:
             by_first_element[weight.item(0)].append(number)
 
-    def borrowed(array: Array) -> ArrayLike:
+    def borrowed(given: ArrayLike) -> ArrayLike:
+        if isinstance(given, Borrowed) and _is_among(given, weights):
+            return given
+        array = np.asarray(given)
         if array.nbytes <= _WORTH_BORROWING:
             return array
         for number in by_first_element[array.item(0)]:
-            for form in _possible_forms(array, weights[number]):
+            for form in _possible_forms(array, numbers[number]):
                 loan = Borrowed(weights[number], number, form, DType.of(array.dtype), array.shape)
-                if np.array_equal(raw_bytes(np.asarray(loan)), raw_bytes(array)):
+                if loan.gives(np.ascontiguousarray(array, loan.dtype.numpy)):
                     return loan
         return array
 
-    return Document(document.text, tuple(borrowed(np.asarray(it)) for it in document.arrays))
+    return Document(document.text, tuple(map(borrowed, document.arrays)))
+
+
+def _is_among(loan: Borrowed, weights: Sequence[Array]) -> bool:
+    return 0 <= loan.number < len(weights) and weights[loan.number] is loan.weight
+
+
+def _is_same_view(one: Array, other: Array) -> bool:
+    """Then nothing need be read, which for a mapped weight would mean the disk."""
+    return one.dtype == other.dtype and one.__array_interface__ == other.__array_interface__
+
+
+def _converted(weight: Array, dtype: DType) -> Array:
+    with np.errstate(all="ignore"):  # a loan that is only tried out may overflow
+        return weight.astype(dtype.numpy, copy=False)
 
 
 def _numbers(weight: Array) -> Array:

@@ -86,14 +86,15 @@ def _checksum(*pieces: bytes | memoryview) -> bytes:
 # Reading
 
 
-def checked_sections(file: memoryview) -> dict[bytes, Section]:
-    sections = read_sections(file, framing_of(bytes(file[:8])))
-    for section in sections.values():
-        stored, body = section.offset + _CHECKSUM_AT, section.body
-        actual = _checksum(file[section.offset : stored], file[body.offset : body.end])
-        if actual != file[stored : body.offset]:
-            raise fault(section.offset, f"{body.part} is damaged: its checksum does not match")
-    return sections
+def sections_of(file: memoryview) -> dict[bytes, Section]:
+    return read_sections(file, framing_of(bytes(file[:8])))
+
+
+def check_section(file: memoryview, section: Section) -> None:
+    stored, body = section.offset + _CHECKSUM_AT, section.body
+    actual = _checksum(file[section.offset : stored], file[body.offset : body.end])
+    if actual != file[stored : body.offset]:
+        raise fault(section.offset, f"{body.part} is damaged: its checksum does not match")
 
 
 def read_document(section: Section, weights: Sequence[Array] = ()) -> Document:

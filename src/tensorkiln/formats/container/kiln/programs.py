@@ -22,6 +22,7 @@ from tensorkiln.formats.container.kiln.borrowing import borrowing
 from tensorkiln.formats.container.opening import Readable, opened
 from tensorkiln.formats.container.sections import END, name_of
 from tensorkiln.formats.documents import Document, decode, encode
+from tensorkiln.formats.external_weights import Digest
 from tensorkiln.formats.reading import errors_at
 from tensorkiln.graph import TensorType
 from tensorkiln.graph.interface import Interface
@@ -47,7 +48,7 @@ class Info(NamedTuple):
     cpu: str = ""
     features: tuple[str, ...] = ()
     key: str = ""
-    external_files: tuple[tuple[str, str], ...] = ()
+    external_files: tuple[Digest, ...] = ()
 
     @property
     def target(self) -> Target | None:
@@ -82,6 +83,11 @@ _RECORDS = (
 )
 
 
+def weights_of(compiled: Compiled | None) -> list[Array]:
+    """In the order of their numbers in a file."""
+    return list(compiled.code.executable.weights.values()) if compiled else []
+
+
 def write_program(
     file: BinaryIO,
     info: Info,
@@ -97,8 +103,7 @@ def write_program(
         info = info._replace(triple=target.triple, cpu=target.cpu, features=features)
         documents |= _code_documents(compiled, strip)
     if portable:
-        weights = list(compiled.code.executable.weights.values()) if compiled else []
-        documents[portable.tag] = borrowing(portable.document, weights)
+        documents[portable.tag] = borrowing(portable.document, weights_of(compiled))
     layout.write_file(file, {INFO: encode(info, _RECORDS), **documents})
 
 
@@ -116,17 +121,26 @@ def _code_documents(compiled: Compiled, strip: bool) -> dict[bytes, Document]:
 
 
 class ProgramFile:
-    """Opening one checks every section's checksum."""
+    """Opening one checks every section's checksum.
 
-    def __init__(self, source: Readable) -> None:
-        with opened(source, layout.framing_of) as file:
-            self.sections = layout.checked_sections(_aligned(file))
+    With `defer_model`, the model's is checked when that is asked for, and it is not read till then.
+    """
+
+    def __init__(self, source: Readable, mmap: bool = False, defer_model: bool = False) -> None:
+        with opened(source, layout.framing_of, mmap) as file:
+            self._content = _aligned(file)
+            self.sections = layout.sections_of(self._content)
+            self._deferred = (ONNX, GRAPH) if defer_model else ()
+            for tag, section in self.sections.items():
+                if tag not in self._deferred:
+                    layout.check_section(self._content, section)
             self.info: Info = self._decoded(INFO, Info)
             self.interface: Interface = self._decoded(NAMES, Interface)
 
     @property
-    def is_cache_entry(self) -> bool:
-        return bool(self.info.key)
+    def has_model(self) -> bool:
+        """Only a cache entry may lack one."""
+        return ONNX in self.sections or GRAPH in self.sections
 
     def compiled(self) -> Compiled:
         signature, bare, registers = self._decoded(STEPS, tuple)
@@ -143,6 +157,8 @@ class ProgramFile:
     def portable(self) -> Portable:
         for tag in ONNX, GRAPH:
             if tag in self.sections:
+                if tag in self._deferred:
+                    layout.check_section(self._content, self.sections[tag])
                 return Portable(tag, layout.read_document(self.sections[tag], self._weights))
         raise fault(self.sections[END].offset, "the file has no model: no ONNX or GRPH section")
 
@@ -167,7 +183,7 @@ class ProgramFile:
 
 
 def _aligned(file: memoryview) -> memoryview:
-    """Kernels read aligned weights faster. A mapped file is aligned; other bytes are copied."""
+    """Kernels read aligned weights faster. A large file is aligned; other bytes are copied."""
     content = np.frombuffer(file, np.uint8)
     if content.ctypes.data % ALIGNMENT == 0:
         return file
