@@ -36,6 +36,7 @@ class Register(IntEnum):
     FAULT_INDEX = 6
     FAULT_SIZE = 7
     CANCELLATION = 8  # the address of a word that is not 0 once the run is to stop
+    MISSING_THREADS = 9  # that could not be started; each YIELD clears it, so as to try again
 
 
 class Stop(IntEnum):

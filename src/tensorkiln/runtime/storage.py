@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import math
 import mmap
+from contextlib import suppress
 
 import numpy as np
 
 from tensorkiln.errors import LimitError
 from tensorkiln.graph.types import MAX_TENSOR_BYTES
+from tensorkiln.runtime.formatting import format_bytes
 from tensorkiln.tensor.dtypes import Array
 from tensorkiln.tensor.memory import ALIGNMENT
 
 _LARGEST_COPIED = 2**20  # bytes; a larger constant may be mapped from a file, and stays there
+_SMALLEST_MAPPED = 2**18  # bytes
 
 
 def allocate(shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
@@ -22,7 +25,25 @@ def allocate(shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
             return np.empty(shape, dtype)
     except MemoryError:
         pass
-    raise LimitError(f"there is not memory enough for {nbytes / 2**30:,.1f} GiB more")
+    raise _no_memory(nbytes)
+
+
+def allocate_block(nbytes: int) -> Array:
+    """Aligned bytes. Large ones go back to the system when freed, where malloc would keep them."""
+    if nbytes < _SMALLEST_MAPPED or nbytes > MAX_TENSOR_BYTES:
+        return aligned_bytes(nbytes)
+    try:
+        pages = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)  # a fork gets its own
+    except OSError:
+        raise _no_memory(nbytes) from None
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with suppress(OSError):  # a kernel may be built without huge pages
+            pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, np.uint8)
+
+
+def _no_memory(nbytes: int) -> LimitError:
+    return LimitError(f"there is not memory enough for {format_bytes(nbytes)} more")
 
 
 def aligned_bytes(nbytes: int) -> Array:

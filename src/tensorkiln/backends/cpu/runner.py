@@ -15,6 +15,7 @@ from tensorkiln.runtime.cancellation import NEVER, Cancellation
 from tensorkiln.runtime.cores import usable_cores
 from tensorkiln.runtime.executable import Executable, ForeignCall
 from tensorkiln.runtime.explanation import Explanation
+from tensorkiln.runtime.frame_pool import FramePool
 from tensorkiln.runtime.frames import Frame
 from tensorkiln.runtime.instructions import Register
 from tensorkiln.runtime.protocol import Options
@@ -46,10 +47,10 @@ class NativeRunner:
         self.threads = min(options.threads or usable_cores(), MAX_THREADS)
         self._evaluator = _evaluator_for(code.executable, options)
         self._registers = code.executable.registers.copy()
-        self._idle: list[Frame] = []
+        self._frames = FramePool[Frame]()
         if code.target.runs_here():
             self._link()
-            self._idle.append(self._new_frame())
+            self._frames.put_back(self._new_frame())
 
     def _link(self) -> None:
         executable, registers = self.code.executable, self._registers
@@ -67,18 +68,13 @@ class NativeRunner:
         cancellation: Cancellation = NEVER,
         into: Sequence[Array | None] = (),
     ) -> list[Array]:
-        try:
-            frame = self._idle.pop()
-        except IndexError:
-            frame = self._new_frame()
-        try:
-            return frame.run(inputs, cancellation, into)
-        finally:
-            self._idle.append(frame)
+        frame = self._frames.take() or self._new_frame()
+        results = frame.run(inputs, cancellation, into)
+        self._frames.put_back(frame)
+        return results
 
     def explain(self) -> Explanation:
-        latest = self._idle[-1:]  # a slice, as another thread may take the frame at any moment
-        return self.code.explain(latest[0].arena_bytes if latest else None)
+        return self.code.explain(self._frames.arena_bytes)
 
     def _new_frame(self) -> Frame:
         executable, _, driver, target = self.code

@@ -10,6 +10,8 @@ from tensorkiln.backends.gpu.drivers.base import Work
 from tensorkiln.backends.gpu.loading import Launch, Loaded
 from tensorkiln.tensor.devices import Place
 
+_LARGEST_KEPT = 2**16  # bytes
+
 
 class _Call(NamedTuple):
     arguments: list[int]
@@ -27,12 +29,25 @@ class Blocks:
         self._loaded, self._gpu, self._registers = loaded, loaded.gpu, registers
         self._places: dict[int, Place] = {}
         self._capacities: dict[int, int] = {}
+        self._needed: dict[int, int] = {}  # the most that was asked of each since the last trim
         self._calls: dict[int, _Call] = {}  # by the word that follows the CALL, as are its works
         self._works: dict[int, list[Work]] = {}
         self._users: dict[int, set[int]] = defaultdict(set)  # for each register
         self._places[0] = self._gpu.allocate(0)  # where an empty buffer's address of 0 leads
         for register, place in loaded.weights.items():
             self.hold(register, place)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self._capacities.values())
+
+    def trim(self) -> None:
+        """Free the large blocks of which less than half was needed since the last trim."""
+        for register, capacity in list(self._capacities.items()):
+            if capacity > max(2 * self._needed.get(register, 0), _LARGEST_KEPT):
+                self._drop(register)
+                self.reserve(register, 0)  # an address may still lead to it
+        self._needed.clear()
 
     def locate(self, address: int) -> Place:
         register, offset = divmod(address, 1 << OFFSET_BITS)
@@ -46,6 +61,7 @@ class Blocks:
     def reserve(self, register: int, nbytes: int, keep: bool = False) -> Place:
         """A block of at least this size, which is the one there already if that will do."""
         capacity = self._capacities.get(register)
+        self._needed[register] = max(nbytes, self._needed.get(register, 0))
         if capacity is None or capacity < nbytes:
             old = self._places.get(register) if keep else None
             self._drop(register)  # before the device has to find room for both

@@ -14,6 +14,7 @@ from tensorkiln.backends.gpu.loading import Loaded
 from tensorkiln.operators.indexing import out_of_range
 from tensorkiln.runtime.cancellation import NEVER, Cancellation
 from tensorkiln.runtime.executable import Done, ForeignCall, Growth, Located, Output, Violation
+from tensorkiln.runtime.frame_pool import PooledFrame
 from tensorkiln.runtime.instructions import Opcode, Register
 from tensorkiln.tensor.devices import DeviceArray
 from tensorkiln.tensor.dtypes import Array
@@ -32,15 +33,17 @@ _ARITHMETIC: dict[Opcode, Callable[[int, int], int]] = {
 }
 
 
-class Frame:
+class Frame(PooledFrame):
     """Used by one run at a time, and kept for the next, with its arena."""
 
     def __init__(self, loaded: Loaded) -> None:
+        super().__init__()
         self._loaded, self._gpu = loaded, loaded.gpu
         self._executable = executable = loaded.code.executable
         self._registers: list[int] = executable.registers.tolist()
         self._blocks = Blocks(loaded, self._registers)
         self._fault = self._blocks.reserve(Register.FAULT, 3 * FAULT.type.dtype.itemsize)
+        self._gpu.clear(self._fault, FAULT.type.dtype.itemsize)
         self._blocks.reserve(Register.SCRATCH, 0)
         outputs = (it.handle for it in executable.outputs if it.handle is not None)
         self._handles = {*executable.inputs, *outputs}
@@ -48,38 +51,39 @@ class Frame:
         self._cancellation = NEVER
         self._allowance = _GPU_ALLOWANCE if self._gpu.info.is_gpu else _CPU_ALLOWANCE
         self._queued_work = 0
-        self._ended_well = False
-        self.arena_bytes: int | None = None
 
     def run(
         self, inputs: Sequence[Memory], cancellation: Cancellation, resident: bool
     ) -> list[Memory]:
         executable, self._cancellation = self._executable, cancellation
-        if not self._ended_well:
-            self._gpu.clear(self._fault, FAULT.type.dtype.itemsize)
-        self._ended_well = False
-        try:
-            self._prepare([array.shape for array in inputs])
-            for handle, array in zip(executable.inputs, inputs, strict=True):
-                self._take_input(handle, array)
-            for output in executable.outputs:
-                self._make_room(output, resident)
-            self._follow(executable.body)
-            self._look_for_fault()
-            results = [self._result(output, resident) for output in executable.outputs]
-            self._ended_well = True
-            return results
-        finally:
-            self._wait()  # the caller may free or change its tensors as soon as this returns
-            for handle in self._handles:
-                self._blocks.release(handle)
+        self._prepare([array.shape for array in inputs])
+        for handle, array in zip(executable.inputs, inputs, strict=True):
+            self._take_input(handle, array)
+        for output in executable.outputs:
+            self._make_room(output, resident)
+        self._follow(executable.body)
+        self._look_for_fault()
+        results = [self._result(output, resident) for output in executable.outputs]
+        self._wait()
+        for handle in self._handles:
+            self._blocks.release(handle)
+        self.nbytes = self._blocks.nbytes
+        return results
+
+    def trim(self) -> None:
+        """Capacities start again from 0, so that the runs ask for what they need."""
+        for request in self._executable.requests:
+            if isinstance(request, Growth):
+                self._registers[request.capacity] = 0
+        self._blocks.trim()
+        self._shapes, self.nbytes = None, self._blocks.nbytes
 
     # Inputs and outputs
 
     def _prepare(self, shapes: list[tuple[int, ...]]) -> None:
         """Check the shapes and lay out the arena."""
         if shapes != self._shapes:
-            executable, self._shapes = self._executable, None
+            executable = self._executable
             for register, (number, axis) in executable.free_sizes.items():
                 self._registers[register] = shapes[number][axis]
             self._follow(0)
@@ -169,7 +173,6 @@ class Frame:
         needed, capacity = self._read((growth.needed, growth.capacity))
         if growth.keeps_contents:
             needed = max(needed, capacity + capacity // 2)
-        self._registers[growth.capacity] = self._registers[growth.address] = 0  # it may fail
         self._blocks.reserve(growth.address, needed, growth.keeps_contents)
         self._registers[growth.capacity] = needed
 

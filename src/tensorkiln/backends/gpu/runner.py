@@ -15,6 +15,7 @@ from tensorkiln.errors import UnsupportedError
 from tensorkiln.runtime.cancellation import Cancellation
 from tensorkiln.runtime.devices import DeviceRunner
 from tensorkiln.runtime.explanation import Explanation
+from tensorkiln.runtime.frame_pool import FramePool
 from tensorkiln.runtime.protocol import Options
 from tensorkiln.tensor.memory import Memory
 
@@ -27,14 +28,14 @@ class GpuRunner(DeviceRunner):
     def __init__(self, gpu: Gpu, code: DeviceCode, options: Options) -> None:
         self.device, self.code, self._options = gpu, code, options
         self._loaded = Loaded(gpu, code, options.seed)
-        self._idle: list[Frame] = []
+        self._frames = FramePool[Frame]()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled, (self.device.info.name, self.device.limits, self.code, self._options)
 
     def explain(self) -> Explanation:
         info, executable = self.device.info, self.code.executable
-        arena_bytes = next((frame.arena_bytes for frame in self._idle[-1:]), None)
+        arena_bytes = self._frames.arena_bytes
         target = f"{info.name}, {info.model}"
         return Explanation(
             self.device.dialect, target, self.code.steps, executable.weight_bytes, arena_bytes
@@ -44,14 +45,14 @@ class GpuRunner(DeviceRunner):
         self, inputs: Sequence[Memory], cancellation: Cancellation, resident: bool
     ) -> list[Memory]:
         with self.device.current():
+            frame = self._frames.take() or Frame(self._loaded)
             try:
-                frame = self._idle.pop()
-            except IndexError:
-                frame = Frame(self._loaded)
-            try:
-                return frame.run(inputs, cancellation, resident)
-            finally:
-                self._idle.append(frame)
+                results = frame.run(inputs, cancellation, resident)
+            except BaseException:
+                self.device.wait()  # the caller may free or change its tensors at once
+                raise
+            self._frames.put_back(frame)
+            return results
 
 
 def _unpickled(name: str, limits: Limits, code: DeviceCode, options: Options) -> GpuRunner:

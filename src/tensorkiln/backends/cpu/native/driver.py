@@ -62,6 +62,7 @@ class _DriverWriter:
             case Opcode.CALL:
                 self._call()
             case Opcode.YIELD:
+                f.store(f.integer(0), self._registers.offset(I64, Register.MISSING_THREADS))
                 self._stop(self._word(0))
             case _:
                 self._write(_arithmetic(opcode, self._read(1), self._read(2)))
@@ -70,7 +71,7 @@ class _DriverWriter:
         f, pool = self.f, self._pool
         job = [self._read(0, PTR), self._registers, self._operands.offset(I64, 3)]
         tasks, work = self._read(1), self._read(2)
-        threads = self._get(Register.THREADS).min(tasks)
+        threads = (self._get(Register.THREADS) - self._get(Register.MISSING_THREADS)).min(tasks)
         is_done = Variable(f.constant(I1, 0))
         with f.when((threads > 1) & (work > _WORK_WORTH_SHARING)):
             with f.loop(1, threads) as thread, f.when(pool.awake(thread).get().equals(0)):

@@ -79,7 +79,7 @@ class LoneKernel:
         code = np.array([*_instruction(Opcode.CALL, operands), *_instruction(Opcode.YIELD, [0])])
         while (stop := self._driver.resume(registers.ctypes, code.ctypes)) < 0:
             if stop == Stop.WAKE_WORKERS:
-                self._driver.wake_workers(threads)
+                registers[Register.MISSING_THREADS] = self._driver.wake_workers(threads)
 
 
 def generated(write: Callable[..., None], *constants: Hashable) -> LoneKernel:

@@ -12,6 +12,7 @@ from tensorkiln.backends.cpu.native.seating import POOL_WORDS, awake_word
 from tensorkiln.backends.cpu.system import link
 from tensorkiln.runtime.frames import Driver
 from tensorkiln.runtime.storage import aligned_bytes
+from tensorkiln.runtime.threads import start_thread
 
 _drivers: list[Driver] = []
 
@@ -54,19 +55,37 @@ class _Workers:
     def is_awake(self, number: int) -> bool:
         return bool(self._words[awake_word(number)])
 
-    def wake(self, threads: int) -> None:
+    def wake(self, threads: int) -> int:
+        """Gives how many of them cannot be started."""
         for number in range(1, threads):
-            if not self.is_awake(number):
-                self._words[awake_word(number)] = 1
-                new: SimpleQueue[None] = SimpleQueue()
-                alarm = self._alarms.setdefault(number, new)
-                alarm.put(None)
-                if alarm is new:
-                    name = f"tensorkiln-{number}"
-                    work = partial(self._work, number, alarm)
-                    threading.Thread(target=work, name=name, daemon=True).start()
+            if not self.is_awake(number) and not self._wake(number):
+                return threads - number
+        return 0
 
-    def _work(self, number: int, alarm: SimpleQueue[None]) -> None:
-        while True:
-            alarm.get()
-            self._serve(self.pool, number)
+    def _wake(self, number: int) -> bool:
+        """A worker that is wrongly marked as asleep costs one alarm; as awake, all its work."""
+        is_woken = False
+        try:
+            self._words[awake_word(number)] = 1
+            if alarm := self._alarms.get(number):
+                alarm.put(None)
+            is_woken = alarm is not None or start_thread(partial(self._work, number))
+        finally:
+            if not is_woken:
+                self._words[awake_word(number)] = 0
+        return is_woken
+
+    def _work(self, number: int) -> None:
+        """A worker lists itself, so no number has two, which would share their scratch memory."""
+        alarm: SimpleQueue[None] = SimpleQueue()
+        if self._alarms.setdefault(number, alarm) is not alarm:
+            self._alarms[number].put(None)
+            return
+        try:
+            threading.current_thread().name = f"tensorkiln-{number}"
+            while True:
+                self._serve(self.pool, number)
+                alarm.get()
+        except MemoryError:
+            del self._alarms[number]
+            self._words[awake_word(number)] = 0
