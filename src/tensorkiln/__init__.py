@@ -20,6 +20,7 @@ from tensorkiln.errors import (
     TracingError,
     UnsupportedError,
 )
+from tensorkiln.errors import lack_as_limit as _lack_as_limit
 
 __version__ = "0.1.0"
 _IMPORTED_AT = time.time()
@@ -141,10 +142,14 @@ else:
 
     def __getattr__(name: str) -> object:
         if name in _SUBMODULES:
-            return import_module(f"{__name__}.{name}")
+            return _imported(name)
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return getattr(_imported(_HOMES[name]), name)
+
+    @_lack_as_limit()
+    def _imported(module: str) -> object:
+        return import_module(f"{__name__}.{module}")
 
     def __dir__() -> list[str]:
         return list(__all__)

@@ -2,7 +2,17 @@
 
 from __future__ import annotations
 
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Self
+
+# The system's words, which survive when a library puts an error of its own around them.
+_LACKS = (
+    *map(os.strerror, (errno.ENOMEM, errno.EMFILE, errno.ENFILE)),
+    "failed to map segment from shared object",
+)
 
 
 class Error(Exception):
@@ -37,6 +47,14 @@ class OptionError(Error, ValueError):
     """An option has a value that means nothing."""
 
 
+class OptionLimitError(OptionError, LimitError):
+    """An option asks for more than a stated limit."""
+
+
+class UnsupportedSizeError(UnsupportedError, LimitError):
+    """The input would be supported if it were within a stated limit."""
+
+
 class GraphError(Error, ValueError):
     """A graph breaks a rule of structure or of one of its operators."""
 
@@ -67,3 +85,20 @@ class RunError(Error):
 
 class Cancelled(Error):
     """A run was stopped by its `cancel`."""
+
+
+@contextmanager
+def lack_as_limit() -> Iterator[None]:
+    """A lack of memory or of file descriptors becomes a `LimitError`. It also decorates."""
+    try:
+        yield
+    except MemoryError as error:
+        raise out_of_memory(error) from None
+    except (OSError, ImportError, Error) as error:
+        if isinstance(error, LimitError) or not any(lack in str(error) for lack in _LACKS):
+            raise
+        raise LimitError(str(error)) from None
+
+
+def out_of_memory(error: MemoryError) -> LimitError:
+    return LimitError(f"there is not enough memory: {error}".removesuffix(": "))

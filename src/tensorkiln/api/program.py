@@ -14,7 +14,8 @@ from tensorkiln.api.explaining import ProgramExplanation, explained
 from tensorkiln.api.inputs import checked, snapshot
 from tensorkiln.api.tensors import Tensor, find_device
 from tensorkiln.api.variants import Variant, Variants
-from tensorkiln.errors import LimitError, ShapeError
+from tensorkiln.errors import ShapeError, lack_as_limit
+from tensorkiln.errors import out_of_memory as out_of_memory
 from tensorkiln.graph.interface import Interface
 from tensorkiln.runtime.cancellation import NEVER, Cancellation
 from tensorkiln.runtime.protocol import Progress
@@ -61,6 +62,7 @@ class Program:
             return self._run({} if inputs is None else inputs, NEVER)
         return self._run_to(device, {} if inputs is None else inputs, NEVER)
 
+    @lack_as_limit()
     def run_async(self, inputs: Inputs = None, *, device: str | None = None) -> Run[dict[str, Any]]:
         """Start a run on a copy of the inputs, so that the caller may go on changing them."""
         from tensorkiln.api.runs import Run  # futures are slow to import
@@ -68,10 +70,12 @@ class Program:
         run: Callable[..., Any] = self._run if device is None else partial(self._run_to, device)
         return Run(partial(run, _snapshot({} if inputs is None else inputs)))
 
+    @lack_as_limit()
     def explain(self) -> ProgramExplanation:
         """The steps of a run, what each of them covers, and how the compiler came to them."""
         return explained(self._variants)
 
+    @lack_as_limit()
     def profile(
         self,
         inputs: Mapping[str, ArrayLike] | None = None,
@@ -85,6 +89,7 @@ class Program:
 
         return profile(self._variants, self._with_bound(inputs), sizes, seconds, progress)
 
+    @lack_as_limit()
     def check(
         self,
         inputs: Mapping[str, ArrayLike] | None = None,
@@ -98,6 +103,7 @@ class Program:
 
         return check(self._variants, self._with_bound(inputs), sizes, tolerance, progress)
 
+    @lack_as_limit()
     def save(self, path: str | os.PathLike[str], strip: bool = False) -> None:
         """Write a file for `load_program`. `strip` leaves out which nodes each step covers."""
         from tensorkiln.api.saving import save_program  # most programs are never saved
@@ -111,26 +117,24 @@ class Program:
         signature = _signature(inputs)
         variant = self._checked.get(signature)
         try:
-            if variant is None:
-                return self._check_and_run(inputs, signature, cancellation)
-            try:
-                return variant.run(inputs, cancellation)
-            except ShapeError:  # sizes that depend on data may need another variant
-                if variant is self._variants.default and not variant.guessed:
-                    raise
+            if variant is not None:
+                try:
+                    return variant.run(inputs, cancellation)
+                except ShapeError:  # sizes that depend on data may need another variant
+                    if variant is self._variants.default and not variant.guessed:
+                        raise
             return self._check_and_run(inputs, signature, cancellation)
-        except MemoryError as error:
-            raise out_of_memory(error) from None
+        except Exception:
+            with lack_as_limit():  # entered only now, as a tiny run would notice its cost
+                raise
 
+    @lack_as_limit()
     def _run_to(
         self, device: str, inputs: Mapping[str, Any], cancellation: Cancellation
     ) -> dict[str, Tensor]:
         find_device(device)  # a bad name is refused before the run, not after
-        try:
-            arrays = checked(inputs, self.interface)
-            _, outputs = self._variants.run_anywhere(arrays, cancellation, resident=True)
-        except MemoryError as error:
-            raise out_of_memory(error) from None
+        arrays = checked(inputs, self.interface)
+        _, outputs = self._variants.run_anywhere(arrays, cancellation, resident=True)
         return {name: Tensor(array, device=device) for name, array in outputs.items()}
 
     def _check_and_run(
@@ -146,10 +150,6 @@ class Program:
         if signature is not None and untouched and variant.inputs.keys() == arrays.keys():
             self._checked[signature] = variant
         return outputs
-
-
-def out_of_memory(error: MemoryError) -> LimitError:
-    return LimitError(f"there is not enough memory for this run: {error}")
 
 
 def _snapshot(inputs: Mapping[str, Any]) -> Mapping[str, Any]:

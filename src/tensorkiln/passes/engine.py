@@ -87,7 +87,7 @@ class Engine:
             edits = part.edits
             try:
                 stage.passes[name](part)
-            except Error:
+            except (Error, MemoryError):
                 raise
             except Exception as error:
                 message = f"pass {name!r} of stage {stage.name!r} failed: {error!r}"

@@ -7,7 +7,7 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
-from tensorkiln.backends.cpu.system.toolchain import family_of
+from tensorkiln.backends.cpu.system.toolchain import family_of, with_parsed
 
 # LLVM does not tell what a named processor has, so it is shown code that could use each feature.
 _PROBE = """
@@ -67,7 +67,9 @@ def host_features() -> frozenset[str]:
 @cache
 def features_of(name: str) -> frozenset[str]:
     """Asks for 32-bit code, because for 64-bit code an unknown name ends the process."""
-    machine = family_of("i686-unknown-linux").create_target_machine(name, codemodel="small")
-    with llvm.create_context() as context, llvm.parse_assembly(_PROBE, context) as module:
-        assembly = machine.emit_assembly(module)
+    assembly = with_parsed(
+        _PROBE,
+        lambda: family_of("i686-unknown-linux").create_target_machine(name, codemodel="small"),
+        llvm.TargetMachine.emit_assembly,
+    )
     return frozenset(it for it, sign in _SIGNS.items() if re.search(sign, assembly))

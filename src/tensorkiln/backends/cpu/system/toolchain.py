@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from functools import cache
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable
+from functools import cache, partial
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 import llvmlite.binding as llvm
 
 from tensorkiln.backends.cpu.target import Target, host
+from tensorkiln.runtime.storage import allocate_block
 
 if TYPE_CHECKING:
     from tensorkiln.backends.cpu.llvm import Module
+
+Result = TypeVar("Result")
+Emit: TypeAlias = Callable[[llvm.TargetMachine, llvm.ModuleRef], Result]
+
+_LEAST_ROOM, _ROOM_PER_CHARACTER = 2**23, 32  # bytes; two or three times what LLVM takes
 
 # Every call into LLVM holds this lock, and a child must not inherit it from another thread.
 _LOCK = llvm.ffi.lib._lock._lock
@@ -38,35 +43,56 @@ def _machine(target: Target) -> llvm.TargetMachine:
 
 
 def object_code(module: Module) -> bytes:
-    machine = _machine(module.target)
-    with _optimised(module, machine) as parsed:
-        return bytes(machine.emit_object(parsed))
+    return _optimised(module, lambda machine, parsed: bytes(machine.emit_object(parsed)))
 
 
 def assembly(module: Module) -> str:
-    machine = _machine(module.target)
-    with _optimised(module, machine) as parsed:
-        return str(machine.emit_assembly(parsed))
+    return _optimised(module, lambda machine, parsed: str(machine.emit_assembly(parsed)))
 
 
 def optimised_ir(module: Module) -> str:
-    with _optimised(module, _machine(module.target)) as parsed:
-        return str(parsed)
+    return _optimised(module, lambda machine, parsed: str(parsed))
 
 
-@contextmanager
-def _optimised(module: Module, machine: llvm.TargetMachine) -> Iterator[llvm.ModuleRef]:
-    with llvm.create_context() as context, llvm.parse_assembly(str(module), context) as parsed:
+def _optimised(module: Module, emit: Emit[Result]) -> Result:
+    def optimise_and_emit(machine: llvm.TargetMachine, parsed: llvm.ModuleRef) -> Result:
         parsed.data_layout = str(machine.target_data)
         parsed.verify()
-        tuning = llvm.create_pipeline_tuning_options()
-        with llvm.create_new_module_pass_manager() as passes:
+        with (
+            llvm.create_pipeline_tuning_options() as tuning,
+            llvm.create_new_module_pass_manager() as passes,
+        ):
             passes.add_sroa_pass()
             passes.add_instruction_combine_pass()
             passes.add_simplify_cfg_pass()
             with llvm.create_pass_builder(machine, tuning) as builder:
                 passes.run(parsed, builder)
-        yield parsed
+        return emit(machine, parsed)
+
+    return with_parsed(str(module), partial(_machine, module.target), optimise_and_emit)
+
+
+def with_parsed(
+    text: str, new_machine: Callable[[], llvm.TargetMachine], emit: Emit[Result]
+) -> Result:
+    """LLVM ends the process when memory runs out, so a lack is found out before it starts."""
+    allocate_block(_LEAST_ROOM + _ROOM_PER_CHARACTER * len(text))
+    context = None
+    try:
+        with new_machine() as machine:
+            context = llvm.create_context()
+            with llvm.parse_assembly(text, context) as parsed:
+                result = emit(machine, parsed)
+        context.close()
+        return result
+    except BaseException:
+        # An interrupt may have come while llvmlite held its lock, or before `with` had the module.
+        # That module is freed later, and would be freed twice if its context were freed too.
+        while _LOCK._is_owned():
+            _LOCK.release()
+        if context is not None:
+            context.detach()
+        raise
 
 
 class JitLibrary:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import threading
 
 from tensorkiln.backends.gpu.drivers.base import Gpu
 from tensorkiln.errors import OptionError, UnsupportedError
@@ -12,7 +11,6 @@ KINDS = ("opencl", "cuda")
 
 _NAME = re.compile(f"({'|'.join(KINDS)})(?::([0-9]{{1,6}}))?")
 _opened: dict[str, Gpu] = {}  # one context for a device, so that all its tensors can meet
-_opening = threading.Lock()
 
 
 def find_gpu(name: str) -> Gpu:
@@ -28,9 +26,8 @@ def find_gpu(name: str) -> Gpu:
             f"there is no device {name}: the last is {kind}:{count - 1}; "
             "`tensorkiln devices` lists them"
         )
-    with _opening:
-        full_name = f"{kind}:{number}"
-        _opened[name] = _opened[full_name] = _opened.get(full_name) or driver(number)
+    full_name = f"{kind}:{number}"  # of threads that open it at once, the first one's is kept
+    _opened[name] = _opened.get(full_name) or _opened.setdefault(full_name, driver(number))
     return _opened[name]
 
 
