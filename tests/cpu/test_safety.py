@@ -193,7 +193,9 @@ def test_dropping_a_program_frees_its_code_and_memory():
     program = compiled_layer()
     run(program, random((3, 200)))
     runner = program._variants.default.runner
-    held = [weakref.ref(it) for it in (runner._library, *runner._frames.idle, runner.code.executable)]
+    held = [
+        weakref.ref(it) for it in (runner._library, *runner._frames.idle, runner.code.executable)
+    ]
     del program, runner
     assert [it() for it in held] == [None] * 3
 

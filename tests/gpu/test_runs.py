@@ -103,7 +103,7 @@ def test_running_out_of_memory_says_what_to_do(gpu):
     with pytest.raises(
         tk.LimitError, match=f"{gpu}, which has .* is out of memory .* cpu back end"
     ):
-        program.run({"s": np.int64([2**31 - 1, 2**31 - 1])})
+        program.run({"s": np.int64([2**19, 2**18])})
     assert program.run({"s": np.int64([1, 2])})["y"].tolist() == [[0, 0]]
     with pytest.raises(tk.LimitError, match="out of memory"):
         tk.Tensor.zeros((2**20, 2**20), device=gpu)

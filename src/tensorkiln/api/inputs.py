@@ -49,20 +49,27 @@ def _array(given: object, declared: Declaration) -> Memory:
     if not declared.admits(array.shape):
         found = f"{dtype}{format_shape(array.shape)}{_layout_hint(given, declared)}"
         raise InputError(f"{role} must be {declared}, not {found}")
-    too_long = max(array.shape, default=0) > sizes.MAX_FREE_SIZE
-    if too_long or array.ndim > MAX_RANK or array.nbytes > MAX_TENSOR_BYTES:
-        raise LimitError(f"{role} is beyond the limits on tensors: {format_shape(array.shape)}")
+    _check_limits(array, role)
     if isinstance(array, DeviceArray):
         return array
     return np.require(array, dtype.numpy, ["C_CONTIGUOUS", "ALIGNED"])
 
 
+def _check_limits(array: Memory, role: str) -> None:
+    too_long = max(array.shape, default=0) > sizes.MAX_FREE_SIZE
+    if too_long or array.ndim > MAX_RANK or array.nbytes > MAX_TENSOR_BYTES:
+        raise LimitError(f"{role} is beyond the limits on tensors: {format_shape(array.shape)}")
+
+
 def snapshot(given: object) -> object:
-    """A copy that later writes do not reach. What cannot be read is left for the run to refuse."""
+    """A copy that later writes do not reach. What is no input is left for the run to refuse."""
     try:
-        return _elements(given, "").copy() if _has_element_type(given) else copy.deepcopy(given)
+        if not _has_element_type(given):
+            return copy.deepcopy(given)
+        _check_limits(array := _elements(given, ""), "")
     except (Error, TypeError):
         return given
+    return array.copy()
 
 
 def _elements(given: object, role: str) -> Memory:

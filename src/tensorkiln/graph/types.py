@@ -68,9 +68,13 @@ class TensorType:
             raise ShapeError(f"{role} must have rank {wanted}, not {self.rank}")
 
 
+def check_rank(rank: int) -> None:
+    if rank > MAX_RANK:
+        raise LimitError(f"rank {rank} is beyond the limit of {MAX_RANK}")
+
+
 def check_limits(type: TensorType) -> None:
-    if type.rank > MAX_RANK:
-        raise LimitError(f"rank {type.rank} is beyond the limit of {MAX_RANK}")
+    check_rank(type.rank)
     nbytes = type.dtype.itemsize
     for size in type.shape:
         low, high = sizes.bounds(size)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from tensorkiln.graph import Graph
 from tensorkiln.passes.engine import Engine
 from tensorkiln.passes.folding import fold_constants
+from tensorkiln.passes.limits import guard_tensor_sizes
 from tensorkiln.passes.lowering import lower
 from tensorkiln.passes.redundancy import merge_common_subexpressions, remove_dead_code
 from tensorkiln.passes.simplification import simplify
@@ -27,6 +28,7 @@ def validate(graph: Graph) -> None:
 
 def add_standard_stages(engine: Engine) -> None:
     add_validation(engine, "validate")
+    engine.add_pass("validate", guard_tensor_sizes)
     add_optimisation(engine, "optimise")
 
 

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-from tensorkiln.errors import ShapeError
+from tensorkiln.errors import Error
 from tensorkiln.graph import Origin, Symbol
+from tensorkiln.graph.guards import error_for
 from tensorkiln.runtime.explanation import Step
 from tensorkiln.tensor.dtypes import Array, DType
 
@@ -38,9 +39,9 @@ class Violation(NamedTuple):
     origin: Origin
     shown: tuple[int, ...]
 
-    def error(self, registers: Registers) -> ShapeError:
+    def error(self, registers: Registers) -> Error:
         sizes = (registers[register] for register in self.shown)
-        return ShapeError(f"{self.origin}: {self.message.format(*sizes)}")
+        return error_for(self.message.format(*sizes)).at(str(self.origin))
 
 
 class Growth(NamedTuple):

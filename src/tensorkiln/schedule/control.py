@@ -17,7 +17,7 @@ ScheduleGraph: TypeAlias = Callable[[Graph, list[Buffer], Homes], Schedule]
 
 
 def branch_steps(
-    op: Switch, inputs: list[Buffer], results: list[Buffer], schedule: ScheduleGraph
+    op: Switch, origin: Origin, inputs: list[Buffer], results: list[Buffer], schedule: ScheduleGraph
 ) -> Iterator[Step]:
     index, end = sizes.fresh_symbol("branch", signed=True), Label()
     arguments = inputs[1:]
@@ -28,7 +28,8 @@ def branch_steps(
         if number + 1 < len(op.branches):
             yield Jump(later, index - number - 1)
         inner = schedule(branch, arguments, homes)
-        steps = [*inner.steps, Assign(_found(op, op.types, [it.type for it in inner.outputs]))]
+        found = _found(op, op.types, [it.type for it in inner.outputs])
+        steps = [*inner.steps, *_assignment(found, origin)]
         yield from _nested([*steps, *_transfers([it.buffer for it in inner.outputs], results)])
         yield Jump(end)
         yield later
@@ -47,7 +48,8 @@ def loop_steps(
     going, start, end = sizes.fresh_symbol("going"), Label(), Label()
     state, stacks = results[: op.carried], results[op.carried :]
     state_types = op.result_types()[: op.carried]
-    yield Assign(dict.fromkeys((*op.varying, op.rounds), 0) | _found(op, state_types, types[1:]))
+    first_sizes = _found(op, state_types, types[1:])
+    yield from _assignment(dict.fromkeys((*op.varying, op.rounds), 0) | first_sizes, origin)
     yield from _transfers(inputs[1:], state)
     yield Read((going,), inputs[0])
     yield start
@@ -62,7 +64,8 @@ def loop_steps(
     state_sizes = _found(op, state_types, [it.type for it in made])
     steps = [*body.steps, Read((going,), condition.buffer)]
     steps += [Check(_same_in_every_round(op, *pair), origin) for pair in item_sizes.items()]
-    steps.append(Assign({op.rounds: op.rounds + 1} | item_sizes | state_sizes))
+    rounds = {op.rounds: op.rounds + 1} if op.items else {}
+    steps += _assignment(rounds | item_sizes | state_sizes, origin)
     written = _write_directly(steps, [(made[port].buffer, state[port]) for port in homes.values()])
     steps += _transfers([written.get(it.buffer, it.buffer) for it in made], state)
     for item, type, stack in zip(items, op.items, stacks, strict=True):
@@ -70,6 +73,11 @@ def loop_steps(
     yield from _nested(steps)
     yield Jump(start)
     yield end
+
+
+def _assignment(values: dict[Symbol, Size], origin: Origin) -> list[Step]:
+    large = (size for size in values.values() if sizes.bounds(size)[1] > sizes.MAX_FREE_SIZE)
+    return [*(Check(guards.fits_a_free_size(size), origin) for size in large), Assign(values)]
 
 
 def _write_directly(steps: list[Step], moves: list[tuple[Buffer, Buffer]]) -> dict[Buffer, Buffer]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from functools import partial
 
-from tensorkiln.graph import Graph, Node, Value
+from tensorkiln.graph import Graph, Node, Value, guards
 from tensorkiln.operators import op_of
 from tensorkiln.operators.control import Loop, Switch
 from tensorkiln.operators.counting import ReadSizes
@@ -73,11 +73,13 @@ def _steps_without_kernel(fusion: Fusion, node: Node, nested: ScheduleGraph) -> 
     op = op_of(node)
     inputs = [_tensor(fusion, value) for value in node.inputs]
     sources, results = [it.buffer for it in inputs], list(map(fusion.buffer, node.outputs))
-    if isinstance(op, ReadSizes):
-        return [Read(op.names, sources[0])]
     if isinstance(op, Switch):
-        return list(branch_steps(op, sources, results, nested))
+        return list(branch_steps(op, node.origin, sources, results, nested))
     if isinstance(op, Loop):
         types = [it.type for it in inputs]
         return list(loop_steps(op, node.origin, types, sources, results, nested))
-    return [Foreign(op, node.origin, inputs, results)]
+    free = (symbol for symbol in op.defines if symbol.low == 0)  # a signed one may be any number
+    checks = [Check(guards.fits_a_free_size(symbol), node.origin) for symbol in free]
+    if isinstance(op, ReadSizes):
+        return [Read(op.names, sources[0]), *checks]
+    return [Foreign(op, node.origin, inputs, results), *checks]

@@ -40,8 +40,10 @@ def whole_numbers(given: Any, role: str) -> tuple[int, ...]:
 
 def checked_shape(given: Any) -> tuple[int, ...]:
     shape = whole_numbers(given, "a shape")
-    if min(shape, default=0) < 0 or len(shape) > _MAX_RANK:
-        raise ShapeError(f"a shape has up to {_MAX_RANK} sizes, none negative, not {list(shape)}")
+    if len(shape) > _MAX_RANK:
+        raise LimitError(f"rank {len(shape)} is beyond the limit of {_MAX_RANK}")
+    if min(shape, default=0) < 0:
+        raise ShapeError(f"a shape has whole sizes, none negative, not {list(shape)}")
     if math.prod(filter(None, shape)) > _MAX_ELEMENTS:
         raise LimitError(f"no tensor of shape {list(shape)} can be made: it is too large")
     return shape

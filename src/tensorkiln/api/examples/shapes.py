@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping
 from numbers import Integral
 from typing import TypeAlias
 
-from tensorkiln.errors import InputError, OptionError
+from tensorkiln.errors import InputError, OptionError, OptionLimitError
 from tensorkiln.graph import Graph, Symbol, sizes
 from tensorkiln.graph.guards import Guard
 from tensorkiln.graph.interface import Declaration, Interface, names_a_size
@@ -63,8 +63,9 @@ class FreeSizes:
                     f"no input left to make up has a size {name!r}; their sizes are: {known}"
                 )
             if not isinstance(size, Integral) or not 0 <= int(size) <= sizes.MAX_FREE_SIZE:
+                kind = OptionLimitError if isinstance(size, Integral) and size > 0 else OptionError
                 limits = f"from 0 to {sizes.MAX_FREE_SIZE}"
-                raise OptionError(f"the size {name} must be a whole number {limits}, not {size!r}")
+                raise kind(f"the size {name} must be a whole number {limits}, not {size!r}")
         return {keys[name]: int(size) for name, size in chosen.items()}
 
     def shape(self, declared: Declaration, choice: Choice) -> tuple[int, ...]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar
@@ -13,6 +13,7 @@ import onnx
 from onnx.defs import OpSchema
 
 from tensorkiln.errors import UnsupportedError
+from tensorkiln.formats.onnx.expansion import FunctionKey, NodeCounter
 from tensorkiln.formats.onnx.source import as_text
 
 OLDEST_OPSET = 7
@@ -63,14 +64,48 @@ def has_body(schema: Any) -> bool:
     return bool(schema.has_function or schema.has_context_dependent_function)
 
 
+def node_counter(
+    functions: Mapping[FunctionKey, onnx.FunctionProto], opsets: Mapping[str, int]
+) -> NodeCounter:
+    def body_size(node: onnx.NodeProto) -> int:
+        if node.op_type in CONVERTERS:
+            return 0
+        domain = domain_of(node)
+        return _standard_body_size(as_text(node.op_type), opsets.get(domain, 0), domain)
+
+    return NodeCounter(functions, body_size)
+
+
+@cache
+def _standard_body_size(op_type: str, opset: int, domain: str) -> int:
+    """The nodes of the plainest form of an operator. The import counts any more that it meets."""
+    schema: Any = schema_of(op_type, opset, domain)
+    if schema is None or not has_body(schema):
+        return 0
+    if schema.has_function:
+        body = schema.get_function_with_opset_version(max(schema.function_opset_versions))
+        return len(onnx.FunctionProto.FromString(body).node)
+    inputs = [f"x{port}" for port in range(schema.min_input)]
+    node = onnx.helper.make_node(op_type, inputs, ["y"], domain=domain).SerializeToString()
+    tensor = onnx.helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, [None] * 4)
+    build = schema.get_context_dependent_function_with_opset_version
+    version = max(schema.context_dependent_function_opset_versions)
+    try:
+        body = build(version, node, [tensor.SerializeToString()] * len(inputs))
+    except (RuntimeError, ValueError, onnx.shape_inference.InferenceError):
+        return 0  # it has no form without attributes
+    return len(onnx.FunctionProto.FromString(body).node)
+
+
 def check_support(model: onnx.ModelProto) -> None:
-    """Name every operator that is missing, at once."""
+    """Refuse a model that is too large, or name every operator that is missing, at once."""
     newest, opsets = onnx.defs.onnx_opset_version(), opsets_of(model)
     if opsets.get("", 0) > newest:
         raise UnsupportedError(
             f"opset {opsets['']} is newer than {newest}, the last that onnx knows"
         )
     functions = {(it.domain, it.name, it.overload): it for it in model.functions}
+    node_counter(functions, opsets).count(model.graph.node)
     missing: Counter[str] = Counter()
     pending, called = [(node, opsets) for node in model.graph.node], set()
     for node, versions in pending:

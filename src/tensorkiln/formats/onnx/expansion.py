@@ -1,0 +1,105 @@
+"""Counting the nodes that a model stands for, before any is converted.
+
+Functions that call each other let a small file stand for more nodes than memory holds.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import onnx
+
+from tensorkiln.errors import LimitError
+from tensorkiln.graph.ir import MAX_NESTING
+
+MAX_NODES = 2**20
+MAX_LIST_LENGTH = 4096  # of a sequence, or of a list of sizes or axes
+
+FunctionKey: TypeAlias = tuple[str, str, str]
+
+
+def check_node_count(count: int) -> None:
+    if count > MAX_NODES:
+        raise LimitError(f"the model is beyond the limit of {MAX_NODES} nodes")
+
+
+def check_nesting(levels: int) -> None:
+    if levels > MAX_NESTING:
+        raise LimitError(f"graphs and functions nest beyond the limit of {MAX_NESTING} levels")
+
+
+def check_length(length: int) -> None:
+    if length > MAX_LIST_LENGTH:
+        raise LimitError(f"a sequence of {length} is beyond the limit of {MAX_LIST_LENGTH}")
+
+
+@dataclass
+class Expansion:
+    """`references` counts the uses of each attribute of a function, since one may be a graph."""
+
+    nodes: int = 0
+    levels: int = 0
+    references: Counter[str] = field(default_factory=Counter)
+
+    def add(self, inner: Expansion, times: int = 1) -> None:
+        self.nodes += times * inner.nodes
+        self.levels = max(self.levels, inner.levels)
+        self.references.update({name: times * n for name, n in inner.references.items()})
+        check_node_count(self.nodes)
+
+
+class NodeCounter:
+    """`body_size` gives the nodes that a standard operator is expanded to, if it is."""
+
+    def __init__(
+        self,
+        functions: Mapping[FunctionKey, onnx.FunctionProto],
+        body_size: Callable[[onnx.NodeProto], int],
+    ) -> None:
+        self._functions, self._body_size = functions, body_size
+        self._bodies: dict[FunctionKey, Expansion] = {}
+        self._defaults: dict[FunctionKey, dict[str, Expansion]] = {}
+
+    def count(self, nodes: Sequence[onnx.NodeProto], depth: int = 0) -> Expansion:
+        """Raises `LimitError` as soon as they are known to be too many, or to nest too deeply."""
+        check_nesting(depth)
+        check_node_count(len(nodes))
+        total = Expansion(len(nodes))
+        for node in nodes:
+            graphs = self._graphs(node.attribute, depth)
+            if (key := (node.domain, node.op_type, node.overload)) in self._functions:
+                self._add_call(total, key, graphs, depth)
+            else:
+                total.nodes += self._body_size(node)
+                for graph in graphs.values():
+                    total.add(graph)
+        check_node_count(total.nodes)
+        check_nesting(depth + total.levels)
+        total.levels += 1
+        return total
+
+    def _graphs(
+        self, attributes: Iterable[onnx.AttributeProto], depth: int
+    ) -> dict[str, Expansion]:
+        graphs = {}
+        for attribute in attributes:
+            if attribute.ref_attr_name:
+                graphs[attribute.name] = Expansion(references=Counter([attribute.ref_attr_name]))
+            elif attribute.HasField("g"):
+                graphs[attribute.name] = self.count(attribute.g.node, depth + 1)
+        return graphs
+
+    def _add_call(
+        self, total: Expansion, key: FunctionKey, graphs: dict[str, Expansion], depth: int
+    ) -> None:
+        function = self._functions[key]
+        if key not in self._bodies:
+            self._defaults[key] = self._graphs(function.attribute_proto, depth)
+            self._bodies[key] = self.count(function.node, depth + 1)
+        body, graphs = self._bodies[key], self._defaults[key] | graphs
+        total.add(Expansion(body.nodes, body.levels))
+        for name in body.references.keys() & graphs.keys():
+            total.add(graphs[name], body.references[name])
