@@ -95,9 +95,11 @@ def lack_as_limit() -> Iterator[None]:
     except MemoryError as error:
         raise out_of_memory(error) from None
     except (OSError, ImportError, Error) as error:
-        if isinstance(error, LimitError) or not any(lack in str(error) for lack in _LACKS):
+        cause = error.__context__ if isinstance(error, OSError) else None  # llvmlite hides it
+        reports = [str(it) for it in (error, cause) if any(lack in str(it) for lack in _LACKS)]
+        if isinstance(error, LimitError) or not reports:
             raise
-        raise LimitError(str(error)) from None
+        raise LimitError(reports[0]) from None
 
 
 def out_of_memory(error: MemoryError) -> LimitError:

@@ -86,7 +86,7 @@ class FramePool(Generic[Frame]):
     def _is_from_a_lone_burst(self, frame: Frame) -> bool:
         """Frames made for runs that overlap are kept only once overlaps are seen to come again."""
         is_new = frame.used_at < frame.made_at
-        is_repeated = 0 <= frame.made_at - self._burst_ended_at < IDLE_SECONDS
+        is_repeated = 0 < frame.made_at - self._burst_ended_at < IDLE_SECONDS
         return is_new and bool(self.idle) and not is_repeated
 
 

@@ -32,14 +32,23 @@ def allocate_block(nbytes: int) -> Array:
     """Aligned bytes. Large ones go back to the system when freed, where malloc would keep them."""
     if nbytes < _SMALLEST_MAPPED or nbytes > MAX_TENSOR_BYTES:
         return aligned_bytes(nbytes)
-    try:
-        pages = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)  # a fork gets its own
-    except OSError:
-        raise _no_memory(nbytes) from None
+    pages = _mapped(nbytes)
     if hasattr(mmap, "MADV_HUGEPAGE"):
         with suppress(OSError):  # a kernel may be built without huge pages
             pages.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(pages, np.uint8)
+
+
+def require_room(nbytes: int) -> None:
+    """For code that ends the process when memory runs out. Asking costs no memory."""
+    _mapped(nbytes).close()
+
+
+def _mapped(nbytes: int) -> mmap.mmap:
+    try:
+        return mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)  # a fork gets its own
+    except OSError:
+        raise _no_memory(nbytes) from None
 
 
 def _no_memory(nbytes: int) -> LimitError:

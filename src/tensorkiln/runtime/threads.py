@@ -7,6 +7,12 @@ import weakref
 from collections.abc import Callable
 from queue import SimpleQueue
 
+from tensorkiln.errors import LimitError
+from tensorkiln.runtime.storage import require_room
+
+# A stack must not take the last of the memory: glibc aborts if a thread's variables find none.
+_ROOM = 2**25  # bytes
+
 
 def start_thread(work: Callable[[], None]) -> bool:
     """Gives False if the system has no thread to give. Python does not wait for it at exit.
@@ -22,8 +28,9 @@ def start_thread(work: Callable[[], None]) -> bool:
 
     died = weakref.ref(main, news.put)  # a thread that ends lets go of its function
     try:
+        require_room(_ROOM)
         _thread.start_new_thread(main, ())
-    except (RuntimeError, MemoryError):
+    except (LimitError, MemoryError, RuntimeError):
         return False
     del main
     return news.get() is not died

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Callable, Iterable
 from functools import cache, partial
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, TypeAlias, TypeVar
 import llvmlite.binding as llvm
 
 from tensorkiln.backends.cpu.target import Target, host
-from tensorkiln.runtime.storage import allocate_block
+from tensorkiln.runtime.storage import require_room
 
 if TYPE_CHECKING:
     from tensorkiln.backends.cpu.llvm import Module
@@ -19,6 +20,7 @@ Result = TypeVar("Result")
 Emit: TypeAlias = Callable[[llvm.TargetMachine, llvm.ModuleRef], Result]
 
 _LEAST_ROOM, _ROOM_PER_CHARACTER = 2**23, 32  # bytes; two or three times what LLVM takes
+_THREAD_HEAP = 2**27  # without room to reserve this, glibc spends a page on each small allocation
 
 # Every call into LLVM holds this lock, and a child must not inherit it from another thread.
 _LOCK = llvm.ffi.lib._lock._lock
@@ -75,8 +77,9 @@ def _optimised(module: Module, emit: Emit[Result]) -> Result:
 def with_parsed(
     text: str, new_machine: Callable[[], llvm.TargetMachine], emit: Emit[Result]
 ) -> Result:
-    """LLVM ends the process when memory runs out, so a lack is found out before it starts."""
-    allocate_block(_LEAST_ROOM + _ROOM_PER_CHARACTER * len(text))
+    """Parse IR, give it to `emit` with a target machine, and free both."""
+    is_main = threading.get_ident() == threading.main_thread().ident
+    require_room(_LEAST_ROOM + _ROOM_PER_CHARACTER * len(text) + (0 if is_main else _THREAD_HEAP))
     context = None
     try:
         with new_machine() as machine:
