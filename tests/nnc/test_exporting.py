@@ -15,7 +15,7 @@ from tensorkiln.operators.elementwise import Exp, Tanh
 from tensorkiln.tensor.dtypes import DType
 
 EXPRESSIBLE = """
-    AbsorbingDiv AbsorbingMul
+    AbsorbingConv AbsorbingConvTranspose AbsorbingDiv AbsorbingMatMul AbsorbingMul
     Abs Add BatchNorm Concat Conv ConvTranspose Div Erf Exp Expand Expm1 Gather Gelu Gemm
     HardSigmoid LeakyRelu Log Log1p LogSoftmax MatMul Max MaxPool Min Mul Neg Normalize Pad
     ReduceMax ReduceMean ReduceMin ReduceSum Relu Reshape Sigmoid Slice Softmax Softplus Sqrt

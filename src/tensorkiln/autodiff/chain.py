@@ -8,13 +8,12 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from tensorkiln.graph import Graph, Value
-from tensorkiln.operators import Op, Term, Writer
-from tensorkiln.operators.absorbing import AbsorbingDiv, AbsorbingMul
+from tensorkiln.operators import OPERATORS, Op, Term, Writer
+from tensorkiln.operators.absorbing import Absorbing
 from tensorkiln.operators.control import StopGradient
-from tensorkiln.operators.elementwise import Div, Mul
 from tensorkiln.operators.inlining import inline
 
-_ABSORBING: dict[type[Op], type[Op]] = {Mul: AbsorbingMul, Div: AbsorbingDiv}
+_ABSORBING = {kind.plain: kind for kind in OPERATORS.values() if issubclass(kind, Absorbing)}
 
 
 @dataclass(frozen=True, slots=True)

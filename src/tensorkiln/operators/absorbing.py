@@ -6,12 +6,15 @@ Their own gradients are those of the plain products, so higher derivatives lose 
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from tensorkiln.operators.base import Sample, operator
+from tensorkiln.operators.base import Op, Sample, operator
+from tensorkiln.operators.convolution import Conv, ConvTranspose
 from tensorkiln.operators.elementwise import Binary, Div, Mul
+from tensorkiln.operators.linalg import MatMul
 from tensorkiln.operators.movement import View
 from tensorkiln.tensor.dtypes import FLOATS, Array
 
@@ -22,8 +25,22 @@ _EDGES = np.array([0, -2, math.inf, math.nan], np.float32)
 _PAIRS = (*Binary.samples, Sample(_EDGES[:, None], _EDGES))
 
 
-def is_ordinary(x: Term) -> bool:
-    """Whether it is a constant with no 0, infinity or NaN, so that a plain product is the same."""
+class Absorbing(Op):
+    """Differs from the `plain` operator only where that gives NaN."""
+
+    accepts = FLOATS
+    plain: ClassVar[type[Op]]
+
+    def as_plain(self, *inputs: Term) -> Term | None:
+        """The plain product, if a factor is a constant with no 0, infinity or NaN."""
+        is_same = any(map(_is_ordinary, inputs[:2]))
+        return self.plain(**self.attributes)(*inputs) if is_same else None
+
+    def decompose(self, *inputs: Any, **_: Any) -> Any:
+        return self.as_plain(*inputs) or super().decompose(*inputs)
+
+
+def _is_ordinary(x: Term) -> bool:
     value = x.value
     while value.producer and isinstance(value.producer.op, View):
         value = value.producer.inputs[0]
@@ -31,36 +48,73 @@ def is_ordinary(x: Term) -> bool:
 
 
 @operator
-class AbsorbingMul(Binary):
+class AbsorbingMul(Absorbing, Binary):
     """0 where either input is 0."""
 
-    accepts = FLOATS
+    plain = Mul
     samples = _PAIRS
     gradient = Mul.gradient
 
     def reference(self, a: Array, b: Array, **_: Any) -> Array:
         return np.where((a == 0) | (b == 0), 0, a * b)
 
-    def decompose(self, a: Term, b: Term) -> Term | None:
-        if is_ordinary(a) or is_ordinary(b):
-            return a * b
-        shape = self.infer(a.type, b.type).shape
-        return (a.expand(shape).equals(0) | b.expand(shape).equals(0)).where(0, a * b)
-
 
 @operator
-class AbsorbingDiv(Binary):
+class AbsorbingDiv(Absorbing, Binary):
     """0 where the dividend is 0 or the divisor is infinite."""
 
-    accepts = FLOATS
+    plain = Div
     samples = _PAIRS
     gradient = Div.gradient
 
     def reference(self, a: Array, b: Array, **_: Any) -> Array:
         return np.where((a == 0) | np.isinf(b), 0, a / b)
 
-    def decompose(self, a: Term, b: Term) -> Term | None:
-        if is_ordinary(a) or is_ordinary(b):
-            return a / b
-        shape = self.infer(a.type, b.type).shape
-        return (a.expand(shape).equals(0) | abs(b.expand(shape)).equals(math.inf)).where(0, a / b)
+
+@operator
+class AbsorbingMatMul(Absorbing, MatMul):
+    plain = MatMul
+    samples = (*MatMul.samples, Sample(np.diag(_EDGES), np.diag(_EDGES[::-1])))
+
+    def reference(self, a: Array, b: Array) -> Array:
+        return absorbing_sums(super().reference, a, b)
+
+
+@operator
+class AbsorbingConv(Absorbing, Conv):
+    plain = Conv
+
+    def reference(self, x: Array, w: Array, bias: Array | None = None) -> Array:
+        return self.biased(absorbing_sums(super().reference, x, w), bias)
+
+
+@operator
+class AbsorbingConvTranspose(Absorbing, ConvTranspose):
+    plain = ConvTranspose
+    convolution = AbsorbingConv
+
+    def reference(self, x: Array, w: Array, bias: Array | None = None) -> Array:
+        return self.biased(absorbing_sums(super().reference, x, w), bias)
+
+
+def absorbing_sums(sums: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
+    """What a function that adds up products would give if 0 absorbed in each.
+
+    The finite terms are summed apart. The same function, on signs and masks, counts the others.
+    """
+    plain = sums(a, b)
+    if not np.isnan(plain).any():
+        return plain
+
+    def count(special: Callable[[Array], Array], other: Callable[[Array], Array]) -> Array:
+        pairs = [(special(a), other(b)), (other(a), special(b))]
+        return np.add(*(sums(x.astype(np.float64), y.astype(np.float64)) for x, y in pairs))
+
+    def sign(x: Array) -> Array:
+        return np.nan_to_num(np.sign(x))
+
+    finite = sums(np.where(np.isfinite(a), a, 0), np.where(np.isfinite(b), b, 0))
+    not_finite = count(lambda x: ~np.isfinite(x), lambda x: x != 0)
+    balance = count(lambda x: np.isinf(x) * sign(x), sign)  # infinite terms: positive less negative
+    infinite = np.where(abs(balance) == not_finite, np.copysign(np.inf, balance), np.nan)
+    return np.where(not_finite == 0, finite, infinite).astype(plain.dtype)

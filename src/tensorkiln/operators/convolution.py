@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
@@ -118,6 +118,7 @@ class ConvTranspose(Filtering):
     """Weights are `[channels, filters / groups, *taps]`. Padding is cut off the result."""
 
     accepts = FLOATS
+    convolution: ClassVar[type[Conv]] = Conv  # what it decomposes into
     samples = (
         Sample((2, 5, 4, 6), (5, 19, 3, 3), (19,), windows=(Window(3, 2, 1, 1, 0),) * 2),
         Sample((1, 4, 9), (4, 3, 4), windows=(Window(4, 3, 2, 0, -2),), groups=2),
@@ -145,7 +146,7 @@ class ConvTranspose(Filtering):
         rank, (channels, filters) = len(self.windows), w.shape[:2]
         grouped = w.split_axis(0, (self.groups, channels // self.groups))
         rows = grouped.transpose(0, *range(3, 3 + rank), 2, 1).merge_axes(0, rank + 2)
-        pointwise = Conv((Window(1),) * rank, self.groups)
+        pointwise = self.convolution((Window(1),) * rank, self.groups)
         stamps = pointwise(x, rows.reshape((*rows.shape, *[1] * rank)))
         stamps = stamps.split_axis(1, (self.groups, *self.taps, filters))
         spatial, taps = range(3 + rank, 3 + 2 * rank), range(2, 2 + rank)

@@ -52,8 +52,8 @@ class MatMul(Op):
 
     def decompose(self, a: Term, b: Term) -> Term | None:
         if b.rank == 1:
-            return (a @ b.unsqueeze(1)).squeeze(-1)
-        return (a.unsqueeze(0) @ b).squeeze(-2) if a.rank == 1 else None
+            return self(a, b.unsqueeze(1)).squeeze(-1)
+        return self(a.unsqueeze(0), b).squeeze(-2) if a.rank == 1 else None
 
     def gradient(self, upstream: Term, y: Term, a: Term, b: Term) -> Gradients:
         if b.rank == 1:

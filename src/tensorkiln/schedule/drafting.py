@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from tensorkiln.graph import Node, Size, Symbol, Value, sizes
 from tensorkiln.operators import elementwise
+from tensorkiln.operators.absorbing import AbsorbingMul
 from tensorkiln.operators.indexing import Put
 from tensorkiln.operators.movement import Concat
 from tensorkiln.operators.reductions import Running
 from tensorkiln.schedule import views
 from tensorkiln.schedule.buffers import Index, flattened, offset_in
-from tensorkiln.schedule.elements import Element, Part, piece_starts, selection
+from tensorkiln.schedule.elements import Element, Part, piece_starts, selection, zero
 from tensorkiln.schedule.epilogues import Epilogue
-from tensorkiln.schedule.formulas import Apply, Choose, Formula, Load, Store
+from tensorkiln.schedule.formulas import Apply, Choose, Formula, Load, Reduce, Retry, Store, Total
 from tensorkiln.schedule.fusion import Fusion
 from tensorkiln.schedule.kernels import Contraction, Images, Kernel, Map, Stencil, Weights
-from tensorkiln.schedule.primitives import Contract, Depthwise
+from tensorkiln.schedule.primitives import ChannelsLast, Contract, Depthwise
 from tensorkiln.schedule.sites import Draft, Site
+from tensorkiln.tensor.dtypes import DType
 
 _COMBINE = {
     "add": elementwise.Add(),
@@ -130,27 +133,23 @@ def _contraction(fusion: Fusion, op: Contract, epilogue: Epilogue) -> Contractio
     inner, column = views.loop("inner", w.shape[-2]), views.loop("column", shape[-1])
     batches, rows = _spread(batch, batch_shape), _spread(row, row_shape)
 
-    places, margins = [*batches, *rows], []
-    first = len(places) - len(op.windows)
-    for axis, (window, at) in enumerate(zip(op.windows, _spread(tap, op.taps), strict=True), first):
-        places[axis] = places[axis] * window.stride + at * window.dilation - window.before
-        margins += [places[axis]] if window.before != 0 else []
-        margins += [x.shape[axis] - 1 - places[axis]] if window.after != 0 else []
-
+    places, margins = _window_places(op, x, (*batches, *rows), tap)
     matrix = views.broadcast_index(batches, batch_shape, w.shape[:-3])
-    right: Weights | Formula
+    site = Site(draft, (*matrix, tap, inner, column), (batch, tap, inner, column), overlaps=True)
+    factor = Apply(w.dtype, elementwise.Cast(w.dtype))
+    right: Weights | Formula = fusion.attach(factor, Element(w, site))
     if w.is_constant and w.known is not None:
         array = w.known.reshape(math.prod(w.known.shape[:-3]), *w.known.shape[-3:])
         right = Weights(array, flattened(matrix, w.shape[:-3]))
-    else:
-        loops = (batch, tap, inner, column)
-        site = Site(draft, (*matrix, tap, inner, column), loops, overlaps=True)
-        right = fusion.attach(Apply(w.dtype, elementwise.Cast(w.dtype)), Element(w, site))
+    fusion.totals[node] = Total(op.dtype)
+    if op.absorbing:
+        term = _padded(_load(fusion, x, (*places, inner)), margins), factor
+        fusion.totals[node] = _absorbing_total(op.dtype, term, (tap, inner), (batch, row, column))
     return Contraction(
         _finish(fusion, epilogue, draft, (*batches, *rows, column), (batch, row, column)),
         *(op.dtype, batch, row, column, tap, inner),
         left=_load(fusion, x, (*places, 0)),
-        margins=tuple(margins),
+        margins=margins,
         right=right,
         images=_images(fusion, op, x) if not batch_shape and len(op.windows) == 2 else None,
         origins=draft.origins,
@@ -168,13 +167,46 @@ def _stencil(fusion: Fusion, op: Depthwise, epilogue: Epilogue) -> Stencil:
     loops = tuple(views.loop(f"i{axis}", size) for axis, size in enumerate(node.output.shape))
     places = tuple(views.loop(f"place{axis}", size) for axis, size in enumerate(x.shape[1:-1]))
     tap = views.loop("tap", w.shape[0])
+    weights = _load(fusion, w, (tap, loops[-1]))
+    fusion.totals[node] = Total(x.dtype)
+    if op.absorbing:
+        read, margins = _window_places(op, x, loops[:-1], tap)
+        term = _padded(_load(fusion, x, (*read, loops[-1])), margins), weights
+        fusion.totals[node] = _absorbing_total(x.dtype, term, (tap,), loops)
     return Stencil(
         _finish(fusion, epilogue, draft, loops, loops),
         *(loops, op.windows, places, tap),
         source=_load(fusion, x, (loops[0], *places, loops[-1])),
-        weights=_load(fusion, w, (tap, loops[-1])),
+        weights=weights,
         origins=draft.origins,
     )
+
+
+def _window_places(op: ChannelsLast, x: Value, result: Index, tap: Symbol) -> tuple[Index, Index]:
+    """Where a tap reads `x`, but for the channel; and margins that are negative in the padding."""
+    places, margins = list(result), []
+    first = len(places) - len(op.windows)
+    for axis, (window, at) in enumerate(zip(op.windows, _spread(tap, op.taps), strict=True), first):
+        places[axis] = places[axis] * window.stride + at * window.dilation - window.before
+        margins += [places[axis]] if window.before != 0 else []
+        margins += [x.shape[axis] - 1 - places[axis]] if window.after != 0 else []
+    return tuple(places), tuple(margins)
+
+
+def _padded(element: Formula, margins: Index) -> Formula:
+    if not margins:
+        return element
+    return Choose(element.dtype, operands=[element, zero(element.dtype)], indices=margins)
+
+
+def _absorbing_total(
+    dtype: DType, factors: Sequence[Formula], over: tuple[Symbol, ...], loops: tuple[Symbol, ...]
+) -> Retry:
+    """Absorbing changes only sums that are NaN, so only those leave the fast kernel."""
+    wide: list[Formula] = [Apply(dtype, elementwise.Cast(dtype), operands=[it]) for it in factors]
+    terms = Apply(dtype, AbsorbingMul(), operands=wide)
+    fallback = Reduce(dtype, elementwise.Add(), over, operands=[terms])
+    return Retry(dtype, fallback, operands=[Total(dtype)], indices=loops)
 
 
 def _spread(loop: Symbol, shape: tuple[Size, ...]) -> Index:

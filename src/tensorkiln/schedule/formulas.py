@@ -39,6 +39,17 @@ class Total(Formula):
 
 
 @dataclass(eq=False)
+class Retry(Formula):
+    """Its one operand, unless that is NaN. Only then is the `fallback` worked out, in its place.
+
+    The fallback is no operand, as it is too rare to count in a kernel's cost and shape. It reads
+    the loops in `indices`.
+    """
+
+    fallback: Formula
+
+
+@dataclass(eq=False)
 class Access(Formula):
     buffer: Buffer
 

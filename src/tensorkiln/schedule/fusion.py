@@ -20,7 +20,7 @@ from tensorkiln.schedule import views
 from tensorkiln.schedule.buffers import Buffer, Index, Order, offset_in
 from tensorkiln.schedule.elements import Element, Elements, Part, zero
 from tensorkiln.schedule.epilogues import Epilogue, find_epilogues
-from tensorkiln.schedule.formulas import Constant, Formula, Load, Total
+from tensorkiln.schedule.formulas import Constant, Formula, Load
 from tensorkiln.schedule.layout import Layout
 from tensorkiln.schedule.primitives import ChannelsLast, Copy
 from tensorkiln.schedule.sites import Demand, Draft, Site
@@ -38,6 +38,7 @@ class Fusion:
         self.layout = layout
         self.epilogues: dict[Node, Epilogue] = find_epilogues(graph, layout)
         self.declined: dict[Node, str] = {}  # why these nodes have kernels of their own
+        self.totals: dict[Node, Formula] = {}  # what each contraction hands to its epilogue
         self._buffers = dict(zip(graph.inputs, inputs, strict=True))
         self._constants: dict[tuple[Value, Order], Buffer] = {}
         self._demands: dict[Value, dict[tuple[Draft, Index], Demand]] = defaultdict(dict)
@@ -76,7 +77,7 @@ class Fusion:
 
     def part_of(self, node: Node, site: Site) -> Part:
         if isinstance(node.op, ChannelsLast):
-            return Total(node.output.dtype)
+            return self.totals[node]
         if isinstance(node.op, Copy):
             return Element(node.inputs[0], site)
         return self.elements.of(node, site)

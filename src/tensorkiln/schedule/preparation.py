@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 
 from tensorkiln.graph import sizes
 from tensorkiln.operators import Term
+from tensorkiln.operators.absorbing import Absorbing, AbsorbingConv, AbsorbingMatMul, AbsorbingMul
 from tensorkiln.operators.convolution import Conv
+from tensorkiln.operators.elementwise import Mul
 from tensorkiln.operators.linalg import ByteMatMul, MatMul
 from tensorkiln.operators.movement import Pad
 from tensorkiln.operators.reductions import ReduceMax, ReduceMin, ReduceSum, Reduction
@@ -22,23 +25,25 @@ _LONG_ROW = 64
 prepare = Rewrites()
 
 
-@prepare.on(MatMul)
+@prepare.on(MatMul, AbsorbingMatMul)
 def sum_products_of_a_vector(op: MatMul, a: Term, b: Term) -> Outcome:
     """With one row, packing a matrix that is not constant costs more than the product."""
+    times = AbsorbingMul() if isinstance(op, Absorbing) else Mul()
     if b.shape[-1] == 1:
-        return (a * _transposed(b).expand((*b.shape[:-2], 1, a.shape[-1]))).sum([-1], True)
+        return times(a, _transposed(b).expand((*b.shape[:-2], 1, a.shape[-1]))).sum([-1], True)
     one_row_each = a.shape[-2] == 1 and (b.rank > 2 or a.type.size == a.shape[-1])
     if one_row_each and not b.value.is_constant:
-        return (_transposed(a).expand((*a.shape[:-2], b.shape[-2], 1)) * b).sum([-2], True)
+        return times(_transposed(a).expand((*a.shape[:-2], b.shape[-2], 1)), b).sum([-2], True)
     return None
 
 
-@prepare.on(MatMul, ByteMatMul)
+@prepare.on(MatMul, ByteMatMul, AbsorbingMatMul)
 def contract_matrices(op: MatMul, a: Term, b: Term) -> Outcome:
     result = op.infer(a.type, b.type)
     if not isinstance(op, ByteMatMul):
         a, b = _at_least_32_bits(a), _at_least_32_bits(b)
-    contract = Contract((), result.dtype if isinstance(op, ByteMatMul) else a.dtype)
+    dtype = result.dtype if isinstance(op, ByteMatMul) else a.dtype
+    contract = Contract((), dtype, absorbing=isinstance(op, Absorbing))
     if set(b.shape[:-2]) <= {1}:
         made = contract(a, b.reshape((1, *b.shape[-2:])))
     else:
@@ -48,39 +53,41 @@ def contract_matrices(op: MatMul, a: Term, b: Term) -> Outcome:
     return made.reshape(result.shape).astype(result.dtype)
 
 
-@prepare.on(Conv)
+@prepare.on(Conv, AbsorbingConv)
 def contract_channels(op: Conv, x: Term, w: Term) -> Outcome:
     dtype = x.dtype
     x, windows = _without_zero_padding(x, op.windows)
     x, w = _at_least_32_bits(x), _at_least_32_bits(w)
+    contract = Contract(windows, x.dtype, absorbing=isinstance(op, Absorbing))
     if op.groups > 1 and w.shape[1] == 1:
-        made = _depthwise(x, w, windows, op.groups)
+        made = _depthwise(Depthwise(windows, absorbing=contract.absorbing), x, w, op.groups)
     elif op.groups > 1:
-        made = _grouped(x, w, windows, op.groups)
+        made = _grouped(contract, x, w, op.groups)
     else:
-        made = _dense(x, w, windows)
+        made = _dense(contract, x, w)
     return made.moveaxis(-1, 1).astype(dtype)
 
 
-def _depthwise(x: Term, w: Term, windows: tuple[Window, ...], groups: int) -> Term:
+def _depthwise(op: Depthwise, x: Term, w: Term, groups: int) -> Term:
     x = x.moveaxis(1, -1)
     if w.shape[0] != groups:
         repeated = x.unsqueeze(-1).expand((*x.shape, w.shape[0] // groups))
         x = repeated.reshape((*x.shape[:-1], w.shape[0]))
-    return Depthwise(windows)(x, _transposed(w.merge_axes(1, w.rank)))
+    return op(x, _transposed(w.merge_axes(1, w.rank)))
 
 
-def _grouped(x: Term, w: Term, windows: tuple[Window, ...], groups: int) -> Term:
+def _grouped(op: Contract, x: Term, w: Term, groups: int) -> Term:
     x = x.moveaxis(1, -1).split_axis(-1, (groups, w.shape[1])).moveaxis(-2, 0)
     filters = w.merge_axes(2, w.rank).split_axis(0, (groups, w.shape[0] // groups))
-    made = Contract(windows, x.dtype)(x, filters.transpose(0, 3, 2, 1)).moveaxis(0, -2)
+    made = op(x, filters.transpose(0, 3, 2, 1)).moveaxis(0, -2)
     return made.merge_axes(made.rank - 2, made.rank)
 
 
-def _dense(x: Term, w: Term, windows: tuple[Window, ...]) -> Term:
+def _dense(op: Contract, x: Term, w: Term) -> Term:
+    windows = op.windows
     filters, last = w.merge_axes(2, w.rank).transpose(2, 1, 0), windows[-1]
     if not sizes.at_most(w.shape[1], _FEW_CHANNELS - 1) or last.taps == 1 or last.dilation > 1:
-        return Contract(windows, x.dtype)(x.moveaxis(1, -1), filters)
+        return op(x.moveaxis(1, -1), filters)
     # With few channels, neighbours along the last axis join them to make a longer inner loop.
     padded = Copy()(Unfold(windows).padded(x, 0).moveaxis(1, -1)).moveaxis(-1, 1)
     resting = [Window(1)] * (len(windows) - 1)
@@ -88,7 +95,7 @@ def _dense(x: Term, w: Term, windows: tuple[Window, ...]) -> Term:
     runs = runs.reshape((*runs.shape[: x.rank], last.taps)).moveaxis(1, -1)
     outer = [window.unpadded() for window in windows[:-1]]
     shape = (math.prod(window.taps for window in outer), last.taps * w.shape[1], w.shape[0])
-    contract = Contract((*outer, Window(1)), x.dtype)
+    contract = dataclasses.replace(op, windows=(*outer, Window(1)))
     return contract(runs.merge_axes(x.rank - 1, x.rank + 1), filters.reshape(shape))
 
 

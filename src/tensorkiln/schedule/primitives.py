@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from tensorkiln.graph import Node, Origin, Shape, TensorType, Value
 from tensorkiln.graph.types import broadcast_shapes
 from tensorkiln.operators import Op
+from tensorkiln.operators.absorbing import absorbing_sums
 from tensorkiln.operators.windows import Sliding, Window
 from tensorkiln.tensor.dtypes import Array, DType
 
@@ -36,10 +37,18 @@ def copy_before(reader: Node, value: Value) -> Node:
     return copy
 
 
+@dataclass(frozen=True)
 class ChannelsLast(Sliding):
-    """Its windows slide over the axes just before the last."""
+    """Sums of products, whose windows slide over the axes just before the last."""
 
+    absorbing: bool = field(default=False, kw_only=True)  # 0 times infinity or NaN is 0
     arity = (2, 2)
+
+    def sums(self, x: Array, w: Array) -> Array:
+        raise NotImplementedError
+
+    def reference(self, x: Array, w: Array) -> Array:
+        return absorbing_sums(self.sums, x, w) if self.absorbing else self.sums(x, w)
 
     def slid_shape(self, x: TensorType) -> Shape:
         first = x.rank - 1 - len(self.windows)
@@ -66,7 +75,7 @@ class Contract(ChannelsLast):
     def infer(self, x: TensorType, w: TensorType) -> TensorType:
         return TensorType(self.dtype, (*self.slid_shape(x), w.shape[-1]))
 
-    def reference(self, x: Array, w: Array) -> Array:
+    def sums(self, x: Array, w: Array) -> Array:
         patches, (*batch, taps, depth, columns) = self.patches(x).astype(self.dtype.numpy), w.shape
         leading, rows = patches.shape[: len(batch)], patches.shape[len(batch) : -2]
         left = patches.reshape(*leading, math.prod(rows), taps * depth)
@@ -85,5 +94,5 @@ class Depthwise(ChannelsLast):
     def infer(self, x: TensorType, w: TensorType) -> TensorType:
         return x.with_shape((*self.slid_shape(x), x.shape[-1]))
 
-    def reference(self, x: Array, w: Array) -> Array:
+    def sums(self, x: Array, w: Array) -> Array:
         return np.asarray((self.patches(x) * w).sum(-2))

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
+
 from tensorkiln.backends.cpu import casts, transcendental
 from tensorkiln.backends.cpu.llvm import Val
 from tensorkiln.operators import elementwise as ops
+from tensorkiln.operators.absorbing import AbsorbingDiv, AbsorbingMul
 from tensorkiln.tensor.dtypes import FLOATS, DType
 
 _INTRINSICS = {"Floor": "floor", "Ceil": "ceil", "Round": "rint", "Sqrt": "sqrt"}
@@ -27,7 +30,7 @@ def cycles(op: ops.Elementwise) -> int:
         return 10
     if isinstance(op, ops.Pow | ops.Rem):
         return 100
-    return 5 if isinstance(op, ops.Div) else 1
+    return 5 if isinstance(op, ops.Div | AbsorbingDiv) else 1
 
 
 def _unary(op: ops.Elementwise, dtype: DType, x: Val) -> Val:
@@ -58,6 +61,10 @@ def _binary(op: ops.Elementwise, dtype: DType, a: Val, b: Val) -> Val:
             return a * b
         case ops.Div():
             return a / b if dtype.is_float else _divided("div", order, a, b)
+        case AbsorbingMul():
+            return (a.equals(0) | b.equals(0)).select(0, a * b)
+        case AbsorbingDiv():
+            return (a.equals(0) | abs(b).equals(math.inf)).select(0, a / b)
         case ops.Rem() if dtype.is_float:
             return transcendental.evaluate("fmod", a, b)
         case ops.Rem():

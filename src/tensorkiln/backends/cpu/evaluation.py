@@ -42,6 +42,8 @@ def _value(formula: Formula, point: Point) -> Val:
             return arithmetic.apply(formula.op, formula.operands[0].dtype, *operands)
         case formulas.Choose():
             return _chosen(formula, point)
+        case formulas.Retry():
+            return _retried(formula, point)
         case formulas.Lookup():
             return _looked_up(formula, point)
     assert isinstance(formula, Reduce)
@@ -54,6 +56,14 @@ def _chosen(choice: formulas.Choose, point: Point) -> Val:
     inside = evaluate(choice.operands[0], reduce(Point.given, tests, point))
     holds, otherwise = reduce(Val.__and__, tests), choice.operands[1]
     return holds.select(inside, evaluate(otherwise, point.given(~holds)))
+
+
+def _retried(retry: formulas.Retry, point: Point) -> Val:
+    first = evaluate(retry.operands[0], point)
+    result, failed = Variable(first), first.is_nan()
+    with point.f.when((failed if point.mask is None else failed & point.mask).any()):
+        result.set(failed.select(evaluate(retry.fallback, point.at({})), first))
+    return result.get()
 
 
 def _looked_up(lookup: formulas.Lookup, point: Point) -> Val:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.operators import elementwise as ops
+from tensorkiln.operators.absorbing import AbsorbingDiv, AbsorbingMul
 from tensorkiln.tensor.dtypes import Array, DType
 
 _FUNCTIONS = {"Round": "rint", "Abs": "fabs", "Rem": "fmod"}  # the others have C's names
@@ -47,6 +48,10 @@ def apply(op: ops.Elementwise, dtype: DType, *operands: str) -> str:
             return _reinterpreted(operands[0], dtype, op.to)
         case ops.Comparison():
             return f" {_COMPARISONS[op.name]} ".join(operands)
+        case AbsorbingMul():
+            return "{0} == 0 || {1} == 0 ? 0 : {0} * {1}".format(*operands)
+        case AbsorbingDiv():
+            return "{0} == 0 || isinf({1}) ? 0 : {0} / {1}".format(*operands)
         case ops.Max() | ops.Min():
             a, b = operands
             beats = f"{b} {'>' if isinstance(op, ops.Max) else '<'} {a}"

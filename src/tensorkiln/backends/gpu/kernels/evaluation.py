@@ -45,6 +45,8 @@ def _value(formula: Formula, point: Point) -> str:
             return routine.let(type, arithmetic.apply(formula.op, dtype, *operands))
         case formulas.Choose():
             return _chosen(formula, point)
+        case formulas.Retry():
+            return _retried(formula, point)
         case formulas.Lookup():
             return _looked_up(formula, point)
     assert isinstance(formula, Reduce)
@@ -63,6 +65,14 @@ def _chosen(choice: formulas.Choose, point: Point) -> str:
     for heading, operand in zip(headings, choice.operands, strict=True):
         with routine.block(heading):
             routine.write(f"{result} = {evaluate(operand, point.nested())};")
+    return result
+
+
+def _retried(retry: formulas.Retry, point: Point) -> str:
+    routine = point.routine
+    result = routine.let(type_of(retry.dtype), evaluate(retry.operands[0], point))
+    with routine.block(f"if ({result} != {result})"):
+        routine.write(f"{result} = {evaluate(retry.fallback, point.nested())};")
     return result
 
 

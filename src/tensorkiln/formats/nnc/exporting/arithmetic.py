@@ -20,7 +20,7 @@ from tensorkiln.formats.nnc.exporting.spelling import (
 )
 from tensorkiln.graph import Shape, TensorType, sizes
 from tensorkiln.graph.types import broadcast_shapes
-from tensorkiln.operators import Op, Term, absorbing, activations, elementwise, reductions
+from tensorkiln.operators import Op, Term, activations, elementwise, reductions
 from tensorkiln.operators.elementwise import Exp, Log, Max, Min, Tanh
 from tensorkiln.passes.rewriting import scalar_of
 from tensorkiln.tensor.dtypes import DType
@@ -92,7 +92,7 @@ def gelu(op: activations.Gelu, x: Term) -> Term:
 def erf(op: Op, x: Term) -> Term:
     """From GELU, which is the only command that has it. The shift keeps clear of subnormals."""
     scaled = x.clip(-10, 10) * math.sqrt(2) + 1e-20
-    return _zeroed(activations.Gelu()(scaled) / scaled * 2 - 1, scaled, 0)
+    return zeroed(activations.Gelu()(scaled) / scaled * 2 - 1, scaled, 0)
 
 
 @spells(elementwise.Neg)
@@ -138,21 +138,7 @@ def divide(op: Op, a: Term, b: Term) -> Term:
     return _alike("EWDIV", a, b)
 
 
-@spells(absorbing.AbsorbingMul)
-def absorbing_multiply(op: Op, a: Term, b: Term) -> Term:
-    if absorbing.is_ordinary(a) or absorbing.is_ordinary(b):
-        return a * b
-    return _zeroed(_zeroed(a * b, a, 0), b, 0)
-
-
-@spells(absorbing.AbsorbingDiv)
-def absorbing_divide(op: Op, a: Term, b: Term) -> Term:
-    if absorbing.is_ordinary(a) or absorbing.is_ordinary(b):
-        return a / b
-    return _zeroed(_zeroed(_zeroed(a / b, a, 0), b, math.inf), b, -math.inf)
-
-
-def _zeroed(x: Term, mask: Term, number: float) -> Term:
+def zeroed(x: Term, mask: Term, number: float) -> Term:
     """`x`, but 0 where the mask equals the number."""
     return _alike("MASKED_FILL", x, mask, a0=number, a1=0)
 
@@ -194,21 +180,21 @@ class WhereLess(Op):
     def decompose(self, a: Term, b: Term, then: Term, otherwise: Term) -> Term:
         require_float32(a, b)
         holds = _is_at_most(a, b) if self.or_equal else _is_less(a, b)
-        return _zeroed(then, holds, 0) + _zeroed(otherwise, holds, 1)
+        return zeroed(then, holds, 0) + zeroed(otherwise, holds, 1)
 
 
-def _is_equal(x: Term, number: float) -> Term:
+def is_equal(x: Term, number: float) -> Term:
     """1 or 0."""
     return _alike("MASKED_FILL", x.coerce(0), x, a0=number, a1=1)
 
 
 def _is_less(a: Term, b: Term) -> Term:
-    return _is_equal((a - b) * math.inf, -math.inf)
+    return is_equal((a - b) * math.inf, -math.inf)
 
 
 def _is_at_most(a: Term, b: Term) -> Term:
     zero_unless_nan = (Tanh()(a) + Tanh()(b)) * 0
-    return _is_equal(_is_less(b, a) + zero_unless_nan, 0)
+    return is_equal(_is_less(b, a) + zero_unless_nan, 0)
 
 
 @spells(elementwise.Cast)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from tensorkiln.errors import RunError
 from tensorkiln.formats.nnc import codes
 from tensorkiln.formats.nnc.codes import COMMANDS
-from tensorkiln.formats.nnc.exporting import layers, movement  # noqa: F401, for their rules
+from tensorkiln.formats.nnc.exporting import absorbing, layers, movement  # noqa: F401, for their rules
 from tensorkiln.formats.nnc.exporting.sheets import Cell, Held, Holdings, Sheet
 from tensorkiln.formats.nnc.exporting.spelling import Inexpressible, spelled
 from tensorkiln.formats.nnc.opaque import ANY_FORMAT, EMPTY_SLOT, Opaque
