@@ -10,6 +10,7 @@ from typing import ClassVar
 import numpy as np
 
 from tensorkiln.graph import TensorType
+from tensorkiln.operators.absorbing import AbsorbingMul
 from tensorkiln.operators.base import Gradients, Op, Sample, operator
 from tensorkiln.operators.elementwise import Abs, Erf, Exp, Log1p, Max, Tanh, Where, erf
 from tensorkiln.operators.terms import Term
@@ -95,9 +96,21 @@ class Gelu(Activation):
         return np.asarray(x / 2 * (1 + (np.tanh(cubic) if self.approximate else erf(x / 2**0.5))))
 
     def decompose(self, x: Term) -> Term:
+        return x * 0.5 * (1 + self._gate(x))
+
+    def gradient(self, upstream: Term, y: Term, x: Term) -> Gradients:
+        """One slope for the whole keeps fewer values for the way back than its parts would."""
+        gate = self._gate(x)
         if self.approximate:
-            return x * 0.5 * (1 + Tanh()((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)))
-        return x * 0.5 * (1 + Erf()(x * 0.5**0.5))
+            bell, growth = (1 - gate) * (1 + gate), x + x * x * x * (3 * 0.044715)
+        else:
+            bell, growth = Exp()(x * x * -0.5), x
+        return upstream * ((1 + gate + AbsorbingMul()(bell, growth) * math.sqrt(2 / math.pi)) * 0.5)
+
+    def _gate(self, x: Term) -> Term:
+        if self.approximate:
+            return Tanh()((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi))
+        return Erf()(x * 0.5**0.5)
 
 
 @dataclass(frozen=True)
