@@ -1,13 +1,10 @@
 """ONNX's own node cases. Each must pass, unless it is of a kind that is listed here."""
 
 import re
-import warnings
-from functools import cache
 
 import numpy as np
-import onnx
 import pytest
-from onnx.backend.test.case.node import collect_testcases
+from node_cases import all_cases, as_array
 from onnx_models import compile_on
 from operator_table import run_in_numpy
 
@@ -35,12 +32,6 @@ ROUNDED = re.compile(
 )
 
 
-@cache
-def all_cases():
-    with warnings.catch_warnings(action="ignore"):
-        return {case.name: case for case in collect_testcases()}
-
-
 def pytest_generate_tests(metafunc):
     if "name" in metafunc.fixturenames:
         options = metafunc.config.option
@@ -57,11 +48,6 @@ def is_refused(case):
 
 def must_pass(case):
     return not (is_refused(case) or RANDOM.fullmatch(case.name) or ROUNDED.fullmatch(case.name))
-
-
-def as_array(data):
-    is_proto = isinstance(data, onnx.TensorProto)
-    return onnx.numpy_helper.to_array(data) if is_proto else np.asarray(data)
 
 
 def outputs_beside_expected(case, program):

@@ -36,6 +36,55 @@ def test_a_loop_grows_its_state_and_stacks_its_items(backend):
         assert [array.tolist() for array in outputs.values()] == [grown, sums]
 
 
+@pytest.mark.parametrize("axes", ["", "[1]"])
+@pytest.mark.parametrize("most", [2, [2]])
+def test_a_loops_counter_and_condition_have_their_declared_ranks(backend, axes, most):
+    text = f"""(float[2, 3] x) => (rows, flags) {{
+        rows, flags = Loop (most, yes) <
+            body = step (int64{axes} i, bool{axes} going) => (going, row, going) {{
+                row = Gather (x, i)
+            }}
+        >
+    }}"""
+    program, x = tk.compile(model(text, most=most, yes=[True]), backend), floats(2, 3)
+    rows, flags = program.run({"x": x}).values()
+    assert np.array_equal(rows, x[:, None] if axes else x)
+    assert flags.tolist() == ([[True]] if axes else [True]) * 2
+
+
+def test_a_loop_may_change_the_rank_of_its_state(backend):
+    text = """(int64 most) => (total, totals) {
+        total, totals = Loop (most, yes, ten) <
+            body = step (int64[1] i, bool going, old) => (going, new, int64[1] new) {
+                new = Add (old, i)
+            }
+        >
+    }"""
+    program = tk.compile(model(text, yes=True, ten=10), backend)
+    assert [x.tolist() for x in program.run({"most": 3}).values()] == [[13], [[10], [11], [13]]]
+    assert [x.shape for x in program.run({"most": 0}).values()] == [(), (0, 1)]
+
+
+_RUNNING_SUM = "body = step (old, item) => (new, new) { new = Add (old, item) }"
+
+
+def test_a_scan_of_nothing_keeps_the_shape_of_its_items(backend):
+    text = f"""(float[?] start, float[?, ?] x) => (last, all) {{
+        last, all = Scan (start, x) <num_scan_inputs = 1, {_RUNNING_SUM}>
+    }}"""
+    outputs = tk.compile(model(text), backend).run({"start": [1, 2], "x": floats(0, 2)})
+    assert [x.shape for x in outputs.values()] == [(2,), (0, 2)]
+
+
+def test_a_scan_of_opset_8_stops_at_each_sequences_length(backend):
+    text = f"""(int64[2] lengths, float[2, 1] start, float[2, n, 1] x) => (last, all) {{
+        last, all = Scan (lengths, start, x) <num_scan_inputs = 1, directions = [1], {_RUNNING_SUM}>
+    }}"""
+    inputs = {"lengths": [3, 2], "start": [[0], [10]], "x": [[[1], [2], [4]]] * 2}
+    last, every = tk.compile(model(text, 8), backend).run(inputs).values()
+    assert (last.ravel().tolist(), every.ravel().tolist()) == ([7, 13], [4, 6, 7, 12, 13, 0])
+
+
 def test_a_branch_in_a_scan_reads_the_outermost_graph(backend):
     text = """(float[n] x, float bonus) => (total, running) {
         total, running = Scan (zero, x) <
@@ -54,6 +103,18 @@ def test_a_branch_in_a_scan_reads_the_outermost_graph(backend):
     program = tk.compile(model(text, zero=np.float32(0)), backend)
     outputs = program.run({"x": [1, -5, 2], "bonus": 10})
     assert [array.tolist() for array in outputs.values()] == [13, [2, 12, 13]]
+
+
+def test_a_map_over_a_sequence_reads_the_graph_around_it(backend):
+    text = """(int64[3] x, int64 gain, int64 bias) => (y) {
+        items = SplitToSequence <keepdims = 0> (x)
+        mapped = SequenceMap (items, bias) <
+            body = each (item, added) => (new) { big = Mul (item, gain) new = Add (big, added) }
+        >
+        y = ConcatFromSequence <axis = -1, new_axis = 1> (mapped)
+    }"""
+    y = result(tk.compile(model(text), backend), x=[1, 2, 3], gain=10, bias=5)
+    assert y.tolist() == [15, 25, 35]
 
 
 def test_a_function_takes_attributes_and_defaults(backend):

@@ -207,6 +207,16 @@ def length(size: Size) -> int:
     return int(isinstance(size, Symbol))
 
 
+@lru_cache(maxsize=4096)
+def fits_registers(size: Size) -> bool:
+    """Whether no step of working it out can overflow 64 bits. A run's arithmetic saturates."""
+    terms = [bounds(from_terms([term])) for term in terms_of(size)]
+    lowest, highest = sum(min(low, 0) for low, _ in terms), sum(max(high, 0) for _, high in terms)
+    calls = [atom for monomial, _ in terms_of(size) for atom in monomial if isinstance(atom, Call)]
+    operands = (operand for call in calls for operand in call.operands)
+    return max(-lowest, highest) < 2**63 and all(map(fits_registers, operands))
+
+
 def from_terms(terms: Iterable[tuple[Monomial, int]]) -> Size:
     """The canonical form of a sum of terms: highest degree first, the constant last."""
     totals: dict[Monomial, int] = defaultdict(int)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorkiln.errors import Error, GraphError, RunError
-from tensorkiln.graph import Origin, TensorType, Value, guards, sizes
+from tensorkiln.graph import Origin, Size, TensorType, Value, guards, sizes
 from tensorkiln.graph.guards import Guard
 from tensorkiln.graph.printing import describe_source
 from tensorkiln.graph.types import check_limits
@@ -51,7 +51,7 @@ def _infer(op: Op, inputs: Sequence[Value]) -> Inference:
     for type in types:
         check_limits(type)
     known = [None] * len(types) if open_guards else _known(op, inputs, types)
-    return Inference(types, list(known), open_guards + unproved(_range_guards(types, known)))
+    return Inference(types, list(known), open_guards)
 
 
 def unproved(conditions: list[Guard]) -> list[Guard]:
@@ -64,41 +64,47 @@ def unproved(conditions: list[Guard]) -> list[Guard]:
 def _known(op: Op, inputs: Sequence[Value], types: list[TensorType]) -> Sequence[Array | None]:
     unknown = [None] * len(types)
     arrays = [value.known for value in inputs if value.known is not None]
-    if len(arrays) < len(inputs) or not op.is_plain or not all(map(_is_small, types)):
+    if len(arrays) < len(inputs) or not op.is_plain or not all(map(is_small, types)):
         return unknown
-    try:
-        if not op.symbols and all(array.dtype != object for array in arrays):
+    if not op.symbols and all(array.dtype != object for array in arrays):
+        try:
             return compute(op, arrays, [type.dtype for type in types])
-        if len(types) != 1 or types[0].dtype.is_float or not all(_is_small(v.type) for v in inputs):
-            return unknown
+        except RunError:
+            return unknown  # the node may be in a branch that is never taken
+    if len(types) != 1 or types[0].dtype.is_float or not all(is_small(v.type) for v in inputs):
+        return unknown
+    contents, dtype = contents_of(op, arrays), types[0].dtype
+    if contents is None:
+        return unknown
+    held = [array for x, array in zip(inputs, arrays, strict=True) if x.dtype is dtype]
+    if inputs and may_wrap(contents, dtype, held):
+        return unknown
+    return [contents if sizes.symbols_in(contents.flat) else contents.astype(dtype.numpy)]
+
+
+def contents_of(op: Op, arrays: Sequence[Array]) -> Array | None:
+    """The result as sizes, if that can be told. Errors are left to the run."""
+    try:
         contents = op.contents(*arrays)
-    except RunError:
-        return unknown  # the node may be in a branch that is never taken
-    return unknown if contents is None else [_settled(np.asarray(contents, object), types[0].dtype)]
+    except (RunError, ZeroDivisionError):
+        return None
+    return None if contents is None else np.asarray(contents, object)
 
 
-def _is_small(type: TensorType) -> bool:
+def is_small(type: TensorType) -> bool:
     fixed = [size for size in type.shape if isinstance(size, int)]
     return len(fixed) == type.rank and sizes.at_most(type.size, LARGEST_TRACKED_TENSOR)
 
 
-def _settled(contents: Array, dtype: DType) -> Array | None:
-    """Plain numbers where no symbol is left; None where the arithmetic may have wrapped around."""
-    for size in contents.flat:
-        if any(abs(scale) > dtype.highest for _, scale in sizes.terms_of(size)):
-            return None
+def may_wrap(contents: Array, dtype: DType, held: Sequence[Array]) -> list[Size]:
+    """The sizes that may differ from a tensor's elements, as sizes are exact where tensors wrap.
+
+    Those that tensors of this type have `held` already are known to fit.
+    """
+
+    def fits(size: Size) -> bool:
         low, high = sizes.bounds(size)
-        fits = dtype.lowest <= low and high <= dtype.highest
-        if not fits and dtype not in (DType.int32, DType.int64):
-            return None
-    return contents if sizes.symbols_in(contents.flat) else contents.astype(dtype.numpy)
+        return dtype.lowest <= low and high <= dtype.highest and sizes.fits_registers(size)
 
-
-def _range_guards(types: list[TensorType], known: Sequence[Array | None]) -> list[Guard]:
-    """Shape code that is done in int32, as TensorFlow's is, must not overflow."""
-    return [
-        guards.at_most(sizes.maximum(size, -size), 2**31 - 1, "the size {} does not fit in int32")
-        for type, contents in zip(types, known, strict=True)
-        if type.dtype is DType.int32 and contents is not None and contents.dtype == object
-        for size in contents.flat
-    ]
+    old = {size for array in held for size in array.ravel().tolist()}
+    return [size for size in contents.flat if size not in old and not fits(size)]

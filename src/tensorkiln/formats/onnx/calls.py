@@ -12,12 +12,11 @@ from onnx import AttributeProto
 from onnx.defs import OpSchema
 
 from tensorkiln.errors import Error, FormatError, GraphError, ShapeError, UnsupportedError
-from tensorkiln.formats.onnx import knowledge
+from tensorkiln.formats.onnx import knowledge, shape_code
 from tensorkiln.formats.onnx.source import as_text
 from tensorkiln.formats.onnx.support import Converter, domain_of, schema_of
 from tensorkiln.formats.onnx.tensors import TYPE_CODES
 from tensorkiln.graph import Origin, Size, Value, guards, sizes
-from tensorkiln.graph.sizes import Expr
 from tensorkiln.operators import Term, Writer
 from tensorkiln.operators.counting import ReadSizes
 from tensorkiln.tensor.dtypes import Array, DType
@@ -146,6 +145,9 @@ class Call:
 
     def constant(self, term: Term) -> Array:
         """Elements that must be known now. If inputs decide them, the model is specialised."""
+        held = None if term.value.known is not None else shape_code.assumed_sizes(self, term)
+        if held is not None and not sizes.symbols_in(held):
+            return np.array(held, term.dtype.numpy).reshape(sizes.fixed(term.shape))
         return knowledge.constant(self.scope, term.value)
 
     def integers(self, given: Integers) -> list[int]:
@@ -170,8 +172,8 @@ class Call:
         return list(self.scope.sizes_read[given.value])
 
     def _read(self, piece: Term) -> list[Size]:
-        if piece.value.known is not None:
-            return [n if isinstance(n, Expr) else int(n) for n in piece.value.known.flat]
+        if (held := shape_code.assumed_sizes(self, piece)) is not None:
+            return held
         names = [sizes.fresh_symbol(signed=True) for _ in range(self.fixed(piece.type.size))]
         ReadSizes(tuple(names)).results(piece.astype(DType.int64))
         return list(names)
@@ -191,9 +193,8 @@ class Call:
         if not (always or self.is_from_data(size) or sizes.length(size) > _LONGEST_SIZE):
             return size
         if size not in (names := self.scope.named_sizes):
-            limit = sizes.MAX_FREE_SIZE
             self.writer.require(guards.at_most(0, size, "the size {1} is negative"))
-            self.writer.require(guards.at_most(size, limit, "the size {} is beyond {}"))
+            self.writer.require(guards.fits_a_free_size(size))
             names[size] = sizes.fresh_symbol()
             ReadSizes((names[size],)).results(self.writer.sizes([size]))
         return names[size]

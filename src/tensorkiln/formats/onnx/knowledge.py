@@ -66,13 +66,22 @@ def _evaluate(node: Node, arrays: dict[Value, Array]) -> None:
         arrays.update(zip(node.outputs, results, strict=True))
 
 
-def _ancestry(scope: Scope, value: Value) -> tuple[set[Node], set[str], bool]:
-    """The nodes and model inputs that a value comes from, and whether free sizes matter."""
+def _enclosing(scope: Scope) -> list[Scope]:
     scopes = [scope]
     while scopes[-1].parent is not None:
         scopes.append(scopes[-1].parent)
-    outer = {inner: source for it in scopes for source, inner in it.captured.items()}
-    graphs = dict.fromkeys(it.graph for it in scopes)
+    return scopes
+
+
+def outer_values(scope: Scope) -> dict[Value, Value]:
+    """What each captured input of this graph, and of those around it, stands for."""
+    return {inner: source for it in _enclosing(scope) for source, inner in it.captured.items()}
+
+
+def _ancestry(scope: Scope, value: Value) -> tuple[set[Node], set[str], bool]:
+    """The nodes and model inputs that a value comes from, and whether free sizes matter."""
+    outer = outer_values(scope)
+    graphs = dict.fromkeys(it.graph for it in _enclosing(scope))
     definers = {name: node for graph in graphs for node in graph for name in node.op.defines}
     nodes: set[Node] = set()
     inputs, uses_shapes = set(), False

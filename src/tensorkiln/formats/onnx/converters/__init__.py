@@ -1,11 +1,15 @@
 """A converter for each ONNX operator, in a file for each family. Importing this lists them all."""
 
 from tensorkiln.formats.onnx.converters import (
+    activations,
     arithmetic,
+    attention,
     control,
     convolution,
     detection,
+    division,
     indexing,
+    losses,
     ngrams,
     normalization,
     pooling,
@@ -21,11 +25,15 @@ from tensorkiln.formats.onnx.converters import (
 )
 
 __all__ = [
+    "activations",
     "arithmetic",
+    "attention",
     "control",
     "convolution",
     "detection",
+    "division",
     "indexing",
+    "losses",
     "ngrams",
     "normalization",
     "pooling",

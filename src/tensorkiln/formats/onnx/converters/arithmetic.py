@@ -1,4 +1,4 @@
-"""Elementwise operators, activations and matrix products."""
+"""Elementwise operators and matrix products."""
 
 from __future__ import annotations
 
@@ -7,17 +7,16 @@ from functools import reduce
 
 import numpy as np
 
+from tensorkiln.formats.onnx import integers
 from tensorkiln.formats.onnx.calls import Call, choice
 from tensorkiln.formats.onnx.support import converts
 from tensorkiln.formats.onnx.tensors import element_type
-from tensorkiln.graph import guards, sizes
-from tensorkiln.operators import OPERATORS, Term, activations, elementwise
+from tensorkiln.operators import OPERATORS, Term, elementwise
+from tensorkiln.operators.base import common_dtype
 from tensorkiln.operators.einsum import einsum
 from tensorkiln.operators.elementwise import Max, Min
 from tensorkiln.operators.linalg import Gemm
-from tensorkiln.operators.reductions import ArgExtreme
-from tensorkiln.passes.rewriting import scalar_of
-from tensorkiln.tensor.dtypes import DType
+from tensorkiln.tensor.dtypes import DType, holds_every_value
 
 _SAME_NAME = """Abs Acos Acosh Add And Asin Asinh Atan Atanh Cos Cosh Det Equal Exp Expm1 Less
 LessOrEqual Log Log1p MatMul Mul Neg Not Or Relu Sigmoid Sin Sinh Softplus Sqrt Sub Tan Tanh Where
@@ -28,22 +27,6 @@ _FLOAT8_ONLY = ("saturate", "round_mode")
 @converts(*_SAME_NAME.split())
 def same_name(call: Call, *inputs: Term) -> Term:
     return OPERATORS[call.op_type.removeprefix("Bitwise")]()(*inputs)
-
-
-@converts("Div")
-def divide(call: Call, a: Term, b: Term) -> Term:
-    """Shape code that divides by a free size stays simple if that size may not be 0."""
-    dividends, divisors = a.value.known, b.value.known
-    if dividends is None or divisors is None or divisors.dtype != object or a.dtype is not b.dtype:
-        return a / b
-    quotient = a / b
-    pairs = list(np.broadcast(dividends.astype(object), divisors))
-    if not all(sizes.at_most(0, size) for pair in pairs for size in pair):
-        return quotient
-    for divisor in divisors.flat:
-        call.writer.require(guards.at_most(1, divisor, "a size is divided by {1}"))
-    held = (dividend // divisor for dividend, divisor in pairs)
-    return call.writer.sizes(held, sizes.fixed(quotient.shape)).astype(a.dtype)
 
 
 @converts("Floor", "Ceil", "Round")
@@ -73,6 +56,8 @@ def variadic(call: Call, *inputs: Term) -> Term:
 
 @converts("Mean")
 def mean(call: Call, *inputs: Term) -> Term:
+    if common_dtype(*(x.type for x in inputs)).is_integer:
+        return integers.mean(inputs, (), len(inputs))
     total = reduce(elementwise.Add(), (x.widened() for x in inputs))
     return (total / len(inputs)).astype(inputs[0].dtype)
 
@@ -100,18 +85,6 @@ def is_inf(call: Call, x: Term, *, detect_negative: int, detect_positive: int) -
     return positive | x.equals(-math.inf if detect_negative else math.nan)
 
 
-@converts("Mod")
-def mod(call: Call, a: Term, b: Term, *, fmod: int) -> Term:
-    if fmod:
-        return elementwise.Rem()(a, b)
-    known, divisor = a.value.known, scalar_of(b)
-    if known is not None and known.dtype == object and divisor is not None and divisor > 0:
-        rests = [size % int(divisor) for size in known.flat]  # shape code, as in padding to blocks
-        shape = np.broadcast_shapes(known.shape, sizes.fixed(b.shape))
-        return call.writer.sizes(rests, shape).astype(a.dtype)
-    return (a.widened() % b.widened()).astype(a.dtype)
-
-
 @converts("BitShift")
 def bit_shift(call: Call, x: Term, count: Term, *, direction: str) -> Term:
     shifts = {"LEFT": elementwise.ShiftLeft(), "RIGHT": elementwise.ShiftRight()}
@@ -122,8 +95,17 @@ def bit_shift(call: Call, x: Term, count: Term, *, direction: str) -> Term:
 def power(call: Call, x: Term, exponent: Term) -> Term:
     if x.dtype.is_integer and exponent.dtype.is_integer:
         return _integer_power(x, exponent.astype(DType.int64))
-    working = x.dtype.widened if x.dtype.is_float else DType.float64
+    keeps_exponent = x.dtype.is_float and _holds(x.dtype.widened, exponent)
+    working = x.dtype.widened if keeps_exponent else DType.float64
     return elementwise.Pow()(x.astype(working), exponent.astype(working)).astype(x.dtype)
+
+
+def _holds(dtype: DType, x: Term) -> bool:
+    """Rounding an exponent could make an odd one even, and a power magnifies any error."""
+    if holds_every_value(dtype, x.dtype) or (array := x.value.array) is None:
+        return holds_every_value(dtype, x.dtype)
+    with np.errstate(over="ignore"):
+        return np.array_equal(array.astype(dtype.numpy), array)
 
 
 def _integer_power(x: Term, exponent: Term) -> Term:
@@ -140,7 +122,9 @@ def _integer_power(x: Term, exponent: Term) -> Term:
 
 @converts("Cast", ignoring=_FLOAT8_ONLY)
 def cast(call: Call, x: Term, *, to: int) -> Term:
-    return x.astype(element_type(to))
+    """A cast to half precision rounds, even where the model declares that type already."""
+    dtype = element_type(to)
+    return elementwise.Cast(dtype)(x) if dtype.is_half else x.astype(dtype)
 
 
 @converts("CastLike", ignoring=_FLOAT8_ONLY)
@@ -167,46 +151,6 @@ def clip(
     return x
 
 
-@converts("LeakyRelu")
-def leaky_relu(call: Call, x: Term, *, alpha: float) -> Term:
-    return activations.LeakyRelu(alpha)(x)
-
-
-@converts("PRelu")
-def parametric_relu(call: Call, x: Term, slope: Term) -> Term:
-    return (x < 0).where(x * slope.expand(x.shape), x)
-
-
-@converts("HardSigmoid")
-def hard_sigmoid(call: Call, x: Term, *, alpha: float, beta: float) -> Term:
-    return activations.HardSigmoid(alpha, beta)(x)
-
-
-@converts("Mish")
-def mish(call: Call, x: Term) -> Term:
-    """tanh(log(1 + e)) is a ratio of polynomials in e."""
-    growth = elementwise.Exp()(Min()(x.widened(), 20))
-    rise = growth * (growth + 2)
-    return (x.widened() * (rise / (rise + 2))).astype(x.dtype)
-
-
-@converts("Gelu")
-def gelu(call: Call, x: Term, *, approximate: str) -> Term:
-    return activations.Gelu(choice({"none": False, "tanh": True}, approximate, "approximate"))(x)
-
-
-@converts("Softmax", "LogSoftmax", "Hardmax")
-def softmax(call: Call, x: Term, *, axis: int) -> Term:
-    """Before opset 13 these work on all the axes from `axis` on, together."""
-    axis = x.type.axis(axis)
-    rows = x.merge_axes(axis, x.rank) if call.opset < 13 else x
-    if call.op_type == "Hardmax":
-        peak = ArgExtreme(axis)(rows)
-        return rows.positions(axis).equals(peak).astype(x.dtype).reshape(x.shape)
-    kind = activations.Softmax if call.op_type == "Softmax" else activations.LogSoftmax
-    return kind(axis)(rows).reshape(x.shape)
-
-
 @converts("Gemm")
 def gemm(
     call: Call,
@@ -223,12 +167,18 @@ def gemm(
     if a.rank == 2 and a.dtype.is_float:
         return Gemm(alpha, beta, bool(transA), bool(transB))(a, b, *([c] if c else []))
     left = a.moveaxis(-1, -2) if transA and a.rank > 1 else a
-    product = left.widened() @ (b.transpose(1, 0) if transB else b).widened()
-    whole = alpha.is_integer() and beta.is_integer()
-    working = product.dtype if whole or a.dtype.is_float else DType.float64
-    result = product.astype(working) * alpha
+    right = b.transpose(1, 0) if transB else b
+    is_exact = a.dtype.is_integer and alpha.is_integer() and beta.is_integer()
+    working = a.dtype.widened if is_exact or a.dtype.is_float else DType.float64
+    common_dtype(a.type, b.type)
+
+    def scaled(x: Term, factor: float) -> Term:
+        """A negative factor wraps into an unsigned type, and the sum wraps back."""
+        return x * call.scalar(factor, DType.int64 if is_exact else working).astype(working)
+
+    result = scaled(left.astype(working) @ right.astype(working), alpha)
     if c is not None:
-        result = result + (c.astype(working) * beta).expand(result.shape)
+        result = result + scaled(c.astype(working), beta).expand(result.shape)
     return result.astype(a.dtype)
 
 

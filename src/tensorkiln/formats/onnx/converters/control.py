@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import TypeAlias
 
@@ -12,7 +13,9 @@ from tensorkiln.errors import GraphError, ShapeError, UnsupportedError
 from tensorkiln.formats.onnx.calls import Argument, Call, Item
 from tensorkiln.formats.onnx.converters.sequences import check_length
 from tensorkiln.formats.onnx.scopes import Guesses, Scope, with_guesses
+from tensorkiln.formats.onnx.shape_code import assumed_sizes
 from tensorkiln.formats.onnx.support import converts
+from tensorkiln.formats.onnx.tensors import element_type
 from tensorkiln.graph import Graph, Size, Symbol, TensorType, Value, guards, sizes
 from tensorkiln.graph.guards import Guard
 from tensorkiln.operators import Term, Writer
@@ -22,6 +25,10 @@ from tensorkiln.tensor.dtypes import DType
 
 Inside: TypeAlias = Callable[[Term], Term]  # a term from around a loop, as its body sees it
 Step: TypeAlias = Callable[[Scope, Inside, Term, list[Term]], Sequence[Term]]
+
+
+class _ChangesRank(UnsupportedError):
+    """A loop's value does, so the loop has no one body."""
 
 
 # Branches
@@ -42,11 +49,11 @@ def branch(
 
 def _settled(call: Call, condition: Term) -> bool:
     """Which branch runs, where that must be told now. A condition on sizes is guessed."""
-    known = condition.value.known
-    if known is None or known.dtype != object:
+    held = assumed_sizes(call, condition)
+    if held is None or not sizes.symbols_in(held):
         return bool(call.integer(condition))
     guess, call.scope.model.guessed = call.scope.guesses.next(), True
-    margin = known.item() - 1 if guess else -known.item()
+    margin = held[0] - 1 if guess else -held[0]
     call.writer.require(Guard(margin, "its branches give results of different ranks", ()))
     return guess
 
@@ -143,7 +150,8 @@ def repeat(call: Call, condition: Term, initial: list[Term], step: Step) -> list
 
 def _loosened(old: TensorType, new: TensorType, varying: list[Symbol]) -> TensorType:
     if (old.dtype, old.rank) != (new.dtype, new.rank):
-        raise UnsupportedError(f"a loop's value cannot change from {old} to {new}")
+        kind = _ChangesRank if old.dtype is new.dtype else UnsupportedError
+        raise kind(f"a loop's value cannot change from {old} to {new}")
     for axis, size in enumerate(old.shape):
         if size != new.shape[axis] and size not in varying:
             varying.append(sizes.fresh_symbol())
@@ -194,31 +202,49 @@ def loop(
     if len(body.output) <= len(initial):
         raise GraphError(f"its body gives too few results for {len(initial)} carried values")
     state = [x for x in initial if isinstance(x, Term)]
-    if len(state) < len(initial):
-        return _unrolled(call, most, going, list(map(call.item, initial)), body)
 
     def step(scope: Scope, inside: Inside, counter: Term, carried: list[Term]) -> list[Term]:
-        again, *made = _run_body(scope, body, [counter, counter.writer.constant(True), *carried])
+        steering = _as_declared(body, counter, counter.writer.constant(True))
+        again, *made = _run_body(scope, body, [*steering, *carried])
         return [again.reshape(()) & (counter + 1 < inside(most)), *made]
 
-    return tuple(repeat(call, going & (most > 0), state, step))
+    if len(state) == len(initial):
+        with suppress(_ChangesRank):
+            return tuple(repeat(call, going & (most > 0), state, step))
+    return _unrolled(call, most, going, list(map(call.item, initial)), body)
+
+
+def _as_declared(body: onnx.GraphProto, *scalars: Term) -> list[Term]:
+    """A loop's body may declare its counter and its condition with axes, each of size 1."""
+    ranks = [len(info.type.tensor_type.shape.dim) for info in body.input]
+    return [x.reshape([1] * rank) for x, rank in zip(scalars, ranks, strict=False)]
 
 
 def _unrolled(
     call: Call, most: Term, going: Term, state: list[Item], body: onnx.GraphProto
 ) -> tuple[Argument, ...]:
-    """A loop that carries a sequence is written out, so its number of rounds must be known."""
+    """For a loop that carries a sequence, or changes a rank. Its rounds must be known."""
     rounds: list[list[Value]] = []
     while len(rounds) < call.integer(most) and call.integer(going):
         check_length(len(rounds) + 1)
-        counter = call.scalar(len(rounds), DType.int64)
-        again, *made = call.scope.inlined().convert(body, [counter.value, going.value, *state])
+        steering = _as_declared(body, call.scalar(len(rounds), DType.int64), going)
+        arguments = [*(x.value for x in steering), *state]
+        again, *made = call.scope.inlined().convert(body, arguments)
         if not isinstance(again, Value):
             raise GraphError("its body's condition is not a tensor")
         going, state = call.writer.term(again), made[: len(state)]
         rounds.append([item for item in made[len(state) :] if isinstance(item, Value)])
     stacks = [stack(list(map(call.writer.term, items)), 0) for items in zip(*rounds, strict=True)]
+    if not rounds:
+        stacks = [_no_items(call, info) for info in body.output[1 + len(state) :]]
     return (*map(call.terms, state), *stacks)
+
+
+def _no_items(call: Call, info: onnx.ValueInfoProto) -> Term:
+    """Where no round runs, only the declaration tells what the items would be."""
+    declared = info.type.tensor_type
+    shape = [max(size.dim_value, 0) for size in declared.shape.dim]
+    return call.scalar(0, element_type(declared.elem_type)).expand((0, *shape))
 
 
 @converts("Scan")
@@ -264,21 +290,34 @@ def _scan(
         )
 
     def step(scope: Scope, inside: Inside, counter: Term, carried: list[Term]) -> list[Term]:
-        return body(scope, arguments=carried + [inside(x).gather(counter) for x in scanned])
+        made = body(scope, arguments=carried + [inside(x).gather(counter) for x in scanned])
+        return [*map(_unchanged, made, carried), *made[len(carried) :]]
 
     return repeat_times(call, scanned[0].shape[0], state, step)
+
+
+def _unchanged(new: Term, old: Term) -> Term:
+    """A scan's state keeps its shape, though it may start from sizes of 1 that broadcast."""
+    if new.rank != old.rank:
+        return new
+    pairs = zip(new.shape, old.shape, strict=True)
+    return new.conformed(tuple(size if start == 1 else start for size, start in pairs))
 
 
 def _scan_batches(
     call: Call, inputs: Sequence[Term], body: onnx.GraphProto, count: int, directions: Sequence[int]
 ) -> tuple[Term, ...]:
     """At opset 8 every input has a batch axis in front."""
-    if inputs[0] is not None:
-        raise UnsupportedError("sequence lengths are not supported at opset 8")
+    lengths, *batches = inputs
 
     def one_batch(scope: Scope, arguments: list[Term]) -> list[Term]:
         inner = Call(scope, onnx.NodeProto(), call.origin)
-        scanned = _flipped(arguments[-count:], directions)
-        return _scan(inner, arguments[:-count], scanned, partial(_run_body, body=body))
+        most = batches[-1].shape[1]
+        length = inner.settle(inner.size(arguments.pop())) if lengths else most
+        state, scanned = arguments[:-count], arguments[-count:]
+        scanned = [x.slice(0, 0, length) for x in scanned] if lengths else scanned
+        results = _scan(inner, state, _flipped(scanned, directions), partial(_run_body, body=body))
+        stacks = [x.pad_axis(0, 0, most - length) for x in results[len(state) :]]
+        return results[: len(state)] + stacks
 
-    return tuple(_scan(call, [], list(inputs[1:]), one_batch))
+    return tuple(_scan(call, [], [*batches, lengths] if lengths else batches, one_batch))

@@ -9,8 +9,11 @@ from tensorkiln.formats.onnx.calls import Call, choice
 from tensorkiln.formats.onnx.support import converts
 from tensorkiln.graph import Size, sizes
 from tensorkiln.operators import Term
+from tensorkiln.operators.activations import Sigmoid
 from tensorkiln.operators.convolution import Conv, ConvTranspose
+from tensorkiln.operators.terms import concatenate
 from tensorkiln.operators.windows import Fold, Window
+from tensorkiln.tensor.dtypes import DType
 
 WINDOW_ATTRIBUTES = ("kernel_shape", "strides", "dilations", "pads", "auto_pad")
 
@@ -80,6 +83,29 @@ def conv_transpose(
     return ConvTranspose(tuple(windows), group)(x, w, *([bias] if bias else []))
 
 
+@converts("CausalConvWithState")
+def causal_conv(
+    call: Call,
+    x: Term,
+    w: Term,
+    bias: Term | None = None,
+    past: Term | None = None,
+    *,
+    activation: str,
+    dilation: int = 1,
+) -> tuple[Term, Term]:
+    gates = choice({"none": False, "silu": True, "swish": True}, activation, "the activation")
+    for term, role in (x, "the input"), (w, "the weights"):
+        term.type.require_rank(3, role)
+    batch, channels, length = x.shape
+    window = Window(call.fixed(w.shape[2]), dilation=dilation, after=1)  # fits an empty input too
+    state = (batch, channels, window.span - 1)
+    padded = concatenate([past.conformed(state) if past else x.coerce(0).expand(state), x], 2)
+    y = Conv((window,), call.fixed(w.shape[0]))(padded, w, *([bias] if bias else []))
+    y = y.slice(2, 0, length)
+    return y * Sigmoid()(y) if gates else y, padded.slice(2, length, window.span - 1)
+
+
 @converts("Col2Im", ignoring=WINDOW_ATTRIBUTES)
 def columns_to_image(call: Call, x: Term, image_shape: Term, block_shape: Term) -> Term:
     image, taps = call.shape(image_shape), call.integers(block_shape)
@@ -92,4 +118,5 @@ def columns_to_image(call: Call, x: Term, image_shape: Term, block_shape: Term) 
     ]
     blocks = x.reshape((x.shape[0], x.shape[1] // sizes.product(taps), *taps, *counts))
     order = (0, 1, *range(2 + rank, 2 + 2 * rank), *range(2, 2 + rank))
-    return Fold(tuple(exact))(blocks.transpose(*order))
+    blocks = blocks.astype(DType.int32) if x.dtype is DType.bool else blocks
+    return Fold(tuple(exact))(blocks.transpose(*order)).astype(x.dtype)

@@ -24,11 +24,9 @@ def non_max_suppression(
     *,
     center_point_box: int,
 ) -> Term:
-    limits = (
-        most or call.scalar(0, DType.int64),
-        overlap or boxes.coerce(0),
-        least_score or boxes.coerce(-math.inf),
-    )
+    defaults = (call.scalar(0, DType.int64), boxes.coerce(0), boxes.coerce(-math.inf))
+    given = zip((most, overlap, least_score), defaults, strict=True)
+    limits = [default if it is None or it.type.size == 0 else it for it, default in given]
     suppress = NonMaxSuppression(sizes.fresh_symbol("selected"), bool(center_point_box))
     return suppress(boxes, scores, *(limit.reshape(()) for limit in limits))
 

@@ -6,6 +6,7 @@ from tensorkiln.errors import UnsupportedError
 from tensorkiln.formats.onnx.calls import Call
 from tensorkiln.formats.onnx.support import converts
 from tensorkiln.formats.onnx.tensors import element_type
+from tensorkiln.graph import sizes
 from tensorkiln.operators import Term
 from tensorkiln.operators.elementwise import Pow, Sqrt
 from tensorkiln.operators.normalization import BatchNorm, Normalize, moments
@@ -98,7 +99,9 @@ def local_response_norm(
     call: Call, x: Term, *, size: int, alpha: float, beta: float, bias: float
 ) -> Term:
     wide = x.widened()
-    across_channels = Window(size, before=(size - 1) // 2, after=size // 2)
-    pool = SumPool((across_channels, *[Window(1)] * (x.rank - 2)))
-    energy = pool((wide * wide).unsqueeze(1)).squeeze(1)
+    x.type.require_rank(2, or_more=True)
+    after = size // 2 + sizes.is_zero(x.shape[1])  # a window must fit, even with no channels
+    pool = SumPool((Window(size, before=(size - 1) // 2, after=after),))
+    squares = (wide * wide).merge_axes(2, x.rank).transposed()
+    energy = pool(squares).slice(2, 0, x.shape[1]).transposed().reshape(x.shape)
     return (wide / Pow()(energy * (alpha / size) + bias, beta)).astype(x.dtype)

@@ -6,6 +6,7 @@ from tensorkiln.formats.onnx.calls import Call
 from tensorkiln.formats.onnx.converters.convolution import WINDOW_ATTRIBUTES, windows_over
 from tensorkiln.formats.onnx.support import converts
 from tensorkiln.formats.onnx.tensors import element_type
+from tensorkiln.graph.types import broadcast_guards
 from tensorkiln.operators import Term
 from tensorkiln.operators.convolution import Conv
 from tensorkiln.operators.elementwise import Bitcast, Max, Min, Round, Xor
@@ -17,8 +18,14 @@ def _spread(parameter: Term, x: Term, axis: int, block_size: int = 0) -> Term:
     """A scale or zero point, shaped to broadcast over the tensor that it belongs to."""
     if block_size:
         blocks = x.writer.iota(x.shape[x.type.axis(axis)]) / block_size
-        return parameter.gather(blocks, axis)
-    return parameter.reshape(()) if parameter.type.size == 1 else parameter.along(axis, x.rank)
+        spread = parameter.gather(blocks, axis)
+    else:
+        spread = (
+            parameter.reshape(()) if parameter.type.size == 1 else parameter.along(axis, x.rank)
+        )
+    for guard in broadcast_guards([spread.shape], x.shape):
+        x.writer.require(guard)
+    return spread
 
 
 def _quantized(scaled: Term, zero: Term) -> Term:
@@ -66,7 +73,8 @@ def dequantize(
 ) -> Term:
     steps = x.astype(DType.int32)
     if zero is not None:
-        steps = steps - _spread(zero, x, axis, block_size).astype(DType.int32)
+        exact = DType.int64 if x.dtype.bits > 16 else DType.int32
+        steps = x.astype(exact) - _spread(zero, x, axis, block_size).astype(exact)
     wide = _spread(scale, x, axis, block_size).widened()
     dtype = element_type(output_dtype) if output_dtype else scale.dtype
     return (steps.astype(wide.dtype) * wide).astype(dtype)

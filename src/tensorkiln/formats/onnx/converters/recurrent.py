@@ -12,6 +12,7 @@ from tensorkiln.formats.onnx.converters.control import Inside, repeat_times
 from tensorkiln.formats.onnx.converters.indexing import reversed_in_time
 from tensorkiln.formats.onnx.scopes import Scope
 from tensorkiln.formats.onnx.support import converts
+from tensorkiln.graph import guards
 from tensorkiln.operators import Term, activations
 from tensorkiln.operators.elementwise import Expm1, Tanh
 from tensorkiln.operators.terms import stack
@@ -117,7 +118,7 @@ class _Cell:
         return [gate(1, c) * self.functions[2](c), c]
 
 
-@converts("RNN", "GRU", "LSTM", ignoring=["hidden_size"])
+@converts("RNN", "GRU", "LSTM")
 def recurrent(
     call: Call,
     x: Term,
@@ -134,6 +135,7 @@ def recurrent(
     activation_alpha: Sequence[float] = (),
     activation_beta: Sequence[float] = (),
     clip: float | None = None,
+    hidden_size: int | None = None,
     layout: int = 0,
     input_forget: int = 0,
     linear_before_reset: int = 0,
@@ -144,6 +146,8 @@ def recurrent(
         term.type.require_rank(3, role)
     steps = (x.transpose(1, 0, 2) if layout else x).widened()
     hidden, each = r.shape[2], len(_DEFAULT_ACTIVATIONS[kind])
+    if hidden_size is not None:
+        call.writer.require(guards.equal(hidden, hidden_size, "the hidden size is {}, not {}"))
     width = _GATES[kind] * hidden
     names = activations or _DEFAULT_ACTIVATIONS[kind] * len(backwards)
     functions = _activations(names, activation_alpha, activation_beta)

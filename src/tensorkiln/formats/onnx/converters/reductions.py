@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from tensorkiln.formats.onnx import integers
 from tensorkiln.formats.onnx.calls import Call, Integers
 from tensorkiln.formats.onnx.support import converts
 from tensorkiln.graph import sizes
@@ -11,21 +12,30 @@ from tensorkiln.operators import Term
 from tensorkiln.operators.elementwise import Log, Sqrt
 from tensorkiln.operators.normalization import log_sum_exp
 from tensorkiln.operators.reductions import ArgExtreme, CumProd, CumSum, ReduceProd
-from tensorkiln.tensor.dtypes import DType
 
 Axes = tuple[int, ...]
-
-
-def _real(x: Term) -> Term:
-    return x if x.dtype.is_float else x.astype(DType.float64)
 
 
 def _mean(x: Term, axes: Axes) -> Term:
     """The standard leaves the mean of nothing open. Exporters count on ONNX Runtime's 0."""
     count = sizes.product(x.shape[axis] for axis in axes)
-    if x.dtype.is_float and sizes.at_most(1, count):
+    if not x.dtype.is_float:
+        return integers.mean([x], axes, sizes.maximum(count, 1))
+    if sizes.at_most(1, count):
         return x.mean(axes, True)
     return x.sum(axes, True) / sizes.maximum(count, 1)
+
+
+def _norm(x: Term, axes: Axes) -> Term:
+    return Sqrt()((x * x).sum(axes, True)) if x.dtype.is_float else integers.norm(x, axes)
+
+
+def _log_sum(x: Term, axes: Axes) -> Term:
+    return Log()(x.sum(axes, True) if x.dtype.is_float else integers.real_sum(x, axes))
+
+
+def _log_sum_exp(x: Term, axes: Axes) -> Term:
+    return log_sum_exp(x, axes) if x.dtype.is_float else integers.log_sum_exp(x, axes)
 
 
 _REDUCTIONS: dict[str, Callable[[Term, Axes], Term]] = {
@@ -35,10 +45,10 @@ _REDUCTIONS: dict[str, Callable[[Term, Axes], Term]] = {
     "ReduceProd": lambda x, axes: ReduceProd(axes, True)(x),
     "ReduceMean": _mean,
     "ReduceL1": lambda x, axes: abs(x).sum(axes, True),
-    "ReduceL2": lambda x, axes: Sqrt()(_real((x * x).sum(axes, True))),
+    "ReduceL2": _norm,
     "ReduceSumSquare": lambda x, axes: (x * x).sum(axes, True),
-    "ReduceLogSum": lambda x, axes: Log()(_real(x.sum(axes, True))),
-    "ReduceLogSumExp": lambda x, axes: log_sum_exp(_real(x), axes),
+    "ReduceLogSum": _log_sum,
+    "ReduceLogSumExp": _log_sum_exp,
 }
 
 

@@ -1,4 +1,4 @@
-"""Reading images at coordinates that come from data: GridSample and DeformConv."""
+"""Reading images at coordinates that come from data, and grids of such coordinates."""
 
 from __future__ import annotations
 
@@ -9,12 +9,13 @@ from typing import TypeAlias
 
 from tensorkiln.formats.onnx.calls import Call, choice
 from tensorkiln.formats.onnx.converters.convolution import WINDOW_ATTRIBUTES, windows_over
-from tensorkiln.formats.onnx.converters.resize import cubic_weights
+from tensorkiln.formats.onnx.converters.resize import cubic_weights, interpolated_type
 from tensorkiln.formats.onnx.support import converts
 from tensorkiln.graph import Size, sizes
 from tensorkiln.operators import Term
 from tensorkiln.operators.elementwise import Add, And, Floor, Min, Mul, Round
 from tensorkiln.operators.indexing import Take
+from tensorkiln.operators.windows import Unfold
 from tensorkiln.tensor.dtypes import DType
 
 Taps: TypeAlias = list[tuple[Term, Term]]  # positions along one axis, with their weights
@@ -43,8 +44,10 @@ def _sample(images: Term, which: Sequence[Term], taps: Sequence[Taps]) -> Term:
         pairs = list(zip(places, extents, strict=True))
         inside = reduce(And(), ((place >= 0) & (place <= size - 1) for place, size in pairs))
         indices = [place.astype(DType.int64).clip(0, size - 1) for place, size in pairs]
-        weighted = Take()(images, *which, *indices) * reduce(Mul(), weights).unsqueeze(-1)
-        parts.append(inside.unsqueeze(-1).where(weighted, 0))
+        pixels = Take()(images, *which, *indices)
+        if any(len(it) > 1 for it in taps):  # a nearest pixel is only moved, whatever its type
+            pixels = pixels * reduce(Mul(), weights).unsqueeze(-1)
+        parts.append(inside.unsqueeze(-1).where(pixels, 0))
     return reduce(Add(), parts)
 
 
@@ -56,7 +59,8 @@ def grid_sample(
     spread: Callable[[Term], Taps] = choice(filters, mode.removeprefix("bi"), "the mode")
     reflects = choice({"zeros": None, "border": False, "reflection": True}, padding_mode, "padding")
     grid.type.require_rank(x.rank, "the grid")
-    images = x.astype(x.dtype.widened if x.dtype.is_float else DType.float32)
+    working = DType.float64 if grid.dtype is DType.float64 else interpolated_type(x.dtype)
+    images = x if spread is _nearest else x.astype(working)
 
     def folded(place: Term, size: Size) -> Term:
         if reflects:
@@ -67,14 +71,29 @@ def grid_sample(
 
     taps = []
     for axis, size in enumerate(x.shape[2:]):
-        unit = grid.at(-1, x.rank - 3 - axis).astype(images.dtype) + 1
+        unit = grid.at(-1, x.rank - 3 - axis).astype(working) + 1
         place = unit / 2 * (size - 1) if align_corners else (unit * size - 1) / 2
-        if spread is _cubic:
+        if spread is not _linear:
             taps.append([(folded(tap, size), weight) for tap, weight in spread(place)])
         else:
             taps.append(spread(folded(place, size)))
     batch = grid.at(-1, 0).positions(0)
     return _sample(images.moveaxis(1, -1), [batch], taps).moveaxis(-1, 1).astype(x.dtype)
+
+
+@converts("AffineGrid")
+def affine_grid(call: Call, theta: Term, size: Term, *, align_corners: int) -> Term:
+    batch, _, *extents = call.shape(size)
+    rank = len(extents)
+    theta.type.require_rank(3, "theta")
+    matrices = theta.widened().conformed((batch, rank, rank + 1))
+    columns = matrices.reshape((batch, *[1] * rank, rank, rank + 1))
+    grid = columns.at(-1, rank)
+    for axis, extent in enumerate(extents):
+        places = call.writer.iota(extent).astype(matrices.dtype) * 2
+        units = places / sizes.maximum(extent - 1, 1) if align_corners else (places + 1) / extent
+        grid = grid + columns.at(-1, rank - 1 - axis) * (units - 1).along(1 + axis, rank + 2)
+    return grid.astype(theta.dtype)
 
 
 @converts("DeformConv", ignoring=WINDOW_ATTRIBUTES)
@@ -92,6 +111,8 @@ def deformable_conv(
     windows = windows_over(call, x, w.shape[2:])
     rank, kernel = len(windows), [window.taps for window in windows]
     images = x.widened().split_axis(1, (offset_group, x.shape[1] // offset_group)).moveaxis(2, -1)
+    positions = Unfold(windows).positions(x.type)
+    offset = offset.conformed((x.shape[0], offset.shape[1], *positions))
     shifts = offset.widened().split_axis(1, (offset_group, *kernel, rank))
     taps = []
     for axis, window in enumerate(windows):
@@ -102,7 +123,7 @@ def deformable_conv(
     patches = _sample(images, [shift.positions(0), shift.positions(1)], taps)
     if mask is not None:
         patches = patches * mask.widened().reshape(shift.shape).unsqueeze(-1)
-    depth, positions = sizes.product(w.shape[1:]), offset.shape[2:]
+    depth = sizes.product(w.shape[1:])
     columns = patches.moveaxis(-1, 2).reshape((x.shape[0], group, depth, sizes.product(positions)))
     filters = w.widened().reshape((group, w.shape[0] // group, depth))
     y = (filters @ columns).reshape((x.shape[0], w.shape[0], *positions))

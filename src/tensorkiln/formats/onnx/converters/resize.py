@@ -17,7 +17,7 @@ from tensorkiln.graph import Size
 from tensorkiln.operators import Term
 from tensorkiln.operators.elementwise import Add, Ceil, Floor, Max, Min, Round
 from tensorkiln.passes.rewriting import scalar_of
-from tensorkiln.tensor.dtypes import DType
+from tensorkiln.tensor.dtypes import DType, holds_every_value
 
 _TIE = 1e-6  # a coordinate this near a half is one, but for the rounding of its scale
 _ROUNDINGS: dict[str, Callable[[Term], Term]] = {
@@ -38,21 +38,22 @@ class _Axis:
     exact: bool  # whether `scale` is `new / old`
     region: tuple[Term, Term] | None = None
 
-    def sources(self, transformation: str) -> Term:
+    def sources(self, transformation: str, dtype: DType) -> Term:
         """For each position of the result, its coordinate in the input."""
-        places = self.scale.writer.iota(self.new).astype(DType.float32)
+        places = self.scale.writer.iota(self.new).astype(dtype)
         old, new = places.coerce(self.old), places.coerce(self.new)
-        centred = (places + 0.5) / self.scale - 0.5
-        unrounded = new if self.exact else old * self.scale
-        start, end = self.region or (places.coerce(0), places.coerce(1))
+        scale = new / old if self.exact else self.scale.astype(dtype)
+        centred = (places + 0.5) / scale - 0.5
+        unrounded = new if self.exact else old * scale
+        start, end = (places.coerce(it).astype(dtype) for it in self.region or (0, 1))
         cropped = start * (old - 1) + places * (end - start) * (old - 1) / (new - 1)
         coordinates = {
             "half_pixel": centred,
             "half_pixel_symmetric": centred + old / 2 * (1 - new / unrounded),
             "pytorch_half_pixel": (new > 1).where(centred, 0),
             "align_corners": (new > 1).where(places * (old - 1) / (new - 1), 0),
-            "asymmetric": places / self.scale,
-            "tf_half_pixel_for_nn": (places + 0.5) / self.scale,
+            "asymmetric": places / scale,
+            "tf_half_pixel_for_nn": (places + 0.5) / scale,
             "tf_crop_and_resize": (new > 1).where(cropped, (start + end) / 2 * (old - 1)),
         }
         return choice(coordinates, transformation, "the coordinate transformation")
@@ -103,19 +104,18 @@ def resize(
     chosen = x.type.axes(axes or range(x.rank))
     if sizes is not None and sizes.type.size != 0:
         plan = _axes_from_sizes(call, x, chosen, call.shape(sizes), keep_aspect_ratio_policy)
-    elif scales is not None and scales.type.size != 0:
+    elif scales is not None and (scales.type.size != 0 or not chosen):
         plan = _axes_from_scales(call, x, chosen, scales)
     else:
         raise ShapeError("it needs scales or sizes")
-    y = x if radius == 0 else x.astype(x.dtype.widened if x.dtype.is_float else DType.float32)
+    y = x if radius == 0 else x.astype(interpolated_type(x.dtype))
     outside = []
     for position, axis in enumerate(plan):
         if crops and roi is not None:
-            ends = roi.astype(DType.float32)
-            axis = replace(axis, region=(ends.at(0, position), ends.at(0, position + len(plan))))
+            axis = replace(axis, region=(roi.at(0, position), roi.at(0, position + len(plan))))
         elif axis.whole_factor == 1:
             continue
-        sources = axis.sources(transformation)
+        sources = axis.sources(transformation, y.dtype if radius else DType.float32)
         if radius == 0:
             y = _nearest(y, axis, sources, transformation, nearest_mode)
         else:
@@ -191,9 +191,9 @@ def _interpolated(
 ) -> Term:
     """A weighted sum of neighbours. Antialiasing widens the filter by `1 / stretch`."""
     reach = math.ceil(radius / stretch)
-    offsets = x.writer.constant(np.arange(1 - reach, reach + 1, dtype=np.float32)[:, None])
+    offsets = x.writer.constant(np.arange(1 - reach, reach + 1, dtype=x.dtype.numpy)[:, None])
     places = Floor()(sources) + offsets
-    distances = abs(places - sources).astype(x.dtype) * stretch
+    distances = abs(places - sources) * stretch
     weights = Max()(1 - distances, 0) if radius == 1 else cubic_weights(distances, a)
     if exclude_outside:
         weights = ((places < 0) | (places > axis.old - 1)).where(0, weights)
@@ -208,6 +208,10 @@ def _interpolated(
         for tap in range(2 * reach)
     ]
     return reduce(Add(), parts)
+
+
+def interpolated_type(dtype: DType) -> DType:
+    return DType.float32 if holds_every_value(DType.float32, dtype) else DType.float64
 
 
 def cubic_weights(distance: Term, a: float) -> Term:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import onnx
+
 from tensorkiln.errors import GraphError, LimitError
 from tensorkiln.formats.onnx.calls import Argument, Call
 from tensorkiln.formats.onnx.converters.shapes import split_into
@@ -70,6 +72,22 @@ def split_to_sequence(
     check_length(size // step)
     parts = [x.slice(axis, start, min(step, size - start)) for start in range(0, size, step)]
     return parts if keepdims or split else [part.squeeze(axis) for part in parts]
+
+
+@converts("SequenceMap")
+def sequence_map(
+    call: Call, items: list[Term], *others: Term | list[Term], body: onnx.GraphProto
+) -> tuple[list[Term], ...]:
+    """The standard's function would hide from the body the values around it."""
+    columns = [it if isinstance(it, list) else [it] * len(items) for it in others]
+    mapped: list[list[Term]] = [[] for _ in body.output]
+    for row in zip(items, *columns, strict=True):
+        results = call.scope.inlined().convert(body, [x.value for x in row])
+        for sequence, result in zip(mapped, map(call.terms, results), strict=True):
+            if not isinstance(result, Term):
+                raise GraphError("its body must give tensors")
+            sequence.append(result)
+    return tuple(mapped)
 
 
 @converts("Optional", ignoring=["type"])

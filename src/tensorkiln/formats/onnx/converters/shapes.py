@@ -72,9 +72,19 @@ def range_of(call: Call, start: Term, limit: Term, delta: Term) -> Term:
     else:
         step = call.size(delta)
         call.writer.require(Guard(sizes.maximum(step, -step) - 1, "the step is {}", (step,)))
-        count = -((call.size(start) - call.size(limit)) // step)
+        first, last = call.size(start), call.size(limit)
+        count = -((first - last) // step)
+        if dtype is DType.int64 and first != 0 and call.is_from_data(first, last):
+            count = call.size(_count_of_steps(start, limit, delta))
     counter = call.writer.iota(call.settle(sizes.maximum(count, 0)))
     return (start + counter.astype(start.dtype) * delta).astype(dtype)
+
+
+def _count_of_steps(start: Term, limit: Term, delta: Term) -> Term:
+    """In uint64, as the distance between two numbers may be beyond int64."""
+    low, high = (delta < 0).where(limit, start), (delta < 0).where(start, limit)
+    steps = ((high - low).astype(DType.uint64) - 1) / abs(delta).astype(DType.uint64)
+    return (low < high).where(Min()(steps, sizes.MAX_FREE_SIZE).astype(DType.int64) + 1, 0)
 
 
 @converts("EyeLike")
@@ -135,7 +145,7 @@ def flatten(call: Call, x: Term, *, axis: int) -> Term:
 @converts("Squeeze")
 def squeeze(call: Call, x: Term, axes: Integers | None = None) -> Term:
     chosen = [] if axes is None else call.integers(axes)
-    if not chosen:
+    if not chosen and not isinstance(axes, Term):
         ones = (sizes.may_be_one(size) and call.fixed(size) == 1 for size in x.shape)
         chosen = list(itertools.compress(range(x.rank), ones))
     for axis in x.type.axes(chosen):
@@ -287,6 +297,16 @@ def _reflected(positions: Term, size: Term) -> Term:
     period = Max()(2 * size - 2, 1)
     phase = Rem()(abs(positions), period)
     return Min()(phase, period - phase)
+
+
+@converts("CenterCropPad")
+def center_crop_pad(call: Call, x: Term, shape: Term, *, axes: list[int] | None = None) -> Term:
+    for axis, size in zip(x.type.axes(axes or range(x.rank)), call.shape(shape), strict=True):
+        kept = sizes.minimum(x.shape[axis], size)
+        before = (size - kept) // 2
+        x = x.slice(axis, (x.shape[axis] - kept) // 2, kept)
+        x = x.pad_axis(axis, before, size - kept - before)
+    return x
 
 
 @converts("DepthToSpace")

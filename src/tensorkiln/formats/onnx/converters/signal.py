@@ -1,6 +1,8 @@
-"""Fourier transforms and mel filters. The window functions have bodies in the standard."""
+"""Fourier transforms, window functions and mel filters."""
 
 from __future__ import annotations
+
+import math
 
 import numpy as np
 
@@ -10,12 +12,18 @@ from tensorkiln.formats.onnx.support import converts
 from tensorkiln.formats.onnx.tensors import element_type
 from tensorkiln.graph import Size, sizes
 from tensorkiln.operators import Term
+from tensorkiln.operators.elementwise import Cos
 from tensorkiln.operators.fourier import Fourier
 from tensorkiln.operators.terms import concatenate
 from tensorkiln.operators.windows import Unfold, Window
 from tensorkiln.tensor.dtypes import DType
 
 _MAX_MEL_BANDS = 2**16
+_COSINE_WEIGHTS = {
+    "HannWindow": (0.5, -0.5),
+    "HammingWindow": (25 / 46, -21 / 46),  # until opset 29 made them attributes
+    "BlackmanWindow": (0.42, -0.5, 0.08),
+}
 
 
 def _fitted(x: Term, length: Size) -> Term:
@@ -66,6 +74,24 @@ def stft(
     frames = unfold(signal.transpose(0, 2, 1)).transpose(0, 2, 3, 1)
     spectrum = Fourier()(frames * window.unsqueeze(1) if window else frames)
     return spectrum.slice(2, 0, length // 2 + 1) if onesided else spectrum
+
+
+@converts(*_COSINE_WEIGHTS)
+def cosine_window(
+    call: Call,
+    size: Term,
+    *,
+    periodic: int,
+    output_datatype: int,
+    alpha: float | None = None,
+    beta: float = 0.0,
+) -> Term:
+    dtype, length = element_type(output_datatype), call.settle(call.size(size))
+    places = call.writer.iota(length).astype(dtype if dtype is DType.float64 else DType.float32)
+    angles = places * math.tau / (length if periodic else length - 1)
+    level, *weights = _COSINE_WEIGHTS[call.op_type] if alpha is None else (alpha, -beta)
+    waves = [Cos()(angles * harmonic) * weight for harmonic, weight in enumerate(weights, 1)]
+    return sum(reversed(waves), angles.coerce(level)).astype(dtype)
 
 
 @converts("MelWeightMatrix")

@@ -1,0 +1,86 @@
+"""Activation functions that take attributes, or that are not one operator.
+
+Many have a body in the standard, but it rounds the attributes to the input's type.
+"""
+
+from __future__ import annotations
+
+from tensorkiln.formats.onnx.calls import Call, choice
+from tensorkiln.formats.onnx.support import converts
+from tensorkiln.operators import Term, activations
+from tensorkiln.operators.elementwise import Exp, Expm1, Min
+from tensorkiln.operators.reductions import ArgExtreme
+from tensorkiln.tensor.dtypes import DType
+
+
+@converts("Elu", "Selu", "Celu")
+def exponential_linear(call: Call, x: Term, *, alpha: float, gamma: float = 1.0) -> Term:
+    wide = x.widened()
+    below = Expm1()(wide / alpha if call.op_type == "Celu" else wide) * alpha
+    return ((wide < 0).where(below, wide) * gamma).astype(x.dtype)
+
+
+@converts("ThresholdedRelu")
+def thresholded_relu(call: Call, x: Term, *, alpha: float) -> Term:
+    return (x.widened() > alpha).where(x, 0)
+
+
+@converts("Shrink")
+def shrink(call: Call, x: Term, *, bias: float, lambd: float) -> Term:
+    real = x.widened() if x.dtype.is_float else x.astype(DType.float64)
+    is_exact = x.dtype.is_integer and bias.is_integer()
+    moved = x if is_exact else real
+    step = real.coerce(bias).astype(DType.int64).astype(x.dtype) if is_exact else bias
+    shrunk = (real < -lambd).where(moved + step, (real > lambd).where(moved - step, 0))
+    return shrunk.astype(x.dtype)
+
+
+@converts("Swish")
+def swish(call: Call, x: Term, *, alpha: float) -> Term:
+    wide = x.widened()
+    return (wide * activations.Sigmoid()(wide * alpha)).astype(x.dtype)
+
+
+@converts("HardSwish")
+def hard_swish(call: Call, x: Term) -> Term:
+    return x * activations.HardSigmoid(1 / 6, 0.5)(x)
+
+
+@converts("LeakyRelu")
+def leaky_relu(call: Call, x: Term, *, alpha: float) -> Term:
+    return activations.LeakyRelu(alpha)(x)
+
+
+@converts("PRelu")
+def parametric_relu(call: Call, x: Term, slope: Term) -> Term:
+    return (x < 0).where(x * slope.expand(x.shape), x)
+
+
+@converts("HardSigmoid")
+def hard_sigmoid(call: Call, x: Term, *, alpha: float, beta: float) -> Term:
+    return activations.HardSigmoid(alpha, beta)(x)
+
+
+@converts("Mish")
+def mish(call: Call, x: Term) -> Term:
+    """tanh(log(1 + e)) is a ratio of polynomials in e."""
+    growth = Exp()(Min()(x.widened(), 20))
+    rise = growth * (growth + 2)
+    return (x.widened() * (rise / (rise + 2))).astype(x.dtype)
+
+
+@converts("Gelu")
+def gelu(call: Call, x: Term, *, approximate: str) -> Term:
+    return activations.Gelu(choice({"none": False, "tanh": True}, approximate, "approximate"))(x)
+
+
+@converts("Softmax", "LogSoftmax", "Hardmax")
+def softmax(call: Call, x: Term, *, axis: int) -> Term:
+    """Before opset 13 these work on all the axes from `axis` on, together."""
+    axis = x.type.axis(axis)
+    rows = x.merge_axes(axis, x.rank) if call.opset < 13 else x
+    if call.op_type == "Hardmax":
+        peak = ArgExtreme(axis).decompose(rows)  # without its guard, as the axis may be empty
+        return rows.positions(axis).equals(peak).astype(x.dtype).reshape(x.shape)
+    kind = activations.Softmax if call.op_type == "Softmax" else activations.LogSoftmax
+    return kind(axis)(rows).reshape(x.shape)

@@ -1,0 +1,47 @@
+"""The losses of classifiers."""
+
+from __future__ import annotations
+
+from tensorkiln.formats.onnx.calls import Call, choice
+from tensorkiln.formats.onnx.support import converts
+from tensorkiln.operators import Term
+from tensorkiln.operators.activations import LogSoftmax
+from tensorkiln.operators.indexing import Take
+from tensorkiln.tensor.dtypes import DType
+
+
+@converts("NegativeLogLikelihoodLoss")
+def negative_log_likelihood(
+    call: Call,
+    logs: Term,
+    labels: Term,
+    weights: Term | None = None,
+    *,
+    reduction: str,
+    ignore_index: int | None = None,
+) -> Term:
+    averages = choice({"none": None, "sum": False, "mean": True}, reduction, "the reduction")
+    rows = logs.widened().moveaxis(1, -1)
+    labels.type.require_rank(rows.rank - 1, "the labels")
+    labels = labels.astype(DType.int64).conformed(rows.shape[:-1])
+    ignored = (
+        call.scalar(False, DType.bool) if ignore_index is None else labels.equals(ignore_index)
+    )
+    labels, axes = ignored.where(0, labels), range(labels.rank)
+    shares = weights.widened().gather(labels) if weights else rows.coerce(1)
+    losses = ignored.where(0, -Take()(rows, *map(labels.positions, axes), labels) * shares)
+    if averages is None:
+        return losses.astype(logs.dtype)
+    count = ignored.where(0, shares).expand(labels.shape).sum(axes) if averages else 1
+    return (losses.sum(axes) / count).astype(logs.dtype)
+
+
+@converts("SoftmaxCrossEntropyLoss")
+def cross_entropy(
+    call: Call, scores: Term, *others: Term, reduction: str, ignore_index: int | None = None
+) -> tuple[Term, Term]:
+    logs = LogSoftmax(1)(scores)
+    loss = negative_log_likelihood(
+        call, logs, *others, reduction=reduction, ignore_index=ignore_index
+    )
+    return loss, logs
