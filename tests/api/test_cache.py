@@ -107,7 +107,7 @@ def test_some_compiles_leave_the_cache_alone(options, path, cache_folder):
 
 
 @pytest.mark.parametrize(
-    "damage", [lambda it: it[:-1], lambda it: it[:-99] + bytes(99), bytes.lower]
+    "damage", [lambda it: it[:-1], lambda it: it[:-99] + bytes(99), bytes.lower, lambda it: b""]
 )
 def test_a_damaged_entry_is_replaced(damage, path, weights, cache_folder):
     tk.compile(path)

@@ -235,6 +235,22 @@ def test_an_unknown_section_is_skipped_and_a_missing_one_is_named(path):
         tk.load_program(rewritten(path, CODE=None))
 
 
+@pytest.mark.parametrize(
+    ("tag", "old", "new"),
+    [
+        ("INFO", b'"features":[', b'"features":[{"dict":[]},'),
+        ("NAME", b'"optional":[]', b'"optional":-1'),
+        ("GRPH", b'{"dtype":"float32"}', b"null"),
+        ("GRPH", b'{"Neg":{}}', b"7"),
+    ],
+)
+def test_a_record_with_a_checksum_but_of_the_wrong_form_is_refused(tag, old, new, path):
+    section = ProgramFile(saved(graph_of(lambda x: -x, X), path)).sections[tag.encode()]
+    edited = Document(layout.read_document(section).text.replace(old, new))
+    with pytest.raises(tk.FormatError, match="malformed"):
+        tk.load(rewritten(path, **{tag: edited}))
+
+
 def test_a_newer_format_is_named(path):
     data = saved(LAYER, path).read_bytes().replace(b"KILN0001", b"KILN0002")
     with pytest.raises(tk.UnsupportedError, match="version 0002 needs a newer tensorkiln"):

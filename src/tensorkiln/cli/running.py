@@ -11,6 +11,7 @@ import numpy as np
 import typer
 
 import tensorkiln as tk
+from tensorkiln.api.loading import graph_of
 from tensorkiln.api.recipe import require_amount
 from tensorkiln.cli.arguments import (
     Backend,
@@ -92,7 +93,7 @@ def bench(
     def time_first_run(inputs: dict[str, Array]) -> float:
         return time_once(partial(program.run, inputs))
 
-    load = partial(tk.load, file.content)
+    load = partial(graph_of, program._variants.model)
     example = run_on_example(program.interface, load, arrays, chosen, time_first_run)
     timing = time_repeatedly(partial(program.run, example.inputs), seconds)
     explanation = program.explain()

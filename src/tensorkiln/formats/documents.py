@@ -7,15 +7,17 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
+from types import UnionType
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 from numpy.typing import ArrayLike
 
-from tensorkiln.errors import UnsupportedError
+from tensorkiln.errors import FormatError, UnsupportedError
 from tensorkiln.formats.reading import well_formed
 from tensorkiln.graph import Graph, Operator, Origin, TensorType, Value, sizes
 from tensorkiln.graph.flat import FlatGraph, FlatNode
@@ -191,14 +193,44 @@ class Decoder:
         return sizes.product(self._atoms[number] for number in atoms) * scale
 
 
+def require_instances(kind: type | UnionType, *items: object) -> None:
+    """JSON can put anything anywhere, and a checksum does not tell who wrote it."""
+    for item in items:
+        if not isinstance(item, kind):
+            raise FormatError(f"its content is malformed: {reprlib.repr(item)} is out of place")
+
+
+def _check_graph_parts(
+    name: str,
+    nodes: Sequence[Any],
+    outputs: Sequence[Any],
+    values: Sequence[Any],
+    guards: dict[Guard, Origin],
+) -> None:
+    """Only that each is of its class. Whether they fit together is for validation."""
+    require_instances(str, name, *(label for label, _ in outputs))
+    for type, label, _ in values:
+        require_instances(str, label)
+        require_instances(DType, type.dtype)
+        require_instances(tuple, type.shape)
+        require_instances(int | sizes.Expr, *type.shape)
+    require_instances(Operator, *(op for op, *_ in nodes))
+    for origin in (*(origin for *_, origin in nodes), *guards.values()):
+        require_instances(str, origin.operator, origin.name, origin.source)
+    for guard in guards:
+        require_instances(int | sizes.Expr, guard.margin, *guard.shown)
+        guard.complaint()  # its message must take its sizes
+
+
 def _assembled(
     name: str,
     inputs: Sequence[int],
     nodes: Sequence[tuple[Operator, Sequence[int], Sequence[int], Origin]],
     outputs: Sequence[tuple[str, int]],
-    values: Iterable[tuple[TensorType, str, Array | None]],
+    values: Sequence[tuple[TensorType, str, Array | None]],
     guards: dict[Guard, Origin],
 ) -> Graph:
+    _check_graph_parts(name, nodes, outputs, values, guards)
     made = [
         Value(type, label) if array is None else Value.constant(array, label)
         for type, label, array in values

@@ -13,6 +13,7 @@ from tensorkiln.cli.opening import GivenFile
 from tensorkiln.cli.terminal import say, show_table
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.formats.container.kiln.programs import ProgramFile
+from tensorkiln.formats.reading import well_formed
 from tensorkiln.passes.pipeline import validate
 from tensorkiln.runtime.explanation import Explanation
 
@@ -21,7 +22,10 @@ def stored_steps(file: ProgramFile) -> Explanation | None:
     """None if it has no machine code, or that of another compiler."""
     if not file.info.target or file.info.compiler != compiler_fingerprint():
         return None
-    return file.compiled().code.explain()
+    with well_formed():
+        explanation = file.compiled().code.explain()
+        str(explanation)  # so that a step which cannot be shown is the file's fault
+    return explanation
 
 
 def summarise(file: ProgramFile) -> dict[str, Any]:

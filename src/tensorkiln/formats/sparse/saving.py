@@ -57,5 +57,7 @@ def save_matrices(weights: Array, factors: Sequence[Array], stem: str | None) ->
     patterns = ["%e", *["%+.8e " * len(weights)] * len(factors)]
     with ExitStack() as drafts:
         for path, matrix, pattern in zip(paths, [weights, *factors], patterns, strict=True):
-            np.savetxt(drafts.enter_context(replacing(path)), matrix, pattern)
+            file = drafts.enter_context(replacing(path))
+            np.savetxt(file, matrix, pattern)
+            file.flush()  # a full disk shows now
     return paths

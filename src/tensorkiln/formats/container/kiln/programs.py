@@ -21,14 +21,14 @@ from tensorkiln.formats.container.kiln import layout
 from tensorkiln.formats.container.kiln.borrowing import borrowing
 from tensorkiln.formats.container.opening import Readable, opened
 from tensorkiln.formats.container.sections import END, name_of
-from tensorkiln.formats.documents import Document, decode, encode
+from tensorkiln.formats.documents import Document, decode, encode, require_instances
 from tensorkiln.formats.external_weights import Digest
-from tensorkiln.formats.reading import errors_at
+from tensorkiln.formats.reading import errors_at, well_formed
 from tensorkiln.graph import TensorType
 from tensorkiln.graph.interface import Interface
 from tensorkiln.runtime import executable, explanation
 from tensorkiln.runtime.storage import aligned_bytes
-from tensorkiln.tensor.dtypes import Array
+from tensorkiln.tensor.dtypes import Array, DType
 from tensorkiln.tensor.memory import ALIGNMENT
 
 INFO, NAMES, STEPS, KERNELS, DRIVER, WEIGHTS = b"INFO", b"NAME", b"STEP", b"CODE", b"POOL", b"WGTS"
@@ -136,6 +136,9 @@ class ProgramFile:
                     layout.check_section(self._content, section)
             self.info: Info = self._decoded(INFO, Info)
             self.interface: Interface = self._decoded(NAMES, Interface)
+            with well_formed():
+                _check_info(self.info)
+                _check_interface(self.interface)
 
     @property
     def has_model(self) -> bool:
@@ -180,6 +183,20 @@ class ProgramFile:
             if not isinstance(content, kind):
                 raise FormatError(f"it holds no {kind.__name__}")
         return content
+
+
+def _check_info(info: Info) -> None:
+    """Its options are checked as a user's are, when they are used."""
+    texts = (info.version, info.compiler, info.backend, info.precision, info.triple, info.cpu)
+    require_instances(str, *texts, *info.features)
+
+
+def _check_interface(interface: Interface) -> None:
+    for declared in (*interface.inputs, *interface.optional, *interface.outputs):
+        require_instances(str, declared.name)
+        require_instances(DType | None, declared.dtype)
+        require_instances(tuple | None, declared.shape)
+        require_instances(int | str | None, *declared.shape or ())
 
 
 def _aligned(file: memoryview) -> memoryview:
