@@ -10,6 +10,7 @@ from __future__ import annotations
 import os
 import stat
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -118,8 +119,7 @@ class Entry:
         digests = file.info.external_files
         if digests and not (self.external and self.external.match(digests)):
             return None
-        with suppress(OSError):
-            os.utime(self.path)
+        self._mark_used()
         read_model = partial(self._model_in, self.path, file) if file.has_model else None
         return Hit(file.interface, file.compiled(), read_model)
 
@@ -151,7 +151,13 @@ class Entry:
                 draft.chmod(_ENTRY_MODE)  # whatever the umask has taken
                 write_program(draft.file, info, interface, compiled, model)
                 draft.rename(self.path)
+            self._mark_used()
             trim(size_limit())
+
+    def _mark_used(self) -> None:
+        """The file system's own clock is too coarse to order uses that follow closely."""
+        with suppress(OSError):
+            os.utime(self.path, ns=(time.time_ns(),) * 2)
 
 
 def entries() -> dict[Path, os.stat_result]:
