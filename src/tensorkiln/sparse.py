@@ -18,7 +18,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from tensorkiln.api import sparse_arguments as checks
 from tensorkiln.api.recipe import require_flags, whole_number
 from tensorkiln.distributed.team import team_of
-from tensorkiln.errors import InputError, OptionError
+from tensorkiln.errors import InputError, OptionError, lack_as_limit
 from tensorkiln.factorization.results import Callback, Decomposition, Iteration
 from tensorkiln.formats.sparse.loading import load_share
 from tensorkiln.formats.sparse.saving import save_matrices, save_tensor
@@ -42,6 +42,7 @@ __all__ = [
 ]
 
 
+@lack_as_limit()
 def load(
     path: str | os.PathLike[str] | bytes,
     comm: Intracomm | None = None,
@@ -66,6 +67,7 @@ def load(
         return load_share(path, base, mmap, team)
 
 
+@lack_as_limit()
 def save(
     tensor: SparseTensor,
     path: str | os.PathLike[str],
@@ -87,6 +89,7 @@ def save(
     save_tensor(tensor, Path(_name(path)), header, index_width, value_width)
 
 
+@lack_as_limit()
 def from_scipy(array: Any) -> SparseTensor:
     """The entries of a sparse array or matrix of SciPy, in any of its formats."""
     if not hasattr(array, "tocoo"):
@@ -95,6 +98,7 @@ def from_scipy(array: Any) -> SparseTensor:
     return SparseTensor(entries.coords, entries.data, entries.shape)
 
 
+@lack_as_limit()
 def mttkrp(
     t: SparseTensor, factors: Sequence[ArrayLike | None], mode: int, threads: int | None = None
 ) -> Array:
@@ -118,6 +122,7 @@ def mttkrp(
     )
 
 
+@lack_as_limit()
 def cpd(
     t: SparseTensor,
     rank: int,
@@ -150,7 +155,7 @@ def cpd(
             tensor = checks.checked_tensor(t)
             if tensor.ranks not in (1, team.size):
                 raise OptionError(f"{tensor} is a share; give cpd the comm that loaded it")
-            rank = checks.required_number("rank", rank, 1, checks.MAX_RANK)
+            rank = checks.required_number("rank", rank, 1, checks.MAX_RANK, is_limit=True)
             seed = fresh_seed if seed is None else checks.checked_seed(seed)
             given = init.factors if isinstance(init, Decomposition) else init
             settings = Settings(
@@ -166,6 +171,7 @@ def cpd(
         return decompose(tensor, settings, team)
 
 
+@lack_as_limit()
 def save_factors(result: Decomposition, stem: str | os.PathLike[str] | None = None) -> list[Path]:
     """Write SPLATT's `lambda.mat`, `mode1.mat` and so on, with `stem` and a dot before each."""
     if not isinstance(result, Decomposition) or not result.factors:

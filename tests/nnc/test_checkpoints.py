@@ -6,6 +6,7 @@ from onnx_models import floats
 import tensorkiln as tk
 
 CHECKPOINT = golden("checkpoint")
+HUGE = np.broadcast_to(np.float32(1), (2**18, 2**18))
 
 
 def assert_identical(got, expected):
@@ -85,6 +86,7 @@ def test_bad_rows_are_refused(tmp_path, change, message):
         (lambda path: tk.save_checkpoint({"w": [True]}, path), "'w': NNC has no bool"),
         (lambda path: tk.save_checkpoint({"w": floats(0)}, path), "no axis of size 0"),
         (lambda path: tk.save_checkpoint({"w": [[1], []]}, path), "not an array"),
+        (lambda path: tk.save_checkpoint({"w": HUGE}, path, palette_bits=4), "limit of 1 GB"),
         (lambda path: tk.save_checkpoint([floats(1)], path), "dict of arrays"),
         (lambda path: tk.save_checkpoint({}, path, palette_bits=3), "from 4 to 8"),
     ],

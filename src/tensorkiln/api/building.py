@@ -32,7 +32,10 @@ def build_model(given: ModelFile | Model, recipe: Recipe, progress: Progress) ->
             _refuse_opaque_nodes(graph)
             if entry and given.digest() != digest:  # it was saved to meanwhile
                 entry = None
-        variants = _built(graph, _model_of(graph), recipe, progress, entry, is_read=True)
+        model = _model_of(graph)
+        if isinstance(model, Graph):  # which no entry can hold
+            entry = None
+        variants = _built(graph, model, recipe, progress, entry, is_read=True)
     if isinstance(given, OnnxFile | StoreFile) and given.file.path:
         variants.file_name = given.file.path.name
     return variants
@@ -50,9 +53,8 @@ def build_graph(graph: Graph, recipe: Recipe, progress: Progress) -> Variants:
     if entry and (hit := entry.read()):
         interface = _interface_with_pins(graph, recipe)
         graph.dismantle()
-        return Variants(
-            interface, hit.read_model or model, recipe, Variant.linked(hit.compiled, recipe)
-        )
+        default = Variant.linked(hit.compiled, recipe)
+        return Variants(interface, hit.read_model or model, recipe, default)
     return _built(graph, model, recipe, progress, entry, is_read=isinstance(model, ModelSource))
 
 
@@ -93,9 +95,9 @@ def _built(
         model = sharing_weights(model, compiled)
     if entry and compiled:
         entry.write(interface, compiled, portable_of(model) if is_read else None)
-    return Variants(
-        interface, spilled(model, compiled, recipe) if is_read else model, recipe, default
-    )
+    if is_read:
+        model = spilled(model, compiled, recipe)
+    return Variants(interface, model, recipe, default)
 
 
 def prepared(graph: Graph, recipe: Recipe) -> tuple[Interface, Graph | None]:

@@ -9,6 +9,7 @@ from tensorkiln.api.building import build_graph, build_model
 from tensorkiln.api.loading import Source, open_model
 from tensorkiln.api.program import Program
 from tensorkiln.api.recipe import Recipe, Shapes, checked_progress
+from tensorkiln.errors import lack_as_limit
 from tensorkiln.graph import Graph
 from tensorkiln.graph.bindings import Bindings
 from tensorkiln.runtime.protocol import Options, Progress
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from tensorkiln.passes import Engine
 
 
+@lack_as_limit()
 def compile(
     graph_or_source: Graph | Source,
     backend: str = "cpu",

@@ -10,7 +10,7 @@ from functools import partial
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from tensorkiln.errors import OptionError
+from tensorkiln.errors import OptionError, OptionLimitError
 from tensorkiln.graph import Graph
 from tensorkiln.graph.sizes import MAX_FREE_SIZE
 from tensorkiln.runtime.protocol import Backend, Options, Progress, Runner
@@ -152,20 +152,24 @@ def _checked_shapes(shapes: Shapes) -> dict[str, tuple[int | None, ...]]:
         role = f"the shape of {name!r}"
         if not isinstance(shape, tuple | list):
             raise OptionError(f"{role} must be a tuple of sizes, not {shape!r}")
-        sizes = (whole_number(f"a size in {role}", size, 0, MAX_FREE_SIZE) for size in shape)
-        checked[name] = tuple(sizes)
+        checked[name] = tuple(
+            whole_number(f"a size in {role}", size, 0, MAX_FREE_SIZE, is_limit=True)
+            for size in shape
+        )
     return checked
 
 
-def whole_number(option: str, given: object, least: int, most: int) -> int | None:
+def whole_number(
+    option: str, given: object, least: int, most: int, is_limit: bool = False
+) -> int | None:
+    """`is_limit` says that `most` is one of the stated limits."""
     if given is None:
         return None
-    if (
-        isinstance(given, bool)
-        or not isinstance(given, Integral)
-        or not least <= int(given) <= most
-    ):
-        raise OptionError(f"{option} must be a whole number from {least} to {most}, not {given!r}")
+    complaint = f"{option} must be a whole number from {least} to {most}, not {given!r}"
+    if isinstance(given, bool) or not isinstance(given, Integral) or int(given) < least:
+        raise OptionError(complaint)
+    if int(given) > most:
+        raise OptionLimitError(complaint) if is_limit else OptionError(complaint)
     return int(given)
 
 

@@ -13,12 +13,13 @@ from tensorkiln.api.provenance import compiler_fingerprint
 from tensorkiln.api.recipe import Recipe, checked_progress, require_flags
 from tensorkiln.api.variants import Variant, Variants
 from tensorkiln.backends.cpu.target import chosen_target
-from tensorkiln.errors import Notice
+from tensorkiln.errors import Notice, lack_as_limit
 from tensorkiln.formats.container.kiln.programs import Info, ProgramFile
 from tensorkiln.formats.container.opening import Readable
 from tensorkiln.runtime.protocol import Options, Progress
 
 
+@lack_as_limit()
 def load_program(
     source: Readable,
     threads: int | None = None,
@@ -50,9 +51,9 @@ def load_program(
         if not (obstacle := obstacle_to(info)):
             default = Variant.linked(file.compiled(), recipe)
             return Program(Variants(file.interface, model, recipe, default))
-        warnings.warn(f"the program {obstacle}, so it is compiled again", Notice, stacklevel=2)
+        warnings.warn(f"the program {obstacle}, so it is compiled again", Notice, stacklevel=3)
     if info.backend == "cpu" and info.precision == "bf16" and not chosen_target().has_bf16:
-        warnings.warn("this processor lacks bf16, so fp32 takes its place", Notice, stacklevel=2)
+        warnings.warn("this processor lacks bf16, so fp32 takes its place", Notice, stacklevel=3)
         options = dataclasses.replace(recipe.options, precision="fp32")
         recipe = dataclasses.replace(recipe, options=options)
     return Program(build_model(model, recipe, progress))

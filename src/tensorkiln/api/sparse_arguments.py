@@ -21,8 +21,10 @@ from tensorkiln.tensor.sparse import SparseTensor
 MAX_RANK = 4096
 
 
-def required_number(option: str, given: object, least: int, most: int) -> int:
-    if (number := whole_number(option, given, least, most)) is None:
+def required_number(
+    option: str, given: object, least: int, most: int, is_limit: bool = False
+) -> int:
+    if (number := whole_number(option, given, least, most, is_limit)) is None:
         raise OptionError(f"{option} must be a whole number from {least} to {most}, not None")
     return number
 
@@ -99,7 +101,7 @@ def checked_factors(
         if matrix.shape != (shape[mode], rank):
             wanted = f"({shape[mode]}, {rank})"
             raise InputError(f"{role}[{mode}] must have shape {wanted}, not {matrix.shape}")
-    required_number(f"the number of columns in {role}", rank, 1, MAX_RANK)
+    required_number(f"the number of columns in {role}", rank, 1, MAX_RANK, is_limit=True)
     return matrices
 
 

@@ -12,12 +12,12 @@ from tensorkiln.api.building import prepared
 from tensorkiln.api.destinations import destination
 from tensorkiln.api.outputs import checked_names
 from tensorkiln.api.recipe import Recipe, Shapes, whole_number
-from tensorkiln.errors import Error, OptionError, UnsupportedError
-from tensorkiln.formats.nnc.checkpoints import Packed, read_checkpoint, write_checkpoint
+from tensorkiln.errors import Error, OptionError, UnsupportedError, lack_as_limit
+from tensorkiln.formats.nnc.checkpoints import Entry, Packed, read_checkpoint, write_checkpoint
 from tensorkiln.formats.nnc.palettes import INDEX_BITS, Palette
 from tensorkiln.formats.nnc.store import write_store
 from tensorkiln.formats.sources import model_file
-from tensorkiln.graph import Graph, Node
+from tensorkiln.graph import Graph, Node, TensorType
 from tensorkiln.operators import Term, Writer, op_of
 from tensorkiln.runtime.protocol import Options
 from tensorkiln.tensor.dtypes import Array, DType, plain_array
@@ -25,6 +25,7 @@ from tensorkiln.tensor.dtypes import Array, DType, plain_array
 PALETTE_BLOCK = 8192  # elements
 
 
+@lack_as_limit()
 def save(
     graph: Graph,
     path: str | os.PathLike[str],
@@ -72,6 +73,7 @@ def _users_nodes(graph: Graph) -> list[Node]:
     return [node for part in graph.walk() for node in part if not op_of(node).is_trusted]
 
 
+@lack_as_limit()
 def load_checkpoint(
     source: str | os.PathLike[str] | bytes, names: Sequence[str] | None = None
 ) -> dict[str, Array]:
@@ -80,6 +82,7 @@ def load_checkpoint(
     return {packed.entry.name: packed.unpacked() for packed in tensors}
 
 
+@lack_as_limit()
 def save_checkpoint(
     tensors: Mapping[str, ArrayLike],
     path: str | os.PathLike[str],
@@ -105,8 +108,10 @@ def _packed(name: str, given: ArrayLike, bits: int | None) -> Packed:
         dtype = DType.of(array.dtype)
         if bits and dtype.is_float and dtype is not DType.bfloat16:
             palette = Palette(dtype, bits, PALETTE_BLOCK)
-            if palette.nbytes(array.size) < array.nbytes and np.isfinite(array).all():
-                return Packed.of(name, array, palette)
+            if palette.nbytes(array.size) < array.nbytes:
+                Entry(name, TensorType.of(array), palette).require_storable()  # before it is read
+                if np.isfinite(array).all():
+                    return Packed.of(name, array, palette)
         return Packed.of(name, array)
     except Error as error:
         raise error.at(f"tensor {name!r}") from None

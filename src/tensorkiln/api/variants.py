@@ -16,7 +16,7 @@ from tensorkiln.api.loading import Model
 from tensorkiln.api.recipe import Recipe, no_progress
 from tensorkiln.api.retention import sharing_weights, spilled
 from tensorkiln.backends.cpu.runner import NativeRunner
-from tensorkiln.errors import InputError, ShapeError, UnsupportedError
+from tensorkiln.errors import InputError, ShapeError, UnsupportedError, UnsupportedSizeError
 from tensorkiln.formats.container.kiln.programs import Compiled, Signature
 from tensorkiln.formats.sources import ModelSource
 from tensorkiln.graph import Graph, TensorType
@@ -207,7 +207,8 @@ class Variants:
             self._shapes_decide = True
         else:
             names = ", ".join(map(repr, sorted(lack.values))) or "the inputs"
-            raise UnsupportedError(
+            kind = UnsupportedSizeError if lack.values - small else UnsupportedError
+            raise kind(
                 f"a rank or an axis depends on the elements of {names}; "
                 f"only inputs of up to {LARGEST_DECIDING_INPUT} elements may decide one"
             ) from None

@@ -21,6 +21,7 @@ from tensorkiln.cli import (
     storing,
 )
 from tensorkiln.cli.terminal import complain, say
+from tensorkiln.errors import lack_as_limit
 from tensorkiln.formats.overwrite_guard import overwrite_guard
 
 app = typer.Typer(
@@ -53,15 +54,12 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may have letters that its encoding lacks
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with warnings.catch_warnings(), overwrite_guard():
+        with warnings.catch_warnings(), overwrite_guard(), lack_as_limit():
             warnings.simplefilter("always", tk.Notice)
             warnings.showwarning = _show_notice
             app(prog_name="tensorkiln")
     except tk.Error as error:
         complain("error", error)
-        sys.exit(1)
-    except MemoryError as error:
-        complain("error", f"there is not enough memory: {error}")
         sys.exit(1)
 
 

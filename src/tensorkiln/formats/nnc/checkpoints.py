@@ -53,6 +53,12 @@ class Entry(NamedTuple):
         count = sizes.evaluate(self.type.size, {})
         return self.palette.nbytes(count) if self.palette else count * self.type.dtype.itemsize
 
+    def require_storable(self) -> None:
+        if self.nbytes > blobs.MAX_BLOB_BYTES:
+            raise LimitError(f"{self.type} is beyond the limit of 1 GB on SQLite's blobs")
+        if fault := codes.misfit(self.type):
+            raise UnsupportedError(fault)
+
 
 class Packed(NamedTuple):
     """A tensor as it is stored, in an array of bytes."""
@@ -63,10 +69,7 @@ class Packed(NamedTuple):
     @staticmethod
     def of(name: str, array: Array, palette: Palette | None = None) -> Packed:
         entry = Entry(name, TensorType.of(array), palette)
-        if fault := codes.misfit(entry.type):
-            raise UnsupportedError(fault)
-        if entry.nbytes > blobs.MAX_BLOB_BYTES:
-            raise LimitError(f"{entry.type} is beyond the limit of 1 GB on SQLite's blobs")
+        entry.require_storable()
         data = palette.encode(array) if palette else raw_bytes(array)
         return Packed(entry, np.frombuffer(data, np.uint8))
 

@@ -115,13 +115,14 @@ def _connected(source: InputFile, stack: ExitStack) -> sqlite3.Connection:
             if error.sqlite_errorcode & 0xFF not in _NEEDS_TO_WRITE:
                 raise
     if log := pending_log(path):
-        return stack.enter_context(connect(stack.enter_context(_copy_with_log(file, log)).as_uri()))
+        copy = stack.enter_context(_copy_with_log(file, log))
+        return stack.enter_context(connect(copy.as_uri()))
     stack.callback(file.require_unchanged)
     return stack.enter_context(connect(f"{path.as_uri()}?immutable=1"))
 
 
 def _has_write_ahead_log(file: InputFile) -> bool:
-    """One that this process has open in that mode has a -shm file beside it."""
+    """By its header. A connection in that mode makes a -shm file, which the caller looks for."""
     assert file.path is not None
     return not is_open_database(file.path) and file.head(20)[18:] == b"\2\2"
 

@@ -7,8 +7,9 @@ import re
 import onnx
 from google.protobuf.message import DecodeError
 
-from tensorkiln.errors import ForeignFileError
+from tensorkiln.errors import ForeignFileError, LimitError
 from tensorkiln.formats.sources import ModelSource
+from tensorkiln.graph.ir import MAX_NESTING
 
 _FRAME = re.compile(r'File "([^"\n]+)", line (\d+)')
 
@@ -20,7 +21,10 @@ def parse(source: ModelSource) -> onnx.ModelProto:
 def parse_bytes(content: bytes, name: str) -> onnx.ModelProto:
     try:
         model = onnx.ModelProto.FromString(content)
-    except DecodeError:
+    except DecodeError as error:
+        if "MaxDepth" in str(error):  # protobuf's own limit, which is reached only past ours
+            fault = f"graphs nest beyond the limit of {MAX_NESTING} levels"
+            raise LimitError(f"{name}: {fault}") from None
         raise _foreign(name) from None
     if not model.graph.output or not model.opset_import:
         lacking = "opset" if model.graph.output else "graph with outputs"
