@@ -11,12 +11,21 @@ import onnx
 from onnx import AttributeProto
 from onnx.defs import OpSchema
 
-from tensorkiln.errors import Error, FormatError, GraphError, ShapeError, UnsupportedError
+from tensorkiln.errors import (
+    Error,
+    FormatError,
+    GraphError,
+    LimitError,
+    ShapeError,
+    UnsupportedError,
+)
 from tensorkiln.formats.onnx import knowledge, shape_code
+from tensorkiln.formats.onnx.expansion import MAX_LIST_LENGTH, check_length
 from tensorkiln.formats.onnx.source import as_text
 from tensorkiln.formats.onnx.support import Converter, domain_of, schema_of
 from tensorkiln.formats.onnx.tensors import TYPE_CODES
 from tensorkiln.graph import Origin, Size, Value, guards, sizes
+from tensorkiln.graph.types import check_rank
 from tensorkiln.operators import Term, Writer
 from tensorkiln.operators.counting import ReadSizes
 from tensorkiln.tensor.dtypes import Array, DType
@@ -96,6 +105,8 @@ class Call:
         except (ValueError, IndexError, ArithmeticError) as error:
             raise GraphError(f"its inputs and attributes do not fit together: {error}") from error
         results = list(map(self.item, made if isinstance(made, tuple) else [made]))
+        for sequence in (it for it in results if isinstance(it, list)):
+            check_length(len(sequence))
         if any(self.node.output[len(results) :]):
             raise GraphError(f"it gives {len(results)} results, not {len(self.node.output)}")
         return results
@@ -151,7 +162,16 @@ class Call:
         return knowledge.constant(self.scope, term.value)
 
     def integers(self, given: Integers) -> list[int]:
-        return list(map(int, self.constant(given).flat if isinstance(given, Term) else given))
+        if not isinstance(given, Term):
+            return list(map(int, given))
+        array = self.constant(given)
+        self._check_list(array.size)
+        return list(map(int, array.flat))
+
+    def _check_list(self, length: int) -> None:
+        """A list of sizes or axes is never long, but for a Split's, with one for each output."""
+        if length > max(MAX_LIST_LENGTH, len(self.node.output)):
+            raise LimitError(f"a list of {length} sizes or axes is beyond {MAX_LIST_LENGTH}")
 
     def integer(self, given: Term | int) -> int:
         (number,) = self.integers(given) if isinstance(given, Term) else [given]
@@ -166,7 +186,7 @@ class Call:
         if not isinstance(given, Term):
             return list(given)
         if given.value not in self.scope.sizes_read:
-            self.fixed(given.type.size)
+            self._check_list(self.fixed(given.type.size))
             found = [size for piece in knowledge.pieces(given) for size in self._read(piece)]
             self.scope.sizes_read[given.value] = found
         return list(self.scope.sizes_read[given.value])
@@ -199,7 +219,16 @@ class Call:
             ReadSizes((names[size],)).results(self.writer.sizes([size]))
         return names[size]
 
+    def sizes_of_axes(self, given: Integers) -> list[Size]:
+        found = self.sizes(given)
+        check_rank(len(found))
+        return found
+
     def shape(self, given: Integers) -> list[Size]:
+        return list(map(self.settle, self.sizes_of_axes(given)))
+
+    def lengths(self, given: Integers) -> list[Size]:
+        """Of the parts that a tensor is cut into."""
         return list(map(self.settle, self.sizes(given)))
 
     def scalar(self, number: float, dtype: DType) -> Term:

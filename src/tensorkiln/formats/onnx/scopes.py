@@ -5,25 +5,23 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias, TypeVar
+from typing import TypeVar
 
 import onnx
 
-from tensorkiln.errors import Error, FormatError, GraphError, LimitError
+from tensorkiln.errors import Error, FormatError, GraphError
 from tensorkiln.formats.onnx.calls import Call, Item
+from tensorkiln.formats.onnx.expansion import FunctionKey, check_nesting, check_node_count
 from tensorkiln.formats.onnx.ordering import in_running_order
 from tensorkiln.formats.onnx.source import as_text, source_line
-from tensorkiln.formats.onnx.support import CONVERTERS, opsets_of
+from tensorkiln.formats.onnx.support import CONVERTERS, node_counter, opsets_of
 from tensorkiln.formats.onnx.tensors import TensorReader
 from tensorkiln.graph import Graph, Origin, Size, Symbol, Value
-from tensorkiln.graph.ir import MAX_NESTING
 from tensorkiln.operators import Writer, op_of
 
-MAX_CONVERTED_NODES = 2**20  # functions that call each other can stand for very many
 _MAX_ATTEMPTS = 32
 
 Result = TypeVar("Result")
-FunctionKey: TypeAlias = tuple[str, str, str]
 
 
 @dataclass
@@ -89,6 +87,7 @@ class Scope:
     attributes: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)
     origin: Origin | None = None  # of the standard operator that is being expanded
     depth: int = 0
+    copies: int = 1  # of its nodes that the loops around it will write out
     names: dict[str, Item] = field(default_factory=dict)
     captured: dict[Value, Value] = field(default_factory=dict)  # outer value to this graph's input
     sizes_read: dict[Value, list[Size]] = field(default_factory=dict)
@@ -96,8 +95,7 @@ class Scope:
 
     def inlined(self) -> Scope:
         """A scope for a sub-graph whose nodes join this graph."""
-        if self.depth >= MAX_NESTING:
-            raise LimitError(f"graphs and functions nest beyond the limit of {MAX_NESTING} levels")
+        check_nesting(self.depth + 1)
         return dataclasses.replace(self, parent=self, depth=self.depth + 1, names={})
 
     def nested(self, name: str, guesses: Guesses) -> Scope:
@@ -105,6 +103,18 @@ class Scope:
         scope = dataclasses.replace(self.inlined(), graph=Graph(as_text(name)), guesses=guesses)
         scope.captured, scope.sizes_read, scope.named_sizes = {}, {}, {}
         return scope
+
+    def unroller(self, body: onnx.GraphProto, times: int) -> Callable[[list[Item]], list[Item]]:
+        """Writes out one round of a body. All the rounds that are sure to follow count at once."""
+        nodes = times * node_counter(self.model.functions, self.opsets).count(body.node).nodes
+        check_node_count(max(self.copies * nodes, self.model.converted + nodes))
+
+        def write_out(arguments: list[Item]) -> list[Item]:
+            scope = self.inlined()
+            scope.copies *= times
+            return scope.convert(body, arguments)
+
+        return write_out
 
     def lookup(self, name: str) -> Item:
         if not name:
@@ -171,8 +181,7 @@ class Scope:
     def _convert_nodes(self, nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> list[Item]:
         for node in in_running_order(nodes):
             self.model.converted += 1
-            if self.model.converted > MAX_CONVERTED_NODES:
-                raise LimitError(f"the model is beyond the limit of {MAX_CONVERTED_NODES} nodes")
+            check_node_count(self.model.converted)  # loops and guesses may convert a node again
             results = self._convert_node(node)
             for name, result in zip(node.output, results, strict=False):
                 if name in self.names:

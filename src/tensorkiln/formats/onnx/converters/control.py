@@ -11,7 +11,7 @@ import onnx
 
 from tensorkiln.errors import GraphError, ShapeError, UnsupportedError
 from tensorkiln.formats.onnx.calls import Argument, Call, Item
-from tensorkiln.formats.onnx.converters.sequences import check_length
+from tensorkiln.formats.onnx.expansion import check_length
 from tensorkiln.formats.onnx.scopes import Guesses, Scope, with_guesses
 from tensorkiln.formats.onnx.shape_code import assumed_sizes
 from tensorkiln.formats.onnx.support import converts
@@ -21,6 +21,7 @@ from tensorkiln.graph.guards import Guard
 from tensorkiln.operators import Term, Writer
 from tensorkiln.operators.control import Fail, Loop, Switch
 from tensorkiln.operators.terms import stack
+from tensorkiln.passes.limits import fits_a_tensor
 from tensorkiln.tensor.dtypes import DType
 
 Inside: TypeAlias = Callable[[Term], Term]  # a term from around a loop, as its body sees it
@@ -209,8 +210,14 @@ def loop(
         return [again.reshape(()) & (counter + 1 < inside(most)), *made]
 
     if len(state) == len(initial):
+        is_counted = limit and len(body.output) > 1 + len(state) and _never_breaks(call, body)
+        rounds = sizes.maximum(call.size(going.where(most, 0)), 0) if is_counted else 0
         with suppress(_ChangesRank):
-            return tuple(repeat(call, going & (most > 0), state, step))
+            results = repeat(call, going & (most > 0), state, step)
+            for stacked in results[len(state) :] if is_counted else ():  # checked before the loop
+                call.writer.require(guards.fits_a_free_size(rounds))
+                call.writer.require(fits_a_tensor(stacked.type.with_size(0, rounds)))
+            return tuple(results)
     return _unrolled(call, most, going, list(map(call.item, initial)), body)
 
 
@@ -220,16 +227,36 @@ def _as_declared(body: onnx.GraphProto, *scalars: Term) -> list[Term]:
     return [x.reshape([1] * rank) for x, rank in zip(scalars, ranks, strict=False)]
 
 
+def _never_breaks(call: Call, body: onnx.GraphProto) -> bool:
+    """Whether a body plainly hands its condition on or gives True, so that all its rounds run."""
+    makers = {name: node for node in body.node for name in node.output}
+    name, parameters = body.output[0].name, [info.name for info in body.input]
+    while name in makers and makers[name].op_type == "Identity" and makers[name].input:
+        name = makers.pop(name).input[0]
+    if name in parameters:
+        return parameters.index(name) == 1
+    stored = [it for it in body.initializer if it.name == name]
+    if name in makers and makers[name].op_type == "Constant":
+        stored = [it.t for it in makers[name].attribute if it.HasField("t")]
+    if stored or name in makers:
+        return any(call.scope.model.tensors.read(it).all() for it in stored)
+    outer = call.scope.lookup(name)
+    return isinstance(outer, Value) and outer.array is not None and bool(outer.array.all())
+
+
 def _unrolled(
     call: Call, most: Term, going: Term, state: list[Item], body: onnx.GraphProto
 ) -> tuple[Argument, ...]:
     """For a loop that carries a sequence, or changes a rank. Its rounds must be known."""
     rounds: list[list[Value]] = []
+    is_counted = _never_breaks(call, body) and call.integer(most) > 0 and call.integer(going)
+    sure_rounds = call.integer(most) if is_counted else 1
+    check_length(sure_rounds)
+    write_out = call.scope.unroller(body, sure_rounds)
     while len(rounds) < call.integer(most) and call.integer(going):
         check_length(len(rounds) + 1)
         steering = _as_declared(body, call.scalar(len(rounds), DType.int64), going)
-        arguments = [*(x.value for x in steering), *state]
-        again, *made = call.scope.inlined().convert(body, arguments)
+        again, *made = write_out([*(x.value for x in steering), *state])
         if not isinstance(again, Value):
             raise GraphError("its body's condition is not a tensor")
         going, state = call.writer.term(again), made[: len(state)]

@@ -4,20 +4,14 @@ from __future__ import annotations
 
 import onnx
 
-from tensorkiln.errors import GraphError, LimitError
+from tensorkiln.errors import GraphError
 from tensorkiln.formats.onnx.calls import Argument, Call
 from tensorkiln.formats.onnx.converters.shapes import split_into
+from tensorkiln.formats.onnx.expansion import check_length
 from tensorkiln.formats.onnx.support import converts
 from tensorkiln.operators import Term
 from tensorkiln.operators.terms import concatenate, stack
 from tensorkiln.tensor.dtypes import DType
-
-MAX_SEQUENCE_LENGTH = 4096
-
-
-def check_length(length: int) -> None:
-    if length > MAX_SEQUENCE_LENGTH:
-        raise LimitError(f"a sequence of {length} is beyond the limit of {MAX_SEQUENCE_LENGTH}")
 
 
 def _position(call: Call, position: Term, length: int, inserts: bool = False) -> int:
@@ -66,7 +60,7 @@ def split_to_sequence(
     call: Call, x: Term, split: Term | None = None, *, axis: int, keepdims: int
 ) -> list[Term]:
     if split is not None and split.rank:
-        return split_into(call, x, axis, call.shape(split))
+        return split_into(call, x, axis, call.lengths(split))
     size = call.fixed(x.shape[x.type.axis(axis)])
     step = call.integer(split or 1)
     check_length(size // step)
@@ -81,8 +75,9 @@ def sequence_map(
     """The standard's function would hide from the body the values around it."""
     columns = [it if isinstance(it, list) else [it] * len(items) for it in others]
     mapped: list[list[Term]] = [[] for _ in body.output]
+    write_out = call.scope.unroller(body, len(items))
     for row in zip(items, *columns, strict=True):
-        results = call.scope.inlined().convert(body, [x.value for x in row])
+        results = write_out([x.value for x in row])
         for sequence, result in zip(mapped, map(call.terms, results), strict=True):
             if not isinstance(result, Term):
                 raise GraphError("its body must give tensors")

@@ -103,7 +103,7 @@ def trilu(call: Call, x: Term, k: Term | None = None, *, upper: int) -> Term:
 
 @converts("Reshape")
 def reshape(call: Call, x: Term, shape: Term, *, allowzero: int = 0) -> Term:
-    entries = call.sizes(shape)
+    entries = call.sizes_of_axes(shape)
     if entries.count(-1) > 1:
         raise ShapeError("more than one size is -1")
     for entry in entries:
@@ -200,7 +200,7 @@ def split(
 ) -> tuple[Term, ...]:
     size = x.shape[x.type.axis(axis)]
     count = num_outputs or len(call.node.output)
-    lengths = [] if split is None else call.shape(split)
+    lengths = [] if split is None else call.lengths(split)
     if not lengths:
         if count != len(call.node.output):
             raise ShapeError(f"it has {len(call.node.output)} outputs, not {count}")
