@@ -155,11 +155,20 @@ def try_everything(comm):
     for message, function in REFUSED.items():
         failures[message] = failure_of(tk.data_parallel(function, ("x", "y")), x, y)
 
+    state = {"scale": 1.0}
+    scaled = tk.data_parallel(lambda x: x.sum() * state["scale"], "x")
+    totals = []
+    for state["scale"] in 1.0, 2.0, 3.0:
+        totals.append(scaled(x))
+    state["scale"] = rank
+    failures["step reads from around it"] = failure_of(scaled, x)
+
     by_columns = tk.data_parallel(lambda x: (x - x.mean(1, keepdims=True), x.min() < 0), {"x": 1})
     own = {"f": np.float32([rank, np.nan if rank == 1 else 0]), "b": np.array([rank == 2, False])}
     pair = comm.Split(rank // 2)
     return failures, {
         "loss": step(W, x, y),
+        "after changes of state": totals,
         "by columns": by_columns(x.T),
         "traced": tk.jit(lambda it: tk.all_reduce(it * 2) + 1)(np.int32([rank])),
         "in any order": tk.all_reduce(in_any_order),
@@ -185,6 +194,7 @@ def test_what_cannot_be_divided_or_fails_on_one_rank_raises_on_all(on_three_rank
 def test_ranks_go_on_after_failures_and_results_keep_their_parts(on_three_ranks):
     for rank, (_, results) in enumerate(on_three_ranks):
         assert results["loss"] == pytest.approx(mean_loss(W, X[:6], Y[:6]))
+        np.testing.assert_allclose(results["after changes of state"], X[:6].sum() * np.arange(1, 4))
         centred, has_negative = results["by columns"]
         np.testing.assert_allclose(centred.T, (X[:6] - X[:6].mean(0))[2 * rank : 2 * rank + 2])
         assert has_negative

@@ -111,3 +111,13 @@ def test_a_branch_may_find_a_size(backend):
 def test_misuse(function, complaint):
     with pytest.raises(tk.GraphError, match=rf"test_control.py:\d+.*{complaint}"):
         tk.jit(function)(normal(3))
+
+
+def test_branches_nest_as_deep_as_is_stated():
+    def nested(x, depth):
+        return tk.switch(x > 0, [lambda x: nested(x, depth - 1)], x) if depth else x + 1
+
+    function = tk.jit(nested, static_argnums=1, backend="reference")
+    assert function(1, 32) == 2
+    with pytest.raises(tk.LimitError, match="32"):
+        function(1, 33)

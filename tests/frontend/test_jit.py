@@ -78,14 +78,11 @@ def test_static_arguments_are_part_of_the_signature():
         assert_same(total(x, 2, "absolute", 1), abs(x).sum(1) * 2)
 
 
-def test_results_are_new_arrays_and_closed_over_ones_are_frozen():
-    table, x = np.ones(3), normal(3)
-    both = tk.jit(lambda x: (x, x, x + table))
-    first, second, _ = both(x)
+def test_results_are_new_arrays():
+    x = normal(3)
+    first, second = tk.jit(lambda x: (x, x))(x)
     assert not np.shares_memory(first, x)
     assert not np.shares_memory(first, second)
-    table[:] = 5
-    assert_same(both(x)[2], x + 1)
 
 
 def test_methods_nesting_and_threads():
@@ -238,3 +235,9 @@ def test_nothing_is_saved_under_the_name_of_another_format(tmp_path):
         with pytest.raises(tk.OptionError, match="another format's name"):
             save()
     assert [it.read_bytes() for it in tmp_path.iterdir()] == [b"precious"]
+
+
+def test_a_constant_past_the_limit_is_refused_before_it_is_copied():
+    huge = np.broadcast_to(np.ones(1), (2**20, 2**20))
+    with pytest.raises(tk.LimitError):
+        tk.jit(lambda x: x + huge)(1.0)

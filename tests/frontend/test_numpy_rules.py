@@ -295,3 +295,14 @@ def test_bfloat16_is_known_by_name_in_a_new_process():
 def test_an_update_may_have_spare_axes_of_size_1():
     x = normal(3)
     assert_same(tk.jit(lambda x: x.at[:2].set(x[None, None, 1:]))(x), x[[1, 2, 2]])
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int32, np.int64, np.uint64])
+def test_statistics_of_integers_do_not_wrap(dtype, backend):
+    def statistics(x):
+        norms = {order: np.linalg.norm(x, order, axis=1) for order in (1, 2, np.inf)}
+        return norms | {it.__name__: it(x, 1) for it in (np.mean, np.var, np.std, np.median)}
+
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    x = np.array([[high] * 4, [low, high, low, low]], dtype)
+    assert_like_numpy(statistics, x, backend=backend)

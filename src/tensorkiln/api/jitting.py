@@ -4,26 +4,33 @@ from __future__ import annotations
 
 import functools
 import types
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensorkiln.api.building import build_graph
+from tensorkiln.api.captures import captures_of
 from tensorkiln.api.engine import Engine
-from tensorkiln.api.program import Program, out_of_memory
+from tensorkiln.api.inputs import snapshot
+from tensorkiln.api.program import Program
 from tensorkiln.api.recipe import Recipe, no_progress
 from tensorkiln.api.runs import Run
-from tensorkiln.api.signatures import Call, FreeAxes, Signature, is_data
+from tensorkiln.api.signatures import Call, FreeAxes, Signature, is_plain_object
+from tensorkiln.api.state_guards import StateGuard
+from tensorkiln.errors import Error, UnsupportedError, lack_as_limit, out_of_memory
+from tensorkiln.formats.documents import encode
+from tensorkiln.frontend.lifting import LiftingChanges
 from tensorkiln.frontend.scopes import ACTIVE
-from tensorkiln.frontend.tracing import graph_of
 from tensorkiln.frontend.trees import LEAF, Structure
 from tensorkiln.graph import Graph
 from tensorkiln.runtime.cancellation import NEVER, Cancellation
 from tensorkiln.runtime.protocol import Options, Runner
 from tensorkiln.tensor.dtypes import Array
 
-MAX_PROGRAMS = 64  # for one function
+MAX_SIGNATURES = 64  # for one function
+_PROGRAMS_PER_SIGNATURE = 8
 _REMEMBERED_CALLS = 512
 
 
@@ -40,6 +47,8 @@ def jit(
     engine: Engine | None = None,
 ) -> Any:
     """Trace a NumPy-style function, and compile it once for each signature that it is called with.
+
+    It is traced again when a closure variable, a global or an attribute that it reads has changed.
 
     Args:
         free: Axes whose sizes cost no compile, by argument: `{"x": 0}`, or `{"x": {0: "batch"}}`
@@ -59,10 +68,17 @@ def jit(
     return decorate if function is None else decorate(function)
 
 
-class _Compiled(NamedTuple):
+class _Traced(NamedTuple):
+    """The latest trace for one signature. Its `program` takes the arguments, and then `lifted`."""
+
     program: Program
     runner: Runner
     results: Structure
+    lifted: dict[str, Array]
+    guard: StateGuard | None  # None if the function captures nothing
+    history: Mapping[Hashable, bytes | None]  # of its constants
+    programs: Mapping[bytes, tuple[Program, Runner]]  # the latest, by their graphs' digests
+    owners: list[weakref.ref[Any]]  # when one of these dies, no call has this signature again
 
 
 class Function:
@@ -71,8 +87,8 @@ class Function:
     def __init__(self, signature: Signature, recipe: Recipe) -> None:
         functools.update_wrapper(self, signature.function, updated=())
         self._signature, self._recipe = signature, recipe
-        self._programs: Mapping[Hashable, _Compiled] = {}
-        self._checked: dict[Hashable, _Compiled] = {}  # by the exact types of calls that have run
+        self._traces: Mapping[Hashable, _Traced] = {}
+        self._checked: dict[Hashable, _Traced] = {}  # by the exact types of calls that have run
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -81,67 +97,124 @@ class Function:
         if ACTIVE.get() is not None:
             return self._signature.function(*arguments, **named)
         arrays: list[Array] = []
+        objects: list[object] = []
         parts: list[object] = [not named]
         given: Any = (arguments, named) if named else arguments
         if self._signature.static:
-            given = self._signature.without_static(arguments, named, parts)
-        is_plain = _describe(given, arrays, parts)
+            given = self._signature.without_static(arguments, named, parts, objects)
+        is_plain = _describe(given, arrays, parts, objects)
         key = tuple(parts) if is_plain else None
-        compiled = self._checked.get(key)
-        if compiled is None:
-            return self._check_and_run(Call(self._signature, arguments, named), key)
+        traced = self._checked.get(key)
+        if traced is None:
+            return self._check_and_run(arguments, named, key)
+        if traced.guard is not None:
+            if not traced.guard.holds(objects):
+                return self._check_and_run(arguments, named, key)
+            arrays += traced.lifted.values()
         try:
-            outputs = compiled.runner.run(arrays, NEVER)
+            outputs = traced.runner.run(arrays, NEVER)
         except MemoryError as error:
             raise out_of_memory(error) from None
-        return outputs[0] if compiled.results is LEAF else compiled.results.filled(outputs)
+        return outputs[0] if traced.results is LEAF else traced.results.filled(outputs)
 
+    @lack_as_limit()
     def graph(self, /, *arguments: Any, **named: Any) -> Graph:
         """The graph for arguments like these, for `save` or `compile`."""
-        return self._graph_of(Call(self._signature, arguments, named))[0]
+        return self._prepared(Call(self._signature, arguments, named).trace()[0])
 
+    @lack_as_limit()
     def program(self, /, *arguments: Any, **named: Any) -> Program:
         """The program for arguments like these, to be explained, profiled or saved."""
-        return self._compiled(Call(self._signature, arguments, named)).program
+        call = Call(self._signature, arguments, named)
+        traced = self._traced(call)
+        return self._compiled(call.trace()[0])[0] if traced.lifted else traced.program
 
+    @lack_as_limit()
     def run_async(self, /, *arguments: Any, **named: Any) -> Run[Any]:
         """As `Program.run_async`. A compile, if one is needed, comes first."""
         call = Call(self._signature, arguments, named)
-        program, _, results = self._compiled(call)
-        inputs = {name: array.copy() for name, array in call.arrays.items()}
+        traced = self._traced(call)
+        inputs = {name: snapshot(array) for name, array in call.arrays.items()} | traced.lifted
 
         def work(cancellation: Cancellation) -> Any:
-            return results.filled(program._run(inputs, cancellation).values())
+            return traced.results.filled(traced.program._run(inputs, cancellation).values())
 
         return Run(work)
 
-    def _graph_of(self, call: Call) -> tuple[Graph, Structure]:
-        return graph_of(call.trace())
+    def _prepared(self, graph: Graph) -> Graph:
+        """What is compiled for a traced graph."""
+        return graph
 
-    def _check_and_run(self, call: Call, key: Hashable) -> Any:
-        compiled = self._compiled(call)
-        outputs = compiled.program.run(call.arrays)
+    @lack_as_limit()
+    def _check_and_run(self, arguments: Any, named: Mapping[str, Any], key: Hashable) -> Any:
+        call = Call(self._signature, arguments, named)
+        traced = self._traced(call)
+        outputs = traced.program.run(call.arrays | traced.lifted)
         is_native = all(array.dtype.isnative for array in call.arrays.values())
         if key is not None and is_native:
             if len(self._checked) >= _REMEMBERED_CALLS:
                 self._checked = {}
-            self._checked[key] = compiled
-        return compiled.results.filled(outputs.values())
+            self._checked[key] = traced
+        return traced.results.filled(outputs.values())
 
-    def _compiled(self, call: Call) -> _Compiled:
+    def _traced(self, call: Call) -> _Traced:
         """State is replaced, never edited, so threads need no lock."""
-        if (compiled := self._programs.get(call.key)) is None:
-            graph, results = self._graph_of(call)
-            variants = build_graph(graph, self._recipe, no_progress)
-            assert variants.default is not None
-            compiled = _Compiled(Program(variants), variants.default.runner, results)
-            if len(self._programs) >= MAX_PROGRAMS:
-                self._checked = {}
-            self._programs = dict([*self._programs.items(), (call.key, compiled)][-MAX_PROGRAMS:])
-        return compiled
+        earlier = self._traces.get(call.key)
+        if earlier and (earlier.guard is None or earlier.guard.holds(call.objects)):
+            return earlier
+        traced = self._trace(call, earlier)
+        others = [it for it in self._traces.items() if it[0] != call.key]
+        if earlier or len(others) >= MAX_SIGNATURES:
+            self._checked = {}
+        self._traces = dict([*others, (call.key, traced)][-MAX_SIGNATURES:])
+        return traced
+
+    def _trace(self, call: Call, earlier: _Traced | None) -> _Traced:
+        """After a change of state the graph is mostly the same again, with other inputs."""
+        function = self._signature.function
+        before = captures_of(function, call.objects)
+        lifting = LiftingChanges(earlier.history if earlier else {})
+        try:
+            graph, results = call.trace(lifting)
+        except Error:
+            if not lifting.arrays:
+                raise
+            lifting.arrays.clear()  # one of them may have to be known, as a size must
+            graph, results = call.trace()
+        guard = StateGuard(function, call.objects, before) or None
+        programs = dict(earlier.programs) if earlier else {}
+        digest = guard and digest_of(graph)
+        compiled = programs.pop(digest, None) if digest else None
+        compiled = compiled or self._compiled(graph)
+        if digest:
+            programs = dict([*programs.items(), (digest, compiled)][-_PROGRAMS_PER_SIGNATURE:])
+        mortal = (it for it in call.objects if is_plain_object(it) and type(it).__weakrefoffset__)
+        owners = [weakref.ref(it, self._forget_the_dead) for it in mortal]
+        return _Traced(*compiled, results, lifting.arrays, guard, lifting.history, programs, owners)
+
+    def _compiled(self, graph: Graph) -> tuple[Program, Runner]:
+        variants = build_graph(self._prepared(graph), self._recipe, no_progress)
+        assert variants.default is not None
+        return Program(variants), variants.default.runner
+
+    def _forget_the_dead(self, dead: weakref.ref[Any]) -> None:
+        """Their programs hold copies of their weights."""
+        traces = self._traces.items()
+        self._traces = {
+            key: it for key, it in traces if all(ref() is not None for ref in it.owners)
+        }
+        self._checked = {}
 
 
-def _describe(tree: Any, arrays: list[Array], parts: list[object]) -> bool:
+def digest_of(graph: Graph) -> bytes | None:
+    """Equal for graphs that can share a program. One with a user's operator has none."""
+    try:
+        return encode(graph).digest()
+    except UnsupportedError:
+        return None
+
+
+def _describe(tree: Any, arrays: list[Array], parts: list[object], objects: list[object]) -> bool:
     """List a container's inputs, and all that their checks depend on, unless some need more."""
     if type(tree) is dict:
         parts.append(tuple(tree))
@@ -162,15 +235,14 @@ def _describe(tree: Any, arrays: list[Array], parts: list[object]) -> bool:
         elif isinstance(item, np.number):
             arrays.append(np.array(item))
             parts += item.dtype, ()
-        elif item is None or kind is str or _is_plain_object(item):
+        elif item is None or kind is str:
             parts += kind, item
+        elif is_plain_object(item):
+            objects.append(item)
+            parts += kind, id(item)
         elif not (
-            (kind is dict or isinstance(item, tuple | list)) and _describe(item, arrays, parts)
+            (kind is dict or isinstance(item, tuple | list))
+            and _describe(item, arrays, parts, objects)
         ):
             return False
     return True
-
-
-def _is_plain_object(item: object) -> bool:
-    """Such as a method's `self`."""
-    return type(item).__hash__ is object.__hash__ and not is_data(item)

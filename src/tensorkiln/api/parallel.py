@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from xxhash import xxh3_64_hexdigest
 
+from tensorkiln.api.captures import captures_of
 from tensorkiln.api.jitting import Function
 from tensorkiln.api.program import Program
 from tensorkiln.api.recipe import Recipe
 from tensorkiln.api.signatures import Call, Signature
+from tensorkiln.api.state_guards import StateGuard
 from tensorkiln.distributed.dividing import divided
 from tensorkiln.distributed.groups import Group, group_of
 from tensorkiln.distributed.splits import BATCH, batch_axis
@@ -20,8 +22,7 @@ from tensorkiln.distributed.team import fingerprint
 from tensorkiln.errors import OptionError, TracingError
 from tensorkiln.frontend.calling import apply
 from tensorkiln.frontend.scopes import ACTIVE
-from tensorkiln.frontend.tracing import graph_of
-from tensorkiln.frontend.trees import Structure, Tree, flatten, name_of
+from tensorkiln.frontend.trees import Tree, flatten, name_of
 from tensorkiln.graph import Graph
 from tensorkiln.operators.collectives import AllReduce, Combination
 from tensorkiln.runtime.protocol import Options
@@ -111,9 +112,10 @@ class DataParallel:
 
     def _require_agreement(self, call: Call) -> None:
         """Weights are compared only once: unlike processors may round their updates differently."""
-        if call.key not in self._outlines:
-            self._outlines[call.key] = _Outline.of(graph_of(call.trace())[0])
-        facts, shared = self._outlines[call.key]
+        outline = self._outlines.get(call.key)
+        if outline is None or not outline.guard.holds(call.objects):
+            outline = self._outlines[call.key] = _Outline.of(self._signature.function, call)
+        facts, shared, _ = outline
         compared = [] if self._has_run else shared
         contents = {f"the argument {name!r}": fingerprint([call.arrays[name]]) for name in compared}
         self._group.require_same(facts | contents)
@@ -124,16 +126,20 @@ class _Outline(NamedTuple):
 
     facts: dict[str, str]
     shared: list[str]
+    guard: StateGuard
 
     @staticmethod
-    def of(graph: Graph) -> _Outline:
+    def of(step: Callable[..., Any], call: Call) -> _Outline:
+        before = captures_of(step, call.objects)
+        graph, _ = call.trace()
         facts = {f"the type and shape of {x.name!r}": str(x.type) for x in graph.inputs}
         facts |= {
             "the order of the arguments and of their parts": str([x.name for x in graph.inputs]),
             "what the step reads from around it": fingerprint(graph.constants()),
             "what the step computes": xxh3_64_hexdigest(_INCIDENTAL.sub("", str(graph)).encode()),
         }
-        return _Outline(facts, [x.name for x in graph.inputs if batch_axis(x.shape) is None])
+        shared = [x.name for x in graph.inputs if batch_axis(x.shape) is None]
+        return _Outline(facts, shared, StateGuard(step, call.objects, before))
 
 
 class _DividedFunction(Function):
@@ -141,6 +147,5 @@ class _DividedFunction(Function):
         super().__init__(signature, recipe)
         self._group = group
 
-    def _graph_of(self, call: Call) -> tuple[Graph, Structure]:
-        graph, results = super()._graph_of(call)
-        return divided(graph, self._group), results
+    def _prepared(self, graph: Graph) -> Graph:
+        return divided(graph, self._group)

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from contextvars import copy_context
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from tensorkiln.api.captures import SCALARS
 from tensorkiln.errors import InputError, OptionError
+from tensorkiln.frontend.lifting import Lifting
 from tensorkiln.frontend.operands import is_number
-from tensorkiln.frontend.tracing import Parameter, Trace, distinct
-from tensorkiln.frontend.trees import Path, flatten, name_of
-from tensorkiln.graph import TensorType, Value
+from tensorkiln.frontend.tracing import Parameter, Trace, distinct, graph_of
+from tensorkiln.frontend.trees import Path, Structure, flatten, name_of
+from tensorkiln.graph import Graph, TensorType
 from tensorkiln.graph.sizes import size_named
 from tensorkiln.tensor.dtypes import Array, DType, plain_array
 
@@ -45,14 +48,18 @@ class Signature:
         return names[position] if -len(names) <= position < len(names) else f"arg{position}"
 
     def without_static(
-        self, arguments: Sequence[Any], named: Mapping[str, Any], keys: list[object]
+        self,
+        arguments: Sequence[Any],
+        named: Mapping[str, Any],
+        keys: list[object],
+        objects: list[object],
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """None stands in for each static argument, whose key is listed."""
+        """None stands in for each static argument, whose key and objects are listed."""
 
         def kept(name: str, given: Any) -> Any:
             if name not in self.static:
                 return given
-            keys.append(_static_key(given))
+            keys.append(_static_key(given, objects))
             return None
 
         positional = tuple(kept(self.name_at(number), x) for number, x in enumerate(arguments))
@@ -60,7 +67,10 @@ class Signature:
 
 
 class Call:
-    """`arrays` are the inputs. Two calls with one `key` are traced to the same graph."""
+    """`arrays` are the inputs, and `objects` the arguments that may hold state, such as `self`.
+
+    Two calls with one `key` are traced to the same graph, unless state has changed between them.
+    """
 
     def __init__(
         self, signature: Signature, arguments: Sequence[Any], named: Mapping[str, Any]
@@ -81,10 +91,11 @@ class Call:
         free = _free_axes(signature.free, [paths[number] for number in self._traced])
         self._specs = list(map(_spec, names, self.arrays.values(), leaves, free))
         others = [leaf for leaf in self._leaves if not is_data(leaf)]
-        static = tuple(map(_static_key, [*self._static.values(), *others]))
+        self.objects: list[object] = []
+        static = tuple(_static_key(it, self.objects) for it in [*self._static.values(), *others])
         self.key = (self._count, *self._names, self._structure, *self._traced, *self._specs, static)
 
-    def trace(self, lifted: dict[Value, Array] | None = None) -> Trace:
+    def trace(self, lifting: Lifting | None = None) -> tuple[Graph, Structure]:
         def on_tracers(*tracers: Any) -> Any:
             leaves = dict(enumerate(self._leaves)) | dict(zip(self._traced, tracers, strict=True))
             given = self._structure.filled(leaves.values()) | self._static
@@ -96,7 +107,9 @@ class Call:
             Parameter(TensorType(dtype, tuple(map(size_named, shape))), weak, name)
             for name, dtype, shape, weak in self._specs
         ]
-        return Trace(on_tracers, parameters, getattr(function, "__name__", ""), lifted)
+        name = getattr(function, "__name__", "")
+        # In a context of its own, so that an interrupt cannot leave a scope active.
+        return copy_context().run(lambda: graph_of(Trace(on_tracers, parameters, name, lifting)))
 
 
 def _parameter_names(function: Callable[..., Any]) -> tuple[list[str], Callable[[Any], bool]]:
@@ -160,12 +173,21 @@ def _spec(
     return name, DType.of(array.dtype), tuple(shape), is_number(leaf)
 
 
-def _static_key(item: Any) -> Hashable:
+def is_plain_object(item: object) -> bool:
+    """Such as a method's `self`. A key holds its `id`, so as not to keep it alive."""
+    return type(item).__hash__ is object.__hash__ and item is not None and not is_data(item)
+
+
+def _static_key(item: Any, objects: list[object]) -> Hashable:
     """1, 1.0 and True are equal, but do not trace alike."""
     if type(item) in (int, bool, str):
         return type(item).__name__, item
     leaves, structure = flatten(item)
-    key = structure, *((type(x), repr(x) if isinstance(x, float) else x) for x in leaves)
+    objects += (x for x in leaves if not isinstance(x, SCALARS))
+    marks = (
+        repr(x) if isinstance(x, float) else id(x) if is_plain_object(x) else x for x in leaves
+    )
+    key = structure, *zip(map(type, leaves), marks, strict=True)
     try:
         hash(key)
     except TypeError as error:

@@ -7,19 +7,18 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from tensorkiln.api.compiling import compile
+from tensorkiln.api.jitting import digest_of
 from tensorkiln.api.program import Program
 from tensorkiln.api.signatures import Call, Signature
-from tensorkiln.errors import OptionError, UnsupportedError
-from tensorkiln.formats.documents import encode
+from tensorkiln.errors import OptionError, lack_as_limit
 from tensorkiln.frontend import branches as branching
 from tensorkiln.frontend import loops
 from tensorkiln.frontend.gradients import differentiate, differentiate_graph
+from tensorkiln.frontend.lifting import Lifting
 from tensorkiln.frontend.operands import Operand
 from tensorkiln.frontend.scopes import ACTIVE
-from tensorkiln.frontend.tracing import graph_of
 from tensorkiln.frontend.trees import Tree
-from tensorkiln.graph import Graph, Value
-from tensorkiln.tensor.dtypes import Array
+from tensorkiln.graph import Graph
 
 _KEPT_PROGRAMS = 32
 _programs: dict[bytes, Program] = {}
@@ -122,6 +121,7 @@ def _positions(given: Sequence[Any], count: int) -> list[int]:
     return positions
 
 
+@lack_as_limit()
 def _traced(function: Callable[..., Tree], *arguments: Tree) -> Tree:
     """Outside `jit` every call is traced anew, so that it sees what it closes over as that now is.
 
@@ -129,17 +129,14 @@ def _traced(function: Callable[..., Tree], *arguments: Tree) -> Tree:
     """
     if ACTIVE.get() is not None:
         return function(*arguments)
-    call, lifted = Call(Signature(function, (), {}), arguments, {}), dict[Value, Array]()
-    graph, results = graph_of(call.trace(lifted))
-    inputs = call.arrays | {value.name: array for value, array in lifted.items()}
-    return results.filled(_program_for(graph).run(inputs).values())
+    call, lifting = Call(Signature(function, (), {}), arguments, {}), Lifting()
+    graph, results = call.trace(lifting)
+    return results.filled(_program_for(graph).run(call.arrays | lifting.arrays).values())
 
 
 def _program_for(graph: Graph) -> Program:
     global _programs  # replaced, never edited, so that threads need no lock
-    try:
-        key = encode(graph).digest()
-    except UnsupportedError:  # a user's operator
+    if (key := digest_of(graph)) is None:
         return compile(graph)
     program = _programs.get(key) or compile(graph)
     older = [(other, kept) for other, kept in _programs.items() if other != key]

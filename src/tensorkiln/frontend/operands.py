@@ -68,7 +68,8 @@ def _array(x: Operand) -> Array:
 def _number(x: float, dtype: DType) -> Term:
     if dtype.is_integer and not dtype.lowest <= x <= dtype.highest:
         raise DTypeError(f"{dtype} cannot hold {x}")
-    return Scope.active().writer.constant(x, dtype)
+    with np.errstate(over="ignore"):
+        return Scope.active().array(np.asarray(x, dtype.numpy))
 
 
 def _require_fit(number: Term, dtype: DType) -> None:

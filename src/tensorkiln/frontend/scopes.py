@@ -13,10 +13,12 @@ from types import FrameType
 import xxhash
 
 from tensorkiln.errors import Error, GraphError, LimitError
-from tensorkiln.graph import Graph, Origin, Value
+from tensorkiln.frontend.lifting import Lifting
+from tensorkiln.graph import Graph, Origin, TensorType, Value
 from tensorkiln.graph.ir import MAX_NESTING
+from tensorkiln.graph.types import check_limits
 from tensorkiln.operators import Term, Writer
-from tensorkiln.tensor.dtypes import Array
+from tensorkiln.tensor.dtypes import Array, DType
 from tensorkiln.tensor.memory import raw_bytes
 
 _LONGEST_SHOWN_LINE = 80
@@ -27,16 +29,15 @@ ACTIVE: ContextVar[Scope | None] = ContextVar("scope", default=None)
 class Scope:
     """A closed graph in the making. What it reads from the scopes around it becomes its inputs.
 
-    With `lifted`, arrays become inputs too, not constants, and are listed there. Masks do not, as
-    they decide sizes.
+    So do the constants that `lifting` chooses. Masks never do, as they decide sizes.
     """
 
-    def __init__(self, name: str, lifted: dict[Value, Array] | None = None) -> None:
+    def __init__(self, name: str, lifting: Lifting | None = None) -> None:
         self.parent = ACTIVE.get()
         self.depth: int = self.parent.depth + 1 if self.parent else 0
-        if self.depth >= MAX_NESTING:
+        if self.depth > MAX_NESTING:
             raise LimitError(f"loops, branches and gradients nest beyond {MAX_NESTING} levels")
-        self.graph, self.lifted = Graph(name), lifted
+        self.graph, self.lifting = Graph(name), lifting
         self.writer = Writer(self.graph)
         self.captured: dict[Value, Value] = {}  # the parent's value, and this graph's input for it
         self._copies: dict[Hashable, Array] = {}  # one for equal arrays, however often used
@@ -79,21 +80,24 @@ class Scope:
 
     def array(self, array: Array) -> Term:
         """The elements as they are now, whatever their owner does with them later."""
+        check_limits(TensorType(DType.of(array.dtype), array.shape))
         copy = array.astype(array.dtype.newbyteorder("="), order="C")
-        if array.ndim == 0:
-            return self.writer.constant(copy)
         root = self
         while root.parent:
             root = root.parent
-        lifted = None if copy.dtype.kind == "b" else root.lifted
-        home = self if lifted is None else root
-        key = copy.dtype, copy.shape, xxhash.xxh3_128_digest(raw_bytes(copy))
+        lifting = None if copy.dtype.kind == "b" else root.lifting
+        digest = xxhash.xxh3_128_digest(raw_bytes(copy))
+        if lifting and not lifting.lifts(copy, digest, self.writer.origin):
+            lifting = None
+        if copy.ndim == 0 and not lifting:
+            return self.writer.constant(copy)
+        home, key = root if lifting else self, (copy.dtype, copy.shape, digest, bool(lifting))
         if key not in home._arrays:
             copy = root._copies.setdefault(key, copy)
             value = Value.constant(copy)
-            if lifted is not None:
-                value = root.graph.add_input(f"constant {len(lifted)}", value.type)
-                lifted[value] = copy
+            if lifting:
+                value = root.graph.add_input(f"constant {len(lifting.arrays)}", value.type)
+                lifting.arrays[value.name] = copy
             home._arrays[key] = value
         return self.term(home._arrays[key], home)
 

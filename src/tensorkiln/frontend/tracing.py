@@ -7,15 +7,15 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from tensorkiln.errors import Error, TracingError
+from tensorkiln.frontend.lifting import Lifting
 from tensorkiln.frontend.operands import Operand, is_number, term_of
 from tensorkiln.frontend.scopes import Scope, outside_any_scope
 from tensorkiln.frontend.tracer import Tracer
 from tensorkiln.frontend.trees import Structure, Tree, flatten, name_of
-from tensorkiln.graph import Graph, TensorType, Value
+from tensorkiln.graph import Graph, TensorType
 from tensorkiln.operators import Term, Writer
 from tensorkiln.operators.inlining import inline
 from tensorkiln.passes.redundancy import remove_dead_code
-from tensorkiln.tensor.dtypes import Array
 
 
 class Parameter(NamedTuple):
@@ -36,9 +36,9 @@ class Trace:
         function: Callable[..., Tree],
         parameters: Sequence[Parameter],
         name: str,
-        lifted: dict[Value, Array] | None = None,
+        lifting: Lifting | None = None,
     ) -> None:
-        self.scope = scope = Scope(name, lifted)
+        self.scope = scope = Scope(name, lifting)
         self.inputs = [scope.graph.add_input(it.name, it.type) for it in parameters]
         pairs = zip(self.inputs, parameters, strict=True)
         with scope.entered(), _with_numpy_explained():
