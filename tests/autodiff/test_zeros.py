@@ -241,3 +241,14 @@ def test_attention_with_a_fully_masked_row(backend):
     graph, q = tk.load(model(text, 23)), np.ones((1, 1, 2, 2), np.float32)
     mask = np.array([[True, True], [False, False]])
     assert_same(tk.jit(tk.grad(lambda q: graph(q, mask)["y"].sum()), backend=backend)(q), q / 2)
+
+
+def test_the_hessian_of_a_models_squared_norm():
+    text = "(double[1, 3] x) => (y) { n = ReduceL2 <keepdims = 0> (x, axes) y = Pow (n, two) }"
+    graph = tk.load(model(text, axes=[1], two=[2.0]))
+    assert_same(hessian(lambda x: graph(x[None])["y"].sum())(np.zeros(3)), 2 * np.eye(3))
+
+
+def test_a_root_that_is_taken_outside_the_function_is_not_cancelled():
+    gradient = tk.jit(lambda x: tk.grad(lambda y: (y**2).sum())(np.sqrt(x)), backend="reference")
+    assert_same(gradient(np.array([4.0, 9])), np.array([4.0, 6]))

@@ -11,6 +11,7 @@ from typing import TypeAlias
 
 from tensorkiln.operators import Op, Term
 from tensorkiln.operators.elementwise import Abs, Add, Cast, Div, Mul, Pow, Sqrt
+from tensorkiln.operators.movement import Reshape
 from tensorkiln.operators.normalization import Hypot
 from tensorkiln.operators.terms import made_by
 
@@ -27,8 +28,13 @@ def smooth_form(op: Op, operands: list[Term], apply: Apply) -> Term | None:
     def on_wide(op: Op, *terms: Term) -> Term:
         return apply(op, *(x if x.dtype is wide else apply(Cast(wide), x) for x in terms))
 
-    base = _before_casts(operands[0])
+    base, shape = _before_casts(operands[0]), operands[0].shape
+    # A reshape to the same shape marks a variable, whose past is no part of the function.
+    if (reshape := made_by(base, Reshape)) and reshape[1][0].shape != shape:
+        base = _before_casts(reshape[1][0])
     square = _square(base, lambda x: x, on_wide) or _square_of_multiple(base, on_wide)
+    if square is not None and square.shape != shape:
+        square = apply(Reshape(shape), square)
     if square is None or exponent == 2:
         return square
     return on_wide(Pow(), square, square.writer.constant(exponent / 2, wide))
@@ -42,8 +48,9 @@ def _exponent(op: Op, operands: list[Term]) -> float:
         if magnitudes[0] and magnitudes[1]:
             (a,), (b,) = magnitudes[0][1], magnitudes[1][1]
         return 2 if a.value is b.value else 0
-    if isinstance(op, Pow) and operands[1].rank == 0 and operands[1].value.array is not None:
-        return float(operands[1].value.array)
+    if isinstance(op, Pow) and operands[1].rank <= operands[0].rank:
+        known = operands[1].value.array
+        return float(known.item()) if known is not None and known.size == 1 else 0
     return 0
 
 
