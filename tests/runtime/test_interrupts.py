@@ -1,5 +1,6 @@
 """An exception at any point of a run leaves the program, the workers and every lock usable."""
 
+import contextlib
 import gc
 import itertools
 import pickle
@@ -17,6 +18,7 @@ from onnx_models import floats, model
 import tensorkiln as tk
 from tensorkiln.backends.cpu.native import workers
 from tensorkiln.backends.cpu.system import toolchain
+from tensorkiln.frontend.scopes import ACTIVE
 from tensorkiln.runtime import frame_pool
 
 PACKAGE = str(Path(tk.__file__).parent)
@@ -121,6 +123,21 @@ def test_a_jit_call_with_other_sizes():
         assert (function(small), function(large)) == (10, 1000)
 
     at_every_point(lambda: function(small), lambda _: function(large), verify)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_tracing_leaves_no_scope_active():
+    """If one were, every later call would run as plain Python."""
+
+    def verify(function):
+        assert ACTIVE.get() is None
+        assert function(1.0) == -1
+
+    files = (f"{PACKAGE}/frontend/scopes", contextlib.__file__)
+    at_every_point(
+        lambda: tk.jit(lambda x: -x), lambda it: it(1.0), verify, 3, files=files, by="line"
+    )
+    gc.collect()  # an abandoned `with` complains that its context is gone
 
 
 def test_the_run_that_compiles_a_variant():

@@ -95,3 +95,18 @@ def test_with_less_and_less_memory(tmp_path):
     outcomes = in_a_process(body, tmp_path)
     assert outcomes[0] == "limit"
     assert outcomes[-2:] == ["ok", "ok"]
+
+
+@linux_only
+def test_without_file_descriptors(tmp_path):
+    body = """
+        for most in 3, 100:
+            limit(resource.RLIMIT_NOFILE, most)
+            attempt(lambda: run(tk.compile("a.onnx")))
+        program = tk.compile("a.onnx")
+        limit(resource.RLIMIT_NOFILE, 3)
+        attempt(lambda: run(program))
+        attempt(lambda: tk.compile("a.onnx"))
+        attempt(lambda: program.save("a.kiln"))
+    """
+    assert in_a_process(body, tmp_path) == ["limit", "ok", "ok", "limit", "limit"]

@@ -15,7 +15,6 @@ from tensorkiln.api.inputs import checked, snapshot
 from tensorkiln.api.tensors import Tensor, find_device
 from tensorkiln.api.variants import Variant, Variants
 from tensorkiln.errors import ShapeError, lack_as_limit
-from tensorkiln.errors import out_of_memory as out_of_memory
 from tensorkiln.graph.interface import Interface
 from tensorkiln.runtime.cancellation import NEVER, Cancellation
 from tensorkiln.runtime.protocol import Progress
