@@ -152,6 +152,21 @@ def test_shape_code_folds_away_though_it_could_overflow(dtype):
     assert str(graph.outputs[0].type) == "float32[3*a*b*c, 4]"
 
 
+def test_a_shape_that_has_wrapped_is_refused_in_the_branch_that_reads_it(backend):
+    text = """(bool[n, m, 0] x, bool go) => (y) {
+        s = Shape <end = 2> (x)  narrow = Cast <to = 6> (s)  count = ReduceProd (narrow)
+        y = If (go) <
+            then_branch = t () => (y) { wide = Cast <to = 7> (count)  y = ConstantOfShape (wide) },
+            else_branch = e () => (y) { y = Cast <to = 1> (count) }
+        >
+    }"""
+    program, huge = tk.compile(model(text), backend), np.zeros((2**16, 2**16 + 1, 0), bool)
+    assert result(program, x=huge[:2, :3], go=True).shape == (6,)
+    assert result(program, x=huge, go=False).tolist() == [2**16]
+    with pytest.raises(tk.LimitError, match="the size 4295032832 is beyond the range of int32"):
+        result(program, x=huge, go=True)
+
+
 def test_a_range_may_span_more_than_int64_holds(backend):
     source = model("(int64 a, int64 b, int64 step) => (y) { y = Range (a, b, step) }")
     program, low, high = tk.compile(source, backend), -(2**63), 2**63 - 1
