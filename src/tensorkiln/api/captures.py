@@ -29,7 +29,6 @@ Part: TypeAlias = tuple[Read, Any]
 
 MISSING = object()
 SCALARS = (type(None), int, float, complex, str, bytes, np.number, np.bool_)
-LEAVES = (*SCALARS, Traced)
 MAPPINGS = (dict, types.MappingProxyType)
 SEQUENCES = (list, tuple, deque)
 CONTAINERS = (*MAPPINGS, *SEQUENCES, set, frozenset)
@@ -101,23 +100,16 @@ class _Search:
                     owners += self._capture(position, owner, read, key)
 
     def _capture(self, place: int, owner: Any, read: Read, key: Any) -> list[tuple[int, Any]]:
-        """Gives the value and its position, if it is an object that has not been seen."""
+        """`place` is the owner's position. Gives the value and its own, if it is a new object."""
         if (place, read, key) in self._done:
             return []
         self._done.add((place, read, key))
         value, position = read(owner, key), len(self.captures) + 2
-        is_library_module = inspect.ismodule(value) and self._is_library(value)
-        if is_library_module and read in (
-            _global,
-            _module,
-        ):
+        is_library = inspect.ismodule(value) and self._is_library(value)
+        if is_library and read in (_global, _module):
             return []  # as for `np`, so that a plain function has nothing to check
-        is_leaf = (
-            isinstance(value, LEAVES)
-            or is_library_module
-            or value is MISSING
-            or read in (keys, items)
-        )
+        is_leaf = is_library or value is MISSING or read in (keys, items)
+        is_leaf |= isinstance(value, (*SCALARS, Traced))
         first = position if is_leaf else self._found.setdefault(id(value), position)
         self.captures.append(Capture(place, read, key, value, first))
         if read is not _class_of and inspect.isclass(value) and not self._is_library(value):

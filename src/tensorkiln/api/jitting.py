@@ -183,11 +183,11 @@ class Function:
             graph, results = call.trace()
         guard = StateGuard(function, call.objects, before) or None
         programs = dict(earlier.programs) if earlier else {}
-        digest = guard and digest_of(graph)
-        compiled = programs.pop(digest, None) if digest else None
-        compiled = compiled or self._compiled(graph)
-        if digest:
+        if guard and (digest := digest_of(graph)):
+            compiled = programs.pop(digest, None) or self._compiled(graph)
             programs = dict([*programs.items(), (digest, compiled)][-_PROGRAMS_PER_SIGNATURE:])
+        else:
+            compiled = self._compiled(graph)
         mortal = (it for it in call.objects if is_plain_object(it) and type(it).__weakrefoffset__)
         owners = [weakref.ref(it, self._forget_the_dead) for it in mortal]
         return _Traced(*compiled, results, lifting.arrays, guard, lifting.history, programs, owners)
