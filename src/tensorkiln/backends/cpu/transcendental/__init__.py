@@ -20,7 +20,7 @@ _VECTOR_FORMS: dict[tuple[str, Type], Callable[..., Val]] = {
     ("erf", F32): fits.erf,
     ("exp", F32): fits.exp,
     ("exp", F64): series.exp,
-    ("expm1", F32): lambda x: series.expm1(x.convert("fpext", F64)).convert("fptrunc", F32),
+    ("expm1", F32): fits.expm1,
     ("expm1", F64): series.expm1,
     ("log", F32): fits.log,
     ("log", F64): series.log,

@@ -10,6 +10,7 @@ from tensorkiln.backends.cpu.llvm import F32, F64, I16, I32, I64, Val
 from tensorkiln.backends.cpu.transcendental.library import corrected
 
 _EXP = (1.0, 1.0, 0.49999994, 0.166665211, 0.041668389, 0.0083687352, 0.00138145592)
+_EXPM1 = [1 / math.factorial(n) for n in range(1, 10)]
 _ERF_NEAR = (1.12837911, -0.376119286, 0.112737343, -0.0263602044, 0.00415878277)
 _ERF_FAR = (-1.12853324, -0.635654032, -0.105347015, 0.0229447633, -0.00323207956, 0.000216063665)
 _TANH_ABOVE = (1.0, 0.133839801, 0.00349899661, 2.06612731e-05, 1.34198359e-08)
@@ -58,6 +59,11 @@ def _scaled(mantissa: Val, exponent: Val) -> Val:
     f = mantissa.function
     operands = (mantissa, exponent, mantissa, f.constant(I16, -1), f.constant(I32, 4))
     return f.call("llvm.x86.avx512.mask.scalef.ps.512", mantissa.type, *operands, pure=True)
+
+
+def expm1(x: Val) -> Val:
+    """Near 0, where subtracting 1 would cancel digits, by Taylor's series."""
+    return (abs(x) < 0.7).select(x * polynomial(x, _EXPM1), exp(x) - 1)
 
 
 def erf(x: Val) -> Val:
