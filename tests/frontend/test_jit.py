@@ -78,11 +78,14 @@ def test_static_arguments_are_part_of_the_signature():
         assert_same(total(x, 2, "absolute", 1), abs(x).sum(1) * 2)
 
 
-def test_results_are_new_arrays():
-    x = normal(3)
-    first, second = tk.jit(lambda x: (x, x))(x)
+def test_results_are_new_arrays_and_closed_over_ones_are_frozen():
+    table, x = np.ones(3), normal(3)
+    both = tk.jit(lambda x: (x, x, x + table))
+    first, second, _ = both(x)
     assert not np.shares_memory(first, x)
     assert not np.shares_memory(first, second)
+    table[:] = 5
+    assert_same(both(x)[2], x + 1)
 
 
 def test_methods_nesting_and_threads():

@@ -287,3 +287,7 @@ def _cell(function: Any, number: int) -> Any:
         return function.__closure__[number].cell_contents
     except ValueError:  # the variable is not bound yet
         return MISSING
+
+
+VARIABLE_READS = (_global, _cell)
+ITEM_READS = (_entry, _item)

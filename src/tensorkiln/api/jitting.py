@@ -48,7 +48,7 @@ def jit(
 ) -> Any:
     """Trace a NumPy-style function, and compile it once for each signature that it is called with.
 
-    It is traced again when a closure variable, a global or an attribute that it reads has changed.
+    It is traced again when a variable that it reads is rebound, or an object's attribute changes.
 
     Args:
         free: Axes whose sizes cost no compile, by argument: `{"x": 0}`, or `{"x": {0: "batch"}}`

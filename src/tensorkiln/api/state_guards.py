@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import math
 import operator
-import time
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
@@ -20,43 +18,39 @@ from tensorkiln.graph.traced import Traced
 
 Test: TypeAlias = Callable[[Any], bool]
 
-_LARGE_ARRAY = 2**16  # bytes
-_SAMPLED_ELEMENTS = 64
-_PAUSE = 20  # between rounds of the slow tests, in multiples of the time that one round takes
-_BURST = 8  # rounds that may follow one another at first, or after a rest
+_LARGE_ARRAY = 2**16  # bytes; a larger one is compared by its digest, and not with a copy
 
 
 class StateGuard:
     """What a function captures, as it is after a trace. It does not keep the arguments alive.
 
-    To read all of a large array or a long container would cost more than many a run does. Each
-    call tests a sample or the length, and the whole as often as a twentieth of the time allows.
+    Data that the function closes over was copied by the trace, so it is only tested for having
+    been replaced. What an object holds is compared in full.
     """
 
     def __init__(
         self, function: Callable[..., Any], objects: Sequence[object], before: list[Capture]
     ) -> None:
         """`before` are the captures from before the trace."""
-        self._function, self._due = function, -math.inf
+        self._function = function
         self._steps: list[tuple[int, Read, Any, Test | int]] = []
-        self._slow_steps: list[tuple[int, Read, Test]] = []
         found = captures_of(function, objects)
         owners, counters = {it.owner for it in found}, _counters(before, found)
+        closed_over = _closed_over(found)
         for position, capture in enumerate(found, 2):
             owner, read, key, value, first = capture
+            is_listing = read in (captures.keys, captures.items)
             test: Test | int
             if position in counters:
                 read, test = _nothing, operator.not_
             elif first != position:
                 test = first
-            elif read in (captures.keys, captures.items) and len(value) > captures.MANY_ITEMS:
-                self._slow_steps.append((owner, read, _test_for(capture, False)))
+            elif position in closed_over and captures.is_array(value):
+                test = _identity_test(value)
+            elif owner in closed_over and is_listing and len(value) > captures.MANY_ITEMS:
                 read, test = _length, partial(operator.eq, len(value))
             else:
                 test = _test_for(capture, position in owners)
-                if _is_large(value) and not _is_read_only(value):
-                    is_equal = partial(operator.eq, _digest(value, None))
-                    self._slow_steps.append((position, _digest, is_equal))
             self._steps.append((owner, read, key, test))
 
     def __bool__(self) -> bool:
@@ -71,13 +65,23 @@ class StateGuard:
             if not (value is values[test] if isinstance(test, int) else test(value)):
                 return False
             values.append(value)
-        if not self._slow_steps or (start := time.perf_counter()) < self._due:
-            return True
-        if not all(test(read(values[owner], None)) for owner, read, test in self._slow_steps):
-            return False
-        pause = (time.perf_counter() - start) * _PAUSE
-        self._due = max(self._due, start - _BURST * pause) + pause
         return True
+
+
+def _closed_over(found: list[Capture]) -> set[int]:
+    """The positions of variables, and of items in them, that no object holds too."""
+    variables: set[int] = set()
+    held: set[int] = set()
+    for position, (owner, read, _, _, first) in enumerate(found, 2):
+        is_item = read in captures.ITEM_READS and owner in variables
+        if is_item or read in captures.VARIABLE_READS:
+            variables.add(position)
+        else:
+            held.add(first)
+    for position, (owner, read, _, _, first) in enumerate(found, 2):
+        if read in captures.ITEM_READS and owner in held:
+            held |= {position, first}
+    return variables - held
 
 
 def _counters(before: list[Capture], after: list[Capture]) -> set[int]:
@@ -110,7 +114,8 @@ def _test_for(capture: Capture, has_parts: bool) -> Test:
     if isinstance(value, captures.SCALARS):  # 0.0 equals -0.0, but does not trace alike
         return lambda it: it is value or (type(it) is kind and bool(it == value and value))
     if captures.is_array(value):
-        return _large_array_test(value) if _is_large(value) else _small_array_test(value)
+        is_large = np.asarray(value).nbytes > _LARGE_ARRAY
+        return _large_array_test(value) if is_large else _small_array_test(value)
     is_in_signature = capture.owner == 1 and not is_plain_object(value)
     if is_in_signature or isinstance(value, (*captures.CONTAINERS, Traced)):
         return lambda it: type(it) is kind
@@ -144,15 +149,11 @@ def _small_array_test(value: object) -> Test:
 
 
 def _large_array_test(value: object) -> Test:
-    is_same = _identity_test(value)
     if _is_read_only(value):
+        is_same = _identity_test(value)
         return lambda it: is_same(it) and _is_read_only(it)
-    sample = _sample(value)
-    return lambda it: is_same(it) and _sample(it) == sample
-
-
-def _is_large(value: object) -> bool:
-    return captures.is_array(value) and np.asarray(value).nbytes > _LARGE_ARRAY
+    kind, content = type(value), _content(value)
+    return lambda it: type(it) is kind and _content(it) == content
 
 
 def _is_read_only(value: object) -> bool:
@@ -163,17 +164,11 @@ def _is_read_only(value: object) -> bool:
     return not isinstance(array, np.ndarray)
 
 
-def _sample(value: object) -> Hashable:
-    array = np.asarray(value)
-    return array.dtype, array.shape, array.flat[:: array.size // _SAMPLED_ELEMENTS + 1].tobytes()
-
-
-def _digest(value: object, _: None) -> bytes:
+def _content(value: object) -> Hashable:
     array = np.asarray(value)
     stored = array[tuple(slice(None if stride else 1) for stride in array.strides)].ravel("K")
-    return xxh3_128_digest(
-        stored.tobytes() if array.dtype.hasobject else stored.view(np.uint8).data
-    )
+    elements = stored.tobytes() if array.dtype.hasobject else stored.view(np.uint8).data
+    return array.dtype, array.shape, array.strides, xxh3_128_digest(elements)
 
 
 def _length(container: Any, _: None) -> int:
