@@ -11,6 +11,11 @@ def test_a_long_sum_does_not_drift(name, dtype):
     assert_does_not_drift(name, dtype)
 
 
+@pytest.mark.parametrize("name", SUMS)
+def test_nor_does_it_on_the_reference(name):
+    assert_does_not_drift(name, np.float32, backend="reference")
+
+
 def test_a_deep_product_is_the_same_with_any_threads(cpu):
     x = np.random.default_rng(0).random((50_001, 40), np.float32)
     alone, shared = (tk.jit(lambda x: x.T @ x, free={"x": 0}, threads=n)(x) for n in (1, 5))

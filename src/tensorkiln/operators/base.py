@@ -71,6 +71,10 @@ class Op(Operator):
         """The meaning of the operator, in NumPy."""
         raise NotImplementedError
 
+    def longest_sum(self, *inputs: Any, **_: Any) -> int:
+        """How many terms `reference` adds up for one element, in the type of its inputs."""
+        return 0
+
     def contents(self, *inputs: Any, **_: Any) -> Array | None:
         """The result for integer inputs that hold symbolic sizes, where that can be told."""
         return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
@@ -78,6 +79,9 @@ class Conv(Filtering):
         made = map(np.tensordot, parts, np.split(w, self.groups), [(summed, summed)] * self.groups)
         return self.biased(np.moveaxis(np.concatenate(list(made), -1), -1, 1), bias)
 
+    def longest_sum(self, x: Array, w: Array, *bias: Array) -> int:
+        return math.prod(w.shape[1:])
+
     def decompose(self, x: Term, w: Term, bias: Term | None = None) -> Term | None:
         return None if bias is None else self(x, w) + bias.along(1, x.rank)
 
@@ -140,6 +144,9 @@ class ConvTranspose(Filtering):
         groups = zip(np.split(x, self.groups, 1), np.split(w, self.groups), strict=True)
         stamps = [np.moveaxis(np.tensordot(a, b, (1, 0)), x.ndim - 1, 1) for a, b in groups]
         return self.biased(Fold(self.windows).reference(np.concatenate(stamps, 1)), bias)
+
+    def longest_sum(self, x: Array, w: Array, *bias: Array) -> int:
+        return len(w) // self.groups * math.prod(self.taps)
 
     def decompose(self, x: Term, w: Term, bias: Term | None = None) -> Term:
         """A pointwise convolution makes each position's stamp, and Fold adds the stamps up."""

@@ -17,11 +17,15 @@ from tensorkiln.operators.control import ControlFlow
 from tensorkiln.operators.sampling import Random
 from tensorkiln.tensor.dtypes import Array, DType
 
+_LONGEST_SINGLE_SUM = 4096  # terms; NumPy's longer float32 sums can drift, so those get float64
+
 
 def compute(op: Op, inputs: Sequence[Array], dtypes: Sequence[DType]) -> list[Array]:
     """The results of an operator whose attributes hold no unknown symbol."""
     if op.computes:
         inputs = [x.astype(DType.of(x.dtype).widened.numpy, copy=False) for x in inputs]
+    if op.longest_sum(*inputs) > _LONGEST_SINGLE_SUM:
+        inputs = [x.astype(np.float64) if x.dtype == np.float32 else x for x in inputs]
     with np.errstate(all="ignore"):
         listed = _listed(op.reference(*inputs)) if op.is_trusted else _checked_results(op, inputs)
         return [np.asarray(x, dtype.numpy) for x, dtype in zip(listed, dtypes, strict=True)]

@@ -50,6 +50,9 @@ class MatMul(Op):
     def reference(self, a: Array, b: Array) -> Array:
         return np.asarray(a @ b)
 
+    def longest_sum(self, a: Array, b: Array) -> int:
+        return int(a.shape[-1])
+
     def decompose(self, a: Term, b: Term) -> Term | None:
         if b.rank == 1:
             return self(a, b.unsqueeze(1)).squeeze(-1)
@@ -115,6 +118,9 @@ class Gemm(Op):
     def reference(self, a: Array, b: Array, c: Array | None = None) -> Array:
         product = (a.T if self.transpose_a else a) @ (b.T if self.transpose_b else b)
         return np.asarray(self.alpha * product + (0 if c is None else self.beta * c))
+
+    def longest_sum(self, a: Array, *others: Array) -> int:
+        return int(a.shape[not self.transpose_a])
 
     def decompose(self, a: Term, b: Term, c: Term | None = None) -> Term:
         left = a.transpose(1, 0) if self.transpose_a else a

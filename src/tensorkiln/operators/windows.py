@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
@@ -214,6 +215,9 @@ class SumPool(Pool):
 
     def reference(self, x: Array) -> Array:
         return np.asarray(self.slide(x, 0).sum(self.tap_axes))
+
+    def longest_sum(self, x: Array) -> int:
+        return math.prod(self.taps)
 
     def decompose(self, x: Term) -> Term:
         return self.reached(x, 0).sum(self.tap_axes)

@@ -13,7 +13,7 @@ from tensorkiln.operators.movement import Concat
 from tensorkiln.operators.reductions import Running
 from tensorkiln.schedule import views
 from tensorkiln.schedule.buffers import Index, flattened, offset_in
-from tensorkiln.schedule.elements import Element, Part, piece_starts, selection, zero
+from tensorkiln.schedule.elements import Element, Part, padded, piece_starts, selection
 from tensorkiln.schedule.epilogues import Epilogue
 from tensorkiln.schedule.formulas import Apply, Choose, Formula, Load, Reduce, Retry, Store, Total
 from tensorkiln.schedule.fusion import Fusion
@@ -143,7 +143,7 @@ def _contraction(fusion: Fusion, op: Contract, epilogue: Epilogue) -> Contractio
         right = Weights(array, flattened(matrix, w.shape[:-3]))
     fusion.totals[node] = Total(op.dtype)
     if op.absorbing:
-        term = _padded(_load(fusion, x, (*places, inner)), margins), factor
+        term = padded(_load(fusion, x, (*places, inner)), margins), factor
         fusion.totals[node] = _absorbing_total(op.dtype, term, (tap, inner), (batch, row, column))
     return Contraction(
         _finish(fusion, epilogue, draft, (*batches, *rows, column), (batch, row, column)),
@@ -171,7 +171,7 @@ def _stencil(fusion: Fusion, op: Depthwise, epilogue: Epilogue) -> Stencil:
     fusion.totals[node] = Total(x.dtype)
     if op.absorbing:
         read, margins = _window_places(op, x, loops[:-1], tap)
-        term = _padded(_load(fusion, x, (*read, loops[-1])), margins), weights
+        term = padded(_load(fusion, x, (*read, loops[-1])), margins), weights
         fusion.totals[node] = _absorbing_total(x.dtype, term, (tap,), loops)
     return Stencil(
         _finish(fusion, epilogue, draft, loops, loops),
@@ -191,12 +191,6 @@ def _window_places(op: ChannelsLast, x: Value, result: Index, tap: Symbol) -> tu
         margins += [places[axis]] if window.before != 0 else []
         margins += [x.shape[axis] - 1 - places[axis]] if window.after != 0 else []
     return tuple(places), tuple(margins)
-
-
-def _padded(element: Formula, margins: Index) -> Formula:
-    if not margins:
-        return element
-    return Choose(element.dtype, operands=[element, zero(element.dtype)], indices=margins)
 
 
 def _absorbing_total(

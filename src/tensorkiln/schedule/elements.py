@@ -216,3 +216,11 @@ def selection(
     positions = [Element(it, leading.broadcast(shape, it.shape)) for it in indices]
     symbols = [site.draft.symbol(size) for size in x.shape[: len(indices)]]
     return positions, symbols, (*symbols, *site.index[len(shape) :])
+
+
+def padded(element: Formula, margins: Sequence[Size]) -> Formula:
+    """The element, or 0 where one of the margins is negative."""
+    doubtful = tuple(margin for margin in margins if not sizes.at_most(0, margin))
+    if not doubtful:
+        return element
+    return Choose(element.dtype, operands=[element, zero(element.dtype)], indices=doubtful)

@@ -9,10 +9,9 @@ from tensorkiln.graph import Size, Symbol, TensorType, sizes
 from tensorkiln.operators.elementwise import Add, Cast, Mul
 from tensorkiln.schedule import views
 from tensorkiln.schedule.buffers import Buffer, flattened, unflattened
-from tensorkiln.schedule.elements import zero
+from tensorkiln.schedule.elements import padded
 from tensorkiln.schedule.formulas import (
     Apply,
-    Choose,
     Formula,
     Load,
     Reduce,
@@ -65,7 +64,7 @@ class Product(NamedTuple):
 
     def as_map(self) -> Map:
         dtype = self.kernel.dtype
-        factors = [_padded(self.left, self.margins), self.right]
+        factors = [padded(self.left, self.margins), self.right]
         terms = Apply(
             dtype, Mul(), operands=[Apply(dtype, Cast(dtype), operands=[it]) for it in factors]
         )
@@ -82,7 +81,7 @@ def stencil_as_map(kernel: Stencil) -> Map:
         values[place] = position * window.stride + tap * window.dilation - window.before
         margins += [values[place], place.limit - 1 - values[place]]
     source, weight = _substituted(kernel.source, values), _substituted(kernel.weights, values)
-    terms = Apply(source.dtype, Mul(), operands=[_padded(source, margins), weight])
+    terms = Apply(source.dtype, Mul(), operands=[padded(source, margins), weight])
     return summing(kernel.body, kernel.loops, terms, taps)
 
 
@@ -96,13 +95,6 @@ def summing(
         part.operands = [total if isinstance(it, Total) else it for it in part.operands]
     used = sizes.symbols_in(index for part in parts_of([body]) for index in part.indices)
     return Map(body, tuple(loop for loop in loops if loop in used or loop.limit != 1))
-
-
-def _padded(element: Formula, margins: Sequence[Size]) -> Formula:
-    doubtful = tuple(margin for margin in margins if not sizes.at_most(0, margin))
-    if not doubtful:
-        return element
-    return Choose(element.dtype, operands=[element, zero(element.dtype)], indices=doubtful)
 
 
 def _substituted(formula: Formula, values: Mapping[Symbol, Size]) -> Formula:
