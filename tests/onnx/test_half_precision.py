@@ -51,6 +51,7 @@ def test_only_the_output_is_rounded(dtype, backend):
     [
         ("y = Cast<to = 1>(a)", 90_000),
         ("y = Cast<to = 7>(a)", 90_000),
+        ("b = Cast<to = 10>(a) y = Sqrt(b)", np.inf),
         ("b = Cast<to = 1>(a) c = CastLike(b, x) y = Sqrt(c)", np.inf),
         ("b = Cast<to = 16>(a) y = Cast<to = 1>(b)", 90_112),
         ("y = BitCast<to = 4>(a)", 0x7C00),
