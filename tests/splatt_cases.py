@@ -75,7 +75,7 @@ DAMAGED = {
     "no_modes.bin": (_patched(_NARROW, 20, "<I", 0), "modes, not 0"),
     "modes.bin": (_patched(_NARROW, 20, "<I", 9), "modes, not 9"),
     "nnz.bin": (_patched(_WIDE, 52, "<Q", 2**63), "cut short"),
-    "size.bin": (_patched(_WIDE, 28, "<Q", 2**63), "the most is"),
+    "size.bin": (_patched(_WIDE, 28, "<Q", 2**63), "beyond the limit"),
     "index.bin": (_patched(_NARROW, 40 + 4 * 273, "<I", 9), "entry 70 has index 9 in mode 1"),
     "huge_index.bin": (_patched(_WIDE, 60, "<Q", 2**64 - 1), "entry 0 has index"),
     "two_indices.bin": (

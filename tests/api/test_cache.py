@@ -195,18 +195,39 @@ def test_an_entry_that_another_user_could_have_written_is_not_run(
     assert not elsewhere.exists() or elsewhere.read_bytes() == content
 
 
-def test_damage_to_an_entrys_model_is_found_when_that_is_needed(path, weights, cache_folder):
-    tk.compile(path)
+def with_damaged_model(source, cache_folder):
+    """A program that starts while the model in its entry is damaged."""
+    tk.compile(source)
     (entry,) = cache_folder.iterdir()
     head, _, tail = entry.read_bytes().rpartition(b"MatMul")
     entry.write_bytes(head + b"MatMux" + tail)
+    return tk.compile(source)
+
+
+@pytest.mark.parametrize("columns", [24, 30_000])
+@pytest.mark.parametrize("form", ["file", "external", "store", "bytes", "graph"])
+def test_damage_to_an_entrys_model_costs_only_a_compile(form, columns, path, cache_folder):
+    weights, store = floats(40, columns), path.with_suffix(".sqlite3")
+    onnx.save(layer(weights), path, save_as_external_data=form == "external")
+    tk.save(graph := tk.load(path), store)
+    source = {"store": store, "bytes": path.read_bytes(), "graph": graph}.get(form, path)
+    with_damaged_model(source, cache_folder).save(saved := path.with_suffix(".kiln"))
+    program = tk.compile(saved, "reference")
+    np.testing.assert_allclose(result(program, x=X), X @ weights, atol=1e-5)
+    assert not any(b"MatMux" in entry.read_bytes() for entry in cache_folder.iterdir())
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "weights"])
+def test_a_file_that_has_changed_does_not_replace_a_damaged_model(name, path, cache_folder):
+    onnx.save(layer(floats(40, 30_000)), path, save_as_external_data=True, location="weights")
+    program, changed = with_damaged_model(path, cache_folder), path.with_name(name)
+    changed.write_bytes(changed.read_bytes().replace(b"x", b"z"))
     with pytest.raises(tk.FormatError, match=r"the cache's entry .* ONNX section is damaged"):
-        tk.compile(path).save(path.with_suffix(".kiln"))
-    assert compiles(path, weights)
+        program.save(path.with_suffix(".kiln"))
 
 
 def test_a_model_that_is_replaced_after_it_was_hashed_gets_no_entry(path, weights, monkeypatch):
-    def miss(entry):
+    def miss(entry, defer_model):
         onnx.save(layer(-weights), path)
 
     with monkeypatch.context() as patch:

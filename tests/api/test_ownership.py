@@ -117,6 +117,26 @@ def test_no_weight_is_held_twice(route, tmp_path):
     assert held < 1.3 * program.explain().weight_bytes
 
 
+def test_tensors_that_overlap_in_their_file_share_memory(tmp_path):
+    elements, count = floats(2**18), 30
+    elements.tofile(tmp_path / "weights")
+    windows = {f"w{n}": elements[n : n - count] for n in range(count)}
+    proto = model(f"() => (y) {{ y = Concat<axis = 0> ({', '.join(windows)}) }}", **windows)
+    for n, tensor in enumerate(proto.graph.initializer):
+        onnx.external_data_helper.set_external_data(tensor, "weights", offset=4 * n)
+        tensor.ClearField("raw_data")
+    (path := tmp_path / "m.onnx").write_bytes(proto.SerializeToString())
+    np.testing.assert_array_equal(
+        result(tk.compile(path, "reference")), np.hstack([*windows.values()])
+    )
+    tracemalloc.start()
+    try:
+        tk.load(path)
+        assert tracemalloc.get_traced_memory()[1] < 3 * elements.nbytes
+    finally:
+        tracemalloc.stop()
+
+
 def test_a_program_is_not_saved_over_the_models_files(tmp_path):
     path = write("external", tmp_path / "a")
     (tmp_path / "link.kiln").symlink_to(path.with_name("weights"))

@@ -4,6 +4,7 @@ import io
 import os
 import shutil
 import sys
+import tracemalloc
 import zipfile
 from pathlib import Path
 
@@ -59,6 +60,19 @@ def test_no_command_writes_onto_a_file_that_it_reads(tensorkiln, files, line, mo
         assert (status, "is already an input" in err) == (1, True), err
         assert files() == before
         tk.compile("a.onnx")
+
+
+@pytest.mark.parametrize("line", ["inspect a.onnx", "inspect a.onnx --graph", "verify a.onnx"])
+def test_looking_at_a_model_takes_no_memory_for_external_weights(tensorkiln, line):
+    table = model("(int64[n] i) => (y) { y = Gather (w, i) }", w=floats(2**10, 2**12))
+    onnx.save(table, "a.onnx", save_as_external_data=True, location="a.bin")
+    tensorkiln(line)  # its imports do not count
+    tracemalloc.start()
+    try:
+        assert tensorkiln(line).status == 0
+        assert tracemalloc.get_traced_memory()[1] < os.path.getsize("a.bin") / 4
+    finally:
+        tracemalloc.stop()
 
 
 def test_two_outputs_do_not_go_to_one_file(tensorkiln, files):

@@ -95,3 +95,10 @@ def test_bad_arguments_are_refused(tmp_path, call, message):
     with pytest.raises(tk.Error, match=message):
         call(tmp_path / "new")
     assert not (tmp_path / "new").exists()
+
+
+def test_a_rank_past_12_is_a_limit(tmp_path):
+    tk.save_checkpoint({"w": np.ones((1,) * 12)}, path := tmp_path / "c.sqlite3")
+    with pytest.raises(tk.LimitError, match="tensor 'w': NNC has no rank 13"):
+        tk.save_checkpoint({"w": np.ones((1,) * 13)}, path)
+    assert tk.load_checkpoint(path)["w"].ndim == 12

@@ -148,7 +148,7 @@ def test_narrow_values_may_be_rounded_but_may_not_overflow(tmp_path):
         ([[0.5]], [1], None, "must be integers"),
         ([[0]], [1j], None, "real numbers"),
         ([[0, -1]], [1, 2], None, "entry 1 has index -1"),
-        (np.uint64([[2**64 - 1]]), [1], None, "entry 0 has index"),
+        (np.uint64([[2**64 - 1]]), [1], [9], "entry 0 has index"),
         ([[0], [3]], [1], (1, 3), "index 3 in mode 1"),
         ([[0], [3]], [1], (4,), "2 whole numbers"),
         ([[0, 1]], np.ma.masked_greater([1.0, 999], 9), None, "lose its mask"),
@@ -158,6 +158,22 @@ def test_narrow_values_may_be_rounded_but_may_not_overflow(tmp_path):
 def test_a_tensor_checks_what_it_is_made_of(indices, values, shape, message):
     with pytest.raises(tk.Error, match=message):
         tk.sparse.SparseTensor(indices, values, shape)
+
+
+@pytest.mark.parametrize(
+    "of_size",
+    [
+        lambda size: tk.sparse.SparseTensor([[0]], [1], [size]),
+        lambda size: tk.sparse.SparseTensor(np.uint64([[size - 1]]), [1]),
+        lambda size: tk.sparse.load(b"%d 1.5\n" % size, base=1),
+        lambda size: tk.sparse.load(b"0 1.5\n%d 1.5\n" % (size - 1)),
+        lambda size: tk.sparse.load(b"sptensor\n1\n%d\n1\n1 1.5\n" % size),
+    ],
+)
+def test_a_modes_size_has_a_limit(of_size):
+    assert of_size(2**63 - 1).shape == (2**63 - 1,)
+    with pytest.raises(tk.LimitError, match=f"size of {2**63} is beyond"):
+        of_size(2**63)
 
 
 def test_a_tensor_never_changes_and_can_be_pickled():

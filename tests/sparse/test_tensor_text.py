@@ -70,7 +70,7 @@ def test_gzip_and_a_comment_in_another_encoding():
         (CLEAN.replace("\n", "\r") + "1 2 3 4 5", "line 4: .*4 columns, and this has 5"),
         (CLEAN + "1 2.5 3 4\n", "line 4: the index in mode 1"),
         (CLEAN + "1 2 1e17 4\n", "line 4: the index in mode 2"),
-        (CLEAN + f"1 2 {2**64} 4\n", "line 4: the index in mode 2"),
+        (CLEAN + f"1 2 {2**64} 4\n", "line 4: .* beyond the limit"),
         (CLEAN + "1 -2 3 4\n", "line 4: index -2 is less than 0"),
         (CLEAN + "1 2 3 n/a\n", "line 4: the value is not a number"),
         (CLEAN + "i j k value\n", "line 4: the index in mode 0"),

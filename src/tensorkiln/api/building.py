@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from tensorkiln.api.cache import Entry, is_cached
 from tensorkiln.api.loading import Model, ModelFile, graph_of, portable_of
 from tensorkiln.api.recipe import Recipe
 from tensorkiln.api.retention import sharing_weights, spilled
 from tensorkiln.api.variants import Variant, Variants
-from tensorkiln.errors import UnsupportedError
+from tensorkiln.errors import Error, FormatError, UnsupportedError
 from tensorkiln.formats.documents import encode
 from tensorkiln.formats.sources import ModelSource, OnnxFile, StoreFile
 from tensorkiln.graph import Graph
@@ -23,9 +26,11 @@ def build_model(given: ModelFile | Model, recipe: Recipe, progress: Progress) ->
     digest = given.digest() if is_cached(recipe) else None
     external = given.external if isinstance(given, OnnxFile) else None
     entry = Entry.of(digest, recipe, external) if digest else None
-    if entry and (hit := entry.read()) and hit.read_model:
+    on_disk = given if isinstance(given, ModelFile) and given.file.path else None
+    if entry and (hit := entry.read(defer_model=bool(on_disk))) and hit.read_model:
         default = Variant.linked(hit.compiled, recipe)
-        variants = Variants(hit.interface, hit.read_model, recipe, default)
+        read_model = partial(_cached_or_original, hit.read_model, on_disk, digest)
+        variants = Variants(hit.interface, read_model, recipe, default)
     else:
         graph = graph_of(given)
         if isinstance(given, StoreFile):
@@ -36,9 +41,24 @@ def build_model(given: ModelFile | Model, recipe: Recipe, progress: Progress) ->
         if isinstance(model, Graph):  # which no entry can hold
             entry = None
         variants = _built(graph, model, recipe, progress, entry, is_read=True)
-    if isinstance(given, OnnxFile | StoreFile) and given.file.path:
-        variants.file_name = given.file.path.name
+    if on_disk:
+        variants.file_name = os.path.basename(on_disk.file.name)
     return variants
+
+
+def _cached_or_original(
+    read_cached: Callable[[], Model], original: ModelFile | None, digest: bytes | None
+) -> Model:
+    """If the cache's copy of the model is damaged, the user's file will do, unless it changed."""
+    try:
+        return read_cached()
+    except FormatError:
+        if original:
+            with suppress(Error):
+                model = _model_of(original.instantiate())
+                if original.digest() == digest:
+                    return model
+        raise
 
 
 def build_graph(graph: Graph, recipe: Recipe, progress: Progress) -> Variants:

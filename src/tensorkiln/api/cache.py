@@ -101,19 +101,21 @@ class Entry:
         except UnsupportedError:
             return None
 
-    def read(self) -> Hit | None:
+    def read(self, defer_model: bool = False) -> Hit | None:
+        """With `defer_model`, damage to a large entry's model shows only in `read_model`."""
         try:
-            return self._read()
+            return self._read(defer_model)
         except (Error, OSError):
             return None
 
-    def _read(self) -> Hit | None:
+    def _read(self, defer_model: bool) -> Hit | None:
         with open(self.path, "rb", opener=_open_plain_file) as opened:
             status = os.fstat(opened.fileno())  # of the very file that is read
             if not _is_own(status) or not _make_private(self.path, status):
                 return None
-            content = map_file(opened) if status.st_size >= WORTH_MAPPING else opened.read()
-        file = ProgramFile(memoryview(content), mmap=True, defer_model=True)
+            is_large = status.st_size >= WORTH_MAPPING
+            content = map_file(opened) if is_large else opened.read()
+        file = ProgramFile(memoryview(content), mmap=True, defer_model=defer_model and is_large)
         if file.info.key != self.path.stem:
             return None
         digests = file.info.external_files

@@ -24,7 +24,8 @@ class ExternalWeights:
     def __init__(self, model: Path | None, mmap: bool) -> None:
         self._model, self._mmap = model, mmap
         self._files: dict[str, InputFile] = {}
-        self._mappings: dict[str, memoryview] = {}
+        self._contents: dict[str, memoryview] = {}  # of the files that are mapped or read whole
+        self._bytes_copied: dict[str, int] = defaultdict(int)
         self._parts: dict[str, dict[Span, memoryview]] = defaultdict(dict)
 
     def read(self, location: str, offset: int, nbytes: int) -> memoryview:
@@ -32,8 +33,11 @@ class ExternalWeights:
             raise FormatError(f"its file of weights, {location!r}, is cut short")
         parts, span = self._parts[location], (offset, nbytes)
         if span not in parts:
-            fetch = self._mapped if self._mmap and nbytes else self._copied
-            parts[span] = fetch(location, offset, nbytes)
+            overlaps = self._bytes_copied[location] + nbytes > self._file(location).nbytes
+            if nbytes and (self._mmap or overlaps):  # tensors that share bytes share memory too
+                parts[span] = self._content(location)[offset : offset + nbytes]
+            else:
+                parts[span] = self._copied(location, offset, nbytes)
         return parts[span]
 
     def digests(self) -> tuple[Digest, ...]:
@@ -63,13 +67,17 @@ class ExternalWeights:
         with self._file(location).opened() as file:
             file.seek(offset)
             read_into(file, part.data)
+        self._bytes_copied[location] += nbytes
         return part.data.toreadonly()
 
-    def _mapped(self, location: str, offset: int, nbytes: int) -> memoryview:
-        if location not in self._mappings:
-            with self._file(location).opened() as file:
-                self._mappings[location] = memoryview(map_file(file))
-        return self._mappings[location][offset : offset + nbytes]
+    def _content(self, location: str) -> memoryview:
+        if location not in self._contents:
+            if self._mmap:
+                with self._file(location).opened() as file:
+                    self._contents[location] = memoryview(map_file(file))
+            else:
+                self._contents[location] = self._copied(location, 0, self._file(location).nbytes)
+        return self._contents[location]
 
     def _file(self, location: str) -> InputFile:
         if location not in self._files:

@@ -49,7 +49,7 @@ def digest_of(file: BinaryIO, spans: Iterable[tuple[int, int]]) -> bytes:
 
 
 class InputFile:
-    """A path or bytes, which one load may open several times. Nothing keeps it after the load.
+    """A path or bytes, which may be opened several times. That fails once the file has changed.
 
     The `content` of a pipe, which can be read only once, is its bytes.
     """

@@ -1,7 +1,7 @@
 """Where a model comes from. Hashing one needs no onnx, which is slow to import.
 
-An `OnnxFile` or a `StoreFile` is read once, by the load that opens it. What graphs and programs
-keep is a `ModelSource`, which refers to no file of the user's.
+An `OnnxFile` or a `StoreFile` is a model as its user has it. What graphs and programs keep is a
+`ModelSource`, which refers to no file of the user's.
 """
 
 from __future__ import annotations
@@ -69,7 +69,7 @@ class ModelSource:
 
 
 class OnnxFile:
-    """A model as its user has it. Its digest leaves out the `external` weights, which it names."""
+    """Its digest leaves out the `external` weights, since only parsing it tells where they are."""
 
     def __init__(self, file: InputFile, mmap: bool = False) -> None:
         if file.nbytes > MAX_FILE_BYTES:

@@ -28,6 +28,7 @@ class SparseTensor:
     ) -> None:
         indices, values = _checked_entries(indices, values)
         sizes = least_shape(indices) if shape is None else _checked_shape(shape, len(indices))
+        require_sizes(sizes)
         if complaint := stray_index(indices, sizes):
             raise InputError(complaint)
         self._keep(indices.astype(index_dtype(sizes), order="C"), values, sizes, ranks=1)
@@ -122,12 +123,17 @@ def require_modes(count: int) -> None:
         raise LimitError(f"a sparse tensor has from 1 to {MAX_MODES} modes, not {count}")
 
 
+def require_sizes(shape: Sequence[int]) -> None:
+    if max(shape, default=0) > MAX_SIZE:
+        raise LimitError(f"a mode's size of {max(shape)} is beyond the limit of 2**63 - 1")
+
+
 def stray_index(indices: Array, shape: Sequence[int], first_entry: int = 0) -> str | None:
     """Says which is the first entry that lies outside the shape, if any does."""
     strays = [
         (int(np.argmax((row < 0) | (row >= size))), mode)
         for mode, (row, size) in enumerate(zip(indices, shape, strict=True))
-        if row.size and not 0 <= int(row.min()) <= int(row.max()) < min(size, MAX_SIZE)
+        if row.size and not 0 <= int(row.min()) <= int(row.max()) < size
     ]
     if not strays:
         return None
@@ -153,11 +159,11 @@ def _checked_entries(indices: ArrayLike, values: ArrayLike) -> tuple[Array, Arra
 
 
 def _checked_shape(shape: Sequence[int], modes: int) -> tuple[int, ...]:
-    complaint = f"the shape must be {modes} whole numbers from 0 to 2**63 - 1, not {shape!r}"
+    complaint = f"the shape must be {modes} whole numbers that are not negative, not {shape!r}"
     try:
         sizes = tuple(map(operator.index, shape))
     except TypeError:
         raise InputError(complaint) from None
-    if len(sizes) != modes or not all(0 <= size <= MAX_SIZE for size in sizes):
+    if len(sizes) != modes or min(sizes) < 0:
         raise InputError(complaint)
     return sizes

@@ -24,9 +24,12 @@ from tensorkiln.passes.pipeline import validate
 
 
 def read_model(given: GivenFile) -> Graph:
-    """It is not compiled, so an NNC file may lack its predicates."""
+    """It is only looked at, so an NNC file may lack its predicates.
+
+    External weights are mapped, as hardly any are needed, and they may not fit in memory.
+    """
     try:
-        return graph_of(open_model(given.content))
+        return graph_of(open_model(given.content, mmap=not given.is_program))
     except ForeignFileError as error:
         raise fault(0, f"no KILN, RITE or SQLite header, and {error}") from None
 

@@ -9,7 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorkiln.errors import FormatError, LimitError, OptionError, UnsupportedError
+from tensorkiln.errors import (
+    FormatError,
+    LimitError,
+    OptionError,
+    UnsupportedError,
+    UnsupportedSizeError,
+)
 from tensorkiln.formats.input_files import InputFile
 from tensorkiln.formats.nnc import blobs, codes, database, extension
 from tensorkiln.formats.nnc.database import Table, as_text
@@ -57,7 +63,8 @@ class Entry(NamedTuple):
         if self.nbytes > blobs.MAX_BLOB_BYTES:
             raise LimitError(f"{self.type} is beyond the limit of 1 GB on SQLite's blobs")
         if fault := codes.misfit(self.type):
-            raise UnsupportedError(fault)
+            is_limit = self.type.rank > codes.MAX_AXES
+            raise UnsupportedSizeError(fault) if is_limit else UnsupportedError(fault)
 
 
 class Packed(NamedTuple):

@@ -12,7 +12,7 @@ from tensorkiln.errors import FormatError, OptionError
 from tensorkiln.formats.reading import map_file, read_into
 from tensorkiln.formats.sparse.sources import HEAD_BYTES, Source
 from tensorkiln.tensor.dtypes import Array
-from tensorkiln.tensor.sparse import MAX_SIZE, SparseTensor, require_modes, stray_index
+from tensorkiln.tensor.sparse import SparseTensor, require_modes, require_sizes, stray_index
 
 _PREAMBLE = struct.Struct("<iQQ")  # the kind, and the widths of an index and of a value
 _COORDINATES = 0
@@ -81,8 +81,7 @@ def _parsed_header(head: bytes) -> Header:
     (modes,) = struct.unpack_from(f"<{word}", head, _PREAMBLE.size)
     require_modes(modes)
     *shape, nnz = struct.unpack_from(f"<{modes + 1}{word}", head, _PREAMBLE.size + index_width)
-    if max(shape) > MAX_SIZE:
-        raise FormatError(f"a mode has size {max(shape)}, and the most is 2**63 - 1")
+    require_sizes(shape)
     return Header(index_width, value_width, tuple(shape), nnz)
 
 

@@ -11,10 +11,11 @@ import numpy as np
 
 from tensorkiln.errors import FormatError
 from tensorkiln.formats.reading import errors_at
-from tensorkiln.tensor.sparse import MAX_SIZE, require_modes
+from tensorkiln.tensor.sparse import require_modes, require_sizes
 
 PYTTB_WORD = "sptensor"
 SHAPE_COMMENT = "# tensorkiln shape:"
+DIGITS = re.compile("[0-9]{1,99}")  # `int` refuses a text of thousands
 
 _BLANKS = string.whitespace + "\xa0\ufeff"
 _PADDING = _BLANKS + ',;"'  # spreadsheets pad short and empty rows with separators
@@ -126,12 +127,14 @@ def _pyttb_preamble(word: Line, remaining: Iterator[Line]) -> Preamble:
 def _sizes(line: Line) -> tuple[int, ...]:
     sizes = _whole_numbers(line)
     _require_modes(line, len(sizes))
+    with errors_at(f"line {line.number}"):
+        require_sizes(sizes)
     return sizes
 
 
 def _whole_numbers(line: Line) -> tuple[int, ...]:
     fields = line.split(line.separator)
-    if not all(re.fullmatch("[0-9]{1,19}", it) and int(it) <= MAX_SIZE for it in fields):
+    if not all(DIGITS.fullmatch(it) for it in fields):
         raise line.fault("the header must have whole numbers here")
     return tuple(map(int, fields))
 

@@ -9,7 +9,9 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from tensorkiln.formats.reading import errors_at
 from tensorkiln.formats.sparse.preamble import (
+    DIGITS,
     PYTTB_WORD,
     SHAPE_COMMENT,
     Line,
@@ -17,7 +19,7 @@ from tensorkiln.formats.sparse.preamble import (
     meaningful,
 )
 from tensorkiln.tensor.dtypes import Array
-from tensorkiln.tensor.sparse import MAX_SIZE, SparseTensor, least_shape
+from tensorkiln.tensor.sparse import MAX_SIZE, SparseTensor, least_shape, require_sizes
 
 BLOCK_BYTES = 2**20
 _LINES_WRITTEN_AT_ONCE = 2**16
@@ -122,6 +124,9 @@ class EntryParser:
         if len(fields) != modes + 1:
             return f"the file starts with {modes + 1} columns, and this has {len(fields)}"
         for mode, field in enumerate(fields[:-1]):
+            if DIGITS.fullmatch(field):
+                with errors_at(f"line {line.number}"):
+                    require_sizes([int(field) + 1 - self._base])
             index = _index(field)
             if index is None:
                 return f"the index in mode {mode} is not a whole number that can be read exactly"
