@@ -1,10 +1,13 @@
 """A compiled function follows the Python state that it reads, as the plain function does."""
 
 import collections
+import contextvars
 import dataclasses
 import enum
 import functools
 import gc
+import operator
+import threading
 import types
 import weakref
 
@@ -17,6 +20,7 @@ from tensorkiln.api import jitting
 
 X = np.arange(1.0, 4)
 SCALE = np.ones(3)
+RATE_OF = operator.attrgetter("rate")
 
 
 @pytest.fixture
@@ -44,6 +48,11 @@ class Delegating:
         return getattr(self.inner, name)
 
 
+class Defaulting:
+    def __getattr__(self, name):
+        return 1.0
+
+
 @dataclasses.dataclass(frozen=True)
 class Settings:
     rate: float
@@ -66,6 +75,12 @@ class Layer:
 
 def scaled(x):
     return x * SCALE
+
+
+def matched(layer, x):
+    match layer:
+        case Layer(w=factor):
+            return x * factor
 
 
 def new_model():
@@ -113,8 +128,15 @@ def new_model():
         partial=functools.partial(np.multiply, np.ones(3)),
         tensor=tk.Tensor(np.ones(3)),
         optimizer=tk.SGD(0.5),
+        variable=contextvars.ContextVar("gain"),
+        objects=np.array([Layer()]),
+        defaults=Defaulting(),
     )
     model.layers[0].parent = model
+    model.weak, model.weak_proxy = weakref.ref(model.layers[0]), weakref.proxy(model.layers[1])
+    model.dead_proxy, model.local = weakref.proxy(Layer()), threading.local()
+    model.local.w = np.ones(3)
+    model.variable.set(1.0)
     return model
 
 
@@ -154,6 +176,16 @@ CHANGES = {
     "self.space.w = X": lambda self, x: x * self.space.w,
     "self.chained['w'] = X": lambda self, x: x * self.chained["w"],
     "self.proxy.inner.w = X": lambda self, x: x * self.proxy.w,
+    "self.weak().w = X": lambda self, x: x * self.weak().w,
+    "self.weak_proxy.w = X": lambda self, x: x * self.weak_proxy.w,
+    "self.local.w = X": lambda self, x: x * self.local.w,
+    "self.variable.set(2.0)": lambda self, x: x * self.variable.get(),
+    "self.objects[0].w = X": lambda self, x: self.objects[0](x),
+    "self.defaults.gain = 2.0": lambda self, x: x * self.defaults.gain,
+    "self.rate = 2.0": lambda self, x: x * RATE_OF(self),
+    "self.rate = 3.0": lambda self, x: x * getattr(self, "ra" + "TE".lower()),
+    "self.space.extra = 0": lambda self, x: x if hasattr(self.space, "extra") else -x,
+    "self.layers[0].w = X": lambda self, x: matched(self.layers[0], x),
     "self.partial.args[0][0] = 4": lambda self, x: self.partial(x),
     "np.asarray(self.tensor)[0] = 4": lambda self, x: x * np.asarray(self.tensor),
     "self.optimizer = tk.SGD(0.25)": lambda self, x: self.optimizer.step(x, x)[0],
@@ -238,7 +270,7 @@ def test_state_that_is_not_read_and_counters_cost_no_trace():
         def apply(self, x):
             self.traces += 1
             log.append(x)
-            return self(x)
+            return self(x) + getattr(self, "bias", 0) if hasattr(x, "shape") else x
 
     model, log = Model(), []
     model.traces = 0

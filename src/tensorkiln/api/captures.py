@@ -11,11 +11,15 @@ import dis
 import functools
 import inspect
 import operator
+import re
 import sys
 import sysconfig
+import threading
 import types
+import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -47,6 +51,11 @@ MANY_ITEMS = 1024
 _FEW_ITEMS = 16
 _LIBRARY_FOLDERS = tuple(map(sysconfig.get_path, ["stdlib", "purelib", "platlib"]))
 _READS_ANY_ATTRIBUTE = {"getattr", "hasattr", "vars", "__dict__", "attrgetter", "asdict", "astuple"}
+_CALL_WITH_A_NAME = re.compile(
+    r"(?P<before>LOAD_GLOBAL LOAD_(FAST|FAST_BORROW|DEREF|GLOBAL) (LOAD_ATTR )*)"
+    r"LOAD_CONST (LOAD_CONST |LOAD_SMALL_INT )?(PRE)?CALL\b"
+)
+_LONGEST_CALL = 8  # instructions
 _CONSTRUCTORS = {"__new__", "__init__", "__post_init__"}
 # Python calls special methods that no code names. These ones compute no result of a trace.
 _BOOKKEEPING = {
@@ -73,7 +82,7 @@ def captures_of(function: Callable[..., Any], objects: Sequence[object]) -> list
 
 def is_array(value: object) -> bool:
     """Whether NumPy can read its elements where they lie."""
-    if isinstance(value, np.ndarray | bytearray | array.array):
+    if issubclass(type(value), np.ndarray | bytearray | array.array):
         return True
     try:
         device, _ = type(value).__dlpack_device__(value)  # type: ignore[attr-defined]
@@ -88,13 +97,15 @@ class _Search:
         self._found = {id(function): 0}
         self._done: set[tuple[int, Read, Hashable]] = set()
         self._names: set[str] = set()  # of all the attributes that the code found so far reads
+        self._optional: set[str] = set()  # of those that it asks for, and that may appear later
         self._package = _package_of(inspect.unwrap(function))
         owners: list[tuple[int, Any]] = [(0, function)]
         for position in range(len(objects)):
             owners += self._capture(1, objects, operator.getitem, position)
         known = -1
-        while known < len(self._names):  # code that is found later may read more of an object
-            known = len(self._names)
+        # Code that is found later may read more of an object.
+        while known < len(self._names) + len(self._optional):
+            known = len(self._names) + len(self._optional)
             for position, owner in owners:  # which grows meanwhile
                 for read, key in list(self._parts(owner)):
                     owners += self._capture(position, owner, read, key)
@@ -105,6 +116,9 @@ class _Search:
             return []
         self._done.add((place, read, key))
         value, position = read(owner, key), len(self.captures) + 2
+        if type(value) in weakref.ProxyTypes:  # which passes for its object, and raises once dead
+            self.captures.append(Capture(place, read, key, value, position))
+            return self._capture(position, value, _proxied, None)
         is_library = inspect.ismodule(value) and self._is_library(value)
         if is_library and read in (_global, _module):
             return []  # as for `np`, so that a plain function has nothing to check
@@ -123,8 +137,12 @@ class _Search:
             yield from ((getattr, name) for name in names)
         elif isinstance(value, Graph):
             yield getattr, "edits"
+        elif isinstance(value, weakref.ref | ContextVar):
+            yield _referent, None
+        elif isinstance(value, operator.attrgetter | operator.methodcaller):
+            self._names.add("getattr")
         elif is_array(value):
-            return
+            yield from [(_elements, None)] if np.asarray(value).dtype == object else []
         elif inspect.isfunction(value) and not self._is_library(value):
             yield from self._code_parts(value)
             yield from self._attributes(value)
@@ -138,7 +156,8 @@ class _Search:
 
     def _code_parts(self, function: types.FunctionType) -> Iterator[Part]:
         names = _names_in(function.__code__)
-        self._names |= names.attributes | (names.globals & _READS_ANY_ATTRIBUTE)
+        self._optional |= names.optional
+        self._names |= names.attributes | names.optional | (names.globals & _READS_ANY_ATTRIBUTE)
         yield from ((_global, it) for it in sorted(names.globals) if it in function.__globals__)
         yield from ((_module, name) for name in sorted(names.modules))
         yield from ((_cell, number) for number in range(len(function.__closure__ or ())))
@@ -157,14 +176,17 @@ class _Search:
         if not wanted.isdisjoint(_READS_ANY_ATTRIBUTE) or self._has_unseen_reader(classes):
             wanted |= {name for name in [*own, *inherited] if not name.startswith("__")}
             yield _attribute_count, None
+        elif "__getattr__" in inherited:  # a new attribute would take its place
+            yield _attribute_count, None
         if inspect.isclass(value):
             special = (name for name in own if name.startswith("__") and name not in _BOOKKEEPING)
             wanted |= {name for name in special if inspect.isfunction(own[name])}
             yield from [(getattr, "__bases__")] if len(ours) > 1 else []
         elif slots := [it for kind in classes for it in vars(kind).values() if _is_slot(it)]:
             yield from ((_slot, it.__name__) for it in slots if it.__name__ in wanted)
-        if type(value).__dictoffset__:
-            yield from ((_own, name) for name in [*own, *inherited] if name in wanted)
+        if _has_attributes(value):
+            listed = [*own, *inherited, *sorted(self._optional)]
+            yield from ((_own, name) for name in listed if name in wanted)
 
     def _has_unseen_reader(self, classes: Sequence[type]) -> bool:
         """Whether a library's method, whose code is not followed, may read any attribute."""
@@ -197,24 +219,37 @@ def _package_of(definition: Any) -> str:
 class _Names(NamedTuple):
     globals: set[str]
     attributes: set[str]
+    optional: set[str]  # attributes, as in `getattr(self, "bias", None)`
     modules: set[str]
 
 
 @functools.lru_cache(maxsize=1024)
 def _names_in(code: types.CodeType) -> _Names:
     """Those that it reads or imports, in nested functions too. Those that it only sets are not."""
-    names = _Names(set(), set(), set())
-    for instruction in dis.get_instructions(code):
-        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+    names, instructions = _Names(set(), set(), set(), set()), list(dis.get_instructions(code))
+    for position, instruction in enumerate(instructions):
+        if optional := _asked_for(instructions[position : position + _LONGEST_CALL]):
+            names.optional.add(optional)
+        elif instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
             names.globals.add(instruction.argval)
         elif instruction.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"):
             names.attributes.add(instruction.argval)
         elif instruction.opname == "IMPORT_NAME":
             names.modules.add(instruction.argval)
+        elif instruction.opname == "MATCH_CLASS":  # a pattern's attributes are not among the names
+            names.attributes.add("getattr")
     for nested in filter(inspect.iscode, code.co_consts):
         for ours, theirs in zip(names, _names_in(nested), strict=True):
             ours |= theirs
     return names
+
+
+def _asked_for(instructions: list[dis.Instruction]) -> str | None:
+    """The attribute, if these begin with a `getattr` or `hasattr` that spells out its name."""
+    if instructions[0].argval not in ("getattr", "hasattr"):
+        return None
+    call = _CALL_WITH_A_NAME.match(" ".join(it.opname for it in instructions))
+    return str(instructions[len(call["before"].split())].argval) if call else None
 
 
 def _items_of(container: Any) -> Iterator[Part]:
@@ -234,8 +269,12 @@ def _is_slot(member: object) -> bool:
     return inspect.ismemberdescriptor(member) and hasattr(member.__objclass__, "__slots__")
 
 
+def _has_attributes(value: object) -> bool:
+    return bool(type(value).__dictoffset__) or isinstance(value, threading.local)
+
+
 def _attributes_of(value: object) -> Mapping[str, Any]:
-    return vars(value) if type(value).__dictoffset__ else {}
+    return vars(value) if _has_attributes(value) else {}
 
 
 # Ways to read a part of an object
@@ -268,6 +307,22 @@ def _own(value: object, name: str) -> Any:
 
 def _slot(value: object, name: str) -> Any:
     return getattr(value, name, MISSING)
+
+
+def _elements(objects: Any, _: None) -> list[Any]:
+    return list(np.asarray(objects).flat)
+
+
+def _referent(reference: weakref.ref[Any] | ContextVar[Any], _: None) -> Any:
+    return reference.get(MISSING) if isinstance(reference, ContextVar) else reference()
+
+
+def _proxied(proxy: Any, _: None) -> Any:
+    """A proxy has no call that gives its object, but the methods that it gives are bound to it."""
+    try:
+        return getattr(proxy.__repr__, "__self__", MISSING)
+    except ReferenceError:
+        return MISSING
 
 
 def _class_of(value: object, _: None) -> type:

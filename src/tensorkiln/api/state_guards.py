@@ -105,12 +105,14 @@ def _counts(found: list[Capture]) -> dict[Hashable, tuple[int, object]]:
 
 
 def _test_for(capture: Capture, has_parts: bool) -> Test:
-    """A container may be replaced by an equal one, since its parts have tests of their own."""
+    """A container or a proxy may be replaced by another, as its parts have tests of their own."""
     value, kind = capture.value, type(capture.value)
     if capture.read is captures.keys:
         return partial(operator.eq, value)
     if capture.read is captures.items:
         return lambda it: len(it) == len(value) and all(map(operator.is_, it, value))
+    if kind in weakref.ProxyTypes:
+        return lambda it: type(it) is kind
     if isinstance(value, captures.SCALARS):  # 0.0 equals -0.0, but does not trace alike
         return lambda it: it is value or (type(it) is kind and bool(it == value and value))
     if captures.is_array(value):
