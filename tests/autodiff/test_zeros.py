@@ -124,6 +124,19 @@ SAME_FUNCTIONS = {
         lambda x: np.exp(-np.square(ops.norm(x) / (2 + x[0]))),
         lambda x: np.exp(-(x @ x) / (2 + x[0]) / (2 + x[0])),
     ),
+    "norm * norm": (lambda x: np.linalg.norm(x - 0) * np.linalg.norm(x - 0), lambda x: x @ x),
+    "two norms": (
+        lambda x: np.linalg.norm(x - 1) * np.linalg.norm(x - 2),
+        lambda x: np.sqrt(((x - 1) @ (x - 1)) * ((x - 2) @ (x - 2))),
+    ),
+    "3 * abs * abs": (lambda x: (3 * abs(x) * abs(x)).sum(), lambda x: 3 * x @ x),
+    "abs * (abs / 2)": (lambda x: (abs(x) * (abs(x) / 2)).sum(), lambda x: x @ x / 2),
+    "a power of a half": (lambda x: (-((x @ x) ** 0.5)) ** 2, lambda x: x @ x),
+    "one row's norm": (lambda x: ops.norm(x[:, None], axis=1)[1] ** 2, lambda x: x[1] * x[1]),
+    "Huber": (
+        lambda x: (np.minimum(abs(x), 2) ** 2).sum(),
+        lambda x: (np.clip(x, -2, 2) ** 2).sum(),
+    ),
     "std ** 2": (lambda x: (3 * x.std()) ** 2, lambda x: 9 * x.var()),
     "hypot ** 2": (lambda x: np.hypot(x[0], x[1]) ** 2, lambda x: x[:2] @ x[:2]),
     "hypot": (lambda x: np.hypot(x, 2).sum(), lambda x: np.sqrt(x * x + 4).sum()),
@@ -247,6 +260,21 @@ def test_the_hessian_of_a_models_squared_norm():
     text = "(double[1, 3] x) => (y) { n = ReduceL2 <keepdims = 0> (x, axes) y = Pow (n, two) }"
     graph = tk.load(model(text, axes=[1], two=[2.0]))
     assert_same(hessian(lambda x: graph(x[None])["y"].sum())(np.zeros(3)), 2 * np.eye(3))
+
+
+def test_hubers_loss_is_smooth_at_its_joint():
+    def huber(x):
+        inner = np.minimum(abs(x), 2)
+        return (inner * inner / 2 + 2 * (abs(x) - inner)).sum()
+
+    x = np.array([-3.0, -2, 0, 1, 2, 5])
+    assert_same(tk.jit(tk.grad(huber), backend="reference")(x), np.clip(x, -2, 2))
+
+
+def test_two_variables_with_one_value_are_not_a_square():
+    slopes = tk.grad(lambda a, b: (abs(a) * abs(b)).sum(), (0, 1))
+    x = np.array([-2.0, 3])
+    assert_same(tk.jit(lambda x: slopes(x, x), backend="reference")(x), (x, x))
 
 
 def test_a_root_that_is_taken_outside_the_function_is_not_cancelled():
