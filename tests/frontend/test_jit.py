@@ -244,3 +244,27 @@ def test_a_constant_past_the_limit_is_refused_before_it_is_copied():
     huge = np.broadcast_to(np.ones(1), (2**20, 2**20))
     with pytest.raises(tk.LimitError):
         tk.jit(lambda x: x + huge)(1.0)
+
+
+def test_products_of_free_sizes_stay_formulas_in_shapes():
+    @tk.jit(free={"x": (0, 1, 2)}, backend="reference")
+    def flattened(x):
+        batch, length, width = x.shape
+        count = batch * length * width
+
+        def step(state):
+            return state[0] + 1, state[1] + x.reshape(count // 2, 2).reshape(count)
+
+        return tk.while_loop(lambda state: state[0] < 2, step, (0, x.reshape(count)))[1]
+
+    x = np.arange(24.0).reshape(2, 3, 4)
+    assert (flattened(x) == 3 * x.ravel()).all()
+    assert "ReadSizes" not in str(flattened.graph(x))
+
+
+def test_arithmetic_on_a_free_size_wraps_as_int64_does(backend):
+    def hashes(n):
+        return n * 6364136223846793005 % 7, n**8 // 11, n * 2**40 * 2**20 > 0
+
+    found = tk.jit(lambda x: hashes(x.shape[0]), free={"x": 0}, backend=backend)(np.zeros(300))
+    assert list(found) == [it[0] for it in hashes(np.array([300]))]

@@ -137,3 +137,14 @@ def test_a_padded_batch_gives_each_sequence_its_own_result(backend, kind, gates)
     np.testing.assert_allclose(together["last"][:, 1:], alone["last"], atol=1e-6)
     assert alone["y"].all()
     assert not together["y"][2:, :, 1].any()
+
+
+def test_loops_whose_state_grows_nest_deeply():
+    nodes, grown = "", "x"
+    for n in range(24):
+        inner = f"{nodes} o{n} = Concat <axis = 0> (s{n}, {grown})"
+        nodes = f"y{n} = Loop (k, yes, x) <body = b (i{n}, c{n}, s{n}) => (c{n}, o{n}) {{{inner}}}>"
+        grown = f"y{n}"
+    text = f"(float[1] x, int64 k) => (y) {{{nodes} y = Identity ({grown})}}"
+    program = tk.compile(model(text, yes=True), "reference")
+    assert result(program, x=[2], k=1).tolist() == [2] * 25

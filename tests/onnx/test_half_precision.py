@@ -96,3 +96,12 @@ def test_weights_keep_their_type_and_have_gradients():
 def test_traced_code_rounds_as_numpy_does(backend):
     y = tk.jit(lambda x: np.sqrt(x * x), backend=backend)(X)
     np.testing.assert_array_equal(y, np.float16([np.inf] * 4), strict=True)
+
+
+def test_constants_that_decide_a_shape_or_a_branch_are_not_rounded_either(backend):
+    text = f"""{SIGNATURE} {{
+        product = Mul(a, b) length = Cast<to = 7>(product) square = Mul(b, b) c = Less(square, inf)
+        y = If(c) <then_branch = g () => (o) {{o = Expand(a, length)}},
+            else_branch = g () => (o) {{o = Neg(x)}}>}}"""
+    source = model(text, a=np.float16([3]), b=np.float16([1001]), inf=np.float16(np.inf))
+    assert result(tk.compile(source, backend), x=X).tolist() == [3] * 3003

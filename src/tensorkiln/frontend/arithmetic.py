@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from tensorkiln.frontend import choosing, creation, tracer, universal
-from tensorkiln.frontend.operands import Operand, dtype_of, is_number
+from tensorkiln.frontend.operands import Operand, assumed_size, dtype_of, is_number, term_of
 from tensorkiln.graph import Size
 from tensorkiln.tensor.dtypes import DType
 
@@ -23,9 +23,10 @@ def _applied(function: Method, *operands: Operand) -> Any:
         return function(*operands)
     if function not in _LOGIC:
         operands = tuple(map(_counted, operands))
-    known = [size for size in map(_known_size, operands) if size is not None]
-    if function in _ON_SIZES and len(known) == 2 and known[1] != 0:
-        return tracer.Tracer.of_size(_ON_SIZES[function](*known))
+    if function in _ON_SIZES:
+        dividend, divisor = map(_known_size, operands)
+        if dividend is not None and divisor not in (None, 0):
+            return tracer.Tracer.of_size(_ON_SIZES[function](dividend, divisor))
     if function is universal.power and type(operands[1]) is int and operands[1] < 0:
         operands = (operands[0], float(operands[1]))
     result = function(*operands)
@@ -46,8 +47,7 @@ def _counted(number: Operand) -> Operand:
 def _known_size(x: Operand) -> Size | None:
     if not isinstance(x, tracer.Tracer):
         return x if type(x) is int else None
-    known = x.value.known
-    return None if known is None or x.value.dtype.is_float else known.item()
+    return None if x.value.dtype.is_float else assumed_size(term_of(x), is_divided=True)
 
 
 def _method(function: Method) -> Method:

@@ -16,6 +16,7 @@ from tensorkiln.graph import Shape, Size, guards, sizes
 from tensorkiln.graph.sizes import Expr
 from tensorkiln.operators import Term
 from tensorkiln.operators.counting import ReadSizes
+from tensorkiln.operators.shape_code import assumed_sizes
 from tensorkiln.operators.terms import stack
 from tensorkiln.tensor.dtypes import Array, DType, plain_array
 
@@ -127,12 +128,17 @@ def size_of(x: Operand) -> Size:
     term = term_of(x)
     if term.rank or not term.dtype.is_integer:
         raise DTypeError(f"a size must be an integer, not {term.type}")
-    if term.value.known is not None:
-        size: Size = term.value.known.item()
+    if (size := assumed_size(term)) is not None:
         return size
     symbol = sizes.fresh_symbol(signed=True)
     ReadSizes((symbol,)).results(term.astype(DType.int64))
     return symbol
+
+
+def assumed_size(x: Term, is_divided: bool = False) -> Size | None:
+    """An integer as a formula of free sizes, if it is one. The run checks that it does not wrap."""
+    found = assumed_sizes(x, Scope.active().outer_values(), is_divided=is_divided)
+    return found[0] if found else None
 
 
 def shape_of(given: Operand) -> Shape:

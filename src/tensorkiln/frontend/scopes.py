@@ -78,6 +78,11 @@ class Scope:
         """A value of this scope or of one around it."""
         return self.writer.term(self._seen(value, home))
 
+    def outer_values(self) -> dict[Value, Value]:
+        """What each captured input of this graph, and of those around it, stands for."""
+        own = {inner: outer for outer, inner in self.captured.items()}
+        return own | self.parent.outer_values() if self.parent else own
+
     def array(self, array: Array) -> Term:
         """The elements as they are now, whatever their owner does with them later."""
         check_limits(TensorType(DType.of(array.dtype), array.shape))

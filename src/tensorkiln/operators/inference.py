@@ -13,6 +13,7 @@ from tensorkiln.graph.guards import Guard
 from tensorkiln.graph.printing import describe_source
 from tensorkiln.graph.types import check_limits
 from tensorkiln.operators.base import Op, require_dtype
+from tensorkiln.operators.elementwise import Cast
 from tensorkiln.operators.evaluator import compute
 from tensorkiln.tensor.dtypes import Array, DType
 
@@ -68,7 +69,7 @@ def _known(op: Op, inputs: Sequence[Value], types: list[TensorType]) -> Sequence
         return unknown
     if not op.symbols and all(array.dtype != object for array in arrays):
         try:
-            return compute(op, arrays, [type.dtype for type in types])
+            return _unless_rounded(op, arrays, [type.dtype for type in types])
         except RunError:
             return unknown  # the node may be in a branch that is never taken
     if len(types) != 1 or types[0].dtype.is_float or not all(is_small(v.type) for v in inputs):
@@ -80,6 +81,16 @@ def _known(op: Op, inputs: Sequence[Value], types: list[TensorType]) -> Sequence
     if inputs and may_wrap(contents, dtype, held):
         return unknown
     return [contents if sizes.symbols_in(contents.flat) else contents.astype(dtype.numpy)]
+
+
+def _unless_rounded(op: Op, arrays: Sequence[Array], dtypes: list[DType]) -> Sequence[Array | None]:
+    """A result that half precision would round stays unknown: a model keeps it in float32."""
+    if isinstance(op, Cast) or not op.computes or not any(dtype.is_half for dtype in dtypes):
+        return compute(op, arrays, dtypes)
+    wide = compute(op, arrays, [dtype.widened for dtype in dtypes])
+    with np.errstate(over="ignore"):
+        narrow = [x.astype(dtype.numpy) for x, dtype in zip(wide, dtypes, strict=True)]
+    return [x if (x == exact).all() else None for x, exact in zip(narrow, wide, strict=True)]
 
 
 def contents_of(op: Op, arrays: Sequence[Array]) -> Array | None:

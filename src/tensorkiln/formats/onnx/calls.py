@@ -19,7 +19,7 @@ from tensorkiln.errors import (
     ShapeError,
     UnsupportedError,
 )
-from tensorkiln.formats.onnx import knowledge, shape_code
+from tensorkiln.formats.onnx import knowledge
 from tensorkiln.formats.onnx.expansion import MAX_LIST_LENGTH, check_length
 from tensorkiln.formats.onnx.source import as_text
 from tensorkiln.formats.onnx.support import Converter, domain_of, schema_of
@@ -28,6 +28,7 @@ from tensorkiln.graph import Origin, Size, Value, guards, sizes
 from tensorkiln.graph.types import check_rank
 from tensorkiln.operators import Term, Writer
 from tensorkiln.operators.counting import ReadSizes
+from tensorkiln.operators.shape_code import assumed_sizes
 from tensorkiln.tensor.dtypes import Array, DType
 
 if TYPE_CHECKING:
@@ -154,9 +155,12 @@ class Call:
 
     # What converters ask about their inputs
 
+    def assumed_sizes(self, term: Term) -> list[Size] | None:
+        return assumed_sizes(self.writer.term(term.value), knowledge.outer_values(self.scope))
+
     def constant(self, term: Term) -> Array:
         """Elements that must be known now. If inputs decide them, the model is specialised."""
-        held = None if term.value.known is not None else shape_code.assumed_sizes(self, term)
+        held = None if term.value.known is not None else self.assumed_sizes(term)
         if held is not None and not sizes.symbols_in(held):
             return np.array(held, term.dtype.numpy).reshape(sizes.fixed(term.shape))
         return knowledge.constant(self.scope, term.value)
@@ -192,7 +196,7 @@ class Call:
         return list(self.scope.sizes_read[given.value])
 
     def _read(self, piece: Term) -> list[Size]:
-        if (held := shape_code.assumed_sizes(self, piece)) is not None:
+        if (held := self.assumed_sizes(piece)) is not None:
             return held
         names = [sizes.fresh_symbol(signed=True) for _ in range(self.fixed(piece.type.size))]
         ReadSizes(tuple(names)).results(piece.astype(DType.int64))

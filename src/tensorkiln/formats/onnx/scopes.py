@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -71,6 +72,27 @@ def with_guesses(build: Callable[[Guesses], Result]) -> Result:
     raise errors[0]
 
 
+class VaryingAxes:
+    """The axes of a loop's state that are found to vary, and the same for the loops in its body.
+
+    A body is converted again whenever more are found. Its loops then start from what they had
+    found, or the work would double with each level of nesting.
+    """
+
+    def __init__(self) -> None:
+        self.found: set[tuple[int, int]] = set()  # each a value's position and an axis
+        self._inner = defaultdict[tuple[Origin, int], VaryingAxes](VaryingAxes)
+        self._visits = Counter[Origin]()
+
+    def restart(self) -> None:
+        self._visits.clear()
+
+    def of_next_loop(self, origin: Origin) -> VaryingAxes:
+        """A function's loop has the same origin in each call, so the calls are counted."""
+        self._visits[origin] += 1
+        return self._inner[origin, self._visits[origin]]
+
+
 def _is_computed_float(value: Value) -> bool:
     return value.dtype.is_float and value.producer is not None
 
@@ -88,6 +110,7 @@ class Scope:
     origin: Origin | None = None  # of the standard operator that is being expanded
     depth: int = 0
     copies: int = 1  # of its nodes that the loops around it will write out
+    varying_axes: VaryingAxes = field(default_factory=VaryingAxes)  # of the loop that it is in
     names: dict[str, Item] = field(default_factory=dict)
     captured: dict[Value, Value] = field(default_factory=dict)  # outer value to this graph's input
     sizes_read: dict[Value, list[Size]] = field(default_factory=dict)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import TypeAlias
@@ -13,7 +13,6 @@ from tensorkiln.errors import GraphError, ShapeError, UnsupportedError
 from tensorkiln.formats.onnx.calls import Argument, Call, Item
 from tensorkiln.formats.onnx.expansion import check_length
 from tensorkiln.formats.onnx.scopes import Guesses, Scope, with_guesses
-from tensorkiln.formats.onnx.shape_code import assumed_sizes
 from tensorkiln.formats.onnx.support import converts
 from tensorkiln.formats.onnx.tensors import element_type
 from tensorkiln.graph import Graph, Size, Symbol, TensorType, Value, guards, sizes
@@ -50,7 +49,7 @@ def branch(
 
 def _settled(call: Call, condition: Term) -> bool:
     """Which branch runs, where that must be told now. A condition on sizes is guessed."""
-    held = assumed_sizes(call, condition)
+    held = call.assumed_sizes(condition)
     if held is None or not sizes.symbols_in(held):
         return bool(call.integer(condition))
     guess, call.scope.model.guessed = call.scope.guesses.next(), True
@@ -125,9 +124,12 @@ def repeat(call: Call, condition: Term, initial: list[Term], step: Step) -> list
     """The final state, then the stacked items. `step` gives `(condition, *state, *items)`."""
     state = [call.scalar(0, DType.int64), *initial]
     types, varying = [x.type for x in state], list[Symbol]()
+    axes = call.scope.varying_axes.of_next_loop(call.origin)
 
     def build(guesses: Guesses) -> Scope:
         scope = call.scope.nested("body", guesses)
+        scope.varying_axes = axes
+        axes.restart()
         writer = Writer(scope.graph, origin=call.writer.origin)
         counter, *carried = (writer.input("", type.dtype, type.shape) for type in types)
         going, *made = step(scope, lambda x: writer.term(scope.capture(x.value)), counter, carried)
@@ -136,12 +138,12 @@ def repeat(call: Call, condition: Term, initial: list[Term], step: Step) -> list
         return scope
 
     while True:
+        types = [_loosened(it, port, axes.found, varying) for port, it in enumerate(types)]
         scope = with_guesses(build)
         made = [x.type for x in scope.graph.outputs[1:]]
-        loosened = [_loosened(old, new, varying) for old, new in zip(types, made, strict=False)]
-        if loosened == types:
+        if (changed := set(_changed_axes(types, made))) <= axes.found:
             break
-        types = loosened
+        axes.found |= changed
     changing = _own_symbols(scope.graph) | set(varying)
     items = tuple(_item_type(type, changing, varying) for type in made[len(state) :])
     loop = Loop(scope.graph, items, sizes.fresh_symbol("rounds"), tuple(varying))
@@ -149,15 +151,22 @@ def repeat(call: Call, condition: Term, initial: list[Term], step: Step) -> list
     return call.writer.apply(loop, condition, *state, *others)[1:]
 
 
-def _loosened(old: TensorType, new: TensorType, varying: list[Symbol]) -> TensorType:
-    if (old.dtype, old.rank) != (new.dtype, new.rank):
-        kind = _ChangesRank if old.dtype is new.dtype else UnsupportedError
-        raise kind(f"a loop's value cannot change from {old} to {new}")
-    for axis, size in enumerate(old.shape):
-        if size != new.shape[axis] and size not in varying:
+def _changed_axes(before: list[TensorType], after: list[TensorType]) -> Iterator[tuple[int, int]]:
+    for port, (old, new) in enumerate(zip(before, after, strict=False)):
+        if (old.dtype, old.rank) != (new.dtype, new.rank):
+            kind = _ChangesRank if old.dtype is new.dtype else UnsupportedError
+            raise kind(f"a loop's value cannot change from {old} to {new}")
+        yield from ((port, axis) for axis, size in enumerate(old.shape) if size != new.shape[axis])
+
+
+def _loosened(
+    type: TensorType, port: int, axes: set[tuple[int, int]], varying: list[Symbol]
+) -> TensorType:
+    for axis, size in enumerate(type.shape):
+        if (port, axis) in axes and size not in varying:
             varying.append(sizes.fresh_symbol())
-            old = old.with_size(axis, varying[-1])
-    return old
+            type = type.with_size(axis, varying[-1])
+    return type
 
 
 def _item_type(type: TensorType, changing: set[Symbol], varying: list[Symbol]) -> TensorType:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 
 from tensorkiln.formats.onnx.calls import Call
-from tensorkiln.formats.onnx.shape_code import quotients
 from tensorkiln.formats.onnx.support import converts
 from tensorkiln.graph import Size, sizes
 from tensorkiln.graph.guards import DIVISION_BY_ZERO, Guard
@@ -13,6 +12,7 @@ from tensorkiln.operators import Term
 from tensorkiln.operators.counting import ReadSizes
 from tensorkiln.operators.elementwise import Rem
 from tensorkiln.operators.movement import Expand, Reshape
+from tensorkiln.operators.shape_code import quotients
 from tensorkiln.passes.rewriting import scalar_of
 from tensorkiln.tensor.dtypes import DType
 

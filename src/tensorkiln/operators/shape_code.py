@@ -7,22 +7,20 @@ formula, so that the shape code folds away, and a guard checks that it does fit.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
-from tensorkiln.formats.onnx.knowledge import outer_values
 from tensorkiln.graph import Node, Size, Value, sizes
 from tensorkiln.graph.guards import BEYOND, Guard
 from tensorkiln.graph.types import MAX_TENSOR_BYTES
-from tensorkiln.operators import Term, op_of
+from tensorkiln.operators.base import op_of
 from tensorkiln.operators.elementwise import Add, Cast, Div, Elementwise, Mul, Neg, Sub, Where
 from tensorkiln.operators.inference import contents_of, is_small, may_wrap
 from tensorkiln.operators.reductions import ReduceMax, ReduceMin
+from tensorkiln.operators.terms import Term
 from tensorkiln.tensor.dtypes import Array, DType
-
-if TYPE_CHECKING:
-    from tensorkiln.formats.onnx.calls import Call
 
 _LIMITS = {DType.int32: 2**31 - 1, DType.int64: 2**63 - 2}  # a run's sizes saturate at 2**63 - 1
 _MAX_STEPS = 256
@@ -37,14 +35,19 @@ class _Formulas(NamedTuple):
     conditions: frozenset[tuple[Size, DType]] = frozenset()  # each size must fit its type
 
 
-def assumed_sizes(call: Call, term: Term) -> list[Size] | None:
-    """A tensor's elements as sizes, or None if only the run can tell them."""
-    found = _formulas(term.value, outer_values(call.scope))
-    if found is None:
+def assumed_sizes(
+    term: Term, outer: Mapping[Value, Value], *, is_divided: bool = False
+) -> list[Size] | None:
+    """A tensor's elements as sizes, or None if only the run can tell them.
+
+    `outer` gives what each input of a nested graph stands for.
+    """
+    found = _formulas(term.value, outer)
+    if found is None or (is_divided and not _have_room(found.conditions)):
         return None
     for size, dtype in sorted(found.conditions, key=str):
         message = f"the size {{}} {BEYOND} the range of {dtype}"
-        call.writer.require(Guard(_LIMITS[dtype] - _magnitude(size), message, (size,)))
+        term.writer.require(Guard(_LIMITS[dtype] - _magnitude(size), message, (size,)))
     return [n if isinstance(n, sizes.Expr) else int(n) for n in found.elements.flat]
 
 
@@ -56,7 +59,7 @@ def quotients(dividends: Array, divisors: Array) -> Array | None:
     return np.asarray(np.frompyfunc(sizes.floordiv, 2, 1)(dividends, divisors), object)
 
 
-def _formulas(wanted: Value, outer: dict[Value, Value]) -> _Formulas | None:
+def _formulas(wanted: Value, outer: Mapping[Value, Value]) -> _Formulas | None:
     found: dict[Value, _Formulas] = {}
     pending = [wanted]
     while pending:
@@ -91,7 +94,7 @@ def _applied(node: Node, operands: list[_Formulas]) -> _Formulas | None:
     elements = quotients(*arrays) if isinstance(op, Div) else None
     if elements is None and (elements := contents_of(op, arrays)) is None:
         return None
-    if _shrinks(node, arrays, elements) and not all(_fits(*it, _LARGE_SIZE) for it in conditions):
+    if _shrinks(node, arrays, elements) and not _have_room(conditions):
         return None
     held = [array for x, array in zip(node.inputs, arrays, strict=True) if x.dtype is dtype]
     doubtful = {(size, dtype) for size in may_wrap(elements, dtype, held)}
@@ -107,6 +110,10 @@ def _shrinks(node: Node, operands: list[Array], results: Array) -> bool:
         return bool(np.any(results * operands[1] != operands[0]))  # unless it leaves no remainder
     is_ring = isinstance(node.op, Add | Sub | Mul | Neg | Cast | Where)
     return isinstance(node.op, Elementwise | ReduceMax | ReduceMin) and not is_ring
+
+
+def _have_room(conditions: frozenset[tuple[Size, DType]]) -> bool:
+    return all(_fits(*it, _LARGE_SIZE) for it in conditions)
 
 
 def _fits(size: Size, dtype: DType, free_size: int) -> bool:
