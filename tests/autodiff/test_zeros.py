@@ -274,7 +274,7 @@ def test_hubers_loss_is_smooth_at_its_joint():
 def test_two_variables_with_one_value_are_not_a_square():
     slopes = tk.grad(lambda a, b: (abs(a) * abs(b)).sum(), (0, 1))
     x = np.array([-2.0, 3])
-    assert_same(tk.jit(lambda x: slopes(x, x), backend="reference")(x), (x, x))
+    assert_same(np.stack(tk.jit(lambda x: slopes(x, x), backend="reference")(x)), [x, x])
 
 
 def test_a_root_that_is_taken_outside_the_function_is_not_cancelled():
