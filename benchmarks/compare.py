@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from harness import print_headings, print_row
-from measuring import Figures, compare, speed_ratio
+from measurement import Figures, compare, speed_ratio
 from suites import SUITES, Case, cases_named
 
 _HEADINGS = (

@@ -85,7 +85,7 @@ _NAMES_BY_HOME = {
     "api.compiling": ["compile"],
     "api.engine": ["Engine"],
     "api.jitting": ["jit"],
-    "api.loading": ["load"],
+    "driver.sources": ["load"],
     "api.parallel": ["all_reduce", "data_parallel"],
     "api.program": ["Program"],
     "api.restoring": ["load_program"],
@@ -100,7 +100,7 @@ _NAMES_BY_HOME = {
     "backends.delegation": ["Backend"],
     "formats.container.rite": ["load_rite"],
     "frontend.builder": ["Builder"],
-    "frontend.extending": ["operator", "rewrite"],
+    "frontend.extensions": ["operator", "rewrite"],
     "frontend.optimizers": ["SGD", "Adam"],
     "graph": ["Graph", "TensorType"],
     "operators": ["Op"],
@@ -113,7 +113,6 @@ if TYPE_CHECKING:
     from tensorkiln.api.compiling import compile
     from tensorkiln.api.engine import Engine
     from tensorkiln.api.jitting import jit
-    from tensorkiln.api.loading import load
     from tensorkiln.api.parallel import all_reduce, data_parallel
     from tensorkiln.api.program import Program
     from tensorkiln.api.restoring import load_program
@@ -131,9 +130,10 @@ if TYPE_CHECKING:
     from tensorkiln.api.tensors import Tensor
     from tensorkiln.api.transforming import grad, switch, value_and_grad, while_loop
     from tensorkiln.backends.delegation import Backend
+    from tensorkiln.driver.sources import load
     from tensorkiln.formats.container.rite import load_rite
     from tensorkiln.frontend.builder import Builder
-    from tensorkiln.frontend.extending import operator, rewrite
+    from tensorkiln.frontend.extensions import operator, rewrite
     from tensorkiln.frontend.optimizers import SGD, Adam
     from tensorkiln.graph import Graph, TensorType
     from tensorkiln.operators import Op

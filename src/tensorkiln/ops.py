@@ -2,28 +2,28 @@
 
 # isort: off
 # fmt: off
-from tensorkiln.frontend.calling import apply
-from tensorkiln.frontend.choosing import clip, isclose, nan_to_num, round, where
-from tensorkiln.frontend.creation import (
+from tensorkiln.frontend.graph_calls import apply
+from tensorkiln.frontend.numpy.selection import clip, isclose, nan_to_num, round, where
+from tensorkiln.frontend.numpy.creation import (
     arange, asarray, copy, full, full_like, one_hot, ones, ones_like, zeros, zeros_like,
 )
 from tensorkiln.frontend.layers import (
     avg_pool, conv, conv_transpose, erf, gelu, layer_norm, leaky_relu, log_softmax, max_pool, relu,
     sigmoid, silu, softmax, softplus, stop_gradient,
 )
-from tensorkiln.frontend.matrices import diag, diagonal, eye, trace, tril, triu
-from tensorkiln.frontend.products import det, dot, einsum, outer, tensordot
-from tensorkiln.frontend.reducing import (
+from tensorkiln.frontend.numpy.matrices import diag, diagonal, eye, trace, tril, triu
+from tensorkiln.frontend.numpy.products import det, dot, einsum, outer, tensordot
+from tensorkiln.frontend.numpy.reductions import (
     all, any, argmax, argmin, argsort, count_nonzero, cumprod, cumsum, logsumexp, max, mean, median,
     min, norm, prod, sort, std, sum, var,
 )
-from tensorkiln.frontend.selecting import nonzero, take, take_along_axis
-from tensorkiln.frontend.shaping import (
+from tensorkiln.frontend.numpy.indexing import nonzero, take, take_along_axis
+from tensorkiln.frontend.numpy.manipulation import (
     broadcast_to, column_stack, concatenate, diff, expand_dims, flip, hstack, moveaxis, pad, ravel,
     repeat, reshape, roll, split, squeeze, stack, swapaxes, tile, transpose, vstack,
 )
-from tensorkiln.frontend.trees import tree_map
-from tensorkiln.frontend.universal import (
+from tensorkiln.frontend.pytrees import tree_map
+from tensorkiln.frontend.numpy.ufuncs import (
     absolute, add, arccos, arccosh, arcsin, arcsinh, arctan, arctan2, arctanh, bitwise_and,
     bitwise_or, bitwise_xor, ceil, copysign, cos, cosh, deg2rad, divide, equal, exp, exp2, expm1,
     floor, floor_divide, fmax, fmin, fmod, greater, greater_equal, hypot, invert, isfinite, isinf,

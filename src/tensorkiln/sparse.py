@@ -16,12 +16,12 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from tensorkiln.api import sparse_arguments as checks
-from tensorkiln.api.recipe import require_flags, whole_number
 from tensorkiln.distributed.team import team_of
+from tensorkiln.driver.options import require_flags, whole_number
 from tensorkiln.errors import InputError, OptionError, lack_as_limit
 from tensorkiln.factorization.results import Callback, Decomposition, Iteration
-from tensorkiln.formats.sparse.loading import load_share
-from tensorkiln.formats.sparse.saving import save_matrices, save_tensor
+from tensorkiln.formats.sparse.reader import load_share
+from tensorkiln.formats.sparse.writer import save_matrices, save_tensor
 from tensorkiln.runtime.cores import usable_cores
 from tensorkiln.tensor.dtypes import Array, DType
 from tensorkiln.tensor.sparse import SparseTensor

@@ -12,7 +12,7 @@ import pytest
 from onnx_models import floats, model, result
 
 import tensorkiln as tk
-from tensorkiln.api import retention
+from tensorkiln.driver import retention
 
 W, SCALE, X = floats(40, 24), floats(40, 24, seed=1), floats(3, 40)
 # The axis needs a variant, the weight is packed, and the scale is folded away.

@@ -8,8 +8,8 @@ import sys
 import pytest
 
 import tensorkiln as tk
-from tensorkiln.formats import writing
-from tensorkiln.formats.writing import replacing
+from tensorkiln.formats import output_files
+from tensorkiln.formats.output_files import replacing
 
 KILLED_WRITE = """
 import os, pathlib, sys
@@ -24,13 +24,13 @@ with writing.replacing(pathlib.Path(sys.argv[1])) as file:
 @pytest.fixture(params=["nameless", "named"])
 def path(request, tmp_path, monkeypatch):
     if request.param == "named":
-        monkeypatch.setattr(writing, "_DESCRIPTORS", "/absent")
+        monkeypatch.setattr(output_files, "_DESCRIPTORS", "/absent")
     (tmp_path / "out").write_bytes(b"old")
     return tmp_path / "out"
 
 
 def test_a_killed_writers_draft_goes_with_the_next_write_to_the_folder(path):
-    command = [sys.executable, "-c", KILLED_WRITE, path, writing._DESCRIPTORS]
+    command = [sys.executable, "-c", KILLED_WRITE, path, output_files._DESCRIPTORS]
     assert subprocess.call(command) == -signal.SIGKILL
     with replacing(path.with_name("other")):
         pass

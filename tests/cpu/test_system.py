@@ -4,7 +4,7 @@ from native import check, random
 
 from tensorkiln.backends.cpu import system
 from tensorkiln.backends.cpu.llvm import I64, Function, Module
-from tensorkiln.backends.cpu.system import probing, toolchain
+from tensorkiln.backends.cpu.system import llvm_features, toolchain
 from tensorkiln.backends.cpu.target import host
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.operators.elementwise import Atan
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(not system.IS_X86_LINUX, reason="only LLVM serve
 
 
 def test_cpuid_agrees_with_llvm():
-    assert host().features == probing.host_features()
+    assert host().features == llvm_features.host_features()
 
 
 def test_llvms_linker_still_serves_other_systems(monkeypatch):

@@ -8,7 +8,7 @@ import numpy as np
 
 import tensorkiln as tk
 from tensorkiln import ops
-from tensorkiln.distributed.dividing import divided
+from tensorkiln.distributed.data_parallel import divided
 from tensorkiln.operators.collectives import GROUPS
 from tensorkiln.operators.evaluator import Evaluator
 

@@ -18,7 +18,7 @@ from splatt_cases import (
 import tensorkiln as tk
 from tensorkiln.distributed import team
 from tensorkiln.distributed.shares import share_of, takers_of
-from tensorkiln.formats.sparse import loading, text
+from tensorkiln.formats.sparse import reader, text
 from tensorkiln.runtime.storage import is_mapped
 
 
@@ -33,7 +33,7 @@ def load_everything(comm, folder):
     with (
         patch.object(team, "MESSAGE_BYTES", 256),
         patch.object(text, "BLOCK_BYTES", 900),
-        patch.object(loading, "ENTRIES_STREAMED_AT_ONCE", 60),
+        patch.object(reader, "ENTRIES_STREAMED_AT_ONCE", 60),
     ):
         for path in [*paths, FOLDER / "pyttb_header.tns", *sorted(folder.iterdir())]:
             ways = (path, seen_by_root_only(path, comm))
@@ -128,7 +128,7 @@ def measure_loading(comm, folder):
     )
     with (
         patch.object(text, "BLOCK_BYTES", 2**16),
-        patch.object(loading, "ENTRIES_STREAMED_AT_ONCE", 2**11),
+        patch.object(reader, "ENTRIES_STREAMED_AT_ONCE", 2**11),
     ):
         for name in ("t.bin", "t.tns"):
             tk.sparse.load(folder / name, comm)  # imports what it needs

@@ -197,7 +197,7 @@ def test_indices_are_wide_only_where_they_must_be(gpu, monkeypatch):
     monkeypatch.setattr(
         device, "compile", lambda it, wide: widths.append(wide) or compile(it, wide)
     )
-    monkeypatch.setattr("tensorkiln.backends.gpu.loading.NARROW_REACH", 10**5)
+    monkeypatch.setattr("tensorkiln.backends.gpu.device_program.NARROW_REACH", 10**5)
     small, large = ((random((n, 20)), np.arange(n)[::-1].copy()) for n in (9, 330))
     check_all(gpu, attention_and_lookup, [(N, 20), (N,)], [small])
     assert widths == [False]

@@ -13,7 +13,7 @@ from tensorkiln.operators.evaluator import Evaluator
 from tensorkiln.operators.movement import Expand, Reshape
 from tensorkiln.operators.terms import concatenate
 from tensorkiln.passes import standard_engine
-from tensorkiln.passes.rewriting import refusals
+from tensorkiln.passes.rewriter import refusals
 from tensorkiln.tensor.dtypes import DType
 
 N = Symbol("n")

@@ -16,8 +16,8 @@ import pytest
 from onnx_models import floats, model
 
 import tensorkiln as tk
-from tensorkiln.backends.cpu.native import workers
 from tensorkiln.backends.cpu.system import toolchain
+from tensorkiln.backends.cpu.threadpool import workers
 from tensorkiln.frontend.scopes import ACTIVE
 from tensorkiln.runtime import frame_pool
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.api.inputs import disagreement, normalised
 from tensorkiln.api.program import Program
 from tensorkiln.api.tensors import Tensor
-from tensorkiln.api.variants import Variants
 from tensorkiln.backends.cpu.runner import NativeRunner
+from tensorkiln.driver.inputs import disagreement, normalised
+from tensorkiln.driver.variants import Variants
 from tensorkiln.errors import InputError, out_of_memory
 from tensorkiln.graph.bindings import Bindings
 from tensorkiln.runtime.cancellation import Cancellation

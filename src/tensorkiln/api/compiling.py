@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from tensorkiln.api.binding import BoundProgram
-from tensorkiln.api.building import build_graph, build_model
-from tensorkiln.api.loading import Source, open_model
 from tensorkiln.api.program import Program
-from tensorkiln.api.recipe import Recipe, Shapes, checked_progress
+from tensorkiln.driver.build import build_graph, build_model
+from tensorkiln.driver.options import Recipe, Shapes, checked_progress
+from tensorkiln.driver.sources import Source, open_model
 from tensorkiln.errors import lack_as_limit
 from tensorkiln.graph import Graph
 from tensorkiln.graph.bindings import Bindings

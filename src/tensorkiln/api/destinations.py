@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tensorkiln.errors import OptionError
 from tensorkiln.formats.container import KILN_MAGIC, is_named_as_program
-from tensorkiln.formats.writing import output_errors
+from tensorkiln.formats.output_files import output_errors
 
 _SUFFIXES = (".onnx", ".kiln", ".sqlite3", ".npz", ".npy", ".tns")
 

@@ -10,20 +10,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorkiln.api.building import build_graph
-from tensorkiln.api.captures import captures_of
 from tensorkiln.api.engine import Engine
-from tensorkiln.api.inputs import snapshot
 from tensorkiln.api.program import Program
-from tensorkiln.api.recipe import Recipe, no_progress
-from tensorkiln.api.runs import Run
-from tensorkiln.api.signatures import Call, FreeAxes, Signature, is_plain_object
-from tensorkiln.api.state_guards import StateGuard
+from tensorkiln.driver.async_run import Run
+from tensorkiln.driver.build import build_graph
+from tensorkiln.driver.captures import captures_of
+from tensorkiln.driver.inputs import snapshot
+from tensorkiln.driver.options import Recipe, no_progress
+from tensorkiln.driver.signatures import Call, FreeAxes, Signature, is_plain_object
+from tensorkiln.driver.state_guards import StateGuard
 from tensorkiln.errors import Error, UnsupportedError, lack_as_limit, out_of_memory
 from tensorkiln.formats.documents import encode
-from tensorkiln.frontend.lifting import LiftingChanges
+from tensorkiln.frontend.lifted_constants import LiftingChanges
+from tensorkiln.frontend.pytrees import LEAF, Structure
 from tensorkiln.frontend.scopes import ACTIVE
-from tensorkiln.frontend.trees import LEAF, Structure
 from tensorkiln.graph import Graph
 from tensorkiln.runtime.cancellation import NEVER, Cancellation
 from tensorkiln.runtime.protocol import Options, Runner

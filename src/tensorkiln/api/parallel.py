@@ -9,20 +9,20 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from xxhash import xxh3_64_hexdigest
 
-from tensorkiln.api.captures import captures_of
 from tensorkiln.api.jitting import Function
 from tensorkiln.api.program import Program
-from tensorkiln.api.recipe import Recipe
-from tensorkiln.api.signatures import Call, Signature
-from tensorkiln.api.state_guards import StateGuard
-from tensorkiln.distributed.dividing import divided
+from tensorkiln.distributed.data_parallel import divided
 from tensorkiln.distributed.groups import Group, group_of
 from tensorkiln.distributed.splits import BATCH, batch_axis
 from tensorkiln.distributed.team import fingerprint
+from tensorkiln.driver.captures import captures_of
+from tensorkiln.driver.options import Recipe
+from tensorkiln.driver.signatures import Call, Signature
+from tensorkiln.driver.state_guards import StateGuard
 from tensorkiln.errors import OptionError, TracingError
-from tensorkiln.frontend.calling import apply
+from tensorkiln.frontend.graph_calls import apply
+from tensorkiln.frontend.pytrees import Tree, flatten, name_of
 from tensorkiln.frontend.scopes import ACTIVE
-from tensorkiln.frontend.trees import Tree, flatten, name_of
 from tensorkiln.graph import Graph
 from tensorkiln.operators.collectives import AllReduce, Combination
 from tensorkiln.runtime.protocol import Options

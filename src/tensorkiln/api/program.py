@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias, overload
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tensorkiln.api.explaining import ProgramExplanation, explained
-from tensorkiln.api.inputs import checked, snapshot
 from tensorkiln.api.tensors import Tensor, find_device
-from tensorkiln.api.variants import Variant, Variants
+from tensorkiln.diagnostics.explain import ProgramExplanation, explained
+from tensorkiln.driver.inputs import checked, snapshot
+from tensorkiln.driver.variants import Variant, Variants
 from tensorkiln.errors import ShapeError, lack_as_limit
 from tensorkiln.graph.interface import Interface
 from tensorkiln.runtime.cancellation import NEVER, Cancellation
@@ -21,9 +21,9 @@ from tensorkiln.runtime.protocol import Progress
 from tensorkiln.tensor.dtypes import Array
 
 if TYPE_CHECKING:
-    from tensorkiln.api.checking.verdict import Verdict
-    from tensorkiln.api.profiling import Profile
-    from tensorkiln.api.runs import Run
+    from tensorkiln.diagnostics.check.verdict import Verdict
+    from tensorkiln.diagnostics.profile import Profile
+    from tensorkiln.driver.async_run import Run
 
 _REMEMBERED_SIGNATURES = 512
 
@@ -64,7 +64,7 @@ class Program:
     @lack_as_limit()
     def run_async(self, inputs: Inputs = None, *, device: str | None = None) -> Run[dict[str, Any]]:
         """Start a run on a copy of the inputs, so that the caller may go on changing them."""
-        from tensorkiln.api.runs import Run  # futures are slow to import
+        from tensorkiln.driver.async_run import Run  # futures are slow to import
 
         run: Callable[..., Any] = self._run if device is None else partial(self._run_to, device)
         return Run(partial(run, _snapshot({} if inputs is None else inputs)))
@@ -84,7 +84,7 @@ class Program:
         progress: Progress | None = None,
     ) -> Profile:
         """Time each kernel. Inputs that are not given are made up, with these free `sizes`."""
-        from tensorkiln.api.profiling import profile  # it imports the compiler
+        from tensorkiln.diagnostics.profile import profile  # it imports the compiler
 
         return profile(self._variants, self._with_bound(inputs), sizes, seconds, progress)
 
@@ -98,7 +98,7 @@ class Program:
         progress: Progress | None = None,
     ) -> Verdict:
         """Compare with the reference on the unoptimised graph, and find what makes them differ."""
-        from tensorkiln.api.checking import check  # it imports the compiler
+        from tensorkiln.diagnostics.check import check  # it imports the compiler
 
         return check(self._variants, self._with_bound(inputs), sizes, tolerance, progress)
 

@@ -6,16 +6,16 @@ import dataclasses
 import warnings
 
 import tensorkiln
-from tensorkiln.api.building import build_model
-from tensorkiln.api.loading import model_in
 from tensorkiln.api.program import Program
-from tensorkiln.api.provenance import compiler_fingerprint
-from tensorkiln.api.recipe import Recipe, checked_progress, require_flags
-from tensorkiln.api.variants import Variant, Variants
 from tensorkiln.backends.cpu.target import chosen_target
+from tensorkiln.driver.build import build_model
+from tensorkiln.driver.fingerprint import compiler_fingerprint
+from tensorkiln.driver.options import Recipe, checked_progress, require_flags
+from tensorkiln.driver.sources import model_in
+from tensorkiln.driver.variants import Variant, Variants
 from tensorkiln.errors import Notice, lack_as_limit
+from tensorkiln.formats.container.content import Readable
 from tensorkiln.formats.container.kiln.programs import Info, ProgramFile
-from tensorkiln.formats.container.opening import Readable
 from tensorkiln.runtime.protocol import Options, Progress
 
 

@@ -5,16 +5,16 @@ from __future__ import annotations
 import dataclasses
 import os
 
-from tensorkiln.api.building import prepared
 from tensorkiln.api.destinations import program_destination
-from tensorkiln.api.loading import graph_of, portable_of
-from tensorkiln.api.provenance import info_of
-from tensorkiln.api.variants import Variants
+from tensorkiln.driver.build import prepared
+from tensorkiln.driver.fingerprint import info_of
+from tensorkiln.driver.sources import graph_of, portable_of
+from tensorkiln.driver.variants import Variants
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.formats.container.kiln.programs import GRAPH, Portable, write_program
 from tensorkiln.formats.documents import encode
+from tensorkiln.formats.output_files import replacing
 from tensorkiln.formats.sources import ModelSource
-from tensorkiln.formats.writing import replacing
 from tensorkiln.graph import Graph
 
 

@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 from numpy.typing import ArrayLike
 
 from tensorkiln.api.compiling import compile
-from tensorkiln.api.loading import Source
 from tensorkiln.api.session_settings import CPU, SessionOptions
+from tensorkiln.driver.sources import Source
 from tensorkiln.errors import InputError, OptionError
 from tensorkiln.graph.interface import Declaration
 from tensorkiln.tensor.dtypes import Array, DType

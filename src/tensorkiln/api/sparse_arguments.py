@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tensorkiln.api.recipe import MAX_THREADS, whole_number
 from tensorkiln.distributed.grid import default_grid
+from tensorkiln.driver.options import MAX_THREADS, whole_number
 from tensorkiln.errors import InputError, OptionError
 from tensorkiln.factorization.results import Callback
 from tensorkiln.formats.sparse.text_shares import PER_MODE, Base

@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tensorkiln.api.building import prepared
 from tensorkiln.api.destinations import destination
-from tensorkiln.api.outputs import checked_names
-from tensorkiln.api.recipe import Recipe, Shapes, whole_number
+from tensorkiln.driver.build import prepared
+from tensorkiln.driver.options import Recipe, Shapes, whole_number
+from tensorkiln.driver.outputs import checked_names
 from tensorkiln.errors import Error, OptionError, UnsupportedError, lack_as_limit
 from tensorkiln.formats.nnc.checkpoints import Entry, Packed, read_checkpoint, write_checkpoint
 from tensorkiln.formats.nnc.palettes import INDEX_BITS, Palette

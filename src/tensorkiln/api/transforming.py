@@ -9,15 +9,15 @@ from typing import Any
 from tensorkiln.api.compiling import compile
 from tensorkiln.api.jitting import digest_of
 from tensorkiln.api.program import Program
-from tensorkiln.api.signatures import Call, Signature
+from tensorkiln.driver.signatures import Call, Signature
 from tensorkiln.errors import OptionError, lack_as_limit
 from tensorkiln.frontend import branches as branching
 from tensorkiln.frontend import loops
 from tensorkiln.frontend.gradients import differentiate, differentiate_graph
-from tensorkiln.frontend.lifting import Lifting
+from tensorkiln.frontend.lifted_constants import Lifting
 from tensorkiln.frontend.operands import Operand
+from tensorkiln.frontend.pytrees import Tree
 from tensorkiln.frontend.scopes import ACTIVE
-from tensorkiln.frontend.trees import Tree
 from tensorkiln.graph import Graph
 
 _KEPT_PROGRAMS = 32

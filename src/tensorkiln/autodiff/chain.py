@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 
 from tensorkiln.graph import Graph, Value
 from tensorkiln.operators import OPERATORS, Op, Term, Writer
-from tensorkiln.operators.absorbing import Absorbing
+from tensorkiln.operators.absorbing_products import Absorbing
 from tensorkiln.operators.control import StopGradient
-from tensorkiln.operators.inlining import inline
+from tensorkiln.operators.inliner import inline
 
 _ABSORBING = {kind.plain: kind for kind in OPERATORS.values() if issubclass(kind, Absorbing)}
 

@@ -7,17 +7,17 @@ from collections.abc import Iterable, Sequence
 from itertools import compress
 from typing import TYPE_CHECKING
 
-from tensorkiln.autodiff import recording
+from tensorkiln.autodiff import reverse_mode
+from tensorkiln.autodiff.accumulation import added
 from tensorkiln.autodiff.liveness import live_inputs
-from tensorkiln.autodiff.summing import added
-from tensorkiln.autodiff.taping import replayed, taped_values
+from tensorkiln.autodiff.tape import replayed, taped_values
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.graph import Graph, sizes
 from tensorkiln.operators import Term, Writer, op_of
 from tensorkiln.operators.control import ControlFlow, Fail, Loop, Switch
 
 if TYPE_CHECKING:
-    from tensorkiln.autodiff.recording import Flows, PullBack
+    from tensorkiln.autodiff.reverse_mode import Flows, PullBack
 
 
 def record_switch(
@@ -32,7 +32,7 @@ def record_switch(
 
         def backwards(branch: Graph) -> Graph:
             inner = Writer(Graph(branch.name), origin=writer.origin)
-            again = recording.Recording(branch, inner, _inputs_like(inner, arguments), varied)
+            again = reverse_mode.Recording(branch, inner, _inputs_like(inner, arguments), varied)
             flows = _spread(_inputs_like(inner, arrived), [it is not None for it in upstreams])
             return _giving(inner, again.pull_back(flows))
 
@@ -106,7 +106,7 @@ class _WayBack:
         arguments = state + _inputs_like(inner, self.others) + reads
         varied = self.live_state + self.live_others + [False] * len(reads)
         of_items = [it and inner.input("", it.dtype, it.shape).gather(number) for it in of_stacks]
-        again = recording.Recording(body, inner, arguments, varied)
+        again = reverse_mode.Recording(body, inner, arguments, varied)
         back = again.pull_back([None, *_spread(flows, self.live_state), *of_items])
         sums = list(map(added, flows[count:], back[count:]))
         return _giving(inner, [number > 0, number - 1, *back[:count], *sums])

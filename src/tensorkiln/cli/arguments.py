@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import tensorkiln as tk
-from tensorkiln.api.recipe import Shapes
+from tensorkiln.driver.options import Shapes
 
 Model = Annotated[
     Path,

@@ -12,7 +12,7 @@ from tensorkiln.cli.arguments import Base, PinnedShapes, parse_base, parse_shape
 from tensorkiln.cli.opening import GivenFile
 from tensorkiln.cli.terminal import say
 from tensorkiln.formats.overwrite_guard import require_unused
-from tensorkiln.runtime.formatting import format_bytes
+from tensorkiln.runtime.text_format import format_bytes
 
 
 def convert(

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from tensorkiln.formats.writing import replacing
+from tensorkiln.formats.output_files import replacing
 
 
 @contextmanager

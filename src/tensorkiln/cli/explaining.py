@@ -8,7 +8,6 @@ from typing import Annotated
 import typer
 
 import tensorkiln as tk
-from tensorkiln.api.loading import graph_of, open_model
 from tensorkiln.cli.arguments import (
     Backend,
     Cache,
@@ -21,7 +20,8 @@ from tensorkiln.cli.arguments import (
 from tensorkiln.cli.arrays import read_inputs
 from tensorkiln.cli.opening import GivenFile, program_of
 from tensorkiln.cli.terminal import say, show_table
-from tensorkiln.formats.writing import replacing
+from tensorkiln.driver.sources import graph_of, open_model
+from tensorkiln.formats.output_files import replacing
 from tensorkiln.graph import Graph
 from tensorkiln.graph.interface import Template
 

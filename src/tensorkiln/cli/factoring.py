@@ -19,7 +19,7 @@ from tensorkiln.cli.opening import read_standard_input
 from tensorkiln.cli.terminal import say
 from tensorkiln.distributed.team import launched_world, team_of
 from tensorkiln.formats.overwrite_guard import require_unused
-from tensorkiln.runtime.formatting import format_seconds
+from tensorkiln.runtime.text_format import format_seconds
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -111,7 +111,7 @@ def _require_folder(stem: str | None) -> None:
 
 
 def _require_unused(stem: str | None, modes: int) -> None:
-    from tensorkiln.formats.sparse.saving import matrix_paths  # a warm `run` has no need of it
+    from tensorkiln.formats.sparse.writer import matrix_paths  # a warm `run` has no need of it
 
     for path in matrix_paths(stem, modes):
         require_unused(path)

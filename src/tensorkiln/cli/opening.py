@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 import tensorkiln as tk
-from tensorkiln.api.recipe import Shapes
 from tensorkiln.cli.terminal import progress_bar
+from tensorkiln.driver.options import Shapes
 from tensorkiln.formats.container import KILN_MAGIC, RITE_MAGICS, is_named_as_program
 from tensorkiln.formats.container.kiln.programs import ProgramFile
 from tensorkiln.formats.input_files import InputFile
 from tensorkiln.formats.overwrite_guard import note_input
-from tensorkiln.formats.reading import file_errors
+from tensorkiln.formats.readers import file_errors
 from tensorkiln.formats.sources import SQLITE_MAGIC, magic_of
 
 

@@ -11,8 +11,6 @@ import numpy as np
 import typer
 
 import tensorkiln as tk
-from tensorkiln.api.loading import graph_of
-from tensorkiln.api.recipe import require_amount
 from tensorkiln.cli.arguments import (
     Backend,
     Cache,
@@ -30,9 +28,11 @@ from tensorkiln.cli.arrays import read_inputs, write_outputs
 from tensorkiln.cli.drafts import drafts_of
 from tensorkiln.cli.opening import GivenFile, program_of
 from tensorkiln.cli.terminal import progress_bar, say, show_table
+from tensorkiln.driver.options import require_amount
+from tensorkiln.driver.sources import graph_of
 from tensorkiln.graph import TensorType
-from tensorkiln.runtime.formatting import format_seconds
 from tensorkiln.runtime.stopwatch import disturbance, time_once, time_repeatedly
+from tensorkiln.runtime.text_format import format_seconds
 from tensorkiln.tensor.dtypes import Array
 
 _DEMO_TOLERANCE = 1e-4
@@ -82,7 +82,9 @@ def bench(
 
     Inputs that are not given are made up.
     """
-    from tensorkiln.api.examples import run_on_example  # the operators are slow to import
+    from tensorkiln.diagnostics.example_inputs import (
+        run_on_example,  # the operators are slow to import
+    )
 
     require_amount("seconds", seconds)
     arrays, chosen = read_inputs(inputs or []), parse_sizes(sizes)

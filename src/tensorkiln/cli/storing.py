@@ -8,7 +8,6 @@ from typing import Annotated
 import typer
 
 import tensorkiln as tk
-from tensorkiln.api.cache import cache_folder, entries, size_limit, trim
 from tensorkiln.cli.arguments import (
     Cache,
     Model,
@@ -19,8 +18,9 @@ from tensorkiln.cli.arguments import (
 )
 from tensorkiln.cli.opening import GivenFile, compile_file
 from tensorkiln.cli.terminal import say, show_table
+from tensorkiln.driver.cache import cache_folder, entries, size_limit, trim
 from tensorkiln.formats.overwrite_guard import require_unused
-from tensorkiln.runtime.formatting import format_bytes
+from tensorkiln.runtime.text_format import format_bytes
 
 
 def compile(

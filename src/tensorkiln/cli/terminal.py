@@ -9,9 +9,9 @@ from rich import progress as bars
 from rich.console import Console
 from rich.text import Text
 
-from tensorkiln.graph.printing import printable
-from tensorkiln.runtime.formatting import format_table
+from tensorkiln.graph.printer import printable
 from tensorkiln.runtime.protocol import Progress
+from tensorkiln.runtime.text_format import format_table
 
 
 def say(text: str, *, stderr: bool = False, style: str = "") -> None:

@@ -12,8 +12,8 @@ import numpy as np
 from tensorkiln.distributed.team import Team, fingerprint
 from tensorkiln.errors import InputError, RunError
 from tensorkiln.factorization.grams import column_norms, inverse_root, reciprocals
+from tensorkiln.factorization.kernels.factor_update import gram_matrix, scale_columns, solve_rows
 from tensorkiln.factorization.kernels.layouts import RowLayout
-from tensorkiln.factorization.kernels.updating import gram_matrix, scale_columns, solve_rows
 from tensorkiln.factorization.parts import Part, own_part
 from tensorkiln.factorization.products import zero_factor
 from tensorkiln.factorization.results import Callback, Decomposition, Iteration

@@ -9,7 +9,7 @@ from tensorkiln.distributed.grid import own_cell
 from tensorkiln.distributed.rows import SharedRows
 from tensorkiln.distributed.shares import share_of
 from tensorkiln.distributed.team import Team, fingerprint
-from tensorkiln.factorization.compressing import CompressedTensor, compressed, used_rows
+from tensorkiln.factorization.compression import CompressedTensor, compressed, used_rows
 from tensorkiln.tensor.dtypes import DType
 from tensorkiln.tensor.sparse import SparseTensor, adopted
 

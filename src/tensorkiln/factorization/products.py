@@ -7,9 +7,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from tensorkiln.errors import LimitError
-from tensorkiln.factorization.compressing import compressed
+from tensorkiln.factorization.compression import compressed
 from tensorkiln.factorization.kernels.layouts import RowLayout
-from tensorkiln.factorization.kernels.moving import RowMap
+from tensorkiln.factorization.kernels.row_copy import RowMap
 from tensorkiln.tensor.dtypes import Array
 from tensorkiln.tensor.sparse import SparseTensor, forms_of
 

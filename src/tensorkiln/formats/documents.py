@@ -18,7 +18,7 @@ import xxhash
 from numpy.typing import ArrayLike
 
 from tensorkiln.errors import FormatError, UnsupportedError
-from tensorkiln.formats.reading import well_formed
+from tensorkiln.formats.readers import well_formed
 from tensorkiln.graph import Graph, Operator, Origin, TensorType, Value, sizes
 from tensorkiln.graph.flat import FlatGraph, FlatNode
 from tensorkiln.graph.guards import Guard

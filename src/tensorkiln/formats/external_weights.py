@@ -11,7 +11,7 @@ import xxhash
 
 from tensorkiln.errors import FormatError
 from tensorkiln.formats.input_files import InputFile, digest_of
-from tensorkiln.formats.reading import map_file, read_into
+from tensorkiln.formats.readers import map_file, read_into
 from tensorkiln.runtime.storage import aligned_bytes
 
 Span: TypeAlias = tuple[int, int]  # an offset and a length, in bytes

@@ -14,7 +14,7 @@ import xxhash
 
 from tensorkiln.errors import FormatError
 from tensorkiln.formats.overwrite_guard import note_input
-from tensorkiln.formats.reading import file_errors
+from tensorkiln.formats.readers import file_errors
 
 _PIECE_BYTES = 2**18
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tensorkiln.errors import GraphError
-from tensorkiln.frontend.wiring import Port, Wiring
+from tensorkiln.frontend.netlist import Port, Wiring
 from tensorkiln.graph import Graph, TensorType
 from tensorkiln.graph.sizes import size_named
 from tensorkiln.operators import Op

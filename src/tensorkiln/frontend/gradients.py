@@ -8,10 +8,10 @@ from typing import Any
 from tensorkiln.autodiff import Recording
 from tensorkiln.errors import DTypeError, GraphError, OptionError
 from tensorkiln.frontend.operands import is_number, term_of
+from tensorkiln.frontend.pytrees import Tree, flatten
 from tensorkiln.frontend.scopes import Scope
 from tensorkiln.frontend.tracer import Tracer
 from tensorkiln.frontend.tracing import Parameter, Trace
-from tensorkiln.frontend.trees import Tree, flatten
 from tensorkiln.graph import Graph, TensorType, Value
 from tensorkiln.graph.bindings import Bindings
 from tensorkiln.graph.interface import Template

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from itertools import compress
 
 from tensorkiln.errors import DTypeError, GraphError
-from tensorkiln.frontend.fitting import fitted
 from tensorkiln.frontend.operands import Operand, common_dtype, is_number, term_of
+from tensorkiln.frontend.pytrees import Path, Tree, flatten, name_of
+from tensorkiln.frontend.result_types import fitted
 from tensorkiln.frontend.scopes import Scope
 from tensorkiln.frontend.tracer import Tracer
 from tensorkiln.frontend.tracing import Parameter, Trace
-from tensorkiln.frontend.trees import Path, Tree, flatten, name_of
 from tensorkiln.graph import Value, sizes
 from tensorkiln.operators import Term
 from tensorkiln.operators.control import Loop

@@ -10,13 +10,13 @@ import numpy as np
 
 from tensorkiln.errors import DTypeError, TracingError
 from tensorkiln.frontend import tracer
+from tensorkiln.frontend.pytrees import flatten
 from tensorkiln.frontend.scopes import Scope
-from tensorkiln.frontend.trees import flatten
 from tensorkiln.graph import Shape, Size, guards, sizes
 from tensorkiln.graph.sizes import Expr
 from tensorkiln.operators import Term
-from tensorkiln.operators.counting import ReadSizes
 from tensorkiln.operators.shape_code import assumed_sizes
+from tensorkiln.operators.size_ops import ReadSizes
 from tensorkiln.operators.terms import stack
 from tensorkiln.tensor.dtypes import Array, DType, plain_array
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from tensorkiln.errors import TracingError
 from tensorkiln.frontend import tracer
+from tensorkiln.frontend.pytrees import Tree, flatten, tree_map
 from tensorkiln.frontend.scopes import ACTIVE, Scope
-from tensorkiln.frontend.trees import Tree, flatten, tree_map
 from tensorkiln.operators import Term
 from tensorkiln.operators.evaluator import Evaluator
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.errors import GraphError, ShapeError
-from tensorkiln.frontend.creation import zeros_like
+from tensorkiln.frontend.numpy.creation import zeros_like
 from tensorkiln.frontend.operands import Operand, dtype_of
-from tensorkiln.frontend.trees import Tree, tree_map
+from tensorkiln.frontend.pytrees import Tree, tree_map
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from types import FrameType
 import xxhash
 
 from tensorkiln.errors import Error, GraphError, LimitError
-from tensorkiln.frontend.lifting import Lifting
+from tensorkiln.frontend.lifted_constants import Lifting
 from tensorkiln.graph import Graph, Origin, TensorType, Value
 from tensorkiln.graph.ir import MAX_NESTING
 from tensorkiln.graph.types import check_limits

@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tensorkiln.errors import TracingError
-from tensorkiln.frontend import calling, creation, selecting, shaping
-from tensorkiln.frontend.arithmetic import Arithmetic
+from tensorkiln.frontend import graph_calls
+from tensorkiln.frontend.numpy import creation, indexing, manipulation
+from tensorkiln.frontend.numpy.python_operators import Arithmetic
 from tensorkiln.frontend.operands import Operand
 from tensorkiln.frontend.operations import OPERATIONS
 from tensorkiln.frontend.scopes import Scope
@@ -127,7 +128,7 @@ class Tracer(Arithmetic, Traced):
     # Indexing
 
     def __getitem__(self, key: Any) -> Any:
-        return selecting.index(self, key)
+        return indexing.index(self, key)
 
     def __setitem__(self, key: Any, values: Operand) -> None:
         self._refuse("an assignment", "a traced value cannot change; use x = x.at[i].set(y)")
@@ -148,21 +149,21 @@ class Tracer(Arithmetic, Traced):
         return self
 
     def reshape(self, *shape: Any, **options: Any) -> Any:
-        return shaping.reshape(self, shape[0] if len(shape) == 1 else shape, **options)
+        return manipulation.reshape(self, shape[0] if len(shape) == 1 else shape, **options)
 
     def transpose(self, *axes: Any) -> Any:
-        return shaping.transpose(self, axes[0] if len(axes) == 1 else axes or None)
+        return manipulation.transpose(self, axes[0] if len(axes) == 1 else axes or None)
 
     @property
     def T(self) -> Any:
-        return shaping.transpose(self)
+        return manipulation.transpose(self)
 
     @property
     def mT(self) -> Any:
-        return shaping.swapaxes(self, -1, -2)
+        return manipulation.swapaxes(self, -1, -2)
 
     def flatten(self, order: str = "C") -> Any:
-        return shaping.ravel(self, order)
+        return manipulation.ravel(self, order)
 
     def __getattr__(self, name: str) -> Any:
         """NumPy's other methods are the functions of the same name. Its `sort` works in place."""
@@ -190,10 +191,10 @@ class Tracer(Arithmetic, Traced):
         return OPERATIONS[name](*arguments, **named)
 
     def call_graph(self, graph: Graph, arguments: Sequence[Any], named: Mapping[str, Any]) -> Any:
-        return calling.call(graph, arguments, named)
+        return graph_calls.call(graph, arguments, named)
 
     def call_operator(self, op: Op, operands: Sequence[Any]) -> list[Any]:
-        return calling.results_of(op, operands)
+        return graph_calls.results_of(op, operands)
 
 
 class _Places:
@@ -206,16 +207,16 @@ class _Places:
         return _Places(self._x, key)
 
     def set(self, values: Operand) -> Any:
-        return selecting.update(self._x, self._key, values, "replace")
+        return indexing.update(self._x, self._key, values, "replace")
 
     def add(self, values: Operand) -> Any:
-        return selecting.update(self._x, self._key, values, "add")
+        return indexing.update(self._x, self._key, values, "add")
 
     def multiply(self, values: Operand) -> Any:
-        return selecting.update(self._x, self._key, values, "mul")
+        return indexing.update(self._x, self._key, values, "mul")
 
     def min(self, values: Operand) -> Any:
-        return selecting.update(self._x, self._key, values, "min")
+        return indexing.update(self._x, self._key, values, "min")
 
     def max(self, values: Operand) -> Any:
-        return selecting.update(self._x, self._key, values, "max")
+        return indexing.update(self._x, self._key, values, "max")

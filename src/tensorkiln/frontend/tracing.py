@@ -7,14 +7,14 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from tensorkiln.errors import Error, TracingError
-from tensorkiln.frontend.lifting import Lifting
+from tensorkiln.frontend.lifted_constants import Lifting
 from tensorkiln.frontend.operands import Operand, is_number, term_of
+from tensorkiln.frontend.pytrees import Structure, Tree, flatten, name_of
 from tensorkiln.frontend.scopes import Scope, outside_any_scope
 from tensorkiln.frontend.tracer import Tracer
-from tensorkiln.frontend.trees import Structure, Tree, flatten, name_of
 from tensorkiln.graph import Graph, TensorType
 from tensorkiln.operators import Term, Writer
-from tensorkiln.operators.inlining import inline
+from tensorkiln.operators.inliner import inline
 from tensorkiln.passes.redundancy import remove_dead_code
 
 

@@ -1,7 +1,7 @@
 """Each operator, defined once, in a file for each family. Importing this lists them all."""
 
 from tensorkiln.operators import (
-    absorbing,
+    absorbing_products,
     activations,
     collectives,
     convolution,
@@ -21,7 +21,7 @@ __all__ = [
     "Sample",
     "Term",
     "Writer",
-    "absorbing",
+    "absorbing_products",
     "activations",
     "collectives",
     "convolution",

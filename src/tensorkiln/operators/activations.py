@@ -10,7 +10,7 @@ from typing import ClassVar
 import numpy as np
 
 from tensorkiln.graph import TensorType
-from tensorkiln.operators.absorbing import AbsorbingMul
+from tensorkiln.operators.absorbing_products import AbsorbingMul
 from tensorkiln.operators.base import Gradients, Op, Sample, operator
 from tensorkiln.operators.elementwise import Abs, Erf, Exp, Log1p, Max, Tanh, Where, erf
 from tensorkiln.operators.terms import Term

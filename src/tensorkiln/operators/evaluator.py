@@ -14,7 +14,7 @@ from tensorkiln.graph.guards import Guard, error_for
 from tensorkiln.graph.types import check_limits, format_shape
 from tensorkiln.operators.base import Op, op_of
 from tensorkiln.operators.control import ControlFlow
-from tensorkiln.operators.sampling import Random
+from tensorkiln.operators.random_numbers import Random
 from tensorkiln.tensor.dtypes import Array, DType
 
 _LONGEST_SINGLE_SUM = 4096  # terms; NumPy's longer float32 sums can drift, so those get float64

@@ -10,7 +10,7 @@ import numpy as np
 from tensorkiln.errors import Error, GraphError, RunError
 from tensorkiln.graph import Origin, Size, TensorType, Value, guards, sizes
 from tensorkiln.graph.guards import Guard
-from tensorkiln.graph.printing import describe_source
+from tensorkiln.graph.printer import describe_source
 from tensorkiln.graph.types import check_limits
 from tensorkiln.operators.base import Op, require_dtype
 from tensorkiln.operators.elementwise import Cast

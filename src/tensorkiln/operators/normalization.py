@@ -10,7 +10,7 @@ import numpy as np
 from tensorkiln.graph import TensorType, guards
 from tensorkiln.graph.guards import Guard
 from tensorkiln.graph.types import broadcast_guards
-from tensorkiln.operators.absorbing import AbsorbingDiv
+from tensorkiln.operators.absorbing_products import AbsorbingDiv
 from tensorkiln.operators.base import Gradients, Op, Sample, common_dtype, operator
 from tensorkiln.operators.control import StopGradient
 from tensorkiln.operators.elementwise import Binary, Exp, Log, Max, Sqrt

@@ -16,10 +16,10 @@ from tensorkiln.graph.sizes import Expr
 from tensorkiln.graph.types import normalise_axes, normalise_axis
 from tensorkiln.operators import elementwise, movement, reductions
 from tensorkiln.operators.base import Op
-from tensorkiln.operators.counting import Iota, Sizes
 from tensorkiln.operators.indexing import Gather
 from tensorkiln.operators.inference import infer, unproved
 from tensorkiln.operators.linalg import MatMul
+from tensorkiln.operators.size_ops import Iota, Sizes
 from tensorkiln.tensor.dtypes import DType
 
 Operand: TypeAlias = "Term | int | float | Expr"

@@ -14,7 +14,7 @@ from tensorkiln.operators.indexing import Gather
 from tensorkiln.operators.linalg import MatMul
 from tensorkiln.operators.movement import Concat, Expand, Pad, Reshape, Slice, Transpose
 from tensorkiln.operators.terms import made_by
-from tensorkiln.passes.rewriting import Declined, Outcome, Rewrites, scalar_of
+from tensorkiln.passes.rewriter import Declined, Outcome, Rewrites, scalar_of
 from tensorkiln.tensor.dtypes import holds_every_value
 
 simplify = Rewrites()

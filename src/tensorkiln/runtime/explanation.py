@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tensorkiln.graph import Origin
-from tensorkiln.graph.printing import printable
-from tensorkiln.runtime.formatting import format_bytes
+from tensorkiln.graph.printer import printable
+from tensorkiln.runtime.text_format import format_bytes
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorkiln.errors import LimitError
 from tensorkiln.graph.types import MAX_TENSOR_BYTES
-from tensorkiln.runtime.formatting import format_bytes
+from tensorkiln.runtime.text_format import format_bytes
 from tensorkiln.tensor.dtypes import Array
 from tensorkiln.tensor.memory import ALIGNMENT
 

@@ -9,8 +9,8 @@ from tensorkiln.graph import Graph, Origin, Size, Symbol, TensorType, guards, si
 from tensorkiln.graph.guards import Guard
 from tensorkiln.operators.control import UNEVEN_ITEMS, ControlFlow, Loop, Switch
 from tensorkiln.schedule.buffers import Buffer
+from tensorkiln.schedule.in_place import Homes
 from tensorkiln.schedule.kernels import Map
-from tensorkiln.schedule.overwriting import Homes
 from tensorkiln.schedule.steps import Assign, Check, Jump, Label, Read, Schedule, Step, Transfer
 
 ScheduleGraph: TypeAlias = Callable[[Graph, list[Buffer], Homes], Schedule]

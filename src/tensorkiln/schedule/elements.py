@@ -10,11 +10,11 @@ import numpy as np
 
 from tensorkiln.graph import Node, Origin, Shape, Size, Symbol, Value, sizes
 from tensorkiln.graph.types import broadcast_shapes
-from tensorkiln.operators.counting import Iota, Sizes
 from tensorkiln.operators.elementwise import Add, Elementwise
 from tensorkiln.operators.indexing import Gather, Take
 from tensorkiln.operators.movement import Concat, Expand, Pad, Reshape
 from tensorkiln.operators.reductions import Reduction
+from tensorkiln.operators.size_ops import Iota, Sizes
 from tensorkiln.operators.windows import Fold, Unfold, Window
 from tensorkiln.schedule import views
 from tensorkiln.schedule.buffers import Index, flattened

@@ -11,10 +11,10 @@ from collections import defaultdict
 import numpy as np
 
 from tensorkiln.graph import Graph, Node, Value, sizes
-from tensorkiln.operators.counting import Iota, Sizes
 from tensorkiln.operators.indexing import Put
 from tensorkiln.operators.movement import Concat, Pad, Reshape, View
 from tensorkiln.operators.reductions import Reduction, Running
+from tensorkiln.operators.size_ops import Iota, Sizes
 from tensorkiln.operators.windows import Fold
 from tensorkiln.schedule import views
 from tensorkiln.schedule.buffers import Buffer, Index, Order, offset_in

@@ -7,16 +7,16 @@ from typing import NamedTuple
 from tensorkiln.graph import Graph, Node, Size, Value
 from tensorkiln.operators import Op
 from tensorkiln.operators.control import ControlFlow, Fail
-from tensorkiln.operators.counting import Iota, ReadSizes, Sizes
 from tensorkiln.operators.elementwise import Elementwise
 from tensorkiln.operators.indexing import Gather, Put, Take
 from tensorkiln.operators.movement import Movement, Reshape, View
 from tensorkiln.operators.reductions import Reduction, Running
+from tensorkiln.operators.size_ops import Iota, ReadSizes, Sizes
 from tensorkiln.operators.windows import Fold
 from tensorkiln.schedule import views
 from tensorkiln.schedule.buffers import Index, Order, flattened, natural_order, offset_in
+from tensorkiln.schedule.in_place import Homes, Overwriting
 from tensorkiln.schedule.orders import result_order
-from tensorkiln.schedule.overwriting import Homes, Overwriting
 from tensorkiln.schedule.primitives import ChannelsLast, Copy, Depthwise, copy_before
 
 KERNEL_OPERATORS: tuple[type[Op], ...] = (

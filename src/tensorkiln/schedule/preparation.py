@@ -7,7 +7,12 @@ import math
 
 from tensorkiln.graph import sizes
 from tensorkiln.operators import Term
-from tensorkiln.operators.absorbing import Absorbing, AbsorbingConv, AbsorbingMatMul, AbsorbingMul
+from tensorkiln.operators.absorbing_products import (
+    Absorbing,
+    AbsorbingConv,
+    AbsorbingMatMul,
+    AbsorbingMul,
+)
 from tensorkiln.operators.convolution import Conv
 from tensorkiln.operators.elementwise import Mul
 from tensorkiln.operators.linalg import ByteMatMul, MatMul
@@ -15,7 +20,7 @@ from tensorkiln.operators.movement import Pad
 from tensorkiln.operators.reductions import ReduceMax, ReduceMin, ReduceSum, Reduction
 from tensorkiln.operators.terms import made_by
 from tensorkiln.operators.windows import Fold, Unfold, Window
-from tensorkiln.passes.rewriting import Outcome, Rewrites, scalar_of
+from tensorkiln.passes.rewriter import Outcome, Rewrites, scalar_of
 from tensorkiln.schedule.primitives import Contract, Copy, Depthwise, batch_shape
 from tensorkiln.tensor.dtypes import DType
 

@@ -10,7 +10,7 @@ import numpy as np
 from tensorkiln.graph import Node, Origin, Shape, TensorType, Value
 from tensorkiln.graph.types import broadcast_shapes
 from tensorkiln.operators import Op
-from tensorkiln.operators.absorbing import absorbing_sums
+from tensorkiln.operators.absorbing_products import absorbing_sums
 from tensorkiln.operators.windows import Sliding, Window
 from tensorkiln.tensor.dtypes import Array, DType
 

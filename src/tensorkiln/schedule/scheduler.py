@@ -8,15 +8,15 @@ from functools import partial
 from tensorkiln.graph import Graph, Node, Value, guards
 from tensorkiln.operators import op_of
 from tensorkiln.operators.control import Loop, Switch
-from tensorkiln.operators.counting import ReadSizes
+from tensorkiln.operators.size_ops import ReadSizes
 from tensorkiln.schedule.buffers import Buffer
 from tensorkiln.schedule.control import ScheduleGraph, branch_steps, loop_steps
-from tensorkiln.schedule.drafting import draft_kernels
 from tensorkiln.schedule.fusion import Fusion
+from tensorkiln.schedule.in_place import Homes
+from tensorkiln.schedule.kernel_roots import draft_kernels
 from tensorkiln.schedule.kernels import Map
 from tensorkiln.schedule.layout import KERNEL_OPERATORS, Layout
 from tensorkiln.schedule.loops import simplify_loops
-from tensorkiln.schedule.overwriting import Homes
 from tensorkiln.schedule.pipelines import with_pipelines
 from tensorkiln.schedule.steps import Check, Foreign, Read, Schedule, Step, Tensor
 

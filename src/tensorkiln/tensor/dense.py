@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tensorkiln.errors import DTypeError, InputError, OptionError, ShapeError, UnsupportedError
-from tensorkiln.tensor import arguments, dlpack, halide, memory, striding
+from tensorkiln.tensor import arguments, dlpack, halide, memory, strided_views
 from tensorkiln.tensor.devices import HOST, Device, DeviceArray, DeviceInfo
 from tensorkiln.tensor.dtypes import Array, DType
 from tensorkiln.tensor.layouts import Form, Layout, clear_padding
@@ -116,8 +116,8 @@ class DenseTensor(ABC):
     def strides(self) -> tuple[int, ...]:
         """In elements, for the axes of `memory_shape`."""
         if isinstance(self._memory, DeviceArray) or self._memory.flags.c_contiguous:
-            return striding.dense_strides(self.memory_shape)
-        return striding.strides_of(self._memory)
+            return strided_views.dense_strides(self.memory_shape)
+        return strided_views.strides_of(self._memory)
 
     @property
     def ndim(self) -> int:
@@ -212,17 +212,19 @@ class DenseTensor(ABC):
     ) -> Self:
         """A view that stays within this tensor's memory. Strides and offset count elements."""
         shape = arguments.checked_shape(shape)
-        dense = striding.dense_strides(shape)
+        dense = strided_views.dense_strides(shape)
         form = Form(shape, self._form.layout)
         strides = dense if strides is None else arguments.whole_numbers(strides, "strides")
         (offset,) = arguments.whole_numbers([offset], "offsets")
         if self._form.is_packed or form.is_packed:
             raise UnsupportedError('strides cannot describe NC4HW4; use to("NCHW") first')
         if not isinstance(self._memory, DeviceArray):
-            return self._wrapping(striding.restrided(self._memory, shape, strides, offset), form)
+            return self._wrapping(
+                strided_views.restrided(self._memory, shape, strides, offset), form
+            )
         if (strides, offset) != (dense, 0):
             raise UnsupportedError("a tensor on a device is dense, so only its shape can change")
-        striding.require_within(shape, strides, offset, range(self.size))
+        strided_views.require_within(shape, strides, offset, range(self.size))
         return self._wrapping(dataclasses.replace(self._memory, shape=shape), form)
 
     def _destination(self, layout: str | None, device: str | None) -> tuple[Form, Device | None]:

@@ -7,7 +7,7 @@ import math
 from tensorkiln.backends.cpu import casts, transcendental
 from tensorkiln.backends.cpu.llvm import Val
 from tensorkiln.operators import elementwise as ops
-from tensorkiln.operators.absorbing import AbsorbingDiv, AbsorbingMul
+from tensorkiln.operators.absorbing_products import AbsorbingDiv, AbsorbingMul
 from tensorkiln.tensor.dtypes import FLOATS, DType
 
 _INTRINSICS = {"Floor": "floor", "Ceil": "ceil", "Round": "rint", "Sqrt": "sqrt"}

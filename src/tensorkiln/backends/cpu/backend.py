@@ -4,20 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from tensorkiln.backends.cpu import dots
+from tensorkiln.backends.cpu.depthwise import write_stencil
+from tensorkiln.backends.cpu.gemm import dot_products
+from tensorkiln.backends.cpu.gemm.packing import WeightPacker
+from tensorkiln.backends.cpu.gemm.partition import write_contraction
+from tensorkiln.backends.cpu.gemm.pipelines import write_pipeline
+from tensorkiln.backends.cpu.gemm.subnormals import avoid_subnormals
+from tensorkiln.backends.cpu.gemm.winograd import best_transform, write_winograd
+from tensorkiln.backends.cpu.interpreter import driver_code
 from tensorkiln.backends.cpu.llvm import Module
 from tensorkiln.backends.cpu.maps import write_map
-from tensorkiln.backends.cpu.native.driver import driver_code
-from tensorkiln.backends.cpu.packing import WeightPacker
-from tensorkiln.backends.cpu.partition import write_contraction
-from tensorkiln.backends.cpu.pipelines import write_pipeline
 from tensorkiln.backends.cpu.routine import Routine
 from tensorkiln.backends.cpu.runner import MachineCode, NativeRunner
-from tensorkiln.backends.cpu.stencils import write_stencil
-from tensorkiln.backends.cpu.subnormals import avoid_subnormals
 from tensorkiln.backends.cpu.system.toolchain import object_code
 from tensorkiln.backends.cpu.target import Target, chosen_target
-from tensorkiln.backends.cpu.winograd import best_transform, write_winograd
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.graph import Graph
 from tensorkiln.operators import OPERATORS, Op
@@ -47,7 +47,7 @@ class CpuBackend:
         add_optimisation(engine, "fold weights")
         engine.add_stage("fit target")
         engine.add_pass(
-            "fit target", dots.operand_types(target, options.precision), "operand_types"
+            "fit target", dot_products.operand_types(target, options.precision), "operand_types"
         )
         engine.add_pass("fit target", avoid_subnormals, "avoid_subnormals")
         add_optimisation(engine, "finish")

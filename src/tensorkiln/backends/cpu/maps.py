@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from tensorkiln.backends.cpu import costs
-from tensorkiln.backends.cpu.evaluation import each_point, evaluate
+from tensorkiln.backends.cpu.formulas import each_point, evaluate
 from tensorkiln.backends.cpu.llvm import Val
 from tensorkiln.backends.cpu.points import Point
 from tensorkiln.backends.cpu.routine import Routine
-from tensorkiln.backends.cpu.stashing import stash_shared_work
+from tensorkiln.backends.cpu.row_cache import stash_shared_work
 from tensorkiln.graph import Size, Symbol, sizes
 from tensorkiln.runtime.assembler import Launch
 from tensorkiln.schedule import views

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorkiln.backends.cpu.gemm.winograd import best_transform
 from tensorkiln.backends.cpu.llvm import I32, I64, Function, Module, Val
 from tensorkiln.backends.cpu.routine import Routine
 from tensorkiln.backends.cpu.target import Target
-from tensorkiln.backends.cpu.winograd import best_transform
 from tensorkiln.graph import Size, Symbol, TensorType
 from tensorkiln.runtime.assembler import Launch
 from tensorkiln.runtime.storage import aligned_bytes

@@ -6,10 +6,10 @@ import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tensorkiln.backends.cpu.native.seating import MAX_THREADS
-from tensorkiln.backends.cpu.native.workers import shared_driver
 from tensorkiln.backends.cpu.system import link
 from tensorkiln.backends.cpu.target import Target
+from tensorkiln.backends.cpu.threadpool.layout import MAX_THREADS
+from tensorkiln.backends.cpu.threadpool.workers import shared_driver
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.runtime.cancellation import NEVER, Cancellation
 from tensorkiln.runtime.cores import usable_cores

@@ -61,9 +61,9 @@ class Target:
         """This machine's processor gets its name only when that is needed, since it takes LLVM."""
         if self.cpu:
             return self
-        from tensorkiln.backends.cpu.system import probing
+        from tensorkiln.backends.cpu.system import llvm_features
 
-        return Target(self.triple, probing.host_name(), self.features)
+        return Target(self.triple, llvm_features.host_name(), self.features)
 
     def runs_here(self) -> bool:
         return self.triple == host().triple and self.features <= host().features
@@ -75,11 +75,11 @@ def host() -> Target:
         from tensorkiln.backends.cpu.system import cpuid
 
         return Target("x86_64-unknown-linux-gnu", "", cpuid.present_features())
-    from tensorkiln.backends.cpu.system import probing
+    from tensorkiln.backends.cpu.system import llvm_features
 
-    if not (triple := probing.host_triple()).startswith(("x86_64", "aarch64", "arm64")):
+    if not (triple := llvm_features.host_triple()).startswith(("x86_64", "aarch64", "arm64")):
         raise UnsupportedError(f"the cpu back end needs x86-64 or AArch64, not {triple}")
-    return Target(triple, "", probing.host_features())
+    return Target(triple, "", llvm_features.host_features())
 
 
 def chosen_target(name: str | None = None) -> Target:
@@ -98,13 +98,13 @@ def chosen_target(name: str | None = None) -> Target:
 
 def _named(name: str, option: str) -> Target:
     """The target of that name, on this operating system. All AArch64 ones get the same code."""
-    from tensorkiln.backends.cpu.system import probing
+    from tensorkiln.backends.cpu.system import llvm_features
 
     if not re.fullmatch(r"[\w.-]+", name, re.ASCII):
         raise OptionError(f"{option} is not the name of a processor")
     system = host().triple.partition("-")[2]
     if name in ("aarch64", "arm64"):
         return Target(f"aarch64-{system}" if host().is_x86 else host().triple, "generic")
-    if "sse2" not in (features := probing.features_of(name)):
+    if "sse2" not in (features := llvm_features.features_of(name)):
         raise OptionError(f"{option} is neither aarch64 nor an x86-64 processor that LLVM knows")
     return Target(f"x86_64-{system}", name, features)

@@ -6,8 +6,8 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from tensorkiln.backends.gpu.code import OFFSET_BITS
+from tensorkiln.backends.gpu.device_program import Launch, Loaded
 from tensorkiln.backends.gpu.drivers.base import Work
-from tensorkiln.backends.gpu.loading import Launch, Loaded
 from tensorkiln.tensor.devices import Place
 
 _LARGEST_KEPT = 2**16  # bytes

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorkiln.backends.cpu.backend import machine_code
+from tensorkiln.backends.cpu.gemm.packing import WeightPacker
+from tensorkiln.backends.cpu.gemm.partition import write_contraction
 from tensorkiln.backends.cpu.llvm import Module
 from tensorkiln.backends.cpu.maps import write_map
-from tensorkiln.backends.cpu.packing import WeightPacker
-from tensorkiln.backends.cpu.partition import write_contraction
 from tensorkiln.backends.cpu.routine import Routine
 from tensorkiln.backends.cpu.runner import NativeRunner
 from tensorkiln.backends.cpu.target import chosen_target

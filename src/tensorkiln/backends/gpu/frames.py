@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorkiln.backends.gpu.blocks import Blocks
 from tensorkiln.backends.gpu.commands import FAULT
-from tensorkiln.backends.gpu.loading import Loaded
+from tensorkiln.backends.gpu.device_program import Loaded
 from tensorkiln.operators.indexing import out_of_range
 from tensorkiln.runtime.cancellation import NEVER, Cancellation
 from tensorkiln.runtime.executable import Done, ForeignCall, Growth, Located, Output, Violation

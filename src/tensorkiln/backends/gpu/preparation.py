@@ -13,7 +13,7 @@ from tensorkiln.operators.reductions import (
     Reduction,
     neutral_element,
 )
-from tensorkiln.passes.rewriting import Outcome, Rewrites
+from tensorkiln.passes.rewriter import Outcome, Rewrites
 from tensorkiln.schedule.primitives import Copy
 
 _PIECES = 256

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensorkiln.backends.gpu.code import DeviceCode
+from tensorkiln.backends.gpu.device_program import Loaded
 from tensorkiln.backends.gpu.drivers import find_gpu
 from tensorkiln.backends.gpu.drivers.base import Gpu
 from tensorkiln.backends.gpu.frames import Frame
 from tensorkiln.backends.gpu.limits import Limits
-from tensorkiln.backends.gpu.loading import Loaded
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.runtime.cancellation import Cancellation
 from tensorkiln.runtime.devices import DeviceRunner

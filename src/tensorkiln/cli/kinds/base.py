@@ -6,8 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tensorkiln.api.recipe import Shapes
 from tensorkiln.cli.opening import GivenFile
+from tensorkiln.driver.options import Shapes
 
 
 class Choices(NamedTuple):

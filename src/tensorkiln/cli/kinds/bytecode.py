@@ -9,7 +9,7 @@ from tensorkiln.cli.kinds.base import Kind
 from tensorkiln.cli.terminal import say, show_table
 from tensorkiln.formats.container.rite import Bytecode
 from tensorkiln.formats.container.rite.ireps import BigInteger, Irep, Literal
-from tensorkiln.graph.printing import printable
+from tensorkiln.graph.printer import printable
 
 
 def summarise(bytecode: Bytecode) -> dict[str, Any]:

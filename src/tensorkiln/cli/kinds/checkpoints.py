@@ -16,9 +16,9 @@ from tensorkiln.cli.terminal import say, show_table
 from tensorkiln.formats.input_files import InputFile
 from tensorkiln.formats.nnc import checkpoints, database
 from tensorkiln.formats.nnc.checkpoints import Entry
-from tensorkiln.formats.writing import replacing
+from tensorkiln.formats.output_files import replacing
 from tensorkiln.graph import TensorType
-from tensorkiln.runtime.formatting import format_bytes
+from tensorkiln.runtime.text_format import format_bytes
 from tensorkiln.tensor.dtypes import Array
 
 _ZIP_MAGIC = b"PK"

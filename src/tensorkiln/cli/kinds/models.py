@@ -7,12 +7,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from tensorkiln.api.loading import chosen_graph, graph_of, open_model
 from tensorkiln.api.storing import save
 from tensorkiln.cli.kinds import checkpoints, stores
 from tensorkiln.cli.kinds.base import Choices, Kind
 from tensorkiln.cli.opening import GivenFile
 from tensorkiln.cli.terminal import say, show_table
+from tensorkiln.driver.sources import chosen_graph, graph_of, open_model
 from tensorkiln.errors import ForeignFileError
 from tensorkiln.formats.container.cursor import fault
 from tensorkiln.formats.input_files import InputFile

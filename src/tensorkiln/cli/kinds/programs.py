@@ -5,15 +5,15 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from tensorkiln.api.loading import graph_of, open_model
-from tensorkiln.api.provenance import compiler_fingerprint
 from tensorkiln.cli.kinds import models
 from tensorkiln.cli.kinds.base import Kind
 from tensorkiln.cli.opening import GivenFile
 from tensorkiln.cli.terminal import say, show_table
+from tensorkiln.driver.fingerprint import compiler_fingerprint
+from tensorkiln.driver.sources import graph_of, open_model
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.formats.container.kiln.programs import ProgramFile
-from tensorkiln.formats.reading import well_formed
+from tensorkiln.formats.readers import well_formed
 from tensorkiln.passes.pipeline import validate
 from tensorkiln.runtime.explanation import Explanation
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from tensorkiln.cli.terminal import say, show_table
 from tensorkiln.formats.nnc.database import as_text
-from tensorkiln.formats.nnc.importing.importer import Original
+from tensorkiln.formats.nnc.importer.graphs import Original
 from tensorkiln.formats.nnc.opaque import opaque_reasons
 from tensorkiln.formats.nnc.rows import Tables
 from tensorkiln.formats.nnc.store import Stored

@@ -15,10 +15,10 @@ import numpy as np
 from tensorkiln.backends.cpu import summation
 from tensorkiln.backends.cpu.llvm import I64, Val, Variable
 from tensorkiln.backends.cpu.llvm.values import Operand
-from tensorkiln.backends.cpu.native.launching import Job, Task, generated
 from tensorkiln.backends.cpu.target import CACHE_LINE
+from tensorkiln.backends.cpu.threadpool.launcher import Job, Task, generated
+from tensorkiln.factorization.kernels.counting_sort import sort_entries
 from tensorkiln.factorization.kernels.layouts import EntryLayout, RowLayout, ceildiv
-from tensorkiln.factorization.kernels.sorting import sort_entries
 from tensorkiln.tensor.dtypes import Array
 
 _ENTRIES_PER_TASK = 2**14

@@ -22,7 +22,7 @@ from tensorkiln.formats.nnc.database import Table, as_text
 from tensorkiln.formats.nnc.palettes import Palette
 from tensorkiln.formats.nnc.tables import NNC_TABLES, pack_ints, unpack_ints
 from tensorkiln.formats.nnc.transactions import replace_tables
-from tensorkiln.formats.reading import errors_at, well_formed
+from tensorkiln.formats.readers import errors_at, well_formed
 from tensorkiln.graph import TensorType, sizes
 from tensorkiln.graph.types import check_limits
 from tensorkiln.tensor.dtypes import Array, DType

@@ -14,7 +14,7 @@ from tensorkiln.errors import FormatError
 from tensorkiln.formats.documents import Decoder, Encoder
 from tensorkiln.formats.nnc.database import Table
 from tensorkiln.formats.nnc.opaque import Opaque
-from tensorkiln.formats.reading import errors_at, well_formed
+from tensorkiln.formats.readers import errors_at, well_formed
 from tensorkiln.graph import Graph, Node, Operator, Origin, Shape, TensorType, Value
 from tensorkiln.graph.flat import FlatGraph
 from tensorkiln.graph.sizes import Expr

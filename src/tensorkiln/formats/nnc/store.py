@@ -25,17 +25,17 @@ from tensorkiln.formats.nnc import database, extension
 from tensorkiln.formats.nnc.checkpoints import has_tensors, is_checkpoint
 from tensorkiln.formats.nnc.database import Table, as_blob, as_text, table_names
 from tensorkiln.formats.nnc.descriptions import describe, description_of
-from tensorkiln.formats.nnc.exporting.exporter import Export, export_graph, export_nothing
+from tensorkiln.formats.nnc.exporter.graphs import Export, export_graph, export_nothing
 from tensorkiln.formats.nnc.graphs import GRAPH_TABLES, GraphReader, GraphWriter
-from tensorkiln.formats.nnc.importing.execution import origin_of
-from tensorkiln.formats.nnc.importing.importer import Original, import_tables
-from tensorkiln.formats.nnc.importing.naming import tensors_called
-from tensorkiln.formats.nnc.importing.sites import PredicateFinder, Site
+from tensorkiln.formats.nnc.importer.execution import origin_of
+from tensorkiln.formats.nnc.importer.graphs import Original, import_tables
+from tensorkiln.formats.nnc.importer.names import tensors_called
+from tensorkiln.formats.nnc.importer.sites import PredicateFinder, Site
 from tensorkiln.formats.nnc.rows import Tables
 from tensorkiln.formats.nnc.tables import NNC_TABLES, read_binds, read_tables, write_tables
 from tensorkiln.formats.nnc.transactions import replace_tables
 from tensorkiln.formats.nnc.weights import PIECES, WEIGHTS, read_weights, weights_of, write_weights
-from tensorkiln.formats.reading import well_formed
+from tensorkiln.formats.readers import well_formed
 from tensorkiln.formats.sources import ModelSource
 from tensorkiln.graph import Graph, Origin
 from tensorkiln.graph.interface import Template

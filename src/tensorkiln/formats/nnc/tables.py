@@ -23,10 +23,10 @@ from tensorkiln.formats.nnc.rows import (
     Tables,
     TensorRow,
 )
-from tensorkiln.formats.reading import errors_at
+from tensorkiln.formats.readers import errors_at
 from tensorkiln.graph.ir import MAX_NESTING
 from tensorkiln.tensor.memory import raw_bytes
-from tensorkiln.tensor.striding import dense_strides
+from tensorkiln.tensor.strided_views import dense_strides
 
 Row = TypeVar("Row", GraphRow, TensorRow, ExecRow, BindRow)
 

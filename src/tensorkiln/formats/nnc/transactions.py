@@ -11,14 +11,14 @@ from typing import TypeAlias
 from tensorkiln.errors import FormatError, OptionError, UnsupportedError
 from tensorkiln.formats.nnc import extension
 from tensorkiln.formats.nnc.database import Table, as_text, connect
-from tensorkiln.formats.sources import pending_log
-from tensorkiln.formats.writing import (
+from tensorkiln.formats.output_files import (
     Draft,
     output_errors,
     output_target,
     remove_abandoned_drafts,
     sync_folder,
 )
+from tensorkiln.formats.sources import pending_log
 
 Fill: TypeAlias = Callable[[sqlite3.Connection], None]
 

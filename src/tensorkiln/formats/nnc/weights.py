@@ -14,7 +14,7 @@ from tensorkiln.errors import FormatError
 from tensorkiln.formats.nnc import blobs
 from tensorkiln.formats.nnc.database import Table, as_text
 from tensorkiln.formats.nnc.rows import BindRow, Tables
-from tensorkiln.formats.reading import errors_at, well_formed
+from tensorkiln.formats.readers import errors_at, well_formed
 from tensorkiln.graph import TensorType, sizes
 from tensorkiln.graph.types import check_limits
 from tensorkiln.tensor.dtypes import Array, DType

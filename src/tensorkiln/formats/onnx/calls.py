@@ -19,7 +19,7 @@ from tensorkiln.errors import (
     ShapeError,
     UnsupportedError,
 )
-from tensorkiln.formats.onnx import knowledge
+from tensorkiln.formats.onnx import constant_evaluation
 from tensorkiln.formats.onnx.expansion import MAX_LIST_LENGTH, check_length
 from tensorkiln.formats.onnx.source import as_text
 from tensorkiln.formats.onnx.support import Converter, domain_of, schema_of
@@ -27,8 +27,8 @@ from tensorkiln.formats.onnx.tensors import TYPE_CODES
 from tensorkiln.graph import Origin, Size, Value, guards, sizes
 from tensorkiln.graph.types import check_rank
 from tensorkiln.operators import Term, Writer
-from tensorkiln.operators.counting import ReadSizes
 from tensorkiln.operators.shape_code import assumed_sizes
+from tensorkiln.operators.size_ops import ReadSizes
 from tensorkiln.tensor.dtypes import Array, DType
 
 if TYPE_CHECKING:
@@ -156,14 +156,16 @@ class Call:
     # What converters ask about their inputs
 
     def assumed_sizes(self, term: Term) -> list[Size] | None:
-        return assumed_sizes(self.writer.term(term.value), knowledge.outer_values(self.scope))
+        return assumed_sizes(
+            self.writer.term(term.value), constant_evaluation.outer_values(self.scope)
+        )
 
     def constant(self, term: Term) -> Array:
         """Elements that must be known now. If inputs decide them, the model is specialised."""
         held = None if term.value.known is not None else self.assumed_sizes(term)
         if held is not None and not sizes.symbols_in(held):
             return np.array(held, term.dtype.numpy).reshape(sizes.fixed(term.shape))
-        return knowledge.constant(self.scope, term.value)
+        return constant_evaluation.constant(self.scope, term.value)
 
     def integers(self, given: Integers) -> list[int]:
         if not isinstance(given, Term):
@@ -191,7 +193,9 @@ class Call:
             return list(given)
         if given.value not in self.scope.sizes_read:
             self._check_list(self.fixed(given.type.size))
-            found = [size for piece in knowledge.pieces(given) for size in self._read(piece)]
+            found = [
+                size for piece in constant_evaluation.pieces(given) for size in self._read(piece)
+            ]
             self.scope.sizes_read[given.value] = found
         return list(self.scope.sizes_read[given.value])
 

@@ -7,7 +7,7 @@ import onnx
 from tensorkiln.errors import FormatError, UnsupportedError
 from tensorkiln.formats.onnx.source import as_text
 from tensorkiln.formats.onnx.tensors import element_type
-from tensorkiln.formats.reading import errors_at
+from tensorkiln.formats.readers import errors_at
 from tensorkiln.graph import Shape, Size, Symbol, sizes
 from tensorkiln.graph.interface import Assumptions, Declaration, Interface, names_a_size
 

@@ -13,10 +13,10 @@ import onnx
 from tensorkiln.errors import Error, FormatError, GraphError
 from tensorkiln.formats.onnx.calls import Call, Item
 from tensorkiln.formats.onnx.expansion import FunctionKey, check_nesting, check_node_count
-from tensorkiln.formats.onnx.ordering import in_running_order
 from tensorkiln.formats.onnx.source import as_text, source_line
 from tensorkiln.formats.onnx.support import CONVERTERS, node_counter, opsets_of
 from tensorkiln.formats.onnx.tensors import TensorReader
+from tensorkiln.formats.onnx.topological_sort import in_running_order
 from tensorkiln.graph import Graph, Origin, Size, Symbol, Value
 from tensorkiln.operators import Writer, op_of
 

@@ -11,7 +11,7 @@ from onnx import SparseTensorProto, TensorProto
 from tensorkiln.errors import FormatError, LimitError, UnsupportedError
 from tensorkiln.formats.external_weights import ExternalWeights
 from tensorkiln.formats.onnx.source import as_text
-from tensorkiln.formats.reading import errors_at
+from tensorkiln.formats.readers import errors_at
 from tensorkiln.formats.sources import ModelSource
 from tensorkiln.graph import TensorType
 from tensorkiln.graph.types import check_limits

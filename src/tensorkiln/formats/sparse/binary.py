@@ -9,7 +9,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from tensorkiln.errors import FormatError, OptionError
-from tensorkiln.formats.reading import map_file, read_into
+from tensorkiln.formats.readers import map_file, read_into
 from tensorkiln.formats.sparse.sources import HEAD_BYTES, Source
 from tensorkiln.tensor.dtypes import Array
 from tensorkiln.tensor.sparse import SparseTensor, require_modes, require_sizes, stray_index

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorkiln.errors import FormatError
-from tensorkiln.formats.reading import errors_at
+from tensorkiln.formats.readers import errors_at
 from tensorkiln.tensor.sparse import require_modes, require_sizes
 
 PYTTB_WORD = "sptensor"

@@ -12,7 +12,7 @@ from typing import BinaryIO, cast
 
 from tensorkiln.errors import Error, FormatError
 from tensorkiln.formats.input_files import InputFile, stamp_of
-from tensorkiln.formats.reading import errors_at, file_errors
+from tensorkiln.formats.readers import errors_at, file_errors
 
 TEXT_SUFFIXES = (".tns", ".coo")
 HEAD_BYTES = 4096

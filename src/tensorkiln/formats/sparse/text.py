@@ -9,7 +9,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from tensorkiln.formats.reading import errors_at
+from tensorkiln.formats.readers import errors_at
 from tensorkiln.formats.sparse.preamble import (
     DIGITS,
     PYTTB_WORD,

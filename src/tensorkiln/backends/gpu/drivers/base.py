@@ -14,7 +14,7 @@ from tensorkiln.backends.gpu.commands import LibraryProduct
 from tensorkiln.backends.gpu.kernels.headers import Dialect, header, in_dialect
 from tensorkiln.backends.gpu.limits import Limits
 from tensorkiln.errors import LimitError, UnsupportedError
-from tensorkiln.runtime.formatting import format_bytes
+from tensorkiln.runtime.text_format import format_bytes
 from tensorkiln.tensor.devices import Device, DeviceArray, Place
 from tensorkiln.tensor.layouts import Form
 

@@ -15,7 +15,7 @@ import pyopencl as cl
 from tensorkiln.backends.gpu.drivers.base import Gpu, Launcher, Work
 from tensorkiln.backends.gpu.limits import LARGEST_GROUP, SMALLEST_GROUP, Limits
 from tensorkiln.errors import InputError, RunError, UnsupportedError
-from tensorkiln.runtime.formatting import format_bytes
+from tensorkiln.runtime.text_format import format_bytes
 from tensorkiln.tensor.devices import DeviceArray, DeviceInfo, Place
 from tensorkiln.tensor.dtypes import Array
 

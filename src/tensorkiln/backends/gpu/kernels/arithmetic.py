@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.operators import elementwise as ops
-from tensorkiln.operators.absorbing import AbsorbingDiv, AbsorbingMul
+from tensorkiln.operators.absorbing_products import AbsorbingDiv, AbsorbingMul
 from tensorkiln.tensor.dtypes import Array, DType
 
 _FUNCTIONS = {"Round": "rint", "Abs": "fabs", "Rem": "fmod"}  # the others have C's names

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tensorkiln.backends.gpu.commands import Command, Plan
-from tensorkiln.backends.gpu.kernels.evaluation import each_point, evaluate
+from tensorkiln.backends.gpu.kernels.formulas import each_point, evaluate
 from tensorkiln.backends.gpu.kernels.points import Point
 from tensorkiln.backends.gpu.kernels.routine import Module, Routine
-from tensorkiln.backends.gpu.kernels.teams import FAN, Team, independent_loops
+from tensorkiln.backends.gpu.kernels.work_groups import FAN, Team, independent_loops
 from tensorkiln.graph import Size, Symbol, sizes
 from tensorkiln.schedule import views
 from tensorkiln.schedule.formulas import Formula, Reduce, parts_of, ready_reductions

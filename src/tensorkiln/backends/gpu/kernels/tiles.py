@@ -16,7 +16,7 @@ from typing import NamedTuple
 from tensorkiln.backends.gpu.commands import SCRATCH, Command
 from tensorkiln.backends.gpu.kernels import arithmetic
 from tensorkiln.backends.gpu.kernels.arithmetic import type_of
-from tensorkiln.backends.gpu.kernels.evaluation import evaluate
+from tensorkiln.backends.gpu.kernels.formulas import evaluate
 from tensorkiln.backends.gpu.kernels.points import Point
 from tensorkiln.backends.gpu.kernels.routine import Module, Routine
 from tensorkiln.backends.gpu.kernels.summation import BlockedSums

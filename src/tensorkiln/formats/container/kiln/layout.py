@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.formats.container import KILN_MAGIC
 from tensorkiln.formats.container.cursor import Cursor, fault
-from tensorkiln.formats.container.kiln.borrowing import Borrowed
+from tensorkiln.formats.container.kiln.shared_weights import Borrowed
 from tensorkiln.formats.container.sections import END, Framing, Section, name_of, read_sections
 from tensorkiln.formats.documents import Document
 from tensorkiln.tensor.dtypes import Array, DType

@@ -16,14 +16,14 @@ import numpy as np
 from tensorkiln.backends.cpu.runner import MachineCode
 from tensorkiln.backends.cpu.target import Target
 from tensorkiln.errors import FormatError
+from tensorkiln.formats.container.content import Readable, opened
 from tensorkiln.formats.container.cursor import fault
 from tensorkiln.formats.container.kiln import layout
-from tensorkiln.formats.container.kiln.borrowing import borrowing
-from tensorkiln.formats.container.opening import Readable, opened
+from tensorkiln.formats.container.kiln.shared_weights import borrowing
 from tensorkiln.formats.container.sections import END, name_of
 from tensorkiln.formats.documents import Document, decode, encode, require_instances
 from tensorkiln.formats.external_weights import Digest
-from tensorkiln.formats.reading import errors_at, well_formed
+from tensorkiln.formats.readers import errors_at, well_formed
 from tensorkiln.graph import TensorType
 from tensorkiln.graph.interface import Interface
 from tensorkiln.runtime import executable, explanation

@@ -6,9 +6,9 @@ import binascii
 from dataclasses import dataclass
 
 from tensorkiln.errors import lack_as_limit
+from tensorkiln.formats.container.content import Readable, opened
 from tensorkiln.formats.container.cursor import Cursor, fault
-from tensorkiln.formats.container.opening import Readable, opened
-from tensorkiln.formats.container.rite.debugging import read_dbg, read_line, read_lvar
+from tensorkiln.formats.container.rite.debug_info import read_dbg, read_line, read_lvar
 from tensorkiln.formats.container.rite.ireps import Irep, as_name, read_ireps
 from tensorkiln.formats.container.rite.versions import Dialect
 from tensorkiln.formats.container.sections import END, read_sections

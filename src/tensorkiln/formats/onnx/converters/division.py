@@ -9,11 +9,11 @@ from tensorkiln.formats.onnx.support import converts
 from tensorkiln.graph import Size, sizes
 from tensorkiln.graph.guards import DIVISION_BY_ZERO, Guard
 from tensorkiln.operators import Term
-from tensorkiln.operators.counting import ReadSizes
 from tensorkiln.operators.elementwise import Rem
 from tensorkiln.operators.movement import Expand, Reshape
 from tensorkiln.operators.shape_code import quotients
-from tensorkiln.passes.rewriting import scalar_of
+from tensorkiln.operators.size_ops import ReadSizes
+from tensorkiln.passes.rewriter import scalar_of
 from tensorkiln.tensor.dtypes import DType
 
 

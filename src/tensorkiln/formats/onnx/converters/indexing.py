@@ -10,11 +10,11 @@ from tensorkiln.formats.onnx.support import converts
 from tensorkiln.graph import guards, sizes
 from tensorkiln.graph.types import normalise_axis
 from tensorkiln.operators import Term
-from tensorkiln.operators.counting import NonZero
 from tensorkiln.operators.elementwise import Rem
 from tensorkiln.operators.indexing import Put, Take
 from tensorkiln.operators.reductions import ArgSort
 from tensorkiln.operators.selection import Unique
+from tensorkiln.operators.size_ops import NonZero
 from tensorkiln.tensor.dtypes import DType
 
 

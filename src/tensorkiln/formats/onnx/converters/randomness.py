@@ -12,8 +12,8 @@ from tensorkiln.graph import Size
 from tensorkiln.operators import Term
 from tensorkiln.operators.activations import Softmax
 from tensorkiln.operators.elementwise import Min
+from tensorkiln.operators.random_numbers import Random
 from tensorkiln.operators.reductions import CumSum
-from tensorkiln.operators.sampling import Random
 from tensorkiln.tensor.dtypes import DType
 
 

@@ -10,13 +10,13 @@ from functools import reduce
 import numpy as np
 
 from tensorkiln.errors import ShapeError
-from tensorkiln.formats.onnx import knowledge
+from tensorkiln.formats.onnx import constant_evaluation
 from tensorkiln.formats.onnx.calls import Call, choice
 from tensorkiln.formats.onnx.support import converts
 from tensorkiln.graph import Size
 from tensorkiln.operators import Term
 from tensorkiln.operators.elementwise import Add, Ceil, Floor, Max, Min, Round
-from tensorkiln.passes.rewriting import scalar_of
+from tensorkiln.passes.rewriter import scalar_of
 from tensorkiln.tensor.dtypes import DType, holds_every_value
 
 _TIE = 1e-6  # a coordinate this near a half is one, but for the rounding of its scale
@@ -155,7 +155,7 @@ def _size_of(call: Call, real: Term) -> Size:
 def _axes_from_scales(call: Call, x: Term, chosen: Sequence[int], scales: Term) -> list[_Axis]:
     if call.fixed(scales.type.size) != len(chosen):
         raise ShapeError(f"there are {scales.type.size} scales for {len(chosen)} axes")
-    pieces = [piece.reshape([piece.type.size]) for piece in knowledge.pieces(scales)]
+    pieces = [piece.reshape([piece.type.size]) for piece in constant_evaluation.pieces(scales)]
     if all(piece.value.array is None for piece in pieces):
         pieces = [call.writer.constant(call.constant(scales).reshape(-1))]
     factors = [piece.at(0, n) for piece in pieces for n in range(call.fixed(piece.shape[0]))]

@@ -1,0 +1,131 @@
+"""Depthwise convolution. Lanes are channels, and neighbouring outputs share what they load."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from functools import reduce
+
+from tensorkiln.backends.cpu import casts, costs, summation
+from tensorkiln.backends.cpu.formulas import evaluate
+from tensorkiln.backends.cpu.llvm import Val, Variable
+from tensorkiln.backends.cpu.maps import runs
+from tensorkiln.backends.cpu.points import Point
+from tensorkiln.backends.cpu.routine import Routine
+from tensorkiln.graph import Size, sizes
+from tensorkiln.runtime.assembler import Launch
+from tensorkiln.schedule import views
+from tensorkiln.schedule.buffers import unflattened
+from tensorkiln.schedule.formulas import Total, parts_of
+from tensorkiln.schedule.kernels import Stencil
+
+_MOST_UNROLLED_TAPS = 16
+
+
+def write_stencil(routine: Routine, kernel: Stencil) -> Launch:
+    writer = _StencilWriter(routine, kernel)
+    *leading, position, _ = kernel.loops
+    extents = [*(loop.limit for loop in leading), sizes.ceildiv(position.limit, writer.length)]
+    vectors = views.rounds(kernel.loops) // routine.target.lanes
+    work = vectors * (kernel.tap.limit + costs.cycles(kernel.body))
+    first, last, tasks = routine.share(sizes.product(extents), work)
+    for places, start, stop in runs(first, last, list(map(routine.size, extents))):
+        with routine.f.loop(start, stop) as strip:
+            symbols = dict(zip([*leading, position], [*places, strip * writer.length], strict=True))
+            writer.write_strip(Point(routine, symbols))
+    return routine.launch("depthwise", tasks, work)
+
+
+class _StencilWriter:
+    """A strip is `length` outputs along the last axis, whose taps are unrolled if they are few."""
+
+    def __init__(self, routine: Routine, kernel: Stencil) -> None:
+        self._routine, self._kernel, self._f = routine, kernel, routine.f
+        dtype, last = kernel.source.dtype, kernel.windows[-1]
+        self._vector = casts.register_type(dtype).times(
+            routine.target.vector_bytes // dtype.itemsize
+        )
+        self.length = _strip_length(kernel.loops[-2].limit, routine.target.registers)
+        self._unrolled = last.taps if last.taps <= _MOST_UNROLLED_TAPS else 1
+        taps = [window.taps for window in kernel.windows]
+        self._line = views.loop("line", math.prod(taps) // self._unrolled)
+        offsets = unflattened(self._line * self._unrolled, taps)
+        self._corner = [
+            position * window.stride + offset * window.dilation - window.before
+            for window, position, offset in zip(
+                kernel.windows, kernel.loops[1:], offsets, strict=False
+            )
+        ]
+
+    def write_strip(self, point: Point) -> None:
+        f, kernel, size = self._f, self._kernel, self._routine.size
+        position, channel = kernel.loops[-2:]
+        totals = [part for part in parts_of([kernel.body]) if isinstance(part, Total)]
+        sums = f.stack(self._vector, self.length)
+        is_inside = self._is_inside(point)
+        count = (size(position.limit) - point.symbols[position]).min(self.length)
+        for at in point.along(channel, 0, size(channel.limit), self._vector.lanes):
+            with f.when(is_inside):
+                self._sum(at, sums, checked=False)
+            with f.when(~is_inside):
+                self._sum(at, sums, checked=True)
+            with f.loop(0, count) as number:
+                output = at.at({position: point.symbols[position] + number})
+                total = f.load(self._vector, sums.offset(self._vector, number))
+                output.known.update(dict.fromkeys(totals, total))
+                evaluate(kernel.body, output)
+
+    def _is_inside(self, point: Point) -> Val:
+        margins: list[Size] = []
+        kernel = self._kernel
+        for window, position, place in zip(
+            kernel.windows, kernel.loops[1:], kernel.places, strict=False
+        ):
+            more = self.length - 1 if place is kernel.places[-1] else 0
+            start = position * window.stride - window.before
+            margins += [start, place.limit - start - more * window.stride - window.span]
+        return reduce(Val.__or__, map(point.index, margins)) >= 0
+
+    def _sum(self, point: Point, results: Val, checked: bool) -> None:
+        f, kernel, window = self._f, self._kernel, self._kernel.windows[-1]
+        sums = [Variable(f.constant(self._vector, 0)) for _ in range(self.length)]
+        for line in self._lines(sums):
+            corner = list(map(point.at({self._line: line}).index, self._corner))
+            for tap in range(self._unrolled):
+                weight = point.at({kernel.tap: line * self._unrolled + tap}).load(kernel.weights)
+                for number, total in enumerate(sums):
+                    shift = number * window.stride + tap * window.dilation
+                    source = self._source(point, [*corner[:-1], corner[-1] + shift], checked)
+                    total.set(source.multiply_add(weight, total.get()))
+        for number, total in enumerate(sums):
+            f.store(total.get(), results.offset(self._vector, number))
+
+    def _lines(self, sums: list[Variable]) -> Iterator[Val]:
+        """Loop over the lines of taps. A long filter is summed in blocks."""
+        f, lines = self._f, self._routine.size(self._line.limit)
+        block = summation.BLOCK // self._unrolled
+        if not self._vector.is_float or sizes.at_most(self._line.limit, block):
+            with f.loop(0, lines) as line:
+                yield line
+            return
+        totals = [Variable(f.constant(self._vector, 0)) for _ in sums]
+        with f.loop(0, lines, block) as first:
+            with f.loop(first, (first + block).min(lines)) as line:
+                yield line
+            for total, part in zip(totals, sums, strict=True):
+                summation.carry(total, part)
+        for total, part in zip(totals, sums, strict=True):
+            part.set(total.get())
+
+    def _source(self, point: Point, places: list[Val], checked: bool) -> Val:
+        symbols = dict(zip(self._kernel.places, places, strict=True))
+        point = point.at(symbols)
+        if checked:  # a load whose condition fails gives zeros
+            for symbol, place in symbols.items():
+                point = point.given(place.compare("ult", self._routine.size(symbol.limit)))
+        return point.load(self._kernel.source)
+
+
+def _strip_length(extent: Size, registers: int) -> int:
+    most = 8 if registers > 16 else 5
+    return math.ceil(extent / math.ceil(extent / most)) if isinstance(extent, int) else most

@@ -1,0 +1,1 @@
+"""Matrix products and convolutions (GEMM): microkernels, packing, and the loops around them."""

@@ -1,0 +1,125 @@
+"""The interpreter of `runtime.instructions`. It returns to Python only when it must."""
+
+from __future__ import annotations
+
+from functools import cache
+
+from tensorkiln.backends.cpu.llvm import I1, I8, I64, PTR, Function, Module, Type, Val, Variable
+from tensorkiln.backends.cpu.llvm.atomics import Atomic
+from tensorkiln.backends.cpu.llvm.values import Operand
+from tensorkiln.backends.cpu.system.toolchain import object_code
+from tensorkiln.backends.cpu.target import Target
+from tensorkiln.backends.cpu.threadpool.work_stealing import Pool, run_task, write_worker
+from tensorkiln.runtime.instructions import HEADER_WORDS, Opcode, Register, Stop
+
+_WORK_WORTH_SHARING = 12_000  # cycles
+_CYCLES_PER_INSTRUCTION = 8
+
+
+@cache
+def driver_code(target: Target) -> bytes:
+    """Object code for "drive", and for "serve", in which workers wait for tasks."""
+    module = Module(target)
+    module.define(_DriverWriter(module).f, "drive")
+    module.define(write_worker(module), "serve")
+    return object_code(module)
+
+
+class _DriverWriter:
+    def __init__(self, module: Module) -> None:
+        self.f = f = Function(module, [PTR, PTR, PTR], I64)
+        pool, self._registers, code = f.parameters
+        self._pool = Pool(pool)
+        self._next = Variable(self._get(Register.NEXT))
+        self._allowance = Variable(self._get(Register.ALLOWANCE))
+        cancellation = Atomic(self._get(Register.CANCELLATION, PTR))
+        with f.repeat():
+            self._here = self._next.get()
+            instruction = code.offset(I64, self._here)
+            self._operands = instruction.offset(I64, HEADER_WORDS)
+            self._next.set(self._here + f.load(I64, instruction.offset(I64, 1)))
+            for opcode in f.cases(f.load(I64, instruction), list(Opcode)):
+                self._execute(Opcode(opcode))
+            self._spend(_CYCLES_PER_INSTRUCTION)
+            with f.when((self._allowance.get() < 0) | (cancellation.get() > 0)):
+                self._stop(Stop.PAUSE)
+
+    def _execute(self, opcode: Opcode) -> None:
+        f = self.f
+        match opcode:
+            case Opcode.JUMP:
+                with f.when(self._read(0) <= self._read(1)):
+                    self._next.set(self._word(2))
+            case Opcode.LOAD | Opcode.LOAD_BYTE:
+                loaded = f.load(
+                    I64 if opcode is Opcode.LOAD else I8, self._read(1, PTR) + self._word(2)
+                )
+                self._write(loaded if opcode is Opcode.LOAD else loaded.compare("ne", 0))
+            case Opcode.COPY:
+                operands = (self._read(0, PTR), self._read(1, PTR), self._read(2))
+                f.invoke("llvm.memmove.p0.p0.i64", *operands, f.constant(I1, 0))
+                self._spend(operands[2] >> 4)
+            case Opcode.CALL:
+                self._call()
+            case Opcode.YIELD:
+                f.store(f.integer(0), self._registers.offset(I64, Register.MISSING_THREADS))
+                self._stop(self._word(0))
+            case _:
+                self._write(_arithmetic(opcode, self._read(1), self._read(2)))
+
+    def _call(self) -> None:
+        f, pool = self.f, self._pool
+        job = [self._read(0, PTR), self._registers, self._operands.offset(I64, 3)]
+        tasks, work = self._read(1), self._read(2)
+        threads = (self._get(Register.THREADS) - self._get(Register.MISSING_THREADS)).min(tasks)
+        is_done = Variable(f.constant(I1, 0))
+        with f.when((threads > 1) & (work > _WORK_WORTH_SHARING)):
+            with f.loop(1, threads) as thread, f.when(pool.awake(thread).get().equals(0)):
+                self._next.set(self._here)
+                self._stop(Stop.WAKE_WORKERS)
+            with f.when(pool.busy.replace(0, 1)):
+                pool.run(job, tasks, threads)
+                is_done.set(f.constant(I1, 1))
+        with f.when(~is_done.get()), f.loop(0, tasks) as task:
+            run_task(job, task, f.integer(0))
+        self._spend(work.max(0))
+        with f.when(self._get(Register.FAULT) > 0):
+            self._stop(Stop.FAULT)
+
+    def _word(self, number: int) -> Val:
+        return self.f.load(I64, self._operands.offset(I64, number))
+
+    def _get(self, register: Operand, type: Type = I64) -> Val:
+        return self.f.load(type, self._registers.offset(I64, register))
+
+    def _read(self, number: int, type: Type = I64) -> Val:
+        return self._get(self._word(number), type)
+
+    def _write(self, value: Val) -> None:
+        self.f.store(value.resized(I64, signed=False), self._registers.offset(I64, self._word(0)))
+
+    def _spend(self, cycles: Operand) -> None:
+        self._allowance.set(self._allowance.get().intrinsic("ssub.sat", cycles))
+
+    def _stop(self, reason: Operand) -> None:
+        self.f.store(self._next.get(), self._registers.offset(I64, Register.NEXT))
+        self.f.give(self.f.integer(reason))
+
+
+def _arithmetic(opcode: Opcode, a: Val, b: Val) -> Val:
+    match opcode:
+        case Opcode.ADD:
+            return a.intrinsic("sadd.sat", b)
+        case Opcode.MULTIPLY:
+            wide = a.resized(Type("i128")) * b.resized(Type("i128"))
+            return wide.max(-(2**63)).min(2**63 - 1).resized(I64)
+        case Opcode.FLOORDIV:
+            dividend, divisor = a.max(1 - 2**63), b.equals(0).select(1, b)
+            quotient = dividend.binary("sdiv", divisor)
+            rounded_up = (quotient * divisor).compare("ne", dividend) & (dividend ^ divisor < 0)
+            return b.equals(0).select(0, rounded_up.select(quotient - 1, quotient))
+        case Opcode.MIN:
+            return a.min(b)
+        case Opcode.MAX:
+            return a.max(b)
+    return a.equals(1).select(b, a)

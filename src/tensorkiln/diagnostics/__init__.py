@@ -1,0 +1,1 @@
+"""Looking into a program: `check`, `profile`, `explain`, the report, and made-up inputs."""

@@ -1,0 +1,1 @@
+"""The compiler's driver: from a source to a runner, through the cache."""

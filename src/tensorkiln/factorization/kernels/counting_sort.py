@@ -1,0 +1,61 @@
+"""A stable counting sort of entries by their index in one mode."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tensorkiln.backends.cpu.llvm import I32, I64, Val
+from tensorkiln.backends.cpu.threadpool.launcher import Job, Task, generated
+from tensorkiln.factorization.kernels.layouts import EntryLayout
+from tensorkiln.tensor.dtypes import Array
+
+_CYCLES_PER_ENTRY = 20
+_ENTRIES_PER_COUNTER = 4  # at least, or the tasks' counters would outweigh the entries
+_LOOKAHEAD = 24  # entries
+
+
+def sort_entries(entries: Array, mode: int, size: int, into: Array, threads: int) -> Array:
+    """Gives where each of the `size` rows starts in `into`, and where the last ends.
+
+    If the records of `into` have one index less, that of `mode` is left out.
+    """
+    source, target = EntryLayout.of(entries), EntryLayout.of(into)
+    tasks = max(1, min(threads, len(entries) // (_ENTRIES_PER_COUNTER * size + 1)))
+    job = Job(tasks, len(entries) * _CYCLES_PER_ENTRY, threads)
+    counters = np.zeros((tasks, size), np.int64)
+    shared = {"count": len(entries), "mode": mode, "size": size}
+    generated(_write_count, source)(job, entries=entries, counters=counters, **shared)
+    starts = np.concatenate([[0], counters.sum(axis=0).cumsum()])
+    counters = starts[:-1] + counters.cumsum(axis=0) - counters
+    move = generated(_write_move, source, target)
+    move(job, entries=entries, counters=counters, into=into, **shared)
+    return starts
+
+
+def _write_count(task: Task, layout: EntryLayout) -> None:
+    with task.f.loop(*task.own_part()) as number:
+        _advance(_counter(task, layout, number))
+
+
+def _write_move(task: Task, source: EntryLayout, target: EntryLayout) -> None:
+    f, into, mode = task.f, task.array("into"), task.integer("mode")
+    with f.loop(*task.own_part()) as number:
+        coming = _counter(task, source, (number + _LOOKAHEAD).min(task.integer("count") - 1))
+        f.prefetch(into + f.load(I64, coming) * target.nbytes, level=1)
+        entry = task.array("entries") + number * source.nbytes
+        place = into + _advance(_counter(task, source, number)) * target.nbytes
+        for word in range(target.nbytes // 4):
+            origin = word if source == target else (mode > word).select(word, word + 1)
+            f.store(f.load(I32, entry.offset(I32, origin)), place.offset(I32, word))
+
+
+def _counter(task: Task, layout: EntryLayout, number: Val) -> Val:
+    """The address of this task's counter for an entry's row."""
+    row = layout.at(task.array("entries") + number * layout.nbytes, task.integer("mode"))
+    return task.array("counters").offset(I64, task.number * task.integer("size")).offset(I64, row)
+
+
+def _advance(counter: Val) -> Val:
+    before = counter.function.load(I64, counter)
+    counter.function.store(before + 1, counter)
+    return before

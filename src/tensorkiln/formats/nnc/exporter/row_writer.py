@@ -1,0 +1,233 @@
+"""Writing rows so that ccv accepts them: dense ids, linked sub-graphs, every dependency stated."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from tensorkiln.formats.nnc import blobs, codes
+from tensorkiln.formats.nnc.codes import COMMANDS, DATATYPES, NHWC, padded
+from tensorkiln.formats.nnc.opaque import ANY_FORMAT
+from tensorkiln.formats.nnc.parameters import Hint, pack_parameters
+from tensorkiln.formats.nnc.rows import (
+    BindRow,
+    ExecRow,
+    GraphRow,
+    Ints,
+    Name,
+    Part,
+    Tables,
+    TensorRow,
+    short_name,
+)
+from tensorkiln.graph import Origin, TensorType, Value, sizes
+from tensorkiln.tensor.dtypes import Array
+from tensorkiln.tensor.strided_views import dense_strides
+
+_PLAIN_INFO, _NO_HINT = pack_parameters("NOOP"), Hint().pack()
+
+
+class Cell(NamedTuple):
+    """A tensor that is no alias."""
+
+    sheet: Sheet
+    id: int
+
+
+class Constant(NamedTuple):
+    """It gets a tensor when a command reads it."""
+
+    array: Array
+    name: str = ""
+
+
+class Held(NamedTuple):
+    """A value: the elements in some place, under a shape that may be another."""
+
+    type: TensorType
+    place: Cell | Constant
+
+    @staticmethod
+    def constant(array: Array, name: str = "") -> Held:
+        return Held(TensorType.of(array), Constant(array, name))
+
+
+class Holdings(dict[Value, Held]):
+    """Where the values of one graph are. Constants need not be entered."""
+
+    def __missing__(self, value: Value) -> Held:
+        assert value.array is not None
+        return self.setdefault(value, Held.constant(value.array, value.name))
+
+    def of(self, values: Iterable[Value]) -> list[Held]:
+        return [self[value] for value in values]
+
+
+class Book:
+    """A whole file. `obstacles` are what keeps ccv from running it, and where they are."""
+
+    def __init__(self) -> None:
+        self.sheets: list[Sheet] = []
+        self.binds: list[BindRow] = []
+        self.obstacles: dict[Origin, str] = {}
+        self.reserved: set[Name | None] = set()  # the names of inputs and outputs
+        self._constants: dict[int, tuple[Array, Cell]] = {}
+        self.root = Sheet(self)
+
+    def bind(self, id: int, data: Array | None = None) -> BindRow:
+        row = self.root.tensors[id]
+        return BindRow(id, 0, row.type, row.format, row.datatype, row.dim, data)
+
+    def cell_of(self, constant: Constant, format: int) -> Cell:
+        """Constants live in the root, so that those of several sub-graphs are stored once."""
+        array, type = constant.array, TensorType.of(constant.array)
+        if id(array) not in self._constants:
+            cell = Cell(self.root, self.root.declare(type, constant.name, format))
+            self._constants[id(array)] = (array, cell)
+            if array.nbytes > blobs.MAX_BLOB_BYTES:
+                self.obstacles[Origin("constant", constant.name)] = "it is too large for a blob"
+            elif not codes.misfit(type):
+                self.binds.append(self.bind(cell.id, array))
+        return self._constants[id(array)][1]
+
+    def tables(self) -> Tables:
+        return Tables({sheet.number: sheet.finished() for sheet in self.sheets}, self.binds)
+
+
+class Sheet:
+    """One graph. `shared` maps each of the parent's tensors that it reads to its own."""
+
+    def __init__(self, book: Book, parent: Sheet | None = None) -> None:
+        self.book, self.parent, self.number = book, parent, len(book.sheets)
+        self.row = GraphRow(self.number)
+        self.tensors: list[TensorRow] = []
+        self.execs: list[ExecRow] = []
+        self.shared: dict[int, int] = {}
+        self._aliases: dict[TensorRow, int] = {}
+        self._writers: dict[int, list[int]] = defaultdict(list)
+        self._outgoings: dict[int, list[int]] = defaultdict(list)
+        book.sheets.append(self)
+        if parent:
+            parent.row = parent.row._replace(sub_graphs=(*parent.row.sub_graphs, self.number))
+            self.row = self.row._replace(p=parent.number, p_idx=len(parent.row.sub_graphs))
+
+    def declare(self, type: TensorType, name: str = "", format: int = NHWC) -> int:
+        """A tensor of a type that NNC lacks is left without one."""
+        short = short_name(name)
+        row = TensorRow(len(self.tensors), self.number, name=short, type=0, format=0)
+        if not codes.misfit(type):
+            row = row._replace(
+                type=codes.CPU_MEMORY,
+                format=format or NHWC,
+                datatype=DATATYPES[type.dtype],
+                dim=dims_of(type),
+            )
+        self.tensors.append(row._replace(name=None) if short in self.book.reserved else row)
+        return row.id
+
+    def held(self, id: int, type: TensorType) -> Held:
+        return Held(type, Cell(self, id))
+
+    def holding(self, ids: Iterable[int], values: Iterable[Value]) -> list[Held]:
+        return [self.held(id, value.type) for id, value in zip(ids, values, strict=True)]
+
+    def edit(self, id: int, **columns: Any) -> None:
+        self.tensors[id] = self.tensors[id]._replace(**columns)
+
+    def base(self, held: Held, format: int = ANY_FORMAT) -> int:
+        place = held.place
+        return self._reach(place if isinstance(place, Cell) else self.book.cell_of(place, format))
+
+    def _reach(self, cell: Cell) -> int:
+        if cell.sheet is self or self.parent is None:
+            return cell.id
+        outer = self.parent._reach(cell)
+        if outer not in self.shared:
+            self.shared[outer] = self.link(outer)
+        return self.shared[outer]
+
+    def link(self, outer: int) -> int:
+        """A row here for one of the parent's tensors."""
+        assert self.parent is not None
+        row, id = self.parent.tensors[outer], len(self.tensors)
+        earlier = (*row.s_ref, *[0] * self.row.p_idx)[: self.row.p_idx - 1]
+        self.parent.edit(outer, s_ref=(*earlier, id + 1))
+        same = {column: getattr(row, column) for column in ("name", "type", "format", "datatype")}
+        self.tensors.append(TensorRow(id, self.number, p_ref=outer + 1, dim=row.dim, **same))
+        return id
+
+    def symbol(self, held: Held, format: int = ANY_FORMAT) -> int:
+        """The value's tensor, or an alias of it in the right shape and format."""
+        row = self.tensors[self.base(held, format)]
+        if row.is_auto or (row.dim == dims_of(held.type) and format in (ANY_FORMAT, row.format)):
+            return row.id
+        shape = sizes.fixed(held.type.shape) or (1,)
+        return self.alias(row.id, shape, dense_strides(shape), (), format or row.format)
+
+    def alias(
+        self, base: int, shape: Ints, strides: Sequence[int], offsets: Ints, format: int = NHWC
+    ) -> int:
+        row = TensorRow(
+            id=0,
+            graph=self.number,
+            alias_ref=base + 1,
+            ofs=padded(offsets),
+            stride=padded(strides),
+            format=format,
+            datatype=self.tensors[base].datatype,
+            dim=padded(shape),
+        )
+        if row not in self._aliases:
+            self._aliases[row] = len(self.tensors)
+            self.tensors.append(row._replace(id=len(self.tensors)))
+        return self._aliases[row]
+
+    def add(self, code: int, name: str, inputs: Ints, outputs: Ints, **columns: Any) -> int:
+        """A command, which runs after those that write what it reads."""
+        id, part = len(self.execs), Part(self.row, self.tensors)
+        for writer in {writer for base in part.bases(inputs) for writer in self._writers[base]}:
+            self._outgoings[writer].append(id)
+        for base in part.bases(outputs):
+            self._writers[base].append(id)
+        row = ExecRow(
+            id=id,
+            graph=self.number,
+            input_size=len(inputs),
+            output_size=len(outputs),
+            inputs=inputs,
+            outputs=outputs,
+            name=short_name(name),
+            cmd_cmd=codes.signed(code),
+            **{"cmd_info": _PLAIN_INFO, "hint": _NO_HINT, **columns},
+        )
+        self.execs.append(row)
+        return id
+
+    def copy(self, held: Held, target: int) -> None:
+        source = self.symbol(held, self.tensors[target].format)
+        self.add(COMMANDS["DATA_TRANSFER"], "", (source,), (target,))
+
+    def finished(self) -> Part:
+        if not self.execs:
+            self.add(COMMANDS["NOOP"], "", (), ())
+        ids = range(len(self.execs))
+        for first in self.row.breakpoints:
+            self._outgoings[first] = [id for id in self._sources() if id != first]
+        row = self.row._replace(
+            tensor_symbol_size=len(self.tensors),
+            exec_symbol_size=len(self.execs),
+            sources=self._sources(),
+            destinations=tuple(id for id in ids if not self._outgoings[id]),
+        )
+        execs = [it._replace(outgoings=tuple(self._outgoings[it.id])) for it in self.execs]
+        return Part(row, self.tensors, execs)
+
+    def _sources(self) -> Ints:
+        later = {id for ids in self._outgoings.values() for id in ids}
+        return tuple(id for id in range(len(self.execs)) if id not in later)
+
+
+def dims_of(type: TensorType) -> Ints:
+    """A scalar is one element."""
+    return padded(sizes.fixed(type.shape) or (1,))

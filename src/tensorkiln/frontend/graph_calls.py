@@ -1,0 +1,115 @@
+"""Calling whole graphs, and single operators, from traced code."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tensorkiln.errors import DTypeError, InputError, UnsupportedError
+from tensorkiln.frontend.operands import Operand, is_weak, term_of
+from tensorkiln.frontend.operations import operation, performed
+from tensorkiln.frontend.scopes import Scope
+from tensorkiln.graph import Graph, Size, Symbol, TensorType, Value, guards, sizes
+from tensorkiln.graph.interface import Assumptions, Interface, Template, Undetermined
+from tensorkiln.operators import Op, Term
+from tensorkiln.operators.catalogue import operator_named
+from tensorkiln.operators.inliner import inline
+from tensorkiln.passes.validation import pin_sizes
+from tensorkiln.passes.weights import lift_weights
+
+
+def apply(op: Op | type[Op] | str, *operands: Operand, **attributes: Any) -> Any:
+    """Any operator, or its name, with no conversion of types. Several results come as a list."""
+    results = results_of(operator_named(op, attributes), operands)
+    return results[0] if len(results) == 1 else results
+
+
+def results_of(op: Op, operands: Sequence[Operand]) -> list[Any]:
+    return list(performed(op.name, lambda: _applied(op, operands)))
+
+
+def _applied(op: Op, operands: Sequence[Operand]) -> list[Term]:
+    """Numbers take the element type of the last array."""
+    terms = [None if is_weak(x) else term_of(x) for x in operands]
+    dtype = next((term.dtype for term in reversed(terms) if term), None)
+    filled = [term or term_of(x, dtype) for term, x in zip(terms, operands, strict=True)]
+    return Scope.active().writer.apply(op, *filled)
+
+
+@operation
+def call(
+    graph: Graph, arguments: Sequence[Operand], named: Mapping[str, Operand]
+) -> dict[str, Term]:
+    """The graph's nodes join the traced ones, so that all are optimised together."""
+    template = Template.of(graph)
+    interface = graph.meta[Interface] if template else Interface.of(graph)
+    given = _by_name(interface, arguments, named)
+    if template and (template.guessed or not template.complete):
+        graph = _instantiated(template, interface, given)
+    else:
+        graph = graph.copy()
+    inputs = {value.name for value in graph.inputs}
+    lift_weights(graph, [name for name in given if name not in inputs])
+    terms = [_argument(given[value.name], value) for value in graph.inputs]
+    values = _symbol_values(graph, terms)
+    for term, value in zip(terms, graph.inputs, strict=True):
+        _require_shape(term, value.name, value.type.substitute(values))
+    pin_sizes(graph, values)
+    fitted = [term.reshape(value.shape) for term, value in zip(terms, graph.inputs, strict=True)]
+    return dict(zip(graph.output_names, inline(graph, Scope.active().writer, fitted), strict=True))
+
+
+def _by_name(
+    interface: Interface, arguments: Sequence[Operand], named: Mapping[str, Operand]
+) -> dict[str, Operand]:
+    names = [declared.name for declared in interface.inputs]
+    wanted = ", ".join(f"{it.name!r}: {it}" for it in interface.inputs) or "no inputs"
+    given = dict(zip(names, arguments, strict=False))
+    faults = [f"input {name!r} is given twice" for name in given.keys() & named.keys()]
+    faults += [f"input {name!r} is missing" for name in names[len(given) :] if name not in named]
+    faults += [f"{len(arguments)} inputs are too many"] * (len(arguments) > len(names))
+    if faults:
+        raise InputError(f"{'; '.join(faults)}; the graph takes {wanted}")
+    return given | dict(named)
+
+
+def _instantiated(template: Template, interface: Interface, given: Mapping[str, Operand]) -> Graph:
+    """For a model whose form depends on the shapes of its inputs."""
+    terms = {it.name: term_of(given[it.name]) for it in interface.inputs}
+    shapes = {
+        name: tuple(size if isinstance(size, int) else None for size in term.shape)
+        for name, term in terms.items()
+    }
+    try:
+        return template.source.instantiate(Assumptions(shapes=shapes))
+    except Undetermined as lack:
+        deciding = ", ".join(map(repr, sorted(lack.values))) or "free sizes"
+        raise UnsupportedError(f"a rank or an axis of the graph depends on {deciding}") from None
+
+
+def _argument(given: Operand, parameter: Value) -> Term:
+    takes_number = is_weak(given) and (
+        parameter.dtype.is_float or not term_of(given).dtype.is_float
+    )
+    term = term_of(given, parameter.dtype if takes_number else None)
+    if (term.dtype, term.rank) != (parameter.dtype, parameter.type.rank):
+        raise DTypeError(f"input {parameter.name!r} must be {parameter.type}, not {term.type}")
+    return term
+
+
+def _symbol_values(graph: Graph, terms: Sequence[Term]) -> dict[Symbol, Size]:
+    """The graph's own symbols are renamed, as it may be called more than once."""
+    defined = (symbol for part in graph.walk() for node in part for symbol in node.op.defines)
+    values: dict[Symbol, Size] = {it: sizes.fresh_symbol(signed=it.low < 0) for it in defined}
+    for value, term in zip(graph.inputs, terms, strict=True):
+        for size, given in zip(value.shape, term.shape, strict=True):
+            if isinstance(size, Symbol):
+                values.setdefault(size, given)
+    return values
+
+
+def _require_shape(term: Term, name: str, wanted: TensorType) -> None:
+    role = repr(name).replace("{", "{{").replace("}", "}}")
+    for axis, sizes_met in enumerate(zip(wanted.shape, term.shape, strict=True)):
+        message = f"axis {axis} of input {role} must have size {{}}, not {{}}"
+        term.writer.require(guards.equal(*sizes_met, message))

@@ -1,0 +1,203 @@
+"""NumPy's indexing: `x[key]`, and `x.at[key]` for a copy with those elements changed."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorkiln.errors import DTypeError, ShapeError
+from tensorkiln.frontend.operands import (
+    Operand,
+    common_dtype,
+    dtype_of,
+    integer,
+    size_of,
+    term_of,
+)
+from tensorkiln.frontend.operations import operation
+from tensorkiln.graph import Size, guards, sizes
+from tensorkiln.operators import Term
+from tensorkiln.operators.indexing import Put, Take
+from tensorkiln.operators.size_ops import NonZero
+from tensorkiln.tensor.dtypes import DType
+
+
+class _Pick(NamedTuple):
+    """Positions along one axis of what the slices leave. `turn` is its place in the key."""
+
+    axis: int
+    positions: Term
+    turn: int
+
+
+@operation
+def index(x: Operand, key: Any) -> Term:
+    return _picked(*_sliced(term_of(x), key))
+
+
+def _sliced(x: Term, key: Any) -> tuple[Term, list[_Pick]]:
+    parts = [_part(it) for it in (key if isinstance(key, tuple) else [key])]
+    used = sum(map(_axes_used, parts))
+    if used > x.rank:
+        raise ShapeError(f"{x.type} has too few axes for {used} indices")
+    if sum(part is Ellipsis for part in parts) > 1:
+        raise ShapeError("an index may have only one ellipsis")
+    spare, axis, picks = x.rank - used, 0, []
+    has_arrays = any(isinstance(part, Term) for part in parts)
+    for turn, part in enumerate(parts):
+        if isinstance(part, int) and not has_arrays:
+            x = x.at(axis, _position(x, axis, part))
+        elif isinstance(part, int | Term):
+            x, found = _positions(x, axis, part)
+            picks += [_Pick(along, positions, turn) for along, positions in enumerate(found, axis)]
+            axis += len(found)
+        elif part is Ellipsis:
+            axis += spare
+        else:
+            x, axis = x.unsqueeze(axis) if part is None else _slice(x, axis, part), axis + 1
+    return x, picks
+
+
+def _part(given: Any) -> Any:
+    if given is None or given is Ellipsis or isinstance(given, slice) or type(given) is int:
+        return given
+    if isinstance(given, np.integer):
+        return int(given)
+    term = term_of(given, DType.int64 if isinstance(given, list) and not given else None)
+    if term.dtype.is_float:
+        raise DTypeError(f"an index must be an integer or a bool, not {term.dtype}")
+    return term
+
+
+def _axes_used(part: Any) -> int:
+    if isinstance(part, Term) and part.dtype is DType.bool:
+        return part.rank
+    return int(part is not None and part is not Ellipsis)
+
+
+def _position(x: Term, axis: int, position: int) -> Size:
+    size, message = x.shape[axis], f"index {position} is out of range for an axis of size {{1}}"
+    x.writer.require(guards.at_most(max(position + 1, -position), size, message))
+    return position if position >= 0 else size + position
+
+
+def _positions(x: Term, axis: int, part: int | Term) -> tuple[Term, list[Term]]:
+    if isinstance(part, int):
+        return x, [x.writer.sizes([_position(x, axis, part)], ())]
+    if part.dtype is not DType.bool:
+        return x, [_signed(part)]
+    if part.rank == 0:
+        x, part = x.unsqueeze(axis), part.unsqueeze(0)
+    _require_fitting(part, x, axis)
+    return x, _rows_of_nonzero(part)
+
+
+def _require_fitting(mask: Term, x: Term, axis: int) -> None:
+    for size, wanted in zip(mask.shape, x.shape[axis:], strict=False):
+        x.writer.require(guards.equal(size, wanted, "a mask of size {} does not fit an axis of {}"))
+
+
+def _signed(positions: Term) -> Term:
+    if positions.dtype is DType.uint64:  # its upper half must not count from the end
+        positions = positions.clip(0, 2**63 - 1)
+    return positions.astype(DType.int64) if positions.dtype.kind == "unsigned" else positions
+
+
+def _rows_of_nonzero(x: Term) -> list[Term]:
+    if x.value.is_constant and x.value.array is not None:
+        return list(map(x.writer.constant, np.nonzero(x.value.array)))
+    found = NonZero(sizes.fresh_symbol("found"))(x)
+    return [found.at(0, axis) for axis in range(x.rank)]
+
+
+def _slice(x: Term, axis: int, part: slice) -> Term:
+    size, step = x.shape[axis], 1 if part.step is None else integer(part.step)
+    if step == 0:
+        raise ShapeError("a slice's step cannot be 0")
+    if step == 1 and part.start is None and part.stop is None:
+        return x
+    first, last = (0, size) if step > 0 else (-1, size - 1)
+
+    def bound(given: Operand, default: Size) -> Size:
+        if given is None:
+            return default
+        place = size_of(given)
+        return sizes.clamp(place + size * sizes.is_negative(place), first, last)
+
+    start = bound(part.start, first if step > 0 else last)
+    stop = bound(part.stop, last if step > 0 else first)
+    span = stop - start if step > 0 else start - stop
+    return x.slice(axis, start, sizes.ceildiv(sizes.maximum(span, 0), abs(step)), step)
+
+
+def _picked(x: Term, picks: list[_Pick]) -> Term:
+    """The picks' axes stand where they were if they are neighbours in the key, and else first."""
+    if not picks:
+        return x
+    if len(picks) == 1:
+        return x.gather(picks[0].positions, picks[0].axis)
+    axes, turns = [pick.axis for pick in picks], {pick.turn for pick in picks}
+    rest = [axis for axis in range(x.rank) if axis not in axes]
+    taken = Take()(x.transpose(*axes, *rest), *(pick.positions for pick in picks))
+    if max(turns) - min(turns) >= len(turns):
+        return taken
+    new, end = taken.rank - len(rest), taken.rank - len(rest) + axes[0]
+    return taken.transpose(*range(new, end), *range(new), *range(end, taken.rank))
+
+
+@operation
+def update(x: Operand, key: Any, values: Operand, combine: Any) -> Term:
+    term = term_of(x)
+    if common_dtype(term, values).is_float and not term.dtype.is_float:
+        raise DTypeError(f"{term.dtype} cannot take {dtype_of(values)} values; convert one of them")
+    updates = term_of(values, term.dtype)
+    while updates.shape[:1] == (1,):  # NumPy allows more of these than the places have axes
+        updates = updates.squeeze(0)
+    parts = [_part(it) for it in (key if isinstance(key, tuple) else [key])]
+    if combine == "replace" and updates.rank == 0 and _is_one_mask(parts, term):
+        return _filled(term, parts[0], updates)
+    may_repeat = any(_is_positions(it) and isinstance(it, Term) and it.rank for it in parts)
+    put = Put(combine, distinct=not may_repeat)
+    if 0 < len(parts) <= term.rank and all(map(_is_positions, parts)):
+        positions = [_positions(term, axis, part)[1][0] for axis, part in enumerate(parts)]
+        return put(term, updates, *positions)
+    places = _picked(*_sliced(term.writer.iota(term.type.size).reshape(term.shape), key))
+    return put(term.reshape([term.type.size]), updates, places).reshape(term.shape)
+
+
+def _filled(x: Term, mask: Term, number: Term) -> Term:
+    """It needs no list of the positions, so it fuses."""
+    _require_fitting(mask, x, 0)
+    return mask.reshape((*x.shape[: mask.rank], *[1] * (x.rank - mask.rank))).where(number, x)
+
+
+def _is_one_mask(parts: list[Any], x: Term) -> bool:
+    is_mask = len(parts) == 1 and isinstance(parts[0], Term) and parts[0].dtype is DType.bool
+    return is_mask and parts[0].rank <= x.rank
+
+
+def _is_positions(part: Any) -> bool:
+    return isinstance(part, int) or (isinstance(part, Term) and part.dtype.is_integer)
+
+
+@operation
+def take(x: Operand, indices: Operand, axis: int | None = None) -> Term:
+    term = term_of(x)
+    source = term.reshape([term.type.size]) if axis is None else term
+    return source.gather(_signed(term_of(indices)), axis or 0)
+
+
+@operation
+def take_along_axis(x: Operand, indices: Operand, axis: int = -1) -> Term:
+    term, chosen = term_of(x), _signed(term_of(indices))
+    chosen.type.require_rank(term.rank, "the indices")
+    along = term.type.axis(axis)
+    return Take()(term, *(chosen if it == along else term.positions(it) for it in range(term.rank)))
+
+
+@operation
+def nonzero(x: Operand) -> tuple[Term, ...]:
+    term = term_of(x)
+    term.type.require_rank(1, or_more=True)
+    return tuple(_rows_of_nonzero(term))

@@ -1,0 +1,85 @@
+"""Doing at compile time what does not depend on the inputs' elements."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tensorkiln.errors import RunError
+from tensorkiln.graph import Graph, Node, Value, sizes
+from tensorkiln.operators import Writer, op_of
+from tensorkiln.operators.control import Loop, Switch
+from tensorkiln.operators.elementwise import Cast
+from tensorkiln.operators.evaluator import compute
+from tensorkiln.operators.movement import Expand
+from tensorkiln.operators.size_ops import Sizes
+
+ALWAYS_FOLDED_BYTES = 2**18
+MAX_GROWTH = 16
+
+
+@dataclass(frozen=True)
+class _FoldedFrom:
+    """Metadata: the size of the largest stored constant behind a folded one."""
+
+    nbytes: int
+
+
+def fold_constants(graph: Graph) -> None:
+    for node in graph:
+        if isinstance(node.op, Switch | Loop):
+            _share_constants(node)
+        elif op_of(node).is_plain and node.outputs:
+            values = _from_contents(node) or _computed(node)
+            if values:
+                graph.replace(node, values)
+
+
+def _from_contents(node: Node) -> list[Value] | None:
+    """Shape code becomes a constant, or a list of sizes."""
+    known = node.outputs[0].known
+    if known is None or len(node.outputs) > 1:
+        return None
+    if known.dtype != object:
+        return [Value.constant(known)]
+    source = node.inputs[0].producer if isinstance(node.op, Cast) else node
+    if source is not None and isinstance(source.op, Sizes):
+        return None
+    return [Writer.replacing(node).sizes(known.flat, known.shape).astype(node.output.dtype).value]
+
+
+def _computed(node: Node) -> list[Value] | None:
+    """The budget follows the stored constants, so a small file cannot fold into a huge one."""
+    arrays = [value.known for value in node.inputs if value.is_constant and value.known is not None]
+    if len(arrays) < len(node.inputs) or node.op.symbols or isinstance(node.op, Expand):
+        return None
+    stored = max(map(_stored_bytes, node.inputs), default=0)
+    made = sizes.total(value.type.nbytes for value in node.outputs)
+    if not sizes.at_most(made, max(ALWAYS_FOLDED_BYTES, MAX_GROWTH * stored)):
+        return None
+    try:
+        results = compute(op_of(node), arrays, [value.dtype for value in node.outputs])
+    except RunError:
+        return None  # it is an error only if the node runs
+    values = list(map(Value.constant, results))
+    for value in values:
+        value.meta.set(_FoldedFrom(stored))
+    return values
+
+
+def _stored_bytes(constant: Value) -> int:
+    folded = constant.meta.get(_FoldedFrom)
+    return folded.nbytes if folded else sizes.evaluate(constant.type.nbytes, {})
+
+
+def _share_constants(node: Node) -> None:
+    """Nested graphs get the constants passed to them, so that weights can be packed there."""
+    first = node.op.carried if isinstance(node.op, Loop) else 0
+    for nested in node.op.graphs:
+        for argument, parameter in list(zip(node.inputs[1:], nested.inputs, strict=True))[first:]:
+            if argument.is_constant:
+                constant = Value(argument.type, argument.name, argument.known)
+                constant.meta.update(argument.meta)
+                for reader, port in list(parameter.uses):
+                    nested.relink(reader, port, constant)
+                    assert node.graph is not None
+                    node.graph.edits += 1
