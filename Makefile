@@ -15,7 +15,11 @@ MODELS ?= build/models
 # The device that `make gpu` tests and times.
 GPU ?= cuda
 
-.PHONY: demo test conformance lint docs bench bench-functions bench-store bench-sparse gpu
+# The commits whose kernels `make same-kernels` compares. Without NEW, that is the working tree.
+BASE ?= HEAD
+NEW ?=
+
+.PHONY: demo test conformance lint same-kernels docs bench bench-functions bench-store bench-sparse gpu
 
 demo: $(VENV)/.product
 	$(BIN)/tensorkiln demo
@@ -31,6 +35,9 @@ lint: $(VENV)/.tools
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+same-kernels: $(VENV)/.tools
+	$(BIN)/python scripts/same_kernels.py $(BASE) $(NEW) --models $(wildcard $(MODELS)/*.onnx)
 
 docs: $(VENV)/.product
 	$(BIN)/python scripts/operator_table.py
