@@ -26,7 +26,8 @@ from tensorkiln.frontend.operations import operation
 from tensorkiln.graph import Size, guards, sizes
 from tensorkiln.graph.types import format_shape
 from tensorkiln.operators import Term, terms
-from tensorkiln.operators.elementwise import Min, Sub, Xor
+from tensorkiln.operators.composites import pad_with_copies
+from tensorkiln.operators.elementwise import Sub, Xor
 from tensorkiln.tensor.dtypes import DType
 
 
@@ -215,8 +216,9 @@ def pad(x: Operand, pad_width: Any, mode: str = "constant", constant_values: Ope
             list(widths[:, 0]), list(widths[:, 1]), term_of(constant_values, term.dtype)
         )
     for axis, (before, after) in enumerate(widths):
-        if (before, after) != (0, 0):
-            term = term.gather(_sources(term, term.shape[axis], before, after, mode), axis)
+        for width in before, after:
+            term.writer.require(guards.at_most(0, width, "the width {1} is negative"))
+        term = pad_with_copies(term, axis, before, after, mode)
     return term
 
 
@@ -225,20 +227,6 @@ def _held(widths: Any) -> Any:
     if is_several(widths) and not isinstance(widths, str | dict):
         return [_held(part) for part in widths]
     return size_of(widths)
-
-
-def _sources(x: Term, size: Size, before: Size, after: Size, mode: str) -> Term:
-    """The position that each element of a padded axis is read from."""
-    for width in before, after:
-        x.writer.require(guards.at_most(0, width, "the width {1} is negative"))
-    places = x.writer.iota(before + size + after) - before
-    if mode == "edge":
-        return places.clip(0, size - 1)
-    if mode == "wrap":
-        return places % size
-    period = sizes.maximum(2 * size - 2, 1) if mode == "reflect" else 2 * size
-    places = places % period
-    return Min()(places, -places + (period - 1 if mode == "symmetric" else period))
 
 
 @operation

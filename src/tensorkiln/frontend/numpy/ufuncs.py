@@ -21,7 +21,7 @@ from tensorkiln.frontend.operands import (
     term_of,
 )
 from tensorkiln.frontend.operations import operation
-from tensorkiln.operators import Term, elementwise
+from tensorkiln.operators import Term, composites, elementwise
 from tensorkiln.operators.control import StopGradient
 from tensorkiln.operators.elementwise import Ceil, Exp, Floor, Log, Log1p, Max, Min, Pow, Rem, Round
 from tensorkiln.operators.normalization import Hypot
@@ -84,11 +84,6 @@ def _rounding(op: elementwise.Rounding) -> Rule:
 
 def _truncated(x: Term) -> Term:
     return (x < 0).where(Ceil()(x), Floor()(x)) if x.dtype.is_float else x
-
-
-def _sign(x: Term) -> Term:
-    signs = (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype)
-    return x.equals(x).where(signs, StopGradient()(x))
 
 
 @_rounded_once
@@ -177,7 +172,7 @@ power = _universal(np.power, _power)
 negative = _universal(np.negative, operator.neg)
 positive = _universal(np.positive, _unchanged)
 absolute = _universal(np.absolute, operator.abs, on_bool=_unchanged)
-sign = _universal(np.sign, _sign)
+sign = _universal(np.sign, composites.sign)
 square = _universal(np.square, lambda x: x * x)
 reciprocal = _universal(np.reciprocal, lambda x: 1 / x)
 maximum = _universal(np.maximum, Max())

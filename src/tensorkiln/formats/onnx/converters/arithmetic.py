@@ -11,7 +11,7 @@ from tensorkiln.formats.onnx import integers
 from tensorkiln.formats.onnx.calls import Call, choice
 from tensorkiln.formats.onnx.support import converts
 from tensorkiln.formats.onnx.tensors import element_type
-from tensorkiln.operators import OPERATORS, Term, elementwise
+from tensorkiln.operators import OPERATORS, Term, composites, elementwise
 from tensorkiln.operators.base import common_dtype
 from tensorkiln.operators.einsum import einsum
 from tensorkiln.operators.elementwise import Max, Min
@@ -69,8 +69,7 @@ def reciprocal(call: Call, x: Term) -> Term:
 
 @converts("Sign")
 def sign(call: Call, x: Term) -> Term:
-    signs = (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype)
-    return x.equals(x).where(signs, x) if x.dtype.is_float else signs
+    return composites.sign(x)
 
 
 @converts("IsNaN")

@@ -14,7 +14,8 @@ from tensorkiln.graph import Size, guards, sizes
 from tensorkiln.graph.guards import Guard
 from tensorkiln.graph.types import broadcast_guards, broadcast_shapes
 from tensorkiln.operators import Term
-from tensorkiln.operators.elementwise import Ceil, Max, Min, Rem
+from tensorkiln.operators.composites import pad_with_copies
+from tensorkiln.operators.elementwise import Ceil, Min
 from tensorkiln.operators.terms import concatenate
 from tensorkiln.tensor.dtypes import Array, DType
 
@@ -270,12 +271,9 @@ def pad(
         fill = 0 if value is None or (isinstance(value, Term) and value.type.size == 0) else value
         return _cropped(call, x.pad(before, after, x.coerce(fill).reshape(())), added)
     x = _cropped(call, x, added)
-    folds = {"edge": _to_edge, "reflect": _reflected, "wrap": Term.__mod__}
-    fold = choice(folds, mode, "the mode")
-    for axis, (front, size, back) in enumerate(zip(before, x.shape, after, strict=True)):
-        if (front, back) != (0, 0):
-            positions = call.writer.iota(front + size + back) - front
-            x = x.gather(fold(positions, positions.coerce(size)), axis)
+    choice(dict.fromkeys(("edge", "reflect", "wrap")), mode, "the mode")
+    for axis, (front, back) in enumerate(zip(before, after, strict=True)):
+        x = pad_with_copies(x, axis, front, back, mode)
     return x
 
 
@@ -287,16 +285,6 @@ def _cropped(call: Call, x: Term, added: list[tuple[Size, Size]]) -> Term:
             is_late = call.is_from_data(*ends)
             x = x.slice(axis, front, call.settle(x.shape[axis] - front - back, always=is_late))
     return x
-
-
-def _to_edge(positions: Term, size: Term) -> Term:
-    return positions.clip(0, size - 1)
-
-
-def _reflected(positions: Term, size: Term) -> Term:
-    period = Max()(2 * size - 2, 1)
-    phase = Rem()(abs(positions), period)
-    return Min()(phase, period - phase)
 
 
 @converts("CenterCropPad")
