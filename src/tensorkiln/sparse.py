@@ -22,7 +22,7 @@ from tensorkiln.errors import InputError, OptionError, lack_as_limit
 from tensorkiln.factorization.results import Callback, Decomposition, Iteration
 from tensorkiln.formats.sparse.reader import load_share
 from tensorkiln.formats.sparse.writer import save_matrices, save_tensor
-from tensorkiln.runtime.cores import usable_cores
+from tensorkiln.runtime.threads import usable_cores
 from tensorkiln.tensor.dtypes import Array, DType
 from tensorkiln.tensor.sparse import SparseTensor
 

@@ -7,9 +7,9 @@ from operator_samples import ELEMENTWISE, SAMPLED, all_samples, edge_values
 
 import tensorkiln as tk
 from tensorkiln.backends.cpu.backend import CpuBackend, foreign_operators
-from tensorkiln.backends.cpu.target import Target
 from tensorkiln.operators import OPERATORS
 from tensorkiln.runtime.protocol import Options
+from tensorkiln.runtime.target import Target
 from tensorkiln.tensor.dtypes import DType
 
 

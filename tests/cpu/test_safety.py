@@ -17,7 +17,6 @@ from native import assert_close, check, graph_of, random, run
 from onnx_models import model
 
 import tensorkiln as tk
-from tensorkiln.backends.cpu.target import Target
 from tensorkiln.graph import Symbol
 from tensorkiln.operators.activations import Softmax
 from tensorkiln.operators.convolution import Conv
@@ -25,7 +24,8 @@ from tensorkiln.operators.elementwise import Rem
 from tensorkiln.operators.indexing import Put, Take
 from tensorkiln.operators.terms import concatenate
 from tensorkiln.operators.windows import Window
-from tensorkiln.runtime.cores import usable_cores
+from tensorkiln.runtime.target import Target
+from tensorkiln.runtime.threads import usable_cores
 
 N = Symbol("n")
 WEIGHTS = random((200, 300))

@@ -5,7 +5,7 @@ from native import check, random
 from tensorkiln.backends.cpu import system
 from tensorkiln.backends.cpu.llvm import I64, Function, Module
 from tensorkiln.backends.cpu.system import llvm_features, toolchain
-from tensorkiln.backends.cpu.target import host
+from tensorkiln.backends.cpu.target import host, with_cpu_name
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.operators.elementwise import Atan
 
@@ -23,7 +23,7 @@ def test_llvms_linker_still_serves_other_systems(monkeypatch):
 
 
 def test_a_missing_function_is_named_before_anything_runs():
-    module = Module(host().named())
+    module = Module(with_cpu_name(host()))
     function = Function(module, [], I64)
     function.give(function.call("no_such_function", I64))
     module.define(function, "caller")

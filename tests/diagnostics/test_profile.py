@@ -11,7 +11,7 @@ from onnx_models import floats, model
 
 import tensorkiln as tk
 from tensorkiln.backends.cpu import peaks, probes, profiler
-from tensorkiln.runtime import stopwatch
+from tensorkiln.runtime import measurements
 
 
 def profile_of(source, inputs=None, **options):
@@ -76,7 +76,7 @@ def test_a_busy_machine_is_pointed_out(program, monkeypatch, share):
     clocks = SimpleNamespace(
         perf_counter=lambda: next(ticks), thread_time=lambda: share * next(ticks)
     )
-    monkeypatch.setattr(stopwatch, "time", clocks)
+    monkeypatch.setattr(measurements, "time", clocks)
     profile = program.profile(seconds=0)
     for form in str(profile), profile.to_json(), profile.to_html():
         assert ("machine was busy" in form) == (share < 1)

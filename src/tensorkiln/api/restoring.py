@@ -7,7 +7,7 @@ import warnings
 
 import tensorkiln
 from tensorkiln.api.program import Program
-from tensorkiln.backends.cpu.target import chosen_target
+from tensorkiln.backends.cpu.target import chosen_target, runs_here, with_cpu_name
 from tensorkiln.driver.build import build_model
 from tensorkiln.driver.fingerprint import compiler_fingerprint
 from tensorkiln.driver.options import Recipe, checked_progress, require_flags
@@ -66,6 +66,8 @@ def obstacle_to(info: Info) -> str | None:
         return f"was made by {'another build of ' if same else ''}tensorkiln {info.version}"
     made, wanted = info.target, chosen_target()
     assert made is not None
-    if made.runs_here() and (made.features == wanted.features or made.cpu == wanted.named().cpu):
+    if runs_here(made) and (
+        made.features == wanted.features or made.cpu == with_cpu_name(wanted).cpu
+    ):
         return None
     return f"was made for another processor ({made})"

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from tensorkiln.backends.cpu.target import chosen_target
+from tensorkiln.backends.cpu.target import chosen_target, with_cpu_name
 from tensorkiln.cli.terminal import say, show_table
 from tensorkiln.errors import UnsupportedError
-from tensorkiln.runtime.cores import usable_cores
+from tensorkiln.runtime.threads import usable_cores
 from tensorkiln.tensor.devices import HOST, DeviceInfo
 
 
@@ -14,7 +14,7 @@ def devices() -> None:
     from tensorkiln.backends.gpu.drivers import KINDS, find_gpu, gpu_names
 
     rows: list[tuple[object, ...]] = [
-        (HOST, chosen_target().named(), "", usable_cores(), "yes", "")
+        (HOST, with_cpu_name(chosen_target()), "", usable_cores(), "yes", "")
     ]
     obstacles = []
     for kind in KINDS:

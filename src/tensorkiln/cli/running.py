@@ -31,7 +31,7 @@ from tensorkiln.cli.terminal import progress_bar, say, show_table
 from tensorkiln.driver.options import require_amount
 from tensorkiln.driver.sources import graph_of
 from tensorkiln.graph import TensorType
-from tensorkiln.runtime.stopwatch import disturbance, time_once, time_repeatedly
+from tensorkiln.runtime.measurements import disturbance, time_once, time_repeatedly
 from tensorkiln.runtime.text_format import format_seconds
 from tensorkiln.tensor.dtypes import Array
 

@@ -17,7 +17,7 @@ import numpy as np
 import xxhash
 
 from tensorkiln.errors import Error, LimitError, OptionError, RunError, UnsupportedError
-from tensorkiln.runtime.cores import usable_cores
+from tensorkiln.runtime.threads import usable_cores
 from tensorkiln.tensor.dtypes import Array
 from tensorkiln.tensor.memory import raw_bytes
 

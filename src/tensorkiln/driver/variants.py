@@ -22,8 +22,7 @@ from tensorkiln.formats.sources import ModelSource
 from tensorkiln.graph import Graph, TensorType
 from tensorkiln.graph.interface import Assumptions, Interface, Template, Undetermined
 from tensorkiln.runtime.cancellation import Cancellation
-from tensorkiln.runtime.devices import DeviceRunner
-from tensorkiln.runtime.protocol import Progress, Runner
+from tensorkiln.runtime.protocol import DeviceRunner, Progress, Runner
 from tensorkiln.tensor.devices import on_host
 from tensorkiln.tensor.dtypes import Array
 from tensorkiln.tensor.memory import Memory, device_of

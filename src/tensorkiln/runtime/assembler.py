@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
 
 import numpy as np
 
-from tensorkiln.errors import PassError
-from tensorkiln.graph import Origin, Size, sizes
+from tensorkiln.errors import GraphError, PassError
+from tensorkiln.graph import Origin, Size, Symbol, sizes
 from tensorkiln.operators.control import Fail
 from tensorkiln.runtime import executable, explanation
 from tensorkiln.runtime.executable import Executable, Located
-from tensorkiln.runtime.instructions import Opcode, Register
-from tensorkiln.runtime.machine import Machine, Section
+from tensorkiln.runtime.instructions import HEADER_WORDS, Opcode, Register
 from tensorkiln.runtime.storage import WeightStore
 from tensorkiln.schedule import Schedule, steps
 from tensorkiln.schedule.buffers import Buffer
@@ -24,6 +24,106 @@ from tensorkiln.schedule.memory import Slot, plan_memory
 from tensorkiln.tensor.memory import ALIGNMENT
 
 _ARRAY_DATA = object.__basicsize__  # a NumPy array's first field points to its elements
+
+THREADS = Symbol("#threads", 2**15)
+
+_LOWEST, _HIGHEST = -(2**63), 2**63 - 1
+
+
+class Section:
+    """Words of code. Its jumps count from its own start until it is placed."""
+
+    def __init__(self) -> None:
+        self.words: list[int] = []
+        self._targets: list[int] = []
+
+    def emit(self, opcode: Opcode, *operands: int) -> None:
+        self.words += [opcode, HEADER_WORDS + len(operands), *operands]
+
+    def jump(self, small: int, large: int, target: int = 0) -> int:
+        """Gives the word that holds the target, for `land` to fill in."""
+        self.emit(Opcode.JUMP, small, large, target)
+        self._targets.append(len(self.words) - 1)
+        return self._targets[-1]
+
+    def land(self, jump: int) -> None:
+        self.words[jump] = len(self.words)
+
+    @contextmanager
+    def unless_at_most(self, small: int, large: int) -> Iterator[None]:
+        jump = self.jump(small, large)
+        yield
+        self.land(jump)
+
+    def placed_at(self, start: int) -> list[int]:
+        words = list(self.words)
+        for word in self._targets:
+            words[word] += start
+        return words
+
+
+class Machine:
+    """Sizes that follow from the inputs' shapes are worked out once, in the prologue."""
+
+    def __init__(self, early: Iterable[Symbol]) -> None:
+        self.registers = [0] * len(Register)
+        self.requests: list[executable.Request] = []
+        self.prologue, self.body = Section(), Section()
+        self._symbols = {symbol: self.register() for symbol in early}
+        self._symbols[THREADS] = Register.THREADS
+        self._early = frozenset(self._symbols)
+        self._lasting: dict[Size, int] = {}
+        self._passing: dict[Size, int] = {}
+
+    def register(self, initial: int = 0) -> int:
+        self.registers.append(initial)
+        return len(self.registers) - 1
+
+    def request(self, section: Section, request: executable.Request) -> None:
+        section.emit(Opcode.YIELD, len(self.requests))
+        self.requests.append(request)
+
+    def is_early(self, symbols: frozenset[Symbol]) -> bool:
+        return symbols <= self._early
+
+    def define(self, symbol: Symbol) -> int:
+        """The register of a symbol that is about to get a new value."""
+        self.forget_sizes()
+        if symbol not in self._symbols:
+            self._symbols[symbol] = self.register()
+        return self._symbols[symbol]
+
+    def forget_sizes(self) -> None:
+        self._passing.clear()
+
+    def compute(self, section: Section, opcode: Opcode, a: int, b: int) -> int:
+        result = self.register()
+        section.emit(opcode, result, a, b)
+        return result
+
+    def size(self, size: Size) -> int:
+        if isinstance(size, Symbol):
+            if size not in self._symbols:
+                raise GraphError(f"nothing gives the size {size} a value")
+            return self._symbols[size]
+        is_early = not isinstance(size, sizes.Expr) or self.is_early(size.symbols)
+        known, section = (self._lasting, self.prologue) if is_early else (self._passing, self.body)
+        if size not in known:
+            known[size] = self._evaluated(size, section)
+        return known[size]
+
+    def _evaluated(self, size: Size, section: Section) -> int:
+        def combined(opcode: Opcode, registers: Iterable[int]) -> int:
+            return reduce(lambda a, b: self.compute(section, opcode, a, b), registers)
+
+        if not isinstance(size, sizes.Expr):
+            return self.register(min(max(size, _LOWEST), _HIGHEST))
+        if isinstance(size, sizes.Call):
+            return combined(Opcode[size.function.upper()], map(self.size, size.operands))
+        terms: list[list[Size]] = [
+            [*atoms] if atoms and scale == 1 else [*atoms, scale] for atoms, scale in size.terms
+        ]
+        return combined(Opcode.ADD, (combined(Opcode.MULTIPLY, map(self.size, it)) for it in terms))
 
 
 @dataclass(frozen=True)
@@ -52,7 +152,7 @@ class _Assembler:
         self._capacities: dict[Slot, int] = defaultdict(machine.register)
         self._labels: dict[steps.Label, int] = {}
         self._jumps: dict[steps.Label, list[int]] = defaultdict(list)
-        self._calls: dict[int, executable.Call] = {}
+        self._calls: dict[int, executable.CallSite] = {}
         self._explained: list[explanation.Step] = []
         self._handles = {buffer: self._handle(buffer) for buffer in schedule.early_outputs}
         self._slots = plan_memory(schedule, elsewhere=self._handles)
@@ -183,7 +283,7 @@ class _Assembler:
             for it in (launch.tasks, launch.work, *launch.arguments)
         ]
         machine.body.emit(Opcode.CALL, self._kernels[launch.function], *operands)
-        call = executable.Call(len(self._explained), launch.lookups)
+        call = executable.CallSite(len(self._explained), launch.lookups)
         self._calls[len(machine.body.words)] = call
         results, covered = _describe(kernel.writes), kernel.covers
         self._explained.append(explanation.Step(launch.kind, results, covered, True, kernel.depth))

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 from tensorkiln.errors import Error
 from tensorkiln.graph import Origin, Symbol
 from tensorkiln.graph.guards import error_for
-from tensorkiln.runtime.explanation import Step
+from tensorkiln.runtime.explanation import Explanation, Step
+from tensorkiln.runtime.target import Target
 from tensorkiln.tensor.dtypes import Array, DType
 
 if TYPE_CHECKING:
@@ -85,7 +86,7 @@ class Output(NamedTuple):
     handle: int | None
 
 
-class Call(NamedTuple):
+class CallSite(NamedTuple):
     """What one CALL instruction is for."""
 
     step: int
@@ -110,9 +111,26 @@ class Executable:
     arena_bytes: int
     kernels: dict[int, str]
     weights: dict[int, Array]
-    calls: dict[int, Call]  # by the word that follows the instruction
+    calls: dict[int, CallSite]  # by the word that follows the instruction
     steps: tuple[Step, ...]
 
     @property
     def weight_bytes(self) -> int:
         return sum(array.nbytes for array in self.weights.values())
+
+
+class MachineCode(NamedTuple):
+    """An executable, with the object code of its kernels and of the interpreter that runs it."""
+
+    executable: Executable
+    kernels: bytes
+    interpreter: bytes
+    target: Target
+
+    def explain(self, arena_bytes: int | None = None) -> Explanation:
+        steps, weight_bytes = self.executable.steps, self.executable.weight_bytes
+        return Explanation("cpu", str(self.target), steps, weight_bytes, arena_bytes)
+
+
+# The classes that a stored executable is made of.
+RECORDS = (Executable, Located, Done, Violation, Growth, ForeignCall, Output, CallSite, Step)

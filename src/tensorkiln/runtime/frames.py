@@ -15,6 +15,7 @@ from tensorkiln.runtime.cancellation import NEVER, Cancellation
 from tensorkiln.runtime.executable import Done, Executable, ForeignCall, Growth, Located, Violation
 from tensorkiln.runtime.frame_pool import PooledFrame
 from tensorkiln.runtime.instructions import Register, Stop
+from tensorkiln.runtime.protocol import Destinations
 from tensorkiln.runtime.storage import allocate, allocate_block
 from tensorkiln.tensor.dtypes import Array
 from tensorkiln.tensor.memory import ALIGNMENT
@@ -62,7 +63,7 @@ class Frame(PooledFrame):
         self,
         inputs: Sequence[Array],
         cancellation: Cancellation = NEVER,
-        into: Sequence[Array | None] = (),
+        into: Destinations = (),
     ) -> list[Array]:
         """An array of `into` that has its output's shape may be written, and given back.
 
@@ -112,11 +113,11 @@ class Frame(PooledFrame):
         self._shapes, self.arena_bytes = shapes, self._registers[executable.arena_bytes]
         return results
 
-    def _redirected(self, results: list[Array], into: Sequence[Array | None]) -> list[Array]:
+    def _redirected(self, results: list[Array], into: Destinations) -> list[Array]:
         pairs = zip(self._executable.outputs, into, strict=True)
         offered = (array for output, array in pairs if output.handle is not None)
         return [
-            array if array is not None and array.shape == result.shape else result
+            array if array is not None and _fits(array, result) else result
             for result, array in zip(results, offered, strict=True)
         ]
 
@@ -192,3 +193,7 @@ class Frame(PooledFrame):
         nbytes = int(np.prod(shape)) * dtype.itemsize
         memory = (ctypes.c_char * nbytes).from_address(self._registers[tensor.address])
         return np.frombuffer(memoryview(memory), dtype).reshape(shape)
+
+
+def _fits(array: Array, result: Array) -> bool:
+    return array.shape == result.shape and array.dtype == result.dtype and array.flags.carray

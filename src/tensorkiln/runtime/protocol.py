@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 from tensorkiln.graph import Graph
-from tensorkiln.runtime.cancellation import Cancellation
+from tensorkiln.runtime.cancellation import NEVER, Cancellation
 from tensorkiln.runtime.explanation import Explanation
+from tensorkiln.tensor.devices import Device, on_host
 from tensorkiln.tensor.dtypes import Array
+from tensorkiln.tensor.memory import Memory
 
 if TYPE_CHECKING:
     from tensorkiln.passes import Engine
 
 Progress: TypeAlias = Callable[[str, int, int], None]  # an activity, its parts done, all its parts
+Destinations: TypeAlias = Sequence[Array | None]  # one for each output, or empty
 
 
 @dataclass(frozen=True)
@@ -33,15 +37,38 @@ class Options:
 class Runner(Protocol):
     """One compiled graph. It may be run from several threads at once, pickled, and forked."""
 
-    def run(self, inputs: Sequence[Array], cancellation: Cancellation) -> list[Array]:
-        """New arrays for the graph's outputs.
+    def run(
+        self, inputs: Sequence[Array], cancellation: Cancellation, into: Destinations = ()
+    ) -> list[Array]:
+        """The graph's outputs, each in a new array or in its own array of `into`.
 
         The inputs are in the graph's order, dense, aligned and native, and their types and
-        shapes have been held against the graph's. Between steps, and on each round of a loop,
-        the runner calls `cancellation.check()`.
+        shapes have been checked against the graph's. The runner polls `cancellation` between
+        steps and in each iteration of a loop.
+
+        The arrays of `into` must overlap neither the inputs nor each other. They are only an
+        offer: a runner ignores one whose shape, type or layout does not fit, and may ignore any.
+        A run that fails may leave them partly written.
         """
 
     def explain(self) -> Explanation: ...
+
+
+class DeviceRunner(ABC):
+    """A runner that can also take and return tensors in its device's memory."""
+
+    device: Device
+
+    @abstractmethod
+    def run_on_device(
+        self, inputs: Sequence[Memory], cancellation: Cancellation, resident: bool
+    ) -> list[Memory]:
+        """Inputs are on the host or on this device. If `resident`, the outputs stay on it."""
+
+    def run(
+        self, inputs: Sequence[Array], cancellation: Cancellation = NEVER, into: Destinations = ()
+    ) -> list[Array]:
+        return list(map(on_host, self.run_on_device(inputs, cancellation, resident=False)))
 
 
 class Backend(Protocol):

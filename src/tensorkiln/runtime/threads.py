@@ -1,10 +1,13 @@
-"""Starting threads, in a process that may have no room for another."""
+"""How many threads this process can keep busy, and starting one when memory may be short."""
 
 from __future__ import annotations
 
 import _thread
+import math
+import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from queue import SimpleQueue
 
 from tensorkiln.errors import LimitError
@@ -34,3 +37,30 @@ def start_thread(work: Callable[[], None]) -> bool:
         return False
     del main
     return news.get() is not died
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The cores that it may run on, or its container's quota if that is less."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, min([allowed or 1, *map(math.floor, _quotas(root))]))
+
+
+def _quotas(root: Path) -> Iterator[float]:
+    """The limits, in cores, of this process's control group and all above it, in cgroup 1 or 2."""
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        group = Path(path.lstrip("/"))
+        for folder in (root / "sys/fs/cgroup" / controllers / it for it in (group, *group.parents)):
+            names = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+            fields = " ".join(_text(folder / name) for name in names).split()
+            if len(fields) == 2 and fields[0].isdecimal():
+                yield int(fields[0]) / int(fields[1])
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

@@ -11,20 +11,22 @@ from tensorkiln.backends.cpu.gemm.partition import write_contraction
 from tensorkiln.backends.cpu.gemm.pipelines import write_pipeline
 from tensorkiln.backends.cpu.gemm.subnormals import avoid_subnormals
 from tensorkiln.backends.cpu.gemm.winograd import best_transform, write_winograd
-from tensorkiln.backends.cpu.interpreter import driver_code
+from tensorkiln.backends.cpu.interpreter import interpreter_code
 from tensorkiln.backends.cpu.llvm import Module
 from tensorkiln.backends.cpu.maps import write_map
 from tensorkiln.backends.cpu.routine import Routine
-from tensorkiln.backends.cpu.runner import MachineCode, NativeRunner
+from tensorkiln.backends.cpu.runner import NativeRunner
 from tensorkiln.backends.cpu.system.toolchain import object_code
-from tensorkiln.backends.cpu.target import Target, chosen_target
+from tensorkiln.backends.cpu.target import chosen_target, with_cpu_name
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.graph import Graph
 from tensorkiln.operators import OPERATORS, Op
 from tensorkiln.passes import Engine
 from tensorkiln.passes.pipeline import add_lowering, add_optimisation
 from tensorkiln.runtime.assembler import Launch, assemble
+from tensorkiln.runtime.executable import MachineCode
 from tensorkiln.runtime.protocol import Options, Progress
+from tensorkiln.runtime.target import Target
 from tensorkiln.schedule import Schedule, schedule
 from tensorkiln.schedule.kernels import Contraction, Kernel, Map, Pipeline, Stencil
 from tensorkiln.schedule.layout import KERNEL_OPERATORS, STEERING_OPERATORS
@@ -33,7 +35,7 @@ from tensorkiln.schedule.preparation import prepare
 
 class CpuBackend:
     def __init__(self, target: Target | None = None) -> None:
-        self._target = (target or chosen_target()).named()
+        self._target = with_cpu_name(target or chosen_target())
 
     def add_stages(self, engine: Engine, options: Options) -> None:
         target = self._target
@@ -71,7 +73,7 @@ class CpuBackend:
 
 
 def machine_code(plan: Schedule, module: Module, launches: Mapping[Kernel, Launch]) -> MachineCode:
-    objects = object_code(module), driver_code(module.target)
+    objects = object_code(module), interpreter_code(module.target)
     return MachineCode(assemble(plan, launches), *objects, module.target)
 
 

@@ -8,16 +8,16 @@ from tensorkiln.backends.cpu.llvm import I1, I8, I64, PTR, Function, Module, Typ
 from tensorkiln.backends.cpu.llvm.atomics import Atomic
 from tensorkiln.backends.cpu.llvm.values import Operand
 from tensorkiln.backends.cpu.system.toolchain import object_code
-from tensorkiln.backends.cpu.target import Target
 from tensorkiln.backends.cpu.threadpool.work_stealing import Pool, run_task, write_worker
 from tensorkiln.runtime.instructions import HEADER_WORDS, Opcode, Register, Stop
+from tensorkiln.runtime.target import Target
 
 _WORK_WORTH_SHARING = 12_000  # cycles
 _CYCLES_PER_INSTRUCTION = 8
 
 
 @cache
-def driver_code(target: Target) -> bytes:
+def interpreter_code(target: Target) -> bytes:
     """Object code for "drive", and for "serve", in which workers wait for tasks."""
     module = Module(target)
     module.define(_DriverWriter(module).f, "drive")

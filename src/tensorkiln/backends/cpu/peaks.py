@@ -14,11 +14,11 @@ from tensorkiln.backends.cpu.gemm import dot_products
 from tensorkiln.backends.cpu.llvm import I32, Module, Val, Variable
 from tensorkiln.backends.cpu.routine import Routine
 from tensorkiln.backends.cpu.runner import NativeRunner
-from tensorkiln.backends.cpu.target import Target
 from tensorkiln.graph import Symbol, TensorType
 from tensorkiln.runtime.measurements import Peaks
 from tensorkiln.runtime.protocol import Options
 from tensorkiln.runtime.storage import aligned_bytes
+from tensorkiln.runtime.target import Target
 from tensorkiln.schedule import Schedule
 from tensorkiln.schedule.buffers import Buffer
 from tensorkiln.schedule.kernels import Kernel

@@ -14,10 +14,10 @@ import numpy as np
 from tensorkiln.backends.cpu.gemm.winograd import best_transform
 from tensorkiln.backends.cpu.llvm import I32, I64, Function, Module, Val
 from tensorkiln.backends.cpu.routine import Routine
-from tensorkiln.backends.cpu.target import Target
 from tensorkiln.graph import Size, Symbol, TensorType
 from tensorkiln.runtime.assembler import Launch
 from tensorkiln.runtime.storage import aligned_bytes
+from tensorkiln.runtime.target import Target
 from tensorkiln.schedule import Schedule
 from tensorkiln.schedule.buffers import Buffer
 from tensorkiln.schedule.kernels import Contraction, Kernel, working_steps

@@ -18,9 +18,15 @@ from tensorkiln.backends.cpu.probes import PROBE, Probes, Totals, now
 from tensorkiln.backends.cpu.runner import NativeRunner
 from tensorkiln.runtime.cancellation import NEVER
 from tensorkiln.runtime.explanation import Step
-from tensorkiln.runtime.measurements import Block, Event, Measurements, Peaks, TimedStep
+from tensorkiln.runtime.measurements import (
+    Block,
+    Event,
+    Measurements,
+    Peaks,
+    TimedStep,
+    time_repeatedly,
+)
 from tensorkiln.runtime.protocol import Options, Progress, Runner
-from tensorkiln.runtime.stopwatch import time_repeatedly
 from tensorkiln.schedule import Schedule
 from tensorkiln.schedule.buffers import Buffer
 from tensorkiln.schedule.kernels import Kernel, working_steps

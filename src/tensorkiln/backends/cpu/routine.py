@@ -8,9 +8,8 @@ from tensorkiln.backends.cpu import costs
 from tensorkiln.backends.cpu.llvm import I64, PTR, Function, Module, Val, part_of
 from tensorkiln.backends.cpu.llvm.atomics import Atomic
 from tensorkiln.graph import Origin, Size, sizes
-from tensorkiln.runtime.assembler import Launch
+from tensorkiln.runtime.assembler import THREADS, Launch
 from tensorkiln.runtime.instructions import Register
-from tensorkiln.runtime.machine import THREADS
 from tensorkiln.schedule.buffers import Buffer
 from tensorkiln.tensor.memory import ALIGNMENT
 

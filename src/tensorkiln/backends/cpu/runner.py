@@ -4,39 +4,26 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from tensorkiln.backends.cpu.system import link
-from tensorkiln.backends.cpu.target import Target
+from tensorkiln.backends.cpu.target import runs_here
 from tensorkiln.backends.cpu.threadpool.layout import MAX_THREADS
-from tensorkiln.backends.cpu.threadpool.workers import shared_driver
+from tensorkiln.backends.cpu.threadpool.workers import shared_interpreter
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.runtime.cancellation import NEVER, Cancellation
-from tensorkiln.runtime.cores import usable_cores
-from tensorkiln.runtime.executable import Executable, ForeignCall
+from tensorkiln.runtime.executable import Executable, ForeignCall, MachineCode
 from tensorkiln.runtime.explanation import Explanation
 from tensorkiln.runtime.frame_pool import FramePool
 from tensorkiln.runtime.frames import Frame
 from tensorkiln.runtime.instructions import Register
-from tensorkiln.runtime.protocol import Options
+from tensorkiln.runtime.protocol import Destinations, Options
 from tensorkiln.runtime.storage import WeightStore
+from tensorkiln.runtime.threads import usable_cores
 from tensorkiln.tensor.dtypes import Array
 
 if TYPE_CHECKING:
     from tensorkiln.operators.evaluator import Evaluator
-
-
-class MachineCode(NamedTuple):
-    """An executable, with the object code of its kernels and of the driver that runs it."""
-
-    executable: Executable
-    kernels: bytes
-    driver: bytes
-    target: Target
-
-    def explain(self, arena_bytes: int | None = None) -> Explanation:
-        steps, weight_bytes = self.executable.steps, self.executable.weight_bytes
-        return Explanation("cpu", str(self.target), steps, weight_bytes, arena_bytes)
 
 
 class NativeRunner:
@@ -48,7 +35,7 @@ class NativeRunner:
         self._evaluator = _evaluator_for(code.executable, options)
         self._registers = code.executable.registers.copy()
         self._frames = FramePool[Frame]()
-        if code.target.runs_here():
+        if runs_here(code.target):
             self._link()
             self._frames.put_back(self._new_frame())
 
@@ -66,7 +53,7 @@ class NativeRunner:
         self,
         inputs: Sequence[Array],
         cancellation: Cancellation = NEVER,
-        into: Sequence[Array | None] = (),
+        into: Destinations = (),
     ) -> list[Array]:
         frame = self._frames.take() or self._new_frame()
         results = frame.run(inputs, cancellation, into)
@@ -77,10 +64,10 @@ class NativeRunner:
         return self.code.explain(self._frames.arena_bytes)
 
     def _new_frame(self) -> Frame:
-        executable, _, driver, target = self.code
-        if not target.runs_here():
+        executable, _, interpreter, target = self.code
+        if not runs_here(target):
             raise UnsupportedError(f"this program was compiled for {target}; compile it again here")
-        return Frame(executable, self._registers, shared_driver(driver), self._evaluator)
+        return Frame(executable, self._registers, shared_interpreter(interpreter), self._evaluator)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled, (self.code, self._options)

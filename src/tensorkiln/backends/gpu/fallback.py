@@ -15,12 +15,11 @@ from tensorkiln.backends.cpu.llvm import Module
 from tensorkiln.backends.cpu.maps import write_map
 from tensorkiln.backends.cpu.routine import Routine
 from tensorkiln.backends.cpu.runner import NativeRunner
-from tensorkiln.backends.cpu.target import chosen_target
+from tensorkiln.backends.cpu.target import chosen_target, with_cpu_name
 from tensorkiln.backends.gpu.commands import Command, Plan
 from tensorkiln.graph import Size, TensorType, sizes
-from tensorkiln.runtime.assembler import Launch
+from tensorkiln.runtime.assembler import THREADS, Launch
 from tensorkiln.runtime.cancellation import NEVER
-from tensorkiln.runtime.machine import THREADS
 from tensorkiln.runtime.protocol import Options
 from tensorkiln.runtime.storage import aligned_bytes
 from tensorkiln.schedule.buffers import Buffer
@@ -45,7 +44,7 @@ class CpuKernel(NamedTuple):
 
 def plan_on_cpu(kernel: Map | Contraction, lack: str, options: Options) -> Plan:
     """The kernel becomes a program of its own, whose inputs are all of its buffers and symbols."""
-    module = Module(chosen_target().named())
+    module = Module(with_cpu_name(chosen_target()))
     if isinstance(kernel, Map):
         launch = write_map(Routine(module), kernel)
     else:

@@ -13,10 +13,9 @@ from tensorkiln.backends.gpu.frames import Frame
 from tensorkiln.backends.gpu.limits import Limits
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.runtime.cancellation import Cancellation
-from tensorkiln.runtime.devices import DeviceRunner
 from tensorkiln.runtime.explanation import Explanation
 from tensorkiln.runtime.frame_pool import FramePool
-from tensorkiln.runtime.protocol import Options
+from tensorkiln.runtime.protocol import DeviceRunner, Options
 from tensorkiln.tensor.memory import Memory
 
 

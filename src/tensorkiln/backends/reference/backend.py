@@ -13,7 +13,7 @@ from tensorkiln.operators.evaluator import Evaluator
 from tensorkiln.passes import Engine
 from tensorkiln.runtime.cancellation import NEVER, Cancellation
 from tensorkiln.runtime.explanation import Explanation, Step
-from tensorkiln.runtime.protocol import Options, Progress
+from tensorkiln.runtime.protocol import Destinations, Options, Progress
 from tensorkiln.tensor.dtypes import Array
 
 
@@ -35,7 +35,9 @@ class ReferenceRunner:
     def __reduce__(self) -> tuple[Any, ...]:
         return ReferenceRunner, (self._graph, self._evaluator)
 
-    def run(self, inputs: Sequence[Array], cancellation: Cancellation = NEVER) -> list[Array]:
+    def run(
+        self, inputs: Sequence[Array], cancellation: Cancellation = NEVER, into: Destinations = ()
+    ) -> list[Array]:
         results = self._evaluator.run(self._graph, inputs, {}, cancellation.check)
         return [np.array(result, order="C") for result in results]  # results may be views
 

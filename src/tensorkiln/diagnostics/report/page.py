@@ -19,8 +19,7 @@ from tensorkiln.diagnostics.report.labels import name_kernels
 from tensorkiln.diagnostics.report.records import summarise
 from tensorkiln.diagnostics.schedule_diagram import Sketch
 from tensorkiln.graph.printer import printable
-from tensorkiln.runtime.measurements import Measurements, TimedStep
-from tensorkiln.runtime.stopwatch import disturbance
+from tensorkiln.runtime.measurements import Measurements, TimedStep, disturbance
 from tensorkiln.runtime.text_format import format_bytes, format_inputs, format_seconds
 
 _SCRIPTS = ("elements.js", "viewport.js", "charts.js", "report.js")

@@ -6,8 +6,7 @@ import dataclasses
 import json
 from typing import Any
 
-from tensorkiln.runtime.measurements import Measurements, TimedStep
-from tensorkiln.runtime.stopwatch import disturbance
+from tensorkiln.runtime.measurements import Measurements, TimedStep, disturbance
 
 VERSION = 1  # later versions may add keys
 

@@ -6,8 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from tensorkiln.diagnostics.report.labels import name_kernels
-from tensorkiln.runtime.measurements import Measurements, TimedStep
-from tensorkiln.runtime.stopwatch import disturbance
+from tensorkiln.runtime.measurements import Measurements, TimedStep, disturbance
 from tensorkiln.runtime.text_format import format_bytes, format_inputs, format_seconds, format_table
 
 _HEADINGS = ("step", "kind", "calls", "time", "share", "GFLOP/s", "GB/s", "of peak", "nodes")

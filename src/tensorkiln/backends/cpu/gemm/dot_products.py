@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from tensorkiln.backends.cpu.llvm import I8, I16, Type, Val
-from tensorkiln.backends.cpu.target import Target
 from tensorkiln.errors import PassError
 from tensorkiln.graph import sizes
 from tensorkiln.operators import Term
 from tensorkiln.passes.rewriter import Outcome, Rewrites
+from tensorkiln.runtime.target import Target
 from tensorkiln.schedule.kernels import Contraction, Weights
 from tensorkiln.schedule.primitives import Contract
 from tensorkiln.tensor.dtypes import Array, DType

@@ -16,8 +16,9 @@ from typing import NamedTuple
 from tensorkiln.backends.cpu import casts, summation
 from tensorkiln.backends.cpu.gemm import dot_products
 from tensorkiln.backends.cpu.llvm import I1, I64, PTR, Function, Module, Type, Val, Variable
-from tensorkiln.backends.cpu.target import CACHE_LINE, Target
+from tensorkiln.backends.cpu.target import CACHE_LINE
 from tensorkiln.graph import Size
+from tensorkiln.runtime.target import Target
 from tensorkiln.tensor.dtypes import DType
 
 _MOST_ROWS = 8  # each takes a general register for its pointer

@@ -8,8 +8,7 @@ from tensorkiln.backends.cpu.llvm import part_of
 from tensorkiln.backends.cpu.routine import Routine
 from tensorkiln.graph import Size, sizes
 from tensorkiln.graph.sizes import ceildiv
-from tensorkiln.runtime.assembler import Launch
-from tensorkiln.runtime.machine import THREADS
+from tensorkiln.runtime.assembler import THREADS, Launch
 from tensorkiln.schedule.kernels import Contraction
 
 _MOST_TILES = 40  # in a block of rows

@@ -11,8 +11,7 @@ from tensorkiln.backends.cpu.maps import MapWriter
 from tensorkiln.backends.cpu.routine import Routine
 from tensorkiln.graph import sizes
 from tensorkiln.graph.sizes import ceildiv
-from tensorkiln.runtime.assembler import Launch
-from tensorkiln.runtime.machine import THREADS
+from tensorkiln.runtime.assembler import THREADS, Launch
 from tensorkiln.schedule.kernels import Contraction, Map, Pipeline
 
 _TASKS_PER_THREAD = 4

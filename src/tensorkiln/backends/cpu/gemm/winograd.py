@@ -35,11 +35,11 @@ from tensorkiln.backends.cpu.llvm import (
 )
 from tensorkiln.backends.cpu.points import Point
 from tensorkiln.backends.cpu.routine import Routine
-from tensorkiln.backends.cpu.target import CACHE_LINE, Target
+from tensorkiln.backends.cpu.target import CACHE_LINE
 from tensorkiln.graph import Shape, sizes
 from tensorkiln.graph.sizes import ceildiv
-from tensorkiln.runtime.assembler import Launch
-from tensorkiln.runtime.machine import THREADS
+from tensorkiln.runtime.assembler import THREADS, Launch
+from tensorkiln.runtime.target import Target
 from tensorkiln.schedule.kernels import Contraction, Images, Weights
 from tensorkiln.tensor.dtypes import DType
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tensorkiln.backends.cpu.llvm.values import F32, I1, I32, I64, PTR, Operand, Type, Val
-from tensorkiln.backends.cpu.target import Target
+from tensorkiln.runtime.target import Target
 
 
 @dataclass

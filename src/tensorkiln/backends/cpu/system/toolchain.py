@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 import llvmlite.binding as llvm
 
-from tensorkiln.backends.cpu.target import Target, host
+from tensorkiln.backends.cpu.target import host
 from tensorkiln.runtime.storage import require_room
+from tensorkiln.runtime.target import Target
 
 if TYPE_CHECKING:
     from tensorkiln.backends.cpu.llvm import Module

@@ -8,14 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorkiln.backends.cpu.interpreter import driver_code
+from tensorkiln.backends.cpu.interpreter import interpreter_code
 from tensorkiln.backends.cpu.llvm import I64, PTR, Function, Module, Type, Val, part_of
 from tensorkiln.backends.cpu.system import link
 from tensorkiln.backends.cpu.system.toolchain import object_code
-from tensorkiln.backends.cpu.target import Target, chosen_target
+from tensorkiln.backends.cpu.target import chosen_target, with_cpu_name
 from tensorkiln.backends.cpu.threadpool.layout import MAX_THREADS
-from tensorkiln.backends.cpu.threadpool.workers import shared_driver
+from tensorkiln.backends.cpu.threadpool.workers import shared_interpreter
 from tensorkiln.runtime.instructions import HEADER_WORDS, Opcode, Register, Stop
+from tensorkiln.runtime.target import Target
 from tensorkiln.tensor.dtypes import Array
 
 _KERNELS_KEPT = 256
@@ -64,7 +65,7 @@ class LoneKernel:
         self._parameters = tuple(task.arguments)
         module.define(task.f, "kernel")
         self._library = link(object_code(module), ["kernel"])
-        self._driver = shared_driver(driver_code(target))
+        self._driver = shared_interpreter(interpreter_code(target))
 
     def __call__(self, job: Job, **arguments: Array | int) -> None:
         """The caller answers for it that the arrays are dense, and as large as the kernel needs."""
@@ -91,7 +92,7 @@ def generated(write: Callable[..., None], *constants: Hashable) -> LoneKernel:
 def _generated(
     target: Target, write: Callable[..., None], constants: tuple[Hashable, ...]
 ) -> LoneKernel:
-    return LoneKernel(target.named(), lambda task: write(task, *constants))
+    return LoneKernel(with_cpu_name(target), lambda task: write(task, *constants))
 
 
 def _instruction(opcode: Opcode, operands: list[int]) -> list[int]:

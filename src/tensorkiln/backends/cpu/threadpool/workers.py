@@ -17,7 +17,7 @@ from tensorkiln.runtime.threads import start_thread
 _drivers: list[Driver] = []
 
 
-def shared_driver(code: bytes) -> Driver:
+def shared_interpreter(code: bytes) -> Driver:
     """Every program brings the driver's code, and the first one's serves them all."""
     if not _drivers:
         _drivers.append(_linked(code))

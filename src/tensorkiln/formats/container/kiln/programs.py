@@ -13,8 +13,6 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from tensorkiln.backends.cpu.runner import MachineCode
-from tensorkiln.backends.cpu.target import Target
 from tensorkiln.errors import FormatError
 from tensorkiln.formats.container.content import Readable, opened
 from tensorkiln.formats.container.cursor import fault
@@ -26,12 +24,15 @@ from tensorkiln.formats.external_weights import Digest
 from tensorkiln.formats.readers import errors_at, well_formed
 from tensorkiln.graph import TensorType
 from tensorkiln.graph.interface import Interface
-from tensorkiln.runtime import executable, explanation
+from tensorkiln.runtime import executable
+from tensorkiln.runtime.executable import MachineCode
 from tensorkiln.runtime.storage import aligned_bytes
+from tensorkiln.runtime.target import Target
 from tensorkiln.tensor.dtypes import Array, DType
 from tensorkiln.tensor.memory import ALIGNMENT
 
-INFO, NAMES, STEPS, KERNELS, DRIVER, WEIGHTS = b"INFO", b"NAME", b"STEP", b"CODE", b"POOL", b"WGTS"
+INFO, NAMES, WEIGHTS = b"INFO", b"NAME", b"WGTS"
+STEPS, KERNELS, INTERPRETER = b"STEP", b"CODE", b"POOL"
 DEBUG, ONNX, GRAPH = b"DBG\0", b"ONNX", b"GRPH"
 
 
@@ -76,11 +77,7 @@ class Portable(NamedTuple):
     document: Document
 
 
-_RECORDS = (
-    *(Info, Signature, explanation.Step, executable.Executable, executable.Located),
-    *(executable.Done, executable.Violation, executable.Growth, executable.ForeignCall),
-    *(executable.Output, executable.Call),
-)
+_RECORDS = (Info, Signature, *executable.RECORDS)
 
 
 def weights_of(compiled: Compiled | None) -> list[Array]:
@@ -114,7 +111,7 @@ def _code_documents(compiled: Compiled, strip: bool) -> dict[bytes, Document]:
     documents = {
         STEPS: encode((compiled.signature, bare, tuple(whole.weights)), _RECORDS, strip),
         KERNELS: Document(code.kernels),
-        DRIVER: Document(code.driver),
+        INTERPRETER: Document(code.interpreter),
         WEIGHTS: Document(b"", tuple(whole.weights.values())),
     }
     return documents if strip else documents | {DEBUG: encode([it.covers for it in whole.steps])}
@@ -154,8 +151,8 @@ class ProgramFile:
             steps = tuple(dataclasses.replace(step, covers=covers) for step, covers in pairs)
         weights = dict(zip(registers, self._weights, strict=True))
         whole = dataclasses.replace(bare, weights=weights, steps=steps)
-        kernels, driver = (self._document(tag).text for tag in (KERNELS, DRIVER))
-        return Compiled(signature, MachineCode(whole, kernels, driver, target))
+        kernels, interpreter = (self._document(tag).text for tag in (KERNELS, INTERPRETER))
+        return Compiled(signature, MachineCode(whole, kernels, interpreter, target))
 
     def portable(self) -> Portable:
         for tag in ONNX, GRAPH:
