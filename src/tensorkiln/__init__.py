@@ -20,7 +20,7 @@ from tensorkiln.errors import (
     TracingError,
     UnsupportedError,
 )
-from tensorkiln.errors import lack_as_limit as _lack_as_limit
+from tensorkiln.errors import translate_exhaustion as _translate_exhaustion
 
 __version__ = "0.1.0"
 _IMPORTED_AT = time.time()
@@ -147,7 +147,7 @@ else:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(_imported(_HOMES[name]), name)
 
-    @_lack_as_limit()
+    @_translate_exhaustion()
     def _imported(module: str) -> object:
         return import_module(f"{__name__}.{module}")
 

@@ -8,23 +8,23 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Self
 
-# The system's words, which survive when a library puts an error of its own around them.
-_LACKS = (
+# The system's messages, which survive when a library wraps them in an error of its own.
+_EXHAUSTION_MESSAGES = (
     *map(os.strerror, (errno.ENOMEM, errno.EMFILE, errno.ENFILE)),
     "failed to map segment from shared object",
 )
 
 
 class Error(Exception):
-    """Something that tensorkiln was given cannot be used; the message says what and why."""
+    """The base of all errors for bad input. The message says what is wrong, and why."""
 
     def at(self, place: str, *details: str) -> Self:
-        """The same error, led by where it happened and followed by indented details."""
+        """A copy of the error, prefixed with where it happened and followed by indented details."""
         return type(self)("\n  ".join([f"{place}: {self}", *details]))
 
 
 class Notice(UserWarning):
-    """Something takes longer than it might, or is done another way than may be expected."""
+    """A warning that a request was met in a slower or different way, with the same results."""
 
 
 class FormatError(Error, ValueError):
@@ -44,7 +44,7 @@ class LimitError(Error):
 
 
 class OptionError(Error, ValueError):
-    """An option has a value that means nothing."""
+    """An option has an invalid value."""
 
 
 class OptionLimitError(OptionError, LimitError):
@@ -68,7 +68,7 @@ class DTypeError(GraphError, TypeError):
 
 
 class TracingError(GraphError, TypeError):
-    """Traced code did what only an array that has its elements can do."""
+    """Traced code needed the concrete elements of a traced value."""
 
 
 class PassError(Error):
@@ -80,7 +80,7 @@ class InputError(Error, ValueError):
 
 
 class RunError(Error):
-    """A run met data that it cannot go on with, such as an index out of range."""
+    """A run met invalid data, such as an index out of range."""
 
 
 class Cancelled(Error):
@@ -88,15 +88,16 @@ class Cancelled(Error):
 
 
 @contextmanager
-def lack_as_limit() -> Iterator[None]:
-    """A lack of memory or of file descriptors becomes a `LimitError`. It also decorates."""
+def translate_exhaustion() -> Iterator[None]:
+    """Turn running out of memory or file descriptors into a `LimitError`. Also a decorator."""
     try:
         yield
     except MemoryError as error:
         raise out_of_memory(error) from None
     except (OSError, ImportError, Error) as error:
         cause = error.__context__ if isinstance(error, OSError) else None  # llvmlite hides it
-        reports = [str(it) for it in (error, cause) if any(lack in str(it) for lack in _LACKS)]
+        texts = (str(error), str(cause))
+        reports = [text for text in texts if any(it in text for it in _EXHAUSTION_MESSAGES)]
         if isinstance(error, LimitError) or not reports:
             raise
         raise LimitError(reports[0]) from None

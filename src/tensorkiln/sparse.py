@@ -18,7 +18,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from tensorkiln.api import sparse_arguments as checks
 from tensorkiln.distributed.team import team_of
 from tensorkiln.driver.options import require_flags, whole_number
-from tensorkiln.errors import InputError, OptionError, lack_as_limit
+from tensorkiln.errors import InputError, OptionError, translate_exhaustion
 from tensorkiln.factorization.results import Callback, Decomposition, Iteration
 from tensorkiln.formats.sparse.reader import load_share
 from tensorkiln.formats.sparse.writer import save_matrices, save_tensor
@@ -42,7 +42,7 @@ __all__ = [
 ]
 
 
-@lack_as_limit()
+@translate_exhaustion()
 def load(
     path: str | os.PathLike[str] | bytes,
     comm: Intracomm | None = None,
@@ -67,7 +67,7 @@ def load(
         return load_share(path, base, mmap, team)
 
 
-@lack_as_limit()
+@translate_exhaustion()
 def save(
     tensor: SparseTensor,
     path: str | os.PathLike[str],
@@ -89,7 +89,7 @@ def save(
     save_tensor(tensor, Path(_name(path)), header, index_width, value_width)
 
 
-@lack_as_limit()
+@translate_exhaustion()
 def from_scipy(array: Any) -> SparseTensor:
     """The entries of a sparse array or matrix of SciPy, in any of its formats."""
     if not hasattr(array, "tocoo"):
@@ -98,7 +98,7 @@ def from_scipy(array: Any) -> SparseTensor:
     return SparseTensor(entries.coords, entries.data, entries.shape)
 
 
-@lack_as_limit()
+@translate_exhaustion()
 def mttkrp(
     t: SparseTensor, factors: Sequence[ArrayLike | None], mode: int, threads: int | None = None
 ) -> Array:
@@ -122,7 +122,7 @@ def mttkrp(
     )
 
 
-@lack_as_limit()
+@translate_exhaustion()
 def cpd(
     t: SparseTensor,
     rank: int,
@@ -171,7 +171,7 @@ def cpd(
         return decompose(tensor, settings, team)
 
 
-@lack_as_limit()
+@translate_exhaustion()
 def save_factors(result: Decomposition, stem: str | os.PathLike[str] | None = None) -> list[Path]:
     """Write SPLATT's `lambda.mat`, `mode1.mat` and so on, with `stem` and a dot before each."""
     if not isinstance(result, Decomposition) or not result.factors:

@@ -9,7 +9,7 @@ from tensorkiln.api.program import Program
 from tensorkiln.driver.build import build_graph, build_model
 from tensorkiln.driver.options import Recipe, Shapes, checked_progress
 from tensorkiln.driver.sources import Source, open_model
-from tensorkiln.errors import lack_as_limit
+from tensorkiln.errors import translate_exhaustion
 from tensorkiln.graph import Graph
 from tensorkiln.graph.bindings import Bindings
 from tensorkiln.runtime.protocol import Options, Progress
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from tensorkiln.passes import Engine
 
 
-@lack_as_limit()
+@translate_exhaustion()
 def compile(
     graph_or_source: Graph | Source,
     backend: str = "cpu",

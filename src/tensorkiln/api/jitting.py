@@ -19,7 +19,7 @@ from tensorkiln.driver.inputs import snapshot
 from tensorkiln.driver.options import Recipe, no_progress
 from tensorkiln.driver.signatures import Call, FreeAxes, Signature, is_plain_object
 from tensorkiln.driver.state_guards import StateGuard
-from tensorkiln.errors import Error, UnsupportedError, lack_as_limit, out_of_memory
+from tensorkiln.errors import Error, UnsupportedError, out_of_memory, translate_exhaustion
 from tensorkiln.formats.documents import encode
 from tensorkiln.frontend.lifted_constants import LiftingChanges
 from tensorkiln.frontend.pytrees import LEAF, Structure
@@ -117,19 +117,19 @@ class Function:
             raise out_of_memory(error) from None
         return outputs[0] if traced.results is LEAF else traced.results.filled(outputs)
 
-    @lack_as_limit()
+    @translate_exhaustion()
     def graph(self, /, *arguments: Any, **named: Any) -> Graph:
         """The graph for arguments like these, for `save` or `compile`."""
         return self._prepared(Call(self._signature, arguments, named).trace()[0])
 
-    @lack_as_limit()
+    @translate_exhaustion()
     def program(self, /, *arguments: Any, **named: Any) -> Program:
         """The program for arguments like these, to be explained, profiled or saved."""
         call = Call(self._signature, arguments, named)
         traced = self._traced(call)
         return self._compiled(call.trace()[0])[0] if traced.lifted else traced.program
 
-    @lack_as_limit()
+    @translate_exhaustion()
     def run_async(self, /, *arguments: Any, **named: Any) -> Run[Any]:
         """As `Program.run_async`. A compile, if one is needed, comes first."""
         call = Call(self._signature, arguments, named)
@@ -145,7 +145,7 @@ class Function:
         """What is compiled for a traced graph."""
         return graph
 
-    @lack_as_limit()
+    @translate_exhaustion()
     def _check_and_run(self, arguments: Any, named: Mapping[str, Any], key: Hashable) -> Any:
         call = Call(self._signature, arguments, named)
         traced = self._traced(call)

@@ -14,7 +14,7 @@ from tensorkiln.api.tensors import Tensor, find_device
 from tensorkiln.diagnostics.explain import ProgramExplanation, explained
 from tensorkiln.driver.inputs import checked, snapshot
 from tensorkiln.driver.variants import Variant, Variants
-from tensorkiln.errors import ShapeError, lack_as_limit
+from tensorkiln.errors import ShapeError, translate_exhaustion
 from tensorkiln.graph.interface import Interface
 from tensorkiln.runtime.cancellation import NEVER, Cancellation
 from tensorkiln.runtime.protocol import Progress
@@ -61,7 +61,7 @@ class Program:
             return self._run({} if inputs is None else inputs, NEVER)
         return self._run_to(device, {} if inputs is None else inputs, NEVER)
 
-    @lack_as_limit()
+    @translate_exhaustion()
     def run_async(self, inputs: Inputs = None, *, device: str | None = None) -> Run[dict[str, Any]]:
         """Start a run on a copy of the inputs, so that the caller may go on changing them."""
         from tensorkiln.driver.async_run import Run  # futures are slow to import
@@ -69,12 +69,12 @@ class Program:
         run: Callable[..., Any] = self._run if device is None else partial(self._run_to, device)
         return Run(partial(run, _snapshot({} if inputs is None else inputs)))
 
-    @lack_as_limit()
+    @translate_exhaustion()
     def explain(self) -> ProgramExplanation:
         """The steps of a run, what each of them covers, and how the compiler came to them."""
         return explained(self._variants)
 
-    @lack_as_limit()
+    @translate_exhaustion()
     def profile(
         self,
         inputs: Mapping[str, ArrayLike] | None = None,
@@ -88,7 +88,7 @@ class Program:
 
         return profile(self._variants, self._with_bound(inputs), sizes, seconds, progress)
 
-    @lack_as_limit()
+    @translate_exhaustion()
     def check(
         self,
         inputs: Mapping[str, ArrayLike] | None = None,
@@ -102,7 +102,7 @@ class Program:
 
         return check(self._variants, self._with_bound(inputs), sizes, tolerance, progress)
 
-    @lack_as_limit()
+    @translate_exhaustion()
     def save(self, path: str | os.PathLike[str], strip: bool = False) -> None:
         """Write a file for `load_program`. `strip` leaves out which nodes each step covers."""
         from tensorkiln.api.saving import save_program  # most programs are never saved
@@ -124,10 +124,10 @@ class Program:
                         raise
             return self._check_and_run(inputs, signature, cancellation)
         except Exception:
-            with lack_as_limit():  # entered only now, as a tiny run would notice its cost
+            with translate_exhaustion():  # entered only now, as a tiny run would notice its cost
                 raise
 
-    @lack_as_limit()
+    @translate_exhaustion()
     def _run_to(
         self, device: str, inputs: Mapping[str, Any], cancellation: Cancellation
     ) -> dict[str, Tensor]:

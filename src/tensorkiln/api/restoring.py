@@ -13,13 +13,13 @@ from tensorkiln.driver.fingerprint import compiler_fingerprint
 from tensorkiln.driver.options import Recipe, checked_progress, require_flags
 from tensorkiln.driver.sources import model_in
 from tensorkiln.driver.variants import Variant, Variants
-from tensorkiln.errors import Notice, lack_as_limit
+from tensorkiln.errors import Notice, translate_exhaustion
 from tensorkiln.formats.container.content import Readable
 from tensorkiln.formats.container.kiln.programs import Info, ProgramFile
 from tensorkiln.runtime.protocol import Options, Progress
 
 
-@lack_as_limit()
+@translate_exhaustion()
 def load_program(
     source: Readable,
     threads: int | None = None,

@@ -12,7 +12,7 @@ from tensorkiln.api.destinations import destination
 from tensorkiln.driver.build import prepared
 from tensorkiln.driver.options import Recipe, Shapes, whole_number
 from tensorkiln.driver.outputs import checked_names
-from tensorkiln.errors import Error, OptionError, UnsupportedError, lack_as_limit
+from tensorkiln.errors import Error, OptionError, UnsupportedError, translate_exhaustion
 from tensorkiln.formats.nnc.checkpoints import Entry, Packed, read_checkpoint, write_checkpoint
 from tensorkiln.formats.nnc.palettes import INDEX_BITS, Palette
 from tensorkiln.formats.nnc.store import write_store
@@ -25,7 +25,7 @@ from tensorkiln.tensor.dtypes import Array, DType, plain_array
 PALETTE_BLOCK = 8192  # elements
 
 
-@lack_as_limit()
+@translate_exhaustion()
 def save(
     graph: Graph,
     path: str | os.PathLike[str],
@@ -73,7 +73,7 @@ def _users_nodes(graph: Graph) -> list[Node]:
     return [node for part in graph.walk() for node in part if not op_of(node).is_trusted]
 
 
-@lack_as_limit()
+@translate_exhaustion()
 def load_checkpoint(
     source: str | os.PathLike[str] | bytes, names: Sequence[str] | None = None
 ) -> dict[str, Array]:
@@ -82,7 +82,7 @@ def load_checkpoint(
     return {packed.entry.name: packed.unpacked() for packed in tensors}
 
 
-@lack_as_limit()
+@translate_exhaustion()
 def save_checkpoint(
     tensors: Mapping[str, ArrayLike],
     path: str | os.PathLike[str],

@@ -10,7 +10,7 @@ from tensorkiln.api.compiling import compile
 from tensorkiln.api.jitting import digest_of
 from tensorkiln.api.program import Program
 from tensorkiln.driver.signatures import Call, Signature
-from tensorkiln.errors import OptionError, lack_as_limit
+from tensorkiln.errors import OptionError, translate_exhaustion
 from tensorkiln.frontend import branches as branching
 from tensorkiln.frontend import loops
 from tensorkiln.frontend.gradients import differentiate, differentiate_graph
@@ -121,7 +121,7 @@ def _positions(given: Sequence[Any], count: int) -> list[int]:
     return positions
 
 
-@lack_as_limit()
+@translate_exhaustion()
 def _traced(function: Callable[..., Tree], *arguments: Tree) -> Tree:
     """Outside `jit` every call is traced anew, so that it sees what it closes over as that now is.
 

@@ -21,7 +21,7 @@ from tensorkiln.cli import (
     storing,
 )
 from tensorkiln.cli.terminal import complain, say
-from tensorkiln.errors import lack_as_limit
+from tensorkiln.errors import translate_exhaustion
 from tensorkiln.formats.overwrite_guard import overwrite_guard
 
 app = typer.Typer(
@@ -54,7 +54,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may have letters that its encoding lacks
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with warnings.catch_warnings(), overwrite_guard(), lack_as_limit():
+        with warnings.catch_warnings(), overwrite_guard(), translate_exhaustion():
             warnings.simplefilter("always", tk.Notice)
             warnings.showwarning = _show_notice
             app(prog_name="tensorkiln")

@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
-from tensorkiln.errors import FormatError, OptionError, lack_as_limit
+from tensorkiln.errors import FormatError, OptionError, translate_exhaustion
 from tensorkiln.formats.container import KILN_MAGIC, RITE_MAGICS
 from tensorkiln.formats.container.kiln.programs import GRAPH, ONNX, Portable, ProgramFile
 from tensorkiln.formats.documents import Document, decode
@@ -31,7 +31,7 @@ ModelFile: TypeAlias = OnnxFile | StoreFile  # not read yet
 Model: TypeAlias = ModelSource | Document | Graph
 
 
-@lack_as_limit()
+@translate_exhaustion()
 def load(
     source: Source, outputs: Sequence[str] | None = None, predicates: Predicates | None = None
 ) -> Graph:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import binascii
 from dataclasses import dataclass
 
-from tensorkiln.errors import lack_as_limit
+from tensorkiln.errors import translate_exhaustion
 from tensorkiln.formats.container.content import Readable, opened
 from tensorkiln.formats.container.cursor import Cursor, fault
 from tensorkiln.formats.container.rite.debug_info import read_dbg, read_line, read_lvar
@@ -31,7 +31,7 @@ class Bytecode:
     irep: Irep
 
 
-@lack_as_limit()
+@translate_exhaustion()
 def load_rite(source: Readable) -> Bytecode:
     """Read and check an mruby bytecode file, given as a path, as bytes or as a binary stream."""
     with opened(source, lambda start: Dialect.of(start).framing) as file:
