@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tensorkiln as tk
-from tensorkiln.diagnostics.drawing.columns import typeset
-from tensorkiln.diagnostics.drawing.layout import MAX_SPAN, arrange
 from tensorkiln.graph import Graph
+from tensorkiln.graph.drawing.columns import typeset
+from tensorkiln.graph.drawing.layout import MAX_SPAN, arrange
 from tensorkiln.graph.printer import printable
 
 

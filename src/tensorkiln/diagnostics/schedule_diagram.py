@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
-from tensorkiln.diagnostics.drawing import Box, Diagram
 from tensorkiln.graph import Graph, Origin, Symbol
+from tensorkiln.graph.drawing import Box, Diagram
 from tensorkiln.schedule.buffers import Buffer
 from tensorkiln.schedule.kernels import Kernel, working_steps
 from tensorkiln.schedule.steps import Foreign, Jump, Read, Schedule, Step, Transfer

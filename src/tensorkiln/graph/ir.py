@@ -235,13 +235,13 @@ class Graph:
 
     def to_dot(self) -> str:
         """The graph in Graphviz's language."""
-        from tensorkiln.diagnostics import drawing  # which imports this module
+        from tensorkiln.graph import drawing  # which imports this module
 
         return drawing.to_dot(drawing.diagram_of(self))
 
     def to_svg(self) -> str:
         """A picture of the graph, which a notebook shows of its own accord."""
-        from tensorkiln.diagnostics import drawing  # which imports this module
+        from tensorkiln.graph import drawing  # which imports this module
 
         return drawing.to_svg(drawing.diagram_of(self))
 

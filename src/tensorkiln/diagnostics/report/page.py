@@ -14,10 +14,10 @@ import math
 from importlib import resources
 from string import Template
 
-from tensorkiln.diagnostics.drawing import to_svg
 from tensorkiln.diagnostics.report.labels import name_kernels
 from tensorkiln.diagnostics.report.records import summarise
 from tensorkiln.diagnostics.schedule_diagram import Sketch
+from tensorkiln.graph.drawing import to_svg
 from tensorkiln.graph.printer import printable
 from tensorkiln.runtime.measurements import Measurements, TimedStep, disturbance
 from tensorkiln.runtime.text_format import format_bytes, format_inputs, format_seconds

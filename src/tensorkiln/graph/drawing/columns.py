@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import TypeAlias
 
-from tensorkiln.diagnostics.drawing.layout import Slot
+from tensorkiln.graph.drawing.layout import Slot
 
 _GUTTER = 70
 _SHORTEST_COLUMN = 600

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from unicodedata import east_asian_width
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-from tensorkiln.diagnostics.drawing.columns import Sheet, typeset
-from tensorkiln.diagnostics.drawing.diagrams import Box, Diagram
-from tensorkiln.diagnostics.drawing.layout import arrange
+from tensorkiln.graph.drawing.columns import Sheet, typeset
+from tensorkiln.graph.drawing.diagrams import Box, Diagram
+from tensorkiln.graph.drawing.layout import arrange
 from tensorkiln.graph.printer import printable
 
 FILLS = {

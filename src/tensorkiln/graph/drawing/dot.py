@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from tensorkiln.diagnostics.drawing.diagrams import Box, Diagram
-from tensorkiln.diagnostics.drawing.svg import FILLS
+from tensorkiln.graph.drawing.diagrams import Box, Diagram
+from tensorkiln.graph.drawing.svg import FILLS
 from tensorkiln.graph.printer import printable
 
 _LONGEST_LINE = 500  # letters; Graphviz refuses very long strings
