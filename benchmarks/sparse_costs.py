@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorkiln.distributed.grid import default_grid
+from tensorkiln.distributed.partition import default_grid
 
 RANK = 16
 _ROW_BYTES = 8 * RANK

@@ -11,8 +11,8 @@ from mpi4py import MPI
 from sparse_costs import RANK, Costs, costs, print_table
 
 import tensorkiln as tk
-from tensorkiln.distributed.grid import default_grid, own_cell
-from tensorkiln.distributed.team import team_of
+from tensorkiln.distributed.communicator import open_communicator
+from tensorkiln.distributed.partition import default_grid, distribute_nonzeros
 
 
 class CountingComm(MPI.Intracomm):
@@ -42,8 +42,10 @@ def measured(share: tk.sparse.SparseTensor, comm: MPI.Intracomm) -> Costs:
 
 
 def predicted(share: tk.sparse.SparseTensor, comm: MPI.Intracomm, path: Path) -> Costs:
-    with team_of(comm) as team:
-        cell = own_cell(share, default_grid(share.shape, team.size), team)
+    with open_communicator(comm) as communicator:
+        cell = distribute_nonzeros(
+            share, default_grid(share.shape, communicator.size), communicator
+        )
     return costs(cell.nnz, _rows_of(cell), _rows_of(tk.sparse.load(path)), comm.size)
 
 

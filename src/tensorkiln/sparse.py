@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from tensorkiln.api import sparse_arguments as checks
-from tensorkiln.distributed.team import team_of
+from tensorkiln.distributed.communicator import open_communicator
 from tensorkiln.driver.options import require_flags, whole_number
 from tensorkiln.errors import InputError, OptionError, translate_exhaustion
 from tensorkiln.factorization.results import Callback, Decomposition, Iteration
@@ -59,12 +59,12 @@ def load(
             index 0 anywhere. "per-mode" decides that for each mode, as SPLATT does.
         mmap: Maps a binary file in place of reading it. It must then not be written to.
     """
-    with team_of(comm) as team:
-        with team.together():
+    with open_communicator(comm) as communicator:
+        with communicator.fail_together():
             base = checks.checked_base(base)
             require_flags(mmap=mmap)
-        team.require_same(base=base)
-        return load_share(path, base, mmap, team)
+        communicator.require_same(base=base)
+        return load_share(path, base, mmap, communicator)
 
 
 @translate_exhaustion()
@@ -108,8 +108,8 @@ def mttkrp(
     The first call compresses the tensor, which keeps that form for the next. A rank's share gives
     that rank's term of the sum.
     """
-    from tensorkiln.factorization import products  # it imports the compiler
     from tensorkiln.factorization.kernels.layouts import RowLayout
+    from tensorkiln.factorization.mttkrp import compute_mttkrp  # it imports the compiler
 
     tensor = checks.checked_tensor(t)
     mode = checks.required_number("mode", mode, -tensor.ndim, tensor.ndim - 1) % tensor.ndim
@@ -117,7 +117,7 @@ def mttkrp(
     is_single = all(matrix.dtype == np.float32 for matrix in matrices.values())
     dtype = DType.float32 if is_single else DType.float64
     layout = RowLayout.fitting(dtype, next(iter(matrices.values())).shape[1])
-    return products.mttkrp(
+    return compute_mttkrp(
         tensor, matrices, mode, layout, checks.checked_threads(threads) or usable_cores()
     )
 
@@ -149,11 +149,11 @@ def cpd(
     from tensorkiln.factorization.als import Settings, decompose  # it imports the compiler
     from tensorkiln.factorization.kernels.layouts import RowLayout
 
-    with team_of(comm) as team:
-        cores, fresh_seed = team.cores_for_each(), team.from_root(secrets.randbits(64))
-        with team.together():
+    with open_communicator(comm) as communicator:
+        cores, fresh_seed = communicator.cores_per_rank(), communicator.bcast(secrets.randbits(64))
+        with communicator.fail_together():
             tensor = checks.checked_tensor(t)
-            if tensor.ranks not in (1, team.size):
+            if tensor.ranks not in (1, communicator.size):
                 raise OptionError(f"{tensor} is a share; give cpd the comm that loaded it")
             rank = checks.required_number("rank", rank, 1, checks.MAX_RANK, is_limit=True)
             seed = fresh_seed if seed is None else checks.checked_seed(seed)
@@ -164,11 +164,11 @@ def cpd(
                 max_iters=checks.required_number("max_iters", max_iters, 1, 2**63 - 1),
                 tol=checks.checked_tolerance(tol),
                 threads=checks.checked_threads(threads) or cores,
-                grid=checks.checked_grid(grid, tensor.shape, team.size),
-                root=whole_number("root", root, 0, team.size - 1),
+                grid=checks.checked_grid(grid, tensor.shape, communicator.size),
+                root=whole_number("root", root, 0, communicator.size - 1),
                 progress=checks.checked_callback(progress),
             )
-        return decompose(tensor, settings, team)
+        return decompose(tensor, settings, communicator)
 
 
 @translate_exhaustion()

@@ -61,7 +61,7 @@ def test_a_launcher_of_another_mpi_is_noticed(tensorkiln, monkeypatch):
             return 1
 
     monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "4")
-    monkeypatch.setattr("tensorkiln.distributed.team.world", Alone)
+    monkeypatch.setattr("tensorkiln.distributed.communicator.world", Alone)
     status, _, err = tensorkiln("cpd m3_i4_v4.bin")
     assert status == 1
     assert "does not belong to the MPI library" in err

@@ -5,7 +5,7 @@ import pytest
 from native import assert_close, check, graph_of, kinds, random, run
 
 import tensorkiln as tk
-from tensorkiln.backends.cpu.gemm.winograd_transforms import TRANSFORMS
+from tensorkiln.backends.cpu.gemm.winograd import TRANSFORMS
 from tensorkiln.graph import Symbol
 from tensorkiln.operators.activations import Relu, Softmax
 from tensorkiln.operators.convolution import Conv, ConvTranspose
@@ -204,7 +204,7 @@ def test_bytes_with_a_free_depth_meet_constant_weights(depth, largest, cpu):
 def test_bytes_are_packed_in_groups_during_the_run(transposed, in_fours, cpu, monkeypatch):
     """Without VNNI, only constants are known to be small enough to multiply in fours."""
     monkeypatch.setattr(
-        "tensorkiln.backends.cpu.gemm.dot_products._has_seven_bits", lambda _: in_fours
+        "tensorkiln.backends.cpu.gemm.instructions._has_seven_bits", lambda _: in_fours
     )
     cases = [
         (random((m, k), DType.uint8), random((n, k) if transposed else (k, n), DType.int8) // 2)
@@ -220,9 +220,7 @@ def test_bytes_are_packed_in_groups_during_the_run(transposed, in_fours, cpu, mo
 
 @pytest.mark.parametrize(("depth", "weight"), [(7, 1), (8, 127)], ids=["ragged", "saturating"])
 def test_operands_that_the_tile_would_misread_are_refused(depth, weight, monkeypatch):
-    monkeypatch.setattr(
-        "tensorkiln.backends.cpu.gemm.dot_products.operand_types", lambda *_: Rewrites()
-    )
+    monkeypatch.setattr("tensorkiln.backends.cpu.backend.operand_types", lambda *_: Rewrites())
     x, weights = random((3, depth), DType.uint8), np.full((depth, 5), weight, np.int8)
     graph = graph_of(lambda x: ByteMatMul()(x, x.writer.constant(weights)), x)
     with pytest.raises(tk.PassError, match="haswell cannot multiply these uint8 and int8"):

@@ -8,7 +8,7 @@ import numpy as np
 
 import tensorkiln as tk
 from tensorkiln import ops
-from tensorkiln.distributed.data_parallel import divided
+from tensorkiln.distributed.data_parallel import shard_batch
 from tensorkiln.operators.collectives import GROUPS
 from tensorkiln.operators.evaluator import Evaluator
 
@@ -69,7 +69,7 @@ def test_a_random_function_is_refused_or_gives_the_whole_batchs_result():
     for seed in range(250):
         try:
             graph = random_step(seed).graph(w, x)
-            expected, own = Evaluator().run(graph, [w, x], {}), divided(graph.copy(), group=1)
+            expected, own = Evaluator().run(graph, [w, x], {}), shard_batch(graph.copy(), group=1)
         except tk.Error:
             continue
         with patch.dict(GROUPS, {1: ThreadRanks(2)}), ThreadPoolExecutor(2) as ranks:

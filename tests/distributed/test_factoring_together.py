@@ -6,7 +6,7 @@ from ranks import failure_of, mpiexec, on_ranks
 from splatt_cases import CPD_CASES, FOLDER, MATH_CASES, mathematics, random_tensor
 
 import tensorkiln as tk
-from tensorkiln.distributed.grid import default_grid
+from tensorkiln.distributed.partition import default_grid
 
 OWN_FAILURES = (ZeroDivisionError, SystemExit)  # a callback's, which its own rank raises
 

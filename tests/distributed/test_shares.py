@@ -16,8 +16,8 @@ from splatt_cases import (
 )
 
 import tensorkiln as tk
-from tensorkiln.distributed import team
-from tensorkiln.distributed.shares import share_of, takers_of
+from tensorkiln.distributed import communicator
+from tensorkiln.distributed.partition import owners_of, share_of
 from tensorkiln.formats.sparse import reader, text
 from tensorkiln.runtime.storage import is_mapped
 
@@ -31,7 +31,7 @@ def load_everything(comm, folder):
     loaded = {}
     paths = [*(FOLDER / f"{it}{suffix}" for it in CASES for suffix in (".bin", ".tns"))]
     with (
-        patch.object(team, "MESSAGE_BYTES", 256),
+        patch.object(communicator, "MESSAGE_BYTES", 256),
         patch.object(text, "BLOCK_BYTES", 900),
         patch.object(reader, "ENTRIES_STREAMED_AT_ONCE", 60),
     ):
@@ -70,7 +70,7 @@ def test_shares_may_pass_two_to_the_31():
         range(2**32),
         range(2**32, 2**33),
     ]
-    assert list(takers_of(range(2**33 - 1, nnz), 3, nnz)) == [
+    assert list(owners_of(range(2**33 - 1, nnz), 3, nnz)) == [
         (2, range(2**33 - 1, 2**33)),
         (0, range(2**33, nnz)),
     ]

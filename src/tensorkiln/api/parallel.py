@@ -11,10 +11,10 @@ from xxhash import xxh3_64_hexdigest
 
 from tensorkiln.api.jitting import Function
 from tensorkiln.api.program import Program
-from tensorkiln.distributed.data_parallel import divided
+from tensorkiln.distributed.communicator import checksum
+from tensorkiln.distributed.data_parallel import shard_batch
 from tensorkiln.distributed.groups import Group, group_of
-from tensorkiln.distributed.splits import BATCH, batch_axis
-from tensorkiln.distributed.team import fingerprint
+from tensorkiln.distributed.sharding import BATCH, batch_axis
 from tensorkiln.driver.captures import captures_of
 from tensorkiln.driver.options import Recipe
 from tensorkiln.driver.signatures import Call, Signature
@@ -68,8 +68,8 @@ def data_parallel(
     The other options are those of `jit`.
     """
     group = group_of(comm)
-    cores = group.team.cores_for_each()
-    with group.in_step():
+    cores = group.communicator.cores_per_rank()
+    with group.step():
         options = Options(cores if threads is None else threads, precision)
         static = [static_argnames] if isinstance(static_argnames, str) else static_argnames
         signature = Signature(step, static, _batch_axes(batch))
@@ -96,7 +96,7 @@ class DataParallel:
     def __call__(self, /, *arguments: Any, **named: Any) -> Any:
         if ACTIVE.get() is not None:
             raise TracingError("a data-parallel step cannot be traced; make the outer function one")
-        with self._group.in_step():
+        with self._group.step():
             self._require_agreement(Call(self._signature, arguments, named))
             results = self._function(*arguments, **named)
         self._has_run = True
@@ -117,7 +117,7 @@ class DataParallel:
             outline = self._outlines[call.key] = _Outline.of(self._signature.function, call)
         facts, shared, _ = outline
         compared = [] if self._has_run else shared
-        contents = {f"the argument {name!r}": fingerprint([call.arrays[name]]) for name in compared}
+        contents = {f"the argument {name!r}": checksum([call.arrays[name]]) for name in compared}
         self._group.require_same(facts | contents)
 
 
@@ -135,7 +135,7 @@ class _Outline(NamedTuple):
         facts = {f"the type and shape of {x.name!r}": str(x.type) for x in graph.inputs}
         facts |= {
             "the order of the arguments and of their parts": str([x.name for x in graph.inputs]),
-            "what the step reads from around it": fingerprint(graph.constants()),
+            "what the step reads from around it": checksum(graph.constants()),
             "what the step computes": xxh3_64_hexdigest(_INCIDENTAL.sub("", str(graph)).encode()),
         }
         shared = [x.name for x in graph.inputs if batch_axis(x.shape) is None]
@@ -148,4 +148,4 @@ class _DividedFunction(Function):
         self._group = group
 
     def _prepared(self, graph: Graph) -> Graph:
-        return divided(graph, self._group)
+        return shard_batch(graph, self._group)

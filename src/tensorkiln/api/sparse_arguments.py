@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tensorkiln.distributed.grid import default_grid
+from tensorkiln.distributed.partition import default_grid
 from tensorkiln.driver.options import MAX_THREADS, whole_number
 from tensorkiln.errors import InputError, OptionError
 from tensorkiln.factorization.results import Callback
-from tensorkiln.formats.sparse.text_shares import PER_MODE, Base
+from tensorkiln.formats.sparse.reader import PER_MODE, Base
 from tensorkiln.tensor.dtypes import Array, DType, require_unmasked
 from tensorkiln.tensor.sparse import SparseTensor
 

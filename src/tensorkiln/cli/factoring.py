@@ -17,7 +17,7 @@ import tensorkiln as tk
 from tensorkiln.cli.arguments import Base, parse_base
 from tensorkiln.cli.opening import read_standard_input
 from tensorkiln.cli.terminal import say
-from tensorkiln.distributed.team import launched_world, team_of
+from tensorkiln.distributed.communicator import launched_world, open_communicator
 from tensorkiln.formats.overwrite_guard import require_unused
 from tensorkiln.runtime.text_format import format_seconds
 
@@ -63,13 +63,13 @@ def cpd(
         layers = None if grid is None else _parse_grid(grid)
         if reg or csf or tile:
             warnings.warn("--reg, --csf and --tile have no effect", tk.Notice, stacklevel=1)
-        with team_of(comm) as team, _timed("loading", verbose and is_root):
-            with team.together():
+        with open_communicator(comm) as communicator, _timed("loading", verbose and is_root):
+            with communicator.fail_together():
                 if is_root and not nowrite:
                     _require_folder(stem)
                 given = read_standard_input() if is_root and str(tensor) == "-" else tensor
             entries = tk.sparse.load(given, comm, base=parse_base(base))
-            with team.together():
+            with communicator.fail_together():
                 if is_root and not nowrite:
                     _require_unused(stem, entries.ndim)
         heading = f"{tensor}: {_description(entries, comm)}"

@@ -11,8 +11,8 @@ from collections import defaultdict
 from tensorkiln.graph import Graph, Node, Origin, Value
 from tensorkiln.passes.redundancy import merge_common_subexpressions
 from tensorkiln.schedule import Schedule
-from tensorkiln.schedule.kernels import Kernel, working_steps
-from tensorkiln.schedule.steps import Foreign
+from tensorkiln.schedule.kernels import Kernel, compute_steps
+from tensorkiln.schedule.steps import NumpyStep
 
 
 def complete_covers(plan: Schedule, model: Graph) -> None:
@@ -24,7 +24,7 @@ def complete_covers(plan: Schedule, model: Graph) -> None:
     for kernel in kernels:
         for origin in kernel.covers:
             homes[origin].append(kernel)
-    foreign = {step.origin for step in working_steps(plan) if isinstance(step, Foreign)}
+    foreign = {step.origin for step in compute_steps(plan) if isinstance(step, NumpyStep)}
     nodes = [node for part in model.walk() for node in _working_nodes(part)]
     for node in reversed(nodes):
         if homes[node.origin] or node.origin in foreign or node.op.graphs:

@@ -15,7 +15,7 @@ from tensorkiln.graph import Graph, Origin
 from tensorkiln.graph.printer import printable
 from tensorkiln.passes.rewriter import refusals
 from tensorkiln.schedule import schedule
-from tensorkiln.schedule.kernels import Kernel, working_steps
+from tensorkiln.schedule.kernels import Kernel, compute_steps
 
 
 class Decision(NamedTuple):
@@ -64,7 +64,7 @@ class History:
         rewrites = [Decision(it.rule, it.origin, it.reason) for it in refusals(graph)]
         fusions = [
             Decision("fusion", step.origins[0], step.unfused, number)
-            for number, step in enumerate(working_steps(schedule(graph)))
+            for number, step in enumerate(compute_steps(schedule(graph)))
             if isinstance(step, Kernel)
         ]
         return [*fusions, *dict.fromkeys(rewrites)]
@@ -89,5 +89,5 @@ class History:
         backend = self._replay.cpu_backend("showing a kernel's code")
         plan = schedule(self._replay.finished_graph())
         module, launches = backend.write_kernels(plan, no_progress)
-        steps = working_steps(plan)
+        steps = compute_steps(plan)
         return module, [launches[it].function if isinstance(it, Kernel) else None for it in steps]

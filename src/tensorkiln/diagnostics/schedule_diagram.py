@@ -9,8 +9,8 @@ from typing import TypeAlias
 from tensorkiln.graph import Graph, Origin, Symbol
 from tensorkiln.graph.drawing import Box, Diagram
 from tensorkiln.schedule.buffers import Buffer
-from tensorkiln.schedule.kernels import Kernel, working_steps
-from tensorkiln.schedule.steps import Foreign, Jump, Read, Schedule, Step, Transfer
+from tensorkiln.schedule.kernels import Kernel, compute_steps
+from tensorkiln.schedule.steps import Jump, NumpyStep, Read, Schedule, Step, Transfer
 
 Path: TypeAlias = tuple[Box, ...]  # a box, after the scopes around it
 
@@ -33,13 +33,13 @@ class Sketch:
             self._add(Box("port", name, str(output.type.substitute(sizes))), [output.buffer])
 
     def _add_steps(self, schedule: Schedule) -> None:
-        working, passed = set(working_steps(schedule)), set[Step]()
+        working, passed = set(compute_steps(schedule)), set[Step]()
         for step in schedule.steps:
             if isinstance(step, Jump) and step.target in passed:
                 self._scopes[-1].title = "loop"
             passed.add(step)
             self._enter(step.depth)
-            if isinstance(step, Kernel | Foreign) and step in working:
+            if isinstance(step, Kernel | NumpyStep) and step in working:
                 self._add_step(step)
             elif isinstance(step, Transfer):
                 self._writers[step.target] |= self._writers[step.source]
@@ -52,13 +52,13 @@ class Sketch:
         while len(self._scopes) < depth:
             self._scopes = self._add(Box("scope", "branch", inner=Diagram()), self._condition)
 
-    def _add_step(self, step: Kernel | Foreign) -> None:
+    def _add_step(self, step: Kernel | NumpyStep) -> None:
         covered = step.covers if isinstance(step, Kernel) else [step.origin]
         box = Box("kernel", "", inner=self._parts(covered))
         self.boxes.append(box)
         self.sources[box] = [path[-1] for path in self._writers_of(step.reads)]
         path = self._add(box, step.reads)
-        for buffer in step.makes:
+        for buffer in step.produces:
             self._writers[buffer][path] = None
 
     def _parts(self, origins: Sequence[Origin]) -> Diagram:

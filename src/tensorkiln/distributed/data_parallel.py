@@ -11,8 +11,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from tensorkiln.distributed.axes import Axes, axes_of, looked_up
-from tensorkiln.distributed.splits import (
+from tensorkiln.distributed.axis_labels import Axes, axes_of, looked_up
+from tensorkiln.distributed.sharding import (
     BATCH,
     Split,
     batch_axis,
@@ -46,7 +46,7 @@ _ACROSS = "it works across examples, and is not a sum, product, maximum or minim
 _PLACES = "an example's place in the batch can only be used to pick that example"
 
 
-def divided(graph: Graph, group: int) -> Graph:
+def shard_batch(graph: Graph, group: int) -> Graph:
     """The inputs' axes of size `BATCH` are the ones that ranks divide. The graph is used up."""
     divider, writer = _Divider(group), Writer(Graph(graph.name))
     ReadSizes((divider.whole_batch,)).results(AllReduce(group)(writer.sizes([BATCH])))

@@ -13,7 +13,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tensorkiln.distributed.team import MpiTeam, checked_communicator, shareable, world
+from tensorkiln.distributed.communicator import (
+    MpiCommunicator,
+    checked_communicator,
+    portable_error,
+    world,
+)
 from tensorkiln.errors import Error, InputError, RunError
 from tensorkiln.operators.collectives import GROUPS, Combination
 from tensorkiln.tensor.dtypes import Array
@@ -26,22 +31,24 @@ _WORLD = 0  # other groups get random numbers, so that no stored program finds t
 
 class Group:
     def __init__(self, comm: Intracomm, number: int) -> None:
-        self.comm, self.number, self.team = comm, number, MpiTeam(comm)
+        self.comm, self.number, self.communicator = comm, number, MpiCommunicator(comm)
         self._known_to_all: Error | None = None
 
     def all_reduce(self, x: Array, combine: Combination, label: str) -> Array:
         self._meet(f"the {combine} of {x.dtype}{list(x.shape)} {label}".strip())
         if x.dtype == bool:
-            return self.team.reduce(x.astype(np.int64), combine) > 0
+            return self.communicator.allreduce(x.astype(np.int64), combine) > 0
         if x.dtype.kind != "f" or combine in ("sum", "prod"):
-            return self.team.reduce(x, combine)
-        has_nan = self.team.reduce(np.isnan(x).astype(np.uint8), "max")  # MPI may drop a NaN
-        return np.where(has_nan, np.nan, self.team.reduce(x, combine))
+            return self.communicator.allreduce(x, combine)
+        has_nan = self.communicator.allreduce(
+            np.isnan(x).astype(np.uint8), "max"
+        )  # MPI may drop a NaN
+        return np.where(has_nan, np.nan, self.communicator.allreduce(x, combine))
 
     def require_same(self, facts: Mapping[str, str]) -> None:
         """Fail on all ranks unless their facts agree. The error names the first difference."""
         self._meet("the start of a step")
-        first, *others = self.team.gather(facts)
+        first, *others = self.communicator.allgather(facts)
         for rank, theirs in enumerate(others, 1):
             for name in [*first, *theirs]:
                 if first.get(name) != theirs.get(name):
@@ -49,7 +56,7 @@ class Group:
                     self._fail(InputError(f"{complaint}; only the batch is divided"))
 
     @contextmanager
-    def in_step(self) -> Iterator[None]:
+    def step(self) -> Iterator[None]:
         """If the block fails on any rank, it fails on all. It may reduce."""
         self._known_to_all = None
         try:
@@ -58,13 +65,13 @@ class Group:
             if self._known_to_all is not None:
                 raise self._known_to_all from None
             if isinstance(error, Error):
-                self._meet(error.at(f"rank {self.team.rank}"))
-            self.team.gather(shareable(error, self.team.rank))
+                self._meet(error.at(f"rank {self.communicator.rank}"))
+            self.communicator.allgather(portable_error(error, self.communicator.rank))
             raise
         self._meet("the end of the step")
 
     def _meet(self, purpose: str | Error) -> None:
-        purposes = self.team.gather(purpose)
+        purposes = self.communicator.allgather(purpose)
         for error in purposes:
             if isinstance(error, Error):
                 self._fail(error)

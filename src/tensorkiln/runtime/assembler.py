@@ -154,8 +154,8 @@ class _Assembler:
         self._jumps: dict[steps.Label, list[int]] = defaultdict(list)
         self._calls: dict[int, executable.CallSite] = {}
         self._explained: list[explanation.Step] = []
-        self._handles = {buffer: self._handle(buffer) for buffer in schedule.early_outputs}
-        self._slots = plan_memory(schedule, elsewhere=self._handles)
+        self._handles = {buffer: self._handle(buffer) for buffer in schedule.preallocated_outputs}
+        self._slots = plan_memory(schedule, external=self._handles)
         homes: dict[Slot, int] = defaultdict(machine.register)
         self._addresses.update({buffer: homes[slot] for buffer, slot in self._slots.items()})
         self._homes = homes
@@ -234,7 +234,7 @@ class _Assembler:
         match step:
             case Kernel():
                 self._call(step, self._launches[step])
-            case steps.Foreign():
+            case steps.NumpyStep():
                 self._foreign(step)
             case steps.Check():
                 self._check(step)
@@ -288,7 +288,7 @@ class _Assembler:
         results, covered = _describe(kernel.writes), kernel.covers
         self._explained.append(explanation.Step(launch.kind, results, covered, True, kernel.depth))
 
-    def _foreign(self, step: steps.Foreign) -> None:
+    def _foreign(self, step: steps.NumpyStep) -> None:
         machine, op = self._machine, step.op
         inputs = tuple(map(self._located, step.inputs))
         symbols = {symbol: machine.size(symbol) for symbol in op.symbols - set(op.defines)}
@@ -305,7 +305,7 @@ def _require_every_buffer_written(schedule: Schedule) -> None:
     """A fault of the compiler's must not end in reading memory that nothing has provided."""
     written = set(schedule.inputs)
     for step in schedule.steps:
-        written.update(step.makes)
+        written.update(step.produces)
     for step in schedule.steps:
         for buffer in step.reads:
             if buffer not in written and buffer.data is None and buffer.type.size != 0:

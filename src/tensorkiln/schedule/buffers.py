@@ -26,17 +26,17 @@ def natural_order(rank: int) -> Order:
 
 
 def offset_in(shape: Shape, order: Order, index: Index) -> Size:
-    return flattened([index[axis] for axis in order], [shape[axis] for axis in order])
+    return ravel_index([index[axis] for axis in order], [shape[axis] for axis in order])
 
 
-def flattened(index: Sequence[Size], shape: Sequence[Size]) -> Size:
+def ravel_index(index: Sequence[Size], shape: Sequence[Size]) -> Size:
     position: Size = 0
     for place, size in zip(index, shape, strict=True):
         position = position * size + place
     return position
 
 
-def unflattened(position: Size, shape: Sequence[Size]) -> Index:
+def unravel_index(position: Size, shape: Sequence[Size]) -> Index:
     places = []
     for size in reversed(shape[1:]):
         places.append(position % size if size != 0 else 0)

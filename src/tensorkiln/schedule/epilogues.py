@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from tensorkiln.graph import Graph, Node, Symbol, Value, sizes
 from tensorkiln.operators.elementwise import Elementwise
 from tensorkiln.operators.movement import Reshape, Transpose, View
-from tensorkiln.schedule import views
+from tensorkiln.schedule import indexing
 from tensorkiln.schedule.buffers import Index, offset_in
 from tensorkiln.schedule.layout import Layout
-from tensorkiln.schedule.primitives import ChannelsLast, Copy
+from tensorkiln.schedule.primitives import Copy, SumOfProducts
 
 _MAX_NODES = 48
 
@@ -36,7 +36,7 @@ def find_epilogues(graph: Graph, layout: Layout) -> dict[Node, Epilogue]:
     positions = {node: number for number, node in enumerate([*graph, graph.end])}
     claimed: dict[Node, Epilogue] = {}
     for node in graph:
-        if isinstance(node.op, ChannelsLast):
+        if isinstance(node.op, SumOfProducts):
             longest = _longest(node, layout, positions, claimed)
             claimed.update(dict.fromkeys(longest.nodes, longest))
     return claimed
@@ -46,14 +46,14 @@ def _longest(
     first: Node, layout: Layout, positions: dict[Node, int], claimed: dict[Node, Epilogue]
 ) -> Epilogue:
     """Takes in readers in running order, until one cannot join."""
-    column = views.loop("column", first.output.shape[-1])
-    indices = {first.output: (*views.loops_over(first.output.shape[:-1]), column)}
+    column = indexing.loop("column", first.output.shape[-1])
+    indices = {first.output: (*indexing.loops_over(first.output.shape[:-1]), column)}
     nodes, longest = [first], [first]
     waiting: list[tuple[int, Node]] = []
     while True:
         value = nodes[-1].output
         offset = offset_in(value.shape, layout.orders[value], indices[value])
-        is_dense = column.limit == 1 or views.stride_along(offset, column) == 1
+        is_dense = column.limit == 1 or indexing.stride_along(offset, column) == 1
         if not waiting and is_dense and not isinstance(nodes[-1].op, View):
             longest = list(nodes)
         if value in layout.stored:
@@ -84,14 +84,14 @@ def _obstacle(node: Node, indices: dict[Value, Index], column: Symbol) -> str | 
     if any((value.shape, indices[value]) != (node.output.shape, index) for value in inside):
         return "broadcasts the sums, or pairs different ones"
     others = [value for value in node.inputs if value not in indices]
-    places = [views.broadcast_index(index, node.output.shape, value.shape) for value in others]
+    places = [indexing.broadcast_index(index, node.output.shape, value.shape) for value in others]
     is_cheap = all(_is_cheap_to_read(place, column) for place in places)
     return None if is_cheap else "would read its other input at uneven strides"
 
 
 def _is_cheap_to_read(index: Index, column: Symbol) -> bool:
     varying = [place for place in index if column in sizes.symbols_in([place])]
-    return all(views.stride_along(place, column) is not None for place in varying)
+    return all(indexing.stride_along(place, column) is not None for place in varying)
 
 
 def _moved(node: Node, indices: dict[Value, Index]) -> Index:
@@ -99,5 +99,5 @@ def _moved(node: Node, indices: dict[Value, Index]) -> Index:
     if isinstance(node.op, Transpose):
         return tuple(indices[source][axis] for axis in node.op.perm)
     if isinstance(node.op, Reshape):
-        return views.reshaped(indices[source], source.shape, node.op.shape)
+        return indexing.reshaped(indices[source], source.shape, node.op.shape)
     return indices[source]

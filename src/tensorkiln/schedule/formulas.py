@@ -30,16 +30,16 @@ class Constant(Formula):
     value: Array
 
 
-class Position(Formula):
+class IndexValue(Formula):
     """Its one index, as an int64."""
 
 
-class Total(Formula):
+class Accumulator(Formula):
     """The sum that a contraction hands to its epilogue."""
 
 
 @dataclass(eq=False)
-class Retry(Formula):
+class RetryIfNaN(Formula):
     """Its one operand, unless that is NaN. Only then is the `fallback` worked out, in its place.
 
     The fallback is no operand, as it is too rare to count in a kernel's cost and shape. It reads
@@ -71,7 +71,7 @@ class Apply(Formula):
     op: Elementwise
 
 
-class Choose(Formula):
+class Select(Formula):
     """The first operand where no index is negative, else the second. The other is not read."""
 
 
@@ -99,7 +99,7 @@ class Lookup(Formula):
         return (self.symbol,)
 
 
-def parts_of(roots: Iterable[Formula]) -> list[Formula]:
+def postorder(roots: Iterable[Formula]) -> list[Formula]:
     """Every formula under these, once each, and operands before their readers."""
     done: dict[Formula, None] = {}
     pending = list(roots)[::-1]
@@ -112,9 +112,9 @@ def parts_of(roots: Iterable[Formula]) -> list[Formula]:
     return list(done)
 
 
-def copied(root: Formula) -> Formula:
+def copy_formula(root: Formula) -> Formula:
     twins: dict[Formula, Formula] = {}
-    for part in parts_of([root]):
+    for part in postorder([root]):
         twins[part] = copy.copy(part)
         twins[part].operands = [twins[operand] for operand in part.operands]
     return twins[root]
@@ -123,13 +123,13 @@ def copied(root: Formula) -> Formula:
 def dependencies(roots: Iterable[Formula]) -> dict[Formula, frozenset[Symbol]]:
     """The symbols that each part needs values for."""
     needs: dict[Formula, frozenset[Symbol]] = {}
-    for part in parts_of(roots):
+    for part in postorder(roots):
         inner = sizes.symbols_in(part.indices).union(*(needs[it] for it in part.operands))
         needs[part] = inner.difference(part.binds)
     return needs
 
 
-def ready_reductions(
+def invariant_reductions(
     body: Formula, bound: Iterable[Symbol], loops: Iterable[Symbol]
 ) -> list[Reduce]:
     """The reductions that need only the `bound` symbols, and not the `loops` still to come."""

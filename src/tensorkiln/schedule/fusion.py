@@ -16,14 +16,13 @@ from tensorkiln.operators.movement import Concat, Pad, Reshape, View
 from tensorkiln.operators.reductions import Reduction, Running
 from tensorkiln.operators.size_ops import Iota, Sizes
 from tensorkiln.operators.windows import Fold
-from tensorkiln.schedule import views
+from tensorkiln.schedule import indexing
 from tensorkiln.schedule.buffers import Buffer, Index, Order, offset_in
-from tensorkiln.schedule.elements import Element, Elements, Part, zero
 from tensorkiln.schedule.epilogues import Epilogue, find_epilogues
 from tensorkiln.schedule.formulas import Constant, Formula, Load
 from tensorkiln.schedule.layout import Layout
-from tensorkiln.schedule.primitives import ChannelsLast, Copy
-from tensorkiln.schedule.sites import Demand, Draft, Site
+from tensorkiln.schedule.lowering import Demand, Draft, Element, Elements, Part, Site, zero
+from tensorkiln.schedule.primitives import Copy, SumOfProducts
 from tensorkiln.tensor.dtypes import Array
 
 _MAX_FORMULAS = 96  # in one kernel
@@ -76,7 +75,7 @@ class Fusion:
         return True
 
     def part_of(self, node: Node, site: Site) -> Part:
-        if isinstance(node.op, ChannelsLast):
+        if isinstance(node.op, SumOfProducts):
             return self.totals[node]
         if isinstance(node.op, Copy):
             return Element(node.inputs[0], site)
@@ -90,7 +89,7 @@ class Fusion:
         if node.output in self.layout.stored:
             return self.layout.why_stored(node.output)
         if isinstance(op, Reshape):
-            is_short = all(site.reshapes < views.MAX_RESHAPES for site in sites)
+            is_short = all(site.reshapes < indexing.MAX_RESHAPES for site in sites)
             return None if is_short else "one more reshape would make an index map too long"
         if not sites or isinstance(op, View | Iota | Sizes):
             return None

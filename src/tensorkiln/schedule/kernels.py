@@ -10,8 +10,8 @@ from tensorkiln.graph import Origin, Shape, Size, Symbol
 from tensorkiln.operators.control import Fail
 from tensorkiln.operators.windows import Window
 from tensorkiln.schedule.buffers import Buffer
-from tensorkiln.schedule.formulas import Formula, Load, Store, parts_of
-from tensorkiln.schedule.steps import Foreign, Schedule, Step
+from tensorkiln.schedule.formulas import Formula, Load, Store, postorder
+from tensorkiln.schedule.steps import NumpyStep, Schedule, Step
 from tensorkiln.tensor.dtypes import Array, DType
 
 
@@ -33,14 +33,14 @@ class Kernel(Step):
 
 
 @dataclass(eq=False)
-class Nest(Kernel):
+class LoopNest(Kernel):
     """A kernel that evaluates `body`, which holds one Store, at every point of some loops."""
 
     body: Formula
 
     @property
     def store(self) -> Store:
-        return next(part for part in parts_of([self.body]) if isinstance(part, Store))
+        return next(part for part in postorder([self.body]) if isinstance(part, Store))
 
     @property
     def operands(self) -> list[Load]:
@@ -70,7 +70,7 @@ class Nest(Kernel):
 
 
 @dataclass(eq=False)
-class Map(Nest):
+class Map(LoopNest):
     """Plain loops. A round of an `ordered` one may read or replace what earlier rounds wrote."""
 
     loops: tuple[Symbol, ...]
@@ -93,7 +93,7 @@ class Weights(NamedTuple):
         return DType.of(self.array.dtype)
 
 
-class Images(NamedTuple):
+class ImageInput(NamedTuple):
     """Another way to read a convolution's left operand: at `places`, which are image, y and x."""
 
     windows: tuple[Window, ...]
@@ -102,7 +102,7 @@ class Images(NamedTuple):
 
 
 @dataclass(eq=False)
-class Contraction(Nest):
+class Contraction(LoopNest):
     """The Total at (batch, row, column) is the sum of `left * right` over tap and inner.
 
     `left` is read where `inner` is 0, and goes on from there with stride 1. It counts as 0
@@ -118,7 +118,7 @@ class Contraction(Nest):
     left: Load
     margins: tuple[Size, ...]
     right: Weights | Formula
-    images: Images | None = None
+    images: ImageInput | None = None
 
     @property
     def operands(self) -> list[Load]:
@@ -126,7 +126,7 @@ class Contraction(Nest):
 
 
 @dataclass(eq=False)
-class Stencil(Nest):
+class Stencil(LoopNest):
     """Filters each channel on its own. The loops are batch, positions and channel.
 
     `source` is read at (batch, *places, channel), of which the places run over `extents`, and
@@ -172,11 +172,11 @@ class Pipeline(Kernel):
         return self.stages[-1].writes
 
 
-def working_steps(schedule: Schedule) -> list[Kernel | Foreign]:
+def compute_steps(schedule: Schedule) -> list[Kernel | NumpyStep]:
     """Those that an explanation lists and numbers. The others only steer."""
-    steps = [step for step in schedule.steps if isinstance(step, Kernel | Foreign)]
+    steps = [step for step in schedule.steps if isinstance(step, Kernel | NumpyStep)]
     return [it for it in steps if isinstance(it, Kernel) or not isinstance(it.op, Fail)]
 
 
 def loads_in(formula: Formula) -> list[Load]:
-    return [part for part in parts_of([formula]) if isinstance(part, Load)]
+    return [part for part in postorder([formula]) if isinstance(part, Load)]

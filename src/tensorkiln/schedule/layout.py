@@ -2,28 +2,38 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from tensorkiln.graph import Graph, Node, Size, Value
+from tensorkiln.graph import Graph, Node, Shape, Size, Value
 from tensorkiln.operators import Op
 from tensorkiln.operators.control import ControlFlow, Fail
 from tensorkiln.operators.elementwise import Elementwise
 from tensorkiln.operators.indexing import Gather, Put, Take
-from tensorkiln.operators.movement import Movement, Reshape, View
+from tensorkiln.operators.movement import (
+    Concat,
+    Expand,
+    Movement,
+    Pad,
+    Reshape,
+    Slice,
+    Transpose,
+    View,
+)
 from tensorkiln.operators.reductions import Reduction, Running
 from tensorkiln.operators.size_ops import Iota, ReadSizes, Sizes
-from tensorkiln.operators.windows import Fold
-from tensorkiln.schedule import views
-from tensorkiln.schedule.buffers import Index, Order, flattened, natural_order, offset_in
+from tensorkiln.operators.windows import Fold, Unfold
+from tensorkiln.schedule import indexing
+from tensorkiln.schedule.buffers import Index, Order, natural_order, offset_in, ravel_index
 from tensorkiln.schedule.in_place import Homes, Overwriting
-from tensorkiln.schedule.orders import result_order
-from tensorkiln.schedule.primitives import ChannelsLast, Copy, Depthwise, copy_before
+from tensorkiln.schedule.indexing import matching_axes
+from tensorkiln.schedule.primitives import Contract, Copy, Depthwise, SumOfProducts, copy_before
 
 KERNEL_OPERATORS: tuple[type[Op], ...] = (
     *(Elementwise, Movement, Iota, Sizes, Gather, Take, Put),
-    *(Reduction, Running, Fold, Copy, ChannelsLast),
+    *(Reduction, Running, Fold, Copy, SumOfProducts),
 )
-STEERING_OPERATORS: tuple[type[Op], ...] = (ControlFlow, ReadSizes, Fail)
+CONTROL_OPERATORS: tuple[type[Op], ...] = (ControlFlow, ReadSizes, Fail)
 
 
 class Place(NamedTuple):
@@ -56,9 +66,9 @@ class Layout:
         reshapes = 0
         while (view := value.producer) is not None and isinstance(view.op, View):
             reshapes += isinstance(view.op, Reshape)
-            if reshapes > views.MAX_RESHAPES:
+            if reshapes > indexing.MAX_RESHAPES:
                 break
-            value, index = view.inputs[0], views.source_index(view, index)
+            value, index = view.inputs[0], indexing.source_index(view, index)
         return Place(value, offset_in(value.shape, self.orders[value], index))
 
     @staticmethod
@@ -67,7 +77,7 @@ class Layout:
         return value.producer is not None and isinstance(value.producer.op, KERNEL_OPERATORS)
 
     def base(self, value: Value) -> Value:
-        return self.place(value, views.loops_over(value.shape)).base
+        return self.place(value, indexing.loops_over(value.shape)).base
 
     def why_stored(self, value: Value) -> str:
         reader = self.stored[value]
@@ -78,7 +88,7 @@ class Layout:
         match reader.op:
             case Copy():
                 return f"{reader.origin} needs it laid out in memory"
-            case ChannelsLast():
+            case SumOfProducts():
                 return f"{reader.origin} multiplies each element many times, and so reads memory"
             case ControlFlow() | ReadSizes():
                 return f"{reader.origin} steers the run with it, or hands it to a loop or branch"
@@ -89,7 +99,7 @@ class Layout:
             self.stored.setdefault(self.base(node.inputs[0]), node)
             self._graph.replace(node, node.inputs)
         elif isinstance(node.op, KERNEL_OPERATORS):
-            if isinstance(node.op, ChannelsLast):
+            if isinstance(node.op, SumOfProducts):
                 for port in (0, 1) if isinstance(node.op, Depthwise) else (0,):
                     self._store_input(node, port, self._has_dense_rows(node.inputs[port]))
             if isinstance(node.op, Copy):
@@ -125,15 +135,77 @@ class Layout:
         return self._is_dense(value) and self.base(value) not in self.overwriting.overwritten
 
     def _is_dense(self, value: Value) -> bool:
-        index = views.loops_over(value.shape)
+        index = indexing.loops_over(value.shape)
         base, offset = self.place(value, index)
-        return base.type.size == value.type.size and offset == flattened(index, value.shape)
+        return base.type.size == value.type.size and offset == ravel_index(index, value.shape)
 
     def _has_dense_rows(self, value: Value) -> bool:
-        *outer, last = views.loops_over(value.shape)
+        *outer, last = indexing.loops_over(value.shape)
         start = self.place(value, (*outer, 0)).offset
         return self.place(value, (*outer, last)).offset == start + last
 
 
 def _may_fuse(node: Node) -> bool:
     return isinstance(node.op, KERNEL_OPERATORS) and not isinstance(node.op, Copy | Put)
+
+
+def result_order(node: Node, orders: Mapping[Value, Order]) -> Order:
+    op, result = node.op, node.output
+    rank = result.type.rank
+    if not node.inputs:
+        return natural_order(rank)
+    source, order = node.inputs[0], orders[node.inputs[0]]
+    match op:
+        case Elementwise() | Concat():
+            return _shared_order(node, orders)
+        case Slice() | Pad() | Running():
+            return order
+        case Transpose():
+            return tuple(map(op.perm.index, order))
+        case Reshape():
+            return _reshaped_order(order, source.shape, result.shape)
+        case Expand():
+            return _widened(order, rank)
+        case Reduction():
+            gone = () if op.keepdims else source.type.axes(op.axes)
+            kept = [axis for axis in range(source.type.rank) if axis not in gone]
+            return tuple(kept.index(axis) for axis in order if axis not in gone)
+        case Unfold():
+            return (*range(source.type.rank, rank), *order)
+        case Fold():
+            return tuple(axis for axis in order if axis < rank)
+        case Gather() if node.inputs[1].type.rank == 1:
+            return order
+        case Contract() if op.windows:
+            groups = node.inputs[1].type.rank - 3
+            return (*range(groups, rank - 1), *range(groups), rank - 1)
+    return natural_order(rank)
+
+
+def _shared_order(node: Node, orders: Mapping[Value, Order]) -> Order:
+    """That of an input with as many long axes as the result; the natural one is the last pick."""
+    rank, long_axes = node.output.type.rank, _long_axes(node.output.shape)
+    for value in node.inputs:
+        long = [axis for axis in orders[value] if value.shape[axis] != 1]
+        if len(long) >= long_axes and long != sorted(long):
+            return _widened(orders[value], rank)
+    return natural_order(rank)
+
+
+def _long_axes(shape: Shape) -> int:
+    return sum(size != 1 for size in shape)
+
+
+def _widened(order: Order, rank: int) -> Order:
+    added = rank - len(order)
+    return (*range(added), *(axis + added for axis in order))
+
+
+def _reshaped_order(order: Order, old: Shape, new: Shape) -> Order:
+    """A run of axes goes where the innermost of its old ones was. New ones follow their left."""
+    places: dict[int, int] = {}
+    for old_axes, new_axes in matching_axes(old, new):
+        places.update(dict.fromkeys(new_axes, max(map(order.index, old_axes), default=-1)))
+    for axis in range(len(new)):
+        places.setdefault(axis, places.get(axis - 1, -1))
+    return tuple(sorted(range(len(new)), key=places.__getitem__))

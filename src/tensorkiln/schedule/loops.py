@@ -7,15 +7,15 @@ from collections.abc import Iterator, Mapping
 
 from tensorkiln.graph import Size, Symbol, sizes
 from tensorkiln.graph.sizes import Call
-from tensorkiln.schedule import views
-from tensorkiln.schedule.formulas import Formula, Reduce, parts_of
+from tensorkiln.schedule import indexing
+from tensorkiln.schedule.formulas import Formula, Reduce, postorder
 from tensorkiln.schedule.kernels import Map
 
 
 def simplify_loops(kernel: Map) -> None:
     if kernel.ordered:
         return
-    parts = parts_of([kernel.body])
+    parts = postorder([kernel.body])
     nests: list[Map | Reduce] = [kernel, *(part for part in parts if isinstance(part, Reduce))]
     while _merge_a_pair(parts, nests):
         pass
@@ -43,7 +43,10 @@ def _split_if_divided(loop: Symbol, parts: list[Formula], nests: list[Map | Redu
     for divisor in divisors:
         count = loop.limit // divisor
         if count * divisor == loop.limit:
-            outer, inner = views.loop(f"{loop.name}o", count), views.loop(f"{loop.name}i", divisor)
+            outer, inner = (
+                indexing.loop(f"{loop.name}o", count),
+                indexing.loop(f"{loop.name}i", divisor),
+            )
             _replace(parts, nests, {loop: outer * divisor + inner}, {loop: (outer, inner)})
             return
 

@@ -50,9 +50,9 @@ def _loops(steps: list[Step]) -> list[tuple[int, int]]:
     return [(start, end) for start, end in jumps if start < end]
 
 
-def plan_memory(schedule: Schedule, elsewhere: Collection[Buffer] = ()) -> dict[Buffer, Slot]:
-    """A slot for each buffer that a step writes, but for those whose memory is `elsewhere`."""
-    spans = {it: span for it, span in lifetimes(schedule).items() if it not in elsewhere}
+def plan_memory(schedule: Schedule, external: Collection[Buffer] = ()) -> dict[Buffer, Slot]:
+    """A slot for each buffer that a step writes, but for those whose memory is `external`."""
+    spans = {it: span for it, span in lifetimes(schedule).items() if it not in external}
     starting, ending = defaultdict(list), defaultdict(list)
     for buffer, span in spans.items():
         starting[span[0]].append(buffer)

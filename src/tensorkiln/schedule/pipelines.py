@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Collection
 
 from tensorkiln.graph import Size, sizes
-from tensorkiln.schedule.buffers import Buffer, flattened
+from tensorkiln.schedule.buffers import Buffer, ravel_index
 from tensorkiln.schedule.formulas import Reduce, dependencies
 from tensorkiln.schedule.kernels import Contraction, Map, Pipeline, Weights, loads_in
 from tensorkiln.schedule.steps import Step
@@ -75,7 +75,7 @@ def _stages_from(first: Step, readers: dict[Buffer, set[Step | None]]) -> list[C
 
 def _row_start(stage: Contraction | Map, first: Contraction) -> Size:
     loops = stage.loops[:-1] if isinstance(stage, Map) else (stage.batch, stage.row)
-    return flattened(loops, [loop.limit for loop in loops]) * first.column.limit
+    return ravel_index(loops, [loop.limit for loop in loops]) * first.column.limit
 
 
 def _writes_rows(stage: Contraction | Map, first: Contraction) -> bool:

@@ -38,7 +38,7 @@ def copy_before(reader: Node, value: Value) -> Node:
 
 
 @dataclass(frozen=True)
-class ChannelsLast(Sliding):
+class SumOfProducts(Sliding):
     """Sums of products, whose windows slide over the axes just before the last."""
 
     absorbing: bool = field(default=False, kw_only=True)  # 0 times infinity or NaN is 0
@@ -64,7 +64,7 @@ class ChannelsLast(Sliding):
 
 
 @dataclass(frozen=True)
-class Contract(ChannelsLast):
+class Contract(SumOfProducts):
     """`[*batch, *rows, depth]` by `[*batch, taps, depth, columns]`, summed in `dtype`.
 
     Matrix products and convolutions are both this. Only the second input's batch broadcasts.
@@ -88,7 +88,7 @@ def batch_shape(a: TensorType, b: TensorType) -> Shape:
 
 
 @dataclass(frozen=True)
-class Depthwise(ChannelsLast):
+class Depthwise(SumOfProducts):
     """`[batch, *spatial, channels]`, filtered by `[taps, channels]`."""
 
     def infer(self, x: TensorType, w: TensorType) -> TensorType:

@@ -3,22 +3,37 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from typing import TypeAlias
 
-from tensorkiln.graph import Graph, Node, Value, guards
+from tensorkiln.graph import Graph, Node, Origin, Size, Symbol, TensorType, Value, guards, sizes
+from tensorkiln.graph.guards import Guard
 from tensorkiln.operators import op_of
-from tensorkiln.operators.control import Loop, Switch
+from tensorkiln.operators.control import UNEVEN_ITEMS, ControlFlow, Loop, Switch
 from tensorkiln.operators.size_ops import ReadSizes
 from tensorkiln.schedule.buffers import Buffer
-from tensorkiln.schedule.control import ScheduleGraph, branch_steps, loop_steps
 from tensorkiln.schedule.fusion import Fusion
 from tensorkiln.schedule.in_place import Homes
-from tensorkiln.schedule.kernel_roots import draft_kernels
+from tensorkiln.schedule.kernel_builder import draft_kernels
 from tensorkiln.schedule.kernels import Map
 from tensorkiln.schedule.layout import KERNEL_OPERATORS, Layout
 from tensorkiln.schedule.loops import simplify_loops
 from tensorkiln.schedule.pipelines import with_pipelines
-from tensorkiln.schedule.steps import Check, Foreign, Read, Schedule, Step, Tensor
+from tensorkiln.schedule.steps import (
+    Assign,
+    Check,
+    Jump,
+    Label,
+    NumpyStep,
+    Read,
+    Schedule,
+    Step,
+    Tensor,
+    Transfer,
+)
+
+ScheduleGraph: TypeAlias = Callable[[Graph, list[Buffer], Homes], Schedule]
 
 
 def schedule(
@@ -82,4 +97,111 @@ def _steps_without_kernel(fusion: Fusion, node: Node, nested: ScheduleGraph) -> 
     checks = [Check(guards.fits_a_free_size(symbol), node.origin) for symbol in free]
     if isinstance(op, ReadSizes):
         return [Read(op.names, sources[0]), *checks]
-    return [Foreign(op, node.origin, inputs, results), *checks]
+    return [NumpyStep(op, node.origin, inputs, results), *checks]
+
+
+def branch_steps(
+    op: Switch, origin: Origin, inputs: list[Buffer], results: list[Buffer], schedule: ScheduleGraph
+) -> Iterator[Step]:
+    index, end = sizes.fresh_symbol("branch", signed=True), Label()
+    arguments = inputs[1:]
+    homes = {port: arguments.index(it) for port, it in enumerate(results) if it in arguments}
+    yield Read((index,), inputs[0])
+    for number, branch in enumerate(op.branches):
+        later = Label()
+        if number + 1 < len(op.branches):
+            yield Jump(later, index - number - 1)
+        inner = schedule(branch, arguments, homes)
+        found = _found(op, op.types, [it.type for it in inner.outputs])
+        steps = [*inner.steps, *_assignment(found, origin)]
+        yield from _nested([*steps, *_transfers([it.buffer for it in inner.outputs], results)])
+        yield Jump(end)
+        yield later
+    yield end
+
+
+def loop_steps(
+    op: Loop,
+    origin: Origin,
+    types: list[TensorType],
+    inputs: list[Buffer],
+    results: list[Buffer],
+    schedule: ScheduleGraph,
+) -> Iterator[Step]:
+    """The state lives in the results' buffers from the start."""
+    going, start, end = sizes.fresh_symbol("going"), Label(), Label()
+    state, stacks = results[: op.carried], results[op.carried :]
+    state_types = op.result_types()[: op.carried]
+    first_sizes = _found(op, state_types, types[1:])
+    yield from _assignment(dict.fromkeys((*op.varying, op.rounds), 0) | first_sizes, origin)
+    yield from _transfers(inputs[1:], state)
+    yield Read((going,), inputs[0])
+    yield start
+    yield Jump(end, -going)
+
+    steady = [sizes.symbols_in(it.shape).isdisjoint(op.varying) for it in state_types]
+    homes = {1 + port: port for port in range(op.carried) if steady[port]}
+    body = schedule(op.body, state + inputs[op.carried + 1 :], homes)
+    condition, *made = body.outputs
+    items = made[op.carried :]
+    item_sizes = _found(op, op.items, [it.type for it in items])
+    state_sizes = _found(op, state_types, [it.type for it in made])
+    steps = [*body.steps, Read((going,), condition.buffer)]
+    steps += [Check(_same_in_every_round(op, *pair), origin) for pair in item_sizes.items()]
+    rounds = {op.rounds: op.rounds + 1} if op.items else {}
+    steps += _assignment(rounds | item_sizes | state_sizes, origin)
+    written = _write_directly(steps, [(made[port].buffer, state[port]) for port in homes.values()])
+    steps += _transfers([written.get(it.buffer, it.buffer) for it in made], state)
+    for item, type, stack in zip(items, op.items, stacks, strict=True):
+        steps.append(Transfer(item.buffer, stack, type.nbytes, (op.rounds - 1) * type.nbytes))
+    yield from _nested(steps)
+    yield Jump(start)
+    yield end
+
+
+def _assignment(values: dict[Symbol, Size], origin: Origin) -> list[Step]:
+    large = (size for size in values.values() if sizes.bounds(size)[1] > sizes.MAX_FREE_SIZE)
+    return [*(Check(guards.fits_a_free_size(size), origin) for size in large), Assign(values)]
+
+
+def _write_directly(steps: list[Step], moves: list[tuple[Buffer, Buffer]]) -> dict[Buffer, Buffer]:
+    """A map that is the last to read the old state, element by element, stores the new over it."""
+    last_use = {buffer: step for step in steps for buffer in (*step.reads, *step.produces)}
+    positions = {step: number for number, step in enumerate(steps)}
+    written = {}
+    for source, target in moves:
+        step, reader = last_use.get(source), last_use.get(target)
+        if not isinstance(step, Map) or step.depth or step.partial or source in step.reads:
+            continue
+        is_done_with = reader is None or positions[reader] < positions[step]
+        if is_done_with or (reader is step and target in step.may_overwrite):
+            step.store.buffer = written[source] = target
+    return written
+
+
+def _same_in_every_round(op: Loop, symbol: Symbol, size: Size) -> Guard:
+    same = guards.equal(symbol, size, UNEVEN_ITEMS)
+    return Guard(sizes.maximum(-op.rounds, same.margin), same.message, same.shown)
+
+
+def _found(
+    op: ControlFlow, declared: Sequence[TensorType], actual: Sequence[TensorType]
+) -> dict[Symbol, Size]:
+    """What the operator's own symbols stand for this time."""
+    return {
+        symbol: size
+        for wanted, given in zip(declared, actual, strict=False)
+        for symbol, size in zip(wanted.shape, given.shape, strict=True)
+        if isinstance(symbol, Symbol) and symbol in op.defines
+    }
+
+
+def _transfers(sources: Sequence[Buffer], targets: Sequence[Buffer]) -> list[Step]:
+    pairs = zip(sources, targets, strict=False)
+    return [Transfer(source, it, it.type.nbytes) for source, it in pairs if source is not it]
+
+
+def _nested(steps: Iterable[Step]) -> Iterator[Step]:
+    for step in steps:
+        step.depth += 1
+        yield step

@@ -34,7 +34,7 @@ class Step:
         return []
 
     @property
-    def makes(self) -> list[Buffer]:
+    def produces(self) -> list[Buffer]:
         """Those that it writes, and those that it gets memory for itself."""
         return self.writes
 
@@ -98,7 +98,7 @@ class Jump(Step):
 
 
 @dataclass(eq=False)
-class Foreign(Step):
+class NumpyStep(Step):
     """An operator that NumPy runs. Its results stay in the arrays that it makes."""
 
     op: Op
@@ -111,7 +111,7 @@ class Foreign(Step):
         return [tensor.buffer for tensor in self.inputs]
 
     @property
-    def makes(self) -> list[Buffer]:
+    def produces(self) -> list[Buffer]:
         return self.results
 
 
@@ -135,7 +135,7 @@ class Schedule:
         return {it: inputs[number].shape[axis] for it, (number, axis) in self.input_symbols.items()}
 
     @property
-    def early_outputs(self) -> list[Buffer]:
+    def preallocated_outputs(self) -> list[Buffer]:
         """Those whose sizes follow from the inputs', so that they can go straight into arrays."""
         known = self.input_symbols.keys()
         return [it.buffer for it in self.outputs if sizes.symbols_in(it.type.shape) <= known]

@@ -12,19 +12,19 @@ from typing import NamedTuple
 
 from tensorkiln.graph import Size, Symbol, sizes
 from tensorkiln.operators.elementwise import Bitcast, Cast
-from tensorkiln.schedule import views
+from tensorkiln.schedule import indexing
 from tensorkiln.schedule.buffers import Buffer
 from tensorkiln.schedule.formulas import (
     Access,
+    Accumulator,
     Apply,
     Formula,
     Lookup,
     Reduce,
-    Total,
-    parts_of,
+    postorder,
 )
 from tensorkiln.schedule.kernels import Contraction, Kernel, Map, Pipeline, Stencil, Weights
-from tensorkiln.schedule.steps import Foreign
+from tensorkiln.schedule.steps import NumpyStep
 from tensorkiln.tensor.dtypes import DType
 
 
@@ -45,7 +45,7 @@ class _Tally:
             case Map():
                 self._add_formula(kernel.body, kernel.loops)
             case Stencil():
-                products = views.rounds((*kernel.loops, kernel.tap))
+                products = indexing.trip_count((*kernel.loops, kernel.tap))
                 self._add_products(products, {kernel.source: products, kernel.weights: products})
                 self._add_formula(kernel.body, kernel.loops)
             case Contraction():
@@ -57,7 +57,7 @@ class _Tally:
                     del self.accesses[buffer]
 
     def _add_contraction(self, kernel: Contraction) -> None:
-        left = views.rounds((kernel.batch, kernel.row, kernel.tap, kernel.inner))
+        left = indexing.trip_count((kernel.batch, kernel.row, kernel.tap, kernel.inner))
         products = left * kernel.column.limit
         self._add_products(products, {kernel.left: left})
         self._add_formula(kernel.body, (kernel.batch, kernel.row, kernel.column))
@@ -80,10 +80,10 @@ class _Tally:
                 self.operations += count
 
 
-def workload_of(step: Kernel | Foreign) -> Workload:
+def workload_of(step: Kernel | NumpyStep) -> Workload:
     """Nothing is known of the arithmetic of a step that NumPy runs."""
     tally = _Tally()
-    if isinstance(step, Foreign):
+    if isinstance(step, NumpyStep):
         tally.accesses.update({it: it.type.size for it in (*step.reads, *step.results)})
     else:
         tally.add_kernel(step)
@@ -95,7 +95,7 @@ def workload_of(step: Kernel | Foreign) -> Workload:
     return Workload(tally.operations, sizes.total(data), sizes.total(weights))
 
 
-def arithmetic_type(step: Kernel | Foreign) -> DType:
+def arithmetic_type(step: Kernel | NumpyStep) -> DType:
     """The element type whose peak speed a step is held against."""
     first = step.stages[0] if isinstance(step, Pipeline) else step
     if isinstance(first, Contraction):
@@ -106,16 +106,18 @@ def arithmetic_type(step: Kernel | Foreign) -> DType:
 
 def _evaluations(root: Formula, loops: tuple[Symbol, ...]) -> Iterator[tuple[Formula, Size]]:
     """Each part, and for how many different indices it is worked out."""
-    parts = parts_of([root])
+    parts = postorder([root])
     counters = {*loops, *(loop for it in parts if isinstance(it, Reduce) for loop in it.loops)}
     lookups = {it.symbol: it.operands[0] for it in parts if isinstance(it, Lookup)}
     needs: dict[Formula, frozenset[Symbol]] = {}
     for part in parts:
-        symbols = frozenset(loops) if isinstance(part, Total) else sizes.symbols_in(part.indices)
+        symbols = (
+            frozenset(loops) if isinstance(part, Accumulator) else sizes.symbols_in(part.indices)
+        )
         sources = [*part.operands, *(lookups[it] for it in symbols if it in lookups)]
         varying = (symbols & counters).union(*(needs.get(it, ()) for it in sources))
         needs[part] = varying.difference(part.binds)
-        yield part, views.rounds(varying)
+        yield part, indexing.trip_count(varying)
 
 
 def _is_arithmetic(part: Formula) -> bool:

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from tensorkiln.backends.cpu.depthwise import write_stencil
-from tensorkiln.backends.cpu.gemm import dot_products
+from tensorkiln.backends.cpu.depthwise import write_depthwise
 from tensorkiln.backends.cpu.gemm.packing import WeightPacker
-from tensorkiln.backends.cpu.gemm.partition import write_contraction
-from tensorkiln.backends.cpu.gemm.pipelines import write_pipeline
-from tensorkiln.backends.cpu.gemm.subnormals import avoid_subnormals
+from tensorkiln.backends.cpu.gemm.rewrites import avoid_subnormals, operand_types
+from tensorkiln.backends.cpu.gemm.tasks import write_gemm, write_pipeline
 from tensorkiln.backends.cpu.gemm.winograd import best_transform, write_winograd
 from tensorkiln.backends.cpu.interpreter import interpreter_code
 from tensorkiln.backends.cpu.llvm import Module
@@ -29,7 +27,7 @@ from tensorkiln.runtime.protocol import Options, Progress
 from tensorkiln.runtime.target import Target
 from tensorkiln.schedule import Schedule, schedule
 from tensorkiln.schedule.kernels import Contraction, Kernel, Map, Pipeline, Stencil
-from tensorkiln.schedule.layout import KERNEL_OPERATORS, STEERING_OPERATORS
+from tensorkiln.schedule.layout import CONTROL_OPERATORS, KERNEL_OPERATORS
 from tensorkiln.schedule.preparation import prepare
 
 
@@ -48,9 +46,7 @@ class CpuBackend:
         engine.add_pass("prepare", prepare, "prepare")
         add_optimisation(engine, "fold weights")
         engine.add_stage("fit target")
-        engine.add_pass(
-            "fit target", dot_products.operand_types(target, options.precision), "operand_types"
-        )
+        engine.add_pass("fit target", operand_types(target, options.precision), "operand_types")
         engine.add_pass("fit target", avoid_subnormals, "avoid_subnormals")
         add_optimisation(engine, "finish")
 
@@ -79,7 +75,7 @@ def machine_code(plan: Schedule, module: Module, launches: Mapping[Kernel, Launc
 
 def foreign_operators() -> set[type[Op]]:
     """The primitives that have no kernel, and so run in NumPy."""
-    native = (*KERNEL_OPERATORS, *STEERING_OPERATORS)
+    native = (*KERNEL_OPERATORS, *CONTROL_OPERATORS)
     primitives = (kind for kind in OPERATORS.values() if kind.decompose is Op.decompose)
     return {kind for kind in primitives if not issubclass(kind, native)}
 
@@ -89,10 +85,10 @@ def _write(routine: Routine, packer: WeightPacker, kernel: Kernel) -> Launch:
         case Map():
             return write_map(routine, kernel)
         case Stencil():
-            return write_stencil(routine, kernel)
+            return write_depthwise(routine, kernel)
         case Pipeline():
             return write_pipeline(routine, packer, kernel)
     assert isinstance(kernel, Contraction)
     if transform := best_transform(kernel, routine.target):
         return write_winograd(routine, packer, kernel, transform)
-    return write_contraction(routine, packer, kernel)
+    return write_gemm(routine, packer, kernel)

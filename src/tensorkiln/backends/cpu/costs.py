@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from tensorkiln.backends.cpu import arithmetic
 from tensorkiln.graph import Size, Symbol, sizes
-from tensorkiln.schedule import views
+from tensorkiln.schedule import indexing
 from tensorkiln.schedule.formulas import (
     Access,
     Apply,
-    Choose,
     Formula,
     Lookup,
     Reduce,
+    Select,
     Store,
     dependencies,
-    parts_of,
+    postorder,
 )
-from tensorkiln.schedule.views import stride_along
+from tensorkiln.schedule.indexing import stride_along
 
 _LONG_CHAIN = 12  # cycles
 _FEW_TERMS = 3  # of a reduction that would leave most lanes idle
@@ -25,7 +25,7 @@ INTERLEAVED = 4  # vectors
 
 def cycles(formula: Formula) -> int:
     """The cost of one vector of results, with each reduction's body counted once."""
-    return sum(map(own_cycles, parts_of([formula])))
+    return sum(map(own_cycles, postorder([formula])))
 
 
 def own_cycles(part: Formula) -> int:
@@ -34,10 +34,10 @@ def own_cycles(part: Formula) -> int:
 
 def rounds(body: Formula, loops: tuple[Symbol, ...]) -> Size:
     """How many times the innermost parts of a body run."""
-    parts = parts_of([body])
+    parts = postorder([body])
     own = [loop for it in parts if isinstance(it, Reduce) for loop in it.loops if loop not in loops]
     longest = next((it.loops for it in parts if isinstance(it, Reduce) and it.loops[-1] in own), ())
-    return views.rounds((*loops, *longest))
+    return indexing.trip_count((*loops, *longest))
 
 
 def scattered(body: Formula, loop: Symbol) -> list[Access]:
@@ -70,7 +70,7 @@ def vectors_together(root: Formula, loop: Symbol) -> int:
     """How many vectors to interleave. One long chain of instructions keeps a processor waiting."""
     parts, needs = one_pass(root), dependencies([root])
     has_inner_loop = any(isinstance(it, Reduce) and loop in needs[it] for it in needs)
-    if has_inner_loop or any(isinstance(it, Choose | Lookup) for it in parts):
+    if has_inner_loop or any(isinstance(it, Select | Lookup) for it in parts):
         return 1
     is_chained = isinstance(root, Reduce) or _LONG_CHAIN <= sum(map(own_cycles, parts)) < 100
     return INTERLEAVED if is_chained and not scattered(root, loop) else 1
@@ -80,7 +80,7 @@ def worth_vectorising(body: Formula, loop: Symbol, lanes: int) -> bool:
     gathers = scattered(body, loop)
     if any(isinstance(access, Store) for access in gathers):
         return False
-    inner = [it for it in parts_of([body]) if isinstance(it, Reduce) and loop not in it.loops]
+    inner = [it for it in postorder([body]) if isinstance(it, Reduce) and loop not in it.loops]
     for part in (it for it in inner if not sizes.at_most(it.loops[-1].limit, _FEW_TERMS)):
         if scattered(part, loop) and worth_vectorising(part.operands[0], part.loops[-1], lanes):
             return False

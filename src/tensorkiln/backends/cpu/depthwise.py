@@ -14,19 +14,19 @@ from tensorkiln.backends.cpu.points import Point
 from tensorkiln.backends.cpu.routine import Routine
 from tensorkiln.graph import Size, sizes
 from tensorkiln.runtime.assembler import Launch
-from tensorkiln.schedule import views
-from tensorkiln.schedule.buffers import unflattened
-from tensorkiln.schedule.formulas import Total, parts_of
+from tensorkiln.schedule import indexing
+from tensorkiln.schedule.buffers import unravel_index
+from tensorkiln.schedule.formulas import Accumulator, postorder
 from tensorkiln.schedule.kernels import Stencil
 
 _MOST_UNROLLED_TAPS = 16
 
 
-def write_stencil(routine: Routine, kernel: Stencil) -> Launch:
+def write_depthwise(routine: Routine, kernel: Stencil) -> Launch:
     writer = _StencilWriter(routine, kernel)
     *leading, position, _ = kernel.loops
     extents = [*(loop.limit for loop in leading), sizes.ceildiv(position.limit, writer.length)]
-    vectors = views.rounds(kernel.loops) // routine.target.lanes
+    vectors = indexing.trip_count(kernel.loops) // routine.target.lanes
     work = vectors * (kernel.tap.limit + costs.cycles(kernel.body))
     first, last, tasks = routine.share(sizes.product(extents), work)
     for places, start, stop in runs(first, last, list(map(routine.size, extents))):
@@ -48,8 +48,8 @@ class _StencilWriter:
         self.length = _strip_length(kernel.loops[-2].limit, routine.target.registers)
         self._unrolled = last.taps if last.taps <= _MOST_UNROLLED_TAPS else 1
         taps = [window.taps for window in kernel.windows]
-        self._line = views.loop("line", math.prod(taps) // self._unrolled)
-        offsets = unflattened(self._line * self._unrolled, taps)
+        self._line = indexing.loop("line", math.prod(taps) // self._unrolled)
+        offsets = unravel_index(self._line * self._unrolled, taps)
         self._corner = [
             position * window.stride + offset * window.dilation - window.before
             for window, position, offset in zip(
@@ -60,7 +60,7 @@ class _StencilWriter:
     def write_strip(self, point: Point) -> None:
         f, kernel, size = self._f, self._kernel, self._routine.size
         position, channel = kernel.loops[-2:]
-        totals = [part for part in parts_of([kernel.body]) if isinstance(part, Total)]
+        totals = [part for part in postorder([kernel.body]) if isinstance(part, Accumulator)]
         sums = f.stack(self._vector, self.length)
         is_inside = self._is_inside(point)
         count = (size(position.limit) - point.symbols[position]).min(self.length)

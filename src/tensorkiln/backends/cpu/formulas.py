@@ -15,8 +15,8 @@ from tensorkiln.backends.cpu.points import Point
 from tensorkiln.graph import Symbol, sizes
 from tensorkiln.operators.elementwise import Add, Mul
 from tensorkiln.operators.reductions import neutral_element
-from tensorkiln.schedule import formulas, views
-from tensorkiln.schedule.formulas import Apply, Formula, Reduce, ready_reductions
+from tensorkiln.schedule import formulas, indexing
+from tensorkiln.schedule.formulas import Apply, Formula, Reduce, invariant_reductions
 
 
 def evaluate(formula: Formula, point: Point) -> Val:
@@ -29,7 +29,7 @@ def _value(formula: Formula, point: Point) -> Val:
     match formula:
         case formulas.Constant():
             return casts.constant(point.f, formula.dtype, formula.value)
-        case formulas.Position():
+        case formulas.IndexValue():
             return point.index(formula.indices[0])
         case formulas.Load():
             return point.load(formula)
@@ -40,9 +40,9 @@ def _value(formula: Formula, point: Point) -> Val:
         case formulas.Apply():
             operands = [evaluate(operand, point) for operand in formula.operands]
             return arithmetic.apply(formula.op, formula.operands[0].dtype, *operands)
-        case formulas.Choose():
+        case formulas.Select():
             return _chosen(formula, point)
-        case formulas.Retry():
+        case formulas.RetryIfNaN():
             return _retried(formula, point)
         case formulas.Lookup():
             return _looked_up(formula, point)
@@ -50,7 +50,7 @@ def _value(formula: Formula, point: Point) -> Val:
     return _reduced(formula, point)
 
 
-def _chosen(choice: formulas.Choose, point: Point) -> Val:
+def _chosen(choice: formulas.Select, point: Point) -> Val:
     tests = [point.index(margin) >= 0 for margin in choice.indices]
     tests.sort(key=lambda test: (test.lanes, test.depth))
     inside = evaluate(choice.operands[0], reduce(Point.given, tests, point))
@@ -58,7 +58,7 @@ def _chosen(choice: formulas.Choose, point: Point) -> Val:
     return holds.select(inside, evaluate(otherwise, point.given(~holds)))
 
 
-def _retried(retry: formulas.Retry, point: Point) -> Val:
+def _retried(retry: formulas.RetryIfNaN, point: Point) -> Val:
     first = evaluate(retry.operands[0], point)
     result, failed = Variable(first), first.is_nan()
     with point.f.when((failed if point.mask is None else failed & point.mask).any()):
@@ -90,7 +90,7 @@ def _looked_up(lookup: formulas.Lookup, point: Point) -> Val:
 
 def settle(body: Formula, point: Point, inner_loops: Sequence[Symbol]) -> None:
     """Work out now the reductions that do not depend on the loops still to come."""
-    for reduction in ready_reductions(body, point.symbols, inner_loops):
+    for reduction in invariant_reductions(body, point.symbols, inner_loops):
         evaluate(reduction, point)
 
 
@@ -117,7 +117,7 @@ def _reduced(reduction: Reduce, point: Point) -> Val:
     f, size = point.f, point.routine.size
     shares = point.lanes == 1 and worth_vectorising(body, last, point.routine.target.lanes)
     lanes = point.routine.target.lanes if shares else 1
-    count = views.rounds(reduction.loops)
+    count = indexing.trip_count(reduction.loops)
     block = summation.BLOCK * lanes
     is_sum = reduction.combine == Add() and reduction.dtype.is_float
     is_long = is_sum and not sizes.at_most(count, block)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from tensorkiln.backends.cpu import costs
@@ -9,14 +10,24 @@ from tensorkiln.backends.cpu.formulas import each_point, evaluate
 from tensorkiln.backends.cpu.llvm import Val
 from tensorkiln.backends.cpu.points import Point
 from tensorkiln.backends.cpu.routine import Routine
-from tensorkiln.backends.cpu.row_cache import stash_shared_work
-from tensorkiln.graph import Size, Symbol, sizes
+from tensorkiln.graph import Size, Symbol, TensorType, sizes
 from tensorkiln.runtime.assembler import Launch
-from tensorkiln.schedule import views
-from tensorkiln.schedule.formulas import Reduce, copied, dependencies
+from tensorkiln.schedule import indexing
+from tensorkiln.schedule.buffers import Buffer, ravel_index
+from tensorkiln.schedule.formulas import (
+    Formula,
+    Load,
+    Reduce,
+    Select,
+    Store,
+    copy_formula,
+    dependencies,
+)
 from tensorkiln.schedule.kernels import Map
 
 _SHORT_ROW = 512  # elements; a longer row may be shared between threads
+
+_WORTH_KEEPING = 8  # cycles
 
 
 def write_map(routine: Routine, kernel: Map) -> Launch:
@@ -31,7 +42,7 @@ class MapWriter:
 
     def __init__(self, routine: Routine, kernel: Map) -> None:
         self._routine = routine
-        self._body = copied(kernel.body)
+        self._body = copy_formula(kernel.body)
         loops = kernel.loops
         lanes = routine.target.lanes
         is_free = bool(loops) and loops[-1] not in kernel.ordered
@@ -44,7 +55,7 @@ class MapWriter:
         self._step = self._lanes * self._together if is_across else 1
         self.kind = "rows" if _row_lengths(kernel) else "map"
         self.work = costs.rounds(kernel.body, loops) * costs.cycles(kernel.body) // lanes
-        is_filled = sizes.minimum(views.rounds(self._inner), 1)
+        is_filled = sizes.minimum(indexing.trip_count(self._inner), 1)
         self.units = sizes.product(self._extents) * is_filled
         routine.changing.update(kernel.writes)
         stash_shared_work(routine, self._body, self._inner)
@@ -106,3 +117,37 @@ def _row_lengths(kernel: Map) -> list[int]:
 
     needs = dependencies([kernel.body])
     return [count for it in needs if isinstance(it, Reduce) and (count := unused(needs[it]))]
+
+
+def stash_shared_work(routine: Routine, body: Formula, row: Sequence[Symbol]) -> None:
+    """Edits the formula: the first pass stores such parts in scratch memory; others load them."""
+    needs = dependencies([body])
+    reductions = [part for part in needs if isinstance(part, Reduce)]
+    if any(isinstance(part, Select) for part in needs) or any(it.loops != row for it in reductions):
+        return
+    passes = [costs.one_pass(root) for root in (*reductions, body)]
+    readers = Counter(part for parts in passes for part in parts)
+    stashes: dict[Formula, tuple[int, Store, Load]] = {}
+    for number, parts in enumerate(passes):
+        for part in (it for it in parts if readers[it] == 1):
+            for port, operand in enumerate(part.operands):
+                is_shared = readers[operand] > 1 and not needs[operand].isdisjoint(row)
+                if is_shared and _own_cycles(operand) >= _WORTH_KEEPING:
+                    if operand not in stashes:
+                        stashes[operand] = (number, *_stash(routine, operand, row))
+                    first, store, load = stashes[operand]
+                    part.operands[port] = store if number == first else load
+
+
+def _own_cycles(formula: Formula) -> int:
+    return sum(map(costs.own_cycles, costs.one_pass(formula)))
+
+
+def _stash(routine: Routine, formula: Formula, row: Sequence[Symbol]) -> tuple[Store, Load]:
+    shape = tuple(loop.limit for loop in row)
+    buffer = Buffer(TensorType(formula.dtype, shape))
+    indices = (ravel_index(row, shape),)
+    routine.private[buffer] = routine.scratch(buffer.type.nbytes)
+    routine.changing.add(buffer)
+    store = Store(formula.dtype, buffer, operands=[formula], indices=indices)
+    return store, Load(formula.dtype, buffer, indices=indices)

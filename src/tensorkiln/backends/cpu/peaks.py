@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorkiln.backends.cpu import casts
 from tensorkiln.backends.cpu.backend import machine_code
-from tensorkiln.backends.cpu.gemm import dot_products
+from tensorkiln.backends.cpu.gemm import instructions
 from tensorkiln.backends.cpu.llvm import I32, Module, Val, Variable
 from tensorkiln.backends.cpu.routine import Routine
 from tensorkiln.backends.cpu.runner import NativeRunner
@@ -73,7 +73,7 @@ def _operations(target: Target, threads: int, dtype: DType) -> float:
         chains = list(map(Variable, starts))
         with f.loop(0, _ROUNDS):
             for chain in chains:
-                chain.set(dot_products.accumulate(dtype, chain.get(), chain.get(), factor))
+                chain.set(instructions.accumulate(dtype, chain.get(), chain.get(), factor))
         return reduce(Val.__add__, (chain.get() for chain in chains))
 
     zeros = _filled((_CHAINS + 1) * target.vector_bytes, 0)

@@ -14,7 +14,7 @@ from tensorkiln.backends.cpu.routine import Routine
 from tensorkiln.graph import Size, Symbol, sizes
 from tensorkiln.graph.sizes import Atom, Call
 from tensorkiln.schedule.formulas import Access, Formula
-from tensorkiln.schedule.views import stride_along
+from tensorkiln.schedule.indexing import stride_along
 from tensorkiln.tensor.dtypes import DType
 
 

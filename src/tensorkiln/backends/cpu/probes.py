@@ -20,9 +20,9 @@ from tensorkiln.runtime.storage import aligned_bytes
 from tensorkiln.runtime.target import Target
 from tensorkiln.schedule import Schedule
 from tensorkiln.schedule.buffers import Buffer
-from tensorkiln.schedule.kernels import Contraction, Kernel, working_steps
+from tensorkiln.schedule.kernels import Contraction, Kernel, compute_steps
 from tensorkiln.schedule.memory import lifetimes
-from tensorkiln.schedule.steps import Foreign, Step
+from tensorkiln.schedule.steps import NumpyStep, Step
 from tensorkiln.schedule.workload import Workload, workload_of
 from tensorkiln.tensor.dtypes import Array
 
@@ -49,7 +49,7 @@ class Probes:
 
     def __init__(self, schedule: Schedule, module: Module) -> None:
         self._target = module.target
-        self._numbers = {step: number for number, step in enumerate(working_steps(schedule))}
+        self._numbers = {step: number for number, step in enumerate(compute_steps(schedule))}
         self._buffers = {buffer: number for number, buffer in enumerate(lifetimes(schedule))}
         self._state, self._sizes = _table(1, 2), _table(len(self._buffers), 1)
         self._totals = _table(len(self._numbers), len(Totals._fields))
@@ -92,7 +92,7 @@ class Probes:
             probe(self._note, {_NUMBER: self._buffers[it], _NBYTES: it.type.nbytes})
             for it in step.writes
         ]
-        if not isinstance(step, Kernel | Foreign) or step not in self._numbers:
+        if not isinstance(step, Kernel | NumpyStep) or step not in self._numbers:
             return [*notes, step]
         work = _workload(step, self._target)
         values: dict[Size | Buffer, Size] = dict(zip(_WORKLOAD, work, strict=True))
@@ -126,7 +126,7 @@ class Probes:
         return routine.launch(PROBE, 1, 0)
 
 
-def _workload(step: Kernel | Foreign, target: Target) -> Workload:
+def _workload(step: Kernel | NumpyStep, target: Target) -> Workload:
     """Winograd's method makes fewer products than a convolution has, with more weights."""
     work = workload_of(step)
     if not isinstance(step, Contraction) or not (transform := best_transform(step, target)):

@@ -29,7 +29,7 @@ from tensorkiln.runtime.measurements import (
 from tensorkiln.runtime.protocol import Options, Progress, Runner
 from tensorkiln.schedule import Schedule
 from tensorkiln.schedule.buffers import Buffer
-from tensorkiln.schedule.kernels import Kernel, working_steps
+from tensorkiln.schedule.kernels import Kernel, compute_steps
 from tensorkiln.schedule.memory import Slot, lifetimes, plan_memory
 from tensorkiln.schedule.workload import arithmetic_type
 from tensorkiln.tensor.dtypes import Array, DType
@@ -75,7 +75,7 @@ def measure(
     runs = _repeat(runner, probes, subject.inputs, seconds / 2)
     progress("measuring the machine's peaks", 0, 1)
     steps = [step for step in runner.code.executable.steps if step.kind != PROBE]
-    dtypes = {DType.float32, *map(arithmetic_type, working_steps(plan))}
+    dtypes = {DType.float32, *map(arithmetic_type, compute_steps(plan))}
     for attempt in range(_PEAK_ATTEMPTS):  # a kernel that beats a peak shows it to be too low
         peaks = gauge_for(module.target, runner.threads).peaks(dtypes, again=attempt > 0)
         kernels = tuple(_timed_steps(subject, steps, runs.totals, peaks))
@@ -90,7 +90,7 @@ def measure(
         timing=timing._replace(on_core=min(timing.on_core, runs.on_core)),
         peaks=peaks,
         kernels=kernels,
-        unfused=tuple(it.unfused if isinstance(it, Kernel) else "" for it in working_steps(plan)),
+        unfused=tuple(it.unfused if isinstance(it, Kernel) else "" for it in compute_steps(plan)),
         events=runs.events,
         blocks=tuple(_blocks(subject, probes.sizes())),
         weight_bytes=runner.code.executable.weight_bytes - probes.nbytes,
@@ -123,9 +123,9 @@ def _timed_steps(
     known = subject.plan.sizes_for(subject.inputs)
     all_weights = sum(it.weight_bytes / it.calls for it in totals if it.calls)
     all_seconds = sum(it.nanoseconds for it in totals) / 1e9
-    for number, (step, total) in enumerate(zip(working_steps(subject.plan), totals, strict=True)):
+    for number, (step, total) in enumerate(zip(compute_steps(subject.plan), totals, strict=True)):
         listed, dtype = explained[number], arithmetic_type(step).name
-        results = ", ".join(str(it.type.substitute(known)) for it in step.makes)
+        results = ", ".join(str(it.type.substitute(known)) for it in step.produces)
         seconds = total.nanoseconds / 1e9
         computing = total.operations / peaks.operations[dtype]
         moving = total.data_bytes / peaks.bandwidth(total.data_bytes / max(total.calls, 1))
@@ -146,10 +146,10 @@ def _timed_steps(
 
 def _blocks(subject: Subject, sizes: Mapping[Buffer, int]) -> Iterator[Block]:
     plan, known = subject.plan, subject.plan.sizes_for(subject.inputs)
-    slots = plan_memory(plan, elsewhere=set(plan.early_outputs))
+    slots = plan_memory(plan, external=set(plan.preallocated_outputs))
     spans = lifetimes(plan)
     offsets = _offsets(slots, sizes)
-    working = set(working_steps(plan))
+    working = set(compute_steps(plan))
     places = [place for place, step in enumerate(plan.steps) if step in working]
     for buffer, slot in slots.items():
         first = min(bisect.bisect_left(places, spans[buffer][0]), len(places) - 1)

@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorkiln.backends.cpu.backend import machine_code
 from tensorkiln.backends.cpu.gemm.packing import WeightPacker
-from tensorkiln.backends.cpu.gemm.partition import write_contraction
+from tensorkiln.backends.cpu.gemm.tasks import write_gemm
 from tensorkiln.backends.cpu.llvm import Module
 from tensorkiln.backends.cpu.maps import write_map
 from tensorkiln.backends.cpu.routine import Routine
@@ -48,7 +48,7 @@ def plan_on_cpu(kernel: Map | Contraction, lack: str, options: Options) -> Plan:
     if isinstance(kernel, Map):
         launch = write_map(Routine(module), kernel)
     else:
-        launch = write_contraction(Routine(module), WeightPacker(), kernel)
+        launch = write_gemm(Routine(module), WeightPacker(), kernel)
     buffers = [it for it in dict.fromkeys([*kernel.writes, *kernel.reads]) if it.data is None]
     stand_ins = {buffer: Buffer(TensorType(DType.uint8, ())) for buffer in buffers}
     arguments = [stand_ins.get(it, it) if isinstance(it, Buffer) else it for it in launch.arguments]

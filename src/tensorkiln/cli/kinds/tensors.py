@@ -12,25 +12,27 @@ import tensorkiln as tk
 from tensorkiln.cli.kinds.base import Choices, Kind
 from tensorkiln.cli.opening import GivenFile
 from tensorkiln.cli.terminal import say, show_table
-from tensorkiln.formats.sparse.sources import TEXT_SUFFIXES, Source
+from tensorkiln.formats.sparse.files import TEXT_SUFFIXES, SparseFile
 from tensorkiln.tensor.sparse import SparseTensor, slice_sizes
 
 _OUTPUT_SUFFIXES = (".bin", *TEXT_SUFFIXES, ".txt")
 
 
 class TensorFile(NamedTuple):
-    source: Source
+    source: SparseFile
     tensor: SparseTensor
 
 
 def recognises(given: GivenFile) -> bool:
     """Text has no magic number, so the kinds that have one are asked first."""
-    return not given.is_database and Source.of(given.content).looks_like_tensor()
+    return not given.is_database and SparseFile.of(given.content).looks_like_tensor()
 
 
 def read(given: GivenFile, choices: Choices) -> TensorFile:
     """Loading checks all that can be checked."""
-    return TensorFile(Source.of(given.content), tk.sparse.load(given.content, base=choices.base))
+    return TensorFile(
+        SparseFile.of(given.content), tk.sparse.load(given.content, base=choices.base)
+    )
 
 
 def convert(given: GivenFile, destination: Path, choices: Choices) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorkiln.errors import FormatError, OptionError
 from tensorkiln.formats.readers import map_file, read_into
-from tensorkiln.formats.sparse.sources import HEAD_BYTES, Source
+from tensorkiln.formats.sparse.files import HEAD_BYTES, SparseFile
 from tensorkiln.tensor.dtypes import Array
 from tensorkiln.tensor.sparse import SparseTensor, require_modes, require_sizes, stray_index
 
@@ -53,7 +53,7 @@ class Header(NamedTuple):
             raise FormatError(complaint)
 
 
-def read_header(source: Source) -> Header:
+def read_header(source: SparseFile) -> Header:
     """The header, which must account for the file's length exactly."""
     if source.is_gzipped():
         raise FormatError("it is gzipped, which only text may be; unpack it first")
@@ -85,7 +85,7 @@ def _parsed_header(head: bytes) -> Header:
     return Header(index_width, value_width, tuple(shape), nnz)
 
 
-def map_entries(source: Source, header: Header, entries: range) -> tuple[Array, Array]:
+def map_entries(source: SparseFile, header: Header, entries: range) -> tuple[Array, Array]:
     if source.path is None or source.nbytes < _WORTH_MAPPING:
         return read_entries(source, header, entries)
     with source.opened() as file:
@@ -99,7 +99,7 @@ def map_entries(source: Source, header: Header, entries: range) -> tuple[Array, 
     return indices, values[part]
 
 
-def read_entries(source: Source, header: Header, entries: range) -> tuple[Array, Array]:
+def read_entries(source: SparseFile, header: Header, entries: range) -> tuple[Array, Array]:
     indices, values = header.allocate(len(entries))
     with source.opened() as file:
         for number, array in enumerate([*indices, values]):

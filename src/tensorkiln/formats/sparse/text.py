@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from tensorkiln.formats.readers import errors_at
-from tensorkiln.formats.sparse.preamble import (
+from tensorkiln.formats.sparse.text_header import (
     DIGITS,
     PYTTB_WORD,
     SHAPE_COMMENT,

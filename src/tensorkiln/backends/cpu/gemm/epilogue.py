@@ -10,15 +10,15 @@ from tensorkiln.backends.cpu.points import Point
 from tensorkiln.backends.cpu.routine import Routine
 from tensorkiln.backends.cpu.target import CACHE_LINE
 from tensorkiln.graph import sizes
-from tensorkiln.schedule.formulas import Access, Total, parts_of
+from tensorkiln.schedule.formulas import Access, Accumulator, postorder
+from tensorkiln.schedule.indexing import stride_along
 from tensorkiln.schedule.kernels import Contraction
-from tensorkiln.schedule.views import stride_along
 
 
 class Finisher:
     def __init__(self, routine: Routine, kernel: Contraction, tile: Tile) -> None:
         self._routine, self._kernel, self._tile = routine, kernel, tile
-        self._parts = parts_of([kernel.body])
+        self._parts = postorder([kernel.body])
         wanted = costs.vectors_together(kernel.body, kernel.column)
         self._together = max(n for n in range(1, wanted + 1) if tile.vectors % n == 0)
 
@@ -42,7 +42,7 @@ class Finisher:
 
     def write(self, point: Point, first_row: Val, height: Val, column: Val, sums: Val) -> None:
         f, kernel, tile = point.f, self._kernel, self._tile
-        totals = [part for part in self._parts if isinstance(part, Total)]
+        totals = [part for part in self._parts if isinstance(part, Accumulator)]
         element, stop = tile.vector.scalar, column + tile.width
         if kernel.column.limit % tile.width != 0:
             stop = stop.min(self._routine.size(kernel.column.limit))

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from functools import reduce
 
 from tensorkiln.backends.cpu import costs
-from tensorkiln.backends.cpu.gemm import dot_products
+from tensorkiln.backends.cpu.gemm import instructions
 from tensorkiln.backends.cpu.gemm.epilogue import Finisher
 from tensorkiln.backends.cpu.gemm.microkernel import Block, Tile
 from tensorkiln.backends.cpu.gemm.packing import WeightPacker, write_packing
@@ -32,7 +32,7 @@ _SHALLOW = 2**13  # steps; up to here the blocks are too few for their sums to d
 class ProductWriter:
     def __init__(self, routine: Routine, packer: WeightPacker, kernel: Contraction) -> None:
         self._routine, self._packer, self._kernel, self._f = routine, packer, kernel, routine.f
-        dot_products.check_operands(routine.target, kernel)
+        instructions.check_operands(routine.target, kernel)
         columns = kernel.column.limit
         self.tile = tile = Tile.choose(routine.target, kernel.left.dtype, kernel.dtype, columns)
         self.finisher = Finisher(routine, kernel, tile)

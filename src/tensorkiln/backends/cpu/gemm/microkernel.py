@@ -14,7 +14,7 @@ from functools import partial
 from typing import NamedTuple
 
 from tensorkiln.backends.cpu import casts, summation
-from tensorkiln.backends.cpu.gemm import dot_products
+from tensorkiln.backends.cpu.gemm import instructions
 from tensorkiln.backends.cpu.llvm import I1, I64, PTR, Function, Module, Type, Val, Variable
 from tensorkiln.backends.cpu.target import CACHE_LINE
 from tensorkiln.graph import Size
@@ -51,7 +51,7 @@ class Tile:
         """The shape that loads least for each product, over all the panels."""
         lanes = target.vector_bytes // total.itemsize
         needed = max(math.ceil(columns / lanes), 1) if isinstance(columns, int) else 4
-        spare = target.registers - dot_products.working_registers(target, left)
+        spare = target.registers - instructions.working_registers(target, left)
         heights = {n: min((spare - n) // n, _MOST_ROWS) for n in range(1, 6)}
 
         def loads(vectors: int) -> float:
@@ -167,7 +167,7 @@ class _TileWriter:
         places = [self._sums.offset(tile.vector, number) for number in numbers]
         sums = [Variable(f.constant(tile.vector, 0)) for _ in places]
         # LLVM regroups a chain of plain additions, and then runs out of registers.
-        is_unrolled = rows == tile.height and dot_products.is_fused(f.target, tile.left)
+        is_unrolled = rows == tile.height and instructions.is_fused(f.target, tile.left)
         skip = self._skip + run.step * tile.total.itemsize
         with f.loop(run.tap, run.tap + run.taps) as tap:
             entries = self._table.offset(PTR, tap * tile.height)
@@ -199,4 +199,4 @@ class _TileWriter:
         for left in lefts:
             spread = f.load(element, left.offset(element, step)).splat(tile.lanes)
             for right, total in zip(rights, totals, strict=False):
-                total.set(dot_products.accumulate(tile.left, total.get(), spread, right))
+                total.set(instructions.accumulate(tile.left, total.get(), spread, right))

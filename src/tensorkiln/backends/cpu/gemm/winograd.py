@@ -11,6 +11,8 @@ those in some output's own window. Zeros that should be exact thereby stay so.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import reduce
 from typing import NamedTuple
 
@@ -19,7 +21,6 @@ import numpy as np
 from tensorkiln.backends.cpu.gemm.macrokernel import ProductWriter
 from tensorkiln.backends.cpu.gemm.microkernel import Block, Tile
 from tensorkiln.backends.cpu.gemm.packing import WeightPacker
-from tensorkiln.backends.cpu.gemm.winograd_transforms import TRANSFORMS, Transform, over_square
 from tensorkiln.backends.cpu.llvm import (
     F32,
     I1,
@@ -29,6 +30,7 @@ from tensorkiln.backends.cpu.llvm import (
     PTR,
     Function,
     Module,
+    Type,
     Val,
     Variable,
     part_of,
@@ -40,8 +42,8 @@ from tensorkiln.graph import Shape, sizes
 from tensorkiln.graph.sizes import ceildiv
 from tensorkiln.runtime.assembler import THREADS, Launch
 from tensorkiln.runtime.target import Target
-from tensorkiln.schedule.kernels import Contraction, Images, Weights
-from tensorkiln.tensor.dtypes import DType
+from tensorkiln.schedule.kernels import Contraction, ImageInput, Weights
+from tensorkiln.tensor.dtypes import Array, DType
 
 # Products of inputs and weights below this stay far from overflow.
 _LARGEST_ORDINARY = 2.0**40
@@ -51,6 +53,84 @@ _LARGEST_CONTRAST = 64.0
 _FETCH_COST = 8
 _TRANSFORM_COST = 14
 _TYPICAL_SIDE = 32  # of an image whose size is free
+
+
+@dataclass(frozen=True)
+class Transform:
+    """`points` has the positive one of each pair."""
+
+    points: tuple[float, ...]
+
+    @property
+    def outputs(self) -> int:
+        return 2 * len(self.points)
+
+    @property
+    def inputs(self) -> int:
+        return self.outputs + 2
+
+    def of_filters(self, filters: Array) -> Array:
+        """From `[1, 9, channels, columns]` to as many taps as a square has inputs."""
+        finite = [0, *(point * sign for point in self.points for sign in (1, -1))]
+        scales = [np.prod([at - other for other in finite if other != at]) for at in finite]
+        matrix = np.vstack([np.vander(finite, 3, increasing=True) / np.c_[scales], [0, 0, 1]])
+        made = np.kron(matrix, matrix) @ filters.reshape(9, -1)
+        return made.astype(filters.dtype).reshape(1, -1, *filters.shape[2:])
+
+    def of_inputs(self, line: Sequence[Val]) -> list[Val]:
+        ends = _with_square_roots(self.points)
+        results = [_weighted(ends, line[0::2])]
+        for point in self.points:
+            others = _with_square_roots([other for other in self.points if other != point])
+            even, odd = _weighted(others, line[2::2]), _weighted(others, line[1::2])
+            results += [odd.multiply_add(point, even), odd.multiply_add(-point, even)]
+        return [*results, _weighted(ends, line[1::2])]
+
+    def of_sums(self, line: Sequence[Val]) -> list[Val]:
+        pairs = list(zip(line[1:-1:2], line[2:-1:2], strict=True))
+        by_parity = [a + b for a, b in pairs], [a - b for a, b in pairs]
+        results = [
+            _weighted([point**power for point in self.points], by_parity[power % 2])
+            for power in range(self.outputs)
+        ]
+        return [results[0] + line[0], *results[1:-1], results[-1] + line[-1]]
+
+
+# These points lose about four times less to rounding than the usual 1 and 2.
+TRANSFORMS = (Transform((1,)), Transform((0.625, 1.5)))
+
+
+def over_square(
+    transform: Callable[[Sequence[Val]], list[Val]],
+    side: int,
+    vector: Type,
+    load: Callable[[Val], Val],
+    store: Callable[[Val, Val], None],
+    room: Val,
+) -> None:
+    """Down the columns, then along the rows. Elements are loaded and stored by their numbers."""
+    f = room.function
+    with f.loop(0, side) as x:
+        column = transform([load(x + y * side) for y in range(side)])
+        for y, value in enumerate(column):
+            f.store(value, room.offset(vector, x + y * side))
+    with f.loop(0, len(column)) as number:
+        row = [f.load(vector, room.offset(vector, number * side + n)) for n in range(side)]
+        for place, value in enumerate(transform(row)):
+            store(number * len(column) + place, value)
+
+
+def _with_square_roots(points: Sequence[float]) -> list[float]:
+    """The polynomial whose roots are the squares of these, lowest power first."""
+    return list(np.polynomial.polynomial.polyfromroots(np.square(points)))
+
+
+def _weighted(weights: Sequence[float], values: Sequence[Val]) -> Val:
+    *others, (last_weight, last) = zip(weights, values, strict=False)
+    total = last * last_weight
+    for weight, value in others:
+        total = value.multiply_add(weight, total)
+    return total
 
 
 def best_transform(kernel: Contraction, target: Target) -> Transform | None:
@@ -78,7 +158,7 @@ def best_transform(kernel: Contraction, target: Target) -> Transform | None:
     return min((None, *TRANSFORMS), key=cost)
 
 
-def _output_shape(images: Images) -> Shape:
+def _output_shape(images: ImageInput) -> Shape:
     count, *sides = (place.limit for place in images.places)
     return (count, *(it.positions(side) for it, side in zip(images.windows, sides, strict=True)))
 

@@ -9,28 +9,28 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from tensorkiln.backends.cpu.llvm import F32, F64, Type, Val
-from tensorkiln.backends.cpu.transcendental import fits, series
-from tensorkiln.backends.cpu.transcendental.library import from_library
+from tensorkiln.backends.cpu.transcendental import minimax, taylor
+from tensorkiln.backends.cpu.transcendental.libm import from_library
 
 _VECTOR_FORMS: dict[tuple[str, Type], Callable[..., Val]] = {
-    ("atan", F32): series.atan,
-    ("atan", F64): series.atan,
-    ("cos", F32): lambda x: fits.wave(x, "cos"),
-    ("cos", F64): lambda x: series.wave(x, "cos"),
-    ("erf", F32): fits.erf,
-    ("exp", F32): fits.exp,
-    ("exp", F64): series.exp,
-    ("expm1", F32): fits.expm1,
-    ("expm1", F64): series.expm1,
-    ("log", F32): fits.log,
-    ("log", F64): series.log,
-    ("log1p", F32): lambda x: series.log1p(x, fits.log),
-    ("log1p", F64): lambda x: series.log1p(x, series.log),
-    ("pow", F32): series.single_power,
-    ("sin", F32): lambda x: fits.wave(x, "sin"),
-    ("sin", F64): lambda x: series.wave(x, "sin"),
-    ("tanh", F32): fits.tanh,
-    ("tanh", F64): series.tanh,
+    ("atan", F32): taylor.atan,
+    ("atan", F64): taylor.atan,
+    ("cos", F32): lambda x: minimax.wave(x, "cos"),
+    ("cos", F64): lambda x: taylor.wave(x, "cos"),
+    ("erf", F32): minimax.erf,
+    ("exp", F32): minimax.exp,
+    ("exp", F64): taylor.exp,
+    ("expm1", F32): minimax.expm1,
+    ("expm1", F64): taylor.expm1,
+    ("log", F32): minimax.log,
+    ("log", F64): taylor.log,
+    ("log1p", F32): lambda x: taylor.log1p(x, minimax.log),
+    ("log1p", F64): lambda x: taylor.log1p(x, taylor.log),
+    ("pow", F32): taylor.single_power,
+    ("sin", F32): lambda x: minimax.wave(x, "sin"),
+    ("sin", F64): lambda x: taylor.wave(x, "sin"),
+    ("tanh", F32): minimax.tanh,
+    ("tanh", F64): taylor.tanh,
 }
 
 

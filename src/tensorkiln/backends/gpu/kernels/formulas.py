@@ -11,8 +11,8 @@ from tensorkiln.backends.gpu.kernels.summation import BlockedSums
 from tensorkiln.graph import Symbol
 from tensorkiln.operators.elementwise import Add, Mul
 from tensorkiln.operators.reductions import neutral_element
-from tensorkiln.schedule import formulas, views
-from tensorkiln.schedule.formulas import Apply, Formula, Reduce, ready_reductions
+from tensorkiln.schedule import formulas, indexing
+from tensorkiln.schedule.formulas import Apply, Formula, Reduce, invariant_reductions
 from tensorkiln.tensor.dtypes import DType
 
 
@@ -28,9 +28,9 @@ def _value(formula: Formula, point: Point) -> str:
     match formula:
         case formulas.Constant():
             return literal(formula.dtype, formula.value)
-        case formulas.Position(indices=(size,)) if point.is_steady(size):
+        case formulas.IndexValue(indices=(size,)) if point.is_steady(size):
             return routine.parameter(size)
-        case formulas.Position(indices=(size,)):
+        case formulas.IndexValue(indices=(size,)):
             return routine.let(type, point.index(size))
         case formulas.Load():
             element = _element(formula, point)
@@ -43,9 +43,9 @@ def _value(formula: Formula, point: Point) -> str:
             operands = [evaluate(operand, point) for operand in formula.operands]
             dtype = formula.operands[0].dtype
             return routine.let(type, arithmetic.apply(formula.op, dtype, *operands))
-        case formulas.Choose():
+        case formulas.Select():
             return _chosen(formula, point)
-        case formulas.Retry():
+        case formulas.RetryIfNaN():
             return _retried(formula, point)
         case formulas.Lookup():
             return _looked_up(formula, point)
@@ -58,7 +58,7 @@ def _element(access: formulas.Access, point: Point) -> str:
     return f"{elements}[{point.index(access.offset)}]"
 
 
-def _chosen(choice: formulas.Choose, point: Point) -> str:
+def _chosen(choice: formulas.Select, point: Point) -> str:
     routine = point.routine
     result = routine.let(type_of(choice.dtype), "0")
     headings = (f"if ({point.all_hold(choice.indices)})", "else")
@@ -68,7 +68,7 @@ def _chosen(choice: formulas.Choose, point: Point) -> str:
     return result
 
 
-def _retried(retry: formulas.Retry, point: Point) -> str:
+def _retried(retry: formulas.RetryIfNaN, point: Point) -> str:
     routine = point.routine
     result = routine.let(type_of(retry.dtype), evaluate(retry.operands[0], point))
     with routine.block(f"if ({result} != {result})"):
@@ -97,7 +97,7 @@ def each_point(loops: Sequence[Symbol], body: Formula, point: Point) -> Iterator
     if not loops:
         yield point
         return
-    for reduction in ready_reductions(body, point.symbols.keys() - set(loops), loops):
+    for reduction in invariant_reductions(body, point.symbols.keys() - set(loops), loops):
         evaluate(reduction, point)
     with point.routine.loop(0, point.index(loops[0].limit)) as counter:
         yield from each_point(loops[1:], body, point.at({loops[0]: counter}))
@@ -110,7 +110,9 @@ def reduced(reduction: Reduce, point: Point, rounds: Iterator[Point]) -> str:
     (body,) = reduction.operands
     total = routine.let(type_of(dtype), literal(dtype, neutral_element(reduction.combine, dtype)))
     is_sum = reduction.combine == Add()
-    blocks = BlockedSums(routine, dtype, [total], views.rounds(reduction.loops) if is_sum else 0)
+    blocks = BlockedSums(
+        routine, dtype, [total], indexing.trip_count(reduction.loops) if is_sum else 0
+    )
     for inner in rounds:
         if is_sum and isinstance(body, Apply) and body.op == Mul():
             a, b = (evaluate(operand, inner) for operand in body.operands)

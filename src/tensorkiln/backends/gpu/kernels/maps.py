@@ -10,10 +10,10 @@ from tensorkiln.backends.gpu.kernels.points import Point
 from tensorkiln.backends.gpu.kernels.routine import Module, Routine
 from tensorkiln.backends.gpu.kernels.work_groups import FAN, Team, independent_loops
 from tensorkiln.graph import Size, Symbol, sizes
-from tensorkiln.schedule import views
-from tensorkiln.schedule.formulas import Formula, Reduce, parts_of, ready_reductions
+from tensorkiln.schedule import indexing
+from tensorkiln.schedule.formulas import Formula, Reduce, invariant_reductions, postorder
+from tensorkiln.schedule.indexing import stride_along
 from tensorkiln.schedule.kernels import Map, loads_in
-from tensorkiln.schedule.views import stride_along
 
 _ELEMENTS_PER_MEMBER = 8  # beyond this, a dense row gets a larger team
 _SHORT_STRIDED_ROW = 64
@@ -22,10 +22,12 @@ _ITEMS_PER_UNIT = 2048  # the most that a GPU keeps in flight
 
 
 def plan_map(module: Module, kernel: Map) -> Plan:
-    parts = parts_of([kernel.body])
+    parts = postorder([kernel.body])
     reductions = [part for part in parts if isinstance(part, Reduce)]
-    nested = [views.rounds(it.loops) for it in reductions if it.loops[-1:] != kernel.loops[-1:]]
-    work = views.rounds(kernel.loops) * (len(parts) + sizes.total(nested))
+    nested = [
+        indexing.trip_count(it.loops) for it in reductions if it.loops[-1:] != kernel.loops[-1:]
+    ]
+    work = indexing.trip_count(kernel.loops) * (len(parts) + sizes.total(nested))
     return Plan("rows" if reductions else "map", [write_map(module, kernel)], work)
 
 
@@ -38,9 +40,9 @@ def write_map(module: Module, kernel: Map, wanted: Size = 1) -> Command:
     else:
         outer = kernel.loops[: independent_loops(kernel.loops, body, origin)]
     inner = [loop for loop in kernel.loops if loop not in outer]
-    reductions = ready_reductions(body, outer, inner)
+    reductions = invariant_reductions(body, outer, inner)
     members, interleaved = _choose_team(routine, reductions, outer, inner)
-    rows = origin.index(views.rounds(outer))
+    rows = origin.index(indexing.trip_count(outer))
     if members == 1:
         row = routine.let("Index", "group * GROUP_SIZE + item", "row")
         with routine.block(f"if ({row} < {rows})"):
@@ -55,8 +57,8 @@ def write_map(module: Module, kernel: Map, wanted: Size = 1) -> Command:
         with routine.block(f"if ({team.number} < {rows})"):
             for point in team.share(inner, body, start):
                 evaluate(body, point)
-    is_filled = sizes.minimum(views.rounds(inner), 1)
-    groups = sizes.ceildiv(views.rounds(outer) * members, routine.group_size)
+    is_filled = sizes.minimum(indexing.trip_count(inner), 1)
+    groups = sizes.ceildiv(indexing.trip_count(outer) * members, routine.group_size)
     return routine.command(groups * is_filled * wanted)
 
 
@@ -66,8 +68,10 @@ def _choose_team(
     """How many work items share a row, which may be settled at run time; and how they lie."""
     if not reductions:
         return 1, False
-    rows, units = views.rounds(outer), routine.module.limits.units
-    length = sizes.maximum(views.rounds(inner), *(views.rounds(it.loops) for it in reductions))
+    rows, units = indexing.trip_count(outer), routine.module.limits.units
+    length = sizes.maximum(
+        indexing.trip_count(inner), *(indexing.trip_count(it.loops) for it in reductions)
+    )
     has_neighbours = bool(outer) and not sizes.at_most(rows, FAN - 1)
     if has_neighbours and not inner and all(_is_strided(it, outer[-1]) for it in reductions):
         is_idle = exceeds(units * _ROWS_PER_UNIT, rows)

@@ -9,7 +9,7 @@ from tensorkiln.backends.gpu.kernels.sums import Product, summing
 from tensorkiln.backends.gpu.kernels.tiles import Tile, partial_sums, write_tiles
 from tensorkiln.graph import Size, Symbol, sizes
 from tensorkiln.operators.elementwise import Cast
-from tensorkiln.schedule import views
+from tensorkiln.schedule import indexing
 from tensorkiln.schedule.buffers import Buffer
 from tensorkiln.schedule.formulas import Apply, Load
 
@@ -23,7 +23,7 @@ _SHALLOWEST_SLICE = 128
 def plan_product(module: Module, product: Product) -> Plan:
     """`thin`, `large` and `tiled` are each 1 or 0, and one of them is 1."""
     kernel, commands = product.kernel, []
-    results = views.rounds(product.loops)
+    results = indexing.trip_count(product.loops)
     work = results * product.step.limit
     thin = _is_thin(product)
     if thin != 0:

@@ -7,19 +7,19 @@ from typing import NamedTuple
 
 from tensorkiln.graph import Size, Symbol, TensorType, sizes
 from tensorkiln.operators.elementwise import Add, Cast, Mul
-from tensorkiln.schedule import views
-from tensorkiln.schedule.buffers import Buffer, flattened, unflattened
-from tensorkiln.schedule.elements import padded
+from tensorkiln.schedule import indexing
+from tensorkiln.schedule.buffers import Buffer, ravel_index, unravel_index
 from tensorkiln.schedule.formulas import (
+    Accumulator,
     Apply,
     Formula,
     Load,
     Reduce,
-    Total,
-    copied,
-    parts_of,
+    copy_formula,
+    postorder,
 )
 from tensorkiln.schedule.kernels import Contraction, Map, Stencil, Weights
+from tensorkiln.schedule.lowering import zero_padded
 from tensorkiln.tensor.dtypes import Array
 
 
@@ -46,12 +46,12 @@ class Product(NamedTuple):
     @staticmethod
     def of(kernel: Contraction, weights: WeightBuffers) -> Product:
         tap, inner, right = kernel.tap, kernel.inner, kernel.right
-        step = views.loop("step", tap.limit * inner.limit)
-        places = (0, step) if tap.limit == 1 else unflattened(step, (tap.limit, inner.limit))
+        step = indexing.loop("step", tap.limit * inner.limit)
+        places = (0, step) if tap.limit == 1 else unravel_index(step, (tap.limit, inner.limit))
         merged = dict(zip((tap, inner), places, strict=True))
         if isinstance(right, Weights):
             columns = right.array.transpose(0, 3, 1, 2)  # a team can then read one side by side
-            offset = flattened((right.matrix, kernel.column, tap, inner), columns.shape)
+            offset = ravel_index((right.matrix, kernel.column, tap, inner), columns.shape)
             right = Load(right.dtype, weights.of(columns), indices=(offset,))
         offset = sizes.substitute(kernel.left.offset + inner, merged)
         left = Load(kernel.left.dtype, kernel.left.buffer, indices=(offset,))
@@ -64,7 +64,7 @@ class Product(NamedTuple):
 
     def as_map(self) -> Map:
         dtype = self.kernel.dtype
-        factors = [padded(self.left, self.margins), self.right]
+        factors = [zero_padded(self.left, self.margins), self.right]
         terms = Apply(
             dtype, Mul(), operands=[Apply(dtype, Cast(dtype), operands=[it]) for it in factors]
         )
@@ -73,15 +73,15 @@ class Product(NamedTuple):
 
 def stencil_as_map(kernel: Stencil) -> Map:
     counts = [window.taps for window in kernel.windows]
-    taps = [views.loop(f"tap{axis}", count) for axis, count in enumerate(counts)]
-    values: dict[Symbol, Size] = {kernel.tap: flattened(taps, counts)}
+    taps = [indexing.loop(f"tap{axis}", count) for axis, count in enumerate(counts)]
+    values: dict[Symbol, Size] = {kernel.tap: ravel_index(taps, counts)}
     margins = []
     axes = zip(kernel.places, kernel.windows, kernel.loops[1:], taps, strict=False)
     for place, window, position, tap in axes:
         values[place] = position * window.stride + tap * window.dilation - window.before
         margins += [values[place], place.limit - 1 - values[place]]
     source, weight = _substituted(kernel.source, values), _substituted(kernel.weights, values)
-    terms = Apply(source.dtype, Mul(), operands=[padded(source, margins), weight])
+    terms = Apply(source.dtype, Mul(), operands=[zero_padded(source, margins), weight])
     return summing(kernel.body, kernel.loops, terms, taps)
 
 
@@ -90,15 +90,15 @@ def summing(
 ) -> Map:
     """A map that runs an epilogue on the sum of some terms."""
     total = Reduce(terms.dtype, Add(), tuple(over), operands=[terms])
-    body = copied(epilogue)
-    for part in parts_of([body]):
-        part.operands = [total if isinstance(it, Total) else it for it in part.operands]
-    used = sizes.symbols_in(index for part in parts_of([body]) for index in part.indices)
+    body = copy_formula(epilogue)
+    for part in postorder([body]):
+        part.operands = [total if isinstance(it, Accumulator) else it for it in part.operands]
+    used = sizes.symbols_in(index for part in postorder([body]) for index in part.indices)
     return Map(body, tuple(loop for loop in loops if loop in used or loop.limit != 1))
 
 
 def _substituted(formula: Formula, values: Mapping[Symbol, Size]) -> Formula:
-    twin = copied(formula)
-    for part in parts_of([twin]):
+    twin = copy_formula(formula)
+    for part in postorder([twin]):
         part.indices = tuple(sizes.substitute(index, values) for index in part.indices)
     return twin

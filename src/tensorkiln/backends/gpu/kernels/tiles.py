@@ -22,9 +22,9 @@ from tensorkiln.backends.gpu.kernels.routine import Module, Routine
 from tensorkiln.backends.gpu.kernels.summation import BlockedSums
 from tensorkiln.backends.gpu.kernels.sums import Product
 from tensorkiln.graph import Size, Symbol, sizes
-from tensorkiln.schedule import views
-from tensorkiln.schedule.buffers import flattened
-from tensorkiln.schedule.formulas import Formula, Load, Store, Total, parts_of
+from tensorkiln.schedule import indexing
+from tensorkiln.schedule.buffers import ravel_index
+from tensorkiln.schedule.formulas import Accumulator, Formula, Load, Store, postorder
 from tensorkiln.schedule.kernels import loads_in
 
 _SIDE = 4  # of the square of sums that one work item holds
@@ -59,8 +59,8 @@ class Tile(NamedTuple):
 
 def partial_sums(product: Product, slices: Size) -> tuple[Symbol, Load]:
     """Where the sums over each slice of the depth are left."""
-    loops = (views.loop("slice", slices), *product.loops)
-    offset = flattened(loops, [loop.limit for loop in loops])
+    loops = (indexing.loop("slice", slices), *product.loops)
+    offset = ravel_index(loops, [loop.limit for loop in loops])
     return loops[0], Load(product.kernel.dtype, SCRATCH, indices=(offset,))
 
 
@@ -151,7 +151,9 @@ class _TileWriter:
         Neighbouring numbers go to neighbours in the operand's own memory.
         """
         product, tile = self._product, self._tile
-        if any(views.stride_along(it.offset, product.step) == 1 for it in loads_in(product.right)):
+        if any(
+            indexing.stride_along(it.offset, product.step) == 1 for it in loads_in(product.right)
+        ):
             slot, line = self._point.unflattened(number, (tile.width, tile.chunk))
             return line, slot, f"{slot} % {_SIDE} * {tile.across} + {slot} / {_SIDE}"
         line, place = self._point.unflattened(number, (tile.chunk, tile.width))
@@ -191,7 +193,9 @@ class _TileWriter:
 
     def _store(self, total: str, point: Point) -> None:
         dtype = self._kernel.dtype
-        partial = Store(dtype, SCRATCH, operands=[Total(dtype)], indices=self._partial.indices)
+        partial = Store(
+            dtype, SCRATCH, operands=[Accumulator(dtype)], indices=self._partial.indices
+        )
         fewest, most = sizes.bounds(self._slices)
         if fewest <= 1:
             self._where_slices("== 1", self._kernel.body, total, point.nested())
@@ -199,6 +203,6 @@ class _TileWriter:
             self._where_slices("> 1", partial, total, point.nested())
 
     def _where_slices(self, test: str, body: Formula, total: str, point: Point) -> None:
-        point.known.update({it: total for it in parts_of([body]) if isinstance(it, Total)})
+        point.known.update({it: total for it in postorder([body]) if isinstance(it, Accumulator)})
         with self._routine.block(f"if ({point.index(self._slices)} {test})"):
             evaluate(body, point)

@@ -8,7 +8,7 @@ from tensorkiln.backends.gpu.kernels.arithmetic import type_of
 from tensorkiln.backends.gpu.kernels.formulas import combined, each_point, reduced
 from tensorkiln.backends.gpu.kernels.points import Point
 from tensorkiln.graph import Size, Symbol
-from tensorkiln.schedule import views
+from tensorkiln.schedule import indexing
 from tensorkiln.schedule.formulas import Formula, Reduce, dependencies
 
 FAN = 16  # the members that pool the others' results, and the size of the smallest team
@@ -40,7 +40,7 @@ class Team:
         All members go round equally often. Where they do not, PoCL 3 miscompiles the loops inside.
         """
         routine, split = self._routine, independent_loops(loops, body, point)
-        count = point.index(views.rounds(loops[:split]))
+        count = point.index(indexing.trip_count(loops[:split]))
         with routine.loop(0, count, self._size) as first:
             position = routine.let("Index", f"{first} + {self._member}", "p")
             with routine.block(f"if ({position} < {count})"):

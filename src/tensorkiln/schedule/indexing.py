@@ -8,7 +8,7 @@ from functools import lru_cache
 from tensorkiln.graph import Node, Shape, Size, Symbol, sizes
 from tensorkiln.operators.movement import Expand, Reshape, Slice, Transpose
 from tensorkiln.operators.windows import Unfold
-from tensorkiln.schedule.buffers import Index, flattened, unflattened
+from tensorkiln.schedule.buffers import Index, ravel_index, unravel_index
 
 MAX_RESHAPES = 6  # in one index map; each may double the length of its formulas
 
@@ -22,7 +22,7 @@ def loops_over(shape: Shape, prefix: str = "i") -> Index:
     return tuple(0 if size == 1 else loop(f"{prefix}{n}", size) for n, size in enumerate(shape))
 
 
-def rounds(loops: Iterable[Symbol]) -> Size:
+def trip_count(loops: Iterable[Symbol]) -> Size:
     """Of these loops, nested."""
     return sizes.product(it.limit for it in loops)
 
@@ -67,8 +67,8 @@ def reshaped(index: Index, old: Shape, new: Shape) -> Index:
     """The index in shape `new` of the element that has this index in shape `old`."""
     places: list[Size] = [0] * len(new)
     for old_axes, new_axes in matching_axes(old, new):
-        position = flattened([index[n] for n in old_axes], [old[n] for n in old_axes])
-        parts = unflattened(position, [new[n] for n in new_axes])
+        position = ravel_index([index[n] for n in old_axes], [old[n] for n in old_axes])
+        parts = unravel_index(position, [new[n] for n in new_axes])
         for axis, place in zip(new_axes, parts, strict=True):
             places[axis] = place
     return tuple(places)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -16,12 +17,94 @@ from tensorkiln.operators.movement import Concat, Expand, Pad, Reshape
 from tensorkiln.operators.reductions import Reduction
 from tensorkiln.operators.size_ops import Iota, Sizes
 from tensorkiln.operators.windows import Fold, Unfold, Window
-from tensorkiln.schedule import views
-from tensorkiln.schedule.buffers import Index, flattened
-from tensorkiln.schedule.formulas import Apply, Choose, Constant, Formula, Lookup, Position, Reduce
+from tensorkiln.schedule import indexing
+from tensorkiln.schedule.buffers import Index, ravel_index
+from tensorkiln.schedule.formulas import (
+    Apply,
+    Constant,
+    Formula,
+    IndexValue,
+    Lookup,
+    Reduce,
+    Select,
+)
 from tensorkiln.schedule.layout import Orders
-from tensorkiln.schedule.sites import Site
 from tensorkiln.tensor.dtypes import DType
+
+
+@dataclass(eq=False)
+class Draft:
+    """What fusion keeps track of for one kernel."""
+
+    may_reduce: bool
+    origins: list[Origin] = field(default_factory=list)
+    formulas: int = 0
+    symbols: int = 0
+
+    def symbol(self, limit: Size) -> Symbol:
+        self.symbols += 1
+        return indexing.loop(f"r{self.symbols}", limit)
+
+
+@dataclass(frozen=True)
+class Site:
+    """An index, and the loops around the place where the element is needed."""
+
+    draft: Draft
+    index: Index
+    loops: tuple[Symbol, ...]
+    overlaps: bool = False  # different rounds of the loops may want the same element
+    conditional: bool = False  # the index may be out of range, and the element then unused
+    reshapes: int = 0
+
+    @property
+    def needed_loops(self) -> tuple[Symbol, ...]:
+        """The element stays the same in all the loops inside these."""
+        used, loops = sizes.symbols_in(self.index), list(self.loops)
+        while loops and loops[-1] not in used:
+            loops.pop()
+        return tuple(loops)
+
+    @property
+    def repeats(self) -> bool:
+        """Whether computing the element here would do the same work more than once."""
+        used = sizes.symbols_in(self.index)
+        return self.overlaps or any(it not in used and it.limit != 1 for it in self.needed_loops)
+
+    def at(self, index: Index) -> Site:
+        return dataclasses.replace(self, index=index)
+
+    def guarded(self, index: Index, overlaps: bool = False) -> Site:
+        overlaps |= self.overlaps
+        return dataclasses.replace(self, index=index, conditional=True, overlaps=overlaps)
+
+    def broadcast(self, shape: Shape, source: Shape) -> Site:
+        """The site in an operand of shape `source`, given this one in a result of `shape`."""
+        index = indexing.broadcast_index(self.index, shape, source)
+        kept = (0,) * (len(shape) - len(source)) + index
+        dropped = [old for old, new in zip(self.index, kept, strict=True) if old != new]
+        overlaps = not sizes.symbols_in(dropped).isdisjoint(sizes.symbols_in(index))
+        return dataclasses.replace(self, index=index, overlaps=self.overlaps or overlaps)
+
+    def joined(self, other: Site) -> Site:
+        return dataclasses.replace(
+            self,
+            overlaps=self.overlaps or other.repeats,
+            conditional=self.conditional or other.conditional,
+            reshapes=max(self.reshapes, other.reshapes),
+        )
+
+
+@dataclass(frozen=True)
+class Demand:
+    """The operands that one formula will fill, once it is known."""
+
+    site: Site
+    holes: list[tuple[Formula, int]]
+
+    def fill(self, formula: Formula) -> None:
+        for holder, port in self.holes:
+            holder.operands[port] = formula
 
 
 class Element(NamedTuple):
@@ -51,10 +134,10 @@ class Elements:
                 sites = [site.broadcast(node.output.shape, x.shape) for x in node.inputs]
                 return self._attach(Apply(dtype, op), *map(Element, node.inputs, sites))
             case Iota():
-                return Position(dtype, indices=site.index)
+                return IndexValue(dtype, indices=site.index)
             case Sizes():
-                options = [Position(dtype, indices=(size,)) for size in op.values]
-                place = flattened(site.index, op.shape)
+                options = [IndexValue(dtype, indices=(size,)) for size in op.values]
+                place = ravel_index(site.index, op.shape)
                 return self._one_of(dtype, options, range(len(options)), place)
             case Pad():
                 return self._padded(node, op, site)
@@ -92,13 +175,13 @@ class Elements:
         if sizes.at_most(margin, -1):
             return earlier
         later = self._one_of(dtype, options[half:], starts[half:], place)
-        return self._attach(Choose(dtype, indices=(margin,)), later, earlier)
+        return self._attach(Select(dtype, indices=(margin,)), later, earlier)
 
     def _inside(self, value: Value, site: Site, margins: Sequence[Size], fill: Part) -> Part:
         open_margins = tuple(margin for margin in margins if not sizes.at_most(0, margin))
         if not open_margins:
             return Element(value, site)
-        choice = Choose(value.dtype, indices=open_margins)
+        choice = Select(value.dtype, indices=open_margins)
         return self._attach(choice, Element(value, site.guarded(site.index)), fill)
 
     def _padded(self, node: Node, op: Pad, site: Site) -> Part:
@@ -112,7 +195,7 @@ class Elements:
     def _concatenated(self, node: Node, op: Concat, site: Site) -> Part:
         axis = node.output.type.axis(op.axis)
         starts, place = piece_starts(node, axis), site.index[axis]
-        sites = [site.guarded(views.replaced(site.index, axis, place - at)) for at in starts]
+        sites = [site.guarded(indexing.replaced(site.index, axis, place - at)) for at in starts]
         options = list(map(Element, node.inputs, sites))
         return self._one_of(node.output.dtype, options, starts, place)
 
@@ -190,7 +273,7 @@ def _through_view(node: Node, site: Site) -> Site:
         return site.broadcast(op.shape, node.inputs[0].shape)
     return dataclasses.replace(
         site,
-        index=views.source_index(node, site.index),
+        index=indexing.source_index(node, site.index),
         overlaps=site.overlaps or (isinstance(op, Unfold) and _windows_overlap(op)),
         reshapes=site.reshapes + isinstance(op, Reshape),
     )
@@ -218,9 +301,9 @@ def selection(
     return positions, symbols, (*symbols, *site.index[len(shape) :])
 
 
-def padded(element: Formula, margins: Sequence[Size]) -> Formula:
+def zero_padded(element: Formula, margins: Sequence[Size]) -> Formula:
     """The element, or 0 where one of the margins is negative."""
     doubtful = tuple(margin for margin in margins if not sizes.at_most(0, margin))
     if not doubtful:
         return element
-    return Choose(element.dtype, operands=[element, zero(element.dtype)], indices=doubtful)
+    return Select(element.dtype, operands=[element, zero(element.dtype)], indices=doubtful)

@@ -8,21 +8,20 @@ from __future__ import annotations
 
 import numpy as np
 
-from tensorkiln.distributed.routes import Route, by_rank
-from tensorkiln.distributed.team import Team
+from tensorkiln.distributed.communicator import AllToAllPlan, Communicator, by_rank
 from tensorkiln.tensor.dtypes import Array
 
 
 class SharedRows:
     """`indices` lists a rank's rows: the `owned` ones first, then those of each owner in turn."""
 
-    def __init__(self, team: Team, used: Array) -> None:
-        owners = _owners(team, used)
-        is_own = owners == team.rank
+    def __init__(self, comm: Communicator, used: Array) -> None:
+        owners = _owners(comm, used)
+        is_own = owners == comm.rank
         own, lenders = used[is_own], owners[~is_own]
         borrowed = used[~is_own][np.argsort(lenders, kind="stable")]
         self.indices, self.owned = np.concatenate([own, borrowed]), len(own)
-        self._team, self._to_owners = team, Route(team, lenders)
+        self._comm, self._to_owners = comm, AllToAllPlan(comm, lenders)
         order, wanted = np.argsort(own), self._to_owners.forward(borrowed)
         self._lent = order[np.searchsorted(own[order], wanted)]
 
@@ -40,29 +39,29 @@ class SharedRows:
 
     def collect(self, rows: Array, into: Array | None) -> None:
         """Write every rank's owned rows into the whole factor, on the ranks that give one."""
-        team, own = self._team, [self.indices[: self.owned], rows[: self.owned]]
-        takers = np.flatnonzero(team.gather(into is not None)).tolist()
-        for owner, count in enumerate(team.gather(self.owned)):
-            if owner == team.rank:
+        comm, own = self._comm, [self.indices[: self.owned], rows[: self.owned]]
+        takers = np.flatnonzero(comm.allgather(into is not None)).tolist()
+        for owner, count in enumerate(comm.allgather(self.owned)):
+            if owner == comm.rank:
                 indices, part = own = list(map(np.ascontiguousarray, own))
-                team.transfer([(rank, it) for rank in takers if rank != owner for it in own], [])
+                comm.sendrecv([(rank, it) for rank in takers if rank != owner for it in own], [])
             elif into is not None:
                 indices, part = (np.empty((count, *it.shape[1:]), it.dtype) for it in own)
-                team.transfer([], [(owner, indices), (owner, part)])
+                comm.sendrecv([], [(owner, indices), (owner, part)])
             if into is not None:
                 into[indices] = part
 
 
-def _owners(team: Team, used: Array) -> Array:
+def _owners(comm: Communicator, used: Array) -> Array:
     """Each row has a judge, which hears who uses it and picks one of them, in rotation."""
-    if team.size == 1:
+    if comm.size == 1:
         return np.zeros_like(used)
-    judges = used % team.size
-    order, route = np.argsort(judges, kind="stable"), Route(team, judges)
+    judges = used % comm.size
+    order, route = np.argsort(judges, kind="stable"), AllToAllPlan(comm, judges)
     claims = route.forward(used[order])
     claimants = route.senders[np.argsort(claims, kind="stable")]
     rows, row_of_claim, counts = np.unique(claims, return_inverse=True, return_counts=True)
-    chosen = claimants[counts.cumsum() - counts + rows // team.size % counts]
+    chosen = claimants[counts.cumsum() - counts + rows // comm.size % counts]
     owners = np.empty_like(used)
     owners[order] = route.back(chosen[row_of_claim])
     return owners

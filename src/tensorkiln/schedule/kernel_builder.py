@@ -11,15 +11,31 @@ from tensorkiln.operators.absorbing_products import AbsorbingMul
 from tensorkiln.operators.indexing import Put
 from tensorkiln.operators.movement import Concat
 from tensorkiln.operators.reductions import Running
-from tensorkiln.schedule import views
-from tensorkiln.schedule.buffers import Index, flattened, offset_in
-from tensorkiln.schedule.elements import Element, Part, padded, piece_starts, selection
+from tensorkiln.schedule import indexing
+from tensorkiln.schedule.buffers import Index, offset_in, ravel_index
 from tensorkiln.schedule.epilogues import Epilogue
-from tensorkiln.schedule.formulas import Apply, Choose, Formula, Load, Reduce, Retry, Store, Total
+from tensorkiln.schedule.formulas import (
+    Accumulator,
+    Apply,
+    Formula,
+    Load,
+    Reduce,
+    RetryIfNaN,
+    Select,
+    Store,
+)
 from tensorkiln.schedule.fusion import Fusion
-from tensorkiln.schedule.kernels import Contraction, Images, Kernel, Map, Stencil, Weights
-from tensorkiln.schedule.primitives import ChannelsLast, Contract, Depthwise
-from tensorkiln.schedule.sites import Draft, Site
+from tensorkiln.schedule.kernels import Contraction, ImageInput, Kernel, Map, Stencil, Weights
+from tensorkiln.schedule.lowering import (
+    Draft,
+    Element,
+    Part,
+    Site,
+    piece_starts,
+    selection,
+    zero_padded,
+)
+from tensorkiln.schedule.primitives import Contract, Depthwise, SumOfProducts
 from tensorkiln.tensor.dtypes import DType
 
 _COMBINE = {
@@ -57,8 +73,8 @@ def draft_kernels(fusion: Fusion, node: Node) -> list[Kernel]:
 
 def _site(fusion: Fusion, node: Node, covered: Value) -> Site:
     """Loops over a value's shape, nested as the node's result lies in memory."""
-    index = views.loops_over(covered.shape)
-    loops = views.only_loops(tuple(index[axis] for axis in fusion.layout.orders[node.output]))
+    index = indexing.loops_over(covered.shape)
+    loops = indexing.only_loops(tuple(index[axis] for axis in fusion.layout.orders[node.output]))
     return Site(Draft(may_reduce=True, origins=[node.origin]), index, loops)
 
 
@@ -77,7 +93,7 @@ def _load(fusion: Fusion, value: Value, index: Index) -> Load:
 
 def _piece(fusion: Fusion, node: Node, piece: Value, axis: int, start: Size) -> Map:
     site = _site(fusion, node, piece)
-    index = views.replaced(site.index, axis, site.index[axis] + start)
+    index = indexing.replaced(site.index, axis, site.index[axis] + start)
     body = _store(fusion, node.output, index, Element(piece, site))
     return Map(body, site.loops, partial=True, origins=site.draft.origins)
 
@@ -85,8 +101,8 @@ def _piece(fusion: Fusion, node: Node, piece: Value, axis: int, start: Size) -> 
 def _updates(fusion: Fusion, node: Node, op: Put) -> Map:
     x, updates, *indices = node.inputs
     shape = op.selected_shape(x.type, [it.type for it in indices])
-    index = views.loops_over(shape)
-    site = Site(Draft(may_reduce=False, origins=[node.origin]), index, views.only_loops(index))
+    index = indexing.loops_over(shape)
+    site = Site(Draft(may_reduce=False, origins=[node.origin]), index, indexing.only_loops(index))
     positions, symbols, target = selection(x, indices, site)
     update: Part = Element(updates, site.broadcast(shape, updates.shape))
     if op.combine != "replace":
@@ -96,7 +112,7 @@ def _updates(fusion: Fusion, node: Node, op: Put) -> Map:
     body = fusion.elements.looked_up(node.origin, positions, symbols, store)
     assert isinstance(body, Formula)
     in_turn = 0 if op.distinct else len(shape) - x.type.rank + len(indices)
-    ordered = views.only_loops(index[:in_turn])
+    ordered = indexing.only_loops(index[:in_turn])
     return Map(body, site.loops, ordered, partial=True, origins=site.draft.origins)
 
 
@@ -104,11 +120,11 @@ def _running(fusion: Fusion, node: Node, op: Running, site: Site) -> Map:
     x, axis = node.inputs[0], node.output.type.axis(op.axis)
     place, element = site.index[axis], Element(x, site)
     site.draft.may_reduce = False
-    previous = _load(fusion, node.output, views.replaced(site.index, axis, place - 1))
+    previous = _load(fusion, node.output, indexing.replaced(site.index, axis, place - 1))
     combined = fusion.attach(Apply(x.dtype, op.combine), previous, element)
-    total = fusion.attach(Choose(x.dtype, indices=(place - 1,)), combined, element)
+    total = fusion.attach(Select(x.dtype, indices=(place - 1,)), combined, element)
     body = _store(fusion, node.output, site.index, total)
-    return Map(body, site.loops, views.only_loops((place,)), origins=site.draft.origins)
+    return Map(body, site.loops, indexing.only_loops((place,)), origins=site.draft.origins)
 
 
 # Sums of products
@@ -127,23 +143,23 @@ def _contraction(fusion: Fusion, op: Contract, epilogue: Epilogue) -> Contractio
     node, draft = epilogue.nodes[0], Draft(may_reduce=False)
     (x, w), shape = node.inputs, node.output.shape
     batch_shape, row_shape = shape[: w.type.rank - 3], shape[w.type.rank - 3 : -1]
-    batch = views.loop("batch", sizes.product(batch_shape))
-    row = views.loop("row", sizes.product(row_shape))
-    tap = views.loop("tap", math.prod(op.taps))
-    inner, column = views.loop("inner", w.shape[-2]), views.loop("column", shape[-1])
+    batch = indexing.loop("batch", sizes.product(batch_shape))
+    row = indexing.loop("row", sizes.product(row_shape))
+    tap = indexing.loop("tap", math.prod(op.taps))
+    inner, column = indexing.loop("inner", w.shape[-2]), indexing.loop("column", shape[-1])
     batches, rows = _spread(batch, batch_shape), _spread(row, row_shape)
 
     places, margins = _window_places(op, x, (*batches, *rows), tap)
-    matrix = views.broadcast_index(batches, batch_shape, w.shape[:-3])
+    matrix = indexing.broadcast_index(batches, batch_shape, w.shape[:-3])
     site = Site(draft, (*matrix, tap, inner, column), (batch, tap, inner, column), overlaps=True)
     factor = Apply(w.dtype, elementwise.Cast(w.dtype))
     right: Weights | Formula = fusion.attach(factor, Element(w, site))
     if w.is_constant and w.known is not None:
         array = w.known.reshape(math.prod(w.known.shape[:-3]), *w.known.shape[-3:])
-        right = Weights(array, flattened(matrix, w.shape[:-3]))
-    fusion.totals[node] = Total(op.dtype)
+        right = Weights(array, ravel_index(matrix, w.shape[:-3]))
+    fusion.totals[node] = Accumulator(op.dtype)
     if op.absorbing:
-        term = padded(_load(fusion, x, (*places, inner)), margins), factor
+        term = zero_padded(_load(fusion, x, (*places, inner)), margins), factor
         fusion.totals[node] = _absorbing_total(op.dtype, term, (tap, inner), (batch, row, column))
     return Contraction(
         _finish(fusion, epilogue, draft, (*batches, *rows, column), (batch, row, column)),
@@ -156,22 +172,22 @@ def _contraction(fusion: Fusion, op: Contract, epilogue: Epilogue) -> Contractio
     )
 
 
-def _images(fusion: Fusion, op: Contract, x: Value) -> Images:
-    places = tuple(views.loop(f"place{axis}", size) for axis, size in enumerate(x.shape[:-1]))
-    return Images(op.windows, places, _load(fusion, x, (*places, 0)))
+def _images(fusion: Fusion, op: Contract, x: Value) -> ImageInput:
+    places = tuple(indexing.loop(f"place{axis}", size) for axis, size in enumerate(x.shape[:-1]))
+    return ImageInput(op.windows, places, _load(fusion, x, (*places, 0)))
 
 
 def _stencil(fusion: Fusion, op: Depthwise, epilogue: Epilogue) -> Stencil:
     node, draft = epilogue.nodes[0], Draft(may_reduce=False)
     x, w = node.inputs
-    loops = tuple(views.loop(f"i{axis}", size) for axis, size in enumerate(node.output.shape))
-    places = tuple(views.loop(f"place{axis}", size) for axis, size in enumerate(x.shape[1:-1]))
-    tap = views.loop("tap", w.shape[0])
+    loops = tuple(indexing.loop(f"i{axis}", size) for axis, size in enumerate(node.output.shape))
+    places = tuple(indexing.loop(f"place{axis}", size) for axis, size in enumerate(x.shape[1:-1]))
+    tap = indexing.loop("tap", w.shape[0])
     weights = _load(fusion, w, (tap, loops[-1]))
-    fusion.totals[node] = Total(x.dtype)
+    fusion.totals[node] = Accumulator(x.dtype)
     if op.absorbing:
         read, margins = _window_places(op, x, loops[:-1], tap)
-        term = padded(_load(fusion, x, (*read, loops[-1])), margins), weights
+        term = zero_padded(_load(fusion, x, (*read, loops[-1])), margins), weights
         fusion.totals[node] = _absorbing_total(x.dtype, term, (tap,), loops)
     return Stencil(
         _finish(fusion, epilogue, draft, loops, loops),
@@ -182,7 +198,7 @@ def _stencil(fusion: Fusion, op: Depthwise, epilogue: Epilogue) -> Stencil:
     )
 
 
-def _window_places(op: ChannelsLast, x: Value, result: Index, tap: Symbol) -> tuple[Index, Index]:
+def _window_places(op: SumOfProducts, x: Value, result: Index, tap: Symbol) -> tuple[Index, Index]:
     """Where a tap reads `x`, but for the channel; and margins that are negative in the padding."""
     places, margins = list(result), []
     first = len(places) - len(op.windows)
@@ -195,14 +211,14 @@ def _window_places(op: ChannelsLast, x: Value, result: Index, tap: Symbol) -> tu
 
 def _absorbing_total(
     dtype: DType, factors: Sequence[Formula], over: tuple[Symbol, ...], loops: tuple[Symbol, ...]
-) -> Retry:
+) -> RetryIfNaN:
     """Absorbing changes only sums that are NaN, so only those leave the fast kernel."""
     wide: list[Formula] = [Apply(dtype, elementwise.Cast(dtype), operands=[it]) for it in factors]
     terms = Apply(dtype, AbsorbingMul(), operands=wide)
     fallback = Reduce(dtype, elementwise.Add(), over, operands=[terms])
-    return Retry(dtype, fallback, operands=[Total(dtype)], indices=loops)
+    return RetryIfNaN(dtype, fallback, operands=[Accumulator(dtype)], indices=loops)
 
 
 def _spread(loop: Symbol, shape: tuple[Size, ...]) -> Index:
     """One loop, standing for all the axes of a shape."""
-    return views.reshaped((loop,), (loop.limit,), shape)
+    return indexing.reshaped((loop,), (loop.limit,), shape)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import reduce
 
 from tensorkiln.backends.cpu.llvm import F32, F64, I16, I32, I64, Val
-from tensorkiln.backends.cpu.transcendental.library import corrected
+from tensorkiln.backends.cpu.transcendental.libm import corrected
 
 _EXP = (1.0, 1.0, 0.49999994, 0.166665211, 0.041668389, 0.0083687352, 0.00138145592)
 _EXPM1 = [1 / math.factorial(n) for n in range(1, 10)]

@@ -23,14 +23,14 @@ _ONNX_HEAD = re.compile(rb"\x08[^\0]")
 _TEXT_ENTRY = re.compile(rb'^[ \t"]*\d[\d.e+"]*[ \t,;]+[-+."\d]', re.MULTILINE)
 
 
-class Source(InputFile):
+class SparseFile(InputFile):
     @staticmethod
-    def of(given: object) -> Source:
+    def of(given: object) -> SparseFile:
         if not isinstance(given, str | os.PathLike | bytes | bytearray | memoryview):
             raise FormatError(
                 f"a tensor is read from a path or bytes, not a {type(given).__name__}"
             )
-        return Source(given)
+        return SparseFile(given)
 
     @contextmanager
     def unpacked(self) -> Iterator[BinaryIO]:
@@ -59,7 +59,7 @@ def identity(given: object) -> Hashable:
     if not isinstance(given, str | os.PathLike) or not os.path.isfile(given):
         return None
     try:
-        status, head = os.stat(given), Source.of(given).head(HEAD_BYTES)
+        status, head = os.stat(given), SparseFile.of(given).head(HEAD_BYTES)
     except (OSError, Error):
         return None
     return stamp_of(status), head

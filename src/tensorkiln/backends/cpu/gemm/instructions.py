@@ -4,12 +4,8 @@ from __future__ import annotations
 
 from tensorkiln.backends.cpu.llvm import I8, I16, Type, Val
 from tensorkiln.errors import PassError
-from tensorkiln.graph import sizes
-from tensorkiln.operators import Term
-from tensorkiln.passes.rewriter import Outcome, Rewrites
 from tensorkiln.runtime.target import Target
 from tensorkiln.schedule.kernels import Contraction, Weights
-from tensorkiln.schedule.primitives import Contract
 from tensorkiln.tensor.dtypes import Array, DType
 
 _PAIRED_PRODUCTS = {
@@ -52,31 +48,6 @@ def working_registers(target: Target, dtype: DType) -> int:
     return 3 if dtype is DType.uint8 else 2
 
 
-def operand_types(target: Target, precision: str) -> Rewrites:
-    """Gives each contraction operands that this target can multiply."""
-    rewrites = Rewrites()
-
-    @rewrites.on(Contract)
-    def choose_operand_types(op: Contract, x: Term, w: Term) -> Outcome:
-        if x.dtype is DType.uint8:
-            left, right = _for_bytes(target, w.value.array if w.value.is_constant else None)
-        elif x.dtype is DType.float32 and precision == "bf16" and w.value.is_constant:
-            left = right = DType.bfloat16
-        else:
-            return None
-        # The depth comes from the weights: a free one would keep them from being folded.
-        depth, group = w.shape[-2], op.dtype.bits // left.bits
-        lacking = sizes.ceildiv(depth, group) * group - depth
-        if (left, lacking) == (x.dtype, 0):
-            return None
-        x, w = x.astype(left), w.astype(right)
-        if lacking == 0:
-            return op(x, w)
-        return op(x.pad_axis(-1, 0, lacking), w.pad_axis(-2, 0, lacking))
-
-    return rewrites
-
-
 def check_operands(target: Target, kernel: Contraction) -> None:
     """Refuse a product that `accumulate` would misread, whichever passes made it."""
     left, total = kernel.left.dtype, kernel.dtype
@@ -84,7 +55,7 @@ def check_operands(target: Target, kernel: Contraction) -> None:
     right = kernel.right.dtype
     readable = [(total, total)]
     if total is DType.int32:
-        readable += [_for_bytes(target, weights)] if left is DType.uint8 else []
+        readable += [byte_operand_types(target, weights)] if left is DType.uint8 else []
         readable += [(DType.int16, DType.int16)] if _has_pairs(target) else []
     elif total is DType.float32 and target.has_bf16:
         readable += [(DType.bfloat16, DType.bfloat16)]
@@ -104,7 +75,7 @@ def _has_pairs(target: Target) -> bool:
     return target.is_x86 and ("avx2" in target.features or "avx" not in target.features)
 
 
-def _for_bytes(target: Target, weights: Array | None) -> tuple[DType, DType]:
+def byte_operand_types(target: Target, weights: Array | None) -> tuple[DType, DType]:
     """Operand types for bytes. Without a dot product, pairs are exact only for 7-bit weights."""
     has_byte_pairs = "avx2" in target.features and not target.has_avx512
     if _has_byte_dot(target) or (has_byte_pairs and _has_seven_bits(weights)):

@@ -8,14 +8,43 @@ from __future__ import annotations
 
 import numpy as np
 
+from tensorkiln.backends.cpu.gemm.instructions import byte_operand_types
+from tensorkiln.graph import sizes
 from tensorkiln.operators import Term
 from tensorkiln.passes.rewriter import Outcome, Rewrites
+from tensorkiln.runtime.target import Target
 from tensorkiln.schedule.primitives import Contract
 from tensorkiln.tensor.dtypes import Array, DType
 
 _SMALLEST_NORMAL = 2.0**-126
 _LIFT = 2.0**24  # makes every subnormal number normal
 _NEGLIGIBLE_INPUT = 2.0**-26  # its product with a subnormal number rounds to 0
+
+
+def operand_types(target: Target, precision: str) -> Rewrites:
+    """Gives each contraction operands that this target can multiply."""
+    rewrites = Rewrites()
+
+    @rewrites.on(Contract)
+    def choose_operand_types(op: Contract, x: Term, w: Term) -> Outcome:
+        if x.dtype is DType.uint8:
+            left, right = byte_operand_types(target, w.value.array if w.value.is_constant else None)
+        elif x.dtype is DType.float32 and precision == "bf16" and w.value.is_constant:
+            left = right = DType.bfloat16
+        else:
+            return None
+        # The depth comes from the weights: a free one would keep them from being folded.
+        depth, group = w.shape[-2], op.dtype.bits // left.bits
+        lacking = sizes.ceildiv(depth, group) * group - depth
+        if (left, lacking) == (x.dtype, 0):
+            return None
+        x, w = x.astype(left), w.astype(right)
+        if lacking == 0:
+            return op(x, w)
+        return op(x.pad_axis(-1, 0, lacking), w.pad_axis(-2, 0, lacking))
+
+    return rewrites
+
 
 avoid_subnormals = Rewrites()
 

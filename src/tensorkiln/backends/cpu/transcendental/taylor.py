@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable
 
 from tensorkiln.backends.cpu.llvm import F32, F64, I64, Val
-from tensorkiln.backends.cpu.transcendental.fits import LARGEST_REDUCED_ANGLE, polynomial
-from tensorkiln.backends.cpu.transcendental.library import corrected
+from tensorkiln.backends.cpu.transcendental.libm import corrected
+from tensorkiln.backends.cpu.transcendental.minimax import LARGEST_REDUCED_ANGLE, polynomial
 
 _EXPM1 = [1 / math.factorial(n) for n in range(2, 14)]
 _LOG = [2 / n for n in range(3, 23, 2)]

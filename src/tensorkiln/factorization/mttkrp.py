@@ -16,7 +16,7 @@ from tensorkiln.tensor.sparse import SparseTensor, forms_of
 _WORKSPACE = "padded factors"
 
 
-def mttkrp(
+def compute_mttkrp(
     tensor: SparseTensor, factors: Mapping[int, Array], mode: int, layout: RowLayout, threads: int
 ) -> Array:
     """The factors have the tensor's sizes and the layout's rank. That of `mode` may be absent."""
