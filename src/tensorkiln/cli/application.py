@@ -10,17 +10,20 @@ from typing import Annotated
 import typer
 
 import tensorkiln as tk
-from tensorkiln.cli import (
-    converting,
-    devices,
-    diagnosing,
-    examining,
-    explaining,
-    factoring,
-    running,
-    storing,
-)
-from tensorkiln.cli.terminal import complain, say
+from tensorkiln.cli.commands.bench import bench
+from tensorkiln.cli.commands.cache import cache
+from tensorkiln.cli.commands.check import check
+from tensorkiln.cli.commands.compile import compile
+from tensorkiln.cli.commands.convert import convert
+from tensorkiln.cli.commands.cpd import cpd
+from tensorkiln.cli.commands.demo import demo
+from tensorkiln.cli.commands.devices import devices
+from tensorkiln.cli.commands.explain import explain
+from tensorkiln.cli.commands.inspect import inspect
+from tensorkiln.cli.commands.profile import profile
+from tensorkiln.cli.commands.run import run
+from tensorkiln.cli.commands.verify import verify
+from tensorkiln.cli.terminal import echo, echo_message
 from tensorkiln.errors import translate_exhaustion
 from tensorkiln.formats.overwrite_guard import overwrite_guard
 
@@ -32,26 +35,15 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 for command in (
-    running.run,
-    running.bench,
-    running.demo,
-    diagnosing.profile,
-    diagnosing.check,
-    explaining.explain,
-    factoring.cpd,
-    devices.devices,
-    storing.compile,
-    storing.cache,
-    examining.inspect,
-    examining.verify,
-    converting.convert,
+    *(run, bench, demo, profile, check, explain, cpd),
+    *(devices, compile, cache, inspect, verify, convert),
 ):
     summary, _, _ = (command.__doc__ or "").partition("\n")
     app.command(short_help=summary)(command)
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may have letters that its encoding lacks
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a name's characters
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings(), overwrite_guard(), translate_exhaustion():
@@ -59,17 +51,17 @@ def main() -> None:
             warnings.showwarning = _show_notice
             app(prog_name="tensorkiln")
     except tk.Error as error:
-        complain("error", error)
+        echo_message("error", error)
         sys.exit(1)
 
 
-def _show_notice(message: Warning | str, *place: object, **more: object) -> None:
-    complain("notice", message)
+def _show_notice(message: Warning | str, *args: object, **kwargs: object) -> None:
+    echo_message("notice", message)
 
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        say(f"tensorkiln {tk.__version__}")
+        echo(f"tensorkiln {tk.__version__}")
         raise typer.Exit
 
 

@@ -1,4 +1,4 @@
-"""Inputs from NumPy's files, and outputs to them."""
+"""Reading and writing NumPy's .npy and .npz files."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from tensorkiln.formats.input_files import InputFile
 from tensorkiln.tensor.dtypes import Array
 
 
-def read_inputs(arguments: Sequence[str]) -> dict[str, Array]:
+def read_arrays(arguments: Sequence[str] | None) -> dict[str, Array]:
     """Each argument is `inputs.npz` or `name=file.npy`."""
     inputs: dict[str, Array] = {}
-    for argument in arguments:
+    for argument in arguments or ():
         for name, array in _read_argument(argument).items():
             if name in inputs:
                 raise InputError(f"input {name!r} is given twice")
@@ -25,19 +25,15 @@ def read_inputs(arguments: Sequence[str]) -> dict[str, Array]:
     return inputs
 
 
-def _name_and_path(argument: str) -> tuple[str | None, str]:
-    name, equals, path = argument.partition("=")
-    return (name, path) if equals and not os.path.exists(argument) else (None, argument)
-
-
 def _read_argument(argument: str) -> dict[str, Array]:
-    name, path = _name_and_path(argument)
-    content = _read_file(path)
+    name, equals, path = argument.partition("=")
+    is_named = equals and not os.path.exists(argument)
+    content = _read_file(path if is_named else argument)
     if isinstance(content, dict):
-        if name is not None:
+        if is_named:
             raise OptionError(f"{path} names its own arrays, so give it as -i {path}")
         return content
-    if name is None:
+    if not is_named:
         raise OptionError(f"{argument} holds one array, so name its input: -i NAME={argument}")
     return {name: content}
 
@@ -47,7 +43,7 @@ def _read_file(path: str) -> Array | dict[str, Array]:
         try:
             content = np.load(file)
             arrays = {"": content} if isinstance(content, np.ndarray) else dict(content)
-        except Exception as error:  # zipfile, its codecs and NumPy's parser each have their own
+        except Exception as error:  # zipfile, its codecs and NumPy raise many different types
             fault = "is not a .npy or .npz file of numbers, or is cut short"
             reason = "" if isinstance(error, ValueError) else f" ({error})"
             raise FormatError(f"{path} {fault}{reason}") from None
@@ -57,10 +53,10 @@ def _read_file(path: str) -> Array | dict[str, Array]:
     return content if isinstance(content, np.ndarray) else arrays
 
 
-def write_outputs(file: BinaryIO, outputs: Mapping[str, Array]) -> None:
-    """Not by `np.savez`, which takes outputs named "file" or "allow_pickle" for its options."""
+def write_arrays(file: BinaryIO, arrays: Mapping[str, Array]) -> None:
+    """`np.savez` would mistake arrays named "file" or "allow_pickle" for its own arguments."""
     with zipfile.ZipFile(file, "w") as archive:
-        for name, array in outputs.items():
+        for name, array in arrays.items():
             storable = array.astype(np.float32) if array.dtype.name == "bfloat16" else array
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, storable)

@@ -1,62 +1,64 @@
-"""Printing. Names come from model files, so nothing here is read as markup or as an escape code."""
+"""Terminal output. Names come from model files, so markup and escape codes stay plain text."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
-from rich import progress as bars
 from rich.console import Console
 from rich.text import Text
 
 from tensorkiln.graph.printer import printable
 from tensorkiln.runtime.protocol import Progress
-from tensorkiln.runtime.text_format import format_table
+from tensorkiln.runtime.text_format import format_bytes, format_table
 
 
-def say(text: str, *, stderr: bool = False, style: str = "") -> None:
+def echo(text: str, *, stderr: bool = False, style: str = "") -> None:
     """Text with a `style` is a heading, and stays on one line."""
     lines = [text] if style else text.split("\n")
     Console(stderr=stderr).print(Text("\n".join(map(printable, lines)), style), soft_wrap=True)
 
 
-def complain(kind: str, message: object) -> None:
-    """A message's own lines are indented. Any other line break came with a name in it."""
+def echo_message(kind: str, message: object) -> None:
+    """Print an error or a notice. A line break with no indent came from a name, and is escaped."""
     lines = f"{kind}: {message}".split("\n  ")
-    say("\n  ".join(map(printable, lines)), stderr=True)
+    echo("\n  ".join(map(printable, lines)), stderr=True)
 
 
-def say_cropped(text: str) -> None:
-    """Print, but cut short the lines that would wrap."""
+def echo_cropped(text: str) -> None:
+    """Print, truncating the lines that would wrap."""
     console = Console()
     for line in text.split("\n"):
         console.print(Text(printable(line)), no_wrap=True, overflow="ellipsis")
 
 
-def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Cells are never folded, so that a name can be searched for and copied."""
+def echo_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Cells are never wrapped, so that a name can be searched for and copied."""
     heading, *lines = format_table([headings, *rows], "<" * len(headings)).split("\n")
     if heading:
-        say(heading, style="bold")
+        echo(heading, style="bold")
     if lines:
-        say("\n".join(lines))
+        echo("\n".join(lines))
+
+
+def echo_written(path: Path) -> None:
+    echo(f"wrote {path} ({format_bytes(path.stat().st_size)})")
 
 
 @contextmanager
 def progress_bar() -> Iterator[Progress]:
-    """Drawn on standard error if that is a terminal, and wiped afterwards."""
+    """Drawn on standard error if that is a terminal, and erased afterwards."""
     console = Console(stderr=True)
-    columns = (bars.SpinnerColumn(), bars.TextColumn("{task.description}"), bars.BarColumn())
-    with bars.Progress(
-        *columns,
-        bars.TimeElapsedColumn(),
-        console=console,
-        transient=True,
-        disable=not console.is_terminal,
-    ) as bar:
+    if not console.is_terminal:
+        yield lambda activity, done, total: None
+        return
+    from rich import progress  # slow to import
+
+    label = progress.TextColumn("{task.description}")
+    columns = (progress.SpinnerColumn(), label, progress.BarColumn(), progress.TimeElapsedColumn())
+    with progress.Progress(*columns, console=console, transient=True) as bar:
         task = bar.add_task("compile")
-
-        def report(activity: str, done: int, total: int) -> None:
-            bar.update(task, description=activity, completed=done, total=total)
-
-        yield report
+        yield lambda activity, done, total: bar.update(
+            task, description=activity, completed=done, total=total
+        )

@@ -1,17 +1,18 @@
-"""What `inspect`, `verify` and `convert` ask of a kind of file."""
+"""What `inspect`, `verify` and `convert` need from a kind of file."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
-from tensorkiln.cli.opening import GivenFile
+from tensorkiln.cli.files import FileArgument
 from tensorkiln.driver.options import Shapes
+from tensorkiln.errors import OptionError
 
 
-class Choices(NamedTuple):
-    """The options that only some kinds of file take, by their names on the command line."""
+class KindOptions(NamedTuple):
+    """The options that apply to some kinds of file only, named as on the command line."""
 
     base: int | str | None = None
     shape: Shapes | None = None
@@ -20,18 +21,26 @@ class Choices(NamedTuple):
     palette: int | None = None
 
 
-class Kind(NamedTuple):
-    """`summarise` turns what `read` gives into plain data, and `show` prints it.
+class FileKind(ABC):
+    name: ClassVar[str]  # for messages
+    accepted_options: ClassVar[tuple[str, ...]] = ()
 
-    Without a `verify`, reading checks all there is. `takes` names the `Choices` that apply.
-    """
+    def __init__(self, file: FileArgument, options: KindOptions) -> None:
+        self.file, self.options = file, options
 
-    name: str
-    recognises: Callable[[GivenFile], bool]
-    read: Callable[[GivenFile, Choices], Any]
-    summarise: Callable[[Any], dict[str, Any]]
-    show: Callable[[Any], None]
-    verify: Callable[[GivenFile], None] | None = None
-    convert: Callable[[GivenFile, Path, Choices], None] | None = None
-    takes: tuple[str, ...] = ()
-    has_graph: bool = False
+    @staticmethod
+    @abstractmethod
+    def recognises(file: FileArgument) -> bool: ...
+
+    @abstractmethod
+    def summary(self) -> dict[str, Any]:
+        """Plain data, for `inspect --json`."""
+
+    @abstractmethod
+    def show(self) -> None: ...
+
+    @abstractmethod
+    def verify(self) -> None: ...
+
+    def convert(self, destination: Path) -> None:
+        raise OptionError(f"{self.file.name} is {self.name}, which cannot be converted")

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import tensorkiln as tk
 from tensorkiln.api.storing import load_checkpoint, save_checkpoint
-from tensorkiln.cli.arrays import read_inputs, write_outputs
-from tensorkiln.cli.kinds.base import Choices, Kind
-from tensorkiln.cli.opening import GivenFile
-from tensorkiln.cli.terminal import say, show_table
+from tensorkiln.cli.arrays import read_arrays, write_arrays
+from tensorkiln.cli.files import FileArgument
+from tensorkiln.cli.kinds.base import FileKind
+from tensorkiln.cli.terminal import echo, echo_table
 from tensorkiln.formats.input_files import InputFile
 from tensorkiln.formats.nnc import checkpoints, database
 from tensorkiln.formats.nnc.checkpoints import Entry
@@ -24,93 +23,81 @@ from tensorkiln.tensor.dtypes import Array
 _ZIP_MAGIC = b"PK"
 
 
-def recognises(given: GivenFile) -> bool:
-    if not given.is_database:
-        return given.head.startswith(_ZIP_MAGIC)
-    with database.reading(InputFile(given.content)) as connection:
-        return checkpoints.is_checkpoint(connection)
-
-
-def is_in_store(given: GivenFile) -> bool:
-    """Whether it is a database with a checkpoint, and perhaps a graph."""
-    if not given.is_database:
+def has_checkpoint(file: FileArgument) -> bool:
+    """Whether the file is a database that holds a checkpoint, with or without a graph."""
+    if not file.is_database:
         return False
-    with database.reading(InputFile(given.content)) as connection:
+    with database.reading(InputFile(file.content)) as connection:
         return checkpoints.has_tensors(connection)
 
 
-def read_entries(given: GivenFile) -> list[Entry]:
-    if given.is_database:
-        return checkpoints.list_checkpoint(InputFile(given.content))
-    return [Entry(name, TensorType.of(it)) for name, it in _arrays(given).items()]
+class Checkpoint(FileKind):
+    name = "a checkpoint"
+    accepted_options = ("palette", "strict_nnc")
 
+    @staticmethod
+    def recognises(file: FileArgument) -> bool:
+        if not file.is_database:
+            return file.head.startswith(_ZIP_MAGIC)
+        with database.reading(InputFile(file.content)) as connection:
+            return checkpoints.is_checkpoint(connection)
 
-def summarise(entries: Sequence[Entry]) -> dict[str, Any]:
-    tensors = [
-        {
-            "name": it.name,
-            "dtype": it.type.dtype.name,
-            "shape": it.type.shape,
-            "palette": it.palette and {"bits": it.palette.bits, "block": it.palette.block},
-            "bytes": it.nbytes,
-        }
-        for it in entries
-    ]
-    return {"tensors": tensors}
+    def summary(self) -> dict[str, Any]:
+        tensors = [
+            {
+                "name": it.name,
+                "dtype": it.type.dtype.name,
+                "shape": it.type.shape,
+                "palette": it.palette and {"bits": it.palette.bits, "block": it.palette.block},
+                "bytes": it.nbytes,
+            }
+            for it in self._entries()
+        ]
+        return {"tensors": tensors}
 
+    def show(self) -> None:
+        entries = self._entries()
+        total = format_bytes(sum(entry.nbytes for entry in entries))
+        echo(f"a checkpoint of {len(entries)} tensors, {total}", style="bold")
+        rows = [
+            (it.name, it.type, f"{it.palette.bits}-bit palettes" if it.palette else "")
+            for it in entries
+        ]
+        echo_table(("name", "type", "stored as"), rows)
 
-def show(entries: Sequence[Entry]) -> None:
-    total = format_bytes(sum(entry.nbytes for entry in entries))
-    say(f"a checkpoint of {len(entries)} tensors, {total}", style="bold")
-    rows = [
-        (it.name, it.type, f"{it.palette.bits}-bit palettes" if it.palette else "")
-        for it in entries
-    ]
-    show_table(("name", "type", "stored as"), rows)
+    def verify(self) -> None:
+        if not self.file.is_database:
+            self._entries()
+            return
+        source = InputFile(self.file.content)
+        database.check_integrity(source)
+        for _ in checkpoints.read_checkpoint(source):
+            pass
 
+    def convert(self, destination: Path) -> None:
+        """Between databases, existing palettes are kept unless --palette is given."""
+        if destination.suffix.lower() in (".onnx", ".kiln", ".npy", ".tns"):
+            raise tk.OptionError(f"a checkpoint goes to .npz or .sqlite3, not to {destination}")
+        if destination.suffix.lower() == ".npz":
+            if self.options.palette is not None:
+                raise tk.OptionError("an .npz file cannot hold palettes")
+            with replacing(destination) as file:
+                write_arrays(file, self._arrays())
+        elif self.file.is_database and self.options.palette is None:
+            nbytes = sum(entry.nbytes for entry in self._entries())
+            tensors = partial(checkpoints.read_checkpoint, InputFile(self.file.content))
+            checkpoints.write_checkpoint(tensors, destination, nbytes)
+        else:
+            save_checkpoint(self._arrays(), destination, palette_bits=self.options.palette)
 
-def verify(given: GivenFile) -> None:
-    if not given.is_database:
-        read_entries(given)
-        return
-    source = InputFile(given.content)
-    database.check_integrity(source)
-    for _ in checkpoints.read_checkpoint(source):
-        pass
+    def _entries(self) -> list[Entry]:
+        if self.file.is_database:
+            return checkpoints.list_checkpoint(InputFile(self.file.content))
+        return [Entry(name, TensorType.of(it)) for name, it in self._arrays().items()]
 
-
-def convert(given: GivenFile, destination: Path, choices: Choices) -> None:
-    """From one checkpoint to another, palettes stay as they are unless new ones are asked for."""
-    if destination.suffix.lower() in (".onnx", ".kiln", ".npy", ".tns"):
-        raise tk.OptionError(f"a checkpoint goes to .npz or .sqlite3, not to {destination}")
-    if destination.suffix.lower() == ".npz":
-        if choices.palette is not None:
-            raise tk.OptionError("an .npz file cannot hold palettes")
-        with replacing(destination) as file:
-            write_outputs(file, _arrays(given))
-    elif given.is_database and choices.palette is None:
-        nbytes = sum(entry.nbytes for entry in read_entries(given))
-        tensors = partial(checkpoints.read_checkpoint, InputFile(given.content))
-        checkpoints.write_checkpoint(tensors, destination, nbytes)
-    else:
-        save_checkpoint(_arrays(given), destination, palette_bits=choices.palette)
-
-
-def _arrays(given: GivenFile) -> dict[str, Array]:
-    if given.is_database:
-        return load_checkpoint(given.content)
-    if isinstance(given.content, bytes):
-        raise tk.OptionError("give an .npz file by its path")
-    return read_inputs([str(given.content)])
-
-
-KIND = Kind(
-    "a checkpoint",
-    recognises=recognises,
-    read=lambda given, _: read_entries(given),
-    summarise=summarise,
-    show=show,
-    verify=verify,
-    convert=convert,
-    takes=("palette", "strict_nnc"),
-)
+    def _arrays(self) -> dict[str, Array]:
+        if self.file.is_database:
+            return load_checkpoint(self.file.content)
+        if isinstance(self.file.content, bytes):
+            raise tk.OptionError("give an .npz file by its path")
+        return read_arrays([str(self.file.content)])

@@ -3,39 +3,82 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from tensorkiln.api.storing import save
-from tensorkiln.cli.kinds import checkpoints, stores
-from tensorkiln.cli.kinds.base import Choices, Kind
-from tensorkiln.cli.opening import GivenFile
-from tensorkiln.cli.terminal import say, show_table
+from tensorkiln.cli.files import FileArgument, open_program
+from tensorkiln.cli.kinds.base import FileKind
+from tensorkiln.cli.kinds.checkpoints import Checkpoint, has_checkpoint
+from tensorkiln.cli.terminal import echo, echo_table
 from tensorkiln.driver.sources import chosen_graph, graph_of, open_model
 from tensorkiln.errors import ForeignFileError
 from tensorkiln.formats.container.cursor import fault
 from tensorkiln.formats.input_files import InputFile
-from tensorkiln.formats.nnc.database import check_integrity
+from tensorkiln.formats.nnc.database import as_text, check_integrity
+from tensorkiln.formats.nnc.importer.graphs import Original
+from tensorkiln.formats.nnc.opaque import opaque_reasons
+from tensorkiln.formats.nnc.rows import Tables
 from tensorkiln.formats.nnc.store import Stored
 from tensorkiln.graph import Graph
 from tensorkiln.graph.interface import Declaration, Interface, Template, interface_of
 from tensorkiln.passes.pipeline import validate
+from tensorkiln.runtime.explanation import Explanation
 
 
-def read_model(given: GivenFile) -> Graph:
-    """It is only looked at, so an NNC file may lack its predicates.
+class Model(FileKind):
+    name = "a model"
+    accepted_options = ("shape", "keep", "strict_nnc")
 
-    External weights are mapped, as hardly any are needed, and they may not fit in memory.
-    """
-    try:
-        return graph_of(open_model(given.content, mmap=not given.is_program))
-    except ForeignFileError as error:
-        raise fault(0, f"no KILN, RITE or SQLite header, and {error}") from None
+    @staticmethod
+    def recognises(file: FileArgument) -> bool:
+        return True
+
+    def graph(self) -> Graph:
+        """The graph is not run, so an NNC file's predicates need not be supplied.
+
+        External weights are mapped, since few are read and they may not fit in memory.
+        """
+        try:
+            return graph_of(open_model(self.file.content, mmap=not self.file.is_program))
+        except ForeignFileError as error:
+            raise fault(0, f"no KILN, RITE or SQLite header, and {error}") from None
+
+    def steps(self) -> Explanation:
+        return open_program(self.file).explain()
+
+    def summary(self) -> dict[str, Any]:
+        return _summarise(self.graph())
+
+    def show(self) -> None:
+        graph = self.graph()
+        summary = _summarise(graph)
+        producer = f", made by {summary['producer']}" if summary["producer"] else ""
+        echo(f"{summary['name'] or 'a model'}{producer}", style="bold")
+        show_interface(interface_of(graph))
+        if summary["operators"] is None:
+            echo("\nThe inputs of each run decide this model's ranks or axes.")
+        else:
+            echo(f"\nweights: {summary['weight_bytes'] / 2**20:.2f} MiB\n")
+            echo_table(("operator", "nodes"), Counter(summary["operators"]).most_common())
+        if "store" in summary:
+            _show_store(summary["store"])
+
+    def verify(self) -> None:
+        if has_checkpoint(self.file):
+            Checkpoint(self.file, self.options).verify()
+        elif self.file.is_database:
+            check_integrity(InputFile(self.file.content))
+        validate(self.graph())
+
+    def convert(self, destination: Path) -> None:
+        graph = chosen_graph(open_model(self.file.content), self.options.keep)
+        strict_nnc = bool(self.options.strict_nnc)
+        save(graph, destination, shapes=self.options.shape, strict_nnc=strict_nnc)
 
 
-def summarise(graph: Graph) -> dict[str, Any]:
-    """Operators and weights are None if the model's inputs decide its form."""
+def _summarise(graph: Graph) -> dict[str, Any]:
+    """Operators and weights are None if the graph must be specialised on input values."""
     interface, template = interface_of(graph), Template.of(graph)
     complete = template is None or template.complete
     origins = {node.origin for part in graph.walk() for node in part}
@@ -47,66 +90,67 @@ def summarise(graph: Graph) -> dict[str, Any]:
         "operators": dict(sorted(operators.items())) if complete else None,
         "weight_bytes": sum(array.nbytes for array in graph.constants()) if complete else None,
         "properties": dict(interface.properties),
-        **({"store": stores.summarise(graph)} if Stored in graph.meta else {}),
+        **({"store": _summarise_store(graph)} if Stored in graph.meta else {}),
     }
 
 
 def summarise_interface(interface: Interface) -> dict[str, Any]:
+    def describe(it: Declaration) -> dict[str, Any]:
+        return {"name": it.name, "dtype": it.dtype and it.dtype.name, "shape": it.shape}
+
     return {
-        "inputs": _described(interface.inputs),
-        "optional_inputs": _described(interface.optional),
-        "outputs": _described(interface.outputs),
+        "inputs": list(map(describe, interface.inputs)),
+        "optional_inputs": list(map(describe, interface.optional)),
+        "outputs": list(map(describe, interface.outputs)),
     }
-
-
-def _described(declarations: Iterable[Declaration]) -> list[dict[str, Any]]:
-    return [
-        {"name": it.name, "dtype": it.dtype and it.dtype.name, "shape": it.shape}
-        for it in declarations
-    ]
-
-
-def show(graph: Graph) -> None:
-    summary = summarise(graph)
-    maker = f", made by {summary['producer']}" if summary["producer"] else ""
-    say(f"{summary['name'] or 'a model'}{maker}", style="bold")
-    show_interface(interface_of(graph))
-    if summary["operators"] is None:
-        say("\nThe inputs of each run decide this model's ranks or axes.")
-    else:
-        say(f"\nweights: {summary['weight_bytes'] / 2**20:.2f} MiB\n")
-        show_table(("operator", "nodes"), Counter(summary["operators"]).most_common())
-    if Stored in graph.meta:
-        stores.show(graph)
 
 
 def show_interface(interface: Interface) -> None:
     roles = {"input": interface.inputs, "optional": interface.optional, "output": interface.outputs}
     rows = [(role, it.name, it) for role, declarations in roles.items() for it in declarations]
-    show_table(("", "name", "type"), rows)
+    echo_table(("", "name", "type"), rows)
 
 
-def verify(given: GivenFile) -> None:
-    if checkpoints.is_in_store(given):
-        checkpoints.verify(given)
-    elif given.is_database:
-        check_integrity(InputFile(given.content))
-    validate(read_model(given))
+def _summarise_store(graph: Graph) -> dict[str, Any]:
+    """`nnc` is None unless the graph was imported from NNC's own tables."""
+    stored, original = graph.meta[Stored], Original.of(graph)
+    return {
+        "format_version": stored.version,
+        "content": stored.content,
+        "nnc": original and _summarise_tables(original.tables),
+        "opaque": [
+            {"command": origin.operator, "name": origin.name, "reason": reason}
+            for origin, reason in opaque_reasons(graph).items()
+        ],
+    }
 
 
-def convert(given: GivenFile, destination: Path, choices: Choices) -> None:
-    graph = chosen_graph(open_model(given.content), choices.keep)
-    save(graph, destination, shapes=choices.shape, strict_nnc=bool(choices.strict_nnc))
+def _summarise_tables(tables: Tables) -> dict[str, Any]:
+    parts, root = tables.parts.values(), tables.parts[0].row
+    binds = [
+        {
+            "graph": bind.graph,
+            "id": bind.id,
+            "name": as_text(tables.parts[bind.graph].tensors[bind.id].name),
+            "has_data": bind.data is not None,
+        }
+        for bind in tables.binds
+    ]
+    return {
+        "graphs": len(parts),
+        "tensors": sum(not row.is_dead for part in parts for row in part.tensors),
+        "commands": sum(not row.is_dead for part in parts for row in part.execs),
+        "gradients": sum(id >= 0 for id in root.backward_tensor_symbol_idx),
+        "devices": max(root.parallel_count, 1),
+        "binds": binds,
+    }
 
 
-KIND = Kind(
-    "a model",
-    recognises=lambda given: True,
-    read=lambda given, _: read_model(given),
-    summarise=summarise,
-    show=show,
-    verify=verify,
-    convert=convert,
-    takes=("shape", "keep", "strict_nnc"),
-    has_graph=True,
-)
+def _show_store(summary: dict[str, Any]) -> None:
+    version, rows = summary["format_version"], summary["nnc"]
+    echo(f"\na graph store of format version {version}" if version else "\nan NNC graph file")
+    if rows:
+        echo_table(("", ""), {**rows, "binds": len(rows["binds"])}.items())
+    if summary["opaque"]:
+        echo("")
+        echo_table(("cannot be run", "name", "why"), [[*it.values()] for it in summary["opaque"]])

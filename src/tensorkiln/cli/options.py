@@ -16,6 +16,13 @@ Model = Annotated[
         help="An ONNX model, a graph store (.sqlite3) or a program (.kiln).", show_default=False
     ),
 ]
+File = Annotated[
+    Path,
+    typer.Argument(
+        help="An ONNX, .sqlite3, .kiln, .npz, .tns, .bin or .mrb file; - is standard input.",
+        show_default=False,
+    ),
+]
 Inputs = Annotated[
     list[str] | None,
     typer.Option(
@@ -71,9 +78,8 @@ Base = Annotated[
 ]
 
 
-def output_option(flag: str, content: str) -> typer.models.OptionInfo:
-    option: typer.models.OptionInfo = typer.Option(flag, metavar="FILE", help=f"Write {content}.")
-    return option
+def output_file(content: str, *flags: str) -> object:
+    return typer.Option(*flags, metavar="FILE", help=f"Write {content}.")
 
 
 def parse_base(argument: str | None) -> int | str | None:

@@ -1,4 +1,4 @@
-"""The command that factors a sparse tensor: `cpd`. Its flags and its files are SPLATT's."""
+"""`tensorkiln cpd`: factor a sparse tensor. Its flags and output files follow SPLATT's."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import tensorkiln as tk
-from tensorkiln.cli.arguments import Base, parse_base
-from tensorkiln.cli.opening import read_standard_input
-from tensorkiln.cli.terminal import say
+from tensorkiln.cli import options
+from tensorkiln.cli.files import read_standard_input
+from tensorkiln.cli.terminal import echo
 from tensorkiln.distributed.communicator import launched_world, open_communicator
 from tensorkiln.formats.overwrite_guard import require_unused
 from tensorkiln.runtime.text_format import format_seconds
@@ -47,7 +47,7 @@ def cpd(
     grid: Annotated[
         str | None, typer.Option("--distribute", "-d", metavar="2x2x1", help="The grid of ranks.")
     ] = None,
-    base: Base = None,
+    base: options.Base = None,
     precision: Annotated[str, typer.Option(help="fp64 or fp32.")] = "fp64",
     verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Also time each phase.")] = False,
     reg: Annotated[float, typer.Option(hidden=True)] = 0,
@@ -57,7 +57,7 @@ def cpd(
     """Factor a sparse tensor by CP-ALS. Under mpiexec, the ranks do it together."""
     comm = launched_world()
     is_root = comm is None or comm.Get_rank() == 0
-    with _speaking_as_one(comm):
+    with _errors_on_root(comm):
         if precision not in _DTYPES:
             raise tk.OptionError(f"precision cannot be {precision!r}; it may be fp64, fp32")
         layers = None if grid is None else _parse_grid(grid)
@@ -67,14 +67,14 @@ def cpd(
             with communicator.fail_together():
                 if is_root and not nowrite:
                     _require_folder(stem)
-                given = read_standard_input() if is_root and str(tensor) == "-" else tensor
-            entries = tk.sparse.load(given, comm, base=parse_base(base))
+                source = read_standard_input() if is_root and str(tensor) == "-" else tensor
+            entries = tk.sparse.load(source, comm, base=options.parse_base(base))
             with communicator.fail_together():
                 if is_root and not nowrite:
                     _require_unused(stem, entries.ndim)
-        heading = f"{tensor}: {_description(entries, comm)}"
+        heading = f"{tensor}: {_describe(entries, comm)}"
         if is_root:
-            say(heading, style="bold")
+            echo(heading, style="bold")
         with _timed("factoring", verbose and is_root):
             result = tk.sparse.cpd(
                 entries,
@@ -90,34 +90,34 @@ def cpd(
                 root=0,
             )
     if is_root:
-        say(f"Final fit: {result.fit:.5f}")
+        echo(f"Final fit: {result.fit:.5f}")
     if is_root and not nowrite:
         with _timed("writing", verbose):
-            say(f"wrote {', '.join(map(str, tk.sparse.save_factors(result, stem)))}")
+            echo(f"wrote {', '.join(map(str, tk.sparse.save_factors(result, stem)))}")
 
 
-def _parse_grid(given: str) -> list[int]:
-    sizes = given.lower().split("x")
+def _parse_grid(argument: str) -> list[int]:
+    sizes = argument.lower().split("x")
     if not all(size.isdecimal() for size in sizes):
-        raise tk.OptionError(f"a grid is given as 2x2x1, not as {given!r}")
+        raise tk.OptionError(f"a grid is given as 2x2x1, not as {argument!r}")
     return list(map(int, sizes))
 
 
 def _require_folder(stem: str | None) -> None:
-    """Find out now that the factors cannot be written, and not after hours of work."""
+    """Fail now, not after hours of work, if the factors cannot be written."""
     folder = os.path.dirname(stem or "") or "."
     if not (os.path.isdir(folder) and os.access(folder, os.W_OK)):
         raise tk.OptionError(f"cannot write the factors: {folder} is not a writable folder")
 
 
 def _require_unused(stem: str | None, modes: int) -> None:
-    from tensorkiln.formats.sparse.writer import matrix_paths  # a warm `run` has no need of it
+    from tensorkiln.formats.sparse.writer import matrix_paths  # slow to import
 
     for path in matrix_paths(stem, modes):
         require_unused(path)
 
 
-def _description(share: SparseTensor, comm: Intracomm | None) -> str:
+def _describe(share: SparseTensor, comm: Intracomm | None) -> str:
     sizes = " x ".join(map(str, share.shape))
     if comm is None:
         return f"{sizes}, {share.nnz:,} entries"
@@ -126,7 +126,7 @@ def _description(share: SparseTensor, comm: Intracomm | None) -> str:
 
 def _show_iteration(iteration: Iteration) -> None:
     number, fit, change, seconds = iteration
-    say(f"  its = {number:3} ({seconds:.3f}s)  fit = {fit:.5f}  delta = {change:+.4e}")
+    echo(f"  its = {number:3} ({seconds:.3f}s)  fit = {fit:.5f}  delta = {change:+.4e}")
 
 
 @contextmanager
@@ -134,12 +134,12 @@ def _timed(activity: str, is_shown: bool) -> Iterator[None]:
     started = time.perf_counter()
     yield
     if is_shown:
-        say(f"{activity} took {format_seconds(time.perf_counter() - started)}")
+        echo(f"{activity} took {format_seconds(time.perf_counter() - started)}")
 
 
 @contextmanager
-def _speaking_as_one(comm: Intracomm | None) -> Iterator[None]:
-    """All ranks meet the same errors and notices, and the first reports them."""
+def _errors_on_root(comm: Intracomm | None) -> Iterator[None]:
+    """All ranks raise the same errors and notices, so only rank 0 prints them."""
     if comm is None:
         yield
         return
@@ -151,8 +151,8 @@ def _speaking_as_one(comm: Intracomm | None) -> Iterator[None]:
         if comm.Get_rank():
             raise typer.Exit(1) from None
         raise
-    except KeyboardInterrupt:  # a rank that waits inside MPI does not hear of it
+    except KeyboardInterrupt:  # ranks that are blocked in MPI never see the signal
         comm.Abort(130)
-    except Exception:  # this rank's alone, so the others would wait for ever
+    except Exception:  # only this rank failed, and the others would wait for it forever
         traceback.print_exc()
         comm.Abort(1)

@@ -1,4 +1,4 @@
-"""The command that shows what the compiler did: `explain`."""
+"""`tensorkiln explain`: show what the compiler did."""
 
 from __future__ import annotations
 
@@ -8,18 +8,10 @@ from typing import Annotated
 import typer
 
 import tensorkiln as tk
-from tensorkiln.cli.arguments import (
-    Backend,
-    Cache,
-    Inputs,
-    MachineCode,
-    Model,
-    Precision,
-    output_option,
-)
-from tensorkiln.cli.arrays import read_inputs
-from tensorkiln.cli.opening import GivenFile, program_of
-from tensorkiln.cli.terminal import say, show_table
+from tensorkiln.cli import options
+from tensorkiln.cli.arrays import read_arrays
+from tensorkiln.cli.files import FileArgument, open_program
+from tensorkiln.cli.terminal import echo, echo_table
 from tensorkiln.driver.sources import graph_of, open_model
 from tensorkiln.formats.output_files import replacing
 from tensorkiln.graph import Graph
@@ -27,7 +19,7 @@ from tensorkiln.graph.interface import Template
 
 
 def explain(
-    model: Model,
+    model: options.Model,
     passes: Annotated[bool, typer.Option("--passes", help="List each run of a pass.")] = False,
     after: Annotated[
         str | None,
@@ -36,7 +28,7 @@ def explain(
         ),
     ] = None,
     draw: Annotated[
-        Path | None, output_option("--draw", "the graph, or that of --after, as .svg or .dot")
+        Path | None, options.output_file("the graph, or that of --after, as .svg or .dot")
     ] = None,
     declined: Annotated[
         bool, typer.Option("--declined", help="Say what was not fused or rewritten, and why.")
@@ -48,11 +40,11 @@ def explain(
     assembly: Annotated[
         int | None, typer.Option(metavar="STEP", help="Show that kernel's assembly.")
     ] = None,
-    inputs: Inputs = None,
-    backend: Backend = None,
-    precision: Precision = None,
-    cache: Cache = True,
-    machine_code: MachineCode = True,
+    inputs: options.Inputs = None,
+    backend: options.Backend = None,
+    precision: options.Precision = None,
+    cache: options.Cache = True,
+    machine_code: options.MachineCode = True,
 ) -> None:
     """Show a model's kernels, or how the compiler came to them.
 
@@ -63,38 +55,40 @@ def explain(
         raise tk.OptionError(
             "give only one of --passes, --after, --declined, --llvm-ir, --assembly"
         )
-    file = GivenFile.of(model)
+    file = FileArgument.open(model)
     if draw and after is None and not inputs:
-        _draw(_graph_in(file), draw)
+        _draw(_imported_graph(file), draw)
         return
-    program = program_of(file, backend, precision=precision, cache=cache, machine_code=machine_code)
+    program = open_program(
+        file, backend, precision=precision, cache=cache, machine_code=machine_code
+    )
     if inputs:
-        program.run(read_inputs(inputs))
+        program.run(read_arrays(inputs))
     explanation = program.explain()
     if passes:
         rows = [
             (it.number, it, it.nodes, "edits" if it.edited else "") for it in explanation.passes()
         ]
-        show_table(("run", "stage/pass", "nodes", ""), rows)
+        echo_table(("run", "stage/pass", "nodes", ""), rows)
     elif shows_graph:
         point = "0" if after is None else after
         graph = explanation.graph(int(point) if point.isdecimal() else point)
         if draw:
             _draw(graph, draw)
         else:
-            say(str(graph))
+            echo(str(graph))
     elif declined:
-        say("\n".join(map(str, explanation.declined())) or "nothing was declined")
+        echo("\n".join(map(str, explanation.declined())) or "nothing was declined")
     elif llvm_ir is not None:
-        say(explanation.llvm_ir(llvm_ir))
+        echo(explanation.llvm_ir(llvm_ir))
     elif assembly is not None:
-        say(explanation.assembly(assembly).expandtabs())
+        echo(explanation.assembly(assembly).expandtabs())
     else:
-        say(str(explanation))
+        echo(str(explanation))
 
 
-def _graph_in(file: GivenFile) -> Graph:
-    """It need not compile, so an NNC file may lack its predicates."""
+def _imported_graph(file: FileArgument) -> Graph:
+    """The graph is not compiled, so an NNC file's predicates need not be supplied."""
     graph = graph_of(open_model(file.content))
     if (template := Template.of(graph)) and not template.complete:
         raise tk.UnsupportedError("this model's form depends on its inputs, so give them with -i")
@@ -105,6 +99,6 @@ def _draw(graph: Graph, path: Path) -> None:
     writers = {".svg": Graph.to_svg, ".dot": Graph.to_dot, ".gv": Graph.to_dot}
     if path.suffix.lower() not in writers:
         raise tk.OptionError(f"the name of a drawing ends in .svg or .dot, which {path} does not")
-    with replacing(path) as draft:
-        draft.write(writers[path.suffix.lower()](graph).encode())
-    say(f"wrote {path}")
+    with replacing(path) as output:
+        output.write(writers[path.suffix.lower()](graph).encode())
+    echo(f"wrote {path}")

@@ -1,19 +1,21 @@
-"""The file that a command is given, and the program that it stands for."""
+"""Opening the files that the command line names: inputs, outputs, and models as programs."""
 
 from __future__ import annotations
 
 import os
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import tensorkiln as tk
 from tensorkiln.cli.terminal import progress_bar
 from tensorkiln.driver.options import Shapes
-from tensorkiln.formats.container import KILN_MAGIC, RITE_MAGICS, is_named_as_program
+from tensorkiln.formats.container import KILN_MAGIC, is_named_as_program
 from tensorkiln.formats.container.kiln.programs import ProgramFile
 from tensorkiln.formats.input_files import InputFile
+from tensorkiln.formats.output_files import replacing
 from tensorkiln.formats.overwrite_guard import note_input
 from tensorkiln.formats.readers import file_errors
 from tensorkiln.formats.sources import SQLITE_MAGIC, magic_of
@@ -23,15 +25,15 @@ def read_standard_input() -> bytes:
     if sys.stdin is None:
         raise tk.FormatError("cannot read standard input: it is closed")
     with suppress(OSError):
-        note_input(os.fstat(sys.stdin.fileno()))  # the shell may have opened a file for it
+        note_input(os.fstat(sys.stdin.fileno()))  # it may be redirected from a file
     with file_errors("standard input"):
         return sys.stdin.buffer.read()
 
 
-class GivenFile(NamedTuple):
-    """A file from the command line, and its first bytes, which tell what kind it is.
+class FileArgument(NamedTuple):
+    """A file from the command line, and its first bytes, which identify its format.
 
-    The `content` of a pipe, or of standard input as "-", is its bytes.
+    `content` is its path, or its bytes if it is a pipe or standard input ("-").
     """
 
     content: Path | bytes
@@ -39,25 +41,28 @@ class GivenFile(NamedTuple):
     name: str
 
     @staticmethod
-    def of(path: Path) -> GivenFile:
+    def open(path: Path) -> FileArgument:
         file = InputFile(read_standard_input() if str(path) == "-" else path)
-        return GivenFile(file.content, magic_of(file), str(path))
+        return FileArgument(file.content, magic_of(file), str(path))
 
     @property
     def is_program(self) -> bool:
         return self.head.startswith(KILN_MAGIC)
 
     @property
-    def is_bytecode(self) -> bool:
-        return self.head.startswith(RITE_MAGICS)
-
-    @property
     def is_database(self) -> bool:
         return self.head.startswith(SQLITE_MAGIC)
 
 
-def program_of(
-    file: GivenFile,
+@contextmanager
+def open_outputs(*paths: Path | None) -> Iterator[list[BinaryIO | None]]:
+    """Open the outputs before the work, so that a bad path fails early. An error discards them."""
+    with ExitStack() as stack:
+        yield [stack.enter_context(replacing(path)) if path else None for path in paths]
+
+
+def open_program(
+    file: FileArgument,
     backend: str | None = None,
     threads: int | None = None,
     precision: str | None = None,
@@ -66,9 +71,9 @@ def program_of(
     cache: bool = True,
     machine_code: bool = True,
 ) -> tk.Program:
-    """A program file is loaded as it is, unless a back end or a precision is asked for.
+    """Compile a model, or load a program file if no back end or precision is requested.
 
-    Its code is run only if the user has named it .kiln, since nobody expects code in a model.
+    A file's machine code runs only if its name ends in .kiln: nobody expects code in a model.
     """
     if not file.is_program or backend or precision:
         return compile_file(file, backend, threads, precision, seed=seed, cache=cache)
@@ -84,7 +89,7 @@ def program_of(
 
 
 def compile_file(
-    file: GivenFile,
+    file: FileArgument,
     backend: str | None = None,
     threads: int | None = None,
     precision: str | None = None,
