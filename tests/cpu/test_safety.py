@@ -136,7 +136,9 @@ def test_a_pickled_program_runs_in_another_process():
 
 def test_a_program_for_a_greater_processor_is_not_run(monkeypatch):
     data = pickle.dumps(compiled_layer())
-    monkeypatch.setattr("tensorkiln.backends.cpu.target.host", lambda: Target("riscv64", "other"))
+    monkeypatch.setattr(
+        "tensorkiln.backends.cpu.target.host_target", lambda: Target("riscv64", "other")
+    )
     with pytest.raises(tk.Error, match="compile it again"):
         run(pickle.loads(data), random((3, 200)))
 

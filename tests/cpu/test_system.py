@@ -5,7 +5,7 @@ from native import check, random
 from tensorkiln.backends.cpu import system
 from tensorkiln.backends.cpu.llvm import I64, Function, Module
 from tensorkiln.backends.cpu.system import llvm_features, toolchain
-from tensorkiln.backends.cpu.target import host, with_cpu_name
+from tensorkiln.backends.cpu.target import host_target, with_cpu_name
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.operators.elementwise import Atan
 
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(not system.IS_X86_LINUX, reason="only LLVM serve
 
 
 def test_cpuid_agrees_with_llvm():
-    assert host().features == llvm_features.host_features()
+    assert host_target().features == llvm_features.host_features()
 
 
 def test_llvms_linker_still_serves_other_systems(monkeypatch):
@@ -23,9 +23,9 @@ def test_llvms_linker_still_serves_other_systems(monkeypatch):
 
 
 def test_a_missing_function_is_named_before_anything_runs():
-    module = Module(with_cpu_name(host()))
+    module = Module(with_cpu_name(host_target()))
     function = Function(module, [], I64)
-    function.give(function.call("no_such_function", I64))
+    function.ret(function.call("no_such_function", I64))
     module.define(function, "caller")
     with pytest.raises(UnsupportedError, match="no_such_function"):
         system.link(toolchain.object_code(module), ["caller"])

@@ -7,7 +7,7 @@ import pytest
 from splatt_cases import CPD_CASES, FOLDER, mathematics, random_factors, random_tensor
 
 import tensorkiln as tk
-from tensorkiln.backends.cpu.target import host
+from tensorkiln.backends.cpu.target import host_target
 from tensorkiln.tensor.sparse import forms_of
 
 
@@ -71,7 +71,7 @@ def test_the_fit_is_that_of_the_result_and_never_falls(shape, nnz, rank, dtype, 
         np.testing.assert_allclose(np.linalg.norm(factor, axis=0), 1, rtol=1e-5)
 
 
-@pytest.mark.skipif(not host().has_avx512, reason="the lesser processors are x86-64")
+@pytest.mark.skipif(not host_target().has_avx512, reason="the lesser processors are x86-64")
 @pytest.mark.parametrize("cpu", ["haswell", "x86-64"])
 def test_lesser_processors_agree(cpu, monkeypatch):
     expected = tk.sparse.cpd(random_tensor((60, 50, 40), 2000), 19, max_iters=3)

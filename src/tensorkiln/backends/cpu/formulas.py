@@ -9,8 +9,7 @@ import numpy as np
 
 from tensorkiln.backends.cpu import arithmetic, casts, summation
 from tensorkiln.backends.cpu.costs import vectors_together, worth_vectorising
-from tensorkiln.backends.cpu.llvm import I64, Val, Variable
-from tensorkiln.backends.cpu.llvm.values import Operand
+from tensorkiln.backends.cpu.llvm import I64, Operand, Val, Variable
 from tensorkiln.backends.cpu.points import Point
 from tensorkiln.graph import Symbol, sizes
 from tensorkiln.operators.elementwise import Add, Mul

@@ -4,9 +4,19 @@ from __future__ import annotations
 
 from functools import cache
 
-from tensorkiln.backends.cpu.llvm import I1, I8, I64, PTR, Function, Module, Type, Val, Variable
+from tensorkiln.backends.cpu.llvm import (
+    I1,
+    I8,
+    I64,
+    PTR,
+    Function,
+    Module,
+    Operand,
+    Type,
+    Val,
+    Variable,
+)
 from tensorkiln.backends.cpu.llvm.atomics import Atomic
-from tensorkiln.backends.cpu.llvm.values import Operand
 from tensorkiln.backends.cpu.system.toolchain import object_code
 from tensorkiln.backends.cpu.threadpool.work_stealing import Pool, run_task, write_worker
 from tensorkiln.runtime.instructions import HEADER_WORDS, Opcode, Register, Stop
@@ -77,7 +87,7 @@ class _DriverWriter:
             with f.loop(1, threads) as thread, f.when(pool.awake(thread).get().equals(0)):
                 self._next.set(self._here)
                 self._stop(Stop.WAKE_WORKERS)
-            with f.when(pool.busy.replace(0, 1)):
+            with f.when(pool.busy.compare_exchange(0, 1)):
                 pool.run(job, tasks, threads)
                 is_done.set(f.constant(I1, 1))
         with f.when(~is_done.get()), f.loop(0, tasks) as task:
@@ -103,7 +113,7 @@ class _DriverWriter:
 
     def _stop(self, reason: Operand) -> None:
         self.f.store(self._next.get(), self._registers.offset(I64, Register.NEXT))
-        self.f.give(self.f.integer(reason))
+        self.f.ret(self.f.integer(reason))
 
 
 def _arithmetic(opcode: Opcode, a: Val, b: Val) -> Val:

@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from functools import reduce
 
 from tensorkiln.backends.cpu import casts
-from tensorkiln.backends.cpu.llvm import F64, I8, I32, I64, Function, Val
-from tensorkiln.backends.cpu.llvm.values import Operand
+from tensorkiln.backends.cpu.llvm import F64, I8, I32, I64, Function, Operand, Val
 from tensorkiln.backends.cpu.routine import Routine
 from tensorkiln.graph import Size, Symbol, sizes
 from tensorkiln.graph.sizes import Atom, Call

@@ -64,7 +64,7 @@ class Routine:
     def report(self, origin: Origin, index: Val, size: Val) -> None:
         """An index is out of range. The first report wins, and ends the run after this kernel."""
         number = self._lookups.setdefault(origin, len(self._lookups) + 1)
-        with self.f.when(Atomic(self._register(Register.FAULT)).replace(0, number)):
+        with self.f.when(Atomic(self._register(Register.FAULT)).compare_exchange(0, number)):
             self.f.store(index, self._register(Register.FAULT_INDEX))
             self.f.store(size, self._register(Register.FAULT_SIZE))
 

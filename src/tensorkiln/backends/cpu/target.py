@@ -15,7 +15,7 @@ CACHE_LINE = 64  # bytes
 
 
 @cache
-def host() -> Target:
+def host_target() -> Target:
     if IS_X86_LINUX:
         from tensorkiln.backends.cpu.system import cpuid
 
@@ -28,7 +28,7 @@ def host() -> Target:
 
 
 def runs_here(target: Target) -> bool:
-    return target.triple == host().triple and target.features <= host().features
+    return target.triple == host_target().triple and target.features <= host_target().features
 
 
 def with_cpu_name(target: Target) -> Target:
@@ -46,10 +46,10 @@ def chosen_target(name: str | None = None) -> Target:
         return _target_called(name, f"cpu={name!r}")
     name = os.environ.get("TENSORKILN_CPU", "").strip()
     if not name:
-        return host()
+        return host_target()
     target = _target_called(name, f"TENSORKILN_CPU={name!r}")
     if not runs_here(target):
-        lacking = ", ".join(sorted(target.features - host().features)) or target.triple
+        lacking = ", ".join(sorted(target.features - host_target().features)) or target.triple
         raise OptionError(f"TENSORKILN_CPU={name} needs what this processor lacks: {lacking}")
     return target
 
@@ -60,9 +60,11 @@ def _target_called(name: str, option: str) -> Target:
 
     if not re.fullmatch(r"[\w.-]+", name, re.ASCII):
         raise OptionError(f"{option} is not the name of a processor")
-    system = host().triple.partition("-")[2]
+    system = host_target().triple.partition("-")[2]
     if name in ("aarch64", "arm64"):
-        return Target(f"aarch64-{system}" if host().is_x86 else host().triple, "generic")
+        return Target(
+            f"aarch64-{system}" if host_target().is_x86 else host_target().triple, "generic"
+        )
     if "sse2" not in (features := llvm_features.features_of(name)):
         raise OptionError(f"{option} is neither aarch64 nor an x86-64 processor that LLVM knows")
     return Target(f"x86_64-{system}", name, features)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from tensorkiln.backends.cpu.llvm import I32, I64, Val
-from tensorkiln.backends.cpu.threadpool.launcher import Job, Task, generated
+from tensorkiln.backends.cpu.threadpool.launcher import Job, Task, compiled_kernel
 from tensorkiln.factorization.kernels.layouts import EntryLayout
 from tensorkiln.tensor.dtypes import Array
 
@@ -24,10 +24,10 @@ def sort_entries(entries: Array, mode: int, size: int, into: Array, threads: int
     job = Job(tasks, len(entries) * _CYCLES_PER_ENTRY, threads)
     counters = np.zeros((tasks, size), np.int64)
     shared = {"count": len(entries), "mode": mode, "size": size}
-    generated(_write_count, source)(job, entries=entries, counters=counters, **shared)
+    compiled_kernel(_write_count, source)(job, entries=entries, counters=counters, **shared)
     starts = np.concatenate([[0], counters.sum(axis=0).cumsum()])
     counters = starts[:-1] + counters.cumsum(axis=0) - counters
-    move = generated(_write_move, source, target)
+    move = compiled_kernel(_write_move, source, target)
     move(job, entries=entries, counters=counters, into=into, **shared)
     return starts
 

@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorkiln.backends.cpu.llvm import Val, Variable
-from tensorkiln.backends.cpu.llvm.values import Operand
-from tensorkiln.backends.cpu.threadpool.launcher import Job, Task, generated
+from tensorkiln.backends.cpu.llvm import Operand, Val, Variable
+from tensorkiln.backends.cpu.threadpool.launcher import Job, Task, compiled_kernel
 from tensorkiln.factorization.kernels.layouts import RowLayout, ceildiv
 from tensorkiln.tensor.dtypes import Array, DType
 
@@ -41,7 +40,7 @@ def solve_rows(right: Array, root: Array, into: Array, layout: RowLayout, thread
     spaces = layout.allocate(job.tasks * (_GRAM + rank))
     spaces = spaces.reshape(job.tasks, _GRAM + rank, layout.width)
     spaces[:] = 0
-    generated(_write_solve, layout)(
+    compiled_kernel(_write_solve, layout)(
         job,
         right=right,
         root=layout.padded(root),
@@ -67,7 +66,7 @@ def gram_matrix(matrix: Array, threads: int) -> Array:
 def scale_columns(rows: Array, scales: Array, layout: RowLayout, threads: int) -> None:
     job = _job(len(rows), 4, layout, threads)
     padded = layout.padded(scales[np.newaxis])
-    generated(_write_scale, layout)(job, rows=rows, scales=padded, count=len(rows))
+    compiled_kernel(_write_scale, layout)(job, rows=rows, scales=padded, count=len(rows))
 
 
 def _job(rows: int, cycles_per_vector: int, layout: RowLayout, threads: int) -> Job:

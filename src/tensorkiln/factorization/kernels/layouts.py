@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorkiln.backends.cpu.casts import register_type
-from tensorkiln.backends.cpu.llvm import I32, I64, Function, Type, Val
-from tensorkiln.backends.cpu.llvm.values import Operand
+from tensorkiln.backends.cpu.llvm import I32, I64, Function, Operand, Type, Val
 from tensorkiln.backends.cpu.target import chosen_target
 from tensorkiln.runtime.storage import aligned_bytes, allocate
 from tensorkiln.tensor.dtypes import Array, DType

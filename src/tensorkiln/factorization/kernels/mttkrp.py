@@ -13,10 +13,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from tensorkiln.backends.cpu import summation
-from tensorkiln.backends.cpu.llvm import I64, Val, Variable
-from tensorkiln.backends.cpu.llvm.values import Operand
+from tensorkiln.backends.cpu.llvm import I64, Operand, Val, Variable
 from tensorkiln.backends.cpu.target import CACHE_LINE
-from tensorkiln.backends.cpu.threadpool.launcher import Job, Task, generated
+from tensorkiln.backends.cpu.threadpool.launcher import Job, Task, compiled_kernel
 from tensorkiln.factorization.kernels.counting_sort import sort_entries
 from tensorkiln.factorization.kernels.layouts import EntryLayout, RowLayout, ceildiv
 from tensorkiln.tensor.dtypes import Array
@@ -47,7 +46,7 @@ class SortedRows:
         """The factors are those of the other modes. No row of `into` may be without entries."""
         carries = rows.allocate(self._tasks)
         cycles = self._count * (len(factors) + 1) * rows.width // rows.lanes * 2
-        generated(_write_mttkrp, self._layout, rows)(
+        compiled_kernel(_write_mttkrp, self._layout, rows)(
             Job(self._tasks, cycles, threads),
             entries=self._entries,
             starts=self._starts,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from tensorkiln.backends.cpu.llvm import I1, I64
-from tensorkiln.backends.cpu.threadpool.launcher import Job, Task, generated
+from tensorkiln.backends.cpu.threadpool.launcher import Job, Task, compiled_kernel
 from tensorkiln.factorization.kernels.layouts import RowLayout, ceildiv
 from tensorkiln.tensor.dtypes import Array
 
@@ -28,7 +28,7 @@ class RowMap:
 
     def _move(self, matrix: Array, threads: int, gathers: bool) -> None:
         job = Job(ceildiv(self.padded.nbytes, _BYTES_PER_TASK), self.padded.nbytes // 4, threads)
-        generated(_write_move, self._layout, gathers)(
+        compiled_kernel(_write_move, self._layout, gathers)(
             job,
             matrix=matrix,
             padded=self.padded,

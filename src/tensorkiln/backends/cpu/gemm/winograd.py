@@ -285,7 +285,7 @@ class _WinogradWriter:
                 load(place, peak)
         faintest = reduce(Val.min, (_greatest_lane(peak.get()) for peak in peaks)).viewed(F32)
         bound = (faintest * _LARGEST_CONTRAST).min(_LARGEST_ORDINARY)
-        f.give(_greatest_lane(largest.get()).viewed(F32) <= bound)
+        f.ret(_greatest_lane(largest.get()).viewed(F32) <= bound)
         return f
 
     def _multiply(self, table: Val, count: Val, panel: Val, sums: Val) -> None:

@@ -1,19 +1,7 @@
-"""A small typed vocabulary for writing LLVM IR."""
+"""A small typed builder for LLVM IR."""
 
-from tensorkiln.backends.cpu.llvm.functions import Function, Module, Variable
-from tensorkiln.backends.cpu.llvm.values import (
-    F32,
-    F64,
-    I1,
-    I8,
-    I16,
-    I32,
-    I64,
-    PTR,
-    Type,
-    Val,
-    part_of,
-)
+from tensorkiln.backends.cpu.llvm.builder import Function, Module, Operand, Val, Variable, part_of
+from tensorkiln.backends.cpu.llvm.types import F32, F64, I1, I8, I16, I32, I64, PTR, Type
 
 __all__ = [
     "F32",
@@ -26,6 +14,7 @@ __all__ = [
     "PTR",
     "Function",
     "Module",
+    "Operand",
     "Type",
     "Val",
     "Variable",

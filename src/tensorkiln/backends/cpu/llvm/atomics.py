@@ -1,16 +1,16 @@
-"""Words of memory that several threads use at once."""
+"""Atomic operations and spin waits."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tensorkiln.backends.cpu.llvm.functions import Function
-from tensorkiln.backends.cpu.llvm.values import I1, I32, I64, Operand, Type, Val
+from tensorkiln.backends.cpu.llvm.builder import Function, Operand, Val
+from tensorkiln.backends.cpu.llvm.types import I1, I32, I64, Type
 
 
 @dataclass(frozen=True)
 class Atomic:
-    """An int64. A thread that reads a value also sees what its writer wrote before."""
+    """An int64 in memory, with acquire and release ordering."""
 
     address: Val
 
@@ -26,15 +26,15 @@ class Atomic:
     def subtract(self, value: Val) -> None:
         self.address.function.effect(I64, f"atomicrmw sub {self.address}, {value} acq_rel")
 
-    def replace(self, old: Operand, new: Operand) -> Val:
-        """Whether the word was `old`, and so is now `new`."""
+    def compare_exchange(self, old: Operand, new: Operand) -> Val:
+        """Store `new` if the word is `old`. Returns whether it was."""
         f = self.address.function
         text = f"cmpxchg {self.address}, {f.integer(old)}, {f.integer(new)} acq_rel acquire"
         return f.effect(I1, f"extractvalue {f.effect(Type('{i64, i1}'), text)}, 1")
 
 
 def relax(f: Function) -> None:
-    """Let some tens of cycles pass, in a loop that waits."""
+    """Pause for some tens of cycles, inside a spin loop."""
     if f.target.is_x86:
         f.invoke("llvm.x86.sse2.pause")
     else:

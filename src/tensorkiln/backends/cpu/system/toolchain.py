@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 import llvmlite.binding as llvm
 
-from tensorkiln.backends.cpu.target import host
+from tensorkiln.backends.cpu.target import host_target
 from tensorkiln.runtime.storage import require_room
 from tensorkiln.runtime.target import Target
 
@@ -101,7 +101,7 @@ def with_parsed(
 
 class JitLibrary:
     def __init__(self, code: bytes, names: Iterable[str]) -> None:
-        self._engine = llvm.create_lljit_compiler(_machine(host()))
+        self._engine = llvm.create_lljit_compiler(_machine(host_target()))
         builder = llvm.JITLibraryBuilder().add_current_process().add_object_img(code)
         for name in names:
             builder.export_symbol(name)

@@ -57,7 +57,7 @@ class Job(NamedTuple):
     threads: int
 
 
-class LoneKernel:
+class StandaloneKernel:
     def __init__(self, target: Target, write: Callable[[Task], None]) -> None:
         module = Module(target)
         task = Task(module)
@@ -83,16 +83,16 @@ class LoneKernel:
                 registers[Register.MISSING_THREADS] = self._driver.wake_workers(threads)
 
 
-def generated(write: Callable[..., None], *constants: Hashable) -> LoneKernel:
+def compiled_kernel(write: Callable[..., None], *constants: Hashable) -> StandaloneKernel:
     """The kernel that `write(task, *constants)` writes. It is compiled when it is first wanted."""
-    return _generated(chosen_target(), write, constants)
+    return _compiled_kernel(chosen_target(), write, constants)
 
 
 @lru_cache(_KERNELS_KEPT)
-def _generated(
+def _compiled_kernel(
     target: Target, write: Callable[..., None], constants: tuple[Hashable, ...]
-) -> LoneKernel:
-    return LoneKernel(with_cpu_name(target), lambda task: write(task, *constants))
+) -> StandaloneKernel:
+    return StandaloneKernel(with_cpu_name(target), lambda task: write(task, *constants))
 
 
 def _instruction(opcode: Opcode, operands: list[int]) -> list[int]:

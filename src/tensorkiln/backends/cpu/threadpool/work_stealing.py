@@ -67,7 +67,7 @@ class Pool:
             word = tasks.get()
             first, end = _ends(word)
             leave_if((first >= end) | (word >> 2 * _FIELD_BITS <= thread))
-            with f.when(tasks.replace(word, word + is_own.select(1 << _FIELD_BITS, -1))):
+            with f.when(tasks.compare_exchange(word, word + is_own.select(1 << _FIELD_BITS, -1))):
                 job = [f.load(PTR, self.job(field)) for field in range(3)]
                 run_task(job, is_own.select(first, end - 1), thread)
                 done.set(done.get() + 1)

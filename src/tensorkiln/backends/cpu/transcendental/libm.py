@@ -16,7 +16,7 @@ def from_library(name: str, *given: Val) -> Val:
         with f.loop(0, type.lanes) as lane:
             result = f.call(symbol, type.scalar, *(it.lane(lane) for it in f.parameters))
             results.set(results.get().with_lane(lane, result))
-        f.give(results.get())
+        f.ret(results.get())
         return f
 
     helper = caller.module.helper(f"{name}_{type.suffix}", lane_by_lane)

@@ -1,7 +1,8 @@
-"""Functions and modules, written as text.
+"""The IR builder: values, functions and modules, written as LLVM's text format.
 
-An instruction without effects is placed outside all the loops that it does not depend on, and
-is written only once. So generators need not think about either.
+Arithmetic on values emits instructions, and a scalar is splatted to meet a vector. A pure
+instruction is hoisted out of every loop that it does not depend on, and is emitted only once. So
+kernel writers get loop-invariant code motion and common subexpression elimination for free.
 """
 
 from __future__ import annotations
@@ -11,16 +12,240 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 import numpy as np
 
-from tensorkiln.backends.cpu.llvm.values import F32, I1, I32, I64, PTR, Operand, Type, Val
+from tensorkiln.backends.cpu.llvm.types import F32, I1, I8, I32, I64, PTR, Type
 from tensorkiln.runtime.target import Target
+
+Operand: TypeAlias = "Val | int | float"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Val:
+    """`depth` counts the loops and branches around the instruction. Integers are signed."""
+
+    function: Function
+    type: Type
+    name: str
+    depth: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+    def __bool__(self) -> bool:
+        raise TypeError("a value is known only when the kernel runs")
+
+    @property
+    def lanes(self) -> int:
+        return self.type.lanes
+
+    def like(self, operand: Operand) -> Val:
+        return operand if isinstance(operand, Val) else self.function.constant(self.type, operand)
+
+    def alike(self, *others: Operand) -> list[Val]:
+        """This value and the others, splatted to the same number of lanes."""
+        values = [self, *map(self.like, others)]
+        lanes = max(value.lanes for value in values)
+        return [value.splat(lanes) for value in values]
+
+    # Arithmetic
+
+    def binary(self, instruction: str, other: Operand) -> Val:
+        a, b = self.alike(other)
+        return self.function.pure(a.type, f"{instruction} {a}, {b.name}", a, b)
+
+    def _arithmetic(self, instruction: str, other: Operand) -> Val:
+        return self.binary(f"f{instruction}" if self.type.is_float else instruction, other)
+
+    def __add__(self, other: Operand) -> Val:
+        if self.type.element == "ptr":
+            return self.offset(I8, other)
+        return self if other == 0 and not self.type.is_float else self._arithmetic("add", other)
+
+    def __sub__(self, other: Operand) -> Val:
+        return self._arithmetic("sub", other)
+
+    def __rsub__(self, other: Operand) -> Val:
+        return self.like(other) - self
+
+    def __mul__(self, other: Operand) -> Val:
+        return self if other == 1 else self._arithmetic("mul", other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __truediv__(self, other: Operand) -> Val:
+        return self.binary("fdiv", other)
+
+    def __floordiv__(self, other: Operand) -> Val:
+        """The dividend must not be negative, and the divisor must be positive."""
+        return self.binary("udiv", other)
+
+    def __mod__(self, other: Operand) -> Val:
+        return self - self // other * other
+
+    def __neg__(self) -> Val:
+        if not self.type.is_float:
+            return 0 - self
+        return self.function.pure(self.type, f"fneg {self}", self)
+
+    def __abs__(self) -> Val:
+        return self.intrinsic("fabs") if self.type.is_float else self.max(-self)
+
+    def __and__(self, other: Operand) -> Val:
+        return self.binary("and", other)
+
+    def __or__(self, other: Operand) -> Val:
+        return self.binary("or", other)
+
+    def __xor__(self, other: Operand) -> Val:
+        return self.binary("xor", other)
+
+    def __invert__(self) -> Val:
+        return self ^ -1
+
+    def __lshift__(self, other: Operand) -> Val:
+        return self.binary("shl", other)
+
+    def __rshift__(self, other: Operand) -> Val:
+        """A logical shift."""
+        return self.binary("lshr", other)
+
+    def intrinsic(self, name: str, *others: Operand) -> Val:
+        """Call an LLVM intrinsic whose operands and result all have the same type."""
+        operands = self.alike(*others)
+        type = operands[0].type
+        return self.function.call(f"llvm.{name}.{type.suffix}", type, *operands, pure=True)
+
+    def multiply_add(self, factor: Operand, addend: Operand) -> Val:
+        if self.type.is_float:
+            return self.intrinsic("fmuladd", factor, addend)
+        return self * factor + addend
+
+    def min(self, other: Operand) -> Val:
+        """If either float is NaN, this gives `self`, and so does `max`."""
+        return (self > other).select(self.like(other), self)
+
+    def max(self, other: Operand) -> Val:
+        return (self < other).select(self.like(other), self)
+
+    # Comparisons; those of floats are false for NaN
+
+    def compare(self, predicate: str, other: Operand) -> Val:
+        a, b = self.alike(other)
+        text = f"{'fcmp' if a.type.is_float else 'icmp'} {predicate} {a}, {b.name}"
+        return self.function.pure(I1.times(a.lanes), text, a, b)
+
+    def _ordered(self, predicate: str, other: Operand) -> Val:
+        return self.compare(f"{'o' if self.type.is_float else 's'}{predicate}", other)
+
+    def __lt__(self, other: Operand) -> Val:
+        return self._ordered("lt", other)
+
+    def __le__(self, other: Operand) -> Val:
+        return self._ordered("le", other)
+
+    def __gt__(self, other: Operand) -> Val:
+        return self._ordered("gt", other)
+
+    def __ge__(self, other: Operand) -> Val:
+        return self._ordered("ge", other)
+
+    def equals(self, other: Operand) -> Val:
+        return self.compare("oeq" if self.type.is_float else "eq", other)
+
+    def is_nan(self) -> Val:
+        return self.compare("uno", self)
+
+    def select(self, if_true: Operand, if_false: Operand) -> Val:
+        """Two plain numbers are taken as int64."""
+        typed = next((it for it in (if_true, if_false) if isinstance(it, Val)), None)
+        model = self.function.constant(I64, 0) if typed is None else typed
+        a, b = model.like(if_true).alike(if_false)
+        if self.lanes > 1:
+            a, b = a.splat(self.lanes), b.splat(self.lanes)
+        return self.function.pure(a.type, f"select {self}, {a}, {b}", self, a, b)
+
+    # Types and lanes
+
+    def convert(self, instruction: str, element: Type) -> Val:
+        type = element.times(self.lanes)
+        if type == self.type:
+            return self
+        return self.function.pure(type, f"{instruction} {self} to {type}", self)
+
+    def resized(self, element: Type, signed: bool = True) -> Val:
+        """An integer, truncated or extended to another width."""
+        widening = "sext" if signed else "zext"
+        return self.convert("trunc" if element.bits < self.type.bits else widening, element)
+
+    def viewed(self, element: Type) -> Val:
+        """A bitcast to elements of another type."""
+        type = element.times(self.type.bits * self.lanes // element.bits)
+        if type == self.type:
+            return self
+        return self.function.pure(type, f"bitcast {self} to {type}", self)
+
+    def splat(self, lanes: int) -> Val:
+        if self.lanes == lanes:
+            return self
+        type = self.type.times(lanes)
+        if not self.name.startswith("%"):
+            return Val(self.function, type, f"splat ({self})")
+        first = self.function.pure(type, f"insertelement {type} poison, {self}, i32 0", self)
+        return first.shuffle(first, [0] * lanes)
+
+    def shuffle(self, other: Val, picks: Sequence[int]) -> Val:
+        """`picks` index the lanes of the two vectors concatenated."""
+        text = f"shufflevector {self}, {other}, {self.function.numbers(I32, picks)}"
+        return self.function.pure(self.type.times(len(picks)), text, self, other)
+
+    def pieces(self, lanes: int) -> list[Val]:
+        if self.lanes == lanes:
+            return [self]
+        starts = range(0, self.lanes, lanes)
+        return [self.shuffle(self, range(start, start + lanes)) for start in starts]
+
+    def followed_by(self, other: Val) -> Val:
+        """Concatenate two vectors. The other must be no longer than this one."""
+        widened = other.shuffle(other, [min(n, other.lanes - 1) for n in range(self.lanes)])
+        return self.shuffle(widened, range(self.lanes + other.lanes))
+
+    def lane(self, number: Operand) -> Val:
+        if self.lanes == 1:
+            return self
+        place = self.function.integer(number)
+        return self.function.pure(self.type.scalar, f"extractelement {self}, {place}", self, place)
+
+    def with_lane(self, number: Operand, value: Val) -> Val:
+        if self.lanes == 1:
+            return value
+        place = self.function.integer(number)
+        text = f"insertelement {self}, {value}, {place}"
+        return self.function.pure(self.type, text, self, value, place)
+
+    def any(self) -> Val:
+        return self if self.lanes == 1 else self.viewed(Type(f"i{self.lanes}")).compare("ne", 0)
+
+    def offset(self, element: Type, count: Operand) -> Val:
+        """This pointer plus `count` elements. A vector of counts gives a vector of pointers."""
+        if count == 0:
+            return self
+        steps = self.function.integer(count)
+        text = f"getelementptr {element}, {self}, {steps}"
+        return self.function.pure(PTR.times(steps.lanes), text, self, steps)
+
+
+def part_of(number: Val, count: Val, parts: Val) -> tuple[Val, Val]:
+    """The start and end of part `number`, when `range(count)` is split evenly."""
+    return number * count // parts, (number + 1) * count // parts
 
 
 @dataclass
 class _Region:
-    """The body of a function, loop or branch. Nothing is moved out of a branch."""
+    """The body of a function, loop or branch. Nothing is hoisted out of a branch."""
 
     is_loop: bool
     lines: list[str] = field(default_factory=list)
@@ -43,7 +268,7 @@ class Module:
         return "\n".join(lines)
 
     def only(self, name: str) -> Module:
-        """One function, and those that it calls."""
+        """A module with just this function and its callees."""
         texts = {it: text for text, it in self._names.items()}
         part, pending = Module(self.target), [name]
         for callee in pending:
@@ -59,14 +284,14 @@ class Module:
         self._declarations[name] = f"declare {result or 'void'} @{name}({listed})"
 
     def define(self, function: Function, name: str) -> str:
-        """Gives the name of an earlier function with the same text, if there is one."""
+        """Returns the function's name, or that of an earlier function with the same text."""
         return self._names.setdefault(str(function), name)
 
     def define_numbered(self, function: Function, stem: str) -> str:
         return self.define(function, f"{stem}{len(self._names)}")
 
     def helper(self, name: str, write: Callable[[], Function]) -> str:
-        """The name of a function that is written when it is first wanted."""
+        """Define a shared function on first use, and return its name."""
         if name not in self._helpers:
             self._helpers.add(name)
             self._names[f"; {name}\n{write()}"] = name
@@ -74,7 +299,7 @@ class Module:
 
 
 class Variable:
-    """A value that changes. LLVM keeps it in a register."""
+    """A mutable value: a stack slot, which LLVM promotes to a register."""
 
     def __init__(self, initial: Val) -> None:
         self._function, self._type = initial.function, initial.type
@@ -125,7 +350,7 @@ class Function:
         self._regions[-1].lines.append(text)
 
     def effect(self, type: Type, text: str) -> Val:
-        """An instruction that stays where it is written."""
+        """An instruction that is neither hoisted nor deduplicated."""
         return self._named(type, text, len(self._regions) - 1)
 
     def pure(self, type: Type, text: str, *operands: Val) -> Val:
@@ -172,7 +397,7 @@ class Function:
         return Val(self, PTR, name)
 
     def load(self, type: Type, address: Val, mask: Val | None = None, fixed: bool = False) -> Val:
-        """Memory that is `fixed` does not change while the function runs."""
+        """`fixed` promises that the function never changes the memory, so the load is pure."""
         operands, aligned = [address], f"align {type.bits // 8}"
         if mask is None and address.lanes == 1:
             text = f"load {type}, {address}, {aligned}"
@@ -197,12 +422,12 @@ class Function:
         self.do(f"call void @{name}({value}, {address.type} {aligned} {address.name}, {mask})")
 
     def prefetch(self, address: Val, level: int) -> None:
-        """Into the first or the second level of cache. Any address is safe."""
+        """Into the L1 or L2 cache. Any address is safe."""
         hints = (self.constant(I32, number) for number in (0, 4 - level, 1))
         self.invoke("llvm.prefetch.p0", address, *hints)
 
     def clear(self, address: Val, nbytes: Val) -> None:
-        zero, plain = self.constant(Type("i8"), 0), self.constant(I1, 0)
+        zero, plain = self.constant(I8, 0), self.constant(I1, 0)
         self.invoke("llvm.memset.p0.i64", address, zero, nbytes, plain)
 
     # Control
@@ -222,7 +447,7 @@ class Function:
 
     @contextmanager
     def repeat(self) -> Iterator[Callable[[Val], None]]:
-        """A loop without end. Gives a function that leaves it if a condition holds."""
+        """An endless loop. Yields a function that breaks out of it if a condition holds."""
         body, after = self._labels(2)
 
         def leave_if(condition: Val) -> None:
@@ -246,7 +471,7 @@ class Function:
         self.do(f"{after}:")
 
     def cases(self, value: Val, numbers: Sequence[int]) -> Iterator[int]:
-        """What the caller writes for each number runs when the value is that number."""
+        """A switch. The code that the caller emits for each yielded number is that case."""
         *bodies, after = self._labels(len(numbers) + 1)
         table = " ".join(f"i64 {n:d}, label %{it}" for n, it in zip(numbers, bodies, strict=True))
         self.do(f"switch {value}, label %{after} [{table}]")
@@ -256,12 +481,12 @@ class Function:
                 self.do(f"br label %{after}\n{following}:")
                 self._regions[-1].known.clear()
 
-    def give(self, value: Val | None = None) -> None:
+    def ret(self, value: Val | None = None) -> None:
         self.do(f"ret {'void' if value is None else value}\n{self._fresh('b')}:")
 
     @contextmanager
     def as_early_as(self, *operands: Val) -> Iterator[None]:
-        """Write outside the loops that these values do not depend on."""
+        """Emit code outside the loops that these values do not depend on."""
         with self._outside(self._outermost_depth(operands)):
             yield
 
@@ -279,7 +504,7 @@ class Function:
 
     @contextmanager
     def _region(self, label: str, is_loop: bool) -> Iterator[None]:
-        """Its lines join the outer region's at the end, after all that was moved out of it."""
+        """Its lines are appended to the outer region on exit, after those hoisted out of it."""
         entry = self._regions[-1].lines.pop()  # the instruction that leads here
         self._regions.append(_Region(is_loop, [entry, f"{label}:"]))
         yield
