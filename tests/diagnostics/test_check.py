@@ -9,7 +9,7 @@ import tensorkiln as tk
 from tensorkiln.backends.cpu import transcendental
 from tensorkiln.backends.cpu.llvm import F32
 from tensorkiln.backends.cpu.target import chosen_target
-from tensorkiln.diagnostics.check.distances import distance
+from tensorkiln.diagnostics.check.metrics import distance
 from tensorkiln.graph import Value
 from tensorkiln.operators.elementwise import Exp, Sub, Tanh
 from tensorkiln.passes.simplification import simplify

@@ -12,7 +12,7 @@ from tensorkiln.diagnostics import report
 from tensorkiln.diagnostics.covers import complete_covers
 from tensorkiln.diagnostics.example_inputs import run_on_example
 from tensorkiln.diagnostics.replay import Replay, run_passes
-from tensorkiln.diagnostics.schedule_diagram import Sketch
+from tensorkiln.diagnostics.report.kernel_graph import KernelGraph
 from tensorkiln.driver.options import checked_progress, require_amount, whole_number
 from tensorkiln.driver.sources import graph_of
 from tensorkiln.driver.variants import Variants
@@ -44,7 +44,7 @@ def profile(
     run_passes(finished, replay.recipe)
     plan = schedule(finished)
     complete_covers(plan, original)
-    sketch = Sketch(original, plan, plan.sizes_for(operands))
+    sketch = KernelGraph(original, plan, plan.sizes_for(operands))
     name = variants.file_name or original.name or "model"
     original.dismantle()
     finished.dismantle()
@@ -55,7 +55,7 @@ def profile(
 class Profile:
     """What `Program.profile` gives. It prints as a table, and a notebook shows its page."""
 
-    def __init__(self, measured: Measurements, sketch: Sketch) -> None:
+    def __init__(self, measured: Measurements, sketch: KernelGraph) -> None:
         self._measured, self._sketch = measured, sketch
 
     @property

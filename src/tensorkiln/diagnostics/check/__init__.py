@@ -1,4 +1,4 @@
-"""Holding a program against the reference back end on its unoptimised graph."""
+"""`Program.check`: comparing a program with its unoptimised graph, run in NumPy."""
 
 from __future__ import annotations
 
@@ -7,13 +7,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from tensorkiln.diagnostics.check.culprits import Culprit
-from tensorkiln.diagnostics.check.distances import Loss, distance, loss
-from tensorkiln.diagnostics.check.kernels import blame_a_kernel
+from tensorkiln.diagnostics.check.bisection import find_faulty_kernel, find_faulty_pass
+from tensorkiln.diagnostics.check.metrics import Loss, distance, loss
 from tensorkiln.diagnostics.check.oracle import RUN_ERRORS, Oracle, Outcome
-from tensorkiln.diagnostics.check.passes import blame_a_pass
-from tensorkiln.diagnostics.check.quantized import steadied
-from tensorkiln.diagnostics.check.verdict import Circumstances, Comparison, Verdict
+from tensorkiln.diagnostics.check.verdict import Comparison, Context, Culprit, Verdict
 from tensorkiln.diagnostics.example_inputs import run_on_example
 from tensorkiln.diagnostics.replay import Replay
 from tensorkiln.driver.options import Recipe, checked_progress, require_amount
@@ -36,7 +33,7 @@ def check(
     tolerance: float | None,
     progress: Progress | None,
 ) -> Verdict:
-    """A bf16 program is held to a tolerance only if one is given; else its fp32 twin is."""
+    """Without an explicit tolerance, a bf16 program is recompiled and judged in fp32."""
     if tolerance is not None:
         require_amount("tolerance", tolerance)
     model, recipe, progress = variants.model, variants.recipe, checked_progress(progress)
@@ -47,25 +44,25 @@ def check(
         variant, outcome = _run(variants, arrays)
         graph = Replay(variants, variant).graph()
         validate(graph)
-        draws = _seed_random_operators(graph)
+        is_random = _seed_random_operators(graph)
         oracle = Oracle(graph, [arrays[name] for name in variant.inputs], tolerance)
-        is_another = draws or recipe != variants.recipe
-        return variant, oracle, oracle.compiled(recipe) if is_another else outcome
+        must_recompile = is_random or recipe != variants.recipe
+        return variant, oracle, oracle.compile_and_run(recipe) if must_recompile else outcome
 
     progress("running the reference", 0, 3)
     example = run_on_example(variants.interface, lambda: graph_of(model), inputs, sizes, run_both)
     variant, oracle, outcome = example.result
     progress("comparing", 1, 3)
-    culprit, steady_error = _judge(oracle, outcome, recipe, variant.runner.explain().steps)
+    culprit, pinned_error = _judge(oracle, outcome, recipe, variant.runner.explain().steps)
     progress("trying bf16", 2, 3)
-    losses, why_none = ((), "") if culprit else _cost_of_bf16(oracle, recipe, outcome)
-    circumstances = Circumstances(
+    losses, why_no_bf16 = ((), "") if culprit else _cost_of_bf16(oracle, recipe, outcome)
+    context = Context(
         subject=f"the {recipe.backend} program, in {recipe.options.precision},",
         inputs=example.describe(),
         made_up=bool(example.made_up),
-        is_twin=recipe != variants.recipe,
-        steady_error=steady_error,
-        why_no_bf16=why_none,
+        judged_in_fp32=recipe != variants.recipe,
+        pinned_error=pinned_error,
+        why_no_bf16=why_no_bf16,
     )
     return Verdict(
         outputs=() if isinstance(outcome, Error) else _comparisons(oracle, outcome),
@@ -73,12 +70,12 @@ def check(
         culprit=culprit,
         nan=oracle.nan,
         bf16=losses,
-        _circumstances=circumstances,
+        _context=context,
     )
 
 
 def _run(variants: Variants, arrays: dict[str, Array]) -> tuple[Variant, Outcome]:
-    """If the inputs are at fault, the reference will fail too."""
+    """A failure is returned, not raised: if the inputs are at fault, the reference will raise."""
     try:
         variant, outputs = variants.run(arrays, NEVER)
     except RUN_ERRORS as error:
@@ -89,7 +86,7 @@ def _run(variants: Variants, arrays: dict[str, Array]) -> tuple[Variant, Outcome
 
 
 def _seed_random_operators(graph: Graph) -> bool:
-    """Make them draw the same in every run. Tells whether there are any."""
+    """Make every run draw the same numbers. Returns whether the graph has random operators."""
     found = False
     for number, node in enumerate(node for part in graph.walk() for node in part):
         if isinstance(node.op, Random):
@@ -100,22 +97,24 @@ def _seed_random_operators(graph: Graph) -> bool:
 def _judge(
     oracle: Oracle, outcome: Outcome, recipe: Recipe, steps: Sequence[Step]
 ) -> tuple[Culprit | None, float | None]:
-    """A difference is put down to rounding only if it is gone when roundings cannot add up.
+    """Returns the culprit, if any, and the error with pinned roundings, if that was measured.
 
-    Gives the culprit, and the error that is left then, if it came to that.
+    A difference counts as rounding noise only if it disappears when the roundings are pinned.
     """
-    steady_error = None
+    pinned_error = None
     if oracle.rejects(outcome) and oracle.tolerance is None:
-        if steady := steadied(oracle):
-            held = steady.compiled(recipe)
-            culprit, _ = _judge(steady, held, recipe, steps)
-            if culprit or isinstance(held, Error):
+        if pinned := oracle.with_pinned_roundings():
+            pinned_outcome = pinned.compile_and_run(recipe)
+            culprit, _ = _judge(pinned, pinned_outcome, recipe, steps)
+            if culprit or isinstance(pinned_outcome, Error):
                 return culprit, None
-            steady_error = max(steady.errors(held))
+            pinned_error = max(pinned.errors(pinned_outcome))
         oracle.allow_for_rounding(outcome)
     if not oracle.rejects(outcome):
-        return None, steady_error
-    return blame_a_pass(oracle, recipe) or blame_a_kernel(oracle, recipe, steps), steady_error
+        return None, pinned_error
+    return find_faulty_pass(oracle, recipe) or find_faulty_kernel(
+        oracle, recipe, steps
+    ), pinned_error
 
 
 def _comparisons(oracle: Oracle, outputs: list[Array]) -> tuple[Comparison, ...]:
@@ -134,17 +133,17 @@ def _comparisons(oracle: Oracle, outputs: list[Array]) -> tuple[Comparison, ...]
 
 
 def _cost_of_bf16(oracle: Oracle, recipe: Recipe, outcome: Outcome) -> tuple[tuple[Loss, ...], str]:
-    """A loss for each output, or why there are none."""
+    """The loss of each output, or else the reason why there is none to report."""
     try:
         is_exact = recipe.options.precision != "bf16"
-        lesser = oracle.compiled(_with_precision(recipe, "bf16")) if is_exact else outcome
+        in_bf16 = oracle.compile_and_run(_with_precision(recipe, "bf16")) if is_exact else outcome
     except UnsupportedError as error:
         return (), str(error)
-    if isinstance(lesser, Error) or isinstance(outcome, Error):
-        return (), f"the run fails with: {lesser}"
-    if is_exact and not any(error for error, _ in map(distance, lesser, outcome)):
+    if isinstance(in_bf16, Error) or isinstance(outcome, Error):
+        return (), f"the run fails with: {in_bf16}"
+    if is_exact and not any(error for error, _ in map(distance, in_bf16, outcome)):
         return (), "it changes no result of this program"
-    return tuple(map(loss, oracle.graph.output_names, lesser, oracle.expected)), ""
+    return tuple(map(loss, oracle.graph.output_names, in_bf16, oracle.expected)), ""
 
 
 def _with_precision(recipe: Recipe, precision: str) -> Recipe:

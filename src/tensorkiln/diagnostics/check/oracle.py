@@ -1,4 +1,4 @@
-"""What a graph should give for some inputs, and how far from that a correct program may be."""
+"""The expected outputs of a graph, and how far from them a correct program may be."""
 
 from __future__ import annotations
 
@@ -7,25 +7,27 @@ import operator
 from collections.abc import Sequence
 from contextlib import suppress
 
-from tensorkiln.diagnostics.check.distances import distance, tolerance_for
-from tensorkiln.diagnostics.check.jitter import Jitter
-from tensorkiln.diagnostics.check.nans import NanFinder
+import numpy as np
+
+from tensorkiln.diagnostics.check.evaluators import NanFinder, Observer, RoundingNoise
+from tensorkiln.diagnostics.check.metrics import default_tolerance, distance
 from tensorkiln.driver.options import Recipe
 from tensorkiln.errors import Error, GraphError, RunError
-from tensorkiln.graph import Graph
+from tensorkiln.graph import Graph, Node, sizes
+from tensorkiln.operators.elementwise import Ceil, Floor, Round
 from tensorkiln.operators.evaluator import Evaluator
 from tensorkiln.runtime.cancellation import NEVER
 from tensorkiln.tensor.dtypes import Array
 
-_MOST_JITTERED_RUNS = 12
-_ROOM_FOR_ROUNDING = 4  # times what the jittered runs show
+_MAX_NOISY_RUNS = 12
+_NOISE_MARGIN = 4  # times the error that the noisy runs show
 
-Outcome = list[Array] | Error  # of a run that may fail
+Outcome = list[Array] | Error  # a run's outputs, or the error that ended it
 RUN_ERRORS = (GraphError, RunError)
 
 
 class Oracle:
-    """`tolerance` is the user's, or None for that of each element type."""
+    """Runs the graph in NumPy. A `tolerance` of None means each element type's default."""
 
     def __init__(self, graph: Graph, inputs: Sequence[Array], tolerance: float | None) -> None:
         self.graph, self.inputs, self.tolerance = graph, inputs, tolerance
@@ -35,23 +37,23 @@ class Oracle:
         self.allowed = list(map(self.tolerance_for, self.expected))
 
     def tolerance_for(self, array: Array) -> float:
-        """Only floats have one."""
-        usual = tolerance_for(array)
-        return self.tolerance if usual and self.tolerance is not None else usual
+        """Only floats have a tolerance."""
+        default = default_tolerance(array)
+        return self.tolerance if default and self.tolerance is not None else default
 
     def allow_for_rounding(self, outcome: Outcome) -> None:
-        """Some models, such as quantised ones, turn a last place into a visible difference.
+        """Widen `allowed` for a model, such as a quantised one, that amplifies rounding errors.
 
-        It may take several runs to tip the one element that tipped in this outcome.
+        It may take several noisy runs to flip the one rounding that flipped in `outcome`.
         """
-        for seed in range(_MOST_JITTERED_RUNS):
+        for seed in range(_MAX_NOISY_RUNS):
             if not self.rejects(outcome):
                 return
             with suppress(*RUN_ERRORS):
-                outputs = Jitter(seed).run(self.graph, self.inputs, {})
+                outputs = RoundingNoise(seed).run(self.graph, self.inputs, {})
                 for number, error in enumerate(self.errors(outputs)):
                     if math.isfinite(error):
-                        self.allowed[number] = max(self.allowed[number], _ROOM_FOR_ROUNDING * error)
+                        self.allowed[number] = max(self.allowed[number], _NOISE_MARGIN * error)
 
     def errors(self, outputs: list[Array]) -> list[float]:
         return [error for error, _ in map(distance, outputs, self.expected)]
@@ -61,17 +63,53 @@ class Oracle:
             return True
         return any(map(operator.gt, self.errors(outcome), self.allowed))
 
-    def evaluated(self, graph: Graph) -> Outcome:
-        """What another form of the graph gives in NumPy."""
+    def evaluate(self, graph: Graph) -> Outcome:
+        """Run a transformed version of the graph in NumPy."""
         try:
             return Evaluator().run(graph, self.inputs, {})
         except RUN_ERRORS as error:
             return error
 
-    def compiled(self, recipe: Recipe) -> Outcome:
-        """What the graph gives when it is compiled afresh."""
+    def compile_and_run(self, recipe: Recipe) -> Outcome:
+        """Compile the graph afresh, and run it."""
         runner = recipe.build(self.graph.copy())
         try:
             return runner.run(self.inputs, NEVER)
         except RUN_ERRORS as error:
             return error
+
+    def with_pinned_roundings(self) -> Oracle | None:
+        """An oracle for a strict check of a quantised model, or None if nothing is rounded.
+
+        Rounding to an integer can turn one ULP into a whole step, which upsets more roundings in
+        the next layer. Two correct programs may thus end far enough apart to hide a fault. So each
+        rounding's result becomes an input, fed from the reference, and its operand an output.
+        """
+        graph = self.graph.copy()
+        roundings = _RoundingRecorder([node for node in graph if _rounds_data(node)])
+        if not roundings.results:
+            return None
+        roundings.run(graph, self.inputs, {})
+        for number, node in enumerate(roundings.results):
+            graph.add_output(f"#before rounding {number}", node.inputs[0])
+            graph.replace(node, [graph.add_input(f"#after rounding {number}", node.output.type)])
+        return Oracle(graph, [*self.inputs, *roundings.results.values()], self.tolerance)
+
+
+def _rounds_data(node: Node) -> bool:
+    """The result is to become an input, so its sizes must follow from the graph's inputs."""
+    if not isinstance(node.op, Round | Floor | Ceil) or node.inputs[0].known is not None:
+        return False
+    assert node.graph is not None
+    given = sizes.symbols_in(size for value in node.graph.inputs for size in value.shape)
+    return sizes.symbols_in(node.output.shape) <= given
+
+
+class _RoundingRecorder(Observer):
+    def __init__(self, nodes: list[Node]) -> None:
+        super().__init__()
+        self.results = dict.fromkeys(nodes, np.empty(0))
+
+    def on_node(self, node: Node, inputs: Sequence[Array], results: list[Array]) -> None:
+        if node in self.results:
+            self.results[node] = np.array(results[0], order="C")

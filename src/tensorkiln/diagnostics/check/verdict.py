@@ -1,4 +1,4 @@
-"""What `Program.check` gives."""
+"""The result of `Program.check`, and how it prints."""
 
 from __future__ import annotations
 
@@ -6,20 +6,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tensorkiln.diagnostics.check.culprits import Culprit
-from tensorkiln.diagnostics.check.distances import Loss
-from tensorkiln.diagnostics.check.nans import FirstNan
-from tensorkiln.graph import TensorType
+from tensorkiln.diagnostics.check.metrics import Loss
+from tensorkiln.graph import Origin, TensorType
 from tensorkiln.graph.printer import printable
 from tensorkiln.runtime.text_format import format_table
 
-_WEAK_ALLOWANCE = 0.05
+_WEAK_ALLOWANCE = 0.05  # an allowed error above this could hide a real fault
 
 
 class Comparison(NamedTuple):
-    """Of one output. More than its `tolerance` is `allowed` if rounding moves it that far.
+    """The result for one output. `allowed` exceeds `tolerance` if the model amplifies rounding.
 
-    `nan_share` is the share of its elements that are NaN in the reference.
+    `nan_share` is the fraction of its elements that are NaN in the reference.
     """
 
     name: str
@@ -34,27 +32,76 @@ class Comparison(NamedTuple):
         return self.error <= self.allowed
 
 
-class Circumstances(NamedTuple):
-    """What a verdict says only in words.
+@dataclass(frozen=True)
+class WrongValue:
+    """A wrong result of the node `origin`. `round` is the iteration of the enclosing loop."""
 
-    It `is_twin` if a bf16 program was compiled again in fp32 to be judged.
-    `steady_error` is the largest error with each rounding to an integer taken from the reference.
+    name: str
+    origin: Origin
+    detail: str
+    round: int = 0
+
+    def __str__(self) -> str:
+        value = f"{self.name!r}, from {self.origin}" if self.name else f"that of {self.origin}"
+        when = f", in round {self.round}" if self.round else ""
+        return f"the first value that differs is {value}{when}: {self.detail}"
+
+
+@dataclass(frozen=True)
+class Culprit:
+    """The cause of a difference: a pass, or the generated code if `pass_name` is None.
+
+    In a pass of rewrites, `rewrite` names the faulty one and `rewritten` the node that it matched.
+    """
+
+    cause: str
+    value: WrongValue | None = None
+    stage: str | None = None
+    pass_name: str | None = None
+    rewrite: str | None = None
+    rewritten: Origin | None = None
+
+    def __str__(self) -> str:
+        return f"{self.value}\n{self.cause}" if self.value else self.cause
+
+
+@dataclass(frozen=True)
+class FirstNan:
+    """The first node to produce a NaN. `round` is the iteration of the enclosing loop."""
+
+    origin: Origin
+    value: str
+    index: tuple[int, ...]
+    round: int
+    operands: tuple[str, ...]
+
+    def __str__(self) -> str:
+        place = f"element {list(self.index)} of {self.value!r}" if self.value else "its result"
+        when = f", in round {self.round}" if self.round else ""
+        lines = [f"NaN first appears at {self.origin}{when}: {place}", *self.operands]
+        return "\n  ".join(map(printable, lines))
+
+
+class Context(NamedTuple):
+    """The facts that a verdict prints but has no attribute for.
+
+    `pinned_error` is the largest error that remains under `Oracle.with_pinned_roundings`.
     """
 
     subject: str
     inputs: dict[str, str]
     made_up: bool
-    is_twin: bool
-    steady_error: float | None
+    judged_in_fp32: bool
+    pinned_error: float | None
     why_no_bf16: str
 
 
 @dataclass(frozen=True, repr=False)
 class Verdict:
-    """It is true if the program agrees with the reference.
+    """True if the program agrees with the reference.
 
-    `failure` is the error of a program that did not finish. `bf16` is the cost of that precision
-    for each output, and is empty where it has none or cannot be told.
+    `failure` is the error of a program that did not finish. `bf16` is the accuracy that each output
+    loses in that precision. It is empty if nothing is lost, or if bf16 cannot be tried.
     """
 
     outputs: tuple[Comparison, ...]
@@ -62,7 +109,7 @@ class Verdict:
     culprit: Culprit | None
     nan: FirstNan | None
     bf16: tuple[Loss, ...]
-    _circumstances: Circumstances
+    _context: Context
 
     @property
     def ok(self) -> bool:
@@ -77,7 +124,7 @@ class Verdict:
         return "\n\n".join(filter(None, paragraphs))
 
     def _inputs(self) -> Iterator[str]:
-        if inputs := self._circumstances.inputs:
+        if inputs := self._context.inputs:
             yield from format_table([("input", "type"), *inputs.items()], "<<").split("\n")
 
     def _outputs(self) -> Iterator[str]:
@@ -101,7 +148,7 @@ class Verdict:
         if rows:
             headings = ("in bf16", "error", "rms", "cosine", "same top")
             yield from format_table([headings, *rows], "<>>>>").split("\n")
-        elif reason := self._circumstances.why_no_bf16:
+        elif reason := self._context.why_no_bf16:
             yield f"bf16: {reason}"
 
     def _nan(self) -> Iterator[str]:
@@ -110,29 +157,29 @@ class Verdict:
         yield from str(self.nan).split("\n")
         reached = [f"{it.name!r} ({it.nan_share:.0%})" for it in self.outputs if it.nan_share]
         yield f"  outputs with NaN: {', '.join(reached) or 'none'}"
-        if self._circumstances.made_up:
+        if self._context.made_up:
             yield "  the made-up inputs may be the cause; give real ones"
 
     def _conclusion(self) -> Iterator[str]:
-        subject = self._circumstances.subject
+        subject = self._context.subject
         if self.culprit:
             yield f"{subject} differs from the reference"
             yield from [str(self.culprit.value)] if self.culprit.value else []
             yield self.culprit.cause
             return
-        yield from self._reservations()
+        yield from self._caveats()
         yield f"{subject} agrees with the reference{'' if self.nan else ', and no NaN appears'}"
 
-    def _reservations(self) -> Iterator[str]:
-        """An agreement that proves little must not look like any other."""
-        if self._circumstances.is_twin:
+    def _caveats(self) -> Iterator[str]:
+        """The reasons why an agreement may prove less than it seems to."""
+        if self._context.judged_in_fp32:
             yield "the bf16 program is judged only if a tolerance is given; its errors are above"
         if blank := [repr(it.name) for it in self.outputs if it.nan_share == 1]:
             yield f"nothing but NaN was compared in {', '.join(blank)}"
         if all(it.error <= it.tolerance for it in self.outputs):
             return
         yield "this model magnifies rounding: the reference's own last places move it as far"
-        if (error := self._circumstances.steady_error) is not None:
+        if (error := self._context.pinned_error) is not None:
             yield f"with the reference's roundings to integers, the error is only {error:.1e}"
         elif weak := [repr(it.name) for it in self.outputs if it.allowed > _WEAK_ALLOWANCE]:
             yield f"a fault could hide in what is allowed for {', '.join(weak)}"

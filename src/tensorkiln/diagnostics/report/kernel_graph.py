@@ -12,18 +12,18 @@ from tensorkiln.schedule.buffers import Buffer
 from tensorkiln.schedule.kernels import Kernel, compute_steps
 from tensorkiln.schedule.steps import Jump, NumpyStep, Read, Schedule, Step, Transfer
 
-Path: TypeAlias = tuple[Box, ...]  # a box, after the scopes around it
+_BoxPath: TypeAlias = tuple[Box, ...]  # the scopes around a box, outermost first, and then the box
 
 
-class Sketch:
-    """`boxes` has those of the working steps, in order. They are left for the caller to label."""
+class KernelGraph:
+    """`boxes` has a box for each compute step, in order. The caller labels them."""
 
     def __init__(self, graph: Graph, schedule: Schedule, sizes: Mapping[Symbol, int]) -> None:
         self.diagram, self.boxes = Diagram(), list[Box]()
         self.sources: dict[Box, list[Box]] = {}  # the steps and inputs that each step reads
-        self._feeds = _feeds(graph)
-        self._writers: dict[Buffer, dict[Path, None]] = defaultdict(dict)
-        self._scopes: Path = ()
+        self._predecessors = _predecessors(graph)
+        self._writers: dict[Buffer, dict[_BoxPath, None]] = defaultdict(dict)
+        self._scopes: _BoxPath = ()
         self._condition: list[Buffer] = []
         for value, buffer in zip(graph.inputs, schedule.inputs, strict=True):
             port = Box("port", value.name, str(value.type.substitute(sizes)))
@@ -33,13 +33,13 @@ class Sketch:
             self._add(Box("port", name, str(output.type.substitute(sizes))), [output.buffer])
 
     def _add_steps(self, schedule: Schedule) -> None:
-        working, passed = set(compute_steps(schedule)), set[Step]()
+        computing, visited = set(compute_steps(schedule)), set[Step]()
         for step in schedule.steps:
-            if isinstance(step, Jump) and step.target in passed:
+            if isinstance(step, Jump) and step.target in visited:
                 self._scopes[-1].title = "loop"
-            passed.add(step)
+            visited.add(step)
             self._enter(step.depth)
-            if isinstance(step, Kernel | NumpyStep) and step in working:
+            if isinstance(step, Kernel | NumpyStep) and step in computing:
                 self._add_step(step)
             elif isinstance(step, Transfer):
                 self._writers[step.target] |= self._writers[step.source]
@@ -64,34 +64,36 @@ class Sketch:
     def _parts(self, origins: Sequence[Origin]) -> Diagram:
         diagram, boxes = Diagram(), dict[Origin, Box]()
         for origin in origins:
-            sources = [boxes[it] for it in self._feeds[origin] if it in boxes]
+            sources = [boxes[it] for it in self._predecessors[origin] if it in boxes]
             part = Box(
                 "part", origin.operator, origin.name or origin.source.split(" ")[0], [str(origin)]
             )
             boxes[origin] = diagram.add(part, *sources)
         return diagram
 
-    def _add(self, box: Box, reads: Iterable[Buffer]) -> Path:
-        """A link that would cross the edge of a scope ends there."""
+    def _add(self, box: Box, reads: Iterable[Buffer]) -> _BoxPath:
+        """An edge that would cross the border of a scope is attached to that scope instead."""
         path = (*self._scopes, box)
-        self._within(self._scopes).add(box)
+        self._diagram_in(self._scopes).add(box)
         for source in self._writers_of(reads):
             level = next(n for n, scope in enumerate(source) if scope is not path[n])
-            self._within(path[:level]).links[source[level], path[level]] = None
+            self._diagram_in(path[:level]).links[source[level], path[level]] = None
         return path
 
-    def _writers_of(self, buffers: Iterable[Buffer]) -> list[Path]:
+    def _writers_of(self, buffers: Iterable[Buffer]) -> list[_BoxPath]:
         return list(dict.fromkeys(path for buffer in buffers for path in self._writers[buffer]))
 
-    def _within(self, scopes: Path) -> Diagram:
+    def _diagram_in(self, scopes: _BoxPath) -> Diagram:
         inner = scopes[-1].inner if scopes else self.diagram
         assert inner is not None
         return inner
 
 
-def _feeds(graph: Graph) -> dict[Origin, dict[Origin, None]]:
-    """For each of the model's nodes, those whose results it reads."""
-    feeds: dict[Origin, dict[Origin, None]] = defaultdict(dict)
+def _predecessors(graph: Graph) -> dict[Origin, dict[Origin, None]]:
+    """For each of the model's nodes, the nodes whose results it reads."""
+    predecessors: dict[Origin, dict[Origin, None]] = defaultdict(dict)
     for node in (node for part in graph.walk() for node in part):
-        feeds[node.origin] |= dict.fromkeys(it.producer.origin for it in node.inputs if it.producer)
-    return feeds
+        predecessors[node.origin] |= dict.fromkeys(
+            it.producer.origin for it in node.inputs if it.producer
+        )
+    return predecessors

@@ -1,4 +1,4 @@
-"""How far one result is from another."""
+"""Error metrics: how far an array is from the expected one."""
 
 from __future__ import annotations
 
@@ -16,24 +16,24 @@ _TOLERANCES = {
     DType.float16: 4e-3,
     DType.bfloat16: 3e-2,
 }
-_SMALLEST_MASK = 9000
+_SMALLEST_MASK = 9000  # attention masks use magnitudes of 10,000 and more
 
 
 class Distance(NamedTuple):
-    """`worst` says in words which element is furthest off."""
+    """`worst` describes the element with the largest error."""
 
     error: float
     worst: str = ""
 
 
-def tolerance_for(array: Array) -> float:
+def default_tolerance(array: Array) -> float:
     return _TOLERANCES.get(DType.of(array.dtype), 0.0)
 
 
 def distance(actual: Array, expected: Array) -> Distance:
-    """For floats, the largest difference over the element's own magnitude plus a typical one.
+    """For floats, the maximum of |actual - expected| / (|expected| + a typical magnitude).
 
-    It is infinite where NaN or infinity is not matched. For other types it is the share of the
+    An unmatched NaN or infinity makes it infinite. For other types, it is the fraction of the
     elements that differ.
     """
     if TensorType.of(actual) != TensorType.of(expected):
@@ -43,7 +43,7 @@ def distance(actual: Array, expected: Array) -> Distance:
     if not errors.any():
         return Distance(0.0)
     index = np.unravel_index(errors.argmax(), errors.shape)
-    got, wanted = (_shown(array[index].item()) for array in (actual, expected))
+    got, wanted = (_format(array[index].item()) for array in (actual, expected))
     worst = f"element {list(map(int, index))} is {got}, not {wanted}"
     return Distance(float(errors.max() if is_float else errors.mean()), worst)
 
@@ -59,7 +59,7 @@ def _float_errors(actual: Array, expected: Array) -> Array:
 
 
 def _typical(magnitudes: Array) -> Array:
-    """The median, leaving out zeros and the one huge number that a mask puts in many places."""
+    """The median, ignoring zeros and the huge fill value of an attention mask."""
     ordinary = magnitudes[np.isfinite(magnitudes) & (magnitudes > 0)]
     if not ordinary.size:
         return np.ones((), magnitudes.dtype)
@@ -69,15 +69,15 @@ def _typical(magnitudes: Array) -> Array:
     return np.asarray(np.maximum(np.median(ordinary), np.finfo(magnitudes.dtype).tiny))
 
 
-def _shown(number: float) -> str:
+def _format(number: float) -> str:
     return f"{number:.7g}" if isinstance(number, float) else str(number)
 
 
 class Loss(NamedTuple):
-    """What a lower precision does to one output.
+    """The accuracy that one output loses in a lower precision.
 
-    `error` is as in the check. `rms` is the differences' root mean square over the output's, and
-    `same_top` the share of rows whose largest element keeps its place.
+    `error` is that of `distance`, `rms` is the relative root mean square error, and `same_top` is
+    the fraction of rows whose argmax is unchanged.
     """
 
     name: str

@@ -1,7 +1,7 @@
-// The timeline, the roofline and the arena. Each takes its size, and gives its elements.
+// The timeline, the roofline and the arena. Each draw function returns SVG elements for a given size.
 
 const MARGIN = { left: 62, right: 14, top: 12, bottom: 38 };
-const NARROWEST_STAIR = 3; // pixels; the arena's line takes the highest of any that are narrower
+const NARROWEST_STAIR = 3; // pixels; narrower steps of the live-bytes line merge into their maximum
 
 function linear(from, to, start, end) {
   return (value) => start + ((value - from) / (to - from || 1)) * (end - start);
@@ -13,7 +13,7 @@ function evenTicks(end, base) {
   return Array.from({ length: Math.floor(end / step) + 1 }, (_, n) => n * step);
 }
 
-// An axis has `ticks`, their `label`s, and a function that gives a value's `place`.
+// An axis has `ticks`, a `label` formatter, and `place`, which maps a value to pixels.
 function evenAxis(end, base, label, start, stop) {
   return { ticks: evenTicks(end, base), label, place: linear(0, end, start, stop) };
 }
@@ -114,7 +114,7 @@ function drawArena(size, { kernels, arena, arena_bytes }) {
   const across = evenAxis(kernels.at(-1).end, 10, duration, area.left, area.right);
   const up = evenAxis(arena_bytes, 2, bytes, area.bottom, area.top);
   const changes = new Array(kernels.length + 1).fill(0);
-  const freed = new Map(); // the last step of each place's tenant, which the next may overwrite
+  const freed = new Map(); // by offset: the step that frees it, and that may reuse it in place
   const blocks = arena.map(({ type, first, last, offset, nbytes }) => {
     changes[first + (freed.get(offset) === first)] += nbytes;
     freed.set(offset, last);

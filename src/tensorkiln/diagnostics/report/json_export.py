@@ -1,4 +1,4 @@
-"""A profile for other programs to read."""
+"""A profile as JSON: in its own schema, and in Chrome's trace event format."""
 
 from __future__ import annotations
 
@@ -60,9 +60,9 @@ def _summarise_kernel(kernel: TimedStep, unfused: str) -> dict[str, Any]:
 
 
 def to_trace(measured: Measurements) -> str:
-    """Complete events, whose times are in microseconds. A step's first one lists its nodes."""
-    place = {"pid": 1, "tid": 1}
-    events = [{"ph": "M", "name": "process_name", **place, "args": {"name": measured.model}}]
+    """A complete ("X") event for each call, in microseconds. A step's first lists its nodes."""
+    thread = {"pid": 1, "tid": 1}
+    events = [{"ph": "M", "name": "process_name", **thread, "args": {"name": measured.model}}]
     names = [f"{kernel.number} {kernel.step.kind}" for kernel in measured.kernels]
     listed = set()
     for number, start, seconds in measured.events:
@@ -72,6 +72,6 @@ def to_trace(measured: Measurements) -> str:
             details["nodes"] = list(map(str, measured.kernels[number].step.covers))
             listed.add(number)
         events.append(
-            {"ph": "X", "name": names[number], "cat": "kernel", **place, **span, "args": details}
+            {"ph": "X", "name": names[number], "cat": "kernel", **thread, **span, "args": details}
         )
     return json.dumps({"traceEvents": events, "displayTimeUnit": "ns"})

@@ -1,10 +1,10 @@
-// Moving about in the graph, by changing what part of it the SVG shows.
+// Panning and zooming the graph, by changing the SVG's viewBox.
 
 const READABLE_SCALE = 0.55;
 const LARGEST_SCALE = 3;
 const DRAG_PIXELS = 4;
 
-// In the picture's own units. Asking the browser would make it lay out the whole graph.
+// A box's bounds in SVG units. Asking the browser would force a layout of the whole graph.
 function placeOf(box) {
   const frame = box.querySelector("rect");
   const place = { x: 0, y: 0, width: frame.width.baseVal.value, height: frame.height.baseVal.value };
@@ -58,7 +58,7 @@ class Viewport {
     }
   }
 
-  // The point that lies so many pixels from the middle stays where it is.
+  // Zoom around the point at this offset, in pixels, from the centre.
   zoom(factor, [right, down] = [0, 0]) {
     const scale = Math.max(Math.min(this.scale * factor, LARGEST_SCALE), this.fittingScale / 2);
     const shift = 1 / this.scale - 1 / scale;
@@ -77,7 +77,7 @@ class Viewport {
     return [clientX - x - width / 2, clientY - y - height / 2];
   }
 
-  // Until the graph is clicked, the wheel scrolls the page. A pinch comes with the control key.
+  // Until the graph is clicked, the wheel scrolls the page. A pinch arrives as ctrl+wheel.
   onWheel(event) {
     if (document.activeElement !== this.frame && !event.ctrlKey && !event.metaKey) return;
     event.preventDefault();

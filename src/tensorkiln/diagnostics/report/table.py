@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from tensorkiln.diagnostics.report.labels import name_kernels
+from tensorkiln.graph import Origin
+from tensorkiln.runtime.explanation import Step
 from tensorkiln.runtime.measurements import Measurements, TimedStep, disturbance
 from tensorkiln.runtime.text_format import format_bytes, format_inputs, format_seconds, format_table
 
 _HEADINGS = ("step", "kind", "calls", "time", "share", "GFLOP/s", "GB/s", "of peak", "nodes")
+_MAX_NAMES_WIDTH = 72  # characters
+_DATA_MOVEMENT = {
+    *("cast", "expand", "flatten", "reshape", "slice", "squeeze", "transpose", "unsqueeze"),
+    *("asarray", "broadcast_to", "expand_dims", "flip", "index", "moveaxis", "ravel", "swapaxes"),
+}
 
 
 def to_text(measured: Measurements, slowest: int | None) -> str:
-    """With a row for each of the `slowest` steps, or for all that ran."""
+    """Lists the `slowest` steps, or all that ran if it is None."""
     ran = sorted((it for it in measured.kernels if it.calls), key=lambda it: -it.seconds)
-    shown, names = ran[:slowest], name_kernels(measured.kernels)
+    shown, names = ran[:slowest], describe_covers(measured.kernels)
     rows = [_row(kernel, names[kernel.number]) for kernel in shown]
     table = format_table([_HEADINGS, *rows], "><>>>>>><")
     if rest := ran[len(shown) :]:
@@ -68,3 +74,36 @@ def _shares_by_kind(kernels: Sequence[TimedStep]) -> str:
         shares[kernel.step.kind] += kernel.share_of_time
     largest_first = sorted(shares, key=shares.__getitem__, reverse=True)
     return ", ".join(f"{kind} {shares[kind]:.1%}" for kind in largest_first)
+
+
+def describe_covers(kernels: Sequence[TimedStep]) -> list[str]:
+    """For each kernel, one line that lists the nodes it covers."""
+    kernel_counts = Counter(origin for kernel in kernels for origin in kernel.step.covers)
+    return [_abridge(_by_relevance(kernel.step, kernel_counts)) for kernel in kernels]
+
+
+def _by_relevance(step: Step, kernel_counts: Counter[Origin]) -> list[Origin]:
+    """The step's nodes, with those that do the work first.
+
+    Nodes that only move data come last. Just before them, in a map kernel, come nodes that another
+    kernel covers too: of such a matrix product, the map holds only a view of the result.
+    """
+
+    def key(origin: Origin) -> tuple[bool, bool]:
+        return origin.operator.lower() in _DATA_MOVEMENT, step.kind == "map" and kernel_counts[
+            origin
+        ] > 1
+
+    return sorted(step.covers, key=key)
+
+
+def _abridge(covers: Sequence[Origin]) -> str:
+    """The nodes whose names do not fit are summarised as a count for each operator."""
+    named: list[str] = []
+    for origin in map(str, covers):
+        if named and len(", ".join([*named, origin])) > _MAX_NAMES_WIDTH:
+            break
+        named.append(origin)
+    others = Counter(origin.operator for origin in covers[len(named) :])
+    counted = (name if count == 1 else f"{count} {name}" for name, count in others.items())
+    return ", ".join([*named, *counted])

@@ -39,7 +39,7 @@ function colourKinds() {
   });
 }
 
-// From afar, a box shows only a few words, in letters as large as it has room for.
+// When zoomed out, a box shows only a short caption, as large as fits.
 function addCaption(box, lines) {
   const { width, height } = viewport.boxes.get(box);
   const longest = most(lines.map((line) => line.length));
@@ -90,8 +90,8 @@ function describe(kernel) {
   ];
 }
 
-// Exporters name nodes by their paths, and the folder that all of them share is given once.
-// A traced node has no name, but a line of source, which is given once for each run of nodes.
+// Exporters name nodes by their paths, so the common prefix is shown only once.
+// A traced node has no name, but a source line, which is shown once for consecutive nodes.
 function listNodes(covers) {
   let folder = covers[0]?.[1].replace(/[^/]*$/, "") ?? "";
   while (!covers.every(([, name]) => name.startsWith(folder))) folder = folder.replace(/[^/]*\/$/, "");
@@ -170,7 +170,7 @@ function setUpTable() {
   sortBy(document.querySelector("th[data-key=seconds]"));
 }
 
-// Putting it together
+// Start-up
 
 function setUpGraph() {
   if (kernels.length <= MOST_CAPTIONS) addCaptions();

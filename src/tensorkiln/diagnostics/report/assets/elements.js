@@ -1,6 +1,6 @@
 "use strict";
 
-// Making elements and wording numbers. Strings only ever become text nodes, never markup.
+// DOM helpers and number formats. Strings only ever become text nodes, never markup.
 
 function filled(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
