@@ -43,14 +43,14 @@ def test_the_kernels_are_those_of_the_explanation(program, profile):
     assert profile.kernels[0].step.results == "float32[10, 320]"
 
 
-def test_nodes_that_a_rewrite_merged_are_covered_but_not_folded_ones_or_twins():
+def test_nodes_that_passes_merged_are_covered_but_not_folded_ones():
     text = """(float[8, 8] x) => (y, z) {
         scores = MatMul (x, x) root = Sqrt (three) scaled = Div (scores, root) y = Softmax (scaled)
         twin = MatMul (x, x) z = CumSum (twin, zero)
     }"""
     profile = profile_of(model(text, three=np.float32(3), zero=np.int64(0)))
     covered = [[origin.name for origin in it.step.covers] for it in profile.kernels]
-    assert sorted(covered) == [["scaled", "y"], ["scores"], ["z"]]
+    assert sorted(covered) == [["scaled", "y"], ["scores", "twin"], ["z"]]
 
 
 def test_a_row_starts_with_the_node_that_does_the_work():

@@ -9,7 +9,6 @@ from functools import partial
 
 from tensorkiln.backends.cpu.profiler import Subject, measure
 from tensorkiln.diagnostics import report
-from tensorkiln.diagnostics.covers import complete_covers
 from tensorkiln.diagnostics.example_inputs import run_on_example
 from tensorkiln.diagnostics.replay import Replay, run_passes
 from tensorkiln.diagnostics.report.kernel_graph import KernelGraph
@@ -43,7 +42,6 @@ def profile(
     finished = original.copy()
     run_passes(finished, replay.recipe)
     plan = schedule(finished)
-    complete_covers(plan, original)
     sketch = KernelGraph(original, plan, plan.sizes_for(operands))
     name = variants.file_name or original.name or "model"
     original.dismantle()

@@ -1,7 +1,8 @@
 """Graphs in single-assignment form, with symbolic sizes and typed metadata."""
 
-from tensorkiln.graph.ir import Graph, Node, Operator, Origin, Value
+from tensorkiln.graph.ir import Graph, Node, Operator, Value
 from tensorkiln.graph.metadata import Metadata
+from tensorkiln.graph.provenance import Origin
 from tensorkiln.graph.sizes import Size, Symbol
 from tensorkiln.graph.types import Shape, TensorType
 

@@ -14,6 +14,7 @@ from typing import Any, Self
 from tensorkiln.errors import GraphError
 from tensorkiln.graph.guards import Guard
 from tensorkiln.graph.metadata import Metadata
+from tensorkiln.graph.provenance import Origin, Provenance
 from tensorkiln.graph.sizes import Expr, Size, Symbol, substitute, symbols_in
 from tensorkiln.graph.traced import Traced
 from tensorkiln.graph.types import Shape, TensorType
@@ -79,23 +80,6 @@ def _symbols_of(item: object) -> frozenset[Symbol]:
     if isinstance(item, TensorType):
         return symbols_in(item.shape)
     return item.symbols if isinstance(item, Expr) else frozenset()
-
-
-@dataclass(frozen=True)
-class Origin:
-    """Metadata: the user's node that a node stands for, or is a part of.
-
-    `source` is the file and line that made it, where that is known.
-    """
-
-    operator: str
-    name: str = ""
-    source: str = ""
-
-    def __str__(self) -> str:
-        if self.name:
-            return f"{self.operator} {self.name!r}"
-        return f"{self.operator} at {self.source}" if self.source else self.operator
 
 
 class Value:
@@ -320,8 +304,11 @@ class Graph:
     def remove(self, node: Node) -> None:
         if any(value.uses for value in node.outputs):
             raise GraphError(f"{node.origin} cannot be removed while its results are read")
+        provenance = self.meta.get(Provenance)
         for port, value in enumerate(node.inputs):
             del value.uses[node, port]
+            if provenance and value.producer and value.known is None:
+                provenance.merge(value.producer.origin, node.origin)  # a rewrite may bypass it
         node._previous._next, node._next._previous = node._next, node._previous
         node._previous = node._next = node
         node.graph, node.inputs = None, ()  # lets go of weights at once
@@ -343,8 +330,12 @@ class Graph:
 
     def replace(self, node: Node, values: Iterable[Value]) -> None:
         """Remove a node, and give its readers these values in place of its results."""
+        provenance = self.meta.get(Provenance)
         for old, new in zip(node.outputs, values, strict=True):
             new.name = new.name or old.name
+            if provenance and new.known is None:  # no kernel computes what has been folded
+                for successor in filter(None, [new.producer, *old.readers]):
+                    provenance.merge(node.origin, successor.origin)
             for reader, port in list(old.uses):
                 self.relink(reader, port, new)
         self.remove(node)

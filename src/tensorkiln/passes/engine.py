@@ -9,6 +9,7 @@ from typing import Self, TypeAlias
 
 from tensorkiln.errors import Error, OptionError, PassError
 from tensorkiln.graph import Graph
+from tensorkiln.graph.provenance import Provenance
 
 MAX_ROUNDS = 10
 
@@ -71,6 +72,8 @@ class Engine:
         return twin
 
     def run(self, graph: Graph) -> None:
+        for part in graph.walk():
+            part.meta.set(Provenance(node.origin for node in part))
         for stage in self._stages:
             settled: set[str] = set()  # passes that have seen the graph as it now is
             for name in list(stage.passes) * (MAX_ROUNDS if stage.repeats else 1):

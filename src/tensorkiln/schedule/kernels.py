@@ -17,19 +17,16 @@ from tensorkiln.tensor.dtypes import Array, DType
 
 @dataclass(eq=False)
 class Kernel(Step):
-    """`origins` start with that of its result, which it stores for the reason in `unfused`."""
+    """A step that runs generated code.
+
+    `origins` are those of the nodes fused into it, starting with the one whose result it stores.
+    `unfused` says why that result is stored rather than fused into its readers. `covers` is for
+    users: it adds the nodes that passes merged away, and is in the model's order.
+    """
 
     origins: list[Origin] = field(default_factory=list, kw_only=True)
     unfused: str = field(default="", kw_only=True)
-
-    @property
-    def kind(self) -> str:
-        return type(self).__name__.lower()
-
-    @property
-    def covers(self) -> tuple[Origin, ...]:
-        """The model's nodes, in running order."""
-        return tuple(dict.fromkeys(reversed(self.origins)))
+    covers: tuple[Origin, ...] = field(default=(), kw_only=True)
 
 
 @dataclass(eq=False)

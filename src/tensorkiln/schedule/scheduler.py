@@ -9,14 +9,16 @@ from typing import TypeAlias
 
 from tensorkiln.graph import Graph, Node, Origin, Size, Symbol, TensorType, Value, guards, sizes
 from tensorkiln.graph.guards import Guard
+from tensorkiln.graph.provenance import Provenance
 from tensorkiln.operators import op_of
 from tensorkiln.operators.control import UNEVEN_ITEMS, ControlFlow, Loop, Switch
+from tensorkiln.operators.movement import View
 from tensorkiln.operators.size_ops import ReadSizes
 from tensorkiln.schedule.buffers import Buffer
 from tensorkiln.schedule.fusion import Fusion
 from tensorkiln.schedule.in_place import Homes
 from tensorkiln.schedule.kernel_builder import draft_kernels
-from tensorkiln.schedule.kernels import Map
+from tensorkiln.schedule.kernels import Kernel, Map
 from tensorkiln.schedule.layout import KERNEL_OPERATORS, Layout
 from tensorkiln.schedule.loops import simplify_loops
 from tensorkiln.schedule.pipelines import with_pipelines
@@ -66,7 +68,25 @@ def schedule(
     steps = [*checks[None], *reversed(backwards)]
     if pipelines:
         steps = with_pipelines(steps, [it.buffer for it in outputs])
+    _assign_covers(graph, [it for it in steps if isinstance(it, Kernel) and it.depth == 0])
     return Schedule(inputs, outputs, steps)
+
+
+def _assign_covers(graph: Graph, kernels: list[Kernel]) -> None:
+    """A node that was merged away is listed under the first kernel of the node that replaced it."""
+    provenance = graph.meta.get(Provenance) or Provenance(node.origin for node in graph)
+    claimed = {origin for kernel in kernels for origin in kernel.origins}
+    for node in graph:
+        if not isinstance(node.op, KERNEL_OPERATORS):
+            claimed.add(node.origin)
+        elif isinstance(node.op, View):  # it may be no more than the strides of a stored value
+            for reader in node.output.readers:
+                heir = (
+                    reader if isinstance(reader.op, KERNEL_OPERATORS) else node.inputs[0].producer
+                )
+                provenance.merge(node.origin, (heir or node).origin)
+    for kernel in kernels:
+        kernel.covers = provenance.claim(reversed(kernel.origins), claimed)
 
 
 def _checks_after(graph: Graph) -> dict[Node | None, list[Check]]:

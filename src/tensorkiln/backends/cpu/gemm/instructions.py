@@ -61,7 +61,7 @@ def check_operands(target: Target, kernel: Contraction) -> None:
         readable += [(DType.bfloat16, DType.bfloat16)]
     if (left, right) not in readable or kernel.inner.limit % (total.bits // left.bits) != 0:
         raise PassError(
-            f"{kernel.covers[0]}: {target.cpu} cannot multiply these {left} and {right} "
+            f"{kernel.origins[-1]}: {target.cpu} cannot multiply these {left} and {right} "
             f"operands over a depth of {kernel.inner.limit}"
         )
 
