@@ -1,12 +1,14 @@
 """Writes docs/operators.md from the importer's converters and the cpu back end's kernels."""
 
 import textwrap
+from collections import defaultdict
 from pathlib import Path
 
 import onnx
 
 from tensorkiln.backends.cpu.backend import foreign_operators
-from tensorkiln.formats.onnx.support import CONVERTERS, OLDEST_OPSET, has_body, schema_of
+from tensorkiln.formats.onnx.registry import CONVERTERS
+from tensorkiln.formats.onnx.support import NEWEST_OPSETS, OLDEST_OPSET, unsupported
 from tensorkiln.operators.fourier import LONGEST_BY_PRODUCT
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
@@ -54,7 +56,7 @@ steps.
 | Operator | Runs in NumPy |
 |---|---|
 {foreign}
-
+{others}
 ## Not supported
 
 {lacking}
@@ -67,10 +69,10 @@ def run_in_numpy() -> set[str]:
 
 
 def page() -> str:
-    newest = onnx.defs.onnx_opset_version()
+    newest = NEWEST_OPSETS[""]
     names = {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain}
-    converted, foreign = names & CONVERTERS.keys(), run_in_numpy()
-    expanded = {name for name in names - converted if has_body(schema_of(name, newest))}
+    converted, foreign = {name for name in names if ("", name) in CONVERTERS}, run_in_numpy()
+    expanded = {name for name in names - converted if not unsupported("", name, newest)}
     rows = [f"| {name} | {CONDITIONS.get(name, 'always')} |" for name in sorted(foreign)]
     return TEMPLATE.format(
         supported=len(converted | expanded),
@@ -80,8 +82,19 @@ def page() -> str:
         native=_listed(converted - foreign),
         expanded=_listed(expanded),
         foreign="\n".join(rows),
+        others=_beyond_the_standard(),
         lacking=_listed(names - converted - expanded),
     )
+
+
+def _beyond_the_standard() -> str:
+    """A section on the converters of other domains, and those with schemas of their own."""
+    domains = defaultdict(list)
+    for (domain, name), converter in sorted(CONVERTERS.items()):
+        if domain or converter.schema:
+            domains[domain or "ai.onnx"].append(name)
+    rows = "".join(f"| `{domain}` | {', '.join(names)} |\n" for domain, names in domains.items())
+    return rows and f"\n## Other domains and opsets\n\n| Domain | Operators |\n|---|---|\n{rows}"
 
 
 def _listed(names: set[str]) -> str:

@@ -15,7 +15,7 @@ from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
 import tensorkiln as tk
-from tensorkiln.formats.onnx.support import CONVERTERS, has_body, schema_of
+from tensorkiln.formats.onnx.support import NEWEST_OPSETS, unsupported
 from tensorkiln.formats.onnx.tensors import TYPE_CODES
 from tensorkiln.tensor.dtypes import DType
 
@@ -24,7 +24,7 @@ TOLERANCES = {"float64": 1e-11, "float32": 2e-4, "float16": 4e-3, "bfloat16": 3e
 SUPPORTED = {
     schema.name
     for schema in onnx.defs.get_all_schemas()
-    if not schema.domain and (schema.name in CONVERTERS or has_body(schema))
+    if not schema.domain and not unsupported("", schema.name, NEWEST_OPSETS[""])
 }
 
 # `first_case` finds none for these.
@@ -151,7 +151,7 @@ def test_variations(name):
     if case is None:
         return
     (node,), (opset,) = case.model.graph.node, case.model.opset_import
-    varieties = variations(schema_of(name, opset.version), node, feeds_of(case))
+    varieties = variations(onnx.defs.get_schema(name, opset.version), node, feeds_of(case))
     for number, (label, varied) in enumerate(varieties):
         if f"{name} {label}" in INVALID or (expected := expected_of(case, varied)) is None:
             continue

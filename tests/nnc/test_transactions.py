@@ -15,7 +15,7 @@ from nnc_files import DATA, golden, sql
 from onnx_models import floats, model, result
 
 import tensorkiln as tk
-from tensorkiln.formats.nnc import checkpoints, database, extension, store
+from tensorkiln.formats.nnc import checkpoints, database, manifest, store
 
 
 def constant_graph(value, size=2):
@@ -85,7 +85,7 @@ def test_a_checkpoint_may_join_a_graph_of_ccvs(tmp_path):
 
 
 def test_the_names_of_a_graphs_checksums_are_those_of_its_tables():
-    assert {table.name for table in store._CHECKED_TABLES} == extension.GRAPH_TABLE_NAMES
+    assert {table.name for table in store._CHECKED_TABLES} == manifest.GRAPH_TABLE_NAMES
 
 
 @pytest.mark.parametrize(
@@ -148,7 +148,7 @@ def test_a_file_that_appears_during_a_first_save_is_joined(tmp_path):
     def tensors():
         if not path.exists():
             tk.save(constant_graph(1), path)
-        yield checkpoints.Packed.of("w", floats(2))
+        yield checkpoints.StoredTensor.of("w", floats(2))
 
     checkpoints.write_checkpoint(tensors, path, 8)
     assert (value_in(path), list(tk.load_checkpoint(path))) == (1, ["w"])
@@ -182,8 +182,8 @@ def test_a_full_disk_leaves_the_old_content(path, mode):
 
 KILLED_SAVE = """
 import os, sys, numpy as np, tensorkiln as tk
-from tensorkiln.formats.nnc import extension
-extension.write_checksums = lambda *_: os.kill(os.getpid(), 9)
+from tensorkiln.formats.nnc import manifest
+manifest.write_checksums = lambda *_: os.kill(os.getpid(), 9)
 tk.save_checkpoint({"w": np.zeros(2 * 10**6)}, sys.argv[1])
 """
 

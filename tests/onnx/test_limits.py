@@ -7,21 +7,20 @@ from onnx import AttributeProto, helper
 from onnx_models import model, result
 
 import tensorkiln as tk
-from tensorkiln.formats.onnx import expansion
-from tensorkiln.formats.onnx.scopes import Scope
+from tensorkiln.formats.onnx import graphs, limits
 
 
 @pytest.fixture
 def converted(monkeypatch):
     """The nodes so far. A test fails at the hundredth."""
-    nodes, convert = [], Scope._convert_node
+    nodes, convert = [], graphs._convert_node
 
     def counting(scope, node):
         nodes.append(node)
         assert len(nodes) < 100
         return convert(scope, node)
 
-    monkeypatch.setattr(Scope, "_convert_node", counting)
+    monkeypatch.setattr(graphs, "_convert_node", counting)
     return nodes
 
 
@@ -72,10 +71,10 @@ def test_a_graph_that_a_function_is_given_counts_each_time_it_is_used(converted)
 def test_the_count_is_exact(monkeypatch, converted):
     made = functions(2, IN_BRANCHES)
     tk.load(made)
-    monkeypatch.setattr(expansion, "MAX_NODES", len(converted))
+    monkeypatch.setattr(limits, "MAX_NODES", len(converted))
     tk.load(made)
     converted.clear()
-    monkeypatch.setattr(expansion, "MAX_NODES", expansion.MAX_NODES - 1)
+    monkeypatch.setattr(limits, "MAX_NODES", limits.MAX_NODES - 1)
     with pytest.raises(tk.LimitError):
         tk.load(made)
     assert not converted
@@ -124,7 +123,7 @@ MAP_IN_A_MAP = """q = SequenceMap(p) <body = b (v) => (w) {
         sequence(loop(loop("r = Identity(s)", given="s", made="t") + " r = Identity(t)"), n=2000),
     ],
 )
-def test_sequences_and_the_loops_that_are_written_out_for_them(made, converted):
+def test_sequences_and_the_loops_that_are_unrolled_for_them(made, converted):
     with pytest.raises(tk.LimitError, match=r"4096|1048576 nodes"):
         tk.load(made)
 

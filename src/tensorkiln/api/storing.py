@@ -13,7 +13,12 @@ from tensorkiln.driver.build import prepared
 from tensorkiln.driver.options import Recipe, Shapes, whole_number
 from tensorkiln.driver.outputs import checked_names
 from tensorkiln.errors import Error, OptionError, UnsupportedError, translate_exhaustion
-from tensorkiln.formats.nnc.checkpoints import Entry, Packed, read_checkpoint, write_checkpoint
+from tensorkiln.formats.nnc.checkpoints import (
+    Entry,
+    StoredTensor,
+    read_checkpoint,
+    write_checkpoint,
+)
 from tensorkiln.formats.nnc.palettes import INDEX_BITS, Palette
 from tensorkiln.formats.nnc.store import write_store
 from tensorkiln.formats.sources import model_file
@@ -102,7 +107,7 @@ def save_checkpoint(
     write_checkpoint(lambda: (_packed(*it, bits) for it in tensors.items()), path, nbytes)
 
 
-def _packed(name: str, given: ArrayLike, bits: int | None) -> Packed:
+def _packed(name: str, given: ArrayLike, bits: int | None) -> StoredTensor:
     try:
         array = plain_array(given)
         dtype = DType.of(array.dtype)
@@ -111,8 +116,8 @@ def _packed(name: str, given: ArrayLike, bits: int | None) -> Packed:
             if palette.nbytes(array.size) < array.nbytes:
                 Entry(name, TensorType.of(array), palette).require_storable()  # before it is read
                 if np.isfinite(array).all():
-                    return Packed.of(name, array, palette)
-        return Packed.of(name, array)
+                    return StoredTensor.of(name, array, palette)
+        return StoredTensor.of(name, array)
     except Error as error:
         raise error.at(f"tensor {name!r}") from None
     except ValueError as error:

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from tensorkiln.errors import DTypeError, Error, OptionError, ShapeError
-from tensorkiln.formats.nnc.importer.graphs import Original
-from tensorkiln.formats.nnc.importer.sites import Site, keys_of
+from tensorkiln.formats.nnc.importer.graphs import OriginalRows
+from tensorkiln.formats.nnc.importer.predicates import Site, keys_of
 from tensorkiln.formats.nnc.opaque import opaque_reasons
 from tensorkiln.frontend.tracing import call_on_terms
 from tensorkiln.graph import Graph
@@ -37,9 +37,9 @@ class Tracing:
         except Error as error:
             raise error.at(f"the predicate {key!r}") from None
 
-    def refuse_strangers(self, original: Original | None) -> None:
+    def refuse_strangers(self, original: OriginalRows | None) -> None:
         """Of a graph that is not from NNC's rows, every predicate is one."""
-        parts = original.tables.parts.values() if original else ()
+        parts = original.tables.graphs.values() if original else ()
         rows = [row for part in parts for row in part.execs if row.command in _DECIDING_COMMANDS]
         known = dict.fromkeys(key for row in rows if not row.is_dead for key in keys_of(row)[::-1])
         for key in self._functions:

@@ -60,7 +60,7 @@ def chosen_graph(
     """A loop or branch that is left without a predicate has an opaque node in its place."""
     from tensorkiln.driver.outputs import checked_names, with_outputs
     from tensorkiln.driver.predicates import Tracing
-    from tensorkiln.formats.nnc.importer.graphs import Original
+    from tensorkiln.formats.nnc.importer.graphs import OriginalRows
     from tensorkiln.formats.nnc.store import read_store
 
     names, tracing = checked_names(outputs, "outputs"), Tracing(predicates)
@@ -70,7 +70,7 @@ def chosen_graph(
         graph = read_store(model.file, names, tracing)
     else:
         graph = graph_of(model)
-    original = Original.of(graph)
+    original = OriginalRows.of(graph)
     tracing.refuse_strangers(original)
     return graph if original or names is None else with_outputs(graph, names)
 

@@ -63,7 +63,7 @@ class ModelSource:
         return Document(self.skeleton, self.constants).digest()
 
     def instantiate(self, assumptions: Assumptions | None = None) -> Graph:
-        from tensorkiln.formats.onnx import import_model
+        from tensorkiln.formats.onnx.importer import import_model
 
         return import_model(self, assumptions)
 

@@ -16,10 +16,10 @@ from tensorkiln.errors import ForeignFileError
 from tensorkiln.formats.container.cursor import fault
 from tensorkiln.formats.input_files import InputFile
 from tensorkiln.formats.nnc.database import as_text, check_integrity
-from tensorkiln.formats.nnc.importer.graphs import Original
+from tensorkiln.formats.nnc.importer.graphs import OriginalRows
 from tensorkiln.formats.nnc.opaque import opaque_reasons
 from tensorkiln.formats.nnc.rows import Tables
-from tensorkiln.formats.nnc.store import Stored
+from tensorkiln.formats.nnc.store import StoreInfo
 from tensorkiln.graph import Graph
 from tensorkiln.graph.interface import Declaration, Interface, Template, interface_of
 from tensorkiln.passes.pipeline import validate
@@ -90,7 +90,7 @@ def _summarise(graph: Graph) -> dict[str, Any]:
         "operators": dict(sorted(operators.items())) if complete else None,
         "weight_bytes": sum(array.nbytes for array in graph.constants()) if complete else None,
         "properties": dict(interface.properties),
-        **({"store": _summarise_store(graph)} if Stored in graph.meta else {}),
+        **({"store": _summarise_store(graph)} if StoreInfo in graph.meta else {}),
     }
 
 
@@ -113,7 +113,7 @@ def show_interface(interface: Interface) -> None:
 
 def _summarise_store(graph: Graph) -> dict[str, Any]:
     """`nnc` is None unless the graph was imported from NNC's own tables."""
-    stored, original = graph.meta[Stored], Original.of(graph)
+    stored, original = graph.meta[StoreInfo], OriginalRows.of(graph)
     return {
         "format_version": stored.version,
         "content": stored.content,
@@ -126,12 +126,12 @@ def _summarise_store(graph: Graph) -> dict[str, Any]:
 
 
 def _summarise_tables(tables: Tables) -> dict[str, Any]:
-    parts, root = tables.parts.values(), tables.parts[0].row
+    parts, root = tables.graphs.values(), tables.graphs[0].row
     binds = [
         {
             "graph": bind.graph,
             "id": bind.id,
-            "name": as_text(tables.parts[bind.graph].tensors[bind.id].name),
+            "name": as_text(tables.graphs[bind.graph].tensors[bind.id].name),
             "has_data": bind.data is not None,
         }
         for bind in tables.binds

@@ -17,7 +17,7 @@ from tensorkiln.errors import (
     UnsupportedSizeError,
 )
 from tensorkiln.formats.input_files import InputFile
-from tensorkiln.formats.nnc import blobs, codes, database, extension
+from tensorkiln.formats.nnc import blobs, codes, database, manifest
 from tensorkiln.formats.nnc.database import Table, as_text
 from tensorkiln.formats.nnc.palettes import Palette
 from tensorkiln.formats.nnc.tables import NNC_TABLES, pack_ints, unpack_ints
@@ -40,8 +40,8 @@ TENSORS = Table(
 
 # ccv updates a checkpoint by replacing its rows, and knows nothing of their checksums.
 _FORGET_CHECKSUMS = f"""
-    CREATE TRIGGER {extension.TRIGGER} AFTER INSERT ON {TENSORS.name}
-    BEGIN DELETE FROM {extension.CHECKSUMS.name} WHERE name = new.name; END
+    CREATE TRIGGER {manifest.TRIGGER} AFTER INSERT ON {TENSORS.name}
+    BEGIN DELETE FROM {manifest.CHECKSUMS.name} WHERE name = new.name; END
 """
 
 
@@ -67,18 +67,18 @@ class Entry(NamedTuple):
             raise UnsupportedSizeError(fault) if is_limit else UnsupportedError(fault)
 
 
-class Packed(NamedTuple):
+class StoredTensor(NamedTuple):
     """A tensor as it is stored, in an array of bytes."""
 
     entry: Entry
     data: Array
 
     @staticmethod
-    def of(name: str, array: Array, palette: Palette | None = None) -> Packed:
+    def of(name: str, array: Array, palette: Palette | None = None) -> StoredTensor:
         entry = Entry(name, TensorType.of(array), palette)
         entry.require_storable()
         data = palette.encode(array) if palette else raw_bytes(array)
-        return Packed(entry, np.frombuffer(data, np.uint8))
+        return StoredTensor(entry, np.frombuffer(data, np.uint8))
 
     def unpacked(self) -> Array:
         type, palette = self.entry.type, self.entry.palette
@@ -99,21 +99,21 @@ def has_tensors(connection: sqlite3.Connection) -> bool:
 def _graph_table_names(connection: sqlite3.Connection) -> frozenset[str]:
     """Beside a graph, a tensor that is named like one of its tables goes without a checksum."""
     has_graph = any(table.is_in(connection) for table in NNC_TABLES)
-    return extension.GRAPH_TABLE_NAMES if has_graph else frozenset()
+    return manifest.GRAPH_TABLE_NAMES if has_graph else frozenset()
 
 
 def list_checkpoint(source: InputFile) -> list[Entry]:
     with database.reading(source) as connection:
-        extension.read_version(connection)
+        manifest.read_version(connection)
         return [entry for entry, _, _ in _rows(connection)]
 
 
-def read_checkpoint(source: InputFile, names: Sequence[str] | None = None) -> Iterator[Packed]:
+def read_checkpoint(
+    source: InputFile, names: Sequence[str] | None = None
+) -> Iterator[StoredTensor]:
     """All its tensors, or those of these names, one at a time."""
     with database.reading(source) as connection:
-        checksums = (
-            extension.read_checksums(connection) if extension.read_version(connection) else {}
-        )
+        checksums = manifest.read_checksums(connection) if manifest.read_version(connection) else {}
         for name in _graph_table_names(connection):
             checksums.pop(name, None)
         rows = {row[0].name: row for row in _rows(connection)}
@@ -145,17 +145,19 @@ def _rows(connection: sqlite3.Connection) -> Iterator[tuple[Entry, int, int]]:
         yield entry, rowid, length or 0
 
 
-def _packed(connection: sqlite3.Connection, entry: Entry, rowid: int, length: int) -> Packed:
+def _packed(connection: sqlite3.Connection, entry: Entry, rowid: int, length: int) -> StoredTensor:
     if codec := entry.device >> 32:
         raise UnsupportedError(f"it is in an application's own encoding, number {codec:#x}")
     blobs.require_length(length, entry.nbytes, entry.type)
     if length > entry.nbytes and not entry.palette:
         raise FormatError(f"{entry.type} takes {entry.nbytes} bytes, but {length} are stored")
     stored = TensorType(DType.uint8, (length,))
-    return Packed(entry, blobs.read_array(connection, TENSORS, rowid, length, stored)[0])
+    return StoredTensor(entry, blobs.read_array(connection, TENSORS, rowid, length, stored)[0])
 
 
-def write_checkpoint(tensors: Callable[[], Iterable[Packed]], path: Path, nbytes: int) -> None:
+def write_checkpoint(
+    tensors: Callable[[], Iterable[StoredTensor]], path: Path, nbytes: int
+) -> None:
     """`nbytes` is about how much they hold."""
 
     def fill(connection: sqlite3.Connection) -> None:
@@ -167,10 +169,8 @@ def write_checkpoint(tensors: Callable[[], Iterable[Packed]], path: Path, nbytes
             row = (name, device, format, datatype, pack_ints(codes.padded(sizes.fixed(type.shape))))
             blobs.insert_with_data(connection, TENSORS, row, packed.data.data)
             checksums.append((name, blobs.checksum(packed.data)))
-        extension.write_version(connection)
-        extension.write_checksums(
-            connection, checksums, _graph_table_names(connection).__contains__
-        )
+        manifest.write_version(connection)
+        manifest.write_checksums(connection, checksums, _graph_table_names(connection).__contains__)
         connection.execute(_FORGET_CHECKSUMS)
 
     replace_tables(path, [TENSORS], fill, nbytes)

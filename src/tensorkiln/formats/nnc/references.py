@@ -10,7 +10,7 @@ from tensorkiln.formats.nnc.rows import (
     BindRow,
     ExecRow,
     GraphRow,
-    Part,
+    SymbolicGraph,
     Tables,
     TensorRow,
     counter_level,
@@ -21,9 +21,9 @@ _Row = GraphRow | TensorRow | ExecRow | BindRow
 
 def check_references(tables: Tables) -> None:
     """Dead rows may hold anything."""
-    parents = {child: part for part in tables.parts.values() for child in part.row.sub_graphs}
-    for number, part in tables.parts.items():
-        children = [tables.parts[child] for child in part.row.sub_graphs]
+    parents = {child: part for part in tables.graphs.values() for child in part.row.sub_graphs}
+    for number, part in tables.graphs.items():
+        children = [tables.graphs[child] for child in part.row.sub_graphs]
         _check_graph(part)
         for tensor in part.tensors:
             if not tensor.is_dead:
@@ -32,12 +32,12 @@ def check_references(tables: Tables) -> None:
             if not row.is_dead:
                 _check_exec(row, part, children)
     for bind in tables.binds:
-        if bind.graph not in tables.parts:
+        if bind.graph not in tables.graphs:
             raise FormatError(f"{bind}: there is no such graph")
-        _require_within(bind, "id", [bind.id], range(len(tables.parts[bind.graph].tensors)))
+        _require_within(bind, "id", [bind.id], range(len(tables.graphs[bind.graph].tensors)))
 
 
-def _check_graph(part: Part) -> None:
+def _check_graph(part: SymbolicGraph) -> None:
     row = part.row
     _require_count(row, "breakpoints", row.breakpoint_size)
     for column in ("sources", "destinations", "breakpoints"):
@@ -50,7 +50,9 @@ def _check_graph(part: Part) -> None:
     _require_within(row, "backward_tensor_symbol_idx", row.backward_tensor_symbol_idx, gradients)
 
 
-def _check_tensor(row: TensorRow, part: Part, parent: Part | None, children: list[Part]) -> None:
+def _check_tensor(
+    row: TensorRow, part: SymbolicGraph, parent: SymbolicGraph | None, children: list[SymbolicGraph]
+) -> None:
     for column in ("assign_ref", "r_assign_ref", "bypass_ref", "r_bypass_ref", "alias_ref"):
         _require_within(row, column, [getattr(row, column)], range(len(part.tensors) + 1))
     _require_within(row, "p_ref", [row.p_ref], range(len(parent.tensors) + 1 if parent else 1))
@@ -60,7 +62,7 @@ def _check_tensor(row: TensorRow, part: Part, parent: Part | None, children: lis
         raise FormatError(f"{row}: alias_ref names an alias")
 
 
-def _check_exec(row: ExecRow, part: Part, children: list[Part]) -> None:
+def _check_exec(row: ExecRow, part: SymbolicGraph, children: list[SymbolicGraph]) -> None:
     _require_count(row, "inputs", row.input_size)
     _require_count(row, "outputs", row.output_size)
     _require_count(row, "graph_ref", row.graph_ref_size)

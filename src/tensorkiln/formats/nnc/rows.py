@@ -143,7 +143,7 @@ class BindRow(NamedTuple):
 
 
 @dataclass
-class Part:
+class SymbolicGraph:
     """One graph's rows, each at the position of its id."""
 
     row: GraphRow
@@ -158,7 +158,7 @@ class Part:
 class Tables(NamedTuple):
     """A whole file: its graphs by number, with parents before children, and its binds in order."""
 
-    parts: dict[int, Part]
+    graphs: dict[int, SymbolicGraph]
     binds: list[BindRow]
 
 

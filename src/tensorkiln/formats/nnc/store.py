@@ -21,16 +21,16 @@ import numpy as np
 
 from tensorkiln.errors import FormatError, UnsupportedError
 from tensorkiln.formats.input_files import InputFile
-from tensorkiln.formats.nnc import database, extension
+from tensorkiln.formats.nnc import database, manifest
 from tensorkiln.formats.nnc.checkpoints import has_tensors, is_checkpoint
 from tensorkiln.formats.nnc.database import Table, as_blob, as_text, table_names
 from tensorkiln.formats.nnc.descriptions import describe, description_of
 from tensorkiln.formats.nnc.exporter.graphs import Export, export_graph, export_nothing
-from tensorkiln.formats.nnc.graphs import GRAPH_TABLES, GraphReader, GraphWriter
+from tensorkiln.formats.nnc.graph_tables import GRAPH_TABLES, GraphReader, GraphWriter
 from tensorkiln.formats.nnc.importer.execution import origin_of
-from tensorkiln.formats.nnc.importer.graphs import Original, import_tables
+from tensorkiln.formats.nnc.importer.graphs import OriginalRows, import_tables
 from tensorkiln.formats.nnc.importer.names import tensors_called
-from tensorkiln.formats.nnc.importer.sites import PredicateFinder, Site
+from tensorkiln.formats.nnc.importer.predicates import PredicateFinder, Site
 from tensorkiln.formats.nnc.rows import Tables
 from tensorkiln.formats.nnc.tables import NNC_TABLES, read_binds, read_tables, write_tables
 from tensorkiln.formats.nnc.transactions import replace_tables
@@ -52,7 +52,7 @@ _LISTED_OBSTACLES = 20
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoreInfo:
     """Metadata: the graph is from a store of this format `version`, or of none if ccv wrote it."""
 
     version: int | None
@@ -80,21 +80,19 @@ def write_store(graph: Graph, path: Path, strict: bool = False) -> None:
 
     def fill(connection: sqlite3.Connection) -> None:
         write_tables(connection, tables)
-        extension.write_version(connection)
+        manifest.write_version(connection)
         write_weights(connection, weights)
         for table in (MODEL, *GRAPH_TABLES):
             table.create(connection)
             table.insert(connection, rows[table.name])
-        sums = [(it.name, extension.table_checksum(connection, it)) for it in _CHECKED_TABLES]
-        extension.write_checksums(
-            connection, sums, lambda it: it not in extension.GRAPH_TABLE_NAMES
-        )
+        sums = [(it.name, manifest.table_checksum(connection, it)) for it in _CHECKED_TABLES]
+        manifest.write_checksums(connection, sums, lambda it: it not in manifest.GRAPH_TABLE_NAMES)
 
     replace_tables(path, _CHECKED_TABLES, fill, sum(it.array.nbytes for it in weights))
 
 
 def _planned(graph: Graph, writer: GraphWriter) -> tuple[_Model, Export]:
-    if original := Original.of(graph):
+    if original := OriginalRows.of(graph):
         outputs = json.dumps(dict(zip(graph.output_names, original.outputs, strict=True)))
         predicates = [[*site, writer.graph(it)] for site, it in original.predicates.items()]
         export = Export(original.tables, _predicates_as_obstacles(original))
@@ -109,8 +107,8 @@ def _planned(graph: Graph, writer: GraphWriter) -> tuple[_Model, Export]:
     return _Model("graph", description=description_of(graph)), export_graph(graph)
 
 
-def _predicates_as_obstacles(original: Original) -> dict[Origin, str]:
-    rows = (original.tables.parts[graph].execs[id] for graph, id in original.predicates)
+def _predicates_as_obstacles(original: OriginalRows) -> dict[Origin, str]:
+    rows = (original.tables.graphs[graph].execs[id] for graph, id in original.predicates)
     return {origin_of(row): "NNC's tables hold no predicates" for row in rows}
 
 
@@ -139,7 +137,7 @@ def read_store(
     with database.reading(source) as connection:
         if is_checkpoint(connection):
             raise FormatError("it is a checkpoint, which holds tensors but no graph")
-        version = extension.read_version(connection)
+        version = manifest.read_version(connection)
         if has_tensors(connection) and table_names(connection).isdisjoint(_EXTRA_TABLE_NAMES):
             version = None  # it is that of a checkpoint beside a graph of ccv's
         model = _Model("nnc") if version is None else _read_model(connection)
@@ -152,7 +150,7 @@ def read_store(
         else:
             weights = read_weights(connection, read_binds(connection))
             graph = ModelSource(model.onnx or b"", tuple(weights.values())).instantiate()
-    graph.meta.set(Stored(version, model.content))
+    graph.meta.set(StoreInfo(version, model.content))
     return graph
 
 
@@ -170,7 +168,7 @@ def _read_graph(connection: sqlite3.Connection, model: _Model) -> Graph:
     """A graph whose tables lack a checksum has been edited by hand, so it is validated now."""
     graph = GraphReader(connection, read_weights(connection, read_binds(connection))).graph(0)
     with well_formed():
-        if not extension.read_checksums(connection).keys() >= {it.name for it in GRAPH_TABLES}:
+        if not manifest.read_checksums(connection).keys() >= {it.name for it in GRAPH_TABLES}:
             validate(graph)
         describe(graph, model.description or "")
     return graph
@@ -204,18 +202,18 @@ def _imported(
     stored_outputs: dict[str, int] | None,
     predicate_at: PredicateFinder,
 ) -> Graph:
-    outputs = stored_outputs if names is None else tensors_called(names, tables.parts[0].tensors)
+    outputs = stored_outputs if names is None else tensors_called(names, tables.graphs[0].tensors)
     return import_tables(tables, outputs, predicate_at)
 
 
 def _check_tables(connection: sqlite3.Connection) -> None:
-    checksums = extension.read_checksums(connection)
+    checksums = manifest.read_checksums(connection)
     for table in _CHECKED_TABLES:
         expected = checksums.get(table.name)
-        if expected not in (None, extension.table_checksum(connection, table).encode()):
+        if expected not in (None, manifest.table_checksum(connection, table).encode()):
             read_tables(connection)  # which may tell the very row
             raise FormatError(
                 f"table {table.name} is damaged, or was edited after tensorkiln wrote it\n  "
-                f"hint: to accept an edit, delete its row from {extension.CHECKSUMS.name}; "
-                f"to read only NNC's tables, drop those that start with {extension.PREFIX}"
+                f"hint: to accept an edit, delete its row from {manifest.CHECKSUMS.name}; "
+                f"to read only NNC's tables, drop those that start with {manifest.PREFIX}"
             )

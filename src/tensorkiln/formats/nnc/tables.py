@@ -19,7 +19,7 @@ from tensorkiln.formats.nnc.rows import (
     GraphRow,
     Ints,
     Name,
-    Part,
+    SymbolicGraph,
     Tables,
     TensorRow,
 )
@@ -66,16 +66,16 @@ def read_tables(connection: sqlite3.Connection) -> Tables:
     return tables
 
 
-def _reachable(graphs: dict[int, Sequence[Any]]) -> dict[int, Part]:
+def _reachable(graphs: dict[int, Sequence[Any]]) -> dict[int, SymbolicGraph]:
     if 0 not in graphs:
         raise FormatError("table graph has no row 0")
-    parts: dict[int, Part] = {}
+    parts: dict[int, SymbolicGraph] = {}
     pending, depths = [0], {0: 0}
     for number in pending:
         if depths[number] > MAX_NESTING:
             raise LimitError(f"graphs are nested beyond the limit of {MAX_NESTING} levels")
         row = _parsed(GraphRow, graphs[number])
-        parts[number] = Part(row)
+        parts[number] = SymbolicGraph(row)
         for child in row.sub_graphs:
             if child not in graphs:
                 raise FormatError(f"{row}: sub_graphs names graph {child}, which is missing")
@@ -161,7 +161,7 @@ def pack_ints(numbers: Ints) -> bytes | None:
 def write_tables(connection: sqlite3.Connection, tables: Tables) -> None:
     for table in NNC_TABLES:
         table.create(connection)
-    parts = tables.parts.values()
+    parts = tables.graphs.values()
     GRAPHS.insert(connection, (_stored(part.row) for part in parts))
     TENSORS.insert(connection, (_stored(row) for part in parts for row in part.tensors))
     EXECS.insert(connection, (_stored(row) for part in parts for row in part.execs))

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from tensorkiln.errors import FormatError, OptionError, UnsupportedError
-from tensorkiln.formats.nnc import extension
+from tensorkiln.formats.nnc import manifest
 from tensorkiln.formats.nnc.database import Table, as_text, connect
 from tensorkiln.formats.output_files import (
     Draft,
@@ -84,7 +84,7 @@ def _require_replaceable(
     """NNC's tables have common names, such as `graph`, which a user's own may have too."""
     try:
         with suppress(FormatError):  # a damaged version is replaced with the rest
-            extension.read_version(connection)
+            manifest.read_version(connection)
     except UnsupportedError as error:
         raise error.at(f"cannot write {path}") from None
     for table in tables:
@@ -102,5 +102,5 @@ def _users_indexes_and_triggers(
     names = {table.name for table in tables}
     query = "SELECT name, tbl_name, sql FROM sqlite_master WHERE type IN ('index', 'trigger')"
     for name, table, statement in connection.execute(query):
-        if statement and as_text(table).lower() in names and as_text(name) != extension.TRIGGER:
+        if statement and as_text(table).lower() in names and as_text(name) != manifest.TRIGGER:
             yield statement.decode()

@@ -53,7 +53,7 @@ def weights_of(arrays: Sequence[Array], names: Mapping[int, str], tables: Tables
     weights = {id(array): Weight(array, names.get(id(array), "")) for array in arrays}
     for bind in tables.binds:
         if bind.data is not None:
-            short_name = as_text(tables.parts[bind.graph].tensors[bind.id].name)
+            short_name = as_text(tables.graphs[bind.graph].tensors[bind.id].name)
             weights[id(bind.data)] = Weight(bind.data, names.get(id(bind.data), short_name), bind)
     return list(weights.values())
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from tensorkiln.errors import UnsupportedError
+from tensorkiln.formats.onnx.scopes import Scope
 from tensorkiln.graph import Node, Value
 from tensorkiln.graph.interface import Undetermined
 from tensorkiln.operators import Term, op_of
@@ -14,11 +13,8 @@ from tensorkiln.operators.movement import Concat, Reshape
 from tensorkiln.passes.analysis import free_symbols
 from tensorkiln.tensor.dtypes import Array, holds_every_value
 
-if TYPE_CHECKING:
-    from tensorkiln.formats.onnx.scopes import Scope
-
 _MAX_COMPUTED_BYTES = 2**26
-_FROM_DATA = "a rank or an axis depends on values that are only known during the run"
+_DATA_DEPENDENT = "a rank or an axis depends on values that are only known during the run"
 
 
 def pieces(term: Term) -> list[Term]:
@@ -43,7 +39,7 @@ def _keeps_order_and_values(node: Node) -> bool:
 def constant(scope: Scope, value: Value) -> Array:
     if value.array is not None:
         return value.array
-    nodes, inputs, uses_shapes = _ancestry(scope, value)
+    nodes, inputs, uses_shapes = _dependencies(scope, value)
     if inputs or uses_shapes:
         raise Undetermined(frozenset(inputs), uses_shapes)
     arrays: dict[Value, Array] = {}
@@ -51,7 +47,7 @@ def constant(scope: Scope, value: Value) -> Array:
         if node in nodes:
             _evaluate(node, arrays)
     if value not in arrays:
-        raise UnsupportedError(_FROM_DATA)
+        raise UnsupportedError(_DATA_DEPENDENT)
     return arrays[value]
 
 
@@ -78,7 +74,7 @@ def outer_values(scope: Scope) -> dict[Value, Value]:
     return {inner: source for it in _enclosing(scope) for source, inner in it.captured.items()}
 
 
-def _ancestry(scope: Scope, value: Value) -> tuple[set[Node], set[str], bool]:
+def _dependencies(scope: Scope, value: Value) -> tuple[set[Node], set[str], bool]:
     """The nodes and model inputs that a value comes from, and whether free sizes matter."""
     outer = outer_values(scope)
     graphs = dict.fromkeys(it.graph for it in _enclosing(scope))
@@ -101,5 +97,5 @@ def _ancestry(scope: Scope, value: Value) -> tuple[set[Node], set[str], bool]:
             elif item.name:
                 inputs.add(item.name)
             else:
-                raise UnsupportedError(_FROM_DATA)
+                raise UnsupportedError(_DATA_DEPENDENT)
     return nodes, inputs, uses_shapes

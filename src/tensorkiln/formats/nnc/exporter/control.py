@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from tensorkiln.formats.nnc import codes, rows
 from tensorkiln.formats.nnc.codes import COMMANDS
-from tensorkiln.formats.nnc.exporter.row_writer import Held, Sheet
+from tensorkiln.formats.nnc.exporter.builders import Held, Sheet
 from tensorkiln.graph import Graph, Node, Value
 from tensorkiln.operators.control import Loop, Switch
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from tensorkiln.formats.nnc import codes
 from tensorkiln.formats.nnc.codes import COMMANDS
 from tensorkiln.formats.nnc.exporter import control
-from tensorkiln.formats.nnc.exporter.arithmetic import WhereLess
+from tensorkiln.formats.nnc.exporter.builders import Book, Cell, Held, Holdings, Sheet, dims_of
 from tensorkiln.formats.nnc.exporter.nodes import write_node
-from tensorkiln.formats.nnc.exporter.row_writer import Book, Cell, Held, Holdings, Sheet, dims_of
+from tensorkiln.formats.nnc.exporter.rules.arithmetic import WhereLess
 from tensorkiln.formats.nnc.rows import Name, Tables, short_name
 from tensorkiln.graph import Graph, Node, Origin, Value
 from tensorkiln.operators import Op, op_of

@@ -8,13 +8,8 @@ from collections.abc import Sequence
 from tensorkiln.errors import RunError
 from tensorkiln.formats.nnc import codes
 from tensorkiln.formats.nnc.codes import COMMANDS
-from tensorkiln.formats.nnc.exporter import (  # noqa: F401, for their rules
-    absorbing_products,
-    layers,
-    movement,
-)
-from tensorkiln.formats.nnc.exporter.emitter import Inexpressible, spelled
-from tensorkiln.formats.nnc.exporter.row_writer import Cell, Held, Holdings, Sheet
+from tensorkiln.formats.nnc.exporter.builders import Cell, Held, Holdings, Sheet
+from tensorkiln.formats.nnc.exporter.lowering import Inexpressible, spelled
 from tensorkiln.formats.nnc.opaque import ANY_FORMAT, EMPTY_SLOT, Opaque
 from tensorkiln.formats.nnc.rows import NO_TENSOR
 from tensorkiln.graph import Node, Origin, Value, sizes

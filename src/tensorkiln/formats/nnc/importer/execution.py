@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from tensorkiln.errors import FormatError, UnsupportedError
 from tensorkiln.formats.nnc.database import as_text
-from tensorkiln.formats.nnc.importer.calls import MEANINGS, Call
+from tensorkiln.formats.nnc.importer.context import MEANINGS, Call
 from tensorkiln.formats.nnc.importer.scopes import Scope
 from tensorkiln.formats.nnc.opaque import EMPTY_SLOT, Opaque
 from tensorkiln.formats.nnc.parameters import INFO_BYTES

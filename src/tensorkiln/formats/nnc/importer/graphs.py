@@ -9,8 +9,8 @@ from tensorkiln.errors import FormatError, OptionError
 from tensorkiln.formats.nnc.importer import commands  # noqa: F401, as it lists their meanings
 from tensorkiln.formats.nnc.importer.execution import execute
 from tensorkiln.formats.nnc.importer.names import labels
+from tensorkiln.formats.nnc.importer.predicates import PredicateFinder, Site
 from tensorkiln.formats.nnc.importer.scopes import File, Frame, Scope
-from tensorkiln.formats.nnc.importer.sites import PredicateFinder, Site
 from tensorkiln.formats.nnc.rows import Address, Tables
 from tensorkiln.graph import Graph
 from tensorkiln.graph.interface import Interface, Unneeded
@@ -18,7 +18,7 @@ from tensorkiln.passes.redundancy import remove_dead_code
 
 
 @dataclass(frozen=True)
-class Original:
+class OriginalRows:
     """Metadata: the rows that a graph was read from, and what completes them.
 
     Single-assignment form has no ids, maps or written aliases, so a graph is saved as these rows
@@ -33,8 +33,8 @@ class Original:
     revision: int
 
     @staticmethod
-    def of(graph: Graph) -> Original | None:
-        original = graph.meta.get(Original)
+    def of(graph: Graph) -> OriginalRows | None:
+        original = graph.meta.get(OriginalRows)
         if original is None or original.revision != graph.revision:
             return None
         return original if original.inputs == [x.name for x in graph.inputs] else None
@@ -55,7 +55,7 @@ def import_tables(
         return predicates[address]
 
     file = File(tables, once_each)
-    graph, part = file.graph, tables.parts[0]
+    graph, part = file.graph, tables.graphs[0]
     scope = Scope(file, part, Frame(graph))
     if not scope.order and outputs is None:
         raise FormatError(f"{part.row}: no command lies on a path from a source to a destination")
@@ -76,7 +76,7 @@ def import_tables(
     _settle_inputs(file)
     given = {address: function for address, function in predicates.items() if function}
     inputs = [x.name for x in graph.inputs]
-    graph.meta.set(Original(tables, inputs, tuple(outputs.values()), given, graph.revision))
+    graph.meta.set(OriginalRows(tables, inputs, tuple(outputs.values()), given, graph.revision))
     return graph
 
 
@@ -107,5 +107,5 @@ def _in_order_of_binds(tables: Tables, addresses: Collection[Address]) -> list[A
 
 
 def _labelled(tables: Tables, addresses: list[Address]) -> dict[str, Address]:
-    rows = [tables.parts[number].tensors[id] for number, id in addresses]
+    rows = [tables.graphs[number].tensors[id] for number, id in addresses]
     return dict(zip(labels(rows), addresses, strict=True))

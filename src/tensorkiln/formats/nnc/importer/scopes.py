@@ -11,9 +11,9 @@ from tensorkiln.formats.nnc import rows
 from tensorkiln.formats.nnc.codes import NHWC, stored_type
 from tensorkiln.formats.nnc.database import as_text
 from tensorkiln.formats.nnc.importer.aliases import Contents, View, read_through, write_through
-from tensorkiln.formats.nnc.importer.sites import PredicateFinder
+from tensorkiln.formats.nnc.importer.predicates import PredicateFinder
 from tensorkiln.formats.nnc.importer.topological_sort import running_order
-from tensorkiln.formats.nnc.rows import Address, BindRow, ExecRow, Part, Tables, TensorRow
+from tensorkiln.formats.nnc.rows import Address, BindRow, ExecRow, SymbolicGraph, Tables, TensorRow
 from tensorkiln.formats.readers import errors_at
 from tensorkiln.graph import Graph, Origin, TensorType, Value
 from tensorkiln.operators import Term, Writer
@@ -30,7 +30,7 @@ class File:
     visits: Counter[int] = field(default_factory=Counter)
 
     def __post_init__(self) -> None:
-        parts = self.tables.parts.values()
+        parts = self.tables.graphs.values()
         self._parents = {child: part for part in parts for child in part.row.sub_graphs}
         self.binds: dict[Address, list[BindRow]] = {}
         self.fills: dict[Address, int] = {}
@@ -42,12 +42,12 @@ class File:
                 self.fills[self._home(row)] = 0 if row.flags & rows.STARTS_AS_ZEROS else 1
 
     def row_of(self, bind: BindRow) -> TensorRow:
-        return self.tables.parts[bind.graph].tensors[bind.id]
+        return self.tables.graphs[bind.graph].tensors[bind.id]
 
     def _home(self, row: TensorRow) -> Address:
         """The outermost of the rows that stand for one tensor's elements."""
         while not row.is_dead:
-            row = self.tables.parts[row.graph].tensors[row.base]
+            row = self.tables.graphs[row.graph].tensors[row.base]
             if row.is_dead or not row.p_ref:
                 break
             row = self._parents[row.graph].tensors[row.p_ref - 1]
@@ -78,7 +78,9 @@ class Frame:
 class Scope:
     """One visit to a graph of the file, whose nodes go into a frame."""
 
-    def __init__(self, file: File, part: Part, frame: Frame, parent: Scope | None = None) -> None:
+    def __init__(
+        self, file: File, part: SymbolicGraph, frame: Frame, parent: Scope | None = None
+    ) -> None:
         self.file, self.part, self.frame, self.parent = file, part, frame, parent
         self.order = running_order(part)
         self.written = set(self.written_by(self.order))
@@ -210,7 +212,7 @@ class Scope:
 
     def _counter(self, level: int | None) -> Term:
         scope: Scope | None = self
-        for _ in range(min(level or 0, len(self.file.tables.parts))):
+        for _ in range(min(level or 0, len(self.file.tables.graphs))):
             scope = scope and scope.parent
         if level is None or scope is None or scope.counter is None:
             raise FormatError("it reads an empty slot, or the counter of a loop that is not there")

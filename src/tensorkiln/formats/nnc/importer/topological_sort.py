@@ -7,10 +7,10 @@ from collections.abc import Iterable, Mapping
 from graphlib import CycleError, TopologicalSorter
 
 from tensorkiln.errors import FormatError
-from tensorkiln.formats.nnc.rows import ExecRow, Part
+from tensorkiln.formats.nnc.rows import ExecRow, SymbolicGraph
 
 
-def running_order(part: Part, stops: Iterable[int] = ()) -> list[ExecRow]:
+def running_order(part: SymbolicGraph, stops: Iterable[int] = ()) -> list[ExecRow]:
     """The commands on a path from a source to one of the `stops`, or else to a destination."""
     live = {row.id: row for row in part.execs if not row.is_dead}
     following = {id: [it for it in row.outgoings if it in live] for id, row in live.items()}
@@ -41,7 +41,7 @@ def _reached(starts: Iterable[int], edges: Mapping[int, list[int]]) -> set[int]:
     return seen
 
 
-def _dependencies(part: Part, rows: list[ExecRow]) -> Iterable[tuple[int, int]]:
+def _dependencies(part: SymbolicGraph, rows: list[ExecRow]) -> Iterable[tuple[int, int]]:
     """Readers and their writers, which `outgoings` should say too. Two aliases may not overlap."""
     writers: dict[int, list[int]] = defaultdict(list)
     writers_of_parts: dict[int, list[int]] = defaultdict(list)

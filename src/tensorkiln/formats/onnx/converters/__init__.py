@@ -1,6 +1,6 @@
-"""A converter for each ONNX operator, in a file for each family. Importing this lists them all."""
+"""Converters for ONNX's operators, in a file for each family. Importing this registers them all."""
 
-from tensorkiln.formats.onnx.converters import (
+from tensorkiln.formats.onnx.converters import (  # noqa: F401
     activations,
     arithmetic,
     attention,
@@ -23,27 +23,3 @@ from tensorkiln.formats.onnx.converters import (
     shapes,
     signal,
 )
-
-__all__ = [
-    "activations",
-    "arithmetic",
-    "attention",
-    "control",
-    "convolution",
-    "detection",
-    "division",
-    "indexing",
-    "losses",
-    "ngrams",
-    "normalization",
-    "pooling",
-    "quantization",
-    "randomness",
-    "recurrent",
-    "reductions",
-    "resampling",
-    "resize",
-    "sequences",
-    "shapes",
-    "signal",
-]

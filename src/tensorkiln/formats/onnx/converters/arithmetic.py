@@ -7,9 +7,9 @@ from functools import reduce
 
 import numpy as np
 
-from tensorkiln.formats.onnx import integers
-from tensorkiln.formats.onnx.calls import Call, choice
-from tensorkiln.formats.onnx.support import converts
+from tensorkiln.formats.onnx.context import NodeContext, choice
+from tensorkiln.formats.onnx.converters import integer_reductions
+from tensorkiln.formats.onnx.registry import converts
 from tensorkiln.formats.onnx.tensors import element_type
 from tensorkiln.operators import OPERATORS, Term, composites, elementwise
 from tensorkiln.operators.base import common_dtype
@@ -25,73 +25,73 @@ _FLOAT8_ONLY = ("saturate", "round_mode")
 
 
 @converts(*_SAME_NAME.split())
-def same_name(call: Call, *inputs: Term) -> Term:
-    return OPERATORS[call.op_type.removeprefix("Bitwise")]()(*inputs)
+def same_name(ctx: NodeContext, *inputs: Term) -> Term:
+    return OPERATORS[ctx.op_type.removeprefix("Bitwise")]()(*inputs)
 
 
 @converts("Floor", "Ceil", "Round")
-def rounding(call: Call, x: Term) -> Term:
-    return x if x.dtype.is_integer else OPERATORS[call.op_type]()(x)
+def rounding(ctx: NodeContext, x: Term) -> Term:
+    return x if x.dtype.is_integer else OPERATORS[ctx.op_type]()(x)
 
 
 @converts("Erf")
-def erf(call: Call, x: Term) -> Term:
+def erf(ctx: NodeContext, x: Term) -> Term:
     return elementwise.Erf()(x if x.dtype.is_float else x.astype(DType.float64)).astype(x.dtype)
 
 
 @converts("Greater")
-def greater(call: Call, a: Term, b: Term) -> Term:
+def greater(ctx: NodeContext, a: Term, b: Term) -> Term:
     return a > b
 
 
 @converts("GreaterOrEqual")
-def greater_or_equal(call: Call, a: Term, b: Term) -> Term:
+def greater_or_equal(ctx: NodeContext, a: Term, b: Term) -> Term:
     return a >= b
 
 
 @converts("Max", "Min", "Sum")
-def variadic(call: Call, *inputs: Term) -> Term:
-    return reduce(OPERATORS["Add" if call.op_type == "Sum" else call.op_type](), inputs)
+def variadic(ctx: NodeContext, *inputs: Term) -> Term:
+    return reduce(OPERATORS["Add" if ctx.op_type == "Sum" else ctx.op_type](), inputs)
 
 
 @converts("Mean")
-def mean(call: Call, *inputs: Term) -> Term:
+def mean(ctx: NodeContext, *inputs: Term) -> Term:
     if common_dtype(*(x.type for x in inputs)).is_integer:
-        return integers.mean(inputs, (), len(inputs))
+        return integer_reductions.mean(inputs, (), len(inputs))
     total = reduce(elementwise.Add(), (x.widened() for x in inputs))
     return (total / len(inputs)).astype(inputs[0].dtype)
 
 
 @converts("Reciprocal")
-def reciprocal(call: Call, x: Term) -> Term:
+def reciprocal(ctx: NodeContext, x: Term) -> Term:
     return 1 / x
 
 
 @converts("Sign")
-def sign(call: Call, x: Term) -> Term:
+def sign(ctx: NodeContext, x: Term) -> Term:
     return composites.sign(x)
 
 
 @converts("IsNaN")
-def is_nan(call: Call, x: Term) -> Term:
+def is_nan(ctx: NodeContext, x: Term) -> Term:
     return ~x.equals(x)
 
 
 @converts("IsInf")
-def is_inf(call: Call, x: Term, *, detect_negative: int, detect_positive: int) -> Term:
+def is_inf(ctx: NodeContext, x: Term, *, detect_negative: int, detect_positive: int) -> Term:
     """Nothing equals NaN, so that stands for a sign that is not to be detected."""
     positive = x.equals(math.inf if detect_positive else math.nan)
     return positive | x.equals(-math.inf if detect_negative else math.nan)
 
 
 @converts("BitShift")
-def bit_shift(call: Call, x: Term, count: Term, *, direction: str) -> Term:
+def bit_shift(ctx: NodeContext, x: Term, count: Term, *, direction: str) -> Term:
     shifts = {"LEFT": elementwise.ShiftLeft(), "RIGHT": elementwise.ShiftRight()}
     return choice(shifts, direction, "the direction")(x, count)
 
 
 @converts("Pow")
-def power(call: Call, x: Term, exponent: Term) -> Term:
+def power(ctx: NodeContext, x: Term, exponent: Term) -> Term:
     if x.dtype.is_integer and exponent.dtype.is_integer:
         return _integer_power(x, exponent.astype(DType.int64))
     keeps_exponent = x.dtype.is_float and _holds(x.dtype.widened, exponent)
@@ -120,19 +120,19 @@ def _integer_power(x: Term, exponent: Term) -> Term:
 
 
 @converts("Cast", ignoring=_FLOAT8_ONLY)
-def cast(call: Call, x: Term, *, to: int) -> Term:
+def cast(ctx: NodeContext, x: Term, *, to: int) -> Term:
     """A cast to half precision rounds, even where the model declares that type already."""
     dtype = element_type(to)
     return elementwise.Cast(dtype)(x) if dtype.is_half else x.astype(dtype)
 
 
 @converts("CastLike", ignoring=_FLOAT8_ONLY)
-def cast_like(call: Call, x: Term, like: Term) -> Term:
+def cast_like(ctx: NodeContext, x: Term, like: Term) -> Term:
     return x.astype(like.dtype)
 
 
 @converts("BitCast")
-def bit_cast(call: Call, x: Term, *, to: int) -> Term:
+def bit_cast(ctx: NodeContext, x: Term, *, to: int) -> Term:
     dtype = element_type(to)
     bits = x.astype(DType.uint8) if x.dtype is DType.bool else x
     if dtype is DType.bool:
@@ -142,7 +142,7 @@ def bit_cast(call: Call, x: Term, *, to: int) -> Term:
 
 @converts("Clip")
 def clip(
-    call: Call, x: Term, min: Term | float | None = None, max: Term | float | None = None
+    ctx: NodeContext, x: Term, min: Term | float | None = None, max: Term | float | None = None
 ) -> Term:
     for bound, limit in (min, Max()), (max, Min()):
         if bound is not None:
@@ -152,7 +152,7 @@ def clip(
 
 @converts("Gemm")
 def gemm(
-    call: Call,
+    ctx: NodeContext,
     a: Term,
     b: Term,
     c: Term | None = None,
@@ -173,7 +173,7 @@ def gemm(
 
     def scaled(x: Term, factor: float) -> Term:
         """A negative factor wraps into an unsigned type, and the sum wraps back."""
-        return x * call.scalar(factor, DType.int64 if is_exact else working).astype(working)
+        return x * ctx.scalar(factor, DType.int64 if is_exact else working).astype(working)
 
     result = scaled(left.astype(working) @ right.astype(working), alpha)
     if c is not None:
@@ -182,5 +182,5 @@ def gemm(
 
 
 @converts("Einsum")
-def summation(call: Call, *inputs: Term, equation: str) -> Term:
+def summation(ctx: NodeContext, *inputs: Term, equation: str) -> Term:
     return einsum(equation, *inputs)

@@ -6,8 +6,8 @@ import math
 from functools import reduce
 
 from tensorkiln.errors import ShapeError
-from tensorkiln.formats.onnx.calls import Call
-from tensorkiln.formats.onnx.support import converts
+from tensorkiln.formats.onnx.context import NodeContext
+from tensorkiln.formats.onnx.registry import converts
 from tensorkiln.formats.onnx.tensors import element_type
 from tensorkiln.graph import guards, sizes
 from tensorkiln.graph.types import broadcast_guards
@@ -42,7 +42,7 @@ def _shared(x: Term, query: Term) -> Term:
 
 @converts("Attention")
 def attention(
-    call: Call,
+    ctx: NodeContext,
     q: Term,
     k: Term,
     v: Term,
@@ -74,7 +74,7 @@ def attention(
     ends = lengths.along(0, 4) if lengths else None
     offset = past_k.shape[2] if past_k else ends - query.shape[2] if ends else 0
     window = (left_window_size, 0 if is_causal else right_window_size)
-    bias = _bias(call, capped, mask, _visible(capped, offset, window, ends))
+    bias = _bias(ctx, capped, mask, _visible(capped, offset, window, ends))
     scores = capped + bias if bias else capped
 
     is_double = softmax_precision and element_type(softmax_precision) is DType.float64
@@ -98,23 +98,23 @@ def _visible(
     return reduce(And(), conditions) if conditions else None
 
 
-def _bias(call: Call, scores: Term, mask: Term | None, visible: Term | None) -> Term | None:
+def _bias(ctx: NodeContext, scores: Term, mask: Term | None, visible: Term | None) -> Term | None:
     """What is added to the scores. Keys beyond the end of a short mask are hidden."""
     hidden = scores.coerce(-math.inf)
     if mask is None:
         return visible and visible.where(0, hidden)
     bias = mask.where(0, hidden) if mask.dtype is DType.bool else mask.astype(scores.dtype)
-    if mask.rank and call.opset >= 24:
+    if mask.rank and ctx.opset >= 24:
         bias = bias.pad_axis(-1, 0, scores.shape[3] - mask.shape[-1], hidden)
     for guard in broadcast_guards([bias.shape], scores.shape):
-        call.writer.require(guard)
+        ctx.writer.require(guard)
     bias = bias if bias.rank else bias.unsqueeze(0)
     return visible.where(bias, hidden) if visible else bias
 
 
 @converts("RotaryEmbedding")
 def rotary_embedding(
-    call: Call,
+    ctx: NodeContext,
     x: Term,
     cosines: Term,
     sines: Term,
@@ -127,7 +127,7 @@ def rotary_embedding(
     heads = _split_heads(x, num_heads)
     width = rotary_embedding_dim or heads.shape[3]
     half = width // 2
-    call.writer.require(guards.equal(width, 2 * half, "{} elements do not make pairs"))
+    ctx.writer.require(guards.equal(width, 2 * half, "{} elements do not make pairs"))
     cos, sin = (it.gather(positions) if positions else it for it in (cosines, sines))
     cos, sin = (it.slice(2, 0, half).unsqueeze(1) for it in (cos, sin))
     if interleaved:

@@ -10,10 +10,12 @@ from typing import TypeAlias
 import onnx
 
 from tensorkiln.errors import GraphError, ShapeError, UnsupportedError
-from tensorkiln.formats.onnx.calls import Argument, Call, Item
-from tensorkiln.formats.onnx.expansion import check_length
-from tensorkiln.formats.onnx.scopes import Guesses, Scope, with_guesses
-from tensorkiln.formats.onnx.support import converts
+from tensorkiln.formats.onnx.context import Argument, NodeContext, to_values
+from tensorkiln.formats.onnx.graphs import convert_graph, unroller
+from tensorkiln.formats.onnx.limits import check_length
+from tensorkiln.formats.onnx.registry import converts
+from tensorkiln.formats.onnx.schemas import OnnxValue
+from tensorkiln.formats.onnx.scopes import BranchGuesses, Scope, with_guesses
 from tensorkiln.formats.onnx.tensors import element_type
 from tensorkiln.graph import Graph, Size, Symbol, TensorType, Value, guards, sizes
 from tensorkiln.graph.guards import Guard
@@ -23,8 +25,8 @@ from tensorkiln.operators.terms import stack
 from tensorkiln.passes.limits import fits_a_tensor
 from tensorkiln.tensor.dtypes import DType
 
-Inside: TypeAlias = Callable[[Term], Term]  # a term from around a loop, as its body sees it
-Step: TypeAlias = Callable[[Scope, Inside, Term, list[Term]], Sequence[Term]]
+Capture: TypeAlias = Callable[[Term], Term]  # a term from around a loop, as its body sees it
+Step: TypeAlias = Callable[[Scope, Capture, Term, list[Term]], Sequence[Term]]
 
 
 class _ChangesRank(UnsupportedError):
@@ -36,36 +38,38 @@ class _ChangesRank(UnsupportedError):
 
 @converts("If")
 def branch(
-    call: Call, condition: Term, *, then_branch: onnx.GraphProto, else_branch: onnx.GraphProto
+    ctx: NodeContext, condition: Term, *, then_branch: onnx.GraphProto, else_branch: onnx.GraphProto
 ) -> tuple[Argument, ...]:
     condition, protos = condition.reshape(()), (else_branch, then_branch)
     if condition.value.array is None:
-        results = _switch(call, condition, protos)
+        results = _switch(ctx, condition, protos)
         if results is not None:
             return tuple(results)
-    chosen = protos[_settled(call, condition)]
-    return tuple(map(call.terms, call.scope.inlined().convert(chosen)))
+    chosen = protos[_settled(ctx, condition)]
+    return tuple(map(ctx.to_terms, convert_graph(ctx.scope.inlined(), chosen)))
 
 
-def _settled(call: Call, condition: Term) -> bool:
+def _settled(ctx: NodeContext, condition: Term) -> bool:
     """Which branch runs, where that must be told now. A condition on sizes is guessed."""
-    held = call.assumed_sizes(condition)
+    held = ctx.assumed_sizes(condition)
     if held is None or not sizes.symbols_in(held):
-        return bool(call.integer(condition))
-    guess, call.scope.model.guessed = call.scope.guesses.next(), True
+        return bool(ctx.integer(condition))
+    guess, ctx.scope.model.guessed = ctx.scope.guesses.next(), True
     margin = held[0] - 1 if guess else -held[0]
-    call.writer.require(Guard(margin, "its branches give results of different ranks", ()))
+    ctx.writer.require(Guard(margin, "its branches give results of different ranks", ()))
     return guess
 
 
-def _switch(call: Call, condition: Term, protos: Sequence[onnx.GraphProto]) -> list[Term] | None:
+def _switch(
+    ctx: NodeContext, condition: Term, protos: Sequence[onnx.GraphProto]
+) -> list[Term] | None:
     """The results of a `Switch`, or None where the branches differ in more than sizes."""
 
-    def build(proto: onnx.GraphProto, guesses: Guesses) -> tuple[Scope, list[Item]]:
-        scope = call.scope.nested(proto.name, guesses)
-        return scope, scope.convert(proto)
+    def build(proto: onnx.GraphProto, guesses: BranchGuesses) -> tuple[Scope, list[OnnxValue]]:
+        scope = ctx.scope.nested(proto.name, guesses)
+        return scope, convert_graph(scope, proto)
 
-    built: dict[int, tuple[Scope, list[Item]]] = {}
+    built: dict[int, tuple[Scope, list[OnnxValue]]] = {}
     errors: dict[int, GraphError] = {}
     for number, proto in enumerate(protos):
         try:
@@ -89,7 +93,7 @@ def _switch(call: Call, condition: Term, protos: Sequence[onnx.GraphProto]) -> l
         captured = built[number][0].captured if number in built else {}
         graph.inputs = [captured.get(x) or Value(x.type) for x in arguments]
     switch = Switch((graphs[0], graphs[1]), tuple(types), tuple(varying))
-    return call.writer.apply(switch, condition, *map(call.writer.term, arguments))
+    return ctx.writer.apply(switch, condition, *map(ctx.writer.term, arguments))
 
 
 def _own_symbols(graph: Graph) -> set[Symbol]:
@@ -120,17 +124,17 @@ def _failing(message: str, types: list[TensorType], varying: list[Symbol]) -> Gr
 # Loops
 
 
-def repeat(call: Call, condition: Term, initial: list[Term], step: Step) -> list[Term]:
+def repeat(ctx: NodeContext, condition: Term, initial: list[Term], step: Step) -> list[Term]:
     """The final state, then the stacked items. `step` gives `(condition, *state, *items)`."""
-    state = [call.scalar(0, DType.int64), *initial]
+    state = [ctx.scalar(0, DType.int64), *initial]
     types, varying = [x.type for x in state], list[Symbol]()
-    axes = call.scope.varying_axes.of_next_loop(call.origin)
+    axes = ctx.scope.varying_axes.of_next_loop(ctx.origin)
 
-    def build(guesses: Guesses) -> Scope:
-        scope = call.scope.nested("body", guesses)
+    def build(guesses: BranchGuesses) -> Scope:
+        scope = ctx.scope.nested("body", guesses)
         scope.varying_axes = axes
         axes.restart()
-        writer = Writer(scope.graph, origin=call.writer.origin)
+        writer = Writer(scope.graph, origin=ctx.writer.origin)
         counter, *carried = (writer.input("", type.dtype, type.shape) for type in types)
         going, *made = step(scope, lambda x: writer.term(scope.capture(x.value)), counter, carried)
         for result in (going.reshape(()), counter + 1, *made):
@@ -147,8 +151,8 @@ def repeat(call: Call, condition: Term, initial: list[Term], step: Step) -> list
     changing = _own_symbols(scope.graph) | set(varying)
     items = tuple(_item_type(type, changing, varying) for type in made[len(state) :])
     loop = Loop(scope.graph, items, sizes.fresh_symbol("rounds"), tuple(varying))
-    others = map(call.writer.term, scope.captured)
-    return call.writer.apply(loop, condition, *state, *others)[1:]
+    others = map(ctx.writer.term, scope.captured)
+    return ctx.writer.apply(loop, condition, *state, *others)[1:]
 
 
 def _changed_axes(before: list[TensorType], after: list[TensorType]) -> Iterator[tuple[int, int]]:
@@ -177,22 +181,22 @@ def _item_type(type: TensorType, changing: set[Symbol], varying: list[Symbol]) -
     return type
 
 
-def repeat_times(call: Call, count: Size, initial: list[Term], step: Step) -> list[Term]:
+def repeat_times(ctx: NodeContext, count: Size, initial: list[Term], step: Step) -> list[Term]:
     """As `repeat`, where `step` gives no condition."""
     if count == 1:
-        made = step(call.scope.inlined(), lambda x: x, call.scalar(0, DType.int64), initial)
+        made = step(ctx.scope.inlined(), lambda x: x, ctx.scalar(0, DType.int64), initial)
         return [*made[: len(initial)], *(item.unsqueeze(0) for item in made[len(initial) :])]
 
-    def counted(scope: Scope, inside: Inside, counter: Term, state: list[Term]) -> list[Term]:
+    def counted(scope: Scope, inside: Capture, counter: Term, state: list[Term]) -> list[Term]:
         return [counter + 1 < count, *step(scope, inside, counter, state)]
 
-    results = repeat(call, call.writer.sizes([count], ()) > 0, initial, counted)
+    results = repeat(ctx, ctx.writer.sizes([count], ()) > 0, initial, counted)
     stacks = [x.reshape((count, *x.shape[1:])) for x in results[len(initial) :]]
     return results[: len(initial)] + stacks
 
 
 def _run_body(scope: Scope, body: onnx.GraphProto, arguments: list[Term]) -> list[Term]:
-    results = scope.convert(body, [x.value for x in arguments])
+    results = convert_graph(scope, body, [x.value for x in arguments])
     tensors = [result for result in results if isinstance(result, Value)]
     if len(tensors) < len(results):
         raise UnsupportedError("a loop's tensor cannot become a sequence")
@@ -201,33 +205,33 @@ def _run_body(scope: Scope, body: onnx.GraphProto, arguments: list[Term]) -> lis
 
 @converts("Loop")
 def loop(
-    call: Call,
+    ctx: NodeContext,
     limit: Term | None = None,
     condition: Term | None = None,
     *initial: Argument,
     body: onnx.GraphProto,
 ) -> tuple[Argument, ...]:
-    going = (condition or call.scalar(True, DType.bool)).reshape(())
-    most = (limit or call.scalar(2**63 - 1, DType.int64)).reshape(())
+    going = (condition or ctx.scalar(True, DType.bool)).reshape(())
+    most = (limit or ctx.scalar(2**63 - 1, DType.int64)).reshape(())
     if len(body.output) <= len(initial):
         raise GraphError(f"its body gives too few results for {len(initial)} carried values")
     state = [x for x in initial if isinstance(x, Term)]
 
-    def step(scope: Scope, inside: Inside, counter: Term, carried: list[Term]) -> list[Term]:
+    def step(scope: Scope, inside: Capture, counter: Term, carried: list[Term]) -> list[Term]:
         steering = _as_declared(body, counter, counter.writer.constant(True))
         again, *made = _run_body(scope, body, [*steering, *carried])
         return [again.reshape(()) & (counter + 1 < inside(most)), *made]
 
     if len(state) == len(initial):
-        is_counted = limit and len(body.output) > 1 + len(state) and _never_breaks(call, body)
-        rounds = sizes.maximum(call.size(going.where(most, 0)), 0) if is_counted else 0
+        is_counted = limit and len(body.output) > 1 + len(state) and _never_breaks(ctx, body)
+        rounds = sizes.maximum(ctx.size(going.where(most, 0)), 0) if is_counted else 0
         with suppress(_ChangesRank):
-            results = repeat(call, going & (most > 0), state, step)
+            results = repeat(ctx, going & (most > 0), state, step)
             for stacked in results[len(state) :] if is_counted else ():  # checked before the loop
-                call.writer.require(guards.fits_a_free_size(rounds))
-                call.writer.require(fits_a_tensor(stacked.type.with_size(0, rounds)))
+                ctx.writer.require(guards.fits_a_free_size(rounds))
+                ctx.writer.require(fits_a_tensor(stacked.type.with_size(0, rounds)))
             return tuple(results)
-    return _unrolled(call, most, going, list(map(call.item, initial)), body)
+    return _unrolled(ctx, most, going, list(map(to_values, initial)), body)
 
 
 def _as_declared(body: onnx.GraphProto, *scalars: Term) -> list[Term]:
@@ -236,7 +240,7 @@ def _as_declared(body: onnx.GraphProto, *scalars: Term) -> list[Term]:
     return [x.reshape([1] * rank) for x, rank in zip(scalars, ranks, strict=False)]
 
 
-def _never_breaks(call: Call, body: onnx.GraphProto) -> bool:
+def _never_breaks(ctx: NodeContext, body: onnx.GraphProto) -> bool:
     """Whether a body plainly hands its condition on or gives True, so that all its rounds run."""
     makers = {name: node for node in body.node for name in node.output}
     name, parameters = body.output[0].name, [info.name for info in body.input]
@@ -248,44 +252,44 @@ def _never_breaks(call: Call, body: onnx.GraphProto) -> bool:
     if name in makers and makers[name].op_type == "Constant":
         stored = [it.t for it in makers[name].attribute if it.HasField("t")]
     if stored or name in makers:
-        return any(call.scope.model.tensors.read(it).all() for it in stored)
-    outer = call.scope.lookup(name)
+        return any(ctx.scope.model.tensors.read(it).all() for it in stored)
+    outer = ctx.scope.lookup(name)
     return isinstance(outer, Value) and outer.array is not None and bool(outer.array.all())
 
 
 def _unrolled(
-    call: Call, most: Term, going: Term, state: list[Item], body: onnx.GraphProto
+    ctx: NodeContext, most: Term, going: Term, state: list[OnnxValue], body: onnx.GraphProto
 ) -> tuple[Argument, ...]:
     """For a loop that carries a sequence, or changes a rank. Its rounds must be known."""
     rounds: list[list[Value]] = []
-    is_counted = _never_breaks(call, body) and call.integer(most) > 0 and call.integer(going)
-    sure_rounds = call.integer(most) if is_counted else 1
+    is_counted = _never_breaks(ctx, body) and ctx.integer(most) > 0 and ctx.integer(going)
+    sure_rounds = ctx.integer(most) if is_counted else 1
     check_length(sure_rounds)
-    write_out = call.scope.unroller(body, sure_rounds)
-    while len(rounds) < call.integer(most) and call.integer(going):
+    write_out = unroller(ctx.scope, body, sure_rounds)
+    while len(rounds) < ctx.integer(most) and ctx.integer(going):
         check_length(len(rounds) + 1)
-        steering = _as_declared(body, call.scalar(len(rounds), DType.int64), going)
+        steering = _as_declared(body, ctx.scalar(len(rounds), DType.int64), going)
         again, *made = write_out([*(x.value for x in steering), *state])
         if not isinstance(again, Value):
             raise GraphError("its body's condition is not a tensor")
-        going, state = call.writer.term(again), made[: len(state)]
+        going, state = ctx.writer.term(again), made[: len(state)]
         rounds.append([item for item in made[len(state) :] if isinstance(item, Value)])
-    stacks = [stack(list(map(call.writer.term, items)), 0) for items in zip(*rounds, strict=True)]
+    stacks = [stack(list(map(ctx.writer.term, items)), 0) for items in zip(*rounds, strict=True)]
     if not rounds:
-        stacks = [_no_items(call, info) for info in body.output[1 + len(state) :]]
-    return (*map(call.terms, state), *stacks)
+        stacks = [_no_items(ctx, info) for info in body.output[1 + len(state) :]]
+    return (*map(ctx.to_terms, state), *stacks)
 
 
-def _no_items(call: Call, info: onnx.ValueInfoProto) -> Term:
+def _no_items(ctx: NodeContext, info: onnx.ValueInfoProto) -> Term:
     """Where no round runs, only the declaration tells what the items would be."""
     declared = info.type.tensor_type
     shape = [max(size.dim_value, 0) for size in declared.shape.dim]
-    return call.scalar(0, element_type(declared.elem_type)).expand((0, *shape))
+    return ctx.scalar(0, element_type(declared.elem_type)).expand((0, *shape))
 
 
 @converts("Scan")
 def scan(
-    call: Call,
+    ctx: NodeContext,
     *inputs: Term,
     body: onnx.GraphProto,
     num_scan_inputs: int,
@@ -295,15 +299,15 @@ def scan(
     scan_output_axes: Sequence[int] = (),
     scan_output_directions: Sequence[int] = (),
 ) -> tuple[Term, ...]:
-    if call.opset < 9:
-        return _scan_batches(call, inputs, body, num_scan_inputs, directions)
+    if ctx.opset < 9:
+        return _scan_batches(ctx, inputs, body, num_scan_inputs, directions)
     if not 0 < num_scan_inputs <= len(inputs):
         raise ShapeError(f"it cannot scan {num_scan_inputs} of {len(inputs)} inputs")
     state, scanned = list(inputs[:-num_scan_inputs]), list(inputs[-num_scan_inputs:])
     for number, axis in enumerate(scan_input_axes):
         scanned[number] = scanned[number].moveaxis(axis, 0)
     results = _scan(
-        call, state, _flipped(scanned, scan_input_directions), partial(_run_body, body=body)
+        ctx, state, _flipped(scanned, scan_input_directions), partial(_run_body, body=body)
     )
     stacks = _flipped(results[len(state) :], scan_output_directions)
     for number, axis in enumerate(scan_output_axes):
@@ -317,19 +321,19 @@ def _flipped(terms: list[Term], directions: Sequence[int]) -> list[Term]:
 
 
 def _scan(
-    call: Call, state: list[Term], scanned: list[Term], body: Callable[..., list[Term]]
+    ctx: NodeContext, state: list[Term], scanned: list[Term], body: Callable[..., list[Term]]
 ) -> list[Term]:
     for x in scanned:
         x.type.require_rank(1, "a scanned input", or_more=True)
-        call.writer.require(
+        ctx.writer.require(
             guards.equal(scanned[0].shape[0], x.shape[0], "lengths {} and {} differ")
         )
 
-    def step(scope: Scope, inside: Inside, counter: Term, carried: list[Term]) -> list[Term]:
+    def step(scope: Scope, inside: Capture, counter: Term, carried: list[Term]) -> list[Term]:
         made = body(scope, arguments=carried + [inside(x).gather(counter) for x in scanned])
         return [*map(_unchanged, made, carried), *made[len(carried) :]]
 
-    return repeat_times(call, scanned[0].shape[0], state, step)
+    return repeat_times(ctx, scanned[0].shape[0], state, step)
 
 
 def _unchanged(new: Term, old: Term) -> Term:
@@ -341,19 +345,23 @@ def _unchanged(new: Term, old: Term) -> Term:
 
 
 def _scan_batches(
-    call: Call, inputs: Sequence[Term], body: onnx.GraphProto, count: int, directions: Sequence[int]
+    ctx: NodeContext,
+    inputs: Sequence[Term],
+    body: onnx.GraphProto,
+    count: int,
+    directions: Sequence[int],
 ) -> tuple[Term, ...]:
     """At opset 8 every input has a batch axis in front."""
     lengths, *batches = inputs
 
     def one_batch(scope: Scope, arguments: list[Term]) -> list[Term]:
-        inner = Call(scope, onnx.NodeProto(), call.origin)
+        inner = NodeContext(scope, onnx.NodeProto(), ctx.origin)
         most = batches[-1].shape[1]
-        length = inner.settle(inner.size(arguments.pop())) if lengths else most
+        length = inner.dimension(inner.size(arguments.pop())) if lengths else most
         state, scanned = arguments[:-count], arguments[-count:]
         scanned = [x.slice(0, 0, length) for x in scanned] if lengths else scanned
         results = _scan(inner, state, _flipped(scanned, directions), partial(_run_body, body=body))
         stacks = [x.pad_axis(0, 0, most - length) for x in results[len(state) :]]
         return results[: len(state)] + stacks
 
-    return tuple(_scan(call, [], [*batches, lengths] if lengths else batches, one_batch))
+    return tuple(_scan(ctx, [], [*batches, lengths] if lengths else batches, one_batch))

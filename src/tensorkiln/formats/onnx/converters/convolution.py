@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tensorkiln.errors import ShapeError
-from tensorkiln.formats.onnx.calls import Call, choice
-from tensorkiln.formats.onnx.support import converts
+from tensorkiln.formats.onnx.context import NodeContext, choice
+from tensorkiln.formats.onnx.registry import converts
 from tensorkiln.graph import Size, sizes
 from tensorkiln.operators import Term
 from tensorkiln.operators.activations import Sigmoid
@@ -18,16 +18,16 @@ from tensorkiln.tensor.dtypes import DType
 WINDOW_ATTRIBUTES = ("kernel_shape", "strides", "dilations", "pads", "auto_pad")
 
 
-def stated_windows(call: Call, taps: Sequence[Size] = ()) -> list[Window]:
+def stated_windows(ctx: NodeContext, taps: Sequence[Size] = ()) -> list[Window]:
     """The windows as the attributes give them, with `taps` where they give no kernel shape."""
 
     def listed(name: str, default: list[int]) -> list[int]:
-        given = list(call.attributes[name].ints) if name in call.attributes else []
+        given = list(ctx.attributes[name].ints) if name in ctx.attributes else []
         if given and default and len(given) != len(default):
             raise ShapeError(f"{name} has {len(given)} entries, not {len(default)}")
         return given or default
 
-    kernel = listed("kernel_shape", []) or list(map(call.fixed, taps))
+    kernel = listed("kernel_shape", []) or list(map(ctx.fixed, taps))
     ones, pads = [1] * len(kernel), listed("pads", [0] * 2 * len(kernel))
     columns = (kernel, listed("strides", ones), listed("dilations", ones))
     if not kernel or min(min(column) for column in columns) < 1:
@@ -35,14 +35,14 @@ def stated_windows(call: Call, taps: Sequence[Size] = ()) -> list[Window]:
     return list(map(Window, *columns, pads, pads[len(kernel) :]))
 
 
-def padding_mode(call: Call) -> str:
-    given = call.attributes["auto_pad"].s if "auto_pad" in call.attributes else b""
+def padding_mode(ctx: NodeContext) -> str:
+    given = ctx.attributes["auto_pad"].s if "auto_pad" in ctx.attributes else b""
     modes = {mode: mode for mode in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")}
     return choice(modes, given.decode(errors="replace") or "NOTSET", "auto_pad")
 
 
-def windows_over(call: Call, x: Term, taps: Sequence[Size] = ()) -> tuple[Window, ...]:
-    windows, mode = stated_windows(call, taps), padding_mode(call)
+def windows_over(ctx: NodeContext, x: Term, taps: Sequence[Size] = ()) -> tuple[Window, ...]:
+    windows, mode = stated_windows(ctx, taps), padding_mode(ctx)
     x.type.require_rank(len(windows) + 2)
     if mode in ("NOTSET", "VALID"):
         return tuple(window.unpadded() if mode == "VALID" else window for window in windows)
@@ -53,13 +53,13 @@ def windows_over(call: Call, x: Term, taps: Sequence[Size] = ()) -> tuple[Window
 
 
 @converts("Conv", ignoring=WINDOW_ATTRIBUTES)
-def conv(call: Call, x: Term, w: Term, bias: Term | None = None, *, group: int) -> Term:
-    return Conv(windows_over(call, x, w.shape[2:]), group)(x, w, *([bias] if bias else []))
+def conv(ctx: NodeContext, x: Term, w: Term, bias: Term | None = None, *, group: int) -> Term:
+    return Conv(windows_over(ctx, x, w.shape[2:]), group)(x, w, *([bias] if bias else []))
 
 
 @converts("ConvTranspose", ignoring=WINDOW_ATTRIBUTES)
 def conv_transpose(
-    call: Call,
+    ctx: NodeContext,
     x: Term,
     w: Term,
     bias: Term | None = None,
@@ -68,7 +68,7 @@ def conv_transpose(
     output_padding: Sequence[int] = (),
     output_shape: Sequence[int] = (),
 ) -> Term:
-    windows, mode = stated_windows(call, w.shape[2:]), padding_mode(call)
+    windows, mode = stated_windows(ctx, w.shape[2:]), padding_mode(ctx)
     x.type.require_rank(len(windows) + 2)
     for axis, (window, size) in enumerate(zip(windows, x.shape[2:], strict=True)):
         extra: Size = output_padding[axis] if output_padding else 0
@@ -85,7 +85,7 @@ def conv_transpose(
 
 @converts("CausalConvWithState")
 def causal_conv(
-    call: Call,
+    ctx: NodeContext,
     x: Term,
     w: Term,
     bias: Term | None = None,
@@ -98,18 +98,18 @@ def causal_conv(
     for term, role in (x, "the input"), (w, "the weights"):
         term.type.require_rank(3, role)
     batch, channels, length = x.shape
-    window = Window(call.fixed(w.shape[2]), dilation=dilation, after=1)  # fits an empty input too
+    window = Window(ctx.fixed(w.shape[2]), dilation=dilation, after=1)  # fits an empty input too
     state = (batch, channels, window.span - 1)
     padded = concatenate([past.conformed(state) if past else x.coerce(0).expand(state), x], 2)
-    y = Conv((window,), call.fixed(w.shape[0]))(padded, w, *([bias] if bias else []))
+    y = Conv((window,), ctx.fixed(w.shape[0]))(padded, w, *([bias] if bias else []))
     y = y.slice(2, 0, length)
     return y * Sigmoid()(y) if gates else y, padded.slice(2, length, window.span - 1)
 
 
 @converts("Col2Im", ignoring=WINDOW_ATTRIBUTES)
-def columns_to_image(call: Call, x: Term, image_shape: Term, block_shape: Term) -> Term:
-    image, taps = call.shape(image_shape), call.integers(block_shape)
-    windows, rank = stated_windows(call, taps), len(taps)
+def columns_to_image(ctx: NodeContext, x: Term, image_shape: Term, block_shape: Term) -> Term:
+    image, taps = ctx.shape(image_shape), ctx.integers(block_shape)
+    windows, rank = stated_windows(ctx, taps), len(taps)
     counts = [window.positions(size) for window, size in zip(windows, image, strict=True)]
     covered = Fold(tuple(windows)).covered(tuple(counts))
     exact = [

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from tensorkiln.formats.onnx.calls import Call, choice
-from tensorkiln.formats.onnx.support import converts
+from tensorkiln.formats.onnx.context import NodeContext, choice
+from tensorkiln.formats.onnx.registry import converts
 from tensorkiln.graph import sizes
 from tensorkiln.operators import Term
 from tensorkiln.operators.detection import NonMaxSuppression
@@ -15,7 +15,7 @@ from tensorkiln.tensor.dtypes import DType
 
 @converts("NonMaxSuppression")
 def non_max_suppression(
-    call: Call,
+    ctx: NodeContext,
     boxes: Term,
     scores: Term,
     most: Term | None = None,
@@ -24,7 +24,7 @@ def non_max_suppression(
     *,
     center_point_box: int,
 ) -> Term:
-    defaults = (call.scalar(0, DType.int64), boxes.coerce(0), boxes.coerce(-math.inf))
+    defaults = (ctx.scalar(0, DType.int64), boxes.coerce(0), boxes.coerce(-math.inf))
     given = zip((most, overlap, least_score), defaults, strict=True)
     limits = [default if it is None or it.type.size == 0 else it for it, default in given]
     suppress = NonMaxSuppression(sizes.fresh_symbol("selected"), bool(center_point_box))
@@ -33,7 +33,7 @@ def non_max_suppression(
 
 @converts("RoiAlign")
 def roi_align(
-    call: Call,
+    ctx: NodeContext,
     x: Term,
     rois: Term,
     images: Term,
@@ -56,7 +56,7 @@ def roi_align(
 
 @converts("MaxRoiPool")
 def max_roi_pool(
-    call: Call, x: Term, rois: Term, *, pooled_shape: list[int], spatial_scale: float
+    ctx: NodeContext, x: Term, rois: Term, *, pooled_shape: list[int], spatial_scale: float
 ) -> Term:
     height, width = pooled_shape
     pool = RoiMaxPool((height, width), spatial_scale)

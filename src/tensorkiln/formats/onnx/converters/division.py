@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from tensorkiln.formats.onnx.calls import Call
-from tensorkiln.formats.onnx.support import converts
+from tensorkiln.formats.onnx.context import NodeContext
+from tensorkiln.formats.onnx.registry import converts
 from tensorkiln.graph import Size, sizes
 from tensorkiln.graph.guards import DIVISION_BY_ZERO, Guard
 from tensorkiln.operators import Term
@@ -18,35 +18,35 @@ from tensorkiln.tensor.dtypes import DType
 
 
 @converts("Div")
-def divide(call: Call, a: Term, b: Term) -> Term:
-    quotient = _checked(call, a / b, b)
+def divide(ctx: NodeContext, a: Term, b: Term) -> Term:
+    quotient = _checked(ctx, a / b, b)
     dividends, divisors = a.value.known, b.value.known
     if dividends is None or divisors is None or divisors.dtype != object:
         return quotient
     if (held := quotients(dividends, divisors)) is None:
         return quotient
-    return call.writer.sizes(held.flat, held.shape).astype(a.dtype)
+    return ctx.writer.sizes(held.flat, held.shape).astype(a.dtype)
 
 
 @converts("Mod")
-def mod(call: Call, a: Term, b: Term, *, fmod: int) -> Term:
+def mod(ctx: NodeContext, a: Term, b: Term, *, fmod: int) -> Term:
     if fmod:
-        return _checked(call, Rem()(a, b), b)
+        return _checked(ctx, Rem()(a, b), b)
     known, divisor = a.value.known, scalar_of(b)
     if known is not None and known.dtype == object and divisor and 0 < divisor < 2**31:
         rests = [size % int(divisor) for size in known.flat]  # shape code, as in padding to blocks
         shape = np.broadcast_shapes(known.shape, sizes.fixed(b.shape))
         if all(map(sizes.fits_registers, rests)):
-            return call.writer.sizes(rests, shape).astype(a.dtype)
-    return _checked(call, (a.widened() % b.widened()).astype(a.dtype), b)
+            return ctx.writer.sizes(rests, shape).astype(a.dtype)
+    return _checked(ctx, (a.widened() % b.widened()).astype(a.dtype), b)
 
 
-def _checked(call: Call, result: Term, divisor: Term) -> Term:
+def _checked(ctx: NodeContext, result: Term, divisor: Term) -> Term:
     """The guard is added even if it can never hold: the node may be one that never runs."""
     for magnitude in _magnitudes(divisor) if result.dtype.is_integer else ():
         guard = Guard(sizes.maximum(magnitude - 1, -result.type.size), DIVISION_BY_ZERO, ())
         if not guard.always_holds:
-            call.scope.graph.guards.setdefault(guard, call.origin)
+            ctx.scope.graph.guards.setdefault(guard, ctx.origin)
     return result
 
 

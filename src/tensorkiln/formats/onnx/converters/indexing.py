@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from tensorkiln.errors import ShapeError
-from tensorkiln.formats.onnx.calls import Call, choice
-from tensorkiln.formats.onnx.support import converts
+from tensorkiln.formats.onnx.context import NodeContext, choice
+from tensorkiln.formats.onnx.registry import converts
 from tensorkiln.graph import guards, sizes
 from tensorkiln.graph.types import normalise_axis
 from tensorkiln.operators import Term
@@ -46,7 +46,7 @@ _SCATTERS: dict[str, Callable[..., Term]] = {
 
 
 @converts("Gather")
-def gather(call: Call, x: Term, indices: Term, *, axis: int) -> Term:
+def gather(ctx: NodeContext, x: Term, indices: Term, *, axis: int) -> Term:
     return x.gather(indices, axis)
 
 
@@ -58,26 +58,26 @@ def _along_axis(x: Term, indices: Term, axis: int) -> list[Term]:
 
 
 @converts("GatherElements")
-def gather_elements(call: Call, x: Term, indices: Term, *, axis: int) -> Term:
+def gather_elements(ctx: NodeContext, x: Term, indices: Term, *, axis: int) -> Term:
     return Take()(x, *_along_axis(x, indices, axis))
 
 
 @converts("Scatter", "ScatterElements")
 def scatter_elements(
-    call: Call, x: Term, indices: Term, updates: Term, *, axis: int, reduction: str = "none"
+    ctx: NodeContext, x: Term, indices: Term, updates: Term, *, axis: int, reduction: str = "none"
 ) -> Term:
     put = choice(_SCATTERS, reduction, "the reduction")
     return put(x, updates, *_along_axis(x, indices, axis))
 
 
-def _coordinates(call: Call, indices: Term) -> list[Term]:
+def _coordinates(ctx: NodeContext, indices: Term) -> list[Term]:
     indices.type.require_rank(1, "the indices", or_more=True)
-    return [indices.at(-1, axis) for axis in range(call.fixed(indices.shape[-1]))]
+    return [indices.at(-1, axis) for axis in range(ctx.fixed(indices.shape[-1]))]
 
 
 @converts("GatherND")
-def gather_nd(call: Call, x: Term, indices: Term, *, batch_dims: int = 0) -> Term:
-    coordinates = _coordinates(call, indices)
+def gather_nd(ctx: NodeContext, x: Term, indices: Term, *, batch_dims: int = 0) -> Term:
+    coordinates = _coordinates(ctx, indices)
     if not coordinates:
         raise ShapeError("the indices' last axis is empty")
     return Take()(x, *map(coordinates[0].positions, range(batch_dims)), *coordinates)
@@ -85,40 +85,40 @@ def gather_nd(call: Call, x: Term, indices: Term, *, batch_dims: int = 0) -> Ter
 
 @converts("ScatterND")
 def scatter_nd(
-    call: Call, x: Term, indices: Term, updates: Term, *, reduction: str = "none"
+    ctx: NodeContext, x: Term, indices: Term, updates: Term, *, reduction: str = "none"
 ) -> Term:
     put = choice(_SCATTERS, reduction, "the reduction")
-    if coordinates := _coordinates(call, indices):
+    if coordinates := _coordinates(ctx, indices):
         return put(x, updates, *coordinates)
     return put(x.unsqueeze(0), updates, indices.coerce(0).expand(indices.shape[:-1])).squeeze(0)
 
 
 @converts("TensorScatter")
 def tensor_scatter(
-    call: Call, cache: Term, update: Term, starts: Term | None = None, *, axis: int, mode: str
+    ctx: NodeContext, cache: Term, update: Term, starts: Term | None = None, *, axis: int, mode: str
 ) -> Term:
     axis = cache.type.axis(axis)
-    rows = call.writer.iota(update.shape[axis])
+    rows = ctx.writer.iota(update.shape[axis])
     rows = rows if starts is None else rows + starts.along(0, axis + 1)
     if choice({"linear": False, "circular": True}, mode, "the mode"):
         rows = rows % cache.shape[axis]
-    leading = [call.writer.iota(cache.shape[other]).along(other, axis + 1) for other in range(axis)]
+    leading = [ctx.writer.iota(cache.shape[other]).along(other, axis + 1) for other in range(axis)]
     return Put()(cache, update, *leading, rows)
 
 
 @converts("OneHot")
-def one_hot(call: Call, indices: Term, depth: Term, values: Term, *, axis: int) -> Term:
-    count = call.settle(call.size(depth.astype(DType.int64)))
+def one_hot(ctx: NodeContext, indices: Term, depth: Term, values: Term, *, axis: int) -> Term:
+    count = ctx.dimension(ctx.size(depth.astype(DType.int64)))
     axis = normalise_axis(axis, indices.rank + 1)
     hot = indices.astype(DType.int64).unsqueeze(axis)
-    hot = (hot < 0).where(hot + count, hot) if call.opset >= 11 else hot
-    places = call.writer.iota(count).along(axis, hot.rank)
+    hot = (hot < 0).where(hot + count, hot) if ctx.opset >= 11 else hot
+    places = ctx.writer.iota(count).along(axis, hot.rank)
     return hot.equals(places).where(values.at(0, 1), values.at(0, 0))
 
 
 @converts("ReverseSequence")
 def reverse_sequence(
-    call: Call, x: Term, lengths: Term, *, batch_axis: int, time_axis: int
+    ctx: NodeContext, x: Term, lengths: Term, *, batch_axis: int, time_axis: int
 ) -> Term:
     if {batch_axis, time_axis} != {0, 1}:
         raise ShapeError("the batch and time axes must be 0 and 1")
@@ -136,27 +136,29 @@ def reversed_in_time(x: Term, lengths: Term, time_axis: int) -> Term:
 
 
 @converts("NonZero")
-def non_zero(call: Call, x: Term) -> Term:
+def non_zero(ctx: NodeContext, x: Term) -> Term:
     return NonZero(sizes.fresh_symbol("found"))(x)
 
 
 @converts("Compress")
-def compress(call: Call, x: Term, condition: Term, *, axis: int | None = None) -> Term:
+def compress(ctx: NodeContext, x: Term, condition: Term, *, axis: int | None = None) -> Term:
     condition.type.require_rank(1, "the condition")
-    kept = non_zero(call, condition).squeeze(0)
+    kept = non_zero(ctx, condition).squeeze(0)
     return x.reshape([x.type.size]).gather(kept) if axis is None else x.gather(kept, axis)
 
 
 @converts("TopK", ignoring=["sorted"])
-def top_k(call: Call, x: Term, k: Term | int, *, axis: int, largest: int = 1) -> tuple[Term, Term]:
-    count, axis = call.settle(call.size(k)), x.type.axis(axis)
-    call.writer.require(guards.at_most(count, x.shape[axis], "cannot take the top {} of {}"))
+def top_k(
+    ctx: NodeContext, x: Term, k: Term | int, *, axis: int, largest: int = 1
+) -> tuple[Term, Term]:
+    count, axis = ctx.dimension(ctx.size(k)), x.type.axis(axis)
+    ctx.writer.require(guards.at_most(count, x.shape[axis], "cannot take the top {} of {}"))
     indices = ArgSort(axis, descending=bool(largest))(x).slice(axis, 0, count)
     return Take()(x, *_along_axis(x, indices, axis)), indices
 
 
 @converts("Unique")
-def unique(call: Call, x: Term, *, sorted: int, axis: int | None = None) -> tuple[Term, ...]:
+def unique(ctx: NodeContext, x: Term, *, sorted: int, axis: int | None = None) -> tuple[Term, ...]:
     x, axis = (x.reshape([x.type.size]), 0) if axis is None else (x, x.type.axis(axis))
     first, inverse, counts = Unique(sizes.fresh_symbol("unique"), axis, bool(sorted)).results(x)
     return x.gather(first, axis), first, inverse, counts

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from tensorkiln.formats.onnx.calls import Call, choice
-from tensorkiln.formats.onnx.support import converts
+from tensorkiln.formats.onnx.context import NodeContext, choice
+from tensorkiln.formats.onnx.registry import converts
 from tensorkiln.operators import Term
 from tensorkiln.operators.activations import LogSoftmax
 from tensorkiln.operators.indexing import Take
@@ -12,7 +12,7 @@ from tensorkiln.tensor.dtypes import DType
 
 @converts("NegativeLogLikelihoodLoss")
 def negative_log_likelihood(
-    call: Call,
+    ctx: NodeContext,
     logs: Term,
     labels: Term,
     weights: Term | None = None,
@@ -24,9 +24,7 @@ def negative_log_likelihood(
     rows = logs.widened().moveaxis(1, -1)
     labels.type.require_rank(rows.rank - 1, "the labels")
     labels = labels.astype(DType.int64).conformed(rows.shape[:-1])
-    ignored = (
-        call.scalar(False, DType.bool) if ignore_index is None else labels.equals(ignore_index)
-    )
+    ignored = ctx.scalar(False, DType.bool) if ignore_index is None else labels.equals(ignore_index)
     labels, axes = ignored.where(0, labels), range(labels.rank)
     shares = weights.widened().gather(labels) if weights else rows.coerce(1)
     losses = ignored.where(0, -Take()(rows, *map(labels.positions, axes), labels) * shares)
@@ -38,10 +36,10 @@ def negative_log_likelihood(
 
 @converts("SoftmaxCrossEntropyLoss")
 def cross_entropy(
-    call: Call, scores: Term, *others: Term, reduction: str, ignore_index: int | None = None
+    ctx: NodeContext, scores: Term, *others: Term, reduction: str, ignore_index: int | None = None
 ) -> tuple[Term, Term]:
     logs = LogSoftmax(1)(scores)
     loss = negative_log_likelihood(
-        call, logs, *others, reduction=reduction, ignore_index=ignore_index
+        ctx, logs, *others, reduction=reduction, ignore_index=ignore_index
     )
     return loss, logs

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from tensorkiln.errors import LimitError, ShapeError
-from tensorkiln.formats.onnx.calls import Call, choice
-from tensorkiln.formats.onnx.support import converts
+from tensorkiln.formats.onnx.context import NodeContext, choice
+from tensorkiln.formats.onnx.registry import converts
 from tensorkiln.graph import sizes
 from tensorkiln.operators import Term
 from tensorkiln.operators.elementwise import Min
@@ -22,7 +22,7 @@ _MAX_SKIP = 2**16
 
 @converts("TfIdfVectorizer")
 def count_ngrams(
-    call: Call,
+    ctx: NodeContext,
     x: Term,
     *,
     mode: str,
@@ -44,13 +44,13 @@ def count_ngrams(
         grams = np.array(pool_int64s[start:stop], np.int64).reshape(-1, length)
         strides = max_skip_count + 1 if length > 1 else 1
         wanted = min_gram_length <= length <= max_gram_length
-        counted.append(_occurrences(rows, call.writer.constant(grams), strides if wanted else 0))
+        counted.append(_occurrences(rows, ctx.writer.constant(grams), strides if wanted else 0))
     counts = concatenate(counted, -1)
     counts = Min()(counts, 1) if mode == "IDF" else counts
     if weighted and weights:
-        counts = counts * call.writer.constant(weights, DType.float32)
+        counts = counts * ctx.writer.constant(weights, DType.float32)
     blank = counts.coerce(0).expand((max(ngram_indexes) + 1, *x.shape[:-1]))
-    places = call.writer.constant(ngram_indexes, DType.int64)
+    places = ctx.writer.constant(ngram_indexes, DType.int64)
     return Put("add")(blank, counts.moveaxis(-1, 0), places).moveaxis(0, -1)
 
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from tensorkiln.errors import UnsupportedError
-from tensorkiln.formats.onnx.calls import Call
-from tensorkiln.formats.onnx.support import converts
+from tensorkiln.formats.onnx.context import NodeContext
+from tensorkiln.formats.onnx.registry import converts
 from tensorkiln.formats.onnx.tensors import element_type
 from tensorkiln.graph import sizes
 from tensorkiln.operators import Term
@@ -15,7 +15,7 @@ from tensorkiln.operators.windows import SumPool, Window
 
 @converts("LayerNormalization")
 def layer_norm(
-    call: Call,
+    ctx: NodeContext,
     x: Term,
     scale: Term,
     bias: Term | None = None,
@@ -26,7 +26,7 @@ def layer_norm(
 ) -> tuple[Term, ...]:
     axes = tuple(range(x.type.axis(axis), x.rank))
     y = Normalize(axes, epsilon)(x, scale, *([bias] if bias else []))
-    if not call.wants(1) and not call.wants(2):
+    if not ctx.has_output(1) and not ctx.has_output(2):
         return (y,)
     mean, variance = moments(x.widened(), axes)
     stash = element_type(stash_type)
@@ -34,32 +34,32 @@ def layer_norm(
 
 
 @converts("RMSNormalization", ignoring=["stash_type"])
-def rms_norm(call: Call, x: Term, scale: Term, *, axis: int, epsilon: float) -> Term:
+def rms_norm(ctx: NodeContext, x: Term, scale: Term, *, axis: int, epsilon: float) -> Term:
     axes, wide = tuple(range(x.type.axis(axis), x.rank)), x.widened()
     normalize = Normalize(axes, epsilon, center=False)
     return normalize(wide, scale.astype(wide.dtype)).astype(scale.dtype)
 
 
 @converts("InstanceNormalization")
-def instance_norm(call: Call, x: Term, scale: Term, bias: Term, *, epsilon: float) -> Term:
+def instance_norm(ctx: NodeContext, x: Term, scale: Term, bias: Term, *, epsilon: float) -> Term:
     normalize = Normalize(tuple(range(2, x.rank)), epsilon)
     return normalize(x, scale.along(1, x.rank), bias.along(1, x.rank))
 
 
 @converts("GroupNormalization", ignoring=["stash_type"])
 def group_norm(
-    call: Call, x: Term, scale: Term, bias: Term, *, num_groups: int, epsilon: float
+    ctx: NodeContext, x: Term, scale: Term, bias: Term, *, num_groups: int, epsilon: float
 ) -> Term:
     """Parameters are per group before opset 21, and per channel since."""
     grouped = x.split_axis(1, (num_groups, x.shape[1] // num_groups))
-    shape = (num_groups, 1 if call.opset < 21 else grouped.shape[2], *[1] * (x.rank - 2))
+    shape = (num_groups, 1 if ctx.opset < 21 else grouped.shape[2], *[1] * (x.rank - 2))
     normalize = Normalize(tuple(range(2, grouped.rank)), epsilon)
     return normalize(grouped, scale.reshape(shape), bias.reshape(shape)).reshape(x.shape)
 
 
 @converts("BatchNormalization")
 def batch_norm(
-    call: Call,
+    ctx: NodeContext,
     x: Term,
     *parameters: Term,
     epsilon: float,
@@ -67,7 +67,7 @@ def batch_norm(
     training_mode: int = 0,
     spatial: int = 1,
 ) -> tuple[Term, ...]:
-    if any(call.node.output[1:]) and not training_mode:
+    if any(ctx.node.output[1:]) and not training_mode:
         raise UnsupportedError("outputs for training need the attribute training_mode, of opset 14")
     wide = x.widened() if spatial and x.rank > 1 else x.widened().merge_axes(1, x.rank)
     scale, bias, *stored = (it.astype(wide.dtype).reshape([it.type.size]) for it in parameters)
@@ -80,13 +80,15 @@ def batch_norm(
 
 
 @converts("MeanVarianceNormalization")
-def mean_variance_norm(call: Call, x: Term, *, axes: list[int], epsilon: float = 1e-9) -> Term:
+def mean_variance_norm(
+    ctx: NodeContext, x: Term, *, axes: list[int], epsilon: float = 1e-9
+) -> Term:
     mean, variance = moments(x.widened(), x.type.axes(axes or range(x.rank)))
     return ((x.widened() - mean) / (Sqrt()(variance) + epsilon)).astype(x.dtype)
 
 
 @converts("LpNormalization")
-def lp_norm(call: Call, x: Term, *, axis: int, p: int) -> Term:
+def lp_norm(ctx: NodeContext, x: Term, *, axis: int, p: int) -> Term:
     if p not in (1, 2):
         raise UnsupportedError(f"p must be 1 or 2, not {p}")
     wide = x.widened()
@@ -96,7 +98,7 @@ def lp_norm(call: Call, x: Term, *, axis: int, p: int) -> Term:
 
 @converts("LRN")
 def local_response_norm(
-    call: Call, x: Term, *, size: int, alpha: float, beta: float, bias: float
+    ctx: NodeContext, x: Term, *, size: int, alpha: float, beta: float, bias: float
 ) -> Term:
     wide = x.widened()
     x.type.require_rank(2, or_more=True)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from functools import reduce
 
-from tensorkiln.formats.onnx.calls import Call
+from tensorkiln.formats.onnx.context import NodeContext
 from tensorkiln.formats.onnx.converters.convolution import (
     WINDOW_ATTRIBUTES,
     padding_mode,
     stated_windows,
     windows_over,
 )
-from tensorkiln.formats.onnx.support import converts
+from tensorkiln.formats.onnx.registry import converts
 from tensorkiln.graph import Size, guards, sizes
 from tensorkiln.operators import Term
 from tensorkiln.operators.elementwise import Mul, Pow
@@ -26,10 +26,10 @@ _DILATED_OVERHANG = (
 )
 
 
-def _rounded_up(call: Call, x: Term, ceil_mode: int) -> tuple[Window, ...]:
+def _rounded_up(ctx: NodeContext, x: Term, ceil_mode: int) -> tuple[Window, ...]:
     """With `ceil_mode` a last, partial window counts, unless it starts in the padding."""
-    windows = windows_over(call, x)
-    if not ceil_mode or padding_mode(call).startswith("SAME"):
+    windows = windows_over(ctx, x)
+    if not ceil_mode or padding_mode(ctx).startswith("SAME"):
         return windows
 
     def extended(window: Window, size: Size) -> Window:
@@ -43,13 +43,13 @@ def _rounded_up(call: Call, x: Term, ceil_mode: int) -> tuple[Window, ...]:
 
 @converts("MaxPool", ignoring=WINDOW_ATTRIBUTES)
 def max_pool(
-    call: Call, x: Term, *, ceil_mode: int = 0, storage_order: int = 0
+    ctx: NodeContext, x: Term, *, ceil_mode: int = 0, storage_order: int = 0
 ) -> tuple[Term, ...]:
-    pool = MaxPool(_rounded_up(call, x, ceil_mode))
+    pool = MaxPool(_rounded_up(ctx, x, ceil_mode))
     peaks = pool(x)
-    if not call.wants(1):
+    if not ctx.has_output(1):
         return (peaks,)
-    counter = call.writer.iota(x.type.size)
+    counter = ctx.writer.iota(x.type.size)
     places = pool.unfolded(counter.reshape(x.shape), -1)
     values = pool.unfolded(x, x.dtype.lowest)
     found = values.equals(peaks.unsqueeze(*pool.tap_axes)) | ~values.equals(values)
@@ -62,16 +62,16 @@ def max_pool(
 
 
 @converts("AveragePool", ignoring=WINDOW_ATTRIBUTES)
-def average_pool(call: Call, x: Term, *, count_include_pad: int, ceil_mode: int = 0) -> Term:
-    windows, wide = _rounded_up(call, x, ceil_mode), x.widened()
+def average_pool(ctx: NodeContext, x: Term, *, count_include_pad: int, ceil_mode: int = 0) -> Term:
+    windows, wide = _rounded_up(ctx, x, ceil_mode), x.widened()
     counts = []
-    for axis, (window, stated) in enumerate(zip(windows, windows_over(call, x), strict=True), 2):
+    for axis, (window, stated) in enumerate(zip(windows, windows_over(ctx, x), strict=True), 2):
         size = x.shape[axis]
         if count_include_pad:
             size += stated.before + stated.after
             window = window._replace(before=0, after=sizes.maximum(window.after - stated.after, 0))
             if window.dilation > 1:
-                call.writer.require(guards.at_most(window.after, 0, _DILATED_OVERHANG))
+                ctx.writer.require(guards.at_most(window.after, 0, _DILATED_OVERHANG))
         if window == window.unpadded():
             counts.append(wide.coerce(window.taps))
         else:
@@ -81,32 +81,32 @@ def average_pool(call: Call, x: Term, *, count_include_pad: int, ceil_mode: int 
 
 
 @converts("LpPool", ignoring=WINDOW_ATTRIBUTES)
-def lp_pool(call: Call, x: Term, *, p: int, ceil_mode: int = 0) -> Term:
-    pooled = SumPool(_rounded_up(call, x, ceil_mode))(Pow()(abs(x.widened()), p))
+def lp_pool(ctx: NodeContext, x: Term, *, p: int, ceil_mode: int = 0) -> Term:
+    pooled = SumPool(_rounded_up(ctx, x, ceil_mode))(Pow()(abs(x.widened()), p))
     return Pow()(pooled, 1 / p).astype(x.dtype)
 
 
 @converts("GlobalAveragePool")
-def global_average_pool(call: Call, x: Term) -> Term:
+def global_average_pool(ctx: NodeContext, x: Term) -> Term:
     return x.mean(range(2, x.rank), keepdims=True)
 
 
 @converts("GlobalMaxPool")
-def global_max_pool(call: Call, x: Term) -> Term:
+def global_max_pool(ctx: NodeContext, x: Term) -> Term:
     return x.max(range(2, x.rank), keepdims=True)
 
 
 @converts("GlobalLpPool")
-def global_lp_pool(call: Call, x: Term, *, p: int) -> Term:
+def global_lp_pool(ctx: NodeContext, x: Term, *, p: int) -> Term:
     pooled = Pow()(abs(x.astype(DType.float64)), p).sum(range(2, x.rank), keepdims=True)
     return Pow()(pooled, 1 / p).astype(x.dtype)
 
 
 @converts("MaxUnpool", ignoring=WINDOW_ATTRIBUTES)
-def max_unpool(call: Call, x: Term, indices: Term, output_shape: Term | None = None) -> Term:
+def max_unpool(ctx: NodeContext, x: Term, indices: Term, output_shape: Term | None = None) -> Term:
     if output_shape is None:
-        shape = [*x.shape[:2], *Fold(tuple(stated_windows(call))).covered(x.shape[2:])]
+        shape = [*x.shape[:2], *Fold(tuple(stated_windows(ctx))).covered(x.shape[2:])]
     else:
-        shape = call.shape(output_shape)
+        shape = ctx.shape(output_shape)
     blank = x.coerce(0).expand([sizes.product(shape)])
     return Put()(blank, x, indices).reshape(shape)

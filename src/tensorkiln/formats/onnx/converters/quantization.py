@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from tensorkiln.formats.onnx.calls import Call
+from tensorkiln.formats.onnx.context import NodeContext
 from tensorkiln.formats.onnx.converters.convolution import WINDOW_ATTRIBUTES, windows_over
-from tensorkiln.formats.onnx.support import converts
+from tensorkiln.formats.onnx.registry import converts
 from tensorkiln.formats.onnx.tensors import element_type
 from tensorkiln.graph.types import broadcast_guards
 from tensorkiln.operators import Term
@@ -41,7 +41,7 @@ def _centred(x: Term, zero: Term | None, axis: int) -> Term:
 
 @converts("QuantizeLinear", ignoring=["saturate"])
 def quantize(
-    call: Call,
+    ctx: NodeContext,
     x: Term,
     scale: Term,
     zero: Term | None = None,
@@ -56,13 +56,13 @@ def quantize(
     scaled = x.astype(working) / _spread(scale, x, axis, block_size).astype(working)
     if zero is None:
         dtype = element_type(output_dtype) if output_dtype else DType.uint8
-        return _quantized(scaled, call.scalar(0, dtype))
+        return _quantized(scaled, ctx.scalar(0, dtype))
     return _quantized(scaled, _spread(zero, x, axis, block_size))
 
 
 @converts("DequantizeLinear")
 def dequantize(
-    call: Call,
+    ctx: NodeContext,
     x: Term,
     scale: Term,
     zero: Term | None = None,
@@ -81,7 +81,7 @@ def dequantize(
 
 
 @converts("DynamicQuantizeLinear")
-def dynamic_quantize(call: Call, x: Term) -> tuple[Term, Term, Term]:
+def dynamic_quantize(ctx: NodeContext, x: Term) -> tuple[Term, Term, Term]:
     low = Min()(x.min(range(x.rank)), 0)
     high = Max()(x.max(range(x.rank)), 0)
     scale = high.equals(low).where(1, (high - low) / 255)
@@ -101,13 +101,13 @@ def _as_bytes(x: Term, zero: Term | None, dtype: DType) -> tuple[Term, Term]:
 
 @converts("MatMulInteger")
 def matmul_integer(
-    call: Call, a: Term, b: Term, a_zero: Term | None = None, b_zero: Term | None = None
+    ctx: NodeContext, a: Term, b: Term, a_zero: Term | None = None, b_zero: Term | None = None
 ) -> Term:
     """The zero points are multiplied out, so that the product itself is of plain bytes."""
     if b.rank == 1:
-        return matmul_integer(call, a, b.unsqueeze(1), a_zero, b_zero).squeeze(-1)
+        return matmul_integer(ctx, a, b.unsqueeze(1), a_zero, b_zero).squeeze(-1)
     if a.rank == 1:
-        return matmul_integer(call, a.unsqueeze(0), b, a_zero, b_zero).squeeze(-2)
+        return matmul_integer(ctx, a.unsqueeze(0), b, a_zero, b_zero).squeeze(-2)
     a, a_zero = _as_bytes(a, a_zero, DType.uint8)
     b, b_zero = _as_bytes(b, b_zero, DType.int8)
     a_zero = a_zero.unsqueeze(1) if a_zero.rank == 1 else a_zero
@@ -119,9 +119,9 @@ def matmul_integer(
 
 
 @converts("QLinearMatMul")
-def quantized_matmul(call: Call, *inputs: Term) -> Term:
+def quantized_matmul(ctx: NodeContext, *inputs: Term) -> Term:
     a, a_scale, a_zero, b, b_scale, b_zero, y_scale, y_zero = inputs
-    total = matmul_integer(call, a, b, a_zero, b_zero).astype(DType.float32)
+    total = matmul_integer(ctx, a, b, a_zero, b_zero).astype(DType.float32)
     a_scale, y_scale, y_zero = (_per_row(it) for it in (a_scale, y_scale, y_zero))
     return _quantized(total * (a_scale.widened() * b_scale.widened() / y_scale.widened()), y_zero)
 
@@ -134,7 +134,7 @@ def _per_row(parameter: Term) -> Term:
 
 @converts("ConvInteger", ignoring=WINDOW_ATTRIBUTES)
 def conv_integer(
-    call: Call,
+    ctx: NodeContext,
     x: Term,
     w: Term,
     x_zero: Term | None = None,
@@ -142,14 +142,14 @@ def conv_integer(
     *,
     group: int,
 ) -> Term:
-    conv = Conv(windows_over(call, x, w.shape[2:]), group)
+    conv = Conv(windows_over(ctx, x, w.shape[2:]), group)
     return conv(_centred(x, x_zero, 1), _centred(w, w_zero, 0))
 
 
 @converts("QLinearConv", ignoring=WINDOW_ATTRIBUTES)
-def quantized_conv(call: Call, *inputs: Term, group: int) -> Term:
+def quantized_conv(ctx: NodeContext, *inputs: Term, group: int) -> Term:
     x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, *bias = inputs
-    total = conv_integer(call, x, w, x_zero, w_zero, group=group)
+    total = conv_integer(ctx, x, w, x_zero, w_zero, group=group)
     total = total + bias[0].along(1, x.rank) if any(bias) else total
     factor = _spread(x_scale * w_scale / y_scale, total, 1)
     return _quantized(total.astype(DType.float32) * factor, y_zero.reshape(()))

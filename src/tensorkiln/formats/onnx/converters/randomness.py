@@ -5,8 +5,8 @@ from __future__ import annotations
 import zlib
 from collections.abc import Sequence
 
-from tensorkiln.formats.onnx.calls import Call
-from tensorkiln.formats.onnx.support import converts
+from tensorkiln.formats.onnx.context import NodeContext
+from tensorkiln.formats.onnx.registry import converts
 from tensorkiln.formats.onnx.tensors import element_type
 from tensorkiln.graph import Size
 from tensorkiln.operators import Term
@@ -18,17 +18,17 @@ from tensorkiln.tensor.dtypes import DType
 
 
 def _draw(
-    call: Call, shape: Sequence[Size], dtype: DType, seed: float | None, normal: bool = False
+    ctx: NodeContext, shape: Sequence[Size], dtype: DType, seed: float | None, normal: bool = False
 ) -> Term:
-    stream = f"{call.writer.origin} {call.scope.model.converted}"
+    stream = f"{ctx.writer.origin} {ctx.scope.model.converted}"
     number = None if seed is None else zlib.crc32(repr(float(seed)).encode())
     working = DType.float64 if dtype is DType.float64 else DType.float32
-    return call.writer.apply(Random(tuple(shape), stream, normal, number, working))[0]
+    return ctx.writer.apply(Random(tuple(shape), stream, normal, number, working))[0]
 
 
 @converts("RandomUniform", "RandomUniformLike", "RandomNormal", "RandomNormalLike")
 def random(
-    call: Call,
+    ctx: NodeContext,
     like: Term | None = None,
     *,
     shape: Sequence[int] = (),
@@ -41,40 +41,42 @@ def random(
 ) -> Term:
     """A node has `low` and `high`, or `mean` and `scale`. The other two change nothing."""
     made = like.dtype if like and not dtype else element_type(dtype or 0)
-    drawn = _draw(call, like.shape if like else shape, made, seed, "Normal" in call.op_type)
+    drawn = _draw(ctx, like.shape if like else shape, made, seed, "Normal" in ctx.op_type)
     return (drawn * (scale * (high - low)) + (mean + low)).astype(made)
 
 
 @converts("Bernoulli")
-def bernoulli(call: Call, p: Term, *, dtype: int | None = None, seed: float | None = None) -> Term:
-    hits = _draw(call, p.shape, p.dtype, seed) < p.widened()
+def bernoulli(
+    ctx: NodeContext, p: Term, *, dtype: int | None = None, seed: float | None = None
+) -> Term:
+    hits = _draw(ctx, p.shape, p.dtype, seed) < p.widened()
     return hits.astype(element_type(dtype) if dtype else p.dtype)
 
 
 @converts("Multinomial")
 def multinomial(
-    call: Call, logits: Term, *, dtype: int, sample_size: int, seed: float | None = None
+    ctx: NodeContext, logits: Term, *, dtype: int, sample_size: int, seed: float | None = None
 ) -> Term:
     logits.type.require_rank(2)
     edges = CumSum(1)(Softmax(1)(logits.astype(DType.float64))).unsqueeze(1)
-    drawn = _draw(call, (logits.shape[0], sample_size, 1), DType.float64, seed)
+    drawn = _draw(ctx, (logits.shape[0], sample_size, 1), DType.float64, seed)
     passed = (edges <= drawn).astype(DType.int64).sum([2])
     return Min()(passed, logits.shape[1] - 1).astype(element_type(dtype))
 
 
 @converts("Dropout")
 def dropout(
-    call: Call,
+    ctx: NodeContext,
     x: Term,
     ratio: Term | float | None = None,
     training: Term | None = None,
     *,
     seed: int | None = None,
 ) -> tuple[Term, Term]:
-    mask_type = DType.bool if call.opset >= 10 else x.dtype
-    if training is None or not call.integer(training):
-        return x, call.scalar(1, mask_type).expand(x.shape)
+    mask_type = DType.bool if ctx.opset >= 10 else x.dtype
+    if training is None or not ctx.integer(training):
+        return x, ctx.scalar(1, mask_type).expand(x.shape)
     wide = x.widened()
     dropped = wide.coerce(0.5 if ratio is None else ratio).astype(wide.dtype)
-    kept = _draw(call, x.shape, x.dtype, seed) >= dropped
+    kept = _draw(ctx, x.shape, x.dtype, seed) >= dropped
     return (wide * kept.astype(wide.dtype) / (1 - dropped)).astype(x.dtype), kept

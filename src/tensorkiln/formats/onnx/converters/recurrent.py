@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from tensorkiln.errors import ShapeError
-from tensorkiln.formats.onnx.calls import Call, choice
-from tensorkiln.formats.onnx.converters.control import Inside, repeat_times
+from tensorkiln.formats.onnx.context import NodeContext, choice
+from tensorkiln.formats.onnx.converters.control import Capture, repeat_times
 from tensorkiln.formats.onnx.converters.indexing import reversed_in_time
+from tensorkiln.formats.onnx.registry import converts
 from tensorkiln.formats.onnx.scopes import Scope
-from tensorkiln.formats.onnx.support import converts
 from tensorkiln.graph import guards
 from tensorkiln.operators import Term, activations
 from tensorkiln.operators.elementwise import Expm1, Tanh
@@ -70,7 +70,7 @@ class _Cell:
     input_forget: bool
     linear_before_reset: bool
 
-    def step(self, inside: Inside, given: Term, state: list[Term]) -> list[Term]:
+    def step(self, inside: Capture, given: Term, state: list[Term]) -> list[Term]:
         if self.kind == "LSTM":
             return self._long_short(inside, given, *state)
         return (self._gated if self.kind == "GRU" else self._plain)(inside, given, *state)
@@ -82,16 +82,16 @@ class _Cell:
     def _activate(self, number: int, x: Term) -> Term:
         return self.functions[number](x if self.clip is None else x.clip(-self.clip, self.clip))
 
-    def _recur(self, inside: Inside, h: Term, first: int, count: int) -> Term:
+    def _recur(self, inside: Capture, h: Term, first: int, count: int) -> Term:
         weights, bias = (
             self._gates(inside(it), first, count) for it in (self.recurrence, self.bias)
         )
         return h @ weights + bias
 
-    def _plain(self, inside: Inside, given: Term, h: Term) -> list[Term]:
+    def _plain(self, inside: Capture, given: Term, h: Term) -> list[Term]:
         return [self._activate(0, given + self._recur(inside, h, 0, 1))]
 
-    def _gated(self, inside: Inside, given: Term, h: Term) -> list[Term]:
+    def _gated(self, inside: Capture, given: Term, h: Term) -> list[Term]:
         recurred = self._recur(inside, h, 0, 3 if self.linear_before_reset else 2)
         update, reset = (
             self._activate(0, self._gates(given, gate) + self._gates(recurred, gate))
@@ -103,7 +103,7 @@ class _Cell:
             memory = self._recur(inside, reset * h, 2, 1)
         return [(1 - update) * self._activate(1, self._gates(given, 2) + memory) + update * h]
 
-    def _long_short(self, inside: Inside, given: Term, h: Term, c: Term) -> list[Term]:
+    def _long_short(self, inside: Capture, given: Term, h: Term, c: Term) -> list[Term]:
         total = self._recur(inside, h, 0, 4) + given
 
         def gate(number: int, cell: Term) -> Term:
@@ -120,7 +120,7 @@ class _Cell:
 
 @converts("RNN", "GRU", "LSTM")
 def recurrent(
-    call: Call,
+    ctx: NodeContext,
     x: Term,
     w: Term,
     r: Term,
@@ -140,14 +140,14 @@ def recurrent(
     input_forget: int = 0,
     linear_before_reset: int = 0,
 ) -> tuple[Term, ...]:
-    kind = call.op_type
+    kind = ctx.op_type
     backwards = choice(_BACKWARDS, direction, "the direction")
     for term, role in (x, "the input"), (w, "the weights"), (r, "the recurrence"):
         term.type.require_rank(3, role)
     steps = (x.transpose(1, 0, 2) if layout else x).widened()
     hidden, each = r.shape[2], len(_DEFAULT_ACTIVATIONS[kind])
     if hidden_size is not None:
-        call.writer.require(guards.equal(hidden, hidden_size, "the hidden size is {}, not {}"))
+        ctx.writer.require(guards.equal(hidden, hidden_size, "the hidden size is {}, not {}"))
     width = _GATES[kind] * hidden
     names = activations or _DEFAULT_ACTIVATIONS[kind] * len(backwards)
     functions = _activations(names, activation_alpha, activation_beta)
@@ -171,14 +171,14 @@ def recurrent(
         projected = steps @ weights + biases.at(0, number).slice(0, 0, width)
         state = [it.widened().at(layout, number) if it else steps.coerce(0) for it in initial]
         state = [it.expand((steps.shape[1], hidden)) for it in state]
-        runs.append(_over_time(call, cell, projected, state, lengths, backward))
+        runs.append(_over_time(ctx, cell, projected, state, lengths, backward))
     *finals, outputs = zip(*runs, strict=True)
     y = stack(outputs, 1).transpose(2, 0, 1, 3) if layout else stack(outputs, 1)
     return y.astype(x.dtype), *(stack(it, layout).astype(x.dtype) for it in finals)
 
 
 def _over_time(
-    call: Call,
+    ctx: NodeContext,
     cell: _Cell,
     projected: Term,
     state: list[Term],
@@ -194,14 +194,14 @@ def _over_time(
 
     given = ordered(projected)
 
-    def step(scope: Scope, inside: Inside, counter: Term, old: list[Term]) -> list[Term]:
+    def step(scope: Scope, inside: Capture, counter: Term, old: list[Term]) -> list[Term]:
         new = cell.step(inside, inside(given).gather(counter), old)
         if lengths is None:
             return [*new, new[0]]
         live = counter < inside(lengths).astype(DType.int64).unsqueeze(1)
         return [*map(live.where, new, old), live.where(new[0], 0)]
 
-    *finals, outputs = repeat_times(call, given.shape[0], state, step)
+    *finals, outputs = repeat_times(ctx, given.shape[0], state, step)
     if lengths is not None:
         finals = [(lengths.unsqueeze(1) > 0).where(final, 0) for final in finals]
     return [*finals, ordered(outputs)]

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import TypeAlias
 
-from tensorkiln.formats.onnx.calls import Call, choice
+from tensorkiln.formats.onnx.context import NodeContext, choice
 from tensorkiln.formats.onnx.converters.convolution import WINDOW_ATTRIBUTES, windows_over
 from tensorkiln.formats.onnx.converters.resize import cubic_weights, interpolated_type
-from tensorkiln.formats.onnx.support import converts
+from tensorkiln.formats.onnx.registry import converts
 from tensorkiln.graph import Size, sizes
 from tensorkiln.operators import Term
 from tensorkiln.operators.elementwise import Add, And, Floor, Min, Mul, Round
@@ -53,7 +53,7 @@ def _sample(images: Term, which: Sequence[Term], taps: Sequence[Taps]) -> Term:
 
 @converts("GridSample")
 def grid_sample(
-    call: Call, x: Term, grid: Term, *, mode: str, padding_mode: str, align_corners: int
+    ctx: NodeContext, x: Term, grid: Term, *, mode: str, padding_mode: str, align_corners: int
 ) -> Term:
     filters = {"nearest": _nearest, "linear": _linear, "cubic": _cubic}
     spread: Callable[[Term], Taps] = choice(filters, mode.removeprefix("bi"), "the mode")
@@ -82,15 +82,15 @@ def grid_sample(
 
 
 @converts("AffineGrid")
-def affine_grid(call: Call, theta: Term, size: Term, *, align_corners: int) -> Term:
-    batch, _, *extents = call.shape(size)
+def affine_grid(ctx: NodeContext, theta: Term, size: Term, *, align_corners: int) -> Term:
+    batch, _, *extents = ctx.shape(size)
     rank = len(extents)
     theta.type.require_rank(3, "theta")
     matrices = theta.widened().conformed((batch, rank, rank + 1))
     columns = matrices.reshape((batch, *[1] * rank, rank, rank + 1))
     grid = columns.at(-1, rank)
     for axis, extent in enumerate(extents):
-        places = call.writer.iota(extent).astype(matrices.dtype) * 2
+        places = ctx.writer.iota(extent).astype(matrices.dtype) * 2
         units = places / sizes.maximum(extent - 1, 1) if align_corners else (places + 1) / extent
         grid = grid + columns.at(-1, rank - 1 - axis) * (units - 1).along(1 + axis, rank + 2)
     return grid.astype(theta.dtype)
@@ -98,7 +98,7 @@ def affine_grid(call: Call, theta: Term, size: Term, *, align_corners: int) -> T
 
 @converts("DeformConv", ignoring=WINDOW_ATTRIBUTES)
 def deformable_conv(
-    call: Call,
+    ctx: NodeContext,
     x: Term,
     w: Term,
     offset: Term,
@@ -108,7 +108,7 @@ def deformable_conv(
     group: int = 1,
     offset_group: int = 1,
 ) -> Term:
-    windows = windows_over(call, x, w.shape[2:])
+    windows = windows_over(ctx, x, w.shape[2:])
     rank, kernel = len(windows), [window.taps for window in windows]
     images = x.widened().split_axis(1, (offset_group, x.shape[1] // offset_group)).moveaxis(2, -1)
     positions = Unfold(windows).positions(x.type)

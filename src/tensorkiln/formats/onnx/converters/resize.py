@@ -11,8 +11,8 @@ import numpy as np
 
 from tensorkiln.errors import ShapeError
 from tensorkiln.formats.onnx import constant_evaluation
-from tensorkiln.formats.onnx.calls import Call, choice
-from tensorkiln.formats.onnx.support import converts
+from tensorkiln.formats.onnx.context import NodeContext, choice
+from tensorkiln.formats.onnx.registry import converts
 from tensorkiln.graph import Size
 from tensorkiln.operators import Term
 from tensorkiln.operators.elementwise import Add, Ceil, Floor, Max, Min, Round
@@ -73,14 +73,14 @@ class _Axis:
 
 
 @converts("Upsample")
-def upsample(call: Call, x: Term, scales: Term | Sequence[float], *, mode: str) -> Term:
-    factors = scales if isinstance(scales, Term) else call.writer.constant(scales, DType.float32)
-    return resize(call, x, None, factors, mode=mode)
+def upsample(ctx: NodeContext, x: Term, scales: Term | Sequence[float], *, mode: str) -> Term:
+    factors = scales if isinstance(scales, Term) else ctx.writer.constant(scales, DType.float32)
+    return resize(ctx, x, None, factors, mode=mode)
 
 
 @converts("Resize")
 def resize(
-    call: Call,
+    ctx: NodeContext,
     x: Term,
     roi: Term | None = None,
     scales: Term | None = None,
@@ -98,14 +98,14 @@ def resize(
 ) -> Term:
     transformation = coordinate_transformation_mode
     radius = choice(_RADIUS, mode, "the mode")
-    if call.op_type == "Resize" and call.opset == 10:
+    if ctx.op_type == "Resize" and ctx.opset == 10:
         scales = roi
     crops = transformation == "tf_crop_and_resize"
     chosen = x.type.axes(axes or range(x.rank))
     if sizes is not None and sizes.type.size != 0:
-        plan = _axes_from_sizes(call, x, chosen, call.shape(sizes), keep_aspect_ratio_policy)
+        plan = _axes_from_sizes(ctx, x, chosen, ctx.shape(sizes), keep_aspect_ratio_policy)
     elif scales is not None and (scales.type.size != 0 or not chosen):
-        plan = _axes_from_scales(call, x, chosen, scales)
+        plan = _axes_from_scales(ctx, x, chosen, scales)
     else:
         raise ShapeError("it needs scales or sizes")
     y = x if radius == 0 else x.astype(interpolated_type(x.dtype))
@@ -119,7 +119,7 @@ def resize(
         if radius == 0:
             y = _nearest(y, axis, sources, transformation, nearest_mode)
         else:
-            stretch = min(float(call.constant(axis.scale)), 1.0) if antialias else 1.0
+            stretch = min(float(ctx.constant(axis.scale)), 1.0) if antialias else 1.0
             y = _interpolated(y, axis, sources, radius, stretch, cubic_coeff_a, exclude_outside)
         if crops:
             outside.append(((sources < 0) | (sources > axis.old - 1)).along(axis.number, x.rank))
@@ -129,11 +129,11 @@ def resize(
 
 
 def _axes_from_sizes(
-    call: Call, x: Term, chosen: Sequence[int], wanted: list[Size], policy: str
+    ctx: NodeContext, x: Term, chosen: Sequence[int], wanted: list[Size], policy: str
 ) -> list[_Axis]:
     if len(wanted) != len(chosen):
         raise ShapeError(f"there are {len(wanted)} sizes for {len(chosen)} axes")
-    one = call.scalar(1, DType.float32)
+    one = ctx.scalar(1, DType.float32)
     olds = [x.shape[axis] for axis in chosen]
     ratios = [one.coerce(new) / old for new, old in zip(wanted, olds, strict=True)]
     pick = choice(
@@ -143,22 +143,24 @@ def _axes_from_sizes(
         return [_Axis(*it, exact=True) for it in zip(chosen, olds, wanted, ratios, strict=True)]
     scale = reduce(pick, ratios)
     return [
-        _Axis(axis, old, _size_of(call, scale * old + 0.5), scale, exact=False)
+        _Axis(axis, old, _size_of(ctx, scale * old + 0.5), scale, exact=False)
         for axis, old in zip(chosen, olds, strict=True)
     ]
 
 
-def _size_of(call: Call, real: Term) -> Size:
-    return call.settle(call.size(real.astype(DType.int64)))
+def _size_of(ctx: NodeContext, real: Term) -> Size:
+    return ctx.dimension(ctx.size(real.astype(DType.int64)))
 
 
-def _axes_from_scales(call: Call, x: Term, chosen: Sequence[int], scales: Term) -> list[_Axis]:
-    if call.fixed(scales.type.size) != len(chosen):
+def _axes_from_scales(
+    ctx: NodeContext, x: Term, chosen: Sequence[int], scales: Term
+) -> list[_Axis]:
+    if ctx.fixed(scales.type.size) != len(chosen):
         raise ShapeError(f"there are {scales.type.size} scales for {len(chosen)} axes")
     pieces = [piece.reshape([piece.type.size]) for piece in constant_evaluation.pieces(scales)]
     if all(piece.value.array is None for piece in pieces):
-        pieces = [call.writer.constant(call.constant(scales).reshape(-1))]
-    factors = [piece.at(0, n) for piece in pieces for n in range(call.fixed(piece.shape[0]))]
+        pieces = [ctx.writer.constant(ctx.constant(scales).reshape(-1))]
+    factors = [piece.at(0, n) for piece in pieces for n in range(ctx.fixed(piece.shape[0]))]
     plan = []
     for axis, factor in zip(chosen, factors, strict=True):
         old, scale = x.shape[axis], factor.astype(DType.float32)
@@ -168,7 +170,7 @@ def _axes_from_scales(call: Call, x: Term, chosen: Sequence[int], scales: Term) 
         if number is not None and (number * 256).is_integer():
             new = old * int(number * 256) // 256
         else:
-            new = _size_of(call, scale * old)
+            new = _size_of(ctx, scale * old)
         plan.append(_Axis(axis, old, new, scale, exact=False))
     return plan
 

@@ -5,64 +5,67 @@ from __future__ import annotations
 import onnx
 
 from tensorkiln.errors import GraphError
-from tensorkiln.formats.onnx.calls import Argument, Call
+from tensorkiln.formats.onnx.context import Argument, NodeContext
 from tensorkiln.formats.onnx.converters.shapes import split_into
-from tensorkiln.formats.onnx.expansion import check_length
-from tensorkiln.formats.onnx.support import converts
+from tensorkiln.formats.onnx.graphs import unroller
+from tensorkiln.formats.onnx.limits import check_length
+from tensorkiln.formats.onnx.registry import converts
 from tensorkiln.operators import Term
 from tensorkiln.operators.terms import concatenate, stack
 from tensorkiln.tensor.dtypes import DType
 
 
-def _position(call: Call, position: Term, length: int, inserts: bool = False) -> int:
-    index = call.integer(position)
+def _position(ctx: NodeContext, position: Term, length: int, inserts: bool = False) -> int:
+    index = ctx.integer(position)
     if not -length <= index < length + inserts:
         raise GraphError(f"position {index} is out of range for a sequence of {length}")
     return index + length if index < 0 else index
 
 
 @converts("SequenceEmpty", "SequenceConstruct", ignoring=["dtype"])
-def construct(call: Call, *items: Term) -> list[Term]:
+def construct(ctx: NodeContext, *items: Term) -> list[Term]:
     return list(items)
 
 
 @converts("SequenceAt")
-def item_at(call: Call, items: list[Term], position: Term) -> Term:
+def item_at(ctx: NodeContext, items: list[Term], position: Term) -> Term:
     if position.value.array is None and len({item.type for item in items}) == 1:
         return stack(items, 0).gather(position.reshape(()))
-    return items[_position(call, position, len(items))]
+    return items[_position(ctx, position, len(items))]
 
 
 @converts("SequenceInsert")
-def insert(call: Call, items: list[Term], item: Term, position: Term | None = None) -> list[Term]:
-    index = len(items) if position is None else _position(call, position, len(items), True)
+def insert(
+    ctx: NodeContext, items: list[Term], item: Term, position: Term | None = None
+) -> list[Term]:
+    index = len(items) if position is None else _position(ctx, position, len(items), True)
     return [*items[:index], item, *items[index:]]
 
 
 @converts("SequenceErase")
-def erase(call: Call, items: list[Term], position: Term | None = None) -> list[Term]:
-    index = _position(call, position or call.scalar(-1, DType.int64), len(items))
+def erase(ctx: NodeContext, items: list[Term], position: Term | None = None) -> list[Term]:
+    index = _position(ctx, position or ctx.scalar(-1, DType.int64), len(items))
     return items[:index] + items[index + 1 :]
 
 
 @converts("SequenceLength")
-def length_of(call: Call, items: list[Term]) -> Term:
-    return call.scalar(len(items), DType.int64)
+def length_of(ctx: NodeContext, items: list[Term]) -> Term:
+    return ctx.scalar(len(items), DType.int64)
 
 
 @converts("ConcatFromSequence")
-def concat_from_sequence(call: Call, items: list[Term], *, axis: int, new_axis: int) -> Term:
+def concat_from_sequence(ctx: NodeContext, items: list[Term], *, axis: int, new_axis: int) -> Term:
     return stack(items, axis) if new_axis else concatenate(items, axis)
 
 
 @converts("SplitToSequence")
 def split_to_sequence(
-    call: Call, x: Term, split: Term | None = None, *, axis: int, keepdims: int
+    ctx: NodeContext, x: Term, split: Term | None = None, *, axis: int, keepdims: int
 ) -> list[Term]:
     if split is not None and split.rank:
-        return split_into(call, x, axis, call.lengths(split))
-    size = call.fixed(x.shape[x.type.axis(axis)])
-    step = call.integer(split or 1)
+        return split_into(ctx, x, axis, ctx.lengths(split))
+    size = ctx.fixed(x.shape[x.type.axis(axis)])
+    step = ctx.integer(split or 1)
     check_length(size // step)
     parts = [x.slice(axis, start, min(step, size - start)) for start in range(0, size, step)]
     return parts if keepdims or split else [part.squeeze(axis) for part in parts]
@@ -70,15 +73,15 @@ def split_to_sequence(
 
 @converts("SequenceMap")
 def sequence_map(
-    call: Call, items: list[Term], *others: Term | list[Term], body: onnx.GraphProto
+    ctx: NodeContext, items: list[Term], *others: Term | list[Term], body: onnx.GraphProto
 ) -> tuple[list[Term], ...]:
     """The standard's function would hide from the body the values around it."""
     columns = [it if isinstance(it, list) else [it] * len(items) for it in others]
     mapped: list[list[Term]] = [[] for _ in body.output]
-    write_out = call.scope.unroller(body, len(items))
+    write_out = unroller(ctx.scope, body, len(items))
     for row in zip(items, *columns, strict=True):
         results = write_out([x.value for x in row])
-        for sequence, result in zip(mapped, map(call.terms, results), strict=True):
+        for sequence, result in zip(mapped, map(ctx.to_terms, results), strict=True):
             if not isinstance(result, Term):
                 raise GraphError("its body must give tensors")
             sequence.append(result)
@@ -86,17 +89,17 @@ def sequence_map(
 
 
 @converts("Optional", ignoring=["type"])
-def optional(call: Call, content: Argument = None) -> Argument:
+def optional(ctx: NodeContext, content: Argument = None) -> Argument:
     return content
 
 
 @converts("OptionalHasElement")
-def has_element(call: Call, content: Argument = None) -> Term:
-    return call.scalar(content is not None, DType.bool)
+def has_element(ctx: NodeContext, content: Argument = None) -> Term:
+    return ctx.scalar(content is not None, DType.bool)
 
 
 @converts("OptionalGetElement")
-def get_element(call: Call, content: Argument) -> Argument:
+def get_element(ctx: NodeContext, content: Argument) -> Argument:
     if content is None:
         raise GraphError("the optional value is empty")
     return content

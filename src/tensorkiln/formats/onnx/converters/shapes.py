@@ -7,8 +7,8 @@ import itertools
 import numpy as np
 
 from tensorkiln.errors import FormatError, ShapeError
-from tensorkiln.formats.onnx.calls import Argument, Call, Integers, choice
-from tensorkiln.formats.onnx.support import converts
+from tensorkiln.formats.onnx.context import Argument, Integers, NodeContext, choice
+from tensorkiln.formats.onnx.registry import converts
 from tensorkiln.formats.onnx.tensors import element_type
 from tensorkiln.graph import Size, guards, sizes
 from tensorkiln.graph.guards import Guard
@@ -21,13 +21,13 @@ from tensorkiln.tensor.dtypes import Array, DType
 
 
 @converts("Identity")
-def identity(call: Call, x: Argument) -> Argument:
+def identity(ctx: NodeContext, x: Argument) -> Argument:
     return x
 
 
 @converts("Constant")
 def constant(
-    call: Call,
+    ctx: NodeContext,
     *,
     value: Array | None = None,
     sparse_value: Array | None = None,
@@ -44,40 +44,40 @@ def constant(
     given = [(it, dtype) for dtype, pair in forms.items() for it in pair if it is not None]
     if len(given) != 1:
         raise FormatError(f"it must have one value, not {len(given)}")
-    return call.writer.constant(*given[0])
+    return ctx.writer.constant(*given[0])
 
 
 @converts("ConstantOfShape")
-def constant_of_shape(call: Call, shape: Term, *, value: Array | None = None) -> Term:
+def constant_of_shape(ctx: NodeContext, shape: Term, *, value: Array | None = None) -> Term:
     fill = np.float32(0) if value is None else value.reshape(())
-    return call.writer.constant(fill).expand(call.shape(shape))
+    return ctx.writer.constant(fill).expand(ctx.shape(shape))
 
 
 @converts("Shape")
-def shape_of(call: Call, x: Term, *, start: int = 0, end: int | None = None) -> Term:
-    return call.writer.sizes(x.shape[start:end])
+def shape_of(ctx: NodeContext, x: Term, *, start: int = 0, end: int | None = None) -> Term:
+    return ctx.writer.sizes(x.shape[start:end])
 
 
 @converts("Size")
-def size_of(call: Call, x: Term) -> Term:
-    return call.writer.sizes([x.type.size], ())
+def size_of(ctx: NodeContext, x: Term) -> Term:
+    return ctx.writer.sizes([x.type.size], ())
 
 
 @converts("Range", ignoring=["stash_type"])
-def range_of(call: Call, start: Term, limit: Term, delta: Term) -> Term:
+def range_of(ctx: NodeContext, start: Term, limit: Term, delta: Term) -> Term:
     dtype = start.dtype
     start, limit, delta = (x.reshape(()).widened() for x in (start, limit, delta))
     if dtype.is_float:
         span = limit.astype(DType.float64) - start.astype(DType.float64)
-        count = call.size(Ceil()(span / delta.astype(DType.float64)).astype(DType.int64))
+        count = ctx.size(Ceil()(span / delta.astype(DType.float64)).astype(DType.int64))
     else:
-        step = call.size(delta)
-        call.writer.require(Guard(sizes.maximum(step, -step) - 1, "the step is {}", (step,)))
-        first, last = call.size(start), call.size(limit)
+        step = ctx.size(delta)
+        ctx.writer.require(Guard(sizes.maximum(step, -step) - 1, "the step is {}", (step,)))
+        first, last = ctx.size(start), ctx.size(limit)
         count = -((first - last) // step)
-        if dtype is DType.int64 and first != 0 and call.is_from_data(first, last):
-            count = call.size(_count_of_steps(start, limit, delta))
-    counter = call.writer.iota(call.settle(sizes.maximum(count, 0)))
+        if dtype is DType.int64 and first != 0 and ctx.is_data_dependent(first, last):
+            count = ctx.size(_count_of_steps(start, limit, delta))
+    counter = ctx.writer.iota(ctx.dimension(sizes.maximum(count, 0)))
     return (start + counter.astype(start.dtype) * delta).astype(dtype)
 
 
@@ -89,93 +89,93 @@ def _count_of_steps(start: Term, limit: Term, delta: Term) -> Term:
 
 
 @converts("EyeLike")
-def eye_like(call: Call, x: Term, *, k: int, dtype: int | None = None) -> Term:
+def eye_like(ctx: NodeContext, x: Term, *, k: int, dtype: int | None = None) -> Term:
     x.type.require_rank(2)
     diagonal = (x.positions(0) + k).equals(x.positions(1))
     return diagonal.astype(element_type(dtype) if dtype else x.dtype)
 
 
 @converts("Trilu")
-def trilu(call: Call, x: Term, k: Term | None = None, *, upper: int) -> Term:
+def trilu(ctx: NodeContext, x: Term, k: Term | None = None, *, upper: int) -> Term:
     offset = x.positions(-1) - x.positions(-2)
     diagonal = 0 if k is None else k.reshape(())
     return (offset >= diagonal if upper else offset <= diagonal).where(x, 0)
 
 
 @converts("Reshape")
-def reshape(call: Call, x: Term, shape: Term, *, allowzero: int = 0) -> Term:
-    entries = call.sizes_of_axes(shape)
+def reshape(ctx: NodeContext, x: Term, shape: Term, *, allowzero: int = 0) -> Term:
+    entries = ctx.sizes_of_axes(shape)
     if entries.count(-1) > 1:
         raise ShapeError("more than one size is -1")
     for entry in entries:
-        call.writer.require(guards.at_most(-1, entry, "the size {1} is negative"))
+        ctx.writer.require(guards.at_most(-1, entry, "the size {1} is negative"))
     if not allowzero:
-        entries = [_copying_zero(call, x, axis, entries) for axis in range(len(entries))]
+        entries = [_copying_zero(ctx, x, axis, entries) for axis in range(len(entries))]
     if -1 in entries or all(entry in x.shape or sizes.at_most(0, entry) for entry in entries):
         others = sizes.product(entry for entry in entries if entry != -1)
         if others == 0 and -1 in entries:
             raise ShapeError("the size -1 cannot be worked out beside a size of 0")
         entries = [x.type.size // others if entry == -1 else entry for entry in entries]
     else:
-        others = call.settle(sizes.product(sizes.maximum(entry, -entry) for entry in entries))
+        others = ctx.dimension(sizes.product(sizes.maximum(entry, -entry) for entry in entries))
         missing = x.type.size // sizes.maximum(others, 1)
         entries = [entry + sizes.is_negative(entry) * (missing + 1) for entry in entries]
-    return x.reshape(map(call.settle, entries))
+    return x.reshape(map(ctx.dimension, entries))
 
 
-def _copying_zero(call: Call, x: Term, axis: int, entries: list[Size]) -> Size:
+def _copying_zero(ctx: NodeContext, x: Term, axis: int, entries: list[Size]) -> Size:
     """A 0 stands for the input's size. Where a free size might be 0, a guard keeps it simple."""
     entry = entries[axis]
     if axis >= x.rank or entry == x.shape[axis]:
         return entry
-    if isinstance(entry, int) or call.is_from_data(entry):
+    if isinstance(entry, int) or ctx.is_data_dependent(entry):
         return entry + sizes.is_zero(entry) * x.shape[axis]
     others = sizes.product(size for other, size in enumerate(x.shape) if other != axis)
     harmless = sizes.maximum(entry - 1, -entry - 1, -x.shape[axis], others - 1)
     message = f"a size that is computed as 0 would copy axis {axis} of an empty input"
-    call.writer.require(Guard(harmless, message, ()))
+    ctx.writer.require(Guard(harmless, message, ()))
     return entry
 
 
 @converts("Flatten")
-def flatten(call: Call, x: Term, *, axis: int) -> Term:
+def flatten(ctx: NodeContext, x: Term, *, axis: int) -> Term:
     axis = axis if axis == x.rank else x.type.axis(axis)
     return x.reshape([sizes.product(x.shape[:axis]), sizes.product(x.shape[axis:])])
 
 
 @converts("Squeeze")
-def squeeze(call: Call, x: Term, axes: Integers | None = None) -> Term:
-    chosen = [] if axes is None else call.integers(axes)
+def squeeze(ctx: NodeContext, x: Term, axes: Integers | None = None) -> Term:
+    chosen = [] if axes is None else ctx.integers(axes)
     if not chosen and not isinstance(axes, Term):
-        ones = (sizes.may_be_one(size) and call.fixed(size) == 1 for size in x.shape)
+        ones = (sizes.may_be_one(size) and ctx.fixed(size) == 1 for size in x.shape)
         chosen = list(itertools.compress(range(x.rank), ones))
     for axis in x.type.axes(chosen):
-        call.writer.require(guards.equal(x.shape[axis], 1, f"axis {axis} has size {{}}, not {{}}"))
+        ctx.writer.require(guards.equal(x.shape[axis], 1, f"axis {axis} has size {{}}, not {{}}"))
     return x.squeeze(*chosen)
 
 
 @converts("Unsqueeze")
-def unsqueeze(call: Call, x: Term, axes: Integers) -> Term:
-    return x.unsqueeze(*call.integers(axes))
+def unsqueeze(ctx: NodeContext, x: Term, axes: Integers) -> Term:
+    return x.unsqueeze(*ctx.integers(axes))
 
 
 @converts("Transpose")
-def transpose(call: Call, x: Term, *, perm: list[int] | None = None) -> Term:
+def transpose(ctx: NodeContext, x: Term, *, perm: list[int] | None = None) -> Term:
     return x.transpose(*(perm or reversed(range(x.rank))))
 
 
 @converts("Expand")
-def expand(call: Call, x: Term, shape: Term) -> Term:
-    wanted = tuple(call.shape(shape))
+def expand(ctx: NodeContext, x: Term, shape: Term) -> Term:
+    wanted = tuple(ctx.shape(shape))
     result = broadcast_shapes(x.shape, wanted)
     for guard in broadcast_guards([wanted], result):
-        call.writer.require(guard)
+        ctx.writer.require(guard)
     return x.expand(result)
 
 
 @converts("Tile")
-def tile(call: Call, x: Term, repeats: Term) -> Term:
-    counts = call.shape(repeats)
+def tile(ctx: NodeContext, x: Term, repeats: Term) -> Term:
+    counts = ctx.shape(repeats)
     if len(counts) != x.rank:
         raise ShapeError(f"there are {len(counts)} repeats for {x.rank} axes")
     for axis, count in enumerate(counts):
@@ -185,14 +185,14 @@ def tile(call: Call, x: Term, repeats: Term) -> Term:
 
 
 @converts("Concat")
-def concat(call: Call, *inputs: Term, axis: int) -> Term:
+def concat(ctx: NodeContext, *inputs: Term, axis: int) -> Term:
     """Exporters write an empty list as an input of shape [0], whatever the others' rank is."""
     return concatenate([x for x in inputs if x.shape != (0,)] or inputs, axis)
 
 
 @converts("Split")
 def split(
-    call: Call,
+    ctx: NodeContext,
     x: Term,
     split: Integers | None = None,
     *,
@@ -200,35 +200,35 @@ def split(
     num_outputs: int | None = None,
 ) -> tuple[Term, ...]:
     size = x.shape[x.type.axis(axis)]
-    count = num_outputs or len(call.node.output)
-    lengths = [] if split is None else call.lengths(split)
+    count = num_outputs or len(ctx.node.output)
+    lengths = [] if split is None else ctx.lengths(split)
     if not lengths:
-        if count != len(call.node.output):
-            raise ShapeError(f"it has {len(call.node.output)} outputs, not {count}")
+        if count != len(ctx.node.output):
+            raise ShapeError(f"it has {len(ctx.node.output)} outputs, not {count}")
         length = sizes.ceildiv(size, count) if num_outputs else size // count
         lengths = [length] * (count - 1) + [size - length * (count - 1) if num_outputs else length]
-    return tuple(split_into(call, x, axis, lengths))
+    return tuple(split_into(ctx, x, axis, lengths))
 
 
-def split_into(call: Call, x: Term, axis: int, lengths: list[Size]) -> list[Term]:
+def split_into(ctx: NodeContext, x: Term, axis: int, lengths: list[Size]) -> list[Term]:
     message = "parts that add up to {} cannot be cut from a size of {}"
-    call.writer.require(guards.equal(sizes.total(lengths), x.shape[x.type.axis(axis)], message))
+    ctx.writer.require(guards.equal(sizes.total(lengths), x.shape[x.type.axis(axis)], message))
     starts = itertools.accumulate(lengths, initial=0)
     return [x.slice(axis, start, length) for start, length in zip(starts, lengths, strict=False)]
 
 
 @converts("Slice")
 def slice_of(
-    call: Call,
+    ctx: NodeContext,
     x: Term,
     starts: Integers,
     ends: Integers,
     axes: Integers | None = None,
     steps: Integers | None = None,
 ) -> Term:
-    firsts, lasts = call.sizes(starts), call.sizes(ends)
-    chosen = x.type.axes(range(len(firsts)) if axes is None else call.integers(axes))
-    strides = [1] * len(firsts) if steps is None else call.integers(steps)
+    firsts, lasts = ctx.sizes(starts), ctx.sizes(ends)
+    chosen = x.type.axes(range(len(firsts)) if axes is None else ctx.integers(axes))
+    strides = [1] * len(firsts) if steps is None else ctx.integers(steps)
     for axis, first, last, step in zip(chosen, firsts, lasts, strides, strict=True):
         if step == 0:
             raise ShapeError("a step cannot be 0")
@@ -240,7 +240,7 @@ def slice_of(
         count = sizes.maximum(sizes.ceildiv(distance, abs(step)), 0)
         count = sizes.minimum(count, size) if backwards else count
         step = max(min(step, 2**40), -(2**40))  # keeps address arithmetic within 64 bits
-        x = x.slice(axis, call.settle(start), call.settle(count), step)
+        x = x.slice(axis, ctx.dimension(start), ctx.dimension(count), step)
     return x
 
 
@@ -252,7 +252,7 @@ def _position(index: Size, size: Size, low: Size, high: Size) -> Size:
 
 @converts("Pad")
 def pad(
-    call: Call,
+    ctx: NodeContext,
     x: Term,
     pads: Integers,
     value: Term | float | None = None,
@@ -260,36 +260,38 @@ def pad(
     *,
     mode: str,
 ) -> Term:
-    amounts = call.sizes(pads)
-    chosen = x.type.axes(range(x.rank) if axes is None else call.integers(axes))
+    amounts = ctx.sizes(pads)
+    chosen = x.type.axes(range(x.rank) if axes is None else ctx.integers(axes))
     if len(amounts) != 2 * len(chosen):
         raise ShapeError(f"there are {len(amounts)} pads for {len(chosen)} axes")
     ends = dict(zip(chosen, zip(amounts, amounts[len(chosen) :], strict=False), strict=True))
     added = [ends.get(axis, (0, 0)) for axis in range(x.rank)]
-    before, after = ([call.settle(sizes.maximum(it[side], 0)) for it in added] for side in (0, 1))
+    before, after = ([ctx.dimension(sizes.maximum(it[side], 0)) for it in added] for side in (0, 1))
     if mode == "constant":
         fill = 0 if value is None or (isinstance(value, Term) and value.type.size == 0) else value
-        return _cropped(call, x.pad(before, after, x.coerce(fill).reshape(())), added)
-    x = _cropped(call, x, added)
+        return _cropped(ctx, x.pad(before, after, x.coerce(fill).reshape(())), added)
+    x = _cropped(ctx, x, added)
     choice(dict.fromkeys(("edge", "reflect", "wrap")), mode, "the mode")
     for axis, (front, back) in enumerate(zip(before, after, strict=True)):
         x = pad_with_copies(x, axis, front, back, mode)
     return x
 
 
-def _cropped(call: Call, x: Term, added: list[tuple[Size, Size]]) -> Term:
+def _cropped(ctx: NodeContext, x: Term, added: list[tuple[Size, Size]]) -> Term:
     """Negative padding takes elements away."""
     for axis, ends in enumerate(added):
-        front, back = (call.settle(sizes.maximum(-end, 0)) for end in ends)
+        front, back = (ctx.dimension(sizes.maximum(-end, 0)) for end in ends)
         if (front, back) != (0, 0):
-            is_late = call.is_from_data(*ends)
-            x = x.slice(axis, front, call.settle(x.shape[axis] - front - back, always=is_late))
+            is_late = ctx.is_data_dependent(*ends)
+            x = x.slice(axis, front, ctx.dimension(x.shape[axis] - front - back, always=is_late))
     return x
 
 
 @converts("CenterCropPad")
-def center_crop_pad(call: Call, x: Term, shape: Term, *, axes: list[int] | None = None) -> Term:
-    for axis, size in zip(x.type.axes(axes or range(x.rank)), call.shape(shape), strict=True):
+def center_crop_pad(
+    ctx: NodeContext, x: Term, shape: Term, *, axes: list[int] | None = None
+) -> Term:
+    for axis, size in zip(x.type.axes(axes or range(x.rank)), ctx.shape(shape), strict=True):
         kept = sizes.minimum(x.shape[axis], size)
         before = (size - kept) // 2
         x = x.slice(axis, (x.shape[axis] - kept) // 2, kept)
@@ -298,7 +300,7 @@ def center_crop_pad(call: Call, x: Term, shape: Term, *, axes: list[int] | None 
 
 
 @converts("DepthToSpace")
-def depth_to_space(call: Call, x: Term, *, blocksize: int, mode: str = "DCR") -> Term:
+def depth_to_space(ctx: NodeContext, x: Term, *, blocksize: int, mode: str = "DCR") -> Term:
     x.type.require_rank(4)
     depth = x.shape[1] // blocksize**2
     if choice({"DCR": True, "CRD": False}, mode, "the mode"):
@@ -309,7 +311,7 @@ def depth_to_space(call: Call, x: Term, *, blocksize: int, mode: str = "DCR") ->
 
 
 @converts("SpaceToDepth")
-def space_to_depth(call: Call, x: Term, *, blocksize: int, mode: str = "DCR") -> Term:
+def space_to_depth(ctx: NodeContext, x: Term, *, blocksize: int, mode: str = "DCR") -> Term:
     x.type.require_rank(4)
     rows, columns = (size // blocksize for size in x.shape[2:])
     blocks = x.reshape((*x.shape[:2], rows, blocksize, columns, blocksize))

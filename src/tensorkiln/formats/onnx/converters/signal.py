@@ -7,8 +7,8 @@ import math
 import numpy as np
 
 from tensorkiln.errors import LimitError, ShapeError
-from tensorkiln.formats.onnx.calls import Call
-from tensorkiln.formats.onnx.support import converts
+from tensorkiln.formats.onnx.context import NodeContext
+from tensorkiln.formats.onnx.registry import converts
 from tensorkiln.formats.onnx.tensors import element_type
 from tensorkiln.graph import Size, sizes
 from tensorkiln.operators import Term
@@ -34,7 +34,7 @@ def _fitted(x: Term, length: Size) -> Term:
 
 @converts("DFT")
 def dft(
-    call: Call,
+    ctx: NodeContext,
     x: Term,
     dft_length: Term | None = None,
     axis: Term | int | None = None,
@@ -42,16 +42,16 @@ def dft(
     inverse: int,
     onesided: int,
 ) -> Term:
-    along = x.type.axis(-2 if axis is None else call.integer(axis))
+    along = x.type.axis(-2 if axis is None else ctx.integer(axis))
     if along == x.rank - 1:
         raise ShapeError("the last axis holds the real and imaginary parts")
     signals = x.moveaxis(along, -2)
     length = 2 * (x.shape[along] - 1) if inverse and onesided else x.shape[along]
-    length = length if dft_length is None else call.settle(call.size(dft_length))
+    length = length if dft_length is None else ctx.dimension(ctx.size(dft_length))
     if inverse and onesided:
         half = _fitted(signals, length // 2 + 1)
         mirrored = half.slice(-2, (length - 1) // 2, (length - 1) // 2, -1)
-        whole = concatenate([half, mirrored * call.writer.constant([1, -1], x.dtype)], -2)
+        whole = concatenate([half, mirrored * ctx.writer.constant([1, -1], x.dtype)], -2)
         return Fourier(inverse=True)(whole).slice(-1, 0, 1).moveaxis(-2, along)
     spectrum = Fourier(bool(inverse))(_fitted(signals, length))
     return (spectrum.slice(-2, 0, length // 2 + 1) if onesided else spectrum).moveaxis(-2, along)
@@ -59,7 +59,7 @@ def dft(
 
 @converts("STFT")
 def stft(
-    call: Call,
+    ctx: NodeContext,
     signal: Term,
     frame_step: Term,
     window: Term | None = None,
@@ -69,8 +69,8 @@ def stft(
 ) -> Term:
     signal = signal.unsqueeze(2) if signal.rank == 2 else signal
     default = window.shape[0] if window else signal.shape[1]
-    length = call.integer(frame_length) if frame_length else call.fixed(default)
-    unfold = Unfold((Window(length, call.integer(frame_step)),))
+    length = ctx.integer(frame_length) if frame_length else ctx.fixed(default)
+    unfold = Unfold((Window(length, ctx.integer(frame_step)),))
     frames = unfold(signal.transpose(0, 2, 1)).transpose(0, 2, 3, 1)
     spectrum = Fourier()(frames * window.unsqueeze(1) if window else frames)
     return spectrum.slice(2, 0, length // 2 + 1) if onesided else spectrum
@@ -78,7 +78,7 @@ def stft(
 
 @converts(*_COSINE_WEIGHTS)
 def cosine_window(
-    call: Call,
+    ctx: NodeContext,
     size: Term,
     *,
     periodic: int,
@@ -86,26 +86,26 @@ def cosine_window(
     alpha: float | None = None,
     beta: float = 0.0,
 ) -> Term:
-    dtype, length = element_type(output_datatype), call.settle(call.size(size))
-    places = call.writer.iota(length).astype(dtype if dtype is DType.float64 else DType.float32)
+    dtype, length = element_type(output_datatype), ctx.dimension(ctx.size(size))
+    places = ctx.writer.iota(length).astype(dtype if dtype is DType.float64 else DType.float32)
     angles = places * math.tau / (length if periodic else length - 1)
-    level, *weights = _COSINE_WEIGHTS[call.op_type] if alpha is None else (alpha, -beta)
+    level, *weights = _COSINE_WEIGHTS[ctx.op_type] if alpha is None else (alpha, -beta)
     waves = [Cos()(angles * harmonic) * weight for harmonic, weight in enumerate(weights, 1)]
     return sum(reversed(waves), angles.coerce(level)).astype(dtype)
 
 
 @converts("MelWeightMatrix")
-def mel_weights(call: Call, *inputs: Term, output_datatype: int) -> Term:
-    bands, length, rate = map(call.integer, inputs[:3])
+def mel_weights(ctx: NodeContext, *inputs: Term, output_datatype: int) -> Term:
+    bands, length, rate = map(ctx.integer, inputs[:3])
     if min(bands, length, rate) < 1:
         raise ShapeError("the bands, the length and the sample rate must be positive")
     if bands > _MAX_MEL_BANDS:
         raise LimitError(f"{bands} bands are beyond the limit of {_MAX_MEL_BANDS}")
-    low, high = (2595 * np.log10(1 + float(call.constant(it).item()) / 700) for it in inputs[3:])
+    low, high = (2595 * np.log10(1 + float(ctx.constant(it).item()) / 700) for it in inputs[3:])
     mels = low + np.arange(bands + 2) * (high - low) / (bands + 2)
     edges = (length + 1) * 700 * (10 ** (mels / 2595) - 1) // rate
-    left, centre, right = (call.writer.constant(edges[n : n + bands]) for n in range(3))
-    bins = call.writer.iota(length // 2 + 1).astype(DType.float64).unsqueeze(1)
+    left, centre, right = (ctx.writer.constant(edges[n : n + bands]) for n in range(3))
+    bins = ctx.writer.iota(length // 2 + 1).astype(DType.float64).unsqueeze(1)
     slopes = (bins < centre).where(
         (bins - left) / (centre - left), (right - bins) / (right - centre)
     )

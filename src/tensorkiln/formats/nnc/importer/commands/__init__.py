@@ -1,25 +1,13 @@
-"""What NNC's commands compute, in a file for each family. Importing this lists them all."""
+"""Converters for NNC's commands, in a file for each family. Importing this registers them all."""
 
-from tensorkiln.formats.nnc.importer.commands import (
+from tensorkiln.formats.nnc.importer.commands import (  # noqa: F401
     control,
-    copies,
+    convolution,
     elementwise,
     losses,
+    matmul,
+    movement,
     normalization,
     optimisers,
-    products,
     reductions,
-    windows,
 )
-
-__all__ = [
-    "control",
-    "copies",
-    "elementwise",
-    "losses",
-    "normalization",
-    "optimisers",
-    "products",
-    "reductions",
-    "windows",
-]

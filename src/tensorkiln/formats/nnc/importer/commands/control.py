@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from tensorkiln.errors import FormatError, LimitError
 from tensorkiln.formats.nnc.codes import COMMANDS
-from tensorkiln.formats.nnc.importer.calls import Call, command
+from tensorkiln.formats.nnc.importer.context import Call, command
 from tensorkiln.formats.nnc.importer.execution import execute
+from tensorkiln.formats.nnc.importer.predicates import Site
 from tensorkiln.formats.nnc.importer.scopes import Frame, Scope
-from tensorkiln.formats.nnc.importer.sites import Site
 from tensorkiln.formats.nnc.importer.topological_sort import running_order
 from tensorkiln.formats.nnc.opaque import ANY_FORMAT, Opaque
 from tensorkiln.formats.nnc.rows import OWN_COUNTER, ExecRow
@@ -29,7 +29,7 @@ def _entered(call: Call, ref: int, frame: Frame) -> Scope:
     file.visits[number] += 1
     if file.visits[number] > 2**_MAX_LEVELS:
         raise LimitError(f"over {_MAX_LEVELS} loops are nested before one another's breakpoints")
-    inner = Scope(file, file.tables.parts[number], frame, call.scope)
+    inner = Scope(file, file.tables.graphs[number], frame, call.scope)
     inner.origin = call.scope.origin
     return inner
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from functools import reduce
 
-from tensorkiln.formats.nnc.importer.calls import Call, command, gradient, zeros_for
+from tensorkiln.formats.nnc.importer.context import Call, command, gradient, zeros_for
 from tensorkiln.operators import Op, Term
 from tensorkiln.operators.activations import Gelu, LeakyRelu, Relu, Sigmoid
 from tensorkiln.operators.elementwise import Add, Erf, Exp, Log, Max, Min, Mul, Sqrt, Tanh

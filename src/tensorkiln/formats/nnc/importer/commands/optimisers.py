@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tensorkiln.formats.nnc.importer.calls import Call, command
+from tensorkiln.formats.nnc.importer.context import Call, command
 from tensorkiln.operators import Term
 from tensorkiln.operators.elementwise import Max, Pow, Sqrt
 from tensorkiln.tensor.dtypes import DType

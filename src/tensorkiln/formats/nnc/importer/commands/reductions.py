@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tensorkiln.formats.nnc.importer.calls import Call, as_rows, command, gradient, unit_axes
+from tensorkiln.formats.nnc.importer.context import Call, as_rows, command, gradient, unit_axes
 from tensorkiln.operators import Term
 from tensorkiln.operators.activations import Softmax
 from tensorkiln.operators.elementwise import Sqrt

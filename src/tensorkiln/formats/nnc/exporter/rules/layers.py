@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.formats.nnc.codes import MAX_SIZE, NCHW, NHWC
-from tensorkiln.formats.nnc.exporter.emitter import (
+from tensorkiln.formats.nnc.exporter.lowering import (
     Inexpressible,
     command,
     operator_for,

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from tensorkiln.errors import FormatError, ShapeError, UnsupportedError
 from tensorkiln.formats.nnc.codes import AXIS_ORDERS, NCHW, NHWC
-from tensorkiln.formats.nnc.importer.calls import Call, command, gradient
-from tensorkiln.formats.nnc.importer.commands.copies import reformatted
+from tensorkiln.formats.nnc.importer.commands.movement import reformatted
+from tensorkiln.formats.nnc.importer.context import Call, command, gradient
 from tensorkiln.formats.nnc.parameters import Hint
 from tensorkiln.graph import Shape, TensorType, sizes
 from tensorkiln.operators import Term

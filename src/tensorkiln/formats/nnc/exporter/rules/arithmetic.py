@@ -10,7 +10,7 @@ from functools import reduce
 from typing import Any
 
 from tensorkiln.formats.nnc.codes import NHWC
-from tensorkiln.formats.nnc.exporter.emitter import (
+from tensorkiln.formats.nnc.exporter.lowering import (
     MAX_KERNEL_RANK,
     Inexpressible,
     command,

@@ -6,8 +6,8 @@ import math
 from typing import NamedTuple
 
 from tensorkiln.errors import UnsupportedError
-from tensorkiln.formats.nnc.importer.calls import Call, command, gradient
 from tensorkiln.formats.nnc.importer.commands.reductions import through_softmax
+from tensorkiln.formats.nnc.importer.context import Call, command, gradient
 from tensorkiln.operators import Term
 from tensorkiln.operators.activations import Softmax
 from tensorkiln.operators.elementwise import Exp, Log

@@ -5,14 +5,14 @@ from __future__ import annotations
 import numpy as np
 
 from tensorkiln.formats.nnc.codes import NHWC
-from tensorkiln.formats.nnc.exporter.arithmetic import broadcasting
-from tensorkiln.formats.nnc.exporter.emitter import (
+from tensorkiln.formats.nnc.exporter.lowering import (
     Inexpressible,
     command,
     operator_for,
     require_float32,
     spells,
 )
+from tensorkiln.formats.nnc.exporter.rules.arithmetic import broadcasting
 from tensorkiln.graph import sizes
 from tensorkiln.operators import Term
 from tensorkiln.operators.indexing import Gather

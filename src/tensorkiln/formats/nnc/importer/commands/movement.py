@@ -6,7 +6,7 @@ from functools import reduce
 
 from tensorkiln.errors import FormatError, UnsupportedError
 from tensorkiln.formats.nnc.codes import AXIS_ORDERS
-from tensorkiln.formats.nnc.importer.calls import Call, command, gradient, zeros_for
+from tensorkiln.formats.nnc.importer.context import Call, command, gradient, zeros_for
 from tensorkiln.operators import Term
 from tensorkiln.operators.elementwise import Add, Bitcast
 from tensorkiln.operators.indexing import Put

@@ -6,19 +6,31 @@ Functions that call each other let a small file stand for more nodes than memory
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import TypeAlias
 
 import onnx
 
-from tensorkiln.errors import LimitError
+from tensorkiln.errors import Error, LimitError
+from tensorkiln.formats.onnx.registry import CONVERTERS, domain_of
+from tensorkiln.formats.onnx.schemas import standard_schema
+from tensorkiln.formats.onnx.source import as_text
 from tensorkiln.graph.ir import MAX_NESTING
 
 MAX_NODES = 2**20
 MAX_LIST_LENGTH = 4096  # of a sequence, or of a list of sizes or axes
 
-FunctionKey: TypeAlias = tuple[str, str, str]
+FunctionKey: TypeAlias = tuple[str, str, str]  # domain, name and overload
+
+
+def function_key(node: onnx.NodeProto) -> FunctionKey:
+    return node.domain, node.op_type, node.overload
+
+
+def functions_of(model: onnx.ModelProto) -> dict[FunctionKey, onnx.FunctionProto]:
+    return {(it.domain, it.name, it.overload): it for it in model.functions}
 
 
 def check_node_count(count: int) -> None:
@@ -52,14 +64,10 @@ class Expansion:
 
 
 class NodeCounter:
-    """`body_size` gives the nodes that a standard operator is expanded to, if it is."""
-
     def __init__(
-        self,
-        functions: Mapping[FunctionKey, onnx.FunctionProto],
-        body_size: Callable[[onnx.NodeProto], int],
+        self, functions: Mapping[FunctionKey, onnx.FunctionProto], opsets: Mapping[str, int]
     ) -> None:
-        self._functions, self._body_size = functions, body_size
+        self._functions, self._opsets = functions, opsets
         self._bodies: dict[FunctionKey, Expansion] = {}
         self._defaults: dict[FunctionKey, dict[str, Expansion]] = {}
 
@@ -70,10 +78,12 @@ class NodeCounter:
         total = Expansion(len(nodes))
         for node in nodes:
             graphs = self._graphs(node.attribute, depth)
-            if (key := (node.domain, node.op_type, node.overload)) in self._functions:
+            if (key := function_key(node)) in self._functions:
                 self._add_call(total, key, graphs, depth)
             else:
-                total.nodes += self._body_size(node)
+                domain, op_type = domain_of(node), as_text(node.op_type)
+                if (domain, op_type) not in CONVERTERS:
+                    total.nodes += _body_size(domain, op_type, self._opsets.get(domain, 0))
                 for graph in graphs.values():
                     total.add(graph)
         check_node_count(total.nodes)
@@ -103,3 +113,18 @@ class NodeCounter:
         total.add(Expansion(body.nodes, body.levels))
         for name in body.references.keys() & graphs.keys():
             total.add(graphs[name], body.references[name])
+
+
+@cache
+def _body_size(domain: str, op_type: str, opset: int) -> int:
+    """The nodes of the standard's function in its simplest form. The import counts any more."""
+    schema = standard_schema(domain, op_type, opset)
+    if schema is None or not schema.has_body:
+        return 0
+    inputs = [f"x{port}" for port in range(schema.min_inputs)]
+    node = onnx.helper.make_node(op_type, inputs, ["y"], domain=domain)
+    tensor = onnx.helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, [None] * 4)
+    try:
+        return len(schema.body(node, [tensor] * len(inputs), opset).node)
+    except Error:  # it has no form without attributes
+        return 0

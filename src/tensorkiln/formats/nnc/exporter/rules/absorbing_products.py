@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from tensorkiln.formats.nnc.exporter.arithmetic import is_equal, zeroed
-from tensorkiln.formats.nnc.exporter.emitter import spells
+from tensorkiln.formats.nnc.exporter.lowering import spells
+from tensorkiln.formats.nnc.exporter.rules.arithmetic import is_equal, zeroed
 from tensorkiln.operators import Term, absorbing_products
 
 

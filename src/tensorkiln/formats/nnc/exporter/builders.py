@@ -16,7 +16,7 @@ from tensorkiln.formats.nnc.rows import (
     GraphRow,
     Ints,
     Name,
-    Part,
+    SymbolicGraph,
     Tables,
     TensorRow,
     short_name,
@@ -185,7 +185,7 @@ class Sheet:
 
     def add(self, code: int, name: str, inputs: Ints, outputs: Ints, **columns: Any) -> int:
         """A command, which runs after those that write what it reads."""
-        id, part = len(self.execs), Part(self.row, self.tensors)
+        id, part = len(self.execs), SymbolicGraph(self.row, self.tensors)
         for writer in {writer for base in part.bases(inputs) for writer in self._writers[base]}:
             self._outgoings[writer].append(id)
         for base in part.bases(outputs):
@@ -208,7 +208,7 @@ class Sheet:
         source = self.symbol(held, self.tensors[target].format)
         self.add(COMMANDS["DATA_TRANSFER"], "", (source,), (target,))
 
-    def finished(self) -> Part:
+    def finished(self) -> SymbolicGraph:
         if not self.execs:
             self.add(COMMANDS["NOOP"], "", (), ())
         ids = range(len(self.execs))
@@ -221,7 +221,7 @@ class Sheet:
             destinations=tuple(id for id in ids if not self._outgoings[id]),
         )
         execs = [it._replace(outgoings=tuple(self._outgoings[it.id])) for it in self.execs]
-        return Part(row, self.tensors, execs)
+        return SymbolicGraph(row, self.tensors, execs)
 
     def _sources(self) -> Ints:
         later = {id for ids in self._outgoings.values() for id in ids}

@@ -1,0 +1,72 @@
+"""The table of converters, keyed by an operator's domain and name."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import onnx
+
+from tensorkiln.formats.onnx.schemas import Schema, standard_schema
+from tensorkiln.formats.onnx.source import as_text
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Converter:
+    function: Callable[..., Any]
+    parameters: frozenset[str]
+    ignored: frozenset[str]
+    schema: Schema | None
+    since: int
+
+
+CONVERTERS: dict[tuple[str, str], Converter] = {}  # the default domain is ""
+
+
+def converts(
+    *op_types: str,
+    domain: str = "",
+    schema: Schema | None = None,
+    since: int = 1,
+    ignoring: Iterable[str] = (),
+) -> Callable[[Function], Function]:
+    """Register a function as the converter of these operators.
+
+    It is called with a `NodeContext`, the node's inputs in order, and its attributes by name, once
+    the node has passed its schema's check. It returns a result, or a tuple of them.
+
+    Args:
+        schema: For the opsets of `domain` at which `onnx.defs` lacks the operator.
+        since: The first opset at which `schema` applies.
+        ignoring: Attributes that the function does not take as arguments. Any other such attribute
+            is refused as unsupported.
+    """
+
+    def register(function: Function) -> Function:
+        parameters = frozenset(inspect.signature(function).parameters)
+        converter = Converter(function, parameters, frozenset(ignoring), schema, since)
+        for op_type in op_types:
+            assert (domain, op_type) not in CONVERTERS, f"{op_type} has a converter already"
+            CONVERTERS[domain, op_type] = converter
+        return function
+
+    return register
+
+
+def find_schema(domain: str, op_type: str, opset: int) -> Schema | None:
+    """The standard's schema at this opset of the domain, or else the converter's own."""
+    converter = CONVERTERS.get((domain, op_type))
+    own = converter.schema if converter and opset >= converter.since else None
+    return standard_schema(domain, op_type, opset) or own
+
+
+def domain_of(item: onnx.NodeProto | onnx.OperatorSetIdProto) -> str:
+    return "" if item.domain == "ai.onnx" else as_text(item.domain)
+
+
+def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
+    return {domain_of(entry): entry.version for entry in owner.opset_import}
