@@ -3,7 +3,7 @@
 # isort: off
 # fmt: off
 from tensorkiln.frontend.graph_calls import apply
-from tensorkiln.frontend.numpy.selection import clip, isclose, nan_to_num, round, where
+from tensorkiln.frontend.numpy.elementwise import clip, isclose, nan_to_num, round, where
 from tensorkiln.frontend.numpy.creation import (
     arange, asarray, copy, full, full_like, one_hot, ones, ones_like, zeros, zeros_like,
 )
@@ -11,8 +11,8 @@ from tensorkiln.frontend.layers import (
     avg_pool, conv, conv_transpose, erf, gelu, layer_norm, leaky_relu, log_softmax, max_pool, relu,
     sigmoid, silu, softmax, softplus, stop_gradient,
 )
-from tensorkiln.frontend.numpy.matrices import diag, diagonal, eye, trace, tril, triu
-from tensorkiln.frontend.numpy.products import det, dot, einsum, outer, tensordot
+from tensorkiln.frontend.numpy.linalg import diag, diagonal, eye, trace, tril, triu
+from tensorkiln.frontend.numpy.linalg import det, dot, einsum, outer, tensordot
 from tensorkiln.frontend.numpy.reductions import (
     all, any, argmax, argmin, argsort, count_nonzero, cumprod, cumsum, logsumexp, max, mean, median,
     min, norm, prod, sort, std, sum, var,
@@ -23,7 +23,7 @@ from tensorkiln.frontend.numpy.manipulation import (
     repeat, reshape, roll, split, squeeze, stack, swapaxes, tile, transpose, vstack,
 )
 from tensorkiln.frontend.pytrees import tree_map
-from tensorkiln.frontend.numpy.ufuncs import (
+from tensorkiln.frontend.numpy.elementwise import (
     absolute, add, arccos, arccosh, arcsin, arcsinh, arctan, arctan2, arctanh, bitwise_and,
     bitwise_or, bitwise_xor, ceil, copysign, cos, cosh, deg2rad, divide, equal, exp, exp2, expm1,
     floor, floor_divide, fmax, fmin, fmod, greater, greater_equal, hypot, invert, isfinite, isinf,

@@ -8,7 +8,7 @@ from splatt_cases import CPD_CASES, FOLDER, mathematics, random_factors, random_
 
 import tensorkiln as tk
 from tensorkiln.backends.cpu.target import host_target
-from tensorkiln.tensor.sparse import forms_of
+from tensorkiln.tensor.sparse import kernel_cache
 
 
 def dense_model(weights, factors):
@@ -147,4 +147,4 @@ def test_factors_beyond_memory_are_refused_before_any_work():
     tensor = tk.sparse.load(FOLDER / "m5_i8_v8.bin")
     with pytest.raises(tk.LimitError, match="mode 1 has size 1,288,490,188,800"):
         tk.sparse.cpd(tensor, 100)
-    assert not forms_of(tensor)
+    assert not kernel_cache(tensor)

@@ -14,7 +14,7 @@ from splatt_cases import (
 
 import tensorkiln as tk
 from tensorkiln.tensor.dtypes import DType
-from tensorkiln.tensor.sparse import forms_of
+from tensorkiln.tensor.sparse import kernel_cache
 
 
 @pytest.mark.parametrize("name", MATH_CASES)
@@ -85,9 +85,9 @@ def test_nan_reaches_only_the_rows_whose_entries_meet_it():
 def test_the_compressed_form_is_kept():
     tensor, factors = random_tensor((5, 6), 20), random_factors((5, 6), 3)
     tk.sparse.mttkrp(tensor, factors, 0)
-    form = forms_of(tensor)[DType.float64]
+    form = kernel_cache(tensor)[DType.float64]
     tk.sparse.mttkrp(tensor, random_factors((5, 6), 1), 1)
-    assert forms_of(tensor)[DType.float64] is form
+    assert kernel_cache(tensor)[DType.float64] is form
 
 
 A, B = np.ones((5, 3)), np.ones((6, 3))

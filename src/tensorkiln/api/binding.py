@@ -13,7 +13,7 @@ from tensorkiln.backends.cpu.runner import NativeRunner
 from tensorkiln.driver.inputs import disagreement, normalised
 from tensorkiln.driver.variants import Variants
 from tensorkiln.errors import InputError, out_of_memory
-from tensorkiln.graph.bindings import Bindings
+from tensorkiln.graph.interface import Bindings
 from tensorkiln.runtime.cancellation import Cancellation
 from tensorkiln.tensor.dtypes import Array
 

@@ -11,7 +11,7 @@ from tensorkiln.driver.options import Recipe, Shapes, checked_progress
 from tensorkiln.driver.sources import Source, open_model
 from tensorkiln.errors import translate_exhaustion
 from tensorkiln.graph import Graph
-from tensorkiln.graph.bindings import Bindings
+from tensorkiln.graph.interface import Bindings
 from tensorkiln.runtime.protocol import Options, Progress
 
 if TYPE_CHECKING:

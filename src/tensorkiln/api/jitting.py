@@ -21,9 +21,8 @@ from tensorkiln.driver.signatures import Call, FreeAxes, Signature, is_plain_obj
 from tensorkiln.driver.state_guards import StateGuard
 from tensorkiln.errors import Error, UnsupportedError, out_of_memory, translate_exhaustion
 from tensorkiln.formats.documents import encode
-from tensorkiln.frontend.lifted_constants import LiftingChanges
-from tensorkiln.frontend.pytrees import LEAF, Structure
-from tensorkiln.frontend.scopes import ACTIVE
+from tensorkiln.frontend.pytrees import LEAF, TreeDef
+from tensorkiln.frontend.scopes import ACTIVE, ChangedConstantLifter
 from tensorkiln.graph import Graph
 from tensorkiln.runtime.cancellation import NEVER, Cancellation
 from tensorkiln.runtime.protocol import Options, Runner
@@ -73,7 +72,7 @@ class _Traced(NamedTuple):
 
     program: Program
     runner: Runner
-    results: Structure
+    results: TreeDef
     lifted: dict[str, Array]
     guard: StateGuard | None  # None if the function captures nothing
     history: Mapping[Hashable, bytes | None]  # of its constants
@@ -115,7 +114,7 @@ class Function:
             outputs = traced.runner.run(arrays, NEVER)
         except MemoryError as error:
             raise out_of_memory(error) from None
-        return outputs[0] if traced.results is LEAF else traced.results.filled(outputs)
+        return outputs[0] if traced.results is LEAF else traced.results.unflatten(outputs)
 
     @translate_exhaustion()
     def graph(self, /, *arguments: Any, **named: Any) -> Graph:
@@ -137,7 +136,7 @@ class Function:
         inputs = {name: snapshot(array) for name, array in call.arrays.items()} | traced.lifted
 
         def work(cancellation: Cancellation) -> Any:
-            return traced.results.filled(traced.program._run(inputs, cancellation).values())
+            return traced.results.unflatten(traced.program._run(inputs, cancellation).values())
 
         return Run(work)
 
@@ -155,7 +154,7 @@ class Function:
             if len(self._checked) >= _REMEMBERED_CALLS:
                 self._checked = {}
             self._checked[key] = traced
-        return traced.results.filled(outputs.values())
+        return traced.results.unflatten(outputs.values())
 
     def _traced(self, call: Call) -> _Traced:
         """State is replaced, never edited, so threads need no lock."""
@@ -173,7 +172,7 @@ class Function:
         """After a change of state the graph is mostly the same again, with other inputs."""
         function = self._signature.function
         before = captures_of(function, call.objects)
-        lifting = LiftingChanges(earlier.history if earlier else {})
+        lifting = ChangedConstantLifter(earlier.history if earlier else {})
         try:
             graph, results = call.trace(lifting)
         except Error:

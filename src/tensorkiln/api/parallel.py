@@ -21,7 +21,7 @@ from tensorkiln.driver.signatures import Call, Signature
 from tensorkiln.driver.state_guards import StateGuard
 from tensorkiln.errors import OptionError, TracingError
 from tensorkiln.frontend.graph_calls import apply
-from tensorkiln.frontend.pytrees import Tree, flatten, name_of
+from tensorkiln.frontend.pytrees import PyTree, flatten, path_name
 from tensorkiln.frontend.scopes import ACTIVE
 from tensorkiln.graph import Graph
 from tensorkiln.operators.collectives import AllReduce, Combination
@@ -34,17 +34,17 @@ if TYPE_CHECKING:
 _INCIDENTAL = re.compile(r"#\d+|  # .*| at 0x\w+")
 
 
-def all_reduce(x: Tree, combine: Combination = "sum", comm: Intracomm | None = None) -> Tree:
+def all_reduce(x: PyTree, combine: Combination = "sum", comm: Intracomm | None = None) -> PyTree:
     """Each array combined with those of the other ranks, by default all, element by element.
 
     It works in a traced function, and on plain arrays. `combine` is sum, prod, max or min.
     """
     group, (leaves, structure) = group_of(comm), flatten(x)
-    names = list(map(name_of, structure.paths()))
+    names = list(map(path_name, structure.paths()))
     for number in sorted(range(len(names)), key=names.__getitem__):  # dicts may differ in order
         label = f"({names[number]!r} of {len(names)})" if names[number] else ""
         leaves[number] = apply(AllReduce(group.number, combine, label), leaves[number])
-    return structure.filled(leaves)
+    return structure.unflatten(leaves)
 
 
 def data_parallel(

@@ -11,27 +11,29 @@ from tensorkiln.api.jitting import digest_of
 from tensorkiln.api.program import Program
 from tensorkiln.driver.signatures import Call, Signature
 from tensorkiln.errors import OptionError, translate_exhaustion
-from tensorkiln.frontend import branches as branching
-from tensorkiln.frontend import loops
+from tensorkiln.frontend import control_flow
 from tensorkiln.frontend.gradients import differentiate, differentiate_graph
-from tensorkiln.frontend.lifted_constants import Lifting
 from tensorkiln.frontend.operands import Operand
-from tensorkiln.frontend.pytrees import Tree
-from tensorkiln.frontend.scopes import ACTIVE
+from tensorkiln.frontend.pytrees import PyTree
+from tensorkiln.frontend.scopes import ACTIVE, ConstantLifter
 from tensorkiln.graph import Graph
 
 _KEPT_PROGRAMS = 32
 _programs: dict[bytes, Program] = {}
 
 
-def while_loop(cond: Callable[[Tree], Operand], body: Callable[[Tree], Tree], state: Tree) -> Tree:
+def while_loop(
+    cond: Callable[[PyTree], Operand], body: Callable[[PyTree], PyTree], state: PyTree
+) -> PyTree:
     """`while cond(state): state = body(state)`, natively. The state keeps its types and shapes."""
-    return _traced(lambda state: loops.while_loop(cond, body, state), state)
+    return _traced(lambda state: control_flow.while_loop(cond, body, state), state)
 
 
-def switch(index: Operand, branches: Sequence[Callable[..., Tree]], *arguments: Tree) -> Tree:
+def switch(index: Operand, branches: Sequence[Callable[..., PyTree]], *arguments: PyTree) -> PyTree:
     """`branches[index](*arguments)`, natively. An index out of range picks the nearest branch."""
-    return _traced(lambda index, given: branching.switch(index, branches, *given), index, arguments)
+    return _traced(
+        lambda index, given: control_flow.switch(index, branches, *given), index, arguments
+    )
 
 
 def value_and_grad(
@@ -54,11 +56,11 @@ def value_and_grad(
     def with_gradient(*arguments: Any, **named: Any) -> Any:
         chosen = _positions(positions, len(arguments))
 
-        def on_variables(variables: Tree) -> Any:
+        def on_variables(variables: PyTree) -> Any:
             given = dict(enumerate(arguments)) | dict(zip(chosen, variables, strict=True))
             return function(*given.values(), **named)
 
-        def both(variables: Tree) -> Any:
+        def both(variables: PyTree) -> Any:
             return differentiate(on_variables, variables, has_aux)
 
         value, gradients = _traced(both, tuple(arguments[position] for position in chosen))
@@ -122,16 +124,16 @@ def _positions(given: Sequence[Any], count: int) -> list[int]:
 
 
 @translate_exhaustion()
-def _traced(function: Callable[..., Tree], *arguments: Tree) -> Tree:
+def _traced(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
     """Outside `jit` every call is traced anew, so that it sees what it closes over as that now is.
 
     Those arrays become inputs, so the graph, and with it the program, is mostly the same again.
     """
     if ACTIVE.get() is not None:
         return function(*arguments)
-    call, lifting = Call(Signature(function, (), {}), arguments, {}), Lifting()
+    call, lifting = Call(Signature(function, (), {}), arguments, {}), ConstantLifter()
     graph, results = call.trace(lifting)
-    return results.filled(_program_for(graph).run(call.arrays | lifting.arrays).values())
+    return results.unflatten(_program_for(graph).run(call.arrays | lifting.arrays).values())
 
 
 def _program_for(graph: Graph) -> Program:

@@ -7,11 +7,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
-from tensorkiln.autodiff import control
-from tensorkiln.autodiff.accumulation import added, summed_to
-from tensorkiln.autodiff.chain import ChainWriter, parts_without_rule
+from tensorkiln.autodiff import control_flow
+from tensorkiln.autodiff.control_flow import Recall
+from tensorkiln.autodiff.cotangents import ChainWriter, added, parts_without_rule, unbroadcast
 from tensorkiln.autodiff.squares import smooth_form
-from tensorkiln.autodiff.tape import Recall
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.graph import Graph, Origin, Value
 from tensorkiln.operators import Op, Term, Writer
@@ -20,7 +19,7 @@ from tensorkiln.operators.elementwise import Cast
 from tensorkiln.operators.inference import infer
 from tensorkiln.operators.inliner import inline
 from tensorkiln.operators.movement import Reshape
-from tensorkiln.operators.terms import works_widened
+from tensorkiln.operators.terms import needs_widening
 from tensorkiln.tensor.dtypes import DType
 
 Flows: TypeAlias = Sequence[Term | None]  # gradients, with None for zero
@@ -64,7 +63,7 @@ class Recording:
     def _add(self, flows: dict[Value, Term], values: Sequence[Value], more: Flows) -> None:
         for value, flow in zip(values, more, strict=False):
             if flow is not None and value in self._varied:
-                flow = summed_to(flow.astype(value.dtype), value.shape)
+                flow = unbroadcast(flow.astype(value.dtype), value.shape)
                 flows[value] = added(flows[value], flow) if value in flows else flow
 
     def _write(self, writer: Writer, op: Op, operands: list[Term]) -> Sequence[Term]:
@@ -76,14 +75,14 @@ class Recording:
         if smooth := smooth_form(op, operands, partial(self._write_one, writer)):
             return self._write(writer, Recall(), [smooth, *writer.apply(op, *operands)])
         pull_back: PullBack
-        if works_widened(op, operands):
+        if needs_widening(op, operands):
             return self._write_widened(writer, op, operands)
         if isinstance(op, Recall):
             results, pull_back = [_distinct(operands[1])], lambda writer, flows: flows
         elif isinstance(op, Loop):
-            results, pull_back = control.record_loop(writer, op, operands, varied)
+            results, pull_back = control_flow.record_loop(writer, op, operands, varied)
         elif isinstance(op, Switch):
-            results, pull_back = control.record_switch(writer, op, operands, varied)
+            results, pull_back = control_flow.record_switch(writer, op, operands, varied)
         elif parts := parts_without_rule(op, operands):
             return inline(parts, writer, operands, self._write)
         else:

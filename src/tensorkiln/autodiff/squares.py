@@ -126,7 +126,7 @@ def _same(a: Value, b: Value, reach: int = _REACH) -> bool:
     op, inputs = op_of(a.producer), (a.producer.inputs, b.producer.inputs)
     return (
         reach > 0
-        and op.is_plain
+        and op.is_foldable
         and op.is_trusted
         and not _is_variable(a)
         and op == b.producer.op

@@ -82,7 +82,7 @@ class Delegating:
     def _is_taken(self, node: Node) -> bool:
         """A back end sees only arrays, so it can neither steer a run nor tell a size's value."""
         op = op_of(node)
-        return op.is_plain and not op.symbols and bool(self._users.takes(node))
+        return op.is_foldable and not op.symbols and bool(self._users.takes(node))
 
     def _replace(self, graph: Graph, nodes: list[Node]) -> None:
         inside = set(nodes)

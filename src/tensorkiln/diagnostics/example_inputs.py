@@ -20,7 +20,7 @@ from tensorkiln.driver.inputs import normalised
 from tensorkiln.errors import InputError, OptionError, OptionLimitError, RunError, ShapeError
 from tensorkiln.graph import Graph, Node, Symbol, TensorType, Value, sizes
 from tensorkiln.graph.guards import Guard
-from tensorkiln.graph.interface import Declaration, Interface, names_a_size
+from tensorkiln.graph.interface import Declaration, Interface, is_size_name
 from tensorkiln.graph.printer import printable
 from tensorkiln.graph.types import check_limits
 from tensorkiln.operators.control import ControlFlow
@@ -228,7 +228,7 @@ class _FreeSizes:
 
 def _free_axes(declared: Declaration) -> dict[int, str]:
     return {
-        axis: size if size and names_a_size(size) else f"{declared.name}:{axis}"
+        axis: size if size and is_size_name(size) else f"{declared.name}:{axis}"
         for axis, size in enumerate(declared.shape or ())
         if not isinstance(size, int)
     }

@@ -15,12 +15,12 @@ from tensorkiln.operators.linalg import MatMul
 from tensorkiln.operators.movement import Concat, Expand, Pad, Slice, Transpose
 from tensorkiln.operators.reductions import (
     ArgSort,
+    Cumulative,
     ReduceMax,
     ReduceMin,
     ReduceProd,
     ReduceSum,
     Reduction,
-    Running,
 )
 from tensorkiln.operators.windows import Fold, Unfold
 
@@ -61,7 +61,7 @@ def axes_of(op: Op, inputs: Sequence[TensorType], result: TensorType) -> Axes | 
             return Axes(factors, [*made, "row", "column"], "sum")
         case Slice() if (op.start, op.count, op.step) == (0, x.shape[op.axis], 1):
             return Axes([_all_but(rank, ())], _all_but(rank, ()))
-        case Slice() | Concat() | Running() | ArgSort():
+        case Slice() | Concat() | Cumulative() | ArgSort():
             labels = _all_but(rank, [x.axis(op.axis)])
             return Axes([labels.copy() for _ in inputs], labels)
         case Pad():

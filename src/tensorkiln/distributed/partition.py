@@ -12,7 +12,7 @@ import numpy as np
 
 from tensorkiln.distributed.communicator import AllToAllPlan, Communicator
 from tensorkiln.tensor.dtypes import Array
-from tensorkiln.tensor.sparse import SparseTensor, adopted, index_dtype
+from tensorkiln.tensor.sparse import SparseTensor, from_checked, index_dtype
 
 _SAMPLED_ENTRIES = 2**15  # about so many, of all ranks together, place the cuts
 
@@ -74,7 +74,7 @@ def distribute_nonzeros(
         with comm.fail_together():
             leaving = given[order].astype(into.dtype, copy=False)
         route.forward(leaving, into)
-    return adopted(indices, values, tensor.shape, comm.size)
+    return from_checked(indices, values, tensor.shape, comm.size)
 
 
 def _cuts(tensor: SparseTensor, grid: Sequence[int], comm: Communicator) -> list[Array]:

@@ -25,7 +25,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from tensorkiln.graph import Graph
-from tensorkiln.graph.traced import Traced
+from tensorkiln.graph.ir import Traced
 from tensorkiln.operators import Op
 
 Read: TypeAlias = Callable[[Any, Any], Any]  # takes an owner and a key

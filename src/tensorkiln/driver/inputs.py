@@ -78,7 +78,7 @@ def _elements(given: object, role: str) -> Memory:
     if isinstance(given, DenseTensor):
         return unpacked(given)
     if device := find_device(dlpack.device_name(given) or HOST):
-        return device.adopt(given, may_copy=True)
+        return device.from_dlpack(given, may_copy=True)
     return host_array(given, role)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from tensorkiln.driver.options import Shapes
 from tensorkiln.errors import OptionError
 from tensorkiln.graph import Graph, Symbol
-from tensorkiln.graph.interface import Declaration, Interface, names_a_size
+from tensorkiln.graph.interface import Declaration, Interface, is_size_name
 from tensorkiln.passes.validation import pin_sizes
 
 
@@ -24,7 +24,7 @@ def pinned_interface(interface: Interface, shapes: Shapes) -> Interface:
         old: new
         for before, after in zip(interface.inputs, inputs, strict=True)
         for old, new in zip(before.shape or (), after.shape or (), strict=False)
-        if isinstance(old, str) and isinstance(new, int) and names_a_size(old)
+        if isinstance(old, str) and isinstance(new, int) and is_size_name(old)
     }
 
     def with_named_sizes(declared: Declaration) -> Declaration:

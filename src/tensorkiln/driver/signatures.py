@@ -11,12 +11,12 @@ import numpy as np
 
 from tensorkiln.driver.captures import SCALARS
 from tensorkiln.errors import InputError, OptionError
-from tensorkiln.frontend.lifted_constants import Lifting
-from tensorkiln.frontend.operands import is_number
-from tensorkiln.frontend.pytrees import Path, Structure, flatten, name_of
-from tensorkiln.frontend.tracing import Parameter, Trace, distinct, graph_of
+from tensorkiln.frontend.pytrees import Path, TreeDef, flatten, path_name
+from tensorkiln.frontend.scopes import ConstantLifter
+from tensorkiln.frontend.tracer import is_number
+from tensorkiln.frontend.tracing import Parameter, Trace, graph_of, unique_names
 from tensorkiln.graph import Graph, TensorType
-from tensorkiln.graph.sizes import size_named
+from tensorkiln.graph.sizes import parse_size
 from tensorkiln.tensor.dtypes import Array, DType, plain_array
 
 FreeAxes: TypeAlias = int | Sequence[int] | Mapping[int, str | None]
@@ -85,7 +85,7 @@ class Call:
         self._leaves, self._structure = flatten(given)
         paths = self._structure.paths()
         self._traced = [number for number, leaf in enumerate(self._leaves) if is_data(leaf)]
-        names = distinct([name_of(paths[number]) for number in self._traced])
+        names = unique_names([path_name(paths[number]) for number in self._traced])
         leaves = [self._leaves[number] for number in self._traced]
         self.arrays = {name: _array(name, leaf) for name, leaf in zip(names, leaves, strict=True)}
         free = _free_axes(signature.free, [paths[number] for number in self._traced])
@@ -95,16 +95,16 @@ class Call:
         static = tuple(_static_key(it, self.objects) for it in [*self._static.values(), *others])
         self.key = (self._count, *self._names, self._structure, *self._traced, *self._specs, static)
 
-    def trace(self, lifting: Lifting | None = None) -> tuple[Graph, Structure]:
+    def trace(self, lifting: ConstantLifter | None = None) -> tuple[Graph, TreeDef]:
         def on_tracers(*tracers: Any) -> Any:
             leaves = dict(enumerate(self._leaves)) | dict(zip(self._traced, tracers, strict=True))
-            given = self._structure.filled(leaves.values()) | self._static
+            given = self._structure.unflatten(leaves.values()) | self._static
             positional = [given.pop(name) for name in self._names[: self._count]]
             return function(*positional, **given)
 
         function = self._signature.function
         parameters = [
-            Parameter(TensorType(dtype, tuple(map(size_named, shape))), weak, name)
+            Parameter(TensorType(dtype, tuple(map(parse_size, shape))), weak, name)
             for name, dtype, shape, weak in self._specs
         ]
         name = getattr(function, "__name__", "")
@@ -142,7 +142,7 @@ def _free_axes(
     free: Mapping[str, dict[int, str | None]], paths: list[Path]
 ) -> list[dict[int, str | None]]:
     """A name covers all the arrays under it, unless a longer one does."""
-    prefixes = [[name_of(path[:end]) for end in range(len(path), 0, -1)] for path in paths]
+    prefixes = [[path_name(path[:end]) for end in range(len(path), 0, -1)] for path in paths]
     for name in free.keys() - {name for names in prefixes for name in names}:
         arrays = ", ".join(repr(names[0]) for names in prefixes)
         raise OptionError(f"there is no argument {name!r}; the arrays of this call are {arrays}")

@@ -14,7 +14,7 @@ from xxhash import xxh3_128_digest
 from tensorkiln.driver import captures
 from tensorkiln.driver.captures import Capture, Read, captures_of
 from tensorkiln.driver.signatures import is_plain_object
-from tensorkiln.graph.traced import Traced
+from tensorkiln.graph.ir import Traced
 
 Test: TypeAlias = Callable[[Any], bool]
 

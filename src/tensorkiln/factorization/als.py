@@ -20,7 +20,7 @@ from tensorkiln.factorization.mttkrp import zero_factor
 from tensorkiln.factorization.normal_equations import column_norms, inverse_root, reciprocals
 from tensorkiln.factorization.results import Callback, Decomposition, Iteration
 from tensorkiln.tensor.dtypes import Array, DType
-from tensorkiln.tensor.sparse import SparseTensor, adopted
+from tensorkiln.tensor.sparse import SparseTensor, from_checked
 
 _BOUND = 3.0  # as SPLATT has it
 _BLOCK = 512  # rows that are drawn at once; a long mode's unused blocks are skipped
@@ -194,7 +194,7 @@ def _without_copies(tensor: SparseTensor, comm: Communicator) -> SparseTensor:
         return tensor
     share = share_of(comm.rank, comm.size, tensor.nnz)
     own = slice(share.start, share.stop)
-    return adopted(tensor.indices[:, own], tensor.values[own], tensor.shape, comm.size)
+    return from_checked(tensor.indices[:, own], tensor.values[own], tensor.shape, comm.size)
 
 
 def random_rows(seed: int, mode: int, rows: Array, rank: int) -> Array:

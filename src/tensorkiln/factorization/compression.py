@@ -11,7 +11,7 @@ from tensorkiln.factorization.kernels.counting_sort import sort_entries
 from tensorkiln.factorization.kernels.layouts import EntryLayout, RowLayout
 from tensorkiln.factorization.kernels.mttkrp import SortedRows
 from tensorkiln.tensor.dtypes import Array, DType
-from tensorkiln.tensor.sparse import SparseTensor, forms_of, has_long_mode, slice_sizes
+from tensorkiln.tensor.sparse import SparseTensor, has_long_mode, kernel_cache, slice_sizes
 
 _MOST_ROWS = 2**32 - 1
 
@@ -39,7 +39,7 @@ class CompressedTensor:
 
 def compressed(tensor: SparseTensor, dtype: DType, threads: int) -> CompressedTensor:
     """The tensor's compressed form, which is made once and kept on the tensor."""
-    forms = forms_of(tensor)
+    forms = kernel_cache(tensor)
     if dtype not in forms:
         forms[dtype] = CompressedTensor(tensor, used_rows(tensor), dtype, threads)
     form: CompressedTensor = forms[dtype]

@@ -11,7 +11,7 @@ from tensorkiln.factorization.compression import compressed
 from tensorkiln.factorization.kernels.layouts import RowLayout
 from tensorkiln.factorization.kernels.row_copy import RowMap
 from tensorkiln.tensor.dtypes import Array
-from tensorkiln.tensor.sparse import SparseTensor, forms_of
+from tensorkiln.tensor.sparse import SparseTensor, kernel_cache
 
 _WORKSPACE = "padded factors"
 
@@ -23,14 +23,14 @@ def compute_mttkrp(
     result = zero_factor(tensor, mode, layout)
     form = compressed(tensor, layout.dtype, threads)
     # Fresh memory would cost a quarter of the time. While it is in use, no other thread finds it.
-    kept_layout, maps = forms_of(tensor).pop(_WORKSPACE, (None, []))
+    kept_layout, maps = kernel_cache(tensor).pop(_WORKSPACE, (None, []))
     if kept_layout != layout:
         maps = [RowMap(rows, layout) for rows in form.rows]
     for other, factor in factors.items():
         maps[other].gather(factor, threads)
     form.mttkrp([it.padded for it in maps], mode, maps[mode].padded, layout, threads)
     maps[mode].scatter(result, threads)
-    forms_of(tensor)[_WORKSPACE] = layout, maps
+    kernel_cache(tensor)[_WORKSPACE] = layout, maps
     return result
 
 

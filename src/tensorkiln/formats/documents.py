@@ -20,9 +20,9 @@ from numpy.typing import ArrayLike
 from tensorkiln.errors import FormatError, UnsupportedError
 from tensorkiln.formats.readers import well_formed
 from tensorkiln.graph import Graph, Operator, Origin, TensorType, Value, sizes
-from tensorkiln.graph.flat import FlatGraph, FlatNode
 from tensorkiln.graph.guards import Guard
 from tensorkiln.graph.interface import Declaration, Interface
+from tensorkiln.graph.ir import FlatGraph, FlatNode
 from tensorkiln.tensor.dtypes import Array, DType
 from tensorkiln.tensor.memory import raw_bytes
 
@@ -124,7 +124,7 @@ class Encoder:
         return self._atom_numbers[atom]
 
     def _definition(self, atom: sizes.Atom) -> list[object]:
-        if isinstance(atom, sizes.Call):
+        if isinstance(atom, sizes.Application):
             return [atom.function, *map(self.encode, atom.operands)]
         assert isinstance(atom, sizes.Symbol)
         if (hint := sizes.hint_of(atom)) is not None:
@@ -219,7 +219,7 @@ def _check_graph_parts(
         require_instances(str, origin.operator, origin.name, origin.source)
     for guard in guards:
         require_instances(int | sizes.Expr, guard.margin, *guard.shown)
-        guard.complaint()  # its message must take its sizes
+        guard.describe()  # its message must take its sizes
 
 
 def _assembled(
@@ -235,7 +235,7 @@ def _assembled(
         Value(type, label) if array is None else Value.constant(array, label)
         for type, label, array in values
     ]
-    graph = FlatGraph(made, inputs, [FlatNode(*node[:3]) for node in nodes], outputs).linked()
+    graph = FlatGraph(made, inputs, [FlatNode(*node[:3]) for node in nodes], outputs).to_graph()
     for node, (*_, origin) in zip(graph, nodes, strict=True):
         node.meta.set(origin)
     graph.name, graph.guards = name, guards

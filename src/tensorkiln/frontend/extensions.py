@@ -121,4 +121,4 @@ def rewrite(node: Node, function: Callable[..., Any], *values: Value) -> None:
         wanted, made = (", ".join(str(x.type) for x in it) for it in (node.outputs, results))
         raise GraphError(f"{node.origin} gives {wanted}, and cannot be replaced by {made}")
     pairs = zip(results, node.outputs, strict=True)
-    graph.replace(node, [term.conformed(value.shape).value for term, value in pairs])
+    graph.replace(node, [term.ensure_shape(value.shape).value for term, value in pairs])

@@ -7,46 +7,45 @@ from typing import Any
 
 from tensorkiln.autodiff import Recording
 from tensorkiln.errors import DTypeError, GraphError, OptionError
-from tensorkiln.frontend.operands import is_number, term_of
-from tensorkiln.frontend.pytrees import Tree, flatten
+from tensorkiln.frontend.operands import term_of
+from tensorkiln.frontend.pytrees import PyTree, flatten
 from tensorkiln.frontend.scopes import Scope
-from tensorkiln.frontend.tracer import Tracer
+from tensorkiln.frontend.tracer import Tracer, is_number
 from tensorkiln.frontend.tracing import Parameter, Trace
 from tensorkiln.graph import Graph, TensorType, Value
-from tensorkiln.graph.bindings import Bindings
-from tensorkiln.graph.interface import Template
+from tensorkiln.graph.interface import Bindings, Template
 from tensorkiln.operators import Term, Writer
 from tensorkiln.passes.redundancy import remove_dead_code
 from tensorkiln.passes.weights import lift_weights
 
 
 def differentiate(
-    function: Callable[[Tree], Any], variables: Tree, has_aux: bool
-) -> tuple[Any, Tree]:
+    function: Callable[[PyTree], Any], variables: PyTree, has_aux: bool
+) -> tuple[Any, PyTree]:
     """The function's result, and the gradient of its value for each leaf of `variables`."""
     scope = Scope.active()
     leaves, structure = flatten(variables)
-    with scope.doing("grad"):
+    with scope.labelled("grad"):
         parameters = list(map(Parameter.like, leaves))
         for parameter in parameters:
             _require_float(parameter.type, "an argument")
-        trace = Trace(lambda *given: function(structure.filled(given)), parameters, "")
+        trace = Trace(lambda *given: function(structure.unflatten(given)), parameters, "")
         if has_aux and not (isinstance(trace.result, tuple | list) and len(trace.result) == 2):
             raise GraphError("with has_aux, the function must give a pair: its value, and the rest")
         if flatten(trace.result[0] if has_aux else trace.result)[1].kind is not None:
             raise GraphError("the function must give one number; has_aux=True allows a second part")
         results, layout = flatten(trace.result)
         with trace.scope.entered():
-            graph = trace.closed(list(map(term_of, results)))
+            graph = trace.finish(list(map(term_of, results)))
         _require_loss(graph.outputs[0].type, "the function's value")
         outer = trace.outer_terms()
         varied = [True] * len(leaves) + [False] * len(outer)
         recording = Recording(graph, scope.writer, [*map(term_of, leaves), *outer], varied)
         flows = recording.pull_back([recording.results[0].coerce(1), *[None] * (len(results) - 1)])
     made = zip(recording.results, results, strict=True)
-    values = layout.filled(Tracer(term.value, scope, is_number(x)) for term, x in made)
+    values = layout.unflatten(Tracer(term.value, scope, is_number(x)) for term, x in made)
     pairs = zip(flows, parameters, strict=True)
-    return values, structure.filled(Tracer(term.value, scope, it.weak) for term, it in pairs)
+    return values, structure.unflatten(Tracer(term.value, scope, it.weak) for term, it in pairs)
 
 
 def differentiate_graph(

@@ -7,8 +7,8 @@ from typing import Any
 
 from tensorkiln.errors import DTypeError, InputError, UnsupportedError
 from tensorkiln.frontend.operands import Operand, is_weak, term_of
-from tensorkiln.frontend.operations import operation, performed
 from tensorkiln.frontend.scopes import Scope
+from tensorkiln.frontend.tracer import OPERATIONS, operation, run_operation
 from tensorkiln.graph import Graph, Size, Symbol, TensorType, Value, guards, sizes
 from tensorkiln.graph.interface import Assumptions, Interface, Template, Undetermined
 from tensorkiln.operators import Op, Term
@@ -20,20 +20,24 @@ from tensorkiln.passes.weights import lift_weights
 
 def apply(op: Op | type[Op] | str, *operands: Operand, **attributes: Any) -> Any:
     """Any operator, or its name, with no conversion of types. Several results come as a list."""
-    results = results_of(operator_named(op, attributes), operands)
+    results = call_operator(operator_named(op, attributes), operands)
     return results[0] if len(results) == 1 else results
 
 
-def results_of(op: Op, operands: Sequence[Operand]) -> list[Any]:
-    return list(performed(op.name, lambda: _applied(op, operands)))
+def call_operator(op: Op, operands: Sequence[Operand]) -> list[Any]:
+    """Python scalars adopt the element type of the last array."""
+
+    def build() -> list[Term]:
+        terms = [None if is_weak(x) else term_of(x) for x in operands]
+        dtype = next((term.dtype for term in reversed(terms) if term), None)
+        filled = [term or term_of(x, dtype) for term, x in zip(terms, operands, strict=True)]
+        return Scope.active().writer.apply(op, *filled)
+
+    return list(run_operation(op.name, build))
 
 
-def _applied(op: Op, operands: Sequence[Operand]) -> list[Term]:
-    """Numbers take the element type of the last array."""
-    terms = [None if is_weak(x) else term_of(x) for x in operands]
-    dtype = next((term.dtype for term in reversed(terms) if term), None)
-    filled = [term or term_of(x, dtype) for term, x in zip(terms, operands, strict=True)]
-    return Scope.active().writer.apply(op, *filled)
+# Not by `@operation`, which would label the node with this name in place of its operator's.
+OPERATIONS["call_operator"] = call_operator
 
 
 @operation

@@ -17,7 +17,7 @@ from tensorkiln.frontend.operands import (
     promoted,
     term_of,
 )
-from tensorkiln.frontend.operations import operation
+from tensorkiln.frontend.tracer import operation
 from tensorkiln.graph import Shape, sizes
 from tensorkiln.operators import Op, Term, activations
 from tensorkiln.operators.control import StopGradient
@@ -171,7 +171,7 @@ def _windows(
     settings = (listed(_for_each(it, spatial)) for it in (taps, stride, dilation))
     windows = [Window(*it) for it in zip(*settings, strict=True)]
     if padding == "same":
-        return tuple(map(Window.covering, windows, spatial))
+        return tuple(map(Window.same_padded, windows, spatial))
     if isinstance(padding, str) and padding != "valid":
         raise OptionError(f'padding may be numbers, "same" or "valid", not {padding!r}')
     widths = [listed(it) for it in _for_each(0 if padding == "valid" else padding, spatial)]

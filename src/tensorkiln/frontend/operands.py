@@ -9,13 +9,12 @@ from typing import Any, TypeAlias, TypeGuard
 import numpy as np
 
 from tensorkiln.errors import DTypeError, TracingError
-from tensorkiln.frontend import tracer
 from tensorkiln.frontend.pytrees import flatten
 from tensorkiln.frontend.scopes import Scope
+from tensorkiln.frontend.tracer import Tracer
 from tensorkiln.graph import Shape, Size, guards, sizes
 from tensorkiln.graph.sizes import Expr
 from tensorkiln.operators import Term
-from tensorkiln.operators.shape_code import assumed_sizes
 from tensorkiln.operators.size_ops import ReadSizes
 from tensorkiln.operators.terms import stack
 from tensorkiln.tensor.dtypes import Array, DType, plain_array
@@ -26,18 +25,13 @@ Axes: TypeAlias = int | Iterable[int] | None
 
 def is_weak(x: Operand) -> bool:
     """Python's numbers have no width: they take that of the array that they meet."""
-    if isinstance(x, tracer.Tracer):
+    if isinstance(x, Tracer):
         return x.weak and x.value.dtype is not DType.bool
     return type(x) in (int, float)
 
 
-def is_number(x: Operand) -> bool:
-    """Whether it is one of Python's, or stands for one."""
-    return x.weak if isinstance(x, tracer.Tracer) else type(x) in (bool, int, float)
-
-
 def is_traced(x: Operand) -> bool:
-    return any(isinstance(leaf, tracer.Tracer | Term) for leaf in flatten(x)[0])
+    return any(isinstance(leaf, Tracer | Term) for leaf in flatten(x)[0])
 
 
 def term_of(x: Operand, dtype: DType | None = None) -> Term:
@@ -47,7 +41,7 @@ def term_of(x: Operand, dtype: DType | None = None) -> Term:
         return _number(x, dtype)
     if isinstance(x, Term):
         term = scope.writer.term(x.value)
-    elif isinstance(x, tracer.Tracer):
+    elif isinstance(x, Tracer):
         term = scope.term(x.value, x.scope)
     elif isinstance(x, list | tuple) and is_traced(x):
         term = stack(promoted(*x), 0)
@@ -85,7 +79,7 @@ def require_not_negative(x: Term, message: str) -> None:
 
 
 def dtype_of(x: Operand) -> DType:
-    if isinstance(x, tracer.Tracer | Term):
+    if isinstance(x, Tracer | Term):
         return x.value.dtype
     if isinstance(x, list | tuple) and is_traced(x):
         return common_dtype(*x)
@@ -123,22 +117,16 @@ def size_of(x: Operand) -> Size:
     """A size that depends on data is read by the run."""
     if isinstance(x, Expr):
         return x
-    if not isinstance(x, tracer.Tracer | Term):
+    if not isinstance(x, Tracer | Term):
         return integer(x)
     term = term_of(x)
     if term.rank or not term.dtype.is_integer:
         raise DTypeError(f"a size must be an integer, not {term.type}")
-    if (size := assumed_size(term)) is not None:
+    if (size := Scope.active().assumed_size(term)) is not None:
         return size
     symbol = sizes.fresh_symbol(signed=True)
     ReadSizes((symbol,)).results(term.astype(DType.int64))
     return symbol
-
-
-def assumed_size(x: Term, is_divided: bool = False) -> Size | None:
-    """An integer as a formula of free sizes, if it is one. The run checks that it does not wrap."""
-    found = assumed_sizes(x, Scope.active().outer_values(), is_divided=is_divided)
-    return found[0] if found else None
 
 
 def shape_of(given: Operand) -> Shape:

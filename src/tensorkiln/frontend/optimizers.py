@@ -10,7 +10,7 @@ import numpy as np
 from tensorkiln.errors import GraphError, ShapeError
 from tensorkiln.frontend.numpy.creation import zeros_like
 from tensorkiln.frontend.operands import Operand, dtype_of
-from tensorkiln.frontend.pytrees import Tree, tree_map
+from tensorkiln.frontend.pytrees import PyTree, tree_map
 
 
 @dataclass(frozen=True)
@@ -21,11 +21,13 @@ class SGD:
     momentum: float = 0.0
     weight_decay: float = 0.0
 
-    def init(self, weights: Tree) -> Tree:
+    def init(self, weights: PyTree) -> PyTree:
         """The state for the first step."""
         return tree_map(zeros_like, weights) if self.momentum else None
 
-    def step(self, weights: Tree, gradients: Tree, state: Tree = None) -> tuple[Tree, Tree]:
+    def step(
+        self, weights: PyTree, gradients: PyTree, state: PyTree = None
+    ) -> tuple[PyTree, PyTree]:
         """The next weights, and the next state."""
         tree_map(_require_alike, weights, gradients)
         if self.weight_decay:
@@ -47,7 +49,7 @@ class Adam:
     epsilon: float = 1e-8
     weight_decay: float = 0.0
 
-    def init(self, weights: Tree) -> dict[str, Tree]:
+    def init(self, weights: PyTree) -> dict[str, PyTree]:
         """The state for the first step. Half-precision weights get moments in float32."""
 
         def blank(weight: Operand) -> Any:
@@ -57,8 +59,8 @@ class Adam:
         return {"count": np.zeros((), np.int64), **moments}
 
     def step(
-        self, weights: Tree, gradients: Tree, state: dict[str, Tree] | None = None
-    ) -> tuple[Tree, dict[str, Tree]]:
+        self, weights: PyTree, gradients: PyTree, state: dict[str, PyTree] | None = None
+    ) -> tuple[PyTree, dict[str, PyTree]]:
         """The next weights, and the next state."""
         tree_map(_require_alike, weights, gradients)
         state = self.init(weights) if state is None else state

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple, TypeAlias
 
 from tensorkiln.errors import GraphError
 
-Tree: TypeAlias = Any
+PyTree: TypeAlias = Any
 Path: TypeAlias = tuple[Hashable, ...]
 
 
-class Structure(NamedTuple):
+class TreeDef(NamedTuple):
     """A tree without its leaves. A leaf has no `kind`; None is a tree that has no leaves."""
 
     kind: type | None = None
     keys: tuple[Hashable, ...] = ()
-    parts: tuple[Structure, ...] = ()
+    parts: tuple[TreeDef, ...] = ()
 
     def __str__(self) -> str:
         if self.kind in (None, type(None)):
@@ -33,20 +33,20 @@ class Structure(NamedTuple):
         pairs = zip(self._steps() if by_position else self.keys, self.parts, strict=True)
         return [(key, *path) for key, part in pairs for path in part.paths(by_position)]
 
-    def filled(self, leaves: Iterable[Any]) -> Tree:
-        return self._filled(iter(leaves))
+    def unflatten(self, leaves: Iterable[Any]) -> PyTree:
+        return self._unflatten(iter(leaves))
 
-    def _filled(self, leaves: Iterator[Any]) -> Tree:
+    def _unflatten(self, leaves: Iterator[Any]) -> PyTree:
         kind = self.kind
         if kind is None:
             return next(leaves)
-        parts = [part._filled(leaves) for part in self.parts]
+        parts = [part._unflatten(leaves) for part in self.parts]
         if issubclass(kind, dict):
             return dict(zip(self.keys, parts, strict=True))
-        make: Callable[..., Tree] = getattr(kind, "_make", kind)
+        make: Callable[..., PyTree] = getattr(kind, "_make", kind)
         return None if kind is type(None) else make(parts)
 
-    def leaves_of(self, tree: Tree, role: str) -> list[Any]:
+    def leaves_of(self, tree: PyTree, role: str) -> list[Any]:
         """In this structure's order. A list may stand for a tuple, and a dict have any order."""
         leaves, structure = flatten(tree)
         if structure._outline() != self._outline():
@@ -58,38 +58,38 @@ class Structure(NamedTuple):
         return self.keys if self.kind is dict else range(len(self.parts))
 
     def _outline(self) -> Hashable:
-        parts = frozenset(zip(self._steps(), map(Structure._outline, self.parts), strict=True))
+        parts = frozenset(zip(self._steps(), map(TreeDef._outline, self.parts), strict=True))
         return self.kind is None, self.kind is dict, parts
 
 
-LEAF = Structure()
-_NOTHING = Structure(type(None))
+LEAF = TreeDef()
+_NOTHING = TreeDef(type(None))
 
 
-def flatten(tree: Tree) -> tuple[list[Any], Structure]:
+def flatten(tree: PyTree) -> tuple[list[Any], TreeDef]:
     leaves: list[Any] = []
     return leaves, _flattened(tree, leaves)
 
 
-def _flattened(tree: Tree, leaves: list[Any]) -> Structure:
+def _flattened(tree: PyTree, leaves: list[Any]) -> TreeDef:
     if isinstance(tree, tuple | list):
         keys = getattr(tree, "_fields", None) or tuple(range(len(tree)))
-        return Structure(type(tree), keys, tuple([_flattened(part, leaves) for part in tree]))
+        return TreeDef(type(tree), keys, tuple([_flattened(part, leaves) for part in tree]))
     if isinstance(tree, dict):
         parts = tuple([_flattened(part, leaves) for part in tree.values()])
-        return Structure(dict, tuple(tree), parts)
+        return TreeDef(dict, tuple(tree), parts)
     if tree is None:
         return _NOTHING
     leaves.append(tree)
     return LEAF
 
 
-def tree_map(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
+def tree_map(function: Callable[..., Any], tree: PyTree, *others: PyTree) -> PyTree:
     """The tree of `function`'s results for each leaf, and for the same leaf of the others."""
     leaves, structure = flatten(tree)
     columns = [structure.leaves_of(other, "each tree") for other in others]
-    return structure.filled(map(function, leaves, *columns))
+    return structure.unflatten(map(function, leaves, *columns))
 
 
-def name_of(path: Path) -> str:
+def path_name(path: Path) -> str:
     return ".".join(map(str, path))

@@ -5,7 +5,8 @@ from __future__ import annotations
 import linecache
 import os
 import sys
-from collections.abc import Hashable, Iterator
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import FrameType
@@ -13,11 +14,11 @@ from types import FrameType
 import xxhash
 
 from tensorkiln.errors import Error, GraphError, LimitError
-from tensorkiln.frontend.lifted_constants import Lifting
-from tensorkiln.graph import Graph, Origin, TensorType, Value
+from tensorkiln.graph import Graph, Origin, Size, TensorType, Value
 from tensorkiln.graph.ir import MAX_NESTING
 from tensorkiln.graph.types import check_limits
 from tensorkiln.operators import Term, Writer
+from tensorkiln.operators.shape_code import assumed_sizes
 from tensorkiln.tensor.dtypes import Array, DType
 from tensorkiln.tensor.memory import raw_bytes
 
@@ -32,7 +33,7 @@ class Scope:
     So do the constants that `lifting` chooses. Masks never do, as they decide sizes.
     """
 
-    def __init__(self, name: str, lifting: Lifting | None = None) -> None:
+    def __init__(self, name: str, lifting: ConstantLifter | None = None) -> None:
         self.parent = ACTIVE.get()
         self.depth: int = self.parent.depth + 1 if self.parent else 0
         if self.depth > MAX_NESTING:
@@ -58,7 +59,7 @@ class Scope:
             ACTIVE.reset(token)
 
     @contextmanager
-    def doing(self, operation: str) -> Iterator[None]:
+    def labelled(self, operation: str) -> Iterator[None]:
         """Nodes and errors get the outermost operation's name, and the user's line."""
         if self.writer.origin is not None:
             yield
@@ -78,10 +79,15 @@ class Scope:
         """A value of this scope or of one around it."""
         return self.writer.term(self._seen(value, home))
 
-    def outer_values(self) -> dict[Value, Value]:
-        """What each captured input of this graph, and of those around it, stands for."""
+    def assumed_size(self, x: Term, is_divided: bool = False) -> Size | None:
+        """An integer scalar as a size expression, if it has one. A guard rules out overflow."""
+        found = assumed_sizes(x, self._outer_values(), is_divided=is_divided)
+        return found[0] if found else None
+
+    def _outer_values(self) -> dict[Value, Value]:
+        """Maps each captured input, here and in the enclosing scopes, to the value captured."""
         own = {inner: outer for outer, inner in self.captured.items()}
-        return own | self.parent.outer_values() if self.parent else own
+        return own | self.parent._outer_values() if self.parent else own
 
     def array(self, array: Array) -> Term:
         """The elements as they are now, whatever their owner does with them later."""
@@ -156,3 +162,34 @@ def _users_line() -> str:
 
 
 _LIBRARIES = ("tensorkiln.", "numpy.", "contextlib")
+
+
+class ConstantLifter:
+    """Lifts every array, but no number. `arrays` are the new inputs, by name and in order."""
+
+    def __init__(self) -> None:
+        self.arrays: dict[str, Array] = {}
+
+    def lifts(self, constant: Array, digest: bytes, origin: Origin | None) -> bool:
+        return constant.ndim > 0
+
+
+class ChangedConstantLifter(ConstantLifter):
+    """Lifts the arrays and numbers that have differed between traces of one function.
+
+    The others stay constants, which are folded and packed. A constant is known from one trace to
+    the next by its line, its type, and how many such came before it.
+    """
+
+    def __init__(self, history: Mapping[Hashable, bytes | None]) -> None:
+        super().__init__()
+        self.history = dict(history)  # each constant's digest, or None once it has changed
+        self._counts = Counter[Hashable]()
+
+    def lifts(self, constant: Array, digest: bytes, origin: Origin | None) -> bool:
+        kind = origin, constant.dtype, constant.shape
+        self._counts[kind] += 1
+        place = kind, self._counts[kind]
+        if self.history.setdefault(place, digest) != digest:
+            self.history[place] = None
+        return self.history[place] is None

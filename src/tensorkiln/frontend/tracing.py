@@ -7,11 +7,10 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from tensorkiln.errors import Error, TracingError
-from tensorkiln.frontend.lifted_constants import Lifting
-from tensorkiln.frontend.operands import Operand, is_number, term_of
-from tensorkiln.frontend.pytrees import Structure, Tree, flatten, name_of
-from tensorkiln.frontend.scopes import Scope, outside_any_scope
-from tensorkiln.frontend.tracer import Tracer
+from tensorkiln.frontend.operands import Operand, term_of
+from tensorkiln.frontend.pytrees import PyTree, TreeDef, flatten, path_name
+from tensorkiln.frontend.scopes import ConstantLifter, Scope, outside_any_scope
+from tensorkiln.frontend.tracer import Tracer, is_number
 from tensorkiln.graph import Graph, TensorType
 from tensorkiln.operators import Term, Writer
 from tensorkiln.operators.inliner import inline
@@ -33,10 +32,10 @@ class Trace:
 
     def __init__(
         self,
-        function: Callable[..., Tree],
+        function: Callable[..., PyTree],
         parameters: Sequence[Parameter],
         name: str,
-        lifting: Lifting | None = None,
+        lifting: ConstantLifter | None = None,
     ) -> None:
         self.scope = scope = Scope(name, lifting)
         self.inputs = [scope.graph.add_input(it.name, it.type) for it in parameters]
@@ -44,7 +43,7 @@ class Trace:
         with scope.entered(), _with_numpy_explained():
             self.result = function(*(Tracer(value, scope, it.weak) for value, it in pairs))
 
-    def closed(self, results: Sequence[Term], names: Sequence[str] = ()) -> Graph:
+    def finish(self, results: Sequence[Term], names: Sequence[str] = ()) -> Graph:
         """With these outputs, and without the nodes that they do not need."""
         graph = self.scope.graph
         for result, name in zip(results, names or [""] * len(results), strict=True):
@@ -69,17 +68,17 @@ def _with_numpy_explained() -> Iterator[None]:
         raise TracingError(f"{error.__cause__}; {advice}") from error
 
 
-def graph_of(trace: Trace) -> tuple[Graph, Structure]:
+def graph_of(trace: Trace) -> tuple[Graph, TreeDef]:
     """The graph of a whole function. Outputs are named by their places in its result."""
     leaves, structure = flatten(trace.result)
-    with trace.scope.entered(), trace.scope.doing("the result"):
+    with trace.scope.entered(), trace.scope.labelled("the result"):
         results = list(map(term_of, leaves))
     root = () if structure.kind is dict else ("output",)
-    names = distinct([name_of((*root, *path)) for path in structure.paths()])
-    return trace.closed(results, names), structure
+    names = unique_names([path_name((*root, *path)) for path in structure.paths()])
+    return trace.finish(results, names), structure
 
 
-def distinct(names: Sequence[str]) -> list[str]:
+def unique_names(names: Sequence[str]) -> list[str]:
     """Paths may read alike, as those of `{"a.b": x}` and `{"a": {"b": y}}` do."""
     taken: dict[str, None] = {}
     for name in names:
@@ -89,16 +88,18 @@ def distinct(names: Sequence[str]) -> list[str]:
     return list(taken)
 
 
-def traced_into(writer: Writer, function: Callable[..., Tree], arguments: Sequence[Tree]) -> Tree:
+def traced_into(
+    writer: Writer, function: Callable[..., PyTree], arguments: Sequence[PyTree]
+) -> PyTree:
     """Call a user's function on trees of terms, for a graph that is not being traced itself."""
     terms, structure = flatten(arguments)
     parameters = [Parameter(term.type) for term in terms]
     with outside_any_scope():
-        trace = Trace(lambda *tracers: function(*structure.filled(tracers)), parameters, "")
+        trace = Trace(lambda *tracers: function(*structure.unflatten(tracers)), parameters, "")
         graph, results = graph_of(trace)
     for node in graph if writer.origin else ():
         node.meta.set(writer.origin)
-    return results.filled(inline(graph, writer, terms))
+    return results.unflatten(inline(graph, writer, terms))
 
 
 def call_on_terms(

@@ -33,7 +33,7 @@ class Guard:
     def never_holds(self) -> bool:
         return sizes.at_most(self.margin, -1)
 
-    def complaint(self, shown: Sequence[Size] | None = None) -> str:
+    def describe(self, shown: Sequence[Size] | None = None) -> str:
         return self.message.format(*(self.shown if shown is None else shown))
 
     def substitute(self, values: Mapping[Symbol, Size]) -> Guard:
@@ -60,7 +60,7 @@ def at_most(small: Size, large: Size, message: str) -> Guard:
     return Guard(large - small, message, (small, large))
 
 
-def fits_a_free_size(size: Size) -> Guard:
+def within_symbol_limit(size: Size) -> Guard:
     """For a size that a symbol is to stand for. Proofs rely on every symbol keeping this limit."""
     return at_most(size, sizes.MAX_FREE_SIZE, f"the size {{}} {BEYOND} {{}}")
 

@@ -15,7 +15,7 @@ DeclaredShape: TypeAlias = tuple[int | str | None, ...]
 _NAMES_NOTHING = re.compile(r"\W*|-\d+|none|null|unk|unknown|dynamic|.*#.*", re.IGNORECASE)
 
 
-def names_a_size(text: str) -> bool:
+def is_size_name(text: str) -> bool:
     """Whether two sizes that are both written like this are meant to be equal."""
     return not _NAMES_NOTHING.fullmatch(text)
 
@@ -138,3 +138,11 @@ def interface_of(graph: Graph) -> Interface:
     said = graph.meta.get(Interface) or own
     unneeded = graph.meta.get(Unneeded) or Unneeded(())
     return Interface(own.inputs, own.outputs, unneeded.inputs, said.facts, said.properties)
+
+
+@dataclass(frozen=True)
+class Bindings:
+    """Metadata: each run reads the `inputs` that it is not given, and writes the `outputs`."""
+
+    inputs: Mapping[str, Array]
+    outputs: Mapping[str, Array]

@@ -9,14 +9,14 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from tensorkiln.errors import GraphError
 from tensorkiln.graph.guards import Guard
 from tensorkiln.graph.metadata import Metadata
+from tensorkiln.graph.printer import format_graph
 from tensorkiln.graph.provenance import Origin, Provenance
 from tensorkiln.graph.sizes import Expr, Size, Symbol, substitute, symbols_in
-from tensorkiln.graph.traced import Traced
 from tensorkiln.graph.types import Shape, TensorType
 from tensorkiln.tensor.dtypes import Array, DType
 
@@ -130,6 +130,14 @@ class Value:
         return None if self.known is None or self.known.dtype == object else self.known
 
     @property
+    def source(self) -> str:
+        """Where this value comes from, for messages."""
+        if self.producer is not None:
+            return f"from {self.producer.origin}"
+        role = "constant" if self.is_constant else "input"
+        return f"{role} {self.name!r}" if self.name else role
+
+    @property
     def readers(self) -> list[Node]:
         """The nodes that read this value. A graph's `end` reads its outputs."""
         return list(dict.fromkeys(node for node, _ in self.uses))
@@ -198,8 +206,6 @@ class Graph:
         return f"<Graph {self.name!r}: {len(self)} nodes>"
 
     def __str__(self) -> str:
-        from tensorkiln.graph.printer import format_graph  # which imports this module
-
         return format_graph(self)
 
     def __call__(self, /, *arguments: Any, **named: Any) -> Any:
@@ -219,13 +225,13 @@ class Graph:
 
     def to_dot(self) -> str:
         """The graph in Graphviz's language."""
-        from tensorkiln.graph import drawing  # which imports this module
+        from tensorkiln.graph import drawing  # slow to import
 
         return drawing.to_dot(drawing.diagram_of(self))
 
     def to_svg(self) -> str:
         """A picture of the graph, which a notebook shows of its own accord."""
-        from tensorkiln.graph import drawing  # which imports this module
+        from tensorkiln.graph import drawing  # slow to import
 
         return drawing.to_svg(drawing.diagram_of(self))
 
@@ -357,35 +363,89 @@ class Graph:
     def copy(self) -> Graph:
         """An independent graph that shares only the constants' arrays and metadata items."""
         copies: dict[Graph, Graph] = {}
+
+        def copy_of(item: object) -> Graph | None:
+            return copies[item] if isinstance(item, Graph) else None
+
         for graph in reversed(self.walk()):
-            copies[graph] = graph._copy_given(copies)
+            flat = FlatGraph.of(graph)
+            values = [Value(value.type, value.name, value.known) for value in flat.values]
+            for new, old in zip(values, flat.values, strict=True):
+                new.meta.update(old.meta)
+            copy = copies[graph] = flat._replace(values=values).to_graph()
+            for node, original in zip(copy, graph, strict=True):
+                node.op = node.op.map_attributes(copy_of) if node.op.graphs else node.op
+                node.meta.update(original.meta)
+            copy.name, copy.guards, copy.edits = graph.name, dict(graph.guards), graph.edits
+            copy.meta.update(graph.meta)
         return copies[self]
 
-    def _copy_given(self, nested: Mapping[Graph, Graph]) -> Graph:
-        twins: dict[Value, Value] = {}
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle the flat form, since pickle would follow the links by recursion."""
+        flat = FlatGraph.of(self)
+        values = [(value.type, value.name, value.known, value.meta) for value in flat.values]
+        state = {name: getattr(self, name) for name in ("name", "guards", "meta", "edits")}
+        return _unpickle, (flat._replace(values=()), values, [node.meta for node in self]), state
 
-        def twin(value: Value) -> Value:
-            if value not in twins:
-                twins[value] = Value(value.type, value.name, value.known)
-                twins[value].meta.update(value.meta)
-            return twins[value]
 
-        graph = Graph(self.name)
-        graph.meta.update(self.meta)
-        graph.guards.update(self.guards)
-        graph.inputs.extend(map(twin, self.inputs))
-        for node in self:
-            op = node.op
-            if op.graphs:
-                op = op.map_attributes(lambda it: nested[it] if isinstance(it, Graph) else None)
-            copied = Node(op, list(map(twin, node.inputs)), list(map(twin, node.outputs)))
-            graph.insert(copied).meta.update(node.meta)
-        for name, value in zip(self.output_names, self.outputs, strict=True):
-            graph.add_output(name, twin(value))
-        graph.edits = self.edits
+class FlatNode(NamedTuple):
+    op: Operator
+    reads: Sequence[int]
+    writes: Sequence[int]
+
+
+class FlatGraph(NamedTuple):
+    """A graph's structure as lists, in which values are referred to by number.
+
+    It leaves out the graph's name and guards, and the nodes' metadata.
+    """
+
+    values: Sequence[Value]
+    inputs: Sequence[int]
+    nodes: Sequence[FlatNode]
+    outputs: Sequence[tuple[str, int]]
+
+    @staticmethod
+    def of(graph: Graph) -> FlatGraph:
+        numbers: dict[Value, int] = {}
+
+        def numbered(values: Iterable[Value]) -> list[int]:
+            return [numbers.setdefault(value, len(numbers)) for value in values]
+
+        inputs = numbered(graph.inputs)
+        nodes = [FlatNode(it.op, numbered(it.inputs), numbered(it.outputs)) for it in graph]
+        outputs = list(zip(graph.output_names, numbered(graph.outputs), strict=True))
+        return FlatGraph(list(numbers), inputs, nodes, outputs)
+
+    def to_graph(self) -> Graph:
+        """Link the values into a new graph. They must belong to no other."""
+        graph, values = Graph(), self.values
+        graph.inputs = [values[number] for number in self.inputs]
+        for op, reads, writes in self.nodes:
+            graph.insert(Node(op, [values[n] for n in reads], [values[n] for n in writes]))
+        for name, number in self.outputs:
+            graph.add_output(name, values[number])
         return graph
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        from tensorkiln.graph.pickling import flatten, unflatten  # which imports this module
 
-        return unflatten, flatten(self)
+def _unpickle(flat: FlatGraph, rows: list[Any], node_metadata: list[Metadata]) -> Graph:
+    values = []
+    for *fields, meta in rows:
+        values.append(Value(*fields))
+        values[-1].meta = meta
+    graph = flat._replace(values=values).to_graph()
+    for node, meta in zip(graph, node_metadata, strict=True):
+        node.meta = meta
+    return graph
+
+
+class Traced:
+    """The base of the front end's tracer, to which calls of graphs and operators dispatch."""
+
+    __slots__ = ()
+
+    def call_graph(self, graph: Graph, arguments: Sequence[Any], named: Mapping[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def call_operator(self, op: Operator, operands: Sequence[Any]) -> Any:
+        raise NotImplementedError

@@ -5,40 +5,34 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-from tensorkiln.graph.ir import Graph, Node, Value
+if TYPE_CHECKING:
+    from tensorkiln.graph.views import GraphView, NodeView, ValueView
 
 _LARGEST_INLINE_CONSTANT = 8
 _PLAIN_NAME = re.compile(r"[\w./:-]+")
 
 
-def format_graph(graph: Graph) -> str:
+def format_graph(graph: GraphView) -> str:
     return "\n".join(map(printable, _Printer().lines(graph)))
 
 
 def printable(text: str) -> str:
-    """With control characters, such as a terminal's escape codes, spelled out."""
+    """Escape control characters, such as a terminal's escape codes."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def describe_source(value: Value) -> str:
-    """Where a value comes from, for error messages."""
-    if value.producer is not None:
-        return f"from {value.producer.origin}"
-    role = "constant" if value.is_constant else "input"
-    return f"{role} {value.name!r}" if value.name else role
-
-
 class _Printer:
-    """Gives each value a name of its own, as the names in files need not be unique."""
+    """Labels each value uniquely, since the names in files may repeat."""
 
     def __init__(self) -> None:
-        self._labels: dict[Value, str] = {}
+        self._labels: dict[ValueView, str] = {}
         self._taken: Counter[str] = Counter()
 
-    def lines(self, graph: Graph) -> Iterator[str]:
+    def lines(self, graph: GraphView) -> Iterator[str]:
         parameters = ", ".join(map(self._declaration, graph.inputs))
         yield f"graph {_quoted(graph.name)}({parameters}) {{"
         for guard, origin in graph.guards.items():
@@ -55,22 +49,22 @@ class _Printer:
         yield f"  return {', '.join(returned)}"
         yield "}"
 
-    def _statement(self, node: Node) -> str:
+    def _statement(self, node: NodeView) -> str:
         arguments = [self._mention(value) for value in node.inputs]
         if not node.op.graphs:
             arguments += [f"{name}={item!r}" for name, item in node.op.attributes.items()]
         results = ", ".join(map(self._declaration, node.outputs))
         return f"{results} = {node.op.name}({', '.join(arguments)})"
 
-    def _declaration(self, value: Value) -> str:
+    def _declaration(self, value: ValueView) -> str:
         return f"{self._label(value)}: {value.type}"
 
-    def _mention(self, value: Value) -> str:
+    def _mention(self, value: ValueView) -> str:
         if value.known is not None and _is_inline(value):
-            return f"{value.dtype}({value.known.tolist()})"
+            return f"{value.type.dtype}({value.known.tolist()})"
         return self._label(value)
 
-    def _label(self, value: Value) -> str:
+    def _label(self, value: ValueView) -> str:
         if value not in self._labels:
             repeats = self._taken[value.name]
             self._taken[value.name] += 1
@@ -79,7 +73,7 @@ class _Printer:
         return self._labels[value]
 
 
-def _is_inline(value: Value) -> bool:
+def _is_inline(value: ValueView) -> bool:
     known = value.known
     return value.is_constant and known is not None and known.size <= _LARGEST_INLINE_CONSTANT
 

@@ -105,7 +105,7 @@ class Symbol(Atom):
         return self.name
 
 
-class Call(Atom):
+class Application(Atom):
     """A function of sizes that did not simplify away. Made by the functions below."""
 
     __slots__ = ("function", "operands")
@@ -164,7 +164,7 @@ def fresh_symbol(hint: str = "n", signed: bool = False) -> Symbol:
     return Symbol(name, 2**63, signed=True) if signed else Symbol(name)
 
 
-def size_named(given: int | str | None) -> Size:
+def parse_size(given: int | str | None) -> Size:
     """A size as users declare one: a number, a name, or None for a size of its own."""
     if given is None:
         return fresh_symbol()
@@ -200,7 +200,7 @@ def symbols_in(sizes: Iterable[Size]) -> frozenset[Symbol]:
 @lru_cache(maxsize=4096)
 def length(size: Size) -> int:
     """How many symbols it takes to write it out."""
-    if isinstance(size, Call):
+    if isinstance(size, Application):
         return sum(map(length, size.operands))
     if isinstance(size, Sum):
         return sum(length(atom) for monomial, _ in size.terms for atom in monomial)
@@ -212,7 +212,9 @@ def fits_registers(size: Size) -> bool:
     """Whether no step of working it out can overflow 64 bits. A run's arithmetic saturates."""
     terms = [bounds(from_terms([term])) for term in terms_of(size)]
     lowest, highest = sum(min(low, 0) for low, _ in terms), sum(max(high, 0) for _, high in terms)
-    calls = [atom for monomial, _ in terms_of(size) for atom in monomial if isinstance(atom, Call)]
+    calls = [
+        atom for monomial, _ in terms_of(size) for atom in monomial if isinstance(atom, Application)
+    ]
     operands = (operand for call in calls for operand in call.operands)
     return max(-lowest, highest) < 2**63 and all(map(fits_registers, operands))
 
@@ -287,7 +289,7 @@ def floordiv(dividend: Size, divisor: Size) -> Size:
     if rest == 0 or (at_most(0, rest) and at_most(rest + 1, divisor)):
         return quotient
     if isinstance(divisor, Expr):
-        return quotient + Call("floordiv", (rest, divisor))
+        return quotient + Application("floordiv", (rest, divisor))
     return quotient + _divide_by_constant(rest, divisor)
 
 
@@ -328,9 +330,9 @@ def _divide_by_constant(dividend: Size, divisor: int) -> Size:
         reduced = from_terms((monomial, scale // common) for monomial, scale in varying)
         return floordiv(reduced + constant // common, divisor // common)
     match varying:
-        case [((Call(function="floordiv", operands=(inner, int(step))),), 1)]:
+        case [((Application(function="floordiv", operands=(inner, int(step))),), 1)]:
             return floordiv(inner + constant * step, divisor * step)
-    return Call("floordiv", (dividend, divisor))
+    return Application("floordiv", (dividend, divisor))
 
 
 def minimum(*sizes: Size) -> Size:
@@ -392,7 +394,7 @@ def _is_one_only_with(size: Size, other: Size) -> bool:
 
 def _flattened(function: Function, sizes: Iterable[Size]) -> Iterator[Size]:
     for size in sizes:
-        if isinstance(size, Call) and size.function == function:
+        if isinstance(size, Application) and size.function == function:
             yield from size.operands
         else:
             yield size
@@ -402,7 +404,7 @@ def _commutative_call(function: Function, operands: list[Size]) -> Size:
     if len(operands) == 1:
         return operands[0]
     ordered = sorted(operands, key=lambda size: (not isinstance(size, Expr), hash(size)))
-    return Call(function, tuple(ordered))
+    return Application(function, tuple(ordered))
 
 
 FUNCTIONS: dict[Function, Callable[..., Size]] = {
@@ -425,7 +427,7 @@ def substitute(size: Size, values: Mapping[Symbol, Size]) -> Size:
     def of_atom(atom: Atom) -> Size:
         if isinstance(atom, Symbol):
             return values.get(atom, atom)
-        assert isinstance(atom, Call)
+        assert isinstance(atom, Application)
         if atom not in done:
             done[atom] = FUNCTIONS[atom.function](*map(of_size, atom.operands))
         return done[atom]
@@ -483,9 +485,9 @@ def _lower_bounds(rest: Size, weight: Size, atom: Atom, adds: bool) -> Iterator[
     match atom:
         case Symbol(limit=Expr() as limit) if not adds:
             yield [rest + weight * (limit - 1)]
-        case Call(function="floordiv", operands=(dividend, int(divisor))):
+        case Application(function="floordiv", operands=(dividend, int(divisor))):
             yield [rest * divisor + weight * (dividend - (divisor - 1) * adds) + divisor - 1]
-        case Call(function="min" | "max"):
+        case Application(function="min" | "max"):
             cases = [rest + weight * operand for operand in atom.operands]
             if (atom.function == "min") == adds:
                 yield cases

@@ -1,36 +1,21 @@
-"""Each operator, defined once, in a file for each family. Importing this lists them all."""
+"""Each operator, defined once, in a file for each family."""
 
 from tensorkiln.operators import (
-    absorbing_products,
     activations,
     collectives,
-    convolution,
-    detection,
     fourier,
     normalization,
+    random_numbers,
     regions,
     scalars,
     selection,
+    size_ops,
 )
 from tensorkiln.operators.base import OPERATORS, Op, Sample, op_of, operator
 from tensorkiln.operators.terms import Term, Writer
 
-__all__ = [
-    "OPERATORS",
-    "Op",
-    "Sample",
-    "Term",
-    "Writer",
-    "absorbing_products",
-    "activations",
-    "collectives",
-    "convolution",
-    "detection",
-    "fourier",
-    "normalization",
-    "op_of",
-    "operator",
-    "regions",
-    "scalars",
-    "selection",
-]
+__all__ = ["OPERATORS", "Op", "Sample", "Term", "Writer", "op_of", "operator"]
+
+# Importing these, and the families that they import, registers every operator.
+__all__ += ["activations", "collectives", "fourier", "normalization", "random_numbers"]
+__all__ += ["regions", "scalars", "selection", "size_ops"]

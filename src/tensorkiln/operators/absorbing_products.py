@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -16,10 +16,8 @@ from tensorkiln.operators.convolution import Conv, ConvTranspose
 from tensorkiln.operators.elementwise import Binary, Div, Mul
 from tensorkiln.operators.linalg import MatMul
 from tensorkiln.operators.movement import View
+from tensorkiln.operators.terms import Term
 from tensorkiln.tensor.dtypes import FLOATS, Array
-
-if TYPE_CHECKING:
-    from tensorkiln.operators.terms import Term
 
 _EDGES = np.array([0, -2, math.inf, math.nan], np.float32)
 _PAIRS = (*Binary.samples, Sample(_EDGES[:, None], _EDGES))
@@ -33,14 +31,14 @@ class Absorbing(Op):
 
     def as_plain(self, *inputs: Term) -> Term | None:
         """The plain product, if a factor is a constant with no 0, infinity or NaN."""
-        is_same = any(map(_is_ordinary, inputs[:2]))
+        is_same = any(map(_is_finite_and_nonzero, inputs[:2]))
         return self.plain(**self.attributes)(*inputs) if is_same else None
 
     def decompose(self, *inputs: Any, **_: Any) -> Any:
         return self.as_plain(*inputs) or super().decompose(*inputs)
 
 
-def _is_ordinary(x: Term) -> bool:
+def _is_finite_and_nonzero(x: Term) -> bool:
     value = x.value
     while value.producer and isinstance(value.producer.op, View):
         value = value.producer.inputs[0]
@@ -98,9 +96,10 @@ class AbsorbingConvTranspose(Absorbing, ConvTranspose):
 
 
 def absorbing_sums(sums: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
-    """What a function that adds up products would give if 0 absorbed in each.
+    """The result of a sum of products, such as `np.matmul`, if 0 absorbed in each product.
 
-    The finite terms are summed apart. The same function, on signs and masks, counts the others.
+    The finite terms are summed separately. The others are counted by applying `sums` to signs and
+    masks.
     """
     plain = sums(a, b)
     if not np.isnan(plain).any():
@@ -115,6 +114,6 @@ def absorbing_sums(sums: Callable[[Array, Array], Array], a: Array, b: Array) ->
 
     finite = sums(np.where(np.isfinite(a), a, 0), np.where(np.isfinite(b), b, 0))
     not_finite = count(lambda x: ~np.isfinite(x), lambda x: x != 0)
-    balance = count(lambda x: np.isinf(x) * sign(x), sign)  # infinite terms: positive less negative
+    balance = count(lambda x: np.isinf(x) * sign(x), sign)  # count of +inf minus count of -inf
     infinite = np.where(abs(balance) == not_finite, np.copysign(np.inf, balance), np.nan)
     return np.where(not_finite == 0, finite, infinite).astype(plain.dtype)

@@ -11,9 +11,9 @@ import numpy as np
 
 from tensorkiln.graph import TensorType
 from tensorkiln.operators.absorbing_products import AbsorbingMul
-from tensorkiln.operators.base import Gradients, Op, Sample, operator
+from tensorkiln.operators.base import Op, Sample, operator
 from tensorkiln.operators.elementwise import Abs, Erf, Exp, Log1p, Max, Tanh, Where, erf
-from tensorkiln.operators.terms import Term
+from tensorkiln.operators.terms import Gradients, Term
 from tensorkiln.tensor.dtypes import FLOATS, NUMBERS, Array
 
 
@@ -99,7 +99,7 @@ class Gelu(Activation):
         return x * 0.5 * (1 + self._gate(x))
 
     def gradient(self, upstream: Term, y: Term, x: Term) -> Gradients:
-        """One slope for the whole keeps fewer values for the way back than its parts would."""
+        """A closed form keeps fewer values for the backward pass than the decomposition would."""
         gate = self._gate(x)
         if self.approximate:
             bell, growth = (1 - gate) * (1 + gate), x + x * x * x * (3 * 0.044715)
@@ -110,7 +110,7 @@ class Gelu(Activation):
     def _gate(self, x: Term) -> Term:
         if self.approximate:
             return Tanh()((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi))
-        return Erf()(x * 0.5**0.5)
+        return Erf()(x * math.sqrt(0.5))
 
 
 @dataclass(frozen=True)
@@ -150,7 +150,7 @@ class LogSoftmax(OverAxis):
         return np.asarray(shifted - log_total)
 
     def decompose(self, x: Term) -> Term:
-        """One peak's 1 is kept out of the sum, where it would swamp a small remainder."""
+        """The maximum's own term, 1, is kept out of the sum, where it would swamp small terms."""
         shifted = x - x.max([self.axis], keepdims=True)
         is_peak = shifted.equals(0)
         peaks = is_peak.astype(x.dtype).sum([self.axis], keepdims=True)

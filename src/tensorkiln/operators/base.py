@@ -1,4 +1,4 @@
-"""What every operator has: a type rule, guards, a NumPy reference, and perhaps a decomposition."""
+"""The base class of operators, and their registry."""
 
 from __future__ import annotations
 
@@ -6,26 +6,38 @@ import inspect
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar, dataclass_transform
+from typing import (
+    Any,
+    ClassVar,
+    Protocol,
+    Self,
+    TypeAlias,
+    TypeVar,
+    dataclass_transform,
+)
 
 from tensorkiln.errors import DTypeError, GraphError
 from tensorkiln.graph import Node, Operator, TensorType
 from tensorkiln.graph.guards import Guard
+from tensorkiln.graph.ir import Traced
 from tensorkiln.graph.sizes import Expr
-from tensorkiln.graph.traced import Traced
 from tensorkiln.tensor.dtypes import ANY, Array, DType
 
-if TYPE_CHECKING:
-    from tensorkiln.operators.terms import Operand, Term
-
 OPERATORS: dict[str, type[Op]] = {}
-USERS_OPERATORS: dict[str, type[Op]] = {}  # apart, so that a new operator takes no user's name
+USERS_OPERATORS: dict[str, type[Op]] = {}  # apart, so that no built-in can displace a user's
 
-Gradients: TypeAlias = "Term | Sequence[Term | None] | None"
+Scalar: TypeAlias = int | float | Expr
+Symbolic = TypeVar("Symbolic", bound="SymbolicValue")
+
+
+class SymbolicValue(Protocol):
+    """A value that can add a node to its graph: a `Term`, or the front end's tracer."""
+
+    def call_operator(self, op: Op, operands: Sequence[Any]) -> list[Self]: ...
 
 
 class Sample:
-    """An example use of an operator, from which the tests are derived.
+    """An example use of an operator, from which its tests are derived.
 
     An input is an array, or a shape that stands for random data of each accepted type.
     """
@@ -39,8 +51,8 @@ class Sample:
 class Op(Operator):
     """The base of all operators. Attributes are dataclass fields; inputs are `infer`'s arguments.
 
-    `reference` sees attributes with every symbol replaced by its value. An operator that
-    `computes` sees half-precision inputs as float32, and has its results rounded afterwards.
+    `reference` sees attributes with every symbol replaced by its value. If the operator `computes`,
+    it also sees half-precision inputs as float32, and its results are rounded afterwards.
     """
 
     accepts: ClassVar[frozenset[DType]] = ANY  # element types of the first input
@@ -50,9 +62,14 @@ class Op(Operator):
     arity: ClassVar[tuple[int, float]]
 
     @property
-    def is_plain(self) -> bool:
-        """Whether the results follow from the inputs alone, and are all that the node is for."""
+    def is_foldable(self) -> bool:
+        """Whether a node only maps inputs to results, so that it may be folded or merged."""
         return self.pure and not self.graphs and not self.defines
+
+    @property
+    def is_arithmetic(self) -> bool:
+        """Whether half-precision inputs must be cast to float32 before a kernel applies this."""
+        return self.computes
 
     @property
     def is_trusted(self) -> bool:
@@ -60,11 +77,11 @@ class Op(Operator):
         return is_built_in(type(self))
 
     def infer(self, *inputs: Any, **_: Any) -> TensorType | Sequence[TensorType]:
-        """The results' types. Raises for what is wrong whatever the free sizes are."""
+        """The results' types. Raises for errors that do not depend on the free sizes."""
         raise NotImplementedError
 
     def guards(self, *inputs: Any, **_: Any) -> Iterable[Guard]:
-        """What must hold of the inputs' sizes."""
+        """The conditions that the inputs' sizes must meet."""
         return ()
 
     def reference(self, *inputs: Any, **_: Any) -> Array | Sequence[Array]:
@@ -72,45 +89,43 @@ class Op(Operator):
         raise NotImplementedError
 
     def longest_sum(self, *inputs: Any, **_: Any) -> int:
-        """How many terms `reference` adds up for one element, in the type of its inputs."""
+        """How many terms `reference` sums for one element. Long sums are done in float64."""
         return 0
 
     def contents(self, *inputs: Any, **_: Any) -> Array | None:
-        """The result for integer inputs that hold symbolic sizes, where that can be told."""
+        """Symbolic evaluation: the result for integer inputs that hold sizes, or None."""
         return None
 
     def measure(self, inputs: Sequence[Array], results: Sequence[Array]) -> Sequence[int]:
         """The values of the symbols in `defines`, after a run."""
         return ()
 
-    def decompose(self, *inputs: Any, **_: Any) -> Term | Sequence[Term] | None:
-        """The results in terms of simpler operators; None for a primitive."""
+    def decompose(self, *inputs: Any, **_: Any) -> Any:
+        """The results as terms of simpler operators; None for a primitive."""
         return None
 
-    def gradient(self, *terms: Any, **_: Any) -> Gradients:
-        """Takes `(upstream, result, *inputs)`, and gives the gradient of each input.
+    def gradient(self, *terms: Any, **_: Any) -> Any:
+        """The VJP rule: takes the terms `(upstream, result, *inputs)`, and returns `Gradients`.
 
-        None stands for zero, and so do the inputs left out at the end. A gradient may have the
-        shape that its input was broadcast to. With several results, the first two arguments are
-        lists. An operator that decomposes needs no rule of its own. Products with `upstream` need
-        no care for infinite slopes: `autodiff/chain.py` makes 0 absorb in them.
+        `upstream` is the result's cotangent. With several results, it and `result` are lists. None
+        stands for a zero gradient, and trailing ones may be left out. A gradient may have the shape
+        that its input was broadcast to. An operator that decomposes needs no rule. A rule need not
+        guard against infinite slopes: its products with `upstream` treat 0 * inf as 0.
         """
         raise NotImplementedError
 
-    def __call__(self, *operands: Operand) -> Term:
-        """Write a node that has one result."""
+    def __call__(self, *operands: Symbolic | Scalar) -> Symbolic:
+        """Add a node that has one result."""
         (result,) = self.results(*operands)
         return result
 
-    def results(self, *operands: Operand) -> list[Term]:
-        """Write a node. Numbers and sizes take the element type of the last term."""
-        for operand in operands:
-            if isinstance(operand, Traced):
-                return operand.call_operator(self, operands)
-        terms = [operand for operand in operands if not isinstance(operand, int | float | Expr)]
-        if not terms:
+    def results(self, *operands: Symbolic | Scalar) -> list[Symbolic]:
+        """Add a node to the operands' graph. Scalars adopt the element type of the last term."""
+        values = [x for x in operands if not isinstance(x, Scalar)]
+        if not values:
             raise GraphError(f"{self.name} needs an operand that belongs to a graph")
-        return terms[-1].writer.apply(self, *map(terms[-1].coerce, operands))
+        tracers = (x for x in values if isinstance(x, Traced))
+        return next(tracers, values[-1]).call_operator(self, operands)
 
 
 Defined = TypeVar("Defined", bound=Op)
@@ -118,13 +133,13 @@ Defined = TypeVar("Defined", bound=Op)
 
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))
 def operator(kind: type[Defined]) -> type[Defined]:
-    """Define an operator: make its annotations attributes, and list it under its name."""
+    """Define an operator: make its annotations attributes, and register it under its name."""
     parameters = list(inspect.signature(kind.infer).parameters.values())[1:]
     fixed = [item for item in parameters if item.kind is item.POSITIONAL_OR_KEYWORD]
     required = sum(item.default is item.empty for item in fixed)
     kind.arity = (required, len(fixed) if len(fixed) == len(parameters) else math.inf)
-    listed = OPERATORS if is_built_in(kind) else USERS_OPERATORS
-    listed[kind.__name__] = dataclass(frozen=True)(kind)
+    registry = OPERATORS if is_built_in(kind) else USERS_OPERATORS
+    registry[kind.__name__] = dataclass(frozen=True)(kind)
     return kind
 
 

@@ -16,15 +16,15 @@ class Ranks(Protocol):
     def all_reduce(self, x: Array, combine: Combination, label: str) -> Array: ...
 
 
-# A graph is plain data, so it names a communicator by its number here.
+# A graph is plain data, so it refers to a communicator by its key in this table.
 GROUPS: dict[int, Ranks] = {}
 
 
 @operator
 class AllReduce(Op):
-    """Combines the elements at each position over a group's ranks, and gives that to them all.
+    """An elementwise reduction over a group's ranks, whose result every rank receives.
 
-    The ranks must agree on `label`, which tells arrays of one type apart.
+    The ranks must agree on `label`, which distinguishes arrays of the same type.
     """
 
     group: int

@@ -1,19 +1,17 @@
-"""Branches and loops. Their graphs are closed, so all that they read is among the node's inputs."""
+"""Branches and loops. Their graphs are closed: all that they read is an input of the node."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
 from tensorkiln.errors import GraphError, RunError, ShapeError
 from tensorkiln.graph import Graph, Symbol, TensorType, sizes
 from tensorkiln.operators.base import Op, Sample, operator
+from tensorkiln.operators.terms import Term
 from tensorkiln.tensor.dtypes import BOOL, Array, DType
-
-if TYPE_CHECKING:
-    from tensorkiln.operators.terms import Term
 
 RunGraph: TypeAlias = Callable[[Graph, Sequence[Array]], list[Array]]
 UNEVEN_ITEMS = "a loop's rounds give items of different sizes, {} and {}"
@@ -37,8 +35,8 @@ class ControlFlow(Op):
         }
         return [found[symbol] for symbol in self.defines]
 
-    def require_fit(self, given: Sequence[TensorType], wanted: Sequence[TensorType]) -> None:
-        """Sizes must be equal, but for those that this operator's own symbols stand for."""
+    def require_matching(self, given: Sequence[TensorType], wanted: Sequence[TensorType]) -> None:
+        """Types must match, except in the sizes that this operator's own symbols stand for."""
         if len(given) != len(wanted):
             raise GraphError(f"expected {len(wanted)} values, not {len(given)}")
         for have, want in zip(given, wanted, strict=True):
@@ -50,9 +48,9 @@ class ControlFlow(Op):
 
 @operator
 class Switch(ControlFlow):
-    """Runs branch number `index`, or the nearest that there is, on the other inputs.
+    """Runs branch number `index`, clamped to the valid range, on the other inputs.
 
-    A size that the branches do not agree on is one of the `varying` symbols in `types`.
+    A size that differs between the branches is one of the `varying` symbols in `types`.
     """
 
     branches: tuple[Graph, ...]
@@ -76,8 +74,8 @@ class Switch(ControlFlow):
         if not self.branches:
             raise GraphError("there must be a branch")
         for branch in self.branches:
-            self.require_fit(arguments, [value.type for value in branch.inputs])
-            self.require_fit([value.type for value in branch.outputs], self.types)
+            self.require_matching(arguments, [value.type for value in branch.inputs])
+            self.require_matching([value.type for value in branch.outputs], self.types)
         return self.types
 
     def run(self, call: RunGraph, symbols: Mapping[Symbol, int], *inputs: Array) -> list[Array]:
@@ -87,12 +85,13 @@ class Switch(ControlFlow):
 
 @operator
 class Loop(ControlFlow):
-    """Runs `body` for as long as a condition holds.
+    """Runs `body` while a condition holds.
 
-    The node takes `(condition, *state, *others)`, and gives `(*state, *stacks)`. The body takes
-    `(*state, *others)`, and gives `(condition, *state, *items)`; each stack holds one item for
-    each of the `rounds`. A size of the state that changes is one of the `varying` symbols. So
-    is a size of the `items` that the body finds: every round must find the same, and none finds 0.
+    The node maps `(condition, *state, *invariants)` to `(*state, *stacks)`. The body maps `(*state,
+    *invariants)` to `(condition, *state, *items)`. Each stack holds one item for each iteration,
+    and the symbol `rounds` counts those. A size of the state that changes is one of the `varying`
+    symbols. So is a size of an item that the body computes: it must be the same in every iteration,
+    and is 0 if there is none.
     """
 
     body: Graph
@@ -107,6 +106,7 @@ class Loop(ControlFlow):
 
     @property
     def carried(self) -> int:
+        """The number of loop-carried values, which make up the state."""
         return len(self.body.outputs) - len(self.items) - 1
 
     @property
@@ -120,9 +120,9 @@ class Loop(ControlFlow):
     def infer(self, condition: TensorType, *arguments: TensorType) -> Sequence[TensorType]:
         condition.require_rank(0, "the condition")
         parameters = [value.type for value in self.body.inputs]
-        self.require_fit(arguments, parameters)
+        self.require_matching(arguments, parameters)
         made = [value.type for value in self.body.outputs]
-        self.require_fit(made, [condition, *parameters[: self.carried], *self.items])
+        self.require_matching(made, [condition, *parameters[: self.carried], *self.items])
         return self.result_types()
 
     def run(self, call: RunGraph, symbols: Mapping[Symbol, int], *inputs: Array) -> list[Array]:
@@ -149,7 +149,7 @@ def _stacked(items: Sequence[Array]) -> Array:
 
 @operator
 class StopGradient(Op):
-    """Gives its input, but lets no gradient back through."""
+    """The identity, with a gradient of zero."""
 
     computes = False
     samples = (Sample((3, 5)),)

@@ -6,24 +6,22 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
 from tensorkiln.errors import ShapeError
 from tensorkiln.graph import Shape, Size, TensorType, guards, sizes
 from tensorkiln.graph.guards import Guard
-from tensorkiln.operators.base import Gradients, Sample, common_dtype, operator
+from tensorkiln.operators.base import Sample, common_dtype, operator
 from tensorkiln.operators.movement import not_negative
-from tensorkiln.operators.windows import Fold, Sliding, Window
+from tensorkiln.operators.terms import Gradients, Term
+from tensorkiln.operators.windows import Fold, Window, Windowed
 from tensorkiln.tensor.dtypes import FLOATS, NUMBERS, Array
-
-if TYPE_CHECKING:
-    from tensorkiln.operators.terms import Term
 
 
 @dataclass(frozen=True)
-class Filtering(Sliding):
+class Convolution(Windowed):
     groups: int = 1
 
     def check_filters(self, x: TensorType, w: TensorType, bias: TensorType | None) -> None:
@@ -35,20 +33,22 @@ class Filtering(Sliding):
         if self.groups < 1:
             raise ShapeError(f"there cannot be {self.groups} groups")
 
-    def filter_guards(self, w: TensorType, bias: TensorType | None, made: Size) -> Iterator[Guard]:
+    def filter_guards(
+        self, w: TensorType, bias: TensorType | None, filters: Size
+    ) -> Iterator[Guard]:
         uneven = f"the weights' first axis, {{}}, does not divide into {self.groups} groups"
         yield guards.equal(w.shape[0], w.shape[0] // self.groups * self.groups, uneven)
         for taps, size in zip(self.taps, w.shape[2:], strict=True):
             yield guards.equal(taps, size, "the kernel's size is {}, but the weights' is {}")
         if bias is not None:
-            yield guards.equal(made, bias.shape[0], "{} channels cannot take {} biases")
+            yield guards.equal(filters, bias.shape[0], "{} channels cannot take {} biases")
 
     def biased(self, y: Array, bias: Array | None) -> Array:
         return y if bias is None else y + bias.reshape(-1, *[1] * len(self.windows))
 
 
 @operator
-class Conv(Filtering):
+class Conv(Convolution):
     """Weights are `[filters, channels / groups, *taps]`. The primitive form has no bias."""
 
     accepts = NUMBERS
@@ -76,8 +76,8 @@ class Conv(Filtering):
     def reference(self, x: Array, w: Array, bias: Array | None = None) -> Array:
         summed = (1, *self.tap_axes)
         parts = np.split(self.slide(x, 0), self.groups, 1)
-        made = map(np.tensordot, parts, np.split(w, self.groups), [(summed, summed)] * self.groups)
-        return self.biased(np.moveaxis(np.concatenate(list(made), -1), -1, 1), bias)
+        sums = map(np.tensordot, parts, np.split(w, self.groups), [(summed, summed)] * self.groups)
+        return self.biased(np.moveaxis(np.concatenate(list(sums), -1), -1, 1), bias)
 
     def longest_sum(self, x: Array, w: Array, *bias: Array) -> int:
         return math.prod(w.shape[1:])
@@ -86,39 +86,39 @@ class Conv(Filtering):
         return None if bias is None else self(x, w) + bias.along(1, x.rank)
 
     def gradient(self, upstream: Term, y: Term, x: Term, w: Term, *bias: Term) -> Gradients:
-        of_bias = upstream.sum([0, *range(2, y.rank)]) if bias else None
-        of_filters = self.filter_gradient(upstream, x, w.shape)
-        return self._input_gradient(upstream, x, w), of_filters, of_bias
+        d_bias = upstream.sum([0, *range(2, y.rank)]) if bias else None
+        d_filters = self.filter_gradient(upstream, x, w.shape)
+        return self._input_gradient(upstream, x, w), d_filters, d_bias
 
     def _input_gradient(self, upstream: Term, x: Term, w: Term) -> Term:
-        """With no stride it is a convolution too, by the mirrored filters, which is faster."""
+        """With stride 1 this is a convolution by the flipped filters, which is faster."""
         mirrored = tuple(
             it._replace(before=it.span - 1 - it.before, after=it.span - 1 - it.after)
             for it in self.windows
         )
         margins = (margin for window in mirrored for margin in (window.before, window.after))
         if any(it.stride > 1 for it in mirrored) or not all(sizes.at_most(0, n) for n in margins):
-            windows = tuple(map(Window.reversed_onto, self.windows, x.shape[2:]))
+            windows = tuple(map(Window.for_transpose, self.windows, x.shape[2:]))
             return ConvTranspose(windows, self.groups)(upstream, w)
         swapped = w.split_axis(0, (self.groups, w.shape[0] // self.groups)).moveaxis(1, 2)
         filters = reduce(type(w).flip, self.tap_axes, swapped.merge_axes(0, 2))
         return Conv(mirrored, self.groups)(upstream, filters)
 
     def filter_gradient(self, upstream: Term, x: Term, shape: Shape) -> Term:
-        """For each group, `[filters, places] @ [places, taps * channels]`."""
+        """A GEMM for each group: `[filters, positions] @ [positions, taps * channels]`."""
         rank, filters = len(self.windows), shape[0] // self.groups
-        if (filters, shape[1]) == (1, 1):  # depthwise, which leaves no matrices worth the name
+        if (filters, shape[1]) == (1, 1):  # depthwise: the GEMMs would have a single row
             products = self.unfolded(x, 0) * upstream.unsqueeze(*self.tap_axes)
             return products.sum([0, *range(2, x.rank)]).unsqueeze(1)
         by_filter = upstream.split_axis(1, (self.groups, filters)).moveaxis(0, 2)
         patches = self.unfolded(x, 0).split_axis(1, (self.groups, shape[1]))
         patches = patches.moveaxis(2, -1).moveaxis(0, 1).merge_axes(1, rank + 2)
-        made = by_filter.merge_axes(2, rank + 3) @ patches.merge_axes(2, rank + 3)
-        return made.reshape((shape[0], *self.taps, shape[1])).moveaxis(-1, 1)
+        product = by_filter.merge_axes(2, rank + 3) @ patches.merge_axes(2, rank + 3)
+        return product.reshape((shape[0], *self.taps, shape[1])).moveaxis(-1, 1)
 
 
 @operator
-class ConvTranspose(Filtering):
+class ConvTranspose(Convolution):
     """Weights are `[channels, filters / groups, *taps]`. Padding is cut off the result."""
 
     accepts = FLOATS
@@ -130,8 +130,8 @@ class ConvTranspose(Filtering):
 
     def infer(self, x: TensorType, w: TensorType, bias: TensorType | None = None) -> TensorType:
         self.check_filters(x, w, bias)
-        covered = Fold(self.windows).covered(x.shape[2:])
-        return x.with_shape((x.shape[0], w.shape[1] * self.groups, *covered))
+        spatial = Fold(self.windows).output_sizes(x.shape[2:])
+        return x.with_shape((x.shape[0], w.shape[1] * self.groups, *spatial))
 
     def guards(
         self, x: TensorType, w: TensorType, bias: TensorType | None = None
@@ -142,20 +142,20 @@ class ConvTranspose(Filtering):
 
     def reference(self, x: Array, w: Array, bias: Array | None = None) -> Array:
         groups = zip(np.split(x, self.groups, 1), np.split(w, self.groups), strict=True)
-        stamps = [np.moveaxis(np.tensordot(a, b, (1, 0)), x.ndim - 1, 1) for a, b in groups]
-        return self.biased(Fold(self.windows).reference(np.concatenate(stamps, 1)), bias)
+        patches = [np.moveaxis(np.tensordot(a, b, (1, 0)), x.ndim - 1, 1) for a, b in groups]
+        return self.biased(Fold(self.windows).reference(np.concatenate(patches, 1)), bias)
 
     def longest_sum(self, x: Array, w: Array, *bias: Array) -> int:
         return len(w) // self.groups * math.prod(self.taps)
 
     def decompose(self, x: Term, w: Term, bias: Term | None = None) -> Term:
-        """A pointwise convolution makes each position's stamp, and Fold adds the stamps up."""
+        """A pointwise convolution gives a patch for each position, and Fold (col2im) sums them."""
         rank, (channels, filters) = len(self.windows), w.shape[:2]
         grouped = w.split_axis(0, (self.groups, channels // self.groups))
         rows = grouped.transpose(0, *range(3, 3 + rank), 2, 1).merge_axes(0, rank + 2)
         pointwise = self.convolution((Window(1),) * rank, self.groups)
-        stamps = pointwise(x, rows.reshape((*rows.shape, *[1] * rank)))
-        stamps = stamps.split_axis(1, (self.groups, *self.taps, filters))
+        patches = pointwise(x, rows.reshape((*rows.shape, *[1] * rank)))
+        patches = patches.split_axis(1, (self.groups, *self.taps, filters))
         spatial, taps = range(3 + rank, 3 + 2 * rank), range(2, 2 + rank)
-        y = Fold(self.windows)(stamps.transpose(0, 1, 2 + rank, *spatial, *taps).merge_axes(1, 3))
+        y = Fold(self.windows)(patches.transpose(0, 1, 2 + rank, *spatial, *taps).merge_axes(1, 3))
         return y if bias is None else y + bias.along(1, x.rank)

@@ -1,4 +1,4 @@
-"""Choosing among the boxes of an object detector. It has no native kernel."""
+"""Non-maximum suppression. It has no native kernel."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ FOUR_COORDINATES = "a box has {} coordinates, not {}"
 
 @operator
 class NonMaxSuppression(Op):
-    """Rows of (image, class, box): the best boxes that do not overlap a better one too much."""
+    """Rows of (image, class, box), for the boxes that overlap no better one by too much."""
 
     count: Symbol
     centred: bool = False
@@ -38,9 +38,9 @@ class NonMaxSuppression(Op):
         self,
         boxes: TensorType,
         scores: TensorType,
-        most: TensorType,
-        overlap: TensorType,
-        least_score: TensorType,
+        max_boxes: TensorType,
+        max_overlap: TensorType,
+        min_score: TensorType,
     ) -> TensorType:
         boxes.require_rank(3, "the boxes")
         scores.require_rank(3, "the scores")
@@ -52,7 +52,7 @@ class NonMaxSuppression(Op):
         yield guards.equal(boxes.shape[1], scores.shape[2], "{} boxes have {} scores")
 
     def reference(self, boxes: Array, scores: Array, *limits: Array) -> Array:
-        most, overlap, least_score = limits
+        max_boxes, max_overlap, min_score = limits
         first, second = boxes[..., :2], boxes[..., 2:]
         if self.centred:
             first, second = first - second / 2, first + second / 2
@@ -61,14 +61,16 @@ class NonMaxSuppression(Op):
         for image, kind in np.ndindex(scores.shape[:2]):
             low, high, score = lows[image], highs[image], scores[image, kind]
             areas = (high - low).prod(1)
-            left = np.flatnonzero(score > least_score)
+            left = np.flatnonzero(score > min_score)
             left = left[np.argsort(-score[left], kind="stable")]
-            for _ in range(min(int(most), len(left))):
+            for _ in range(min(int(max_boxes), len(left))):
                 best, left = left[0], left[1:]
                 selected.append((image, kind, best))
                 sides = np.minimum(high[best], high[left]) - np.maximum(low[best], low[left])
-                shared = sides.clip(0).prod(1)
-                left = left[~(shared / (areas[best] + areas[left] - shared) > overlap)]
+                intersection = sides.clip(0).prod(1)
+                left = left[
+                    ~(intersection / (areas[best] + areas[left] - intersection) > max_overlap)
+                ]
                 if not left.size:
                     break
         return np.array(selected, np.int64).reshape(-1, 3)

@@ -24,32 +24,34 @@ class _Labelled:
     def arranged(self, order: list[str]) -> Term:
         return self.term.transpose(*map(self.labels.index, order))
 
-    def summed_but_for(self, needed: set[str]) -> _Labelled:
-        gone = [axis for axis, label in enumerate(self.labels) if label not in needed]
+    def summed_except(self, needed: set[str]) -> _Labelled:
+        dropped = [axis for axis, label in enumerate(self.labels) if label not in needed]
         kept = [label for label in self.labels if label in needed]
-        return _Labelled(self.term.sum(gone) if gone else self.term, kept)
+        return _Labelled(self.term.sum(dropped) if dropped else self.term, kept)
 
 
 def einsum(equation: str, *inputs: Term) -> Term:
     left, arrow, right = "".join(equation.split()).partition("->")
     if len(left.split(",")) != len(inputs):
         raise ShapeError(f"{equation!r} is not an equation for {len(inputs)} inputs")
-    listed = [_labels(text, x.rank) for text, x in zip(left.split(","), inputs, strict=True)]
-    counts = Counter(label for labels in listed for label in labels)
-    dots = sorted((label for label in counts if label[0] == "-"), key=int)
+    subscripts = [_labels(text, x.rank) for text, x in zip(left.split(","), inputs, strict=True)]
+    counts = Counter(label for labels in subscripts for label in labels)
+    ellipsis = sorted((label for label in counts if label[0] == "-"), key=int)
     if arrow:
-        wanted = _labels(right, len(right.replace("...", "")) + len(dots) * ("..." in right))
+        wanted = _labels(right, len(right.replace("...", "")) + len(ellipsis) * ("..." in right))
     else:
-        wanted = dots + sorted(
-            label for label in counts if counts[label] == 1 and label not in dots
+        wanted = ellipsis + sorted(
+            label for label in counts if counts[label] == 1 and label not in ellipsis
         )
     if len(set(wanted)) < len(wanted) or not counts.keys() >= set(wanted):
-        raise ShapeError(f"the result of {equation!r} repeats a letter, or has one of its own")
-    result, *others = (_diagonal(x.widened(), it) for x, it in zip(inputs, listed, strict=True))
+        raise ShapeError(
+            f"the result of {equation!r} repeats a letter, or has one that no input has"
+        )
+    result, *others = (_diagonal(x.widened(), it) for x, it in zip(inputs, subscripts, strict=True))
     while others:
         other = others.pop(0)
         result = _product(result, other, set(wanted).union(*(it.labels for it in others)))
-    return result.summed_but_for(set(wanted)).arranged(wanted).astype(inputs[0].dtype)
+    return result.summed_except(set(wanted)).arranged(wanted).astype(inputs[0].dtype)
 
 
 def _labels(text: str, rank: int) -> list[str]:
@@ -73,7 +75,7 @@ def _diagonal(x: Term, labels: list[str]) -> _Labelled:
 
 
 def _product(a: _Labelled, b: _Labelled, needed: set[str]) -> _Labelled:
-    a, b = a.summed_but_for(needed | set(b.labels)), b.summed_but_for(needed | set(a.labels))
+    a, b = a.summed_except(needed | set(b.labels)), b.summed_except(needed | set(a.labels))
     batch = [label for label in a.labels if label in b.labels and label in needed]
     inner = [label for label in a.labels if label in b.labels and label not in needed]
     rows = [label for label in a.labels if label not in b.labels]
@@ -85,5 +87,7 @@ def _product(a: _Labelled, b: _Labelled, needed: set[str]) -> _Labelled:
     right = right.expand((*right.shape[:first], *depths, *widths))
     left = left.reshape((*left.shape[:first], sizes.product(heights), sizes.product(depths)))
     right = right.reshape((*right.shape[:first], sizes.product(depths), sizes.product(widths)))
-    made = left @ right if inner else left * right
-    return _Labelled(made.reshape((*made.shape[:first], *heights, *widths)), batch + rows + columns)
+    product = left @ right if inner else left * right
+    return _Labelled(
+        product.reshape((*product.shape[:first], *heights, *widths)), batch + rows + columns
+    )

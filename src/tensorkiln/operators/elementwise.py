@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -12,18 +12,16 @@ from tensorkiln.errors import DTypeError
 from tensorkiln.graph import Size, TensorType, sizes
 from tensorkiln.graph.guards import Guard
 from tensorkiln.graph.types import broadcast_guards, broadcast_shapes
-from tensorkiln.operators.base import Gradients, Op, Sample, common_dtype, operator
+from tensorkiln.operators.base import Op, Sample, common_dtype, operator
+from tensorkiln.operators.terms import Gradients, Term
 from tensorkiln.tensor.dtypes import ANY, BOOL, FLOATS, INTEGERS, NUMBERS, Array, DType
-
-if TYPE_CHECKING:
-    from tensorkiln.operators.terms import Term
 
 
 class Elementwise(Op):
     """Each result depends only on the inputs' elements at the same position."""
 
     function: ClassVar[Callable[..., Any]]
-    on_sizes: ClassVar[Callable[..., Size | None] | None] = None
+    on_sizes: ClassVar[Callable[..., Size | None] | None] = None  # `function`, on symbolic sizes
 
     def guards(self, *inputs: TensorType) -> Iterable[Guard]:
         shapes = [x.shape for x in inputs]
@@ -308,7 +306,7 @@ def _remainder_of_sizes(a: Size, b: Size) -> Size | None:
 
 @operator
 class Div(Binary):
-    """Integers round toward zero. Dividing one by 0 gives 0, and the lowest by -1 gives itself."""
+    """Integers round toward zero. For them x / 0 is 0, and lowest / -1 is lowest."""
 
     function = _divide
     on_sizes = _divide_sizes
@@ -341,13 +339,13 @@ class Pow(Binary):
     function = _power
 
     def gradient(self, upstream: Term, y: Term, a: Term, b: Term) -> Gradients:
-        """At `0 ** 0`, where the power jumps, its slope by the exponent counts as 0."""
+        """At `0 ** 0`, where the power is discontinuous, the exponent's gradient is 0."""
         base = (a.equals(0) & b.equals(0)).where(1, a)
         return upstream * b * self(a, b - 1), upstream * y * Log()(base)
 
 
-class Extreme(Binary):
-    """NaN wins. Equal inputs share the gradient."""
+class MinMax(Binary):
+    """NaN propagates. Equal inputs share the gradient."""
 
     accepts = ANY
 
@@ -357,13 +355,13 @@ class Extreme(Binary):
 
 
 @operator
-class Max(Extreme):
+class Max(MinMax):
     function = np.maximum
     on_sizes = sizes.maximum
 
 
 @operator
-class Min(Extreme):
+class Min(MinMax):
     function = np.minimum
     on_sizes = sizes.minimum
 
@@ -439,6 +437,7 @@ class Cast(Elementwise):
     """Floats become integers by rounding toward zero, saturating, with NaN as 0. Integers wrap."""
 
     to: DType
+    is_arithmetic = False
     samples = tuple(Sample((37,), to=dtype) for dtype in DType)
 
     def infer(self, x: TensorType) -> TensorType:

@@ -8,16 +8,16 @@ import numpy as np
 
 from tensorkiln.graph import TensorType, guards
 from tensorkiln.graph.guards import Guard
-from tensorkiln.operators.base import Gradients, Op, Sample, operator
-from tensorkiln.operators.terms import Term
+from tensorkiln.operators.base import Op, Sample, operator
+from tensorkiln.operators.terms import Gradients, Term
 from tensorkiln.tensor.dtypes import FLOATS, Array, DType
 
-LONGEST_BY_PRODUCT = 1024  # beyond it the fast transform wins, even from NumPy
+LONGEST_BY_PRODUCT = 1024  # longer transforms are faster by NumPy's FFT than by a GEMM
 
 
 @operator
 class Fourier(Op):
-    """Transforms `[..., samples, parts]`, where the parts are real and perhaps imaginary."""
+    """Transforms `[..., samples, parts]`. The parts are (real) or (real, imaginary)."""
 
     inverse: bool = False
     accepts = FLOATS

@@ -1,12 +1,12 @@
-"""Reading and writing at positions that come from data.
+"""Gathers and scatters.
 
-A negative position counts from the end. One that is out of range is an error, on every back end.
+A negative index counts from the end. One that is out of range is an error, on every back end.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -14,12 +14,10 @@ from tensorkiln.errors import GraphError, RunError
 from tensorkiln.graph import Shape, TensorType, sizes
 from tensorkiln.graph.guards import Guard
 from tensorkiln.graph.types import MAX_TENSOR_BYTES, broadcast_guards, broadcast_shapes
-from tensorkiln.operators.base import Gradients, Op, Sample, common_dtype, operator, require_dtype
+from tensorkiln.operators.base import Op, Sample, common_dtype, operator, require_dtype
 from tensorkiln.operators.reductions import ArgSort
+from tensorkiln.operators.terms import Gradients, Term
 from tensorkiln.tensor.dtypes import Array, DType
-
-if TYPE_CHECKING:
-    from tensorkiln.operators.terms import Term
 
 _INDEX_TYPES = frozenset({DType.int8, DType.int16, DType.int32, DType.int64})
 _COMBINE = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
@@ -80,7 +78,7 @@ class Gather(Op):
 
     def gradient(self, upstream: Term, y: Term, x: Term, indices: Term) -> Gradients:
         axis = x.type.axis(self.axis)
-        if indices.rank == 0:  # with no transposes, a loop can add to its sums where they lie
+        if indices.rank == 0:  # without transposes, a loop can accumulate this in place
             leading = [x.writer.iota(x.shape[it]).along(it, axis) for it in range(axis)]
             return Put("add")(x.zeros(), upstream, *leading, indices)
         end = axis + indices.rank
@@ -171,12 +169,12 @@ class Put(Op):
                 kept = _is_last_update(x, indices).where(kept, 0)
             return self(upstream, upstream.coerce(0), *indices), kept
         if self.combine == "mul":
-            of_updates = taken(upstream) * taken(x)
+            d_updates = taken(upstream) * taken(x)
             if self.distinct:
-                return Put(distinct=True)(upstream, taken(upstream) * updates, *indices), of_updates
+                return Put(distinct=True)(upstream, taken(upstream) * updates, *indices), d_updates
             factors = self(x.coerce(1).expand(x.shape), updates, *indices)
-            others = _product_of_others(x, updates.expand(of_updates.shape), indices)
-            return upstream * factors, of_updates * others
+            others = _product_of_others(x, updates.expand(d_updates.shape), indices)
+            return upstream * factors, d_updates * others
         x_wins, updates_win = x.equals(y), updates.equals(taken(y))
         share = upstream / counted(x_wins, updates_win)
         return x_wins.where(share, 0), updates_win.where(taken(share), 0)
@@ -185,33 +183,33 @@ class Put(Op):
 def _is_last_update(x: Term, indices: Sequence[Term]) -> Term:
     """Whether no later update goes to the same position."""
     shape = broadcast_shapes(*(index.shape for index in indices))
-    turns = x.writer.iota(sizes.product(shape)).reshape(shape)
-    last_turns = Put()(turns.coerce(0).expand(x.shape[: len(indices)]), turns, *indices)
-    is_last = Take()(last_turns, *indices).equals(turns)
+    order = x.writer.iota(sizes.product(shape)).reshape(shape)
+    last_order = Put()(order.coerce(0).expand(x.shape[: len(indices)]), order, *indices)
+    is_last = Take()(last_order, *indices).equals(order)
     return is_last.reshape((*shape, *[1] * (x.rank - len(indices))))
 
 
 def _product_of_others(x: Term, updates: Term, indices: Sequence[Term]) -> Term:
-    """Of those that go to each update's position, found with no division, as some may be 0."""
+    """For each update, the product of the others with its target. Some may be 0, so no division."""
     grid = x.shape[: len(indices)]
-    places = Take()(x.writer.iota(sizes.product(grid)).reshape(grid), *indices)
-    count = places.type.size
-    places, rows = places.reshape([count]), updates.reshape([count, *x.shape[len(indices) :]])
-    order = ArgSort(0)(places)
-    places, rows = places.gather(order), rows.gather(order)
-    before = _product_of_earlier(rows, places)
-    after = _product_of_earlier(rows.flip(0), places.flip(0)).flip(0)
+    targets = Take()(x.writer.iota(sizes.product(grid)).reshape(grid), *indices)
+    count = targets.type.size
+    targets, rows = targets.reshape([count]), updates.reshape([count, *x.shape[len(indices) :]])
+    order = ArgSort(0)(targets)
+    targets, rows = targets.gather(order), rows.gather(order)
+    before = _product_of_earlier(rows, targets)
+    after = _product_of_earlier(rows.flip(0), targets.flip(0)).flip(0)
     return Put(distinct=True)(rows.zeros(), before * after, order).reshape(updates.shape)
 
 
-def _product_of_earlier(rows: Term, places: Term) -> Term:
-    """Within each run of equal places. Every round doubles how far back it reaches."""
-    (count,) = places.shape
+def _product_of_earlier(rows: Term, targets: Term) -> Term:
+    """An exclusive cumulative product within each run of equal targets, by recursive doubling."""
+    (count,) = targets.shape
 
     def earlier(factors: Term, distance: int) -> Term:
-        sources = places.positions(0) - distance
+        sources = targets.positions(0) - distance
         nearest = sources.clip(0, count)
-        is_in_run = nearest.equals(sources) & places.gather(nearest).equals(places)
+        is_in_run = nearest.equals(sources) & targets.gather(nearest).equals(targets)
         return is_in_run.along(0, rows.rank).where(factors.gather(nearest), 1)
 
     product, reach = earlier(rows, 1), 1

@@ -1,23 +1,21 @@
-"""Checking one node: its results' types, what is known of their elements, and its guards."""
+"""Inference for one node: its result types, its guards, and its elements where they are known."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensorkiln.errors import Error, GraphError, RunError
 from tensorkiln.graph import Origin, Size, TensorType, Value, guards, sizes
 from tensorkiln.graph.guards import Guard
-from tensorkiln.graph.printer import describe_source
-from tensorkiln.graph.types import check_limits
+from tensorkiln.graph.types import check_limits, format_shape
 from tensorkiln.operators.base import Op, require_dtype
-from tensorkiln.operators.elementwise import Cast
-from tensorkiln.operators.evaluator import compute
 from tensorkiln.tensor.dtypes import Array, DType
 
 LARGEST_TRACKED_TENSOR = 128  # elements; enough for any shape, and for its pads
+_LONGEST_FLOAT32_SUM = 4096  # terms; NumPy's longer float32 sums can drift, so those use float64
 
 
 class Inference(NamedTuple):
@@ -32,8 +30,7 @@ def infer(op: Op, inputs: Sequence[Value], origin: Origin) -> Inference:
         return _infer(op, inputs)
     except Error as error:
         details = [
-            f"input {port}  {value.type}  {describe_source(value)}"
-            for port, value in enumerate(inputs)
+            f"input {port}  {value.type}  {value.source}" for port, value in enumerate(inputs)
         ]
         raise error.at(str(origin), *details) from None
 
@@ -46,8 +43,7 @@ def _infer(op: Op, inputs: Sequence[Value]) -> Inference:
     given = [value.type for value in inputs]
     if given:
         require_dtype(given[0], op.accepts, "the input")
-    inferred = op.infer(*given)
-    types = [inferred] if isinstance(inferred, TensorType) else list(inferred)
+    types = _as_list(op.infer(*given))
     open_guards = unproved(list(op.guards(*given)))
     for type in types:
         check_limits(type)
@@ -56,16 +52,17 @@ def _infer(op: Op, inputs: Sequence[Value]) -> Inference:
 
 
 def unproved(conditions: list[Guard]) -> list[Guard]:
+    """The guards that are left to check at run time. Raises if one can never hold."""
     for guard in conditions:
         if guard.never_holds:
-            raise guards.error_for(guard.complaint())
+            raise guards.error_for(guard.describe())
     return [guard for guard in conditions if not guard.always_holds]
 
 
 def _known(op: Op, inputs: Sequence[Value], types: list[TensorType]) -> Sequence[Array | None]:
     unknown = [None] * len(types)
     arrays = [value.known for value in inputs if value.known is not None]
-    if len(arrays) < len(inputs) or not op.is_plain or not all(map(is_small, types)):
+    if len(arrays) < len(inputs) or not op.is_foldable or not all(map(is_small, types)):
         return unknown
     if not op.symbols and all(array.dtype != object for array in arrays):
         try:
@@ -85,7 +82,7 @@ def _known(op: Op, inputs: Sequence[Value], types: list[TensorType]) -> Sequence
 
 def _unless_rounded(op: Op, arrays: Sequence[Array], dtypes: list[DType]) -> Sequence[Array | None]:
     """A result that half precision would round stays unknown: a model keeps it in float32."""
-    if isinstance(op, Cast) or not op.computes or not any(dtype.is_half for dtype in dtypes):
+    if not op.is_arithmetic or not any(dtype.is_half for dtype in dtypes):
         return compute(op, arrays, dtypes)
     wide = compute(op, arrays, [dtype.widened for dtype in dtypes])
     with np.errstate(over="ignore"):
@@ -94,7 +91,7 @@ def _unless_rounded(op: Op, arrays: Sequence[Array], dtypes: list[DType]) -> Seq
 
 
 def contents_of(op: Op, arrays: Sequence[Array]) -> Array | None:
-    """The result as sizes, if that can be told. Errors are left to the run."""
+    """`op.contents`, with any error deferred to run time."""
     try:
         contents = op.contents(*arrays)
     except (RunError, ZeroDivisionError):
@@ -108,9 +105,9 @@ def is_small(type: TensorType) -> bool:
 
 
 def may_wrap(contents: Array, dtype: DType, held: Sequence[Array]) -> list[Size]:
-    """The sizes that may differ from a tensor's elements, as sizes are exact where tensors wrap.
+    """The sizes in `contents` that may overflow `dtype`: sizes are exact, but tensors wrap.
 
-    Those that tensors of this type have `held` already are known to fit.
+    Sizes that are already `held` by tensors of this type are known to fit.
     """
 
     def fits(size: Size) -> bool:
@@ -119,3 +116,31 @@ def may_wrap(contents: Array, dtype: DType, held: Sequence[Array]) -> list[Size]
 
     old = {size for array in held for size in array.ravel().tolist()}
     return [size for size in contents.flat if size not in old and not fits(size)]
+
+
+def compute(op: Op, inputs: Sequence[Array], dtypes: Sequence[DType]) -> list[Array]:
+    """Evaluate an operator whose attributes hold no symbol, by its NumPy reference."""
+    if op.computes:
+        inputs = [x.astype(DType.of(x.dtype).widened.numpy, copy=False) for x in inputs]
+    if op.longest_sum(*inputs) > _LONGEST_FLOAT32_SUM:
+        inputs = [x.astype(np.float64) if x.dtype == np.float32 else x for x in inputs]
+    with np.errstate(all="ignore"):
+        results = _as_list(op.reference(*inputs)) if op.is_trusted else _run_checked(op, inputs)
+        return [np.asarray(x, dtype.numpy) for x, dtype in zip(results, dtypes, strict=True)]
+
+
+def _as_list(results: Any) -> list[Any]:
+    return list(results) if isinstance(results, list | tuple) else [results]
+
+
+def _run_checked(op: Op, inputs: Sequence[Array]) -> Sequence[Array]:
+    """Run a user's reference. Native code relies on its shapes, and on its inputs not changing."""
+    frozen = [Value.constant(np.asarray(array)) for array in inputs]
+    types = _as_list(op.infer(*(value.type for value in frozen)))
+    results = list(map(np.asarray, _as_list(op.reference(*(value.known for value in frozen)))))
+    found = dict(zip(op.defines, op.measure(inputs, results), strict=True))
+    wanted, shapes = [it.substitute(found).shape for it in types], [x.shape for x in results]
+    if shapes != wanted or any(x.dtype == object for x in results):
+        made = ", ".join(f"{x.dtype}{format_shape(x.shape)}" for x in results)
+        raise RunError(f"{op.name} gave {made} in place of {', '.join(map(str, types))}")
+    return results

@@ -1,4 +1,4 @@
-"""Writing a graph's nodes into another graph."""
+"""Inlining one graph into another."""
 
 from __future__ import annotations
 
@@ -14,35 +14,35 @@ from tensorkiln.operators.terms import Term, Writer
 Write: TypeAlias = Callable[[Writer, Op, list[Term]], Sequence[Term]]
 
 
-def _as_it_is(writer: Writer, op: Op, operands: list[Term]) -> list[Term]:
+def _unchanged(writer: Writer, op: Op, operands: list[Term]) -> list[Term]:
     return writer.apply(op, *operands)
 
 
 def inline(
-    graph: Graph, writer: Writer, arguments: Sequence[Term], write: Write = _as_it_is
+    graph: Graph, writer: Writer, arguments: Sequence[Term], write: Write = _unchanged
 ) -> list[Term]:
-    """The graph's outputs for these inputs. Each node is written by `write`, with its own origin.
+    """Add the graph's nodes by `write`, each with its own origin, and return its outputs.
 
     The arguments must have the inputs' types, and the graph's symbols keep their meaning.
     """
-    twins = {value: term.value for value, term in zip(graph.inputs, arguments, strict=True)}
+    copies = {value: term.value for value, term in zip(graph.inputs, arguments, strict=True)}
 
-    def twin(value: Value) -> Value:
-        if value not in twins:
-            twins[value] = Value(value.type, value.name, value.known)
-        return twins[value]
+    def copy_of(value: Value) -> Value:
+        if value not in copies:
+            copies[value] = Value(value.type, value.name, value.known)
+        return copies[value]
 
     for guard, origin in graph.guards.items():
         writer.graph.guards.setdefault(guard, origin)
     for node in graph:
-        here = dataclasses.replace(writer, origin=node.meta.get(Origin) or writer.origin)
-        operands = [here.term(twin(value)) for value in node.inputs]
-        results = write(here, _with_own_graphs(op_of(node)), operands)
+        node_writer = dataclasses.replace(writer, origin=node.meta.get(Origin) or writer.origin)
+        operands = [node_writer.term(copy_of(value)) for value in node.inputs]
+        results = write(node_writer, _with_own_graphs(op_of(node)), operands)
         for old, new in zip(node.outputs, results, strict=True):
             if new.shape != old.shape:
-                (new,) = write(here, Reshape(old.shape), [new])
-            twins[old] = new.value
-    return [writer.term(twin(value)) for value in graph.outputs]
+                (new,) = write(node_writer, Reshape(old.shape), [new])
+            copies[old] = new.value
+    return [writer.term(copy_of(value)) for value in graph.outputs]
 
 
 def _with_own_graphs(op: Op) -> Op:

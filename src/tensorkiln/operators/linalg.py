@@ -5,18 +5,16 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 from functools import reduce
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from tensorkiln.graph import TensorType, guards
 from tensorkiln.graph.guards import Guard
 from tensorkiln.graph.types import broadcast_guards, broadcast_shapes
-from tensorkiln.operators.base import Gradients, Op, Sample, common_dtype, operator, require_dtype
+from tensorkiln.operators.base import Op, Sample, common_dtype, operator, require_dtype
+from tensorkiln.operators.terms import Gradients, Term
 from tensorkiln.tensor.dtypes import FLOATS, NUMBERS, Array, DType
-
-if TYPE_CHECKING:
-    from tensorkiln.operators.terms import Term
 
 _INNER_SIZES = "inner sizes differ: {} and {}"
 
@@ -63,10 +61,10 @@ class MatMul(Op):
             return upstream.unsqueeze(-1) * b, upstream.unsqueeze(-1) * a
         if a.rank == 1:
             return (b @ upstream.unsqueeze(-1)).squeeze(-1), a.unsqueeze(1) * upstream.unsqueeze(-2)
-        of_a = upstream @ b.transposed()
-        if b.rank == 2:  # one long product, not a batch of them and their sum
+        d_a = upstream @ b.transposed()
+        if b.rank == 2:  # one GEMM, in place of a batch of them and a sum
             a, upstream = a.merge_axes(0, a.rank - 1), upstream.merge_axes(0, y.rank - 1)
-        return of_a, a.transposed() @ upstream
+        return d_a, a.transposed() @ upstream
 
 
 @operator
@@ -152,7 +150,7 @@ class Det(Op):
 
 @operator
 class Cofactors(Det):
-    """The gradient of the determinant, differentiated further along each of some `directions`.
+    """The gradient of the determinant, and its directional derivatives along the `directions`.
 
     It never divides by the determinant, so it is right for singular matrices too.
     """
@@ -171,11 +169,11 @@ class Cofactors(Det):
     def reference(self, x: Array, *directions: Array) -> Array:
         is_finite = np.isfinite(x).all((-2, -1), keepdims=True)
         left, scales, right = np.linalg.svd(np.where(is_finite, x, 0).astype(np.float64))
-        spread = [np.broadcast_to(it, x.shape) for it in directions]
-        inner = _diagonal_cofactors(scales, [left.mT @ it @ right.mT for it in spread])
+        broadcast = [np.broadcast_to(it, x.shape) for it in directions]
+        inner = _diagonal_cofactors(scales, [left.mT @ it @ right.mT for it in broadcast])
         sign = np.sign(np.linalg.det(left @ right))[..., None, None]
         result = np.where(is_finite, sign * (left @ inner @ right), np.nan)
-        for direction in spread:  # it is a gradient, so 0 absorbs
+        for direction in broadcast:  # it is a gradient, so 0 absorbs
             result = np.where(direction.any((-2, -1), keepdims=True), result, 0)
         return result
 
@@ -207,14 +205,14 @@ def _diagonal_cofactors(diagonal: Array, directions: Sequence[Array]) -> Array:
 
 
 def _products_of_others(x: Array, count: int) -> Array:
-    """For each `count` positions, the product of the elements at all others; 0 if one repeats."""
-    places: tuple[Array, ...] = np.indices(x.shape[-1:] * count, sparse=True)
+    """For each tuple of `count` indices, the product of all other elements; 0 if one repeats."""
+    indices: tuple[Array, ...] = np.indices(x.shape[-1:] * count, sparse=True)
 
     def sum_of_others(terms: Array) -> Array:
         total = terms.sum(-1).reshape(*x.shape[:-1], *[1] * count)
-        return np.asarray(reduce(np.subtract, (terms[..., it] for it in places), total))
+        return np.asarray(reduce(np.subtract, (terms[..., it] for it in indices), total))
 
     vanishes = sum_of_others((x == 0).astype(int)) > 0
-    for one, other in itertools.combinations(places, 2):
+    for one, other in itertools.combinations(indices, 2):
         vanishes |= one == other
     return np.where(vanishes, 0, np.exp(sum_of_others(np.log(np.where(x == 0, 1, x)))))

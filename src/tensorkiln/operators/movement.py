@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,12 +11,10 @@ from tensorkiln.errors import ShapeError
 from tensorkiln.graph import Shape, Size, TensorType, guards, sizes
 from tensorkiln.graph.guards import Guard
 from tensorkiln.graph.types import broadcast_guards
-from tensorkiln.operators.base import Gradients, Op, Sample, common_dtype, operator
+from tensorkiln.operators.base import Op, Sample, common_dtype, operator
 from tensorkiln.operators.indexing import Put
+from tensorkiln.operators.terms import Gradients, Term
 from tensorkiln.tensor.dtypes import Array
-
-if TYPE_CHECKING:
-    from tensorkiln.operators.terms import Term
 
 
 class Movement(Op):
@@ -134,20 +131,20 @@ class Slice(View):
 
     def gradient(self, upstream: Term, y: Term, x: Term) -> Gradients:
         if self.step not in (1, -1):
-            places = x.writer.iota(self.count) * self.step + self.start
-            blank = x.zeros().moveaxis(self.axis, 0)
+            indices = x.writer.iota(self.count) * self.step + self.start
+            zeros = x.zeros().moveaxis(self.axis, 0)
             rows = upstream.moveaxis(self.axis, 0)
-            return Put(distinct=True)(blank, rows, places).moveaxis(0, self.axis)
+            return Put(distinct=True)(zeros, rows, indices).moveaxis(0, self.axis)
         first = self.start if self.step == 1 else self.start - self.count + 1
-        spare = x.shape[self.axis] - self.count
-        before = sizes.clamp(first, 0, spare)  # an empty slice may start anywhere
+        padding = x.shape[self.axis] - self.count
+        before = sizes.clamp(first, 0, padding)  # an empty slice may start anywhere
         forwards = upstream if self.step == 1 else upstream.flip(self.axis)
-        return forwards.pad_axis(self.axis, before, spare - before)
+        return forwards.pad_axis(self.axis, before, padding - before)
 
 
 @operator
 class Pad(Movement):
-    """Surrounds the input with a scalar: `before[i]` and `after[i]` of them along axis `i`."""
+    """Pads axis `i` with `before[i]` and `after[i]` copies of a scalar."""
 
     before: Shape
     after: Shape

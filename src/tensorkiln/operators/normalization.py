@@ -11,10 +11,10 @@ from tensorkiln.graph import TensorType, guards
 from tensorkiln.graph.guards import Guard
 from tensorkiln.graph.types import broadcast_guards
 from tensorkiln.operators.absorbing_products import AbsorbingDiv
-from tensorkiln.operators.base import Gradients, Op, Sample, common_dtype, operator
+from tensorkiln.operators.base import Op, Sample, common_dtype, operator
 from tensorkiln.operators.control import StopGradient
 from tensorkiln.operators.elementwise import Binary, Exp, Log, Max, Sqrt
-from tensorkiln.operators.terms import Term
+from tensorkiln.operators.terms import Gradients, Term
 from tensorkiln.tensor.dtypes import FLOATS, Array
 
 
@@ -31,7 +31,7 @@ class Hypot(Binary):
         return (abs(a).equals(math.inf) | abs(b).equals(math.inf)).where(math.inf, length)
 
     def gradient(self, upstream: Term, y: Term, a: Term, b: Term) -> Gradients:
-        """It is 0 at the origin, as that of `abs`."""
+        """It is 0 at the origin, like that of `abs`."""
         return [upstream * AbsorbingDiv()(side, y) for side in (a, b)]
 
 

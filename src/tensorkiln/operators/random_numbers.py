@@ -15,7 +15,7 @@ from tensorkiln.tensor.dtypes import Array, DType
 
 @operator
 class Random(Op):
-    """Uniform in [0, 1), or standard normal. Each run goes on along the stream of this name."""
+    """Uniform in [0, 1), or standard normal. Successive runs continue the named `stream`."""
 
     shape: Shape
     stream: str

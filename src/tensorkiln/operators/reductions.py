@@ -1,26 +1,24 @@
-"""Reductions, running totals and sorting."""
+"""Reductions, cumulative operators and sorting."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
 from tensorkiln.graph import TensorType, guards, sizes
 from tensorkiln.graph.guards import Guard
-from tensorkiln.operators.base import Gradients, Op, Sample, operator
+from tensorkiln.operators.base import Op, Sample, operator
 from tensorkiln.operators.elementwise import Add, Binary, Max, Min, Mul, Where
+from tensorkiln.operators.terms import Gradients, Term
 from tensorkiln.tensor.dtypes import ANY, FLOATS, NUMBERS, Array, DType
-
-if TYPE_CHECKING:
-    from tensorkiln.operators.terms import Term
 
 
 def neutral_element(combine: Binary, dtype: DType) -> int | float:
-    """What a reduction of no elements gives."""
+    """The result of reducing no elements."""
     return {Add: 0, Mul: 1, Max: dtype.lowest, Min: dtype.highest}[type(combine)]
 
 
@@ -80,7 +78,7 @@ class ReduceProd(Reduction):
     combine = Mul()
 
     def gradient(self, upstream: Term, y: Term, x: Term) -> Gradients:
-        """The product of all the other elements, found with no division, as some may be 0."""
+        """The product of all the other elements. Some may be 0, so it uses no division."""
         upstream, others = self.with_axes_kept(upstream), []
         for axis in self.axes:
             others.append(_product_before(x, axis) * _product_before(x.flip(axis), axis).flip(axis))
@@ -88,23 +86,23 @@ class ReduceProd(Reduction):
         return math.prod(others, start=upstream)
 
 
-class ExtremeReduction(Reduction):
+class MinMaxReduction(Reduction):
     accepts = ANY
 
     def gradient(self, upstream: Term, y: Term, x: Term) -> Gradients:
-        """Elements that tie share it."""
+        """Elements that tie share the gradient."""
         wins = x.equals(self.with_axes_kept(y)) | ~x.equals(x)
         winners = wins.astype(x.dtype).sum(self.axes, keepdims=True)
         return wins.where(self.with_axes_kept(upstream) / winners, 0)
 
 
 @operator
-class ReduceMax(ExtremeReduction):
+class ReduceMax(MinMaxReduction):
     combine = Max()
 
 
 @operator
-class ReduceMin(ExtremeReduction):
+class ReduceMin(MinMaxReduction):
     combine = Min()
 
 
@@ -123,7 +121,7 @@ class ReduceMean(OverAxes):
 
 @operator
 class ArgExtreme(Op):
-    """The position of the first (or `last`) greatest (or `least`) element. NaN is the extreme."""
+    """Argmax, or argmin if `least`. Ties go to the first, or the `last`. NaN always wins."""
 
     axis: int
     least: bool = False
@@ -152,7 +150,7 @@ class ArgExtreme(Op):
 
 
 @dataclass(frozen=True)
-class Running(Op):
+class Cumulative(Op):
     """Each result combines the element at its position with all those before it."""
 
     axis: int
@@ -171,7 +169,7 @@ class Running(Op):
 
 
 @operator
-class CumSum(Running):
+class CumSum(Cumulative):
     combine = Add()
 
     def gradient(self, upstream: Term, y: Term, x: Term) -> Gradients:
@@ -179,16 +177,16 @@ class CumSum(Running):
 
 
 @operator
-class CumProd(Running):
+class CumProd(Cumulative):
     combine = Mul()
 
     def gradient(self, upstream: Term, y: Term, x: Term) -> Gradients:
         """Solves `sums[i] = upstream[i] + x[i + 1] * sums[i + 1]` by doubling, with no division."""
-        length, reach = x.shape[self.axis], 1
+        length, distance = x.shape[self.axis], 1
         sums, factors = upstream, _shifted(x, self.axis, 1)
-        while reach < sizes.bounds(length)[1]:
-            sums = sums + factors * _shifted(sums, self.axis, reach)
-            factors, reach = factors * _shifted(factors, self.axis, reach), 2 * reach
+        while distance < sizes.bounds(length)[1]:
+            sums = sums + factors * _shifted(sums, self.axis, distance)
+            factors, distance = factors * _shifted(factors, self.axis, distance), 2 * distance
         return _product_before(x, self.axis) * sums
 
 
@@ -198,8 +196,8 @@ def _product_before(x: Term, axis: int) -> Term:
 
 def _shifted(x: Term, axis: int, distance: int) -> Term:
     """Element `i` is `x[i + distance]`, or 0 beyond the end."""
-    gone = sizes.minimum(distance, x.shape[axis])
-    return x.slice(axis, gone, x.shape[axis] - gone).pad_axis(axis, 0, gone)
+    dropped = sizes.minimum(distance, x.shape[axis])
+    return x.slice(axis, dropped, x.shape[axis] - dropped).pad_axis(axis, 0, dropped)
 
 
 @operator

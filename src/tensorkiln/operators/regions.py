@@ -1,4 +1,4 @@
-"""Pooling over boxes in an image. These operators have no native kernels."""
+"""Region-of-interest pooling. These operators have no native kernels."""
 
 from __future__ import annotations
 
@@ -6,20 +6,18 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from tensorkiln.errors import RunError
 from tensorkiln.graph import TensorType, guards
 from tensorkiln.graph.guards import Guard
-from tensorkiln.operators.base import Gradients, Op, Sample, operator, require_dtype
+from tensorkiln.operators.base import Op, Sample, operator, require_dtype
 from tensorkiln.operators.detection import FOUR_COORDINATES
 from tensorkiln.operators.indexing import out_of_range
+from tensorkiln.operators.terms import Gradients, Term
 from tensorkiln.tensor.dtypes import FLOATS, INTEGERS, Array
-
-if TYPE_CHECKING:
-    from tensorkiln.operators.terms import Term
 
 _MAX_SAMPLES_A_SIDE = 2**13
 
@@ -36,17 +34,17 @@ class Blend(NamedTuple):
     pixels: Array
     weights: Array
 
-    def places(self, image: Array) -> tuple[Array, Array, Array]:
+    def coordinates(self, image: Array) -> tuple[Array, Array, Array]:
         channels = np.arange(len(image)).reshape(-1, 1, 1, 1)
         return channels, *np.divmod(self.pixels, image.shape[2])
 
     def terms(self, image: Array) -> Array:
-        return np.where(self.weights, image[self.places(image)] * self.weights, 0)
+        return np.where(self.weights, image[self.coordinates(image)] * self.weights, 0)
 
 
 @dataclass(frozen=True)
 class RegionPool(Op):
-    """Pools each box `(left, top, right, bottom)`, of the image that it names, into `bins`."""
+    """Pools each box `(left, top, right, bottom)` of the image numbered beside it into `bins`."""
 
     bins: tuple[int, int]
     scale: float = 1.0
@@ -70,7 +68,7 @@ class RegionPool(Op):
         return RegionBlend(self).reference(x, x, boxes, images)
 
     def gradient(self, upstream: Term, y: Term, x: Term, boxes: Term, images: Term) -> Gradients:
-        """As in PyTorch, none goes to the boxes."""
+        """As in PyTorch, the boxes get no gradient."""
         return RegionBlend(self, transposed=True)(upstream, x, boxes, images)
 
     def blends(self, x: Array, boxes: Array, images: Array) -> Iterator[tuple[int, Blend]]:
@@ -112,11 +110,12 @@ class RoiAlign(RegionPool):
         if points * bins > _MAX_SAMPLES_A_SIDE:
             raise RunError(f"a box needs more than {_MAX_SAMPLES_A_SIDE} samples a side")
         steps = np.arange(bins)[:, None] + (np.arange(points) + 0.5) / max(points, 1)
-        places = ends[0] - 0.5 * self.aligned + steps * (length / bins)
-        inside, places = (places >= -1) & (places <= size), places.clip(0, size - 1)
-        below = places.astype(np.int64)
+        coordinates = ends[0] - 0.5 * self.aligned + steps * (length / bins)
+        inside = (coordinates >= -1) & (coordinates <= size)
+        coordinates = coordinates.clip(0, size - 1)
+        below = coordinates.astype(np.int64)
         above = np.minimum(below + 1, size - 1)
-        weights = (1 - (places - below)) * inside, (places - below) * inside
+        weights = (1 - (coordinates - below)) * inside, (coordinates - below) * inside
         return Blend(np.hstack([below, above]), np.hstack(weights))
 
 
@@ -146,7 +145,7 @@ class RoiMaxPool(RegionPool):
 
 @operator
 class RegionBlend(Op):
-    """Pools `values` with the pixels and weights that `pool` takes for `x`, or undoes that."""
+    """The linear map that `pool` applies to `x`, or its transpose, applied to `values`."""
 
     pool: RegionPool
     transposed: bool = False
@@ -167,7 +166,7 @@ class RegionBlend(Op):
         for box, (image, blend) in enumerate(self.pool.blends(x, boxes, images)):
             if self.transposed:
                 shares = values[box, ..., None] * blend.weights
-                np.add.at(result[image], blend.places(x[image]), shares)
+                np.add.at(result[image], blend.coordinates(x[image]), shares)
             else:
                 result[box] = blend.terms(values[image]).sum(-1)
         return result

@@ -1,4 +1,4 @@
-"""Arithmetic with a number that is an attribute, as graphs built port by port have it."""
+"""Arithmetic with a constant attribute, for graphs that are made by `tk.Builder`."""
 
 from __future__ import annotations
 

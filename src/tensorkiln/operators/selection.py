@@ -13,7 +13,7 @@ from tensorkiln.tensor.dtypes import Array, DType
 
 @operator
 class Unique(Op):
-    """Where each distinct slice first stands, which one each slice is, and how many there are."""
+    """The first index of each distinct slice, the inverse mapping, and the counts."""
 
     count: Symbol
     axis: int = 0

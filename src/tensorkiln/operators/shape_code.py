@@ -1,8 +1,8 @@
-"""Reading shape code as sizes, where it would wrap around only for enormous inputs.
+"""Symbolic evaluation of shape code, the integer arithmetic that computes a shape.
 
 A value's `known` sizes are exact, so it has none for `batch * length * 12`, which may overflow.
-Read as data, such a value is computed like any tensor. Read as a shape, it is taken to be its
-formula, so that the shape code folds away, and a guard checks that it does fit.
+Where such a value is used as data, it is computed like any tensor. Where it is used as a shape, it
+is assumed not to overflow, so that the shape code folds away, and a guard checks that assumption.
 """
 
 from __future__ import annotations
@@ -25,8 +25,8 @@ from tensorkiln.tensor.dtypes import Array, DType
 _LIMITS = {DType.int32: 2**31 - 1, DType.int64: 2**63 - 2}  # a run's sizes saturate at 2**63 - 1
 _MAX_STEPS = 256
 
-# A formula must fit when every free size is this large. Sums and products that wrap make no sense
-# as a shape. A remainder or a comparison can make sense of them, so those ask for more room.
+# A formula must not overflow when every free size is this large. A wrapped sum or product is never
+# a valid shape, but its remainder or comparison may be, so those use the larger size.
 _SMALL_SIZE, _LARGE_SIZE = 16, 2**20
 
 
@@ -38,12 +38,12 @@ class _Formulas(NamedTuple):
 def assumed_sizes(
     term: Term, outer: Mapping[Value, Value], *, is_divided: bool = False
 ) -> list[Size] | None:
-    """A tensor's elements as sizes, or None if only the run can tell them.
+    """A tensor's elements as sizes, or None if they are known only at run time.
 
-    `outer` gives what each input of a nested graph stands for.
+    `outer` maps each input of a nested graph to the value that is passed for it.
     """
     found = _formulas(term.value, outer)
-    if found is None or (is_divided and not _have_room(found.conditions)):
+    if found is None or (is_divided and not _fit_large_sizes(found.conditions)):
         return None
     for size, dtype in sorted(found.conditions, key=str):
         message = f"the size {{}} {BEYOND} the range of {dtype}"
@@ -52,7 +52,7 @@ def assumed_sizes(
 
 
 def quotients(dividends: Array, divisors: Array) -> Array | None:
-    """Of sizes that are never negative. They are simpler than Div's own, which allow for 0."""
+    """Division of sizes that are never negative. Simpler than Div's rule, which allows for 0."""
     operands = [size for x in (dividends, divisors) for size in x.ravel().tolist()]
     if not all(sizes.at_most(0, size) for size in operands):
         return None
@@ -72,10 +72,10 @@ def _formulas(wanted: Value, outer: Mapping[Value, Value]) -> _Formulas | None:
             found[pending.pop()] = _Formulas(source.known)
         elif node is None or not _is_shape_code(node) or len(found) + len(pending) > _MAX_STEPS:
             return None
-        elif waiting := [x for x in node.inputs if x not in found]:
-            pending.append(waiting[0])
-        elif made := _applied(node, [found[x] for x in node.inputs]):
-            found[pending.pop()] = made
+        elif missing := [x for x in node.inputs if x not in found]:
+            pending.append(missing[0])
+        elif result := _applied(node, [found[x] for x in node.inputs]):
+            found[pending.pop()] = result
         else:
             return None
     return found[wanted]
@@ -84,7 +84,7 @@ def _formulas(wanted: Value, outer: Mapping[Value, Value]) -> _Formulas | None:
 def _is_shape_code(node: Node) -> bool:
     types = [x.type for x in (*node.inputs, *node.outputs)]
     are_sizes = all(is_small(it) and not it.dtype.is_float for it in types)
-    return are_sizes and len(node.outputs) == 1 and op_of(node).is_plain
+    return are_sizes and len(node.outputs) == 1 and op_of(node).is_foldable
 
 
 def _applied(node: Node, operands: list[_Formulas]) -> _Formulas | None:
@@ -94,25 +94,27 @@ def _applied(node: Node, operands: list[_Formulas]) -> _Formulas | None:
     elements = quotients(*arrays) if isinstance(op, Div) else None
     if elements is None and (elements := contents_of(op, arrays)) is None:
         return None
-    if _shrinks(node, arrays, elements) and not _have_room(conditions):
+    if _shrinks(node, arrays, elements) and not _fit_large_sizes(conditions):
         return None
     held = [array for x, array in zip(node.inputs, arrays, strict=True) if x.dtype is dtype]
-    doubtful = {(size, dtype) for size in may_wrap(elements, dtype, held)}
-    if not all(_fits(*it, _SMALL_SIZE) for it in doubtful):
+    may_overflow = {(size, dtype) for size in may_wrap(elements, dtype, held)}
+    if not all(_fits(*it, _SMALL_SIZE) for it in may_overflow):
         return None
-    is_plain = not sizes.symbols_in(elements.flat)
-    return _Formulas(elements.astype(dtype.numpy) if is_plain else elements, conditions | doubtful)
+    is_constant = not sizes.symbols_in(elements.flat)
+    return _Formulas(
+        elements.astype(dtype.numpy) if is_constant else elements, conditions | may_overflow
+    )
 
 
 def _shrinks(node: Node, operands: list[Array], results: Array) -> bool:
-    """Whether the node can turn a number that has wrapped into a likely size."""
+    """Whether the node can turn a wrapped number into a plausible size."""
     if isinstance(node.op, Div):
         return bool(np.any(results * operands[1] != operands[0]))  # unless it leaves no remainder
     is_ring = isinstance(node.op, Add | Sub | Mul | Neg | Cast | Where)
     return isinstance(node.op, Elementwise | ReduceMax | ReduceMin) and not is_ring
 
 
-def _have_room(conditions: frozenset[tuple[Size, DType]]) -> bool:
+def _fit_large_sizes(conditions: frozenset[tuple[Size, DType]]) -> bool:
     return all(_fits(*it, _LARGE_SIZE) for it in conditions)
 
 
@@ -124,7 +126,7 @@ def _fits(size: Size, dtype: DType, free_size: int) -> bool:
 
 
 def _magnitude(size: Size) -> Size:
-    """At least its absolute value, and with no terms that could cancel after they saturate."""
+    """An upper bound on the absolute value, with no terms that could cancel after saturating."""
     return sizes.total(
         abs(scale) * sizes.product(sizes.maximum(atom, -atom) for atom in monomial)
         for monomial, scale in sizes.terms_of(size)

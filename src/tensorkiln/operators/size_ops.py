@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,10 +13,8 @@ from tensorkiln.operators.base import Op, Sample, operator
 from tensorkiln.operators.indexing import Put
 from tensorkiln.operators.movement import not_negative
 from tensorkiln.operators.reductions import CumSum
+from tensorkiln.operators.terms import Term
 from tensorkiln.tensor.dtypes import Array, DType
-
-if TYPE_CHECKING:
-    from tensorkiln.operators.terms import Term
 
 
 @operator
@@ -59,7 +56,7 @@ class Sizes(Op):
 
 @operator
 class ReadSizes(Op):
-    """Gives each symbol the value of one element. This is how data decides a size."""
+    """Binds each symbol to one element of the input. This is how a size depends on data."""
 
     names: tuple[Symbol, ...]
     accepts = frozenset({DType.int64})
@@ -101,12 +98,12 @@ class NonZero(Op):
         return (results[0].shape[1],)
 
     def decompose(self, x: Term) -> Term:
-        """Each element's position goes to its rank among those found, or to a spare last slot."""
+        """Stream compaction: scatter each index by a prefix sum, and the zeros' to a spare slot."""
         writer, found = x.writer, x.reshape([x.type.size]).astype(DType.bool)
         ones = found.astype(DType.int64)
         ReadSizes((self.count,)).results(ones.sum([0]))
         slots = found.where(CumSum(0)(ones) - 1, self.count)
-        blank = ones.coerce(0).expand([self.count + 1])
-        flat = Put()(blank, found.positions(0), slots).slice(0, 0, self.count)
+        zeros = ones.coerce(0).expand([self.count + 1])
+        flat = Put()(zeros, found.positions(0), slots).slice(0, 0, self.count)
         strides = writer.sizes(sizes.product(x.shape[axis + 1 :]) for axis in range(x.rank))
         return flat / strides.unsqueeze(1) % writer.sizes(x.shape).unsqueeze(1)

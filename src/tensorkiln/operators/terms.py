@@ -1,4 +1,8 @@
-"""Writing nodes as arithmetic: a `Term` is a value together with the place to add nodes."""
+"""Building graphs with arithmetic syntax: a `Term` is a value together with a `Writer`.
+
+Operators' decompositions and gradients are written on terms, so terms look the operators up by name
+and do not import them.
+"""
 
 from __future__ import annotations
 
@@ -14,21 +18,22 @@ from tensorkiln.graph import Graph, Node, Origin, Shape, Size, TensorType, Value
 from tensorkiln.graph.guards import Guard
 from tensorkiln.graph.sizes import Expr
 from tensorkiln.graph.types import normalise_axes, normalise_axis
-from tensorkiln.operators import elementwise, movement, reductions
-from tensorkiln.operators.base import Op
-from tensorkiln.operators.indexing import Gather
+from tensorkiln.operators.base import OPERATORS, Op, Scalar
 from tensorkiln.operators.inference import infer, unproved
-from tensorkiln.operators.linalg import MatMul
-from tensorkiln.operators.size_ops import Iota, Sizes
 from tensorkiln.tensor.dtypes import DType
 
-Operand: TypeAlias = "Term | int | float | Expr"
+Operand: TypeAlias = "Term | Scalar"
+Gradients: TypeAlias = "Term | Sequence[Term | None] | None"  # one for each input
 Kind = TypeVar("Kind", bound=Op)
+
+
+def _op(name: str, *attributes: object) -> Op:
+    return OPERATORS[name](*attributes)
 
 
 @dataclass(frozen=True, slots=True)
 class Writer:
-    """Adds checked nodes to a graph, before one of its nodes or at the end."""
+    """A graph builder: it type-checks nodes, and inserts them before a node or at the end."""
 
     graph: Graph
     before: Node | None = None
@@ -36,7 +41,7 @@ class Writer:
 
     @staticmethod
     def replacing(node: Node) -> Writer:
-        """Writes nodes that take this one's place, and its metadata."""
+        """A writer whose nodes go before this one, and inherit its metadata."""
         assert node.graph is not None
         return Writer(node.graph, node, node.origin)
 
@@ -71,15 +76,15 @@ class Writer:
     def sizes(self, values: Iterable[Size], shape: tuple[int, ...] | None = None) -> Term:
         """An int64 tensor that holds these sizes."""
         held = tuple(values)
-        return self.apply(Sizes(held, (len(held),) if shape is None else shape))[0]
+        return self.apply(_op("Sizes", held, (len(held),) if shape is None else shape))[0]
 
     def iota(self, count: Size) -> Term:
-        return self.apply(Iota(count))[0]
+        return self.apply(_op("Iota", count))[0]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Term:
-    """A value with NumPy's manners. Element types never change unless `astype` is called."""
+    """A value with NumPy-like methods. There is no type promotion: only `astype` converts."""
 
     writer: Writer
     value: Value
@@ -108,86 +113,89 @@ class Term:
             return self.writer.sizes([operand], ()).astype(self.dtype)
         return self.writer.constant(operand, self.dtype)
 
+    def call_operator(self, op: Op, operands: Sequence[Operand]) -> list[Term]:
+        return self.writer.apply(op, *map(self.coerce, operands))
+
     def zeros(self) -> Term:
-        """Of this term's type."""
+        """Zeros of this term's type."""
         return self.coerce(0).expand(self.shape)
 
     # Arithmetic
 
     def __add__(self, other: Operand) -> Term:
-        return elementwise.Add()(self, other)
+        return _op("Add")(self, other)
 
     def __sub__(self, other: Operand) -> Term:
-        return elementwise.Sub()(self, other)
+        return _op("Sub")(self, other)
 
     def __rsub__(self, other: Operand) -> Term:
-        return elementwise.Sub()(other, self)
+        return _op("Sub")(other, self)
 
     def __mul__(self, other: Operand) -> Term:
-        return elementwise.Mul()(self, other)
+        return _op("Mul")(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
 
     def __truediv__(self, other: Operand) -> Term:
-        return elementwise.Div()(self, other)
+        return _op("Div")(self, other)
 
     def __rtruediv__(self, other: Operand) -> Term:
-        return elementwise.Div()(other, self)
+        return _op("Div")(other, self)
 
     def __mod__(self, other: Operand) -> Term:
         """The remainder with the sign of the divisor, as in Python."""
         divisor = self.coerce(other)
-        rest = elementwise.Rem()(self, divisor)
-        opposed = ((rest < 0) & (divisor > 0)) | ((rest > 0) & (divisor < 0))
-        rest = opposed.where(rest + divisor, rest)
+        rest = _op("Rem")(self, divisor)
+        signs_differ = ((rest < 0) & (divisor > 0)) | ((rest > 0) & (divisor < 0))
+        rest = signs_differ.where(rest + divisor, rest)
         if not self.dtype.is_float:
             return rest
         # Adding 0 changes only -0, so a zero gets the divisor's sign and keeps its gradient.
         return (divisor < 0).where(-(-rest + 0), rest + 0)
 
     def __matmul__(self, other: Term) -> Term:
-        return MatMul()(self, other)
+        return _op("MatMul")(self, other)
 
     def __neg__(self) -> Term:
-        return elementwise.Neg()(self)
+        return _op("Neg")(self)
 
     def __abs__(self) -> Term:
-        return elementwise.Abs()(self)
+        return _op("Abs")(self)
 
     def __invert__(self) -> Term:
-        return elementwise.Not()(self)
+        return _op("Not")(self)
 
     def __and__(self, other: Operand) -> Term:
-        return elementwise.And()(self, other)
+        return _op("And")(self, other)
 
     def __or__(self, other: Operand) -> Term:
-        return elementwise.Or()(self, other)
+        return _op("Or")(self, other)
 
     def __lt__(self, other: Operand) -> Term:
-        return elementwise.Less()(self, other)
+        return _op("Less")(self, other)
 
     def __le__(self, other: Operand) -> Term:
-        return elementwise.LessOrEqual()(self, other)
+        return _op("LessOrEqual")(self, other)
 
     def __gt__(self, other: Operand) -> Term:
-        return elementwise.Less()(other, self)
+        return _op("Less")(other, self)
 
     def __ge__(self, other: Operand) -> Term:
-        return elementwise.LessOrEqual()(other, self)
+        return _op("LessOrEqual")(other, self)
 
     def equals(self, other: Operand) -> Term:
-        return elementwise.Equal()(self, other)
+        return _op("Equal")(self, other)
 
     def where(self, if_true: Operand, if_false: Operand) -> Term:
         """One of the two choices must be a term, which gives the other its element type."""
-        return elementwise.Where()(self, if_true, if_false)
+        return _op("Where")(self, if_true, if_false)
 
     def clip(self, low: Operand, high: Operand) -> Term:
-        return elementwise.Min()(elementwise.Max()(self, low), high)
+        return _op("Min")(_op("Max")(self, low), high)
 
     def astype(self, dtype: DType) -> Term:
-        return self if dtype is self.dtype else elementwise.Cast(dtype)(self)
+        return self if dtype is self.dtype else _op("Cast", dtype)(self)
 
     def widened(self) -> Term:
         return self.astype(self.dtype.widened)
@@ -195,31 +203,31 @@ class Term:
     # Reductions
 
     def sum(self, axes: Iterable[int], keepdims: bool = False) -> Term:
-        return reductions.ReduceSum(self.type.axes(axes), keepdims)(self)
+        return _op("ReduceSum", self.type.axes(axes), keepdims)(self)
 
     def max(self, axes: Iterable[int], keepdims: bool = False) -> Term:
-        return reductions.ReduceMax(self.type.axes(axes), keepdims)(self)
+        return _op("ReduceMax", self.type.axes(axes), keepdims)(self)
 
     def min(self, axes: Iterable[int], keepdims: bool = False) -> Term:
-        return reductions.ReduceMin(self.type.axes(axes), keepdims)(self)
+        return _op("ReduceMin", self.type.axes(axes), keepdims)(self)
 
     def mean(self, axes: Iterable[int], keepdims: bool = False) -> Term:
-        return reductions.ReduceMean(self.type.axes(axes), keepdims)(self)
+        return _op("ReduceMean", self.type.axes(axes), keepdims)(self)
 
     # Rearranging
 
     def reshape(self, shape: Iterable[Size]) -> Term:
         wanted = tuple(shape)
-        return self if wanted == self.shape else movement.Reshape(wanted)(self)
+        return self if wanted == self.shape else _op("Reshape", wanted)(self)
 
-    def conformed(self, shape: Shape) -> Term:
-        """This term, with its sizes written another way. That they are the same is guarded."""
+    def ensure_shape(self, shape: Shape) -> Term:
+        """Reshape to an equal shape that is written differently. Guards check the equality."""
         for size, wanted in zip(self.shape, shape, strict=True):
             self.writer.require(guards.equal(wanted, size, "expected a size of {}, not {}"))
         return self.reshape(shape)
 
     def repeated(self, axis: int, count: Size, whole: bool) -> Term:
-        """Each element of an axis so many times, or else the `whole` axis."""
+        """`np.repeat` along an axis, or `np.tile` if `whole`."""
         place = axis if whole else axis + 1
         spread = self.unsqueeze(place).expand((*self.shape[:place], count, *self.shape[place:]))
         return spread.merge_axes(axis, axis + 2)
@@ -250,10 +258,10 @@ class Term:
         return self.writer.iota(self.shape[self.type.axis(axis)]).along(axis, self.rank)
 
     def transpose(self, *perm: int) -> Term:
-        return self if perm == tuple(range(self.rank)) else movement.Transpose(perm)(self)
+        return self if perm == tuple(range(self.rank)) else _op("Transpose", perm)(self)
 
     def transposed(self) -> Term:
-        """Each matrix in the last two axes."""
+        """With the last two axes swapped."""
         return self.moveaxis(-1, -2)
 
     def moveaxis(self, source: int, destination: int) -> Term:
@@ -263,10 +271,10 @@ class Term:
 
     def expand(self, shape: Iterable[Size]) -> Term:
         wanted = tuple(shape)
-        return self if wanted == self.shape else movement.Expand(wanted)(self)
+        return self if wanted == self.shape else _op("Expand", wanted)(self)
 
     def slice(self, axis: int, start: Size, count: Size, step: Size = 1) -> Term:
-        return movement.Slice(self.type.axis(axis), start, count, step)(self)
+        return _op("Slice", self.type.axis(axis), start, count, step)(self)
 
     def at(self, axis: int, position: Size) -> Term:
         return self.slice(axis, position, 1).squeeze(axis)
@@ -276,35 +284,34 @@ class Term:
         return self.slice(axis, size - 1, size, -1)
 
     def pad(self, before: Sequence[Size], after: Sequence[Size], fill: Operand = 0) -> Term:
-        return movement.Pad(tuple(before), tuple(after))(self, self.coerce(fill))
+        return _op("Pad", tuple(before), tuple(after))(self, self.coerce(fill))
 
     def pad_axis(self, axis: int, before: Size, after: Size, fill: Operand = 0) -> Term:
         marks = [int(other == self.type.axis(axis)) for other in range(self.rank)]
         return self.pad([before * mark for mark in marks], [after * mark for mark in marks], fill)
 
     def gather(self, indices: Term, axis: int = 0) -> Term:
-        return Gather(self.type.axis(axis))(self, indices)
+        return _op("Gather", self.type.axis(axis))(self, indices)
 
 
 def concatenate(terms: Sequence[Term], axis: int) -> Term:
     if not terms:
         raise ShapeError("there is nothing to concatenate")
-    return movement.Concat(terms[0].type.axis(axis))(*terms)
+    return _op("Concat", terms[0].type.axis(axis))(*terms)
 
 
 def stack(terms: Sequence[Term], axis: int) -> Term:
     return concatenate([term.unsqueeze(axis) for term in terms], axis)
 
 
-def made_by(term: Term, kind: type[Kind]) -> tuple[Kind, list[Term]] | None:
-    """The operator and inputs that make a term, if the operator is of this kind."""
+def match_producer(term: Term, kind: type[Kind]) -> tuple[Kind, list[Term]] | None:
+    """The operator and inputs of the term's producer, if the operator is of this kind."""
     node = term.value.producer
     if node is None or not isinstance(node.op, kind):
         return None
     return node.op, list(map(term.writer.term, node.inputs))
 
 
-def works_widened(op: Op, operands: Sequence[Term]) -> bool:
+def needs_widening(op: Op, operands: Sequence[Term]) -> bool:
     """Whether the operands must become float32 first: half precision is only moved and cast."""
-    is_arithmetic = op.computes and not isinstance(op, elementwise.Cast)
-    return is_arithmetic and any(x.dtype.is_half for x in operands)
+    return op.is_arithmetic and any(x.dtype.is_half for x in operands)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -13,18 +13,19 @@ from numpy.lib.stride_tricks import sliding_window_view
 from tensorkiln.errors import ShapeError
 from tensorkiln.graph import Shape, Size, TensorType, guards, sizes
 from tensorkiln.graph.guards import Guard
-from tensorkiln.operators.base import Gradients, Op, Sample, operator
+from tensorkiln.operators.base import Op, Sample, operator
 from tensorkiln.operators.movement import View, not_negative
+from tensorkiln.operators.terms import Gradients, Term
 from tensorkiln.tensor.dtypes import FLOATS, NUMBERS, Array, DType
-
-if TYPE_CHECKING:
-    from tensorkiln.operators.terms import Term
 
 _FEW_TAPS = 16
 
 
 class Window(NamedTuple):
-    """How a window slides along one axis, which is first padded by `before` and `after`."""
+    """A sliding window along one axis, which is first padded by `before` and `after`.
+
+    `taps` is the kernel size.
+    """
 
     taps: int
     stride: int = 1
@@ -39,8 +40,8 @@ class Window(NamedTuple):
     def positions(self, size: Size) -> Size:
         return (size + self.before + self.after - self.span) // self.stride + 1
 
-    def reversed_onto(self, size: Size) -> Window:
-        """The window whose Fold covers exactly this size, with what no position reaches."""
+    def for_transpose(self, size: Size) -> Window:
+        """This window, padded so that its Fold has exactly this size, unread elements included."""
         reach = (self.positions(size) - 1) * self.stride + self.span
         return self._replace(after=reach - self.before - size)
 
@@ -48,8 +49,8 @@ class Window(NamedTuple):
         before = total // 2 if more_after else total - total // 2
         return self._replace(before=before, after=total - before)
 
-    def covering(self, size: Size, more_after: bool = True) -> Window:
-        """Padded as "same" is: to have a position for every stride of this size."""
+    def same_padded(self, size: Size, more_after: bool = True) -> Window:
+        """With "same" padding: the result has `ceil(size / stride)` positions."""
         reach = (sizes.ceildiv(size, self.stride) - 1) * self.stride + self.span
         return self.padded_by(sizes.maximum(reach - size, 0), more_after)
 
@@ -58,7 +59,7 @@ class Window(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Sliding(Op):
+class Windowed(Op):
     windows: tuple[Window, ...]
 
     @property
@@ -99,7 +100,7 @@ class Sliding(Op):
         return x.pad(before, (0, 0, *(window.after for window in self.windows)), fill)
 
     def unfolded(self, x: Term, fill: float) -> Term:
-        """What `slide` gives, as a term."""
+        """`slide`, on terms."""
         return Unfold(tuple(window.unpadded() for window in self.windows))(self.padded(x, fill))
 
 
@@ -111,8 +112,8 @@ _POOLS = (
 
 
 @operator
-class Unfold(Sliding, View):
-    """Every window of an input that needs no padding: `[batch, channels, *positions, *taps]`."""
+class Unfold(Windowed, View):
+    """im2col without padding: `[batch, channels, *positions, *taps]`."""
 
     samples = (Sample((2, 3, 9, 20), windows=(Window(3, 2), Window(2, 1, 2))),)
 
@@ -128,12 +129,12 @@ class Unfold(Sliding, View):
         return self.slide(x, 0)
 
     def gradient(self, upstream: Term, y: Term, x: Term) -> Gradients:
-        return Fold(tuple(map(Window.reversed_onto, self.windows, x.shape[2:])))(upstream)
+        return Fold(tuple(map(Window.for_transpose, self.windows, x.shape[2:])))(upstream)
 
 
 @operator
-class Fold(Sliding):
-    """The reverse of Unfold, where windows that overlap add up. Padding is cut off the result."""
+class Fold(Windowed):
+    """col2im, the transpose of Unfold: overlapping windows are summed. Padding is cut off."""
 
     accepts = NUMBERS
     samples = (
@@ -143,16 +144,16 @@ class Fold(Sliding):
 
     def infer(self, x: TensorType) -> TensorType:
         self.check(x, 2 * len(self.windows) + 2)
-        return x.with_shape(x.shape[:2] + self.covered(x.shape[2:]))
+        return x.with_shape(x.shape[:2] + self.output_sizes(x.shape[2:]))
 
-    def covered(self, positions: Shape) -> Shape:
+    def output_sizes(self, positions: Shape) -> Shape:
         return tuple(
             (count - 1) * window.stride + window.span - window.before - window.after
             for window, count in zip(self.windows, positions, strict=False)
         )
 
     def guards(self, x: TensorType) -> Iterator[Guard]:
-        yield from not_negative(self.covered(x.shape[2:]))
+        yield from not_negative(self.output_sizes(x.shape[2:]))
         for taps, size in zip(self.taps, x.shape[-len(self.taps) :], strict=True):
             yield guards.equal(taps, size, "windows have {} elements, not {}")
 
@@ -160,7 +161,7 @@ class Fold(Sliding):
         for axis, window in reversed(list(enumerate(self.windows, 2))):
             x = np.moveaxis(x, axis, 0)
             count = len(x)
-            size, before = sizes.fixed((*Fold((window,)).covered((count,)), window.before))
+            size, before = sizes.fixed((*Fold((window,)).output_sizes((count,)), window.before))
             folded = np.zeros((size, *x.shape[1:-1]), x.dtype)
             for tap in range(window.taps):
                 targets = np.arange(count) * window.stride + tap * window.dilation - before
@@ -179,15 +180,15 @@ class Fold(Sliding):
         return Unfold(tuple(window.unpadded() for window in self.windows))(upstream)
 
 
-class Pool(Sliding):
+class Pool(Windowed):
     def infer(self, x: TensorType) -> TensorType:
         return x.with_shape(x.shape[:2] + self.positions(x))
 
     def guards(self, x: TensorType) -> Iterator[Guard]:
         return self.fit_guards(x)
 
-    def reached(self, x: Term, fill: float) -> Term:
-        """The windows without the taps beyond the input: exporters pool globally by a huge one."""
+    def trimmed_patches(self, x: Term, fill: float) -> Term:
+        """Without the taps beyond the input: exporters write global pooling as a huge window."""
         patches = self.unfolded(x, fill)
         for axis, window, size in zip(self.tap_axes, self.windows, x.shape[2:], strict=True):
             if window.taps > _FEW_TAPS:
@@ -205,7 +206,7 @@ class MaxPool(Pool):
         return np.asarray(self.slide(x, DType.of(x.dtype).lowest).max(self.tap_axes))
 
     def decompose(self, x: Term) -> Term:
-        return self.reached(x, x.dtype.lowest).max(self.tap_axes)
+        return self.trimmed_patches(x, x.dtype.lowest).max(self.tap_axes)
 
 
 @operator
@@ -220,4 +221,4 @@ class SumPool(Pool):
         return math.prod(self.taps)
 
     def decompose(self, x: Term) -> Term:
-        return self.reached(x, 0).sum(self.tap_axes)
+        return self.trimmed_patches(x, 0).sum(self.tap_axes)

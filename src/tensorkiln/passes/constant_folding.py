@@ -9,7 +9,7 @@ from tensorkiln.graph import Graph, Node, Value, sizes
 from tensorkiln.operators import Writer, op_of
 from tensorkiln.operators.control import Loop, Switch
 from tensorkiln.operators.elementwise import Cast
-from tensorkiln.operators.evaluator import compute
+from tensorkiln.operators.inference import compute
 from tensorkiln.operators.movement import Expand
 from tensorkiln.operators.size_ops import Sizes
 
@@ -28,7 +28,7 @@ def fold_constants(graph: Graph) -> None:
     for node in graph:
         if isinstance(node.op, Switch | Loop):
             _share_constants(node)
-        elif op_of(node).is_plain and node.outputs:
+        elif op_of(node).is_foldable and node.outputs:
             values = _from_contents(node) or _computed(node)
             if values:
                 graph.replace(node, values)

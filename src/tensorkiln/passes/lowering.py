@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tensorkiln.graph import Graph, Node
 from tensorkiln.operators import Op, Term, Writer, op_of
-from tensorkiln.operators.terms import works_widened
+from tensorkiln.operators.terms import needs_widening
 
 
 def lower(graph: Graph) -> None:
@@ -31,7 +31,7 @@ def lower(graph: Graph) -> None:
 
 
 def _in_single_precision(op: Op, inputs: Sequence[Term], node: Node) -> list[Term] | None:
-    if not works_widened(op, inputs):
+    if not needs_widening(op, inputs):
         return None
     results = op.results(*(x.widened() for x in inputs))
     return [new.astype(old.dtype) for new, old in zip(results, node.outputs, strict=True)]

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from tensorkiln.graph import Graph
 from tensorkiln.passes.constant_folding import fold_constants
-from tensorkiln.passes.dead_arguments import trim_control_flow
 from tensorkiln.passes.engine import Engine
-from tensorkiln.passes.limits import guard_tensor_sizes
 from tensorkiln.passes.lowering import lower
-from tensorkiln.passes.redundancy import merge_common_subexpressions, remove_dead_code
+from tensorkiln.passes.redundancy import (
+    merge_common_subexpressions,
+    remove_dead_code,
+    trim_control_flow,
+)
 from tensorkiln.passes.simplification import simplify
-from tensorkiln.passes.validation import check_structure, infer_shapes
+from tensorkiln.passes.validation import check_structure, guard_tensor_sizes, infer_shapes
 
 
 def standard_engine() -> Engine:

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Hashable
+from itertools import compress
 
-from tensorkiln.graph import Graph, Node, Value
+import numpy as np
+
+from tensorkiln.graph import Graph, Node, Value, sizes
 from tensorkiln.operators import op_of
-from tensorkiln.operators.control import Fail
+from tensorkiln.operators.control import Fail, Loop, Switch
 from tensorkiln.passes.analysis import symbols_at_edges, symbols_of
 
 _LARGEST_COMPARED_CONSTANT = 1024  # bytes
@@ -15,7 +19,7 @@ _LARGEST_COMPARED_CONSTANT = 1024  # bytes
 def merge_common_subexpressions(graph: Graph) -> None:
     first: dict[Hashable, Node] = {}
     for node in graph:
-        if (op := op_of(node)).is_plain:
+        if (op := op_of(node)).is_foldable:
             kind = op if op.is_trusted else id(op)  # a user's attributes may compare in any way
             twin = first.setdefault((kind, *map(_identity, node.inputs)), node)
             if twin is not node:
@@ -39,3 +43,50 @@ def remove_dead_code(graph: Graph) -> None:
             graph.remove(node)
         elif tracks_symbols:
             needed |= symbols_of(node)
+
+
+def trim_control_flow(graph: Graph) -> None:
+    for node in graph:
+        if isinstance(node.op, Loop):
+            node = _without_unread_stacks(graph, node, node.op)
+        if isinstance(node.op, Loop | Switch):
+            _drop_unread_inputs(graph, node, node.op.carried if isinstance(node.op, Loop) else 0)
+
+
+def _without_unread_stacks(graph: Graph, node: Node, op: Loop) -> Node:
+    """An item that gives a symbol its value stays. So does one to count the rounds by."""
+    carried = op.carried
+    stacks, items = node.outputs[carried:], op.body.outputs[1 + carried :]
+    keeps = [
+        bool(stack.uses) or not sizes.symbols_in(item.shape).isdisjoint(op.varying)
+        for stack, item in zip(stacks, op.items, strict=True)
+    ]
+    if all(keeps) or (len(items) == 1 and items[0].is_constant):
+        return node
+    kept, types = list(compress(items, keeps)), list(compress(op.items, keeps))
+    if not kept:
+        kept = [Value.constant(np.array(False))]
+        types = [kept[0].type]
+    op.body.set_outputs([*op.body.outputs[: 1 + carried], *kept])
+    loop = dataclasses.replace(op, items=tuple(types))
+    results = [Value(type) for type in loop.result_types()]
+    trimmed = graph.insert(Node(loop, node.inputs, results), node)
+    trimmed.meta.update(node.meta)
+    remaining = iter(results)
+    places = zip(node.outputs, [True] * carried + keeps, strict=True)
+    graph.replace(node, [next(remaining) if stays else old for old, stays in places])
+    return trimmed
+
+
+def _drop_unread_inputs(graph: Graph, node: Node, state: int) -> None:
+    columns = zip(*(nested.inputs for nested in node.op.graphs), strict=True)
+    keeps = [port < state or any(it.uses for it in column) for port, column in enumerate(columns)]
+    if all(keeps):
+        return
+    for nested in node.op.graphs:
+        nested.inputs = list(compress(nested.inputs, keeps))
+        nested.edits += 1
+    results = [Value(old.type) for old in node.outputs]
+    trimmed = Node(node.op, list(compress(node.inputs, [True, *keeps])), results)
+    graph.insert(trimmed, node).meta.update(node.meta)
+    graph.replace(node, results)

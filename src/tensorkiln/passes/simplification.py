@@ -13,7 +13,7 @@ from tensorkiln.operators.elementwise import Add, And, Cast, Div, Erf, Mul, Or, 
 from tensorkiln.operators.indexing import Gather
 from tensorkiln.operators.linalg import MatMul
 from tensorkiln.operators.movement import Concat, Expand, Pad, Reshape, Slice, Transpose
-from tensorkiln.operators.terms import made_by
+from tensorkiln.operators.terms import match_producer
 from tensorkiln.passes.rewriter import Declined, Outcome, Rewrites, scalar_of
 from tensorkiln.tensor.dtypes import holds_every_value
 
@@ -27,14 +27,14 @@ def skip_same_shape(op: Reshape | Expand, x: Term) -> Outcome:
 
 @simplify.on(Reshape)
 def merge_reshapes(op: Reshape, x: Term) -> Outcome:
-    inner = made_by(x, Reshape)
+    inner = match_producer(x, Reshape)
     return inner[1][0].reshape(op.shape) if inner else None
 
 
 @simplify.on(Transpose)
 def merge_transposes(op: Transpose, x: Term) -> Outcome:
     perm = op.perm
-    if inner := made_by(x, Transpose):
+    if inner := match_producer(x, Transpose):
         perm, x = tuple(inner[0].perm[axis] for axis in perm), inner[1][0]
     if perm == tuple(range(x.rank)):
         return x
@@ -74,7 +74,7 @@ def slice_for_one_index(op: Gather, x: Term, indices: Term) -> Outcome:
 def skip_lossless_cast(op: Cast, x: Term) -> Outcome:
     if x.dtype is op.to:
         return x
-    if not (inner := made_by(x, Cast)):
+    if not (inner := match_producer(x, Cast)):
         return None
     (source,) = inner[1]
     if not holds_every_value(x.dtype, source.dtype):
@@ -137,10 +137,10 @@ def multiply_under_erf(op: Erf, x: Term) -> Outcome:
 @simplify.on(Softmax)
 def multiply_scores(op: Softmax, x: Term) -> Outcome:
     """Scores that are sums of products have been rounded by more than this already."""
-    masked = made_by(x, Add)
+    masked = match_producer(x, Add)
     scores, *mask = masked[1] if masked else [x]
-    quotient = made_by(scores, Div)
-    if not quotient or not made_by(quotient[1][0], MatMul):
+    quotient = match_producer(scores, Div)
+    if not quotient or not match_producer(quotient[1][0], MatMul):
         return None
     product = _as_product(scores)
     return None if product is None else op(product + mask[0] if mask else product)
@@ -148,7 +148,7 @@ def multiply_scores(op: Softmax, x: Term) -> Outcome:
 
 def _as_product(x: Term) -> Term | None:
     """A quotient by a constant, to within a unit in the last place."""
-    if not (quotient := made_by(x, Div)) or x.dtype.is_half:
+    if not (quotient := match_producer(x, Div)) or x.dtype.is_half:
         return None
     dividend, divisor = quotient[1]
     number = scalar_of(divisor)

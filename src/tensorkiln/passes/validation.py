@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 
 from tensorkiln.errors import GraphError, LimitError
-from tensorkiln.graph import Graph, Node, Size, Symbol, Value, sizes
-from tensorkiln.graph.guards import DIVISION_BY_ZERO, error_for
+from tensorkiln.graph import Graph, Node, Origin, Size, Symbol, TensorType, Value, guards, sizes
+from tensorkiln.graph.guards import DIVISION_BY_ZERO, Guard, error_for
 from tensorkiln.graph.ir import MAX_NESTING
-from tensorkiln.graph.types import check_limits
+from tensorkiln.graph.sizes import Expr
+from tensorkiln.graph.types import MAX_TENSOR_BYTES, check_limits
 from tensorkiln.operators import Writer, op_of
 from tensorkiln.operators.control import Fail
 from tensorkiln.operators.inference import infer
@@ -79,7 +81,7 @@ def pin_sizes(graph: Graph, values: Mapping[Symbol, Size]) -> None:
         part.edits += 1
     for guard, origin in graph.guards.items():
         if guard.never_holds and guard.message != DIVISION_BY_ZERO:  # which is left to the run
-            raise error_for(guard.complaint()).at(str(origin))
+            raise error_for(guard.describe()).at(str(origin))
     for part in graph.walk()[1:]:
         _fail_if_invalid(part)
 
@@ -93,8 +95,47 @@ def _fail_if_invalid(graph: Graph) -> None:
     types = [x.type.with_shape(sizes.maximum(n, 0) for n in x.shape) for x in graph.outputs]
     nodes = list(graph)
     failure = Writer(graph, origin=origin)
-    for port, result in enumerate(failure.apply(Fail(guard.complaint(), tuple(types)))):
+    for port, result in enumerate(failure.apply(Fail(guard.describe(), tuple(types)))):
         graph.relink(graph.end, port, result.value)
     for node in reversed(nodes):
         graph.remove(node)
     graph.guards.clear()
+
+
+def guard_tensor_sizes(graph: Graph) -> None:
+    """Fusion may never store a tensor, so no allocation would refuse it.
+
+    Of the tensors that have the same free sizes, only the largest needs a guard. The results of
+    loops and branches need none: they are stored, unless the optimiser finds them unread.
+    """
+    origins: dict[TensorType, Origin] = {}
+    for node in graph:
+        for value in () if node.op.graphs else node.outputs:
+            origins.setdefault(value.type, node.origin)
+    largest: dict[tuple[Expr, ...], TensorType] = {}
+    for type in origins:
+        free = _free_sizes(type)
+        largest[free] = max(largest.get(free, type), type, key=_fixed_bytes)
+    for free, type in largest.items():
+        if _fixed_bytes(type) * math.prod(max(size.high, 1) for size in free) > MAX_TENSOR_BYTES:
+            graph.guards.setdefault(within_tensor_limit(type), origins[type])
+
+
+def within_tensor_limit(type: TensorType) -> Guard:
+    """`check_limits` for the run. An empty axis counts as 1 here too, as the rest have strides."""
+    # Left unsimplified, the factors are not multiplied out. Terms of opposite signs could cancel
+    # once they saturate, whereas one product stays large.
+    count = sizes.product(sizes.Application("max", (size, 1)) for size in _free_sizes(type))
+    shape = ", ".join(["{}"] * type.rank)
+    limit = f"the limit of {MAX_TENSOR_BYTES // 2**30} GiB of memory a tensor"
+    message = f"{type.dtype}[{shape}] {guards.BEYOND} {limit}"
+    return Guard(MAX_TENSOR_BYTES // _fixed_bytes(type) - count, message, type.shape)
+
+
+def _free_sizes(type: TensorType) -> tuple[Expr, ...]:
+    return tuple(sorted((size for size in type.shape if isinstance(size, Expr)), key=hash))
+
+
+def _fixed_bytes(type: TensorType) -> int:
+    fixed = (max(size, 1) for size in type.shape if not isinstance(size, Expr))
+    return math.prod(fixed) * type.dtype.itemsize

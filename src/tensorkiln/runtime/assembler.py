@@ -118,7 +118,7 @@ class Machine:
 
         if not isinstance(size, sizes.Expr):
             return self.register(min(max(size, _LOWEST), _HIGHEST))
-        if isinstance(size, sizes.Call):
+        if isinstance(size, sizes.Application):
             return combined(Opcode[size.function.upper()], map(self.size, size.operands))
         terms: list[list[Size]] = [
             [*atoms] if atoms and scale == 1 else [*atoms, scale] for atoms, scale in size.terms

@@ -13,7 +13,7 @@ import numpy as np
 from tensorkiln.graph import Graph, Node, Value, sizes
 from tensorkiln.operators.indexing import Put
 from tensorkiln.operators.movement import Concat, Pad, Reshape, View
-from tensorkiln.operators.reductions import Reduction, Running
+from tensorkiln.operators.reductions import Cumulative, Reduction
 from tensorkiln.operators.size_ops import Iota, Sizes
 from tensorkiln.operators.windows import Fold
 from tensorkiln.schedule import indexing
@@ -93,7 +93,7 @@ class Fusion:
             return None if is_short else "one more reshape would make an index map too long"
         if not sites or isinstance(op, View | Iota | Sizes):
             return None
-        if isinstance(op, Put | Running):
+        if isinstance(op, Put | Cumulative):
             return "its elements must be written in order"
         if any(site.draft.formulas > _MAX_FORMULAS for site in sites):
             return f"the kernel that reads it has over {_MAX_FORMULAS} operations already"

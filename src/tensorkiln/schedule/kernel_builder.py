@@ -10,7 +10,7 @@ from tensorkiln.operators import elementwise
 from tensorkiln.operators.absorbing_products import AbsorbingMul
 from tensorkiln.operators.indexing import Put
 from tensorkiln.operators.movement import Concat
-from tensorkiln.operators.reductions import Running
+from tensorkiln.operators.reductions import Cumulative
 from tensorkiln.schedule import indexing
 from tensorkiln.schedule.buffers import Index, offset_in, ravel_index
 from tensorkiln.schedule.epilogues import Epilogue
@@ -65,7 +65,7 @@ def draft_kernels(fusion: Fusion, node: Node) -> list[Kernel]:
     if isinstance(op, Put):
         return [_piece(fusion, node, node.inputs[0], 0, 0), _updates(fusion, node, op)]
     site = _site(fusion, node, node.output)
-    if isinstance(op, Running):
+    if isinstance(op, Cumulative):
         return [_running(fusion, node, op, site)]
     body = _store(fusion, node.output, site.index, fusion.part_of(node, site))
     return [Map(body, site.loops, origins=site.draft.origins)]
@@ -116,7 +116,7 @@ def _updates(fusion: Fusion, node: Node, op: Put) -> Map:
     return Map(body, site.loops, ordered, partial=True, origins=site.draft.origins)
 
 
-def _running(fusion: Fusion, node: Node, op: Running, site: Site) -> Map:
+def _running(fusion: Fusion, node: Node, op: Cumulative, site: Site) -> Map:
     x, axis = node.inputs[0], node.output.type.axis(op.axis)
     place, element = site.index[axis], Element(x, site)
     site.draft.may_reduce = False

@@ -20,7 +20,7 @@ from tensorkiln.operators.movement import (
     Transpose,
     View,
 )
-from tensorkiln.operators.reductions import Reduction, Running
+from tensorkiln.operators.reductions import Cumulative, Reduction
 from tensorkiln.operators.size_ops import Iota, ReadSizes, Sizes
 from tensorkiln.operators.windows import Fold, Unfold
 from tensorkiln.schedule import indexing
@@ -31,7 +31,7 @@ from tensorkiln.schedule.primitives import Contract, Copy, Depthwise, SumOfProdu
 
 KERNEL_OPERATORS: tuple[type[Op], ...] = (
     *(Elementwise, Movement, Iota, Sizes, Gather, Take, Put),
-    *(Reduction, Running, Fold, Copy, SumOfProducts),
+    *(Reduction, Cumulative, Fold, Copy, SumOfProducts),
 )
 CONTROL_OPERATORS: tuple[type[Op], ...] = (ControlFlow, ReadSizes, Fail)
 
@@ -158,7 +158,7 @@ def result_order(node: Node, orders: Mapping[Value, Order]) -> Order:
     match op:
         case Elementwise() | Concat():
             return _shared_order(node, orders)
-        case Slice() | Pad() | Running():
+        case Slice() | Pad() | Cumulative():
             return order
         case Transpose():
             return tuple(map(op.perm.index, order))

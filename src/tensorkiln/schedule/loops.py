@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator, Mapping
 
 from tensorkiln.graph import Size, Symbol, sizes
-from tensorkiln.graph.sizes import Call
+from tensorkiln.graph.sizes import Application
 from tensorkiln.schedule import indexing
 from tensorkiln.schedule.formulas import Formula, Reduce, postorder
 from tensorkiln.schedule.kernels import Map
@@ -54,7 +54,11 @@ def _split_if_divided(loop: Symbol, parts: list[Formula], nests: list[Map | Redu
 def _divisors(index: Size, loop: Symbol) -> Iterator[Size]:
     for monomial, _ in sizes.terms_of(index):
         for atom in monomial:
-            if isinstance(atom, Call) and atom.function == "floordiv" and atom.operands[0] == loop:
+            if (
+                isinstance(atom, Application)
+                and atom.function == "floordiv"
+                and atom.operands[0] == loop
+            ):
                 yield atom.operands[1]
 
 

@@ -18,7 +18,7 @@ from tensorkiln.operators.elementwise import Mul
 from tensorkiln.operators.linalg import ByteMatMul, MatMul
 from tensorkiln.operators.movement import Pad
 from tensorkiln.operators.reductions import ReduceMax, ReduceMin, ReduceSum, Reduction
-from tensorkiln.operators.terms import made_by
+from tensorkiln.operators.terms import match_producer
 from tensorkiln.operators.windows import Fold, Unfold, Window
 from tensorkiln.passes.rewriter import Outcome, Rewrites, scalar_of
 from tensorkiln.schedule.primitives import Contract, Copy, Depthwise, batch_shape
@@ -106,7 +106,7 @@ def _dense(op: Contract, x: Term, w: Term) -> Term:
 
 def _without_zero_padding(x: Term, windows: tuple[Window, ...]) -> tuple[Term, tuple[Window, ...]]:
     """Padding that the exporter spelled out becomes the windows' own."""
-    if not (made := made_by(x, Pad)):
+    if not (made := match_producer(x, Pad)):
         return x, windows
     pad, (source, fill) = made
     if scalar_of(fill) != 0 or set(pad.before[:2] + pad.after[:2]) != {0}:

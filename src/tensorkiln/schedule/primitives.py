@@ -11,7 +11,7 @@ from tensorkiln.graph import Node, Origin, Shape, TensorType, Value
 from tensorkiln.graph.types import broadcast_shapes
 from tensorkiln.operators import Op
 from tensorkiln.operators.absorbing_products import absorbing_sums
-from tensorkiln.operators.windows import Sliding, Window
+from tensorkiln.operators.windows import Window, Windowed
 from tensorkiln.tensor.dtypes import Array, DType
 
 
@@ -38,7 +38,7 @@ def copy_before(reader: Node, value: Value) -> Node:
 
 
 @dataclass(frozen=True)
-class SumOfProducts(Sliding):
+class SumOfProducts(Windowed):
     """Sums of products, whose windows slide over the axes just before the last."""
 
     absorbing: bool = field(default=False, kw_only=True)  # 0 times infinity or NaN is 0

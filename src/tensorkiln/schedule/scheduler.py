@@ -114,7 +114,7 @@ def _steps_without_kernel(fusion: Fusion, node: Node, nested: ScheduleGraph) -> 
         types = [it.type for it in inputs]
         return list(loop_steps(op, node.origin, types, sources, results, nested))
     free = (symbol for symbol in op.defines if symbol.low == 0)  # a signed one may be any number
-    checks = [Check(guards.fits_a_free_size(symbol), node.origin) for symbol in free]
+    checks = [Check(guards.within_symbol_limit(symbol), node.origin) for symbol in free]
     if isinstance(op, ReadSizes):
         return [Read(op.names, sources[0]), *checks]
     return [NumpyStep(op, node.origin, inputs, results), *checks]
@@ -181,7 +181,7 @@ def loop_steps(
 
 def _assignment(values: dict[Symbol, Size], origin: Origin) -> list[Step]:
     large = (size for size in values.values() if sizes.bounds(size)[1] > sizes.MAX_FREE_SIZE)
-    return [*(Check(guards.fits_a_free_size(size), origin) for size in large), Assign(values)]
+    return [*(Check(guards.within_symbol_limit(size), origin) for size in large), Assign(values)]
 
 
 def _write_directly(steps: list[Step], moves: list[tuple[Buffer, Buffer]]) -> dict[Buffer, Buffer]:

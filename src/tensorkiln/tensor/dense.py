@@ -93,7 +93,7 @@ class DenseTensor(ABC):
         if isinstance(array, DeviceArray):
             return array
         if device := cls._find_device(dlpack.device_name(array) or HOST):
-            return device.adopt(array, may_copy=False)
+            return device.from_dlpack(array, may_copy=False)
         return arguments.in_native_form(arguments.host_array(array, "what a Tensor is made from"))
 
     # What it is
@@ -308,7 +308,7 @@ class DenseTensor(ABC):
             raise BufferError(f"only a copy of {self!r} can be exported")
         if isinstance(elements, DeviceArray):
             lent = elements.copy() if options.pop("copy", None) else elements  # CuPy would refuse
-            return lent.device.lend(lent).__dlpack__(**options)
+            return lent.device.to_dlpack(lent).__dlpack__(**options)
         return dlpack.exported(elements, **options)
 
     def __copy__(self) -> Self:

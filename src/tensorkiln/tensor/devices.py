@@ -64,10 +64,10 @@ class Device(Protocol):
 
     def wait(self, finish: bool = True) -> None: ...
 
-    def adopt(self, foreign: Any, may_copy: bool) -> DeviceArray:
+    def from_dlpack(self, foreign: Any, may_copy: bool) -> DeviceArray:
         """Another library's array on this device, through DLPack."""
 
-    def lend(self, array: DeviceArray) -> Any:
+    def to_dlpack(self, array: DeviceArray) -> Any:
         """An object that speaks DLPack for the array. Raises BufferError if there is none."""
 
 

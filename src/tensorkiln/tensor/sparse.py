@@ -29,7 +29,7 @@ class SparseTensor:
         indices, values = _checked_entries(indices, values)
         sizes = least_shape(indices) if shape is None else _checked_shape(shape, len(indices))
         require_sizes(sizes)
-        if complaint := stray_index(indices, sizes):
+        if complaint := describe_bad_index(indices, sizes):
             raise InputError(complaint)
         self._keep(indices.astype(index_dtype(sizes), order="C"), values, sizes, ranks=1)
 
@@ -39,7 +39,7 @@ class SparseTensor:
         self._forms: dict[Hashable, Any] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return adopted, (self.indices, self.values, self.shape, self.ranks)
+        return from_checked, (self.indices, self.values, self.shape, self.ranks)
 
     def __repr__(self) -> str:
         entries = f"{self.nnz:,} {self.values.dtype} entries"
@@ -83,14 +83,14 @@ class SparseTensor:
         return coo_array((self.values.copy(), tuple(self.indices.astype(np.int64))), self.shape)
 
 
-def adopted(indices: Array, values: Array, shape: tuple[int, ...], ranks: int) -> SparseTensor:
+def from_checked(indices: Array, values: Array, shape: tuple[int, ...], ranks: int) -> SparseTensor:
     """A tensor of these very arrays, which have been checked and which nobody will change."""
     tensor = SparseTensor.__new__(SparseTensor)
     tensor._keep(indices, values, shape, ranks)
     return tensor
 
 
-def forms_of(tensor: SparseTensor) -> dict[Hashable, Any]:
+def kernel_cache(tensor: SparseTensor) -> dict[Hashable, Any]:
     """What kernels have made of the entries, and keep for as long as the tensor lives."""
     return tensor._forms
 
@@ -128,7 +128,7 @@ def require_sizes(shape: Sequence[int]) -> None:
         raise LimitError(f"a mode's size of {max(shape)} is beyond the limit of 2**63 - 1")
 
 
-def stray_index(indices: Array, shape: Sequence[int], first_entry: int = 0) -> str | None:
+def describe_bad_index(indices: Array, shape: Sequence[int], first_entry: int = 0) -> str | None:
     """Says which is the first entry that lies outside the shape, if any does."""
     strays = [
         (int(np.argmax((row < 0) | (row >= size))), mode)

@@ -11,7 +11,7 @@ from tensorkiln.backends.cpu import casts
 from tensorkiln.backends.cpu.llvm import F64, I8, I32, I64, Function, Operand, Val
 from tensorkiln.backends.cpu.routine import Routine
 from tensorkiln.graph import Size, Symbol, sizes
-from tensorkiln.graph.sizes import Atom, Call
+from tensorkiln.graph.sizes import Application, Atom
 from tensorkiln.schedule.formulas import Access, Formula
 from tensorkiln.schedule.indexing import stride_along
 from tensorkiln.tensor.dtypes import DType
@@ -106,7 +106,7 @@ class Point:
         if isinstance(atom, Symbol):
             first = self.symbols[atom]
             return first + self.f.numbers(I64, range(self.lanes)) if atom == self.across else first
-        assert isinstance(atom, Call)
+        assert isinstance(atom, Application)
         operands = list(map(self.index, atom.operands))
         if atom.function == "floordiv":
             return _floor_divided(operands[0], operands[1], sizes.bounds(atom.operands[0])[0] < 0)

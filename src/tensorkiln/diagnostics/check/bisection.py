@@ -17,7 +17,7 @@ from tensorkiln.diagnostics.replay import PassRun, run_passes
 from tensorkiln.driver.options import Recipe
 from tensorkiln.errors import Error
 from tensorkiln.graph import Graph, Node, Symbol, Value, sizes
-from tensorkiln.graph.flat import FlatGraph
+from tensorkiln.graph.ir import FlatGraph
 from tensorkiln.passes.engine import Pass
 from tensorkiln.passes.rewriter import Rewrites, Rewritten
 from tensorkiln.passes.validation import pin_sizes
@@ -194,7 +194,7 @@ def _prefix(graph: Graph, length: int) -> Graph:
     wanted.update(number for _, number in flat.outputs)
     outputs = [(str(it), it) for node in kept for it in node.writes if it in wanted]
     values = [Value(it.type, it.name, it.known) for it in flat.values]
-    part = FlatGraph(values, flat.inputs, kept, outputs).linked()
+    part = FlatGraph(values, flat.inputs, kept, outputs).to_graph()
     for copied, node in zip(part, graph, strict=False):
         copied.meta.update(node.meta)
     known = sizes.symbols_in(size for value in graph.inputs for size in value.shape)

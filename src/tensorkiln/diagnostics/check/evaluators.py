@@ -9,20 +9,19 @@ import numpy as np
 
 from tensorkiln.diagnostics.check.verdict import FirstNan
 from tensorkiln.graph import Graph, Node, Origin, Symbol, Value
-from tensorkiln.graph.printer import describe_source
 from tensorkiln.operators import op_of
 from tensorkiln.operators.activations import Relu
-from tensorkiln.operators.convolution import Filtering
-from tensorkiln.operators.elementwise import Abs, Extreme, Neg
+from tensorkiln.operators.convolution import Convolution
+from tensorkiln.operators.elementwise import Abs, MinMax, Neg
 from tensorkiln.operators.evaluator import Evaluator
 from tensorkiln.operators.linalg import Gemm, MatMul
-from tensorkiln.operators.reductions import CumSum, ExtremeReduction, ReduceMean, ReduceSum
+from tensorkiln.operators.reductions import CumSum, MinMaxReduction, ReduceMean, ReduceSum
 from tensorkiln.operators.windows import MaxPool, SumPool
 from tensorkiln.runtime.cancellation import NEVER
 from tensorkiln.tensor.dtypes import Array, DType
 
-_NEVER_ROUND = (Abs, Extreme, ExtremeReduction, MaxPool, Neg, Relu)
-_SUMS = (CumSum, Filtering, Gemm, MatMul, ReduceMean, ReduceSum, SumPool)
+_NEVER_ROUND = (Abs, MinMax, MinMaxReduction, MaxPool, Neg, Relu)
+_SUMS = (CumSum, Convolution, Gemm, MatMul, ReduceMean, ReduceSum, SumPool)
 _ULP_OFFSETS = np.array([-2, -1, 1, 2], np.int8)
 _HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)  # 2**64 over the golden ratio
 
@@ -95,7 +94,7 @@ class NanFinder(Observer):
             held = "is empty"
         if value in self._infinities:
             held += f"; the infinity arose at {self._infinities[value]}"
-        return f"operand {port}, {describe_source(value)}, {held}"
+        return f"operand {port}, {value.source}, {held}"
 
 
 class RoundingNoise(Evaluator):

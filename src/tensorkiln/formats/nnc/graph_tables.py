@@ -16,7 +16,7 @@ from tensorkiln.formats.nnc.database import Table
 from tensorkiln.formats.nnc.opaque import Opaque
 from tensorkiln.formats.readers import errors_at, well_formed
 from tensorkiln.graph import Graph, Node, Operator, Origin, Shape, TensorType, Value
-from tensorkiln.graph.flat import FlatGraph
+from tensorkiln.graph.ir import FlatGraph
 from tensorkiln.graph.sizes import Expr
 from tensorkiln.tensor.dtypes import Array, DType
 

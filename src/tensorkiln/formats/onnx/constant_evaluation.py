@@ -8,7 +8,7 @@ from tensorkiln.graph import Node, Value
 from tensorkiln.graph.interface import Undetermined
 from tensorkiln.operators import Term, op_of
 from tensorkiln.operators.elementwise import Cast
-from tensorkiln.operators.evaluator import compute
+from tensorkiln.operators.inference import compute
 from tensorkiln.operators.movement import Concat, Reshape
 from tensorkiln.passes.analysis import free_symbols
 from tensorkiln.tensor.dtypes import Array, holds_every_value
@@ -57,7 +57,12 @@ def _evaluate(node: Node, arrays: dict[Value, Array]) -> None:
     known = [array for array in operands if array is not None]
     made = [x.type.nbytes for x in node.outputs]
     affordable = all(isinstance(size, int) and size <= _MAX_COMPUTED_BYTES for size in made)
-    if len(known) == len(operands) and affordable and op_of(node).is_plain and not node.op.symbols:
+    if (
+        len(known) == len(operands)
+        and affordable
+        and op_of(node).is_foldable
+        and not node.op.symbols
+    ):
         results = compute(op_of(node), known, [x.dtype for x in node.outputs])
         arrays.update(zip(node.outputs, results, strict=True))
 

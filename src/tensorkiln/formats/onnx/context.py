@@ -133,7 +133,7 @@ class NodeContext:
             return size
         if size not in (names := self.scope.named_sizes):
             self.writer.require(guards.at_most(0, size, "the size {1} is negative"))
-            self.writer.require(guards.fits_a_free_size(size))
+            self.writer.require(guards.within_symbol_limit(size))
             names[size] = sizes.fresh_symbol()
             ReadSizes((names[size],)).results(self.writer.sizes([size]))
         return names[size]

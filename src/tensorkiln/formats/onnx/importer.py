@@ -22,7 +22,7 @@ from tensorkiln.graph.interface import (
     Interface,
     Template,
     Undetermined,
-    names_a_size,
+    is_size_name,
 )
 from tensorkiln.graph.types import check_limits
 from tensorkiln.operators import Writer
@@ -155,6 +155,6 @@ def _input_shape(declared: Declaration, assumptions: Assumptions) -> Shape | Non
 def _size(declared: int | str | None) -> Size:
     if isinstance(declared, int):
         return declared
-    if declared is None or not names_a_size(declared):
+    if declared is None or not is_size_name(declared):
         return sizes.fresh_symbol()
     return Symbol(declared)

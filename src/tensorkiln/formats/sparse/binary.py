@@ -12,7 +12,7 @@ from tensorkiln.errors import FormatError, OptionError
 from tensorkiln.formats.readers import map_file, read_into
 from tensorkiln.formats.sparse.files import HEAD_BYTES, SparseFile
 from tensorkiln.tensor.dtypes import Array
-from tensorkiln.tensor.sparse import SparseTensor, require_modes, require_sizes, stray_index
+from tensorkiln.tensor.sparse import SparseTensor, describe_bad_index, require_modes, require_sizes
 
 _PREAMBLE = struct.Struct("<iQQ")  # the kind, and the widths of an index and of a value
 _COORDINATES = 0
@@ -49,7 +49,7 @@ class Header(NamedTuple):
         return indices, np.empty(count, self.value_dtype)
 
     def require_inside(self, indices: Array, entries: range) -> None:
-        if complaint := stray_index(indices, self.shape, entries.start):
+        if complaint := describe_bad_index(indices, self.shape, entries.start):
             raise FormatError(complaint)
 
 

@@ -24,7 +24,7 @@ from tensorkiln.formats.sparse.text import (
 )
 from tensorkiln.formats.sparse.text_header import Preamble, read_preamble
 from tensorkiln.tensor.dtypes import Array
-from tensorkiln.tensor.sparse import SparseTensor, adopted, index_dtype
+from tensorkiln.tensor.sparse import SparseTensor, from_checked, index_dtype
 
 ENTRIES_STREAMED_AT_ONCE = 2**17
 
@@ -51,7 +51,7 @@ def load_share(given: object, base: Base, mmap: bool, comm: Communicator) -> Spa
             entries = read(source, header, share_of(comm.rank, comm.size, header.nnz))
     else:
         entries = _streamed(source, header, comm)
-    return adopted(*entries, header.shape, comm.size)
+    return from_checked(*entries, header.shape, comm.size)
 
 
 def _binary_header(source: SparseFile, base: Base) -> Header | None:
@@ -189,7 +189,7 @@ def _as_share(runs: Runs, start: _Start, base: Base, comm: Communicator) -> Spar
             runs[key] = run._replace(indices=indices.astype(index_dtype(shape)))
         own = Entries(np.empty((len(shape), len(share)), index_dtype(shape)), np.empty(len(share)))
     comm.sendrecv(*_deliveries(runs, extents, own, comm))
-    return adopted(own.indices, own.values, shape, comm.size)
+    return from_checked(own.indices, own.values, shape, comm.size)
 
 
 def _bases_and_shape(

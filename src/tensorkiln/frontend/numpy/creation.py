@@ -15,8 +15,8 @@ from tensorkiln.frontend.operands import (
     size_of,
     term_of,
 )
-from tensorkiln.frontend.operations import operation
 from tensorkiln.frontend.scopes import Scope
+from tensorkiln.frontend.tracer import operation
 from tensorkiln.graph import sizes
 from tensorkiln.operators import Term
 from tensorkiln.tensor.dtypes import DType

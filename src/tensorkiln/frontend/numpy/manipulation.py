@@ -22,7 +22,7 @@ from tensorkiln.frontend.operands import (
     size_of,
     term_of,
 )
-from tensorkiln.frontend.operations import operation
+from tensorkiln.frontend.tracer import operation
 from tensorkiln.graph import Size, guards, sizes
 from tensorkiln.graph.types import format_shape
 from tensorkiln.operators import Term, terms

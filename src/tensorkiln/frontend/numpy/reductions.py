@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.frontend.numpy.indexing import take_along_axis
 from tensorkiln.frontend.operands import Axes, Operand, as_float, as_rows, axes_of, integer, term_of
-from tensorkiln.frontend.operations import operation
+from tensorkiln.frontend.tracer import operation
 from tensorkiln.graph import guards, sizes
 from tensorkiln.operators import Term, reductions
 from tensorkiln.operators.elementwise import Max, Pow, Sqrt

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-from tensorkiln.graph.ir import Graph, Node, Value
-from tensorkiln.graph.printer import describe_source
+from tensorkiln.graph.views import GraphView, NodeView, ValueView
 
 Role: TypeAlias = Literal["port", "node", "part", "kernel", "scope"]
 
@@ -47,10 +46,10 @@ class Diagram:
         return boxes
 
 
-def diagram_of(graph: Graph) -> Diagram:
+def diagram_of(graph: GraphView) -> Diagram:
     """A box for each node. Constants are named in their readers' tooltips."""
     diagram = Diagram()
-    makers: dict[Value, Box] = {}
+    makers: dict[ValueView, Box] = {}
     for number, value in enumerate(graph.inputs):
         makers[value] = diagram.add(Box("port", value.name or f"input {number}", str(value.type)))
     for node in graph:
@@ -62,10 +61,10 @@ def diagram_of(graph: Graph) -> Diagram:
     return diagram
 
 
-def _box_of(node: Node) -> Box:
+def _box_of(node: NodeView) -> Box:
     op = node.op
     results = ", ".join(str(value.type) for value in node.outputs)
-    lines = [str(node.origin), *(f"{it.type} {describe_source(it)}" for it in node.inputs)]
+    lines = [str(node.origin), *(f"{it.type} {it.source}" for it in node.inputs)]
     if not op.graphs:
         lines += [f"{name} = {item!r}" for name, item in op.attributes.items()]
         return Box("node", op.name, results, lines)

@@ -122,7 +122,7 @@ class CudaGpu(Gpu):
             with self.current():
                 cupy.cuda.Stream.null.synchronize()
 
-    def adopt(self, foreign: Any, may_copy: bool) -> DeviceArray:
+    def from_dlpack(self, foreign: Any, may_copy: bool) -> DeviceArray:
         with self.current():
             try:
                 array = cupy.from_dlpack(foreign)
@@ -137,7 +137,7 @@ class CudaGpu(Gpu):
         place = Place(array.data) if array.size else self.allocate(0)
         return DeviceArray(self, place, DType.of(array.dtype).numpy, array.shape)
 
-    def lend(self, array: DeviceArray) -> Any:
+    def to_dlpack(self, array: DeviceArray) -> Any:
         self.wait()  # CuPy orders the taker after its current stream, which may not be ours
         return cupy.ndarray(array.shape, array.dtype, _pointer(array.place))
 

@@ -133,10 +133,10 @@ class OpenClGpu(Gpu):
             else:
                 self._queue.flush()
 
-    def adopt(self, foreign: Any, may_copy: bool) -> DeviceArray:
+    def from_dlpack(self, foreign: Any, may_copy: bool) -> DeviceArray:
         raise UnsupportedError("OpenCL memory is borrowed by its cl_mem, with Tensor.from_address")
 
-    def lend(self, array: DeviceArray) -> Any:
+    def to_dlpack(self, array: DeviceArray) -> Any:
         raise BufferError('DLPack cannot share OpenCL memory; use to(device="cpu") first')
 
     # Kernels

@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from tensorkiln.backends.gpu.kernels.routine import Routine
 from tensorkiln.graph import Size, Symbol, sizes
-from tensorkiln.graph.sizes import Atom, Call, Monomial
+from tensorkiln.graph.sizes import Application, Atom, Monomial
 from tensorkiln.schedule.formulas import Formula
 
 
@@ -18,7 +18,7 @@ class Point:
 
     routine: Routine
     symbols: Mapping[Symbol, str] = field(default_factory=dict)
-    known: dict[Formula | Call, str] = field(default_factory=dict)
+    known: dict[Formula | Application, str] = field(default_factory=dict)
 
     def at(self, symbols: Mapping[Symbol, str]) -> Point:
         """A reduction may run the kernel's own loops again, which voids what is known."""
@@ -67,12 +67,12 @@ class Point:
     def _atom(self, atom: Atom) -> str:
         if isinstance(atom, Symbol):
             return self.symbols[atom]
-        assert isinstance(atom, Call)
+        assert isinstance(atom, Application)
         if atom not in self.known:
             self.known[atom] = self.routine.let("Index", self._call(atom), "p")
         return self.known[atom]
 
-    def _call(self, call: Call) -> str:
+    def _call(self, call: Application) -> str:
         first, *others = map(self.index, call.operands)
         if call.function != "floordiv":
             for other in others:
@@ -94,7 +94,7 @@ def _reach(size: Size, loops: frozenset[Symbol]) -> Size:
             return atom if atom.low >= 0 else sizes.maximum(atom, -atom)
         if isinstance(atom, Symbol):
             return _reach(atom.limit, loops)
-        assert isinstance(atom, Call)
+        assert isinstance(atom, Application)
         reaches = [_reach(operand, loops) for operand in atom.operands]
         if atom.function != "floordiv":
             return sizes.total(reaches)

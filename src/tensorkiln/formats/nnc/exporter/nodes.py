@@ -14,7 +14,7 @@ from tensorkiln.formats.nnc.opaque import ANY_FORMAT, EMPTY_SLOT, Opaque
 from tensorkiln.formats.nnc.rows import NO_TENSOR
 from tensorkiln.graph import Node, Origin, Value, sizes
 from tensorkiln.operators import Op, op_of
-from tensorkiln.operators.evaluator import compute
+from tensorkiln.operators.inference import compute
 from tensorkiln.operators.movement import Concat, Reshape, Slice
 from tensorkiln.tensor.dtypes import Array
 
@@ -51,7 +51,7 @@ def _array_in(held: Held) -> Array | None:
 
 def _folded(node: Node, op: Op, operands: Sequence[Held]) -> list[Held]:
     """The results as constants, if they are small and follow from constants."""
-    if any(isinstance(it.place, Cell) for it in operands) or not op.is_plain or op.symbols:
+    if any(isinstance(it.place, Cell) for it in operands) or not op.is_foldable or op.symbols:
         return []
     arrays = [array for it in operands if (array := _array_in(it)) is not None]
     if not sizes.at_most(sizes.total(x.type.nbytes for x in node.outputs), _LARGEST_FOLDED):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
 
-from tensorkiln.autodiff.accumulation import summed_to
+from tensorkiln.autodiff.cotangents import unbroadcast
 from tensorkiln.errors import FormatError
 from tensorkiln.formats.nnc.importer.scopes import Scope
 from tensorkiln.formats.nnc.parameters import Hint, unpack_parameters
@@ -105,7 +105,7 @@ def gradient(*names: str, results: int = 1) -> Callable[[Gradient], Gradient]:
             if not call.declared(slot) and not call.has(forward):
                 return term
             wanted = call.output_type(slot, forward)
-            return term if term.type.size == wanted.size else summed_to(term, wanted.shape)
+            return term if term.type.size == wanted.size else unbroadcast(term, wanted.shape)
 
         def meaning(call: Call) -> list[Term | None]:
             slots = range(len(call.row.outputs))

@@ -37,7 +37,7 @@ def _shared(x: Term, query: Term) -> Term:
     group = sizes.floordiv(query.shape[1], x.shape[1])
     x = x.expand((query.shape[0], *x.shape[1:]))
     x = x if group == 1 else x.repeated(1, group, whole=False)
-    return x.conformed((*query.shape[:2], *x.shape[2:])).astype(query.dtype)
+    return x.ensure_shape((*query.shape[:2], *x.shape[2:])).astype(query.dtype)
 
 
 @converts("Attention")
@@ -137,4 +137,4 @@ def rotary_embedding(
     pair = [cos * real - sin * imaginary, sin * real + cos * imaginary]
     turned = stack(pair, 4).merge_axes(3, 5) if interleaved else concatenate(pair, 3)
     rest = heads.slice(3, 2 * half, heads.shape[3] - 2 * half)
-    return _join_heads(concatenate([turned, rest], 3), x.rank).conformed(x.shape)
+    return _join_heads(concatenate([turned, rest], 3), x.rank).ensure_shape(x.shape)

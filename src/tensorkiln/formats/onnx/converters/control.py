@@ -22,7 +22,7 @@ from tensorkiln.graph.guards import Guard
 from tensorkiln.operators import Term, Writer
 from tensorkiln.operators.control import Fail, Loop, Switch
 from tensorkiln.operators.terms import stack
-from tensorkiln.passes.limits import fits_a_tensor
+from tensorkiln.passes.validation import within_tensor_limit
 from tensorkiln.tensor.dtypes import DType
 
 Capture: TypeAlias = Callable[[Term], Term]  # a term from around a loop, as its body sees it
@@ -228,8 +228,8 @@ def loop(
         with suppress(_ChangesRank):
             results = repeat(ctx, going & (most > 0), state, step)
             for stacked in results[len(state) :] if is_counted else ():  # checked before the loop
-                ctx.writer.require(guards.fits_a_free_size(rounds))
-                ctx.writer.require(fits_a_tensor(stacked.type.with_size(0, rounds)))
+                ctx.writer.require(guards.within_symbol_limit(rounds))
+                ctx.writer.require(within_tensor_limit(stacked.type.with_size(0, rounds)))
             return tuple(results)
     return _unrolled(ctx, most, going, list(map(to_values, initial)), body)
 
@@ -341,7 +341,7 @@ def _unchanged(new: Term, old: Term) -> Term:
     if new.rank != old.rank:
         return new
     pairs = zip(new.shape, old.shape, strict=True)
-    return new.conformed(tuple(size if start == 1 else start for size, start in pairs))
+    return new.ensure_shape(tuple(size if start == 1 else start for size, start in pairs))
 
 
 def _scan_batches(

@@ -47,7 +47,7 @@ def windows_over(ctx: NodeContext, x: Term, taps: Sequence[Size] = ()) -> tuple[
     if mode in ("NOTSET", "VALID"):
         return tuple(window.unpadded() if mode == "VALID" else window for window in windows)
     return tuple(
-        window.covering(size, mode == "SAME_UPPER")
+        window.same_padded(size, mode == "SAME_UPPER")
         for window, size in zip(windows, x.shape[2:], strict=True)
     )
 
@@ -100,7 +100,7 @@ def causal_conv(
     batch, channels, length = x.shape
     window = Window(ctx.fixed(w.shape[2]), dilation=dilation, after=1)  # fits an empty input too
     state = (batch, channels, window.span - 1)
-    padded = concatenate([past.conformed(state) if past else x.coerce(0).expand(state), x], 2)
+    padded = concatenate([past.ensure_shape(state) if past else x.coerce(0).expand(state), x], 2)
     y = Conv((window,), ctx.fixed(w.shape[0]))(padded, w, *([bias] if bias else []))
     y = y.slice(2, 0, length)
     return y * Sigmoid()(y) if gates else y, padded.slice(2, length, window.span - 1)
@@ -111,7 +111,7 @@ def columns_to_image(ctx: NodeContext, x: Term, image_shape: Term, block_shape: 
     image, taps = ctx.shape(image_shape), ctx.integers(block_shape)
     windows, rank = stated_windows(ctx, taps), len(taps)
     counts = [window.positions(size) for window, size in zip(windows, image, strict=True)]
-    covered = Fold(tuple(windows)).covered(tuple(counts))
+    covered = Fold(tuple(windows)).output_sizes(tuple(counts))
     exact = [
         window._replace(after=window.after + reached - size)
         for window, reached, size in zip(windows, covered, image, strict=True)

@@ -129,7 +129,7 @@ def reversed_in_time(x: Term, lengths: Term, time_axis: int) -> Term:
     """The first `lengths[b]` steps of each sequence reversed. Time and batch are the first axes."""
     times = x.writer.iota(x.shape[time_axis]).along(time_axis, 2)
     batch = x.writer.iota(x.shape[1 - time_axis]).along(1 - time_axis, 2)
-    lengths = lengths.conformed((x.shape[1 - time_axis],))
+    lengths = lengths.ensure_shape((x.shape[1 - time_axis],))
     ends = lengths.astype(DType.int64).along(1 - time_axis, 2)
     sources = (times < ends).where(ends - 1 - times, times)
     return Take()(x, *([batch, sources] if time_axis else [sources, batch]))

@@ -23,7 +23,7 @@ def negative_log_likelihood(
     averages = choice({"none": None, "sum": False, "mean": True}, reduction, "the reduction")
     rows = logs.widened().moveaxis(1, -1)
     labels.type.require_rank(rows.rank - 1, "the labels")
-    labels = labels.astype(DType.int64).conformed(rows.shape[:-1])
+    labels = labels.astype(DType.int64).ensure_shape(rows.shape[:-1])
     ignored = ctx.scalar(False, DType.bool) if ignore_index is None else labels.equals(ignore_index)
     labels, axes = ignored.where(0, labels), range(labels.rank)
     shares = weights.widened().gather(labels) if weights else rows.coerce(1)

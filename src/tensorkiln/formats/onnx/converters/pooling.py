@@ -105,7 +105,7 @@ def global_lp_pool(ctx: NodeContext, x: Term, *, p: int) -> Term:
 @converts("MaxUnpool", ignoring=WINDOW_ATTRIBUTES)
 def max_unpool(ctx: NodeContext, x: Term, indices: Term, output_shape: Term | None = None) -> Term:
     if output_shape is None:
-        shape = [*x.shape[:2], *Fold(tuple(stated_windows(ctx))).covered(x.shape[2:])]
+        shape = [*x.shape[:2], *Fold(tuple(stated_windows(ctx))).output_sizes(x.shape[2:])]
     else:
         shape = ctx.shape(output_shape)
     blank = x.coerce(0).expand([sizes.product(shape)])

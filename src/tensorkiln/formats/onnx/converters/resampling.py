@@ -86,7 +86,7 @@ def affine_grid(ctx: NodeContext, theta: Term, size: Term, *, align_corners: int
     batch, _, *extents = ctx.shape(size)
     rank = len(extents)
     theta.type.require_rank(3, "theta")
-    matrices = theta.widened().conformed((batch, rank, rank + 1))
+    matrices = theta.widened().ensure_shape((batch, rank, rank + 1))
     columns = matrices.reshape((batch, *[1] * rank, rank, rank + 1))
     grid = columns.at(-1, rank)
     for axis, extent in enumerate(extents):
@@ -112,7 +112,7 @@ def deformable_conv(
     rank, kernel = len(windows), [window.taps for window in windows]
     images = x.widened().split_axis(1, (offset_group, x.shape[1] // offset_group)).moveaxis(2, -1)
     positions = Unfold(windows).positions(x.type)
-    offset = offset.conformed((x.shape[0], offset.shape[1], *positions))
+    offset = offset.ensure_shape((x.shape[0], offset.shape[1], *positions))
     shifts = offset.widened().split_axis(1, (offset_group, *kernel, rank))
     taps = []
     for axis, window in enumerate(windows):

@@ -22,7 +22,7 @@ from tensorkiln.operators import Term
 from tensorkiln.operators.convolution import Conv, ConvTranspose
 from tensorkiln.operators.linalg import Gemm, MatMul
 from tensorkiln.operators.normalization import BatchNorm, Normalize
-from tensorkiln.operators.windows import MaxPool, Pool, Sliding, SumPool, Window
+from tensorkiln.operators.windows import MaxPool, Pool, SumPool, Window, Windowed
 from tensorkiln.tensor.dtypes import Array
 
 
@@ -54,7 +54,7 @@ def gemm(op: Gemm, a: Term, b: Term, c: Term | None = None) -> Term:
     return product + c * op.beta if c else product
 
 
-def _hint(op: Sliding) -> Hint:
+def _hint(op: Windowed) -> Hint:
     if len(op.windows) != 2:
         raise Inexpressible("NNC's windows have at most two axes")
     if any(abs(it) > MAX_SIZE for window in op.windows for it in sizes.fixed(window)):
@@ -63,7 +63,7 @@ def _hint(op: Sliding) -> Hint:
     return Hint(*map(sizes.fixed, columns))
 
 
-def _pads_beyond_window(op: Sliding) -> bool:
+def _pads_beyond_window(op: Windowed) -> bool:
     """ccv takes it that every window touches the image."""
     return any(max(sizes.fixed((it.before, it.after))) >= it.span for it in op.windows)
 

@@ -15,7 +15,7 @@ def _parameters(call: Call, count: int) -> list[Term]:
 
 
 def _inverse_deviation(call: Call, variance: Term) -> Term:
-    return 1 / Sqrt()(variance + call["epsilon"])
+    return 1 / Sqrt()(variance + float(call["epsilon"]))
 
 
 def _gradient(call: Call, slot: int, x: Term, scale: Term, inverse: Term, center: bool) -> Term:

@@ -8,13 +8,13 @@ from itertools import compress
 from typing import TYPE_CHECKING
 
 from tensorkiln.autodiff import reverse_mode
-from tensorkiln.autodiff.accumulation import added
-from tensorkiln.autodiff.liveness import live_inputs
-from tensorkiln.autodiff.tape import replayed, taped_values
+from tensorkiln.autodiff.cotangents import added
 from tensorkiln.errors import UnsupportedError
-from tensorkiln.graph import Graph, sizes
-from tensorkiln.operators import Term, Writer, op_of
-from tensorkiln.operators.control import ControlFlow, Fail, Loop, Switch
+from tensorkiln.graph import Graph, Node, Value, sizes
+from tensorkiln.operators import Op, Term, Writer, op_of
+from tensorkiln.operators.control import ControlFlow, Fail, Loop, StopGradient, Switch
+from tensorkiln.operators.indexing import Gather, Put, Take
+from tensorkiln.operators.movement import Reshape, Slice
 
 if TYPE_CHECKING:
     from tensorkiln.autodiff.reverse_mode import Flows, PullBack
@@ -134,3 +134,73 @@ def _giving(writer: Writer, results: Iterable[Term]) -> Graph:
 def _spread(terms: Iterable[Term], places: Sequence[bool]) -> list[Term | None]:
     remaining = iter(terms)
     return [next(remaining) if is_taken else None for is_taken in places]
+
+
+def live_inputs(loop: Loop, varied: Sequence[bool], wanted: Sequence[bool]) -> list[bool]:
+    """For each input of the body, given the inputs that are varied and the results wanted."""
+    sources = _sources(loop.body)[1:]
+    feeds = [(source, port) for port in range(loop.carried) for source in sources[port]]
+    forwards = _reached(set(compress(range(len(varied)), varied)), feeds)
+    ends = set(compress(range(loop.carried), wanted))
+    ends.update(*compress(sources[loop.carried :], wanted[loop.carried :]))
+    backwards = _reached(ends, [(port, source) for source, port in feeds])
+    return [port in forwards and port in backwards for port in range(len(varied))]
+
+
+def _sources(graph: Graph) -> list[frozenset[int]]:
+    """For each output, the inputs that it depends on by way of floats alone."""
+    sources: dict[Value, frozenset[int]] = {
+        value: frozenset([port]) for port, value in enumerate(graph.inputs) if value.dtype.is_float
+    }
+    for node in graph:
+        if not isinstance(node.op, StopGradient):
+            joined = frozenset[int]().union(*(sources.get(value, ()) for value in node.inputs))
+            sources.update((value, joined) for value in node.outputs if value.dtype.is_float)
+    return [sources.get(value, frozenset()) for value in graph.outputs]
+
+
+def _reached(start: set[int], edges: Sequence[tuple[int, int]]) -> set[int]:
+    while more := {target for source, target in edges if source in start} - start:
+        start |= more
+    return start
+
+
+class Recall(Op):
+    """Has the elements of its second input, and hands its gradient to the first."""
+
+    computes = False
+
+
+def taped_values(loop: Loop, body: Graph) -> list[Value]:
+    """`body` is a copy of the loop's."""
+    return [*body.inputs[: loop.carried], *_reads_of_tables(loop, body)]
+
+
+def replayed(loop: Loop) -> Graph:
+    """The body, with the elements that it reads from tables as its last inputs."""
+    body = loop.body.copy()
+    for read in _reads_of_tables(loop, body):
+        assert read.producer is not None
+        uses, recalled = list(read.uses), Value(read.type)
+        node = Node(Recall(), [read, body.add_input("", read.type)], [recalled])
+        body.insert(node, read.producer).meta.update(read.producer.meta)
+        body.move(read.producer, node)
+        for reader, port in uses:
+            body.relink(reader, port, recalled)
+    return body
+
+
+def _reads_of_tables(loop: Loop, body: Graph) -> list[Value]:
+    """A table is a part of the state that is scattered into."""
+    found = {symbol for node in body for symbol in node.op.defines}
+    versions: dict[Value, Value] = {it: it for it in body.inputs[: loop.carried]}
+    tables, reads = set[Value](), list[tuple[Value, Value]]()
+    for node in body:
+        state = versions.get(node.inputs[0]) if node.inputs else None
+        if state is not None and isinstance(node.op, Put | Reshape):
+            versions[node.output] = state
+            tables.update([state] if isinstance(node.op, Put) else [])
+        elif state is not None and isinstance(node.op, Gather | Take | Slice):
+            reads.append((state, node.output))
+    of_tables = (read for state, read in reads if state in tables)
+    return [read for read in of_tables if sizes.symbols_in(read.shape).isdisjoint(found)]

@@ -1,0 +1,205 @@
+"""Loops in traced code."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import compress
+
+from tensorkiln.errors import DTypeError, GraphError, ShapeError
+from tensorkiln.frontend.operands import (
+    Operand,
+    common_dtype,
+    dtype_of,
+    is_weak,
+    term_of,
+)
+from tensorkiln.frontend.pytrees import Path, PyTree, flatten, path_name
+from tensorkiln.frontend.scopes import Scope
+from tensorkiln.frontend.tracer import Tracer, is_number
+from tensorkiln.frontend.tracing import Parameter, Trace
+from tensorkiln.graph import Graph, Size, Symbol, TensorType, Value, sizes
+from tensorkiln.operators import Term
+from tensorkiln.operators.control import Loop, Switch
+from tensorkiln.tensor.dtypes import DType
+
+
+def while_loop(
+    cond: Callable[[PyTree], Operand], body: Callable[[PyTree], PyTree], state: PyTree
+) -> PyTree:
+    scope = Scope.active()
+    leaves, structure = flatten(state)
+
+    def one_round(*carried: Tracer) -> list[Operand]:
+        return structure.leaves_of(body(structure.unflatten(carried)), "the body's result")
+
+    with scope.labelled("while_loop"):
+        if not callable(cond) or not callable(body):
+            raise GraphError("the condition and the body must be functions of the state")
+        trace, parameters = _settled(one_round, list(map(Parameter.like, leaves)))
+        initial = [term_of(x, it.type.dtype) for x, it in zip(leaves, parameters, strict=True)]
+        with trace.scope.entered(), trace.scope.labelled("while_loop"):
+            made = list(map(_as_state, trace.result, parameters, structure.paths()))
+
+    def going_on(terms: list[Term]) -> Term:
+        return _condition(cond(structure.unflatten(_tracers(terms, parameters))))
+
+    with trace.scope.entered():
+        again = going_on(made)
+    at_first = going_on(initial)
+    with scope.labelled("while_loop"):
+        final = _looped(trace, at_first, initial, again, made)
+    return structure.unflatten(_tracers(final, parameters))
+
+
+def _settled(
+    one_round: Callable[..., list[Operand]], parameters: list[Parameter]
+) -> tuple[Trace, list[Parameter]]:
+    """A Python number in the state takes the type that the body gives it."""
+    while True:
+        trace = Trace(one_round, parameters, "body")
+        with trace.scope.entered():
+            promoted = list(map(_promoted, parameters, trace.inputs, trace.result))
+        if promoted == parameters:
+            return trace, parameters
+        parameters = promoted
+
+
+def _promoted(parameter: Parameter, value: Value, result: Operand) -> Parameter:
+    if not parameter.weak:
+        return parameter
+    dtype = common_dtype(Tracer(value, Scope.active(), weak=True), result)
+    return Parameter(parameter.type.with_dtype(dtype), is_number(result))
+
+
+def _as_state(result: Operand, parameter: Parameter, path: Path) -> Term:
+    role = f"element {path_name(path)} of the state" if path else "the state"
+    return fitted(result, parameter.type, f"{role} enters the body as", "leaves it as")
+
+
+def _tracers(terms: Sequence[Term], parameters: Sequence[Parameter]) -> list[Tracer]:
+    pairs = zip(terms, parameters, strict=True)
+    return [Tracer(term.value, Scope.active(), it.weak) for term, it in pairs]
+
+
+def _condition(result: Operand) -> Term:
+    with Scope.active().labelled("while_loop"):
+        term = term_of(result)
+        if term.dtype is not DType.bool or term.type.size != 1:
+            raise DTypeError(f"the condition must be one bool, not {term.type}")
+        return term.reshape(())
+
+
+def _looped(
+    trace: Trace, at_first: Term, initial: list[Term], again: Term, made: list[Term]
+) -> list[Term]:
+    """What the body only hands on is not state, so that it is neither copied nor taped."""
+    moves = [term.value is not value for term, value in zip(made, trace.inputs, strict=True)]
+    order = sorted(range(len(moves)), key=lambda port: not moves[port])
+    body = trace.finish([again, *compress(made, moves)])
+    body.inputs[: len(order)] = [trace.inputs[port] for port in order]
+    loop = Loop(body, (), sizes.fresh_symbol("rounds"))
+    operands = [at_first, *(initial[port] for port in order), *trace.outer_terms()]
+    results = iter(Scope.active().writer.apply(loop, *operands))
+    return [next(results) if moved else term for term, moved in zip(initial, moves, strict=True)]
+
+
+def switch(index: Operand, branches: Sequence[Callable[..., PyTree]], *arguments: PyTree) -> PyTree:
+    scope = Scope.active()
+    with scope.labelled("switch"):
+        if not isinstance(branches, Sequence) or not branches or not all(map(callable, branches)):
+            raise GraphError("the branches must be a list of one or more functions")
+        number = _branch_number(index)
+        traces = [Trace(partial(branch, *arguments), [], "branch") for branch in branches]
+        structure = flatten(traces[0].result)[1]
+        rows = [
+            structure.leaves_of(trace.result, f"as in branch 0, the result of branch {position}")
+            for position, trace in enumerate(traces)
+        ]
+        varying: list[Symbol] = []
+        wanted = [_common(traces, column, varying) for column in zip(*rows, strict=True)]
+        roles = [
+            f"result {path_name(path)}" if path else "the result" for path in structure.paths()
+        ]
+        graphs = [
+            _closed(trace, row, wanted, roles, varying)
+            for trace, row in zip(traces, rows, strict=True)
+        ]
+        read = _share_inputs(traces)
+        op = Switch(tuple(graphs), tuple(it.type for it in wanted), tuple(varying))
+        results = zip(scope.writer.apply(op, number, *read), wanted, strict=True)
+    return structure.unflatten(Tracer(term.value, scope, it.weak) for term, it in results)
+
+
+def _branch_number(index: Operand) -> Term:
+    term = term_of(index)
+    if term.dtype.is_float or term.type.size != 1:
+        raise DTypeError(f"the index must be one integer or bool, not {term.type}")
+    if term.dtype is DType.uint64:
+        term = term.clip(0, 2**63 - 1)
+    return term.reshape(()).astype(DType.bool if term.dtype is DType.bool else DType.int64)
+
+
+def _common(traces: list[Trace], column: Sequence[Operand], varying: list[Symbol]) -> Parameter:
+    """Python's numbers take the type of the other branches' arrays.
+
+    A size that a branch finds in its data is known outside by a new symbol.
+    """
+    found, stand_ins, hidden = [], [], set[Symbol]()
+    for trace, result in zip(traces, column, strict=True):
+        with trace.scope.entered():
+            found.append(Parameter.like(result))
+        stand_ins.append(Tracer(Value(found[-1].type), trace.scope, found[-1].weak))
+        hidden.update(symbol for node in trace.scope.graph for symbol in node.op.defines)
+    strong = [it.type.dtype for it in found if not it.weak]
+    shape: list[Size] = list(found[0].type.shape)
+    for axis in range(len(shape)):
+        if hidden & sizes.symbols_in(size for it in found for size in it.type.shape[axis:][:1]):
+            varying.append(sizes.fresh_symbol())
+            shape[axis] = varying[-1]
+    dtype = strong[0] if strong else common_dtype(*stand_ins)
+    return Parameter(found[0].type.with_dtype(dtype).with_shape(shape), weak=not strong)
+
+
+def _closed(
+    trace: Trace,
+    results: list[Operand],
+    wanted: list[Parameter],
+    roles: list[str],
+    varying: list[Symbol],
+) -> Graph:
+    with trace.scope.entered(), trace.scope.labelled("switch"):
+        terms = [
+            fitted(result, it.type, f"one branch gives {role} as", "another as", varying)
+            for result, it, role in zip(results, wanted, roles, strict=True)
+        ]
+    return trace.finish(terms)
+
+
+def _share_inputs(traces: list[Trace]) -> list[Term]:
+    """Every branch takes all that any of them reads."""
+    read = list(dict.fromkeys(value for trace in traces for value in trace.scope.captured))
+    for trace in traces:
+        captured = trace.scope.captured
+        trace.scope.graph.inputs = [captured.get(value) or Value(value.type) for value in read]
+    return list(map(Scope.active().writer.term, read))
+
+
+def fitted(
+    result: Operand, wanted: TensorType, first: str, second: str, free: Sequence[Symbol] = ()
+) -> Term:
+    """Any size will do where `wanted` has one of the `free` symbols."""
+    may_convert = is_weak(result) and (wanted.dtype.is_float or wanted.dtype.is_integer)
+    loses_fraction = dtype_of(result).is_float and not wanted.dtype.is_float
+    term = term_of(result, wanted.dtype if may_convert and not loses_fraction else None)
+    complaint = f"{first} {wanted}, but {second} {term.type}"
+    if term.dtype is not wanted.dtype:
+        raise DTypeError(complaint)
+    if term.rank != wanted.rank or any(map(_surely_differ, term.shape, wanted.shape)):
+        raise ShapeError(complaint)
+    pairs = zip(term.shape, wanted.shape, strict=True)
+    return term.ensure_shape(tuple(own if size in free else size for own, size in pairs))
+
+
+def _surely_differ(a: Size, b: Size) -> bool:
+    return sizes.at_most(a + 1, b) or sizes.at_most(b + 1, a)
