@@ -6,7 +6,7 @@ from pathlib import Path
 
 import onnx
 
-from tensorkiln.backends.cpu.backend import foreign_operators
+from tensorkiln.backends.cpu.backend import numpy_operators
 from tensorkiln.formats.onnx.registry import CONVERTERS
 from tensorkiln.formats.onnx.support import NEWEST_OPSETS, OLDEST_OPSET, unsupported
 from tensorkiln.operators.fourier import LONGEST_BY_PRODUCT
@@ -64,7 +64,7 @@ steps.
 
 
 def run_in_numpy() -> set[str]:
-    needing = {name for kind in foreign_operators() for name in NEEDED_BY[kind.__name__]}
+    needing = {name for kind in numpy_operators() for name in NEEDED_BY[kind.__name__]}
     return needing | {"DFT", "STFT"}
 
 

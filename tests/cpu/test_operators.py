@@ -6,7 +6,7 @@ from native import assert_close, check, graph_of, random, run
 from operator_samples import ELEMENTWISE, SAMPLED, all_samples, edge_values
 
 import tensorkiln as tk
-from tensorkiln.backends.cpu.backend import CpuBackend, foreign_operators
+from tensorkiln.backends.cpu.backend import CpuBackend, numpy_operators
 from tensorkiln.operators import OPERATORS
 from tensorkiln.runtime.protocol import Options
 from tensorkiln.runtime.target import Target
@@ -18,7 +18,7 @@ def test_samples(name, cpu):
     graph, arrays = all_samples(name)
     program = tk.compile(graph)
     assert_close(run(program, *arrays), run(tk.compile(graph, "reference"), *arrays))
-    assert bool(program.explain().fallbacks) == (OPERATORS[name] in foreign_operators())
+    assert bool(program.explain().fallbacks) == (OPERATORS[name] in numpy_operators())
 
 
 @pytest.mark.parametrize("name", sorted(set(ELEMENTWISE) - {"Where", "Bitcast"}))

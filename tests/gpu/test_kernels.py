@@ -197,7 +197,7 @@ def test_indices_are_wide_only_where_they_must_be(gpu, monkeypatch):
     monkeypatch.setattr(
         device, "compile", lambda it, wide: widths.append(wide) or compile(it, wide)
     )
-    monkeypatch.setattr("tensorkiln.backends.gpu.device_program.NARROW_REACH", 10**5)
+    monkeypatch.setattr("tensorkiln.backends.gpu.program.NARROW_REACH", 10**5)
     small, large = ((random((n, 20)), np.arange(n)[::-1].copy()) for n in (9, 330))
     check_all(gpu, attention_and_lookup, [(N, 20), (N,)], [small])
     assert widths == [False]
@@ -214,7 +214,7 @@ def test_a_position_beyond_32_bits(gpu):
 
 
 def test_more_groups_than_one_launch_takes(gpu, monkeypatch):
-    monkeypatch.setattr("tensorkiln.backends.gpu.drivers.base.MOST_GROUPS", 3)
+    monkeypatch.setattr("tensorkiln.backends.gpu.drivers.base.MAX_GROUPS", 3)
     check(attention_and_lookup, random((130, 20)), np.arange(130) // 2, backend=gpu)
 
 

@@ -6,7 +6,7 @@ from native import assert_close, check, graph_of, random, run
 from operator_samples import COMMON, ELEMENTWISE, SAMPLED, all_samples, edge_values
 
 import tensorkiln as tk
-from tensorkiln.backends.cpu.backend import foreign_operators
+from tensorkiln.backends.cpu.backend import numpy_operators
 from tensorkiln.operators import OPERATORS
 from tensorkiln.operators.elementwise import Bitcast, Cast, Comparison
 from tensorkiln.tensor.dtypes import DType
@@ -30,7 +30,7 @@ def test_samples(sampled, dtypes, gpu):
     graph, arrays = all_samples(sampled, dtypes)
     program = tk.compile(graph, gpu)
     assert_close(run(program, *arrays), run(tk.compile(graph, "reference"), *arrays))
-    assert bool(program.explain().fallbacks) == (OPERATORS[sampled] in foreign_operators())
+    assert bool(program.explain().fallbacks) == (OPERATORS[sampled] in numpy_operators())
 
 
 def by_row(results):

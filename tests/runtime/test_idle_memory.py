@@ -11,7 +11,8 @@ import pytest
 from onnx_models import model
 
 import tensorkiln as tk
-from tensorkiln.runtime import frame_pool, frames
+from tensorkiln.backends.cpu import host
+from tensorkiln.runtime import frame_pool
 
 LARGE = 2**20  # elements
 IN_THE_ARENA = "(float[n] x) => (y) { c = CumSum(x, zero) y = ReduceMax(c) }"
@@ -58,8 +59,8 @@ def clock(monkeypatch):
 
 @pytest.fixture
 def allocations(monkeypatch):
-    made, allocate = [], frames.allocate_block
-    monkeypatch.setattr(frames, "allocate_block", lambda n: made.append(n) or allocate(n))
+    made, allocate = [], host.allocate_block
+    monkeypatch.setattr(host, "allocate_block", lambda n: made.append(n) or allocate(n))
     return made
 
 

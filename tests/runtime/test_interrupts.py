@@ -3,10 +3,14 @@
 import contextlib
 import gc
 import itertools
+import os
 import pickle
+import signal
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
 
@@ -16,7 +20,7 @@ import pytest
 from onnx_models import floats, model
 
 import tensorkiln as tk
-from tensorkiln.backends.cpu.system import toolchain
+from tensorkiln.backends.cpu import host
 from tensorkiln.backends.cpu.threadpool import workers
 from tensorkiln.frontend.scopes import ACTIVE
 from tensorkiln.runtime import frame_pool
@@ -101,7 +105,7 @@ def every_run_trims(monkeypatch):
 
 
 def test_a_run_that_grows_its_memory():
-    sweep_a_growing_run(everything(threads=2), files=f"{PACKAGE}/runtime")
+    sweep_a_growing_run(everything(threads=2), files=(f"{PACKAGE}/runtime", host.__file__))
 
 
 @pytest.mark.usefixtures("every_run_trims")
@@ -147,7 +151,8 @@ def test_the_run_that_compiles_a_variant():
     def run(program):
         assert program.run({"x": x, "axes": [1]})["y"].tolist() == [3, 3]
 
-    at_every_point(lambda: pickle.loads(fresh), run, run, 11, files=f"{PACKAGE}/api", by="line")
+    files = (f"{PACKAGE}/api", f"{PACKAGE}/driver")
+    at_every_point(lambda: pickle.loads(fresh), run, run, 11, files=files, by="line")
 
 
 def test_a_sparse_product():
@@ -175,17 +180,16 @@ def test_starting_waiting_for_and_cancelling_a_run():
             assert runs.pop().wait(60)["y"].tolist() == [-1, -2]
         assert program.run_async(inputs).wait(60)["y"].tolist() == [-1, -2]
 
-    files = (f"{PACKAGE}/api/runs", f"{PACKAGE}/runtime")
+    files = (f"{PACKAGE}/driver/async_run", f"{PACKAGE}/runtime", host.__file__)
     at_every_point(lambda: None, work, verify, files=files)
 
 
-class CountedWorkers(workers._Workers):
+class CountedWorkers(workers.ThreadPool):
     """Workers that serve by noting who they are. Once `is_over`, they end."""
 
     def __init__(self):
-        super().__init__(serve=0)
+        super().__init__(self.note)
         self.served, self.servers, self.is_over = SimpleQueue(), set(), False
-        self._serve = self.note
 
     def note(self, _, number):
         if self.is_over:
@@ -207,22 +211,71 @@ def test_starting_and_waking_a_worker(prepare):
     def verify(pool):
         assert len(pool.wake_and_wait().servers) == 1
         pool.is_over = True
-        pool._alarms[1].put(None)
+        pool._wakeups[1].put(None)
 
     at_every_point(prepare, lambda pool: pool.wake(2), verify)
 
 
-def test_llvm_is_left_unlocked(monkeypatch):
+def compile_anew():
+    program = tk.compile(model("(float[2] x) => (y) { y = Neg(x) }"), cache=False)
+    return program.run({"x": np.float32([1, 2])})["y"].tolist() == [-1, -2]
+
+
+@contextlib.contextmanager
+def inside_llvms_lock(callback):
+    callbacks = (callback, lambda: None)
+    llvm.ffi.register_lock_callback(*callbacks)
+    try:
+        yield
+    finally:
+        llvm.ffi.unregister_lock_callback(*callbacks)
+
+
+def test_llvm_is_left_unlocked():
+    """The signal comes just after llvmlite has taken its lock, where no `with` would release it."""
+    compile_anew()
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    interrupt = partial(signal.raise_signal, signal.SIGINT)
+    with inside_llvms_lock(interrupt), pytest.raises(KeyboardInterrupt):
+        compile_anew()
+    assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
+    gc.collect()
+    results = SimpleQueue()
+    threading.Thread(target=lambda: results.put(compile_anew()), daemon=True).start()
+    assert results.get(timeout=60)
+
+
+def test_a_module_that_no_with_took_is_freed_once(monkeypatch):
     def interrupt(*_):
-        toolchain._LOCK.acquire()
         raise KeyboardInterrupt
 
-    graph = tk.load(model("(float[2] x) => (y) { y = Neg(x) }"))
     with monkeypatch.context() as patch:
         patch.setattr(llvm.ModuleRef, "__enter__", interrupt)
         with pytest.raises(KeyboardInterrupt):
-            tk.compile(graph, cache=False)
-    gc.collect()  # which frees the module that no `with` took
-    with ThreadPoolExecutor(1) as other:
-        assert other.submit(lambda: toolchain._LOCK.acquire(False)).result()
-        other.submit(toolchain._LOCK.release)
+            compile_anew()
+    gc.collect()
+    assert compile_anew()
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_can_compile_after_a_fork_while_another_thread_is_in_llvm():
+    entered = threading.Event()
+
+    def linger():
+        if not entered.is_set():
+            entered.set()
+            time.sleep(0.2)
+
+    with inside_llvms_lock(linger), ThreadPoolExecutor(1) as other:
+        compiling = other.submit(compile_anew)
+        assert entered.wait(60)
+        if (child := os.fork()) == 0:
+            try:
+                signal.signal(signal.SIGALRM, signal.SIG_DFL)
+                signal.alarm(60)
+                os._exit(0 if compile_anew() else 2)
+            finally:
+                os._exit(1)
+        assert compiling.result()
+    assert os.waitpid(child, 0)[1] == 0

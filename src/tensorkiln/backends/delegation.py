@@ -1,4 +1,4 @@
-"""Back ends of users' own, which take the nodes that they want and leave the rest to another."""
+"""User-defined back ends, which take the nodes that they support and leave the rest to `cpu`."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Backend:
         return True
 
     def compile(self, graph: Graph) -> Callable[..., Array | Sequence[Array]]:
-        """For a run of nodes that it took: a function from the graph's inputs to its outputs."""
+        """Compile consecutive nodes that it took, to a function from inputs to outputs."""
         raise OptionError(f"{type(self).__name__} takes nodes, but has no method `compile`")
 
 
@@ -62,11 +62,11 @@ class Delegated(Op):
 class Delegating:
     """A user's back end, in front of the one that runs the rest."""
 
-    def __init__(self, name: str, users: Backend, rest: protocol.Backend) -> None:
-        self._name, self._users, self._rest = name, users, rest
+    def __init__(self, name: str, custom: Backend, rest: protocol.Backend) -> None:
+        self._name, self._custom, self._rest = name, custom, rest
 
     def add_stages(self, engine: Engine, options: Options) -> None:
-        self._users.add_passes(engine)
+        self._custom.add_passes(engine)
         add_validation(engine, "delegate")
         engine.add_pass("delegate", self._delegate, "delegate")
         self._rest.add_stages(engine, options)
@@ -80,9 +80,9 @@ class Delegating:
                 self._replace(graph, list(nodes))
 
     def _is_taken(self, node: Node) -> bool:
-        """A back end sees only arrays, so it can neither steer a run nor tell a size's value."""
+        """A back end sees only arrays, so it gets no control flow and no symbolic attributes."""
         op = op_of(node)
-        return op.is_foldable and not op.symbols and bool(self._users.takes(node))
+        return op.is_foldable and not op.symbols and bool(self._custom.takes(node))
 
     def _replace(self, graph: Graph, nodes: list[Node]) -> None:
         inside = set(nodes)
@@ -90,7 +90,7 @@ class Delegating:
         inputs = [x for x in read if x.producer not in inside and not x.is_constant]
         made = (value for node in nodes for value in node.outputs)
         outputs = [value for value in made if not inside.issuperset(value.readers)]
-        function = self._users.compile(_excerpt(nodes, inputs, outputs))
+        function = self._custom.compile(_subgraph(nodes, inputs, outputs))
         if not callable(function):
             raise OptionError(f"`compile` of {self._name!r} must give a function, not {function!r}")
         op = Delegated(self._name, function, tuple(value.type for value in outputs))
@@ -103,16 +103,16 @@ class Delegating:
             graph.remove(node)
 
 
-def _excerpt(nodes: list[Node], inputs: list[Value], outputs: list[Value]) -> Graph:
+def _subgraph(nodes: list[Node], inputs: list[Value], outputs: list[Value]) -> Graph:
     graph = Graph()
-    twins = {x: graph.add_input(f"input{port}", x.type) for port, x in enumerate(inputs)}
+    copies = {x: graph.add_input(f"input{port}", x.type) for port, x in enumerate(inputs)}
 
-    def twin(value: Value) -> Value:
-        return twins.setdefault(value, Value(value.type, value.name, value.known))
+    def copy_of(value: Value) -> Value:
+        return copies.setdefault(value, Value(value.type, value.name, value.known))
 
     for node in nodes:
-        copy = Node(node.op, list(map(twin, node.inputs)), list(map(twin, node.outputs)))
+        copy = Node(node.op, list(map(copy_of, node.inputs)), list(map(copy_of, node.outputs)))
         graph.insert(copy).meta.update(node.meta)
     for port, value in enumerate(outputs):
-        graph.add_output(f"output{port}", twin(value))
+        graph.add_output(f"output{port}", copy_of(value))
     return graph

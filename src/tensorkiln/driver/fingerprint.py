@@ -32,8 +32,7 @@ def _source_files() -> list[str]:
 
 @cache
 def _hash_of_sources() -> str:
-    # Programs find an array's elements just after Python's object header.
-    hasher = xxhash.xxh3_128(f"{tensorkiln.__version__} {object.__basicsize__}".encode())
+    hasher = xxhash.xxh3_128(tensorkiln.__version__.encode())
     for path in sorted(_source_files()):
         with open(path, "rb", buffering=0) as file:
             hasher.update(file.read())

@@ -1,4 +1,4 @@
-"""Asking a run to stop."""
+"""Cancelling a run."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from tensorkiln.errors import Cancelled
 
 
 class Cancellation:
-    """A flag that any thread may raise. Native code reads it as an int64 at `address`."""
+    """A flag that any thread may set. Native code reads it as an int64 at `address`."""
 
     def __init__(self) -> None:
         self._flag = ctypes.c_int64(0)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 Registers: TypeAlias = list[int] | memoryview
 
 
-class Located(NamedTuple):
+class TensorRegisters(NamedTuple):
     """A tensor, by the registers that hold its address and its sizes."""
 
     address: int
@@ -28,13 +28,8 @@ class Located(NamedTuple):
     shape: tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class Done:
-    """Ends the prologue, which depends on the inputs' shapes alone, or ends the run."""
-
-
-class Violation(NamedTuple):
-    """A guard has failed. The sizes that are `shown` fill in its message."""
+class GuardFailure(NamedTuple):
+    """A request to fail the run. The values of the `shown` registers fill in the message."""
 
     message: str
     origin: Origin
@@ -45,28 +40,33 @@ class Violation(NamedTuple):
         return error_for(self.message.format(*sizes)).at(str(self.origin))
 
 
-class Growth(NamedTuple):
-    """A block of memory is smaller than `needed`."""
+class Allocation(NamedTuple):
+    """A request to grow a block of memory. The first three fields are registers.
+
+    The host stores the new block's `address` and its `capacity`, which is at least `needed` bytes.
+    A block that is `per_thread` holds that capacity once for each thread.
+    """
 
     needed: int
     address: int
     capacity: int
-    keeps_contents: bool
+    keeps_contents: bool = False
+    per_thread: bool = False
 
 
-class ForeignCall(NamedTuple):
-    """An operator for NumPy to run. `results` and `symbols` give the register of each."""
+class NumpyCall(NamedTuple):
+    """A request to run an operator in NumPy. `results` and `symbols` give the register of each."""
 
     op: Op
     origin: Origin
-    inputs: tuple[Located, ...]
+    inputs: tuple[TensorRegisters, ...]
     results: tuple[tuple[int, DType], ...]
     symbols: dict[Symbol, int]
 
     def run(
         self, evaluator: Evaluator, inputs: Sequence[Array], registers: Registers
     ) -> list[tuple[int, Array]]:
-        """Gives each result with its register, and sets the sizes that the operator defines."""
+        """Returns each result with its register, and sets the sizes that the operator defines."""
         defined = self.op.defines
         sizes = {it: registers[at] for it, at in self.symbols.items() if it not in defined}
         dtypes = [dtype for _, dtype in self.results]
@@ -76,43 +76,40 @@ class ForeignCall(NamedTuple):
         return [(at, array) for (at, _), array in zip(self.results, arrays, strict=True)]
 
 
-Request: TypeAlias = Done | Violation | Growth | ForeignCall
+Request: TypeAlias = GuardFailure | Allocation | NumpyCall
 
 
 class Output(NamedTuple):
-    """`handle` takes an array that the run writes. Without one, the result is copied at the end."""
+    """The host provides the memory of a `preallocated` output, whose shape the prologue computes.
 
-    tensor: Located
-    handle: int | None
+    Any other output is in the run's own memory, and the host copies it out at the end.
+    """
 
-
-class CallSite(NamedTuple):
-    """What one CALL instruction is for."""
-
-    step: int
-    lookups: tuple[Origin, ...]
+    tensor: TensorRegisters
+    preallocated: bool
 
 
 @dataclass(frozen=True)
 class Executable:
-    """The keys of `kernels`, `weights` and `free_sizes` are registers; those of `calls`, words.
+    """Bytecode, and the tables that a host needs to run it. `runtime.host` says how."""
 
-    The register of an input, and an output's `handle`, are given the address of a NumPy array
-    object, from which the program itself reads where the elements are.
-    """
-
-    code: Array
-    registers: Array
+    code: Array  # the prologue, and then the body
+    body: int  # the first word of the body
+    registers: Array  # initial values
     requests: tuple[Request, ...]
-    body: int  # the first word after the prologue
-    inputs: tuple[int, ...]
-    free_sizes: dict[int, tuple[int, int]]
+    inputs: tuple[int, ...]  # the register of each input's address
+    free_sizes: dict[int, tuple[int, int]]  # by register: the input and the axis that give it
     outputs: tuple[Output, ...]
-    arena_bytes: int
-    kernels: dict[int, str]
-    weights: dict[int, Array]
-    calls: dict[int, CallSite]  # by the word that follows the instruction
+    arena_bytes: int  # a register
+    kernels: dict[int, str]  # by register: the function whose address it takes
+    weights: dict[int, Array]  # likewise
+    index_checks: dict[int, tuple[Origin, ...]]  # of each CALL, by the word that follows it
     steps: tuple[Step, ...]
+
+    @property
+    def arguments(self) -> tuple[int, ...]:
+        """The address registers that the host sets for each run: inputs, preallocated outputs."""
+        return *self.inputs, *(it.tensor.address for it in self.outputs if it.preallocated)
 
     @property
     def weight_bytes(self) -> int:
@@ -133,4 +130,4 @@ class MachineCode(NamedTuple):
 
 
 # The classes that a stored executable is made of.
-RECORDS = (Executable, Located, Done, Violation, Growth, ForeignCall, Output, CallSite, Step)
+RECORDS = (Executable, TensorRegisters, GuardFailure, Allocation, NumpyCall, Output, Step)

@@ -27,7 +27,7 @@ class Step:
 
 
 def _listed(origins: Sequence[Origin]) -> str:
-    """Traced nodes that come from one line of source quote it once, after the last of them."""
+    """Consecutive traced nodes from one source line show that line once, after the last."""
     names = []
     for _, run in itertools.groupby(origins, key=lambda it: it if it.name else it.source):
         *earlier, last = run

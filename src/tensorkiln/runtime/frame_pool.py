@@ -1,7 +1,7 @@
 """The frames that a program keeps between runs, and when their memory goes back to the system.
 
-A run takes a frame, and puts it back only if it ends well. An exception may come between any two
-instructions, so a frame that one has passed through is never used again.
+A run takes a frame, and puts it back only if it succeeds. An asynchronous exception can strike
+anywhere and leave a frame inconsistent, so the frame of a failed run is dropped.
 
 Nothing here takes a lock: each step is one operation on a list or a queue.
 """
@@ -41,7 +41,7 @@ Frame = TypeVar("Frame", bound=PooledFrame)
 
 
 class FramePool(Generic[Frame]):
-    """A stack, so that the frames which the load does not need stay unused at its bottom."""
+    """A stack, so that surplus frames stay unused at the bottom, and are swept."""
 
     def __init__(self) -> None:
         self.idle: list[Frame] = []
@@ -50,7 +50,7 @@ class FramePool(Generic[Frame]):
 
     @property
     def arena_bytes(self) -> int | None:
-        """That of the latest run."""
+        """The arena size of the latest run."""
         latest = self.idle[-1:]  # a slice, as another thread may take the frame at any moment
         return latest[0].arena_bytes if latest else self._arena_bytes
 
@@ -84,7 +84,7 @@ class FramePool(Generic[Frame]):
                     self.idle.remove(frame)
 
     def _is_from_a_lone_burst(self, frame: Frame) -> bool:
-        """Frames made for runs that overlap are kept only once overlaps are seen to come again."""
+        """An extra frame, made for concurrent runs, is kept only if such bursts recur."""
         is_new = frame.used_at < frame.made_at
         is_repeated = 0 < frame.made_at - self._burst_ended_at < IDLE_SECONDS
         return is_new and bool(self.idle) and not is_repeated
@@ -104,7 +104,7 @@ class _Sweeper:
         self._is_running = False
 
     def schedule(self, pool: FramePool[Any], now: float) -> None:
-        """One sweep serves all the runs of half a period."""
+        """Schedule at most one sweep for each half of `IDLE_SECONDS`."""
         if self._due.get(pool, 0) > now + IDLE_SECONDS:
             return
         due = now + 1.5 * IDLE_SECONDS

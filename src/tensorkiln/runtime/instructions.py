@@ -1,50 +1,52 @@
-"""The little machine that steers a run: it works out sizes, checks them, and calls kernels.
+"""The bytecode that drives a run: it computes sizes, checks them, and calls kernels.
 
-An instruction is its opcode, its length in words, and its operands. An operand is the number
-of a register unless said otherwise. Registers are int64, and hold sizes and addresses alike.
+An instruction is its opcode, its length in words, and its operands. An operand is the number of a
+register unless stated otherwise. Words and registers are int64, and hold sizes and addresses alike.
 """
 
 from __future__ import annotations
 
 from enum import IntEnum
 
+HEADER_WORDS = 2  # the opcode and the length
+
 
 class Opcode(IntEnum):
-    ADD = 0  # result, a, b; this and MULTIPLY saturate
+    ADD = 0  # result, a, b, as for the next five; ADD and MULTIPLY saturate
     MULTIPLY = 1
     FLOORDIV = 2
     MIN = 3
     MAX = 4
     BROADCAST = 5
-    JUMP = 6  # a, b, and the word to go on at if a <= b
-    LOAD = 7  # result, address, and a number of bytes to add to it
+    JUMP = 6  # a, b, and an immediate: the word to jump to if a <= b
+    LOAD = 7  # result, address, and an immediate offset in bytes
     LOAD_BYTE = 8
     COPY = 9  # target address, source address, bytes
-    CALL = 10  # kernel address, tasks, work, and the kernel's own arguments
-    YIELD = 11  # the number of a request for Python
+    CALL = 10  # kernel address, tasks, estimated cycles, and the kernel's own arguments
+    YIELD = 11  # an immediate to return to the host: `Stop.DONE`, or the number of a request
 
 
 class Register(IntEnum):
-    """The registers that every program has."""
+    """The fixed registers, which come first in every program."""
 
-    NEXT = 0  # the word to go on at
-    ALLOWANCE = 1  # the work after which the machine pauses, so that Python sees signals
+    NEXT = 0  # the program counter
+    TIME_SLICE = 1  # the estimated cycles after which the interpreter pauses
     THREADS = 2
-    SCRATCH = 3
-    SCRATCH_STRIDE = 4  # the bytes that each thread has
-    FAULT = 5  # 0, or which of a kernel's lookups failed, from 1
+    SCRATCH = 3  # the address of the threads' scratch memory
+    SCRATCH_STRIDE = 4  # its bytes per thread
+    FAULT = 5  # 0, or which of a kernel's index checks failed, counting from 1
     FAULT_INDEX = 6
     FAULT_SIZE = 7
-    CANCELLATION = 8  # the address of a word that is not 0 once the run is to stop
-    MISSING_THREADS = 9  # that could not be started; each YIELD clears it, so as to try again
+    CANCELLATION = 8  # the address of a word that becomes positive to cancel the run
+    MISSING_THREADS = 9  # workers that could not be started; each YIELD clears it, to try again
+    CODE = 10  # the address of the bytecode
+    POOL = 11  # the address of the thread pool's memory
 
 
 class Stop(IntEnum):
-    """Why the machine returned, where it was not for a request."""
+    """Why the interpreter returned to its host. A result of 0 or more is a request's number."""
 
-    PAUSE = -1
-    WAKE_WORKERS = -2
-    FAULT = -3
-
-
-HEADER_WORDS = 2
+    DONE = -1  # the end of the prologue or of the body
+    PAUSE = -2  # the time slice is used up, or the run is cancelled
+    WAKE_WORKERS = -3  # a kernel needs workers that are asleep
+    FAULT = -4  # a kernel found an index out of range

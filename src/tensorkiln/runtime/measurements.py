@@ -1,4 +1,4 @@
-"""What a profile holds, as plain data. Times are in seconds, and speeds are for one second."""
+"""Timing runs, and a profile as plain data. Times are in seconds, and rates are per second."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ from tensorkiln.runtime.explanation import Step
 
 FEWEST_RUNS = 3
 
-_UNDISTURBED = 0.9  # of the time
+_UNDISTURBED = 0.9  # the least `on_core` that gives no warning
 
 
 class Timing(NamedTuple):
     """`on_core` is the share of the time in which the calling thread was running.
 
-    That thread works, or spins, all through a native run, so any less was taken by other work.
+    That thread works or spins throughout a native run, so the rest went to other processes.
     """
 
     runs: int
@@ -46,7 +46,7 @@ def time_repeatedly(run: Callable[[], object], seconds: float) -> Timing:
 
 
 def disturbance(on_core: float) -> str:
-    """A warning, if one is due."""
+    """A warning if other work disturbed the timing, or else an empty string."""
     if on_core >= _UNDISTURBED:
         return ""
     return f"the machine was busy: the runs had their core for only {on_core:.0%} of the time"
@@ -54,7 +54,7 @@ def disturbance(on_core: float) -> str:
 
 @dataclass(frozen=True)
 class Peaks:
-    """The operations on each element type, and the bytes read from a block of each size."""
+    """The machine's roofline: operations by element type, and bandwidth by working-set size."""
 
     operations: dict[str, float]
     bandwidths: dict[int, float]
@@ -68,7 +68,7 @@ class Peaks:
         return max(self.bandwidths.values())
 
     def bandwidth(self, nbytes: float) -> float:
-        """The speed for data of this size, which lies in the nearest cache that can hold it."""
+        """The bandwidth for a working set of this size, interpolated between the measured ones."""
         blocks = np.log2(list(self.bandwidths))
         speeds = list(self.bandwidths.values())
         return float(np.interp(np.log2(max(nbytes, 1)), blocks, speeds))
@@ -78,8 +78,8 @@ class Peaks:
 class TimedStep:
     """One step of `explain()`. Its figures are for one run, over all its `calls`.
 
-    `share_of_peak` is the time that it would take at the peak that is its `bound`, "compute" or
-    "memory", over the time that it takes. `dtype` is that of its arithmetic.
+    `bound` is "compute" or "memory", and `share_of_peak` is its speed as a fraction of that peak.
+    `dtype` is the type of its arithmetic.
     """
 
     number: int
@@ -103,7 +103,7 @@ class TimedStep:
 
 
 class Event(NamedTuple):
-    """One call of a step. It starts so long after its run."""
+    """One call of a step. `start` counts from the start of the run."""
 
     step: int
     start: float
@@ -126,9 +126,9 @@ class Block(NamedTuple):
 
 @dataclass(frozen=True)
 class Measurements:
-    """`timing` is of the program without probes. `events` are the first of the fastest run.
+    """`timing` is of the program without probes. `events` begin the fastest run.
 
-    `unfused` says of each kernel why it does not join its readers.
+    `unfused` says for each kernel why it was not fused into its consumers.
     """
 
     model: str

@@ -1,4 +1,4 @@
-"""What the public interface asks of a back end."""
+"""The interface between the driver and a back end."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ from tensorkiln.tensor.memory import Memory
 if TYPE_CHECKING:
     from tensorkiln.passes import Engine
 
-Progress: TypeAlias = Callable[[str, int, int], None]  # an activity, its parts done, all its parts
+Progress: TypeAlias = Callable[[str, int, int], None]  # the activity, steps done, steps in all
 Destinations: TypeAlias = Sequence[Array | None]  # one for each output, or empty
 
 
 @dataclass(frozen=True)
 class Options:
-    """`threads` is None for as many as the process may use. `seed` starts unseeded operators.
+    """`threads` is None for all usable cores. `seed` is for random operators without one.
 
     `cpu` names the processor to compile for, if that is not this one.
     """
@@ -73,7 +73,7 @@ class DeviceRunner(ABC):
 
 class Backend(Protocol):
     def add_stages(self, engine: Engine, options: Options) -> None:
-        """Make the standard engine bring a graph into the form that `build` takes."""
+        """Extend the standard engine with the passes that prepare a graph for `build`."""
 
     def build(self, graph: Graph, options: Options, progress: Progress) -> Runner:
-        """The graph is the back end's to keep or to take apart."""
+        """Takes ownership of the graph, and may dismantle it."""

@@ -1,4 +1,4 @@
-"""Aligned memory for arenas and weights."""
+"""Allocating arrays, and aligned memory for arenas and weights."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from tensorkiln.runtime.text_format import format_bytes
 from tensorkiln.tensor.dtypes import Array
 from tensorkiln.tensor.memory import ALIGNMENT
 
-_LARGEST_COPIED = 2**20  # bytes; a larger constant may be mapped from a file, and stays there
-_SMALLEST_MAPPED = 2**18  # bytes
+_MAX_COPIED = 2**20  # bytes; a larger constant may be mapped from a file, and stays there
+_MIN_MAPPED = 2**18  # bytes
 
 
 def allocate(shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
@@ -30,7 +30,7 @@ def allocate(shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
 
 def allocate_block(nbytes: int) -> Array:
     """Aligned bytes. Large ones go back to the system when freed, where malloc would keep them."""
-    if nbytes < _SMALLEST_MAPPED or nbytes > MAX_TENSOR_BYTES:
+    if nbytes < _MIN_MAPPED or nbytes > MAX_TENSOR_BYTES:
         return aligned_bytes(nbytes)
     pages = _mapped(nbytes)
     if hasattr(mmap, "MADV_HUGEPAGE"):
@@ -39,20 +39,20 @@ def allocate_block(nbytes: int) -> Array:
     return np.frombuffer(pages, np.uint8)
 
 
-def require_room(nbytes: int) -> None:
-    """For code that ends the process when memory runs out. Asking costs no memory."""
+def require_memory(nbytes: int) -> None:
+    """Raise unless this much can be allocated. For use before code that aborts without memory."""
     _mapped(nbytes).close()
 
 
 def _mapped(nbytes: int) -> mmap.mmap:
     try:
-        return mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)  # a fork gets its own
+        return mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)  # private, so a fork gets a copy
     except OSError:
         raise _no_memory(nbytes) from None
 
 
 def _no_memory(nbytes: int) -> LimitError:
-    return LimitError(f"there is not memory enough for {format_bytes(nbytes)} more")
+    return LimitError(f"there is not enough memory for another {format_bytes(nbytes)}")
 
 
 def aligned_bytes(nbytes: int) -> Array:
@@ -62,7 +62,7 @@ def aligned_bytes(nbytes: int) -> Array:
 
 
 def is_mapped(array: Array) -> bool:
-    """Whether its elements lie in a file."""
+    """Whether the array is memory-mapped."""
     owner: object = array
     while isinstance(owner, np.ndarray | memoryview):
         owner = owner.obj if isinstance(owner, memoryview) else owner.base
@@ -70,7 +70,7 @@ def is_mapped(array: Array) -> bool:
 
 
 class WeightStore:
-    """Lays weights end to end, so that they share huge pages and prefetching runs on."""
+    """A bump allocator. Adjacent weights share huge pages, and prefetching continues across."""
 
     def __init__(self) -> None:
         self._free = aligned_bytes(0)
@@ -92,9 +92,9 @@ class WeightStore:
         return copied
 
     def keep(self, array: Array) -> Array:
-        """The elements, dense and safe to read natively."""
+        """The array itself if kernels can read it well, and otherwise a dense, aligned copy."""
         usable = array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
-        is_placed = array.nbytes > _LARGEST_COPIED or array.ctypes.data % ALIGNMENT == 0
+        is_placed = array.nbytes > _MAX_COPIED or array.ctypes.data % ALIGNMENT == 0
         if usable and is_placed:
             return array
         return self.copy(array.astype(array.dtype.newbyteorder("="), copy=False))

@@ -11,36 +11,36 @@ from pathlib import Path
 from queue import SimpleQueue
 
 from tensorkiln.errors import LimitError
-from tensorkiln.runtime.storage import require_room
+from tensorkiln.runtime.storage import require_memory
 
-# A stack must not take the last of the memory: glibc aborts if a thread's variables find none.
-_ROOM = 2**25  # bytes
+# A stack must not take the last of the memory: glibc aborts if it cannot allocate thread-locals.
+_HEADROOM = 2**25  # bytes
 
 
 def start_thread(work: Callable[[], None]) -> bool:
-    """Gives False if the system has no thread to give. Python does not wait for it at exit.
+    """Start a daemon thread. Returns False if the system cannot.
 
     `threading.Thread.start` hangs if the new thread runs out of memory before its first line, and
     an interrupt can leave its locks held. This takes no lock.
     """
-    news: SimpleQueue[object] = SimpleQueue()
+    started: SimpleQueue[object] = SimpleQueue()
 
     def main() -> None:
-        news.put(True)
+        started.put(True)
         work()
 
-    died = weakref.ref(main, news.put)  # a thread that ends lets go of its function
+    died = weakref.ref(main, started.put)  # a thread that ends drops its function
     try:
-        require_room(_ROOM)
+        require_memory(_HEADROOM)
         _thread.start_new_thread(main, ())
     except (LimitError, MemoryError, RuntimeError):
         return False
     del main
-    return news.get() is not died
+    return started.get() is not died
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """The cores that it may run on, or its container's quota if that is less."""
+    """The cores that this process may run on, or its container's quota if that is less."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return max(1, min([allowed or 1, *map(math.floor, _quotas(root))]))
 

@@ -1,4 +1,4 @@
-"""From a graph to a runner, by way of a schedule and LLVM."""
+"""The cpu compiler: it schedules a graph, writes its kernels, and has LLVM compile them."""
 
 from __future__ import annotations
 
@@ -73,7 +73,7 @@ def machine_code(plan: Schedule, module: Module, launches: Mapping[Kernel, Launc
     return MachineCode(assemble(plan, launches), *objects, module.target)
 
 
-def foreign_operators() -> set[type[Op]]:
+def numpy_operators() -> set[type[Op]]:
     """The primitives that have no kernel, and so run in NumPy."""
     native = (*KERNEL_OPERATORS, *CONTROL_OPERATORS)
     primitives = (kind for kind in OPERATORS.values() if kind.decompose is Op.decompose)

@@ -1,4 +1,4 @@
-"""The interpreter of `runtime.instructions`. It returns to Python only when it must."""
+"""Generates the native interpreter of the bytecode. `runtime.host` describes how to call it."""
 
 from __future__ import annotations
 
@@ -18,32 +18,36 @@ from tensorkiln.backends.cpu.llvm import (
 )
 from tensorkiln.backends.cpu.llvm.atomics import Atomic
 from tensorkiln.backends.cpu.system.toolchain import object_code
+from tensorkiln.backends.cpu.threadpool.layout import RESUME, WORK
 from tensorkiln.backends.cpu.threadpool.work_stealing import Pool, run_task, write_worker
 from tensorkiln.runtime.instructions import HEADER_WORDS, Opcode, Register, Stop
 from tensorkiln.runtime.target import Target
 
-_WORK_WORTH_SHARING = 12_000  # cycles
+_MIN_PARALLEL_CYCLES = 12_000  # a smaller kernel runs on the calling thread alone
 _CYCLES_PER_INSTRUCTION = 8
 
 
 @cache
 def interpreter_code(target: Target) -> bytes:
-    """Object code for "drive", and for "serve", in which workers wait for tasks."""
+    """Object code for the interpreter and for the thread pool's worker loop."""
     module = Module(target)
-    module.define(_DriverWriter(module).f, "drive")
-    module.define(write_worker(module), "serve")
+    module.define(_InterpreterWriter(module).f, RESUME)
+    module.define(write_worker(module), WORK)
     return object_code(module)
 
 
-class _DriverWriter:
+class _InterpreterWriter:
     def __init__(self, module: Module) -> None:
-        self.f = f = Function(module, [PTR, PTR, PTR], I64)
-        pool, self._registers, code = f.parameters
-        self._pool = Pool(pool)
+        self.f = f = Function(module, [PTR], I64)
+        (self._registers,) = f.parameters
+        code = self._get(Register.CODE, PTR)
+        self._pool = Pool(self._get(Register.POOL, PTR))
         self._next = Variable(self._get(Register.NEXT))
-        self._allowance = Variable(self._get(Register.ALLOWANCE))
+        self._cycles_left = Variable(self._get(Register.TIME_SLICE))
         cancellation = Atomic(self._get(Register.CANCELLATION, PTR))
         with f.repeat():
+            with f.when((self._cycles_left.get() < 0) | (cancellation.get() > 0)):
+                self._stop(Stop.PAUSE)
             self._here = self._next.get()
             instruction = code.offset(I64, self._here)
             self._operands = instruction.offset(I64, HEADER_WORDS)
@@ -51,8 +55,6 @@ class _DriverWriter:
             for opcode in f.cases(f.load(I64, instruction), list(Opcode)):
                 self._execute(Opcode(opcode))
             self._spend(_CYCLES_PER_INSTRUCTION)
-            with f.when((self._allowance.get() < 0) | (cancellation.get() > 0)):
-                self._stop(Stop.PAUSE)
 
     def _execute(self, opcode: Opcode) -> None:
         f = self.f
@@ -83,9 +85,9 @@ class _DriverWriter:
         tasks, work = self._read(1), self._read(2)
         threads = (self._get(Register.THREADS) - self._get(Register.MISSING_THREADS)).min(tasks)
         is_done = Variable(f.constant(I1, 0))
-        with f.when((threads > 1) & (work > _WORK_WORTH_SHARING)):
+        with f.when((threads > 1) & (work > _MIN_PARALLEL_CYCLES)):
             with f.loop(1, threads) as thread, f.when(pool.awake(thread).get().equals(0)):
-                self._next.set(self._here)
+                self._next.set(self._here)  # the CALL is repeated on resuming
                 self._stop(Stop.WAKE_WORKERS)
             with f.when(pool.busy.compare_exchange(0, 1)):
                 pool.run(job, tasks, threads)
@@ -109,7 +111,7 @@ class _DriverWriter:
         self.f.store(value.resized(I64, signed=False), self._registers.offset(I64, self._word(0)))
 
     def _spend(self, cycles: Operand) -> None:
-        self._allowance.set(self._allowance.get().intrinsic("ssub.sat", cycles))
+        self._cycles_left.set(self._cycles_left.get().intrinsic("ssub.sat", cycles))
 
     def _stop(self, reason: Operand) -> None:
         self.f.store(self._next.get(), self._registers.offset(I64, Register.NEXT))

@@ -1,4 +1,4 @@
-"""Running a schedule with probes between its kernels, and adding up what they saw."""
+"""The profiler: it runs a schedule with timing probes between the kernels."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class _Runs(NamedTuple):
 
 
 class Subject(NamedTuple):
-    """What is run, as a plan and as the user's own `runner`, and what to call it and its inputs."""
+    """What is profiled: a schedule, the user's own `runner` of it, inputs, and their labels."""
 
     plan: Schedule
     runner: Runner
@@ -110,7 +110,7 @@ def _repeat(runner: NativeRunner, probes: Probes, inputs: Sequence[Array], secon
             shortest, fastest = took, probes.events() - [0, start, 0]
         totals.append(probes.totals())
 
-    runner.run(inputs)  # gets the memory
+    runner.run(inputs)  # a warm-up, which allocates the memory
     on_core = time_repeatedly(run, seconds).on_core
     events = tuple(Event(step, at / 1e9, took / 1e9) for step, at, took in fastest.tolist())
     return _Runs([Totals(*row) for row in np.median(totals, axis=0).tolist()], events, on_core)
@@ -119,7 +119,7 @@ def _repeat(runner: NativeRunner, probes: Probes, inputs: Sequence[Array], secon
 def _timed_steps(
     subject: Subject, explained: list[Step], totals: list[Totals], peaks: Peaks
 ) -> Iterator[TimedStep]:
-    """Between two uses of a weight come all the others, so their sum decides which cache has it."""
+    """All weights are read between two uses of one, so their total size sets its bandwidth."""
     known = subject.plan.sizes_for(subject.inputs)
     all_weights = sum(it.weight_bytes / it.calls for it in totals if it.calls)
     all_seconds = sum(it.nanoseconds for it in totals) / 1e9

@@ -6,16 +6,16 @@ import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from tensorkiln.backends.cpu.host import CpuFrame
 from tensorkiln.backends.cpu.system import link
 from tensorkiln.backends.cpu.target import runs_here
 from tensorkiln.backends.cpu.threadpool.layout import MAX_THREADS
 from tensorkiln.backends.cpu.threadpool.workers import shared_interpreter
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.runtime.cancellation import NEVER, Cancellation
-from tensorkiln.runtime.executable import Executable, ForeignCall, MachineCode
+from tensorkiln.runtime.executable import Executable, MachineCode, NumpyCall
 from tensorkiln.runtime.explanation import Explanation
 from tensorkiln.runtime.frame_pool import FramePool
-from tensorkiln.runtime.frames import Frame
 from tensorkiln.runtime.instructions import Register
 from tensorkiln.runtime.protocol import Destinations, Options
 from tensorkiln.runtime.storage import WeightStore
@@ -34,7 +34,7 @@ class NativeRunner:
         self.threads = min(options.threads or usable_cores(), MAX_THREADS)
         self._evaluator = _evaluator_for(code.executable, options)
         self._registers = code.executable.registers.copy()
-        self._frames = FramePool[Frame]()
+        self._frames = FramePool[CpuFrame]()
         if runs_here(code.target):
             self._link()
             self._frames.put_back(self._new_frame())
@@ -63,11 +63,13 @@ class NativeRunner:
     def explain(self) -> Explanation:
         return self.code.explain(self._frames.arena_bytes)
 
-    def _new_frame(self) -> Frame:
+    def _new_frame(self) -> CpuFrame:
         executable, _, interpreter, target = self.code
         if not runs_here(target):
             raise UnsupportedError(f"this program was compiled for {target}; compile it again here")
-        return Frame(executable, self._registers, shared_interpreter(interpreter), self._evaluator)
+        return CpuFrame(
+            executable, self._registers, shared_interpreter(interpreter), self._evaluator
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled, (self.code, self._options)
@@ -75,7 +77,7 @@ class NativeRunner:
 
 def _evaluator_for(executable: Executable, options: Options) -> Evaluator | None:
     """None unless a step runs in NumPy, since the operators are slow to import."""
-    if not any(isinstance(request, ForeignCall) for request in executable.requests):
+    if not any(isinstance(request, NumpyCall) for request in executable.requests):
         return None
     from tensorkiln.operators.evaluator import Evaluator
 
@@ -83,6 +85,7 @@ def _evaluator_for(executable: Executable, options: Options) -> Evaluator | None
 
 
 def _unpickled(code: MachineCode, options: Options) -> NativeRunner:
+    """Pickling loses the weights' alignment, so they are copied."""
     store = WeightStore()
     weights = {register: store.copy(array) for register, array in code.executable.weights.items()}
     executable = dataclasses.replace(code.executable, weights=weights)

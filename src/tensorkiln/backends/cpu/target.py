@@ -41,7 +41,7 @@ def with_cpu_name(target: Target) -> Target:
 
 
 def chosen_target(name: str | None = None) -> Target:
-    """The processor that is named. Else this one, or the lesser one that `TENSORKILN_CPU` names."""
+    """The named processor; else the one in `TENSORKILN_CPU`, which must run here; else this one."""
     if name is not None:
         return _target_called(name, f"cpu={name!r}")
     name = os.environ.get("TENSORKILN_CPU", "").strip()

@@ -1,18 +1,18 @@
-"""From a graph to a runner, by way of the schedule that cpu gets too."""
+"""The GPU compiler: it schedules a graph as the cpu back end does, and writes C-like kernels."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Iterator
 
-from tensorkiln.backends.gpu.code import OFFSET_BITS, DeviceCode, Part
 from tensorkiln.backends.gpu.commands import FAULT, SCRATCH, Plan
 from tensorkiln.backends.gpu.drivers.base import Gpu
+from tensorkiln.backends.gpu.kernels.contractions import Product, WeightBuffers, stencil_as_map
 from tensorkiln.backends.gpu.kernels.maps import plan_map
 from tensorkiln.backends.gpu.kernels.products import plan_product
-from tensorkiln.backends.gpu.kernels.routine import Module, Unfit
-from tensorkiln.backends.gpu.kernels.sums import Product, WeightBuffers, stencil_as_map
+from tensorkiln.backends.gpu.kernels.routine import Module, UnsupportedKernel
 from tensorkiln.backends.gpu.preparation import cut_long_rows
+from tensorkiln.backends.gpu.program import OFFSET_BITS, CommandLayout, DeviceCode
 from tensorkiln.backends.gpu.runner import GpuRunner
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.graph import Graph, Size
@@ -44,27 +44,27 @@ class GpuBackend:
         add_optimisation(engine, "fold weights")
 
     def build(self, graph: Graph, options: Options, progress: Progress) -> GpuRunner:
-        whole = schedule(graph, pipelines=False)
+        scheduled = schedule(graph, pipelines=False)
         module = Module(self._gpu.limits)
         weights = WeightBuffers()
         graph.dismantle()
-        kernels = [step for step in whole.steps if isinstance(step, Kernel)]
-        launches, parts, on_cpu = {}, {}, set()
+        kernels = [step for step in scheduled.steps if isinstance(step, Kernel)]
+        launches, layouts, on_cpu = {}, {}, set()
         for number, kernel in enumerate(kernels):
             progress("writing kernels", number, len(kernels))
             try:
                 plan = _plan(module, weights, kernel)
-            except Unfit as lack:
-                plan = _plan_on_cpu(weights, kernel, str(lack), options)
+            except UnsupportedKernel as missing:
+                plan = _plan_on_cpu(weights, kernel, str(missing), options)
                 on_cpu.add(plan.kind)
             launches[kernel] = _launch(str(number), plan)
-            parts[str(number)] = tuple(
-                Part(it.action, len(it.buffers), len(it.sizes)) for it in plan.commands
+            layouts[str(number)] = tuple(
+                CommandLayout(it.action, len(it.buffers), len(it.sizes)) for it in plan.commands
             )
         progress("making machine code", 0, 1)
-        executable = assemble(whole, launches)
+        executable = assemble(scheduled, launches)
         steps = tuple(_with_copies(executable.steps, on_cpu))
-        code = DeviceCode(executable, parts, module.source, tuple(module.lookups), steps)
+        code = DeviceCode(executable, layouts, module.source, tuple(module.lookups), steps)
         return GpuRunner(self._gpu, code, options)
 
 
@@ -78,15 +78,15 @@ def _plan(module: Module, weights: WeightBuffers, kernel: Kernel) -> Plan:
     return plan_product(module, Product.of(kernel, weights))
 
 
-def _plan_on_cpu(weights: WeightBuffers, kernel: Kernel, lack: str, options: Options) -> Plan:
+def _plan_on_cpu(weights: WeightBuffers, kernel: Kernel, missing: str, options: Options) -> Plan:
     from tensorkiln.backends.gpu.fallback import plan_on_cpu  # LLVM is seldom needed
 
     if isinstance(kernel, Stencil):
         kernel = stencil_as_map(kernel)
     elif isinstance(kernel, Contraction) and not kernel.dtype.is_float:
-        kernel = Product.of(kernel, weights).as_map()  # cpu's own would want its bytes regrouped
+        kernel = Product.of(kernel, weights).as_map()  # the cpu's GEMM needs packed bytes
     assert isinstance(kernel, Map | Contraction)
-    return plan_on_cpu(kernel, lack, options)
+    return plan_on_cpu(kernel, missing, options)
 
 
 def _launch(name: str, plan: Plan) -> Launch:

@@ -1,33 +1,37 @@
-"""What a device is told to do for one of a schedule's kernels."""
+"""The commands that a device runs for one kernel of a schedule."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
 
 from tensorkiln.graph import Size, TensorType
 from tensorkiln.schedule.buffers import Buffer
+from tensorkiln.tensor.devices import Device, Place
 from tensorkiln.tensor.dtypes import DType
 
-if TYPE_CHECKING:
-    from tensorkiln.backends.gpu.fallback import CpuKernel
-
-# Memory that a run has besides the schedule's.
-SCRATCH = Buffer(TensorType(DType.uint8, ()))  # between the commands of one kernel
-FAULT = Buffer(TensorType(DType.int64, (3,)))  # which lookup failed, its index, and the size
+# Buffers that every run has in addition to the schedule's.
+SCRATCH = Buffer(TensorType(DType.uint8, ()))  # passes results between the commands of one kernel
+FAULT = Buffer(TensorType(DType.int64, (3,)))  # the failed index check, the index, the size
 
 
 class LibraryProduct(NamedTuple):
-    """Its buffers are dense matrices: left, right and result. Its sizes: rows, depth, columns."""
+    """A GEMM in the vendor's library.
+
+    Its buffers are dense matrices: left, right and result. Its sizes are rows, depth and columns.
+    """
 
     dtype: DType
     is_right_transposed: bool
 
 
-Action: TypeAlias = "str | LibraryProduct | CpuKernel"  # a string names a kernel in the source
+# A kernel that runs on the CPU, given the device, its buffers there and its sizes.
+CpuKernel: TypeAlias = Callable[[Device, Sequence[Place], Sequence[int]], None]
+Action: TypeAlias = str | LibraryProduct | CpuKernel  # a string names a kernel in the source
 
 
 class Command(NamedTuple):
-    """It is left out of a run in which it has no `groups`. No index in it exceeds `reach`."""
+    """One launch, skipped if it has no work-`groups`. `reach` bounds the indices it computes."""
 
     action: Action
     groups: Size
@@ -37,7 +41,7 @@ class Command(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """`work` is a guess at the operations of all the commands; `scratch` is in bytes."""
+    """`work` estimates the operations of all the commands; `scratch` is in bytes."""
 
     kind: str
     commands: list[Command]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from functools import partial
 
 import numpy as np
 
@@ -19,7 +19,6 @@ from tensorkiln.backends.cpu.target import chosen_target, with_cpu_name
 from tensorkiln.backends.gpu.commands import Command, Plan
 from tensorkiln.graph import Size, TensorType, sizes
 from tensorkiln.runtime.assembler import THREADS, Launch
-from tensorkiln.runtime.cancellation import NEVER
 from tensorkiln.runtime.protocol import Options
 from tensorkiln.runtime.storage import aligned_bytes
 from tensorkiln.schedule.buffers import Buffer
@@ -29,20 +28,18 @@ from tensorkiln.tensor.devices import Device, Place
 from tensorkiln.tensor.dtypes import DType
 
 
-class CpuKernel(NamedTuple):
-    """Its first buffer is the one written. Its sizes are the buffers' bytes, and then symbols."""
-
-    runner: NativeRunner
-
-    def run(self, device: Device, places: Sequence[Place], numbers: Sequence[int]) -> None:
-        arrays = [aligned_bytes(nbytes) for nbytes in numbers[: len(places)]]
-        for array, place in zip(arrays, places, strict=True):
-            device.download(array, place)
-        self.runner.run([np.array(numbers[len(places) :], np.int64), *arrays], NEVER)
-        device.upload(places[0], arrays[0])
+def _run(
+    runner: NativeRunner, device: Device, places: Sequence[Place], numbers: Sequence[int]
+) -> None:
+    """The first buffer is the output. `numbers` are the buffers' bytes, then symbols' values."""
+    arrays = [aligned_bytes(nbytes) for nbytes in numbers[: len(places)]]
+    for array, place in zip(arrays, places, strict=True):
+        device.download(array, place)
+    runner.run([np.array(numbers[len(places) :], np.int64), *arrays])
+    device.upload(places[0], arrays[0])
 
 
-def plan_on_cpu(kernel: Map | Contraction, lack: str, options: Options) -> Plan:
+def plan_on_cpu(kernel: Map | Contraction, missing: str, options: Options) -> Plan:
     """The kernel becomes a program of its own, whose inputs are all of its buffers and symbols."""
     module = Module(with_cpu_name(chosen_target()))
     if isinstance(kernel, Map):
@@ -50,18 +47,20 @@ def plan_on_cpu(kernel: Map | Contraction, lack: str, options: Options) -> Plan:
     else:
         launch = write_gemm(Routine(module), WeightPacker(), kernel)
     buffers = [it for it in dict.fromkeys([*kernel.writes, *kernel.reads]) if it.data is None]
-    stand_ins = {buffer: Buffer(TensorType(DType.uint8, ())) for buffer in buffers}
-    arguments = [stand_ins.get(it, it) if isinstance(it, Buffer) else it for it in launch.arguments]
+    parameters = {buffer: Buffer(TensorType(DType.uint8, ())) for buffer in buffers}
+    arguments = [
+        parameters.get(it, it) if isinstance(it, Buffer) else it for it in launch.arguments
+    ]
 
     symbols = tuple(sizes.symbols_in(_sizes_of(launch)) - {THREADS})
     values, step = Buffer(TensorType(DType.int64, (len(symbols),))), Kernel()
-    schedule = Schedule([values, *stand_ins.values()], [], [Read(symbols, values), step])
+    schedule = Schedule([values, *parameters.values()], [], [Read(symbols, values), step])
     launch = dataclasses.replace(launch, arguments=tuple(arguments))
     code = machine_code(schedule, module, {step: launch})
 
     numbers = (*(buffer.type.nbytes for buffer in buffers), *symbols)
-    command = Command(CpuKernel(NativeRunner(code, options)), 1, 0, tuple(buffers), numbers)
-    return Plan(f"{launch.kind} on cpu, as the device lacks {lack}", [command], 0)
+    command = Command(partial(_run, NativeRunner(code, options)), 1, 0, tuple(buffers), numbers)
+    return Plan(f"{launch.kind} on cpu, as the device lacks {missing}", [command], 0)
 
 
 def _sizes_of(launch: Launch) -> list[Size]:

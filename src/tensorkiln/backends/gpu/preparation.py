@@ -18,8 +18,8 @@ from tensorkiln.schedule.primitives import Copy
 
 _PIECES = 256
 _FEW_ROWS = 16
-_LONG_REDUCTION = 2**15  # a team of work items takes these, and a single one takes a running sum
-_LONG_RUNNING_SUM = 2**11
+_LONG_REDUCTION = 2**15  # a team of work items shares a reduction
+_LONG_RUNNING_SUM = 2**11  # a single work item does a running sum
 
 cut_long_rows = Rewrites()
 
@@ -51,7 +51,7 @@ def sum_pieces_first(op: CumSum, x: Term) -> Outcome:
 
 
 def _is_worth_cutting(rows: Size, length: Size) -> bool:
-    """A few rows are cut if they may be long; more, if they are sure to be far longer than many."""
+    """Few rows are cut if they may be long; many, only if the length far exceeds their number."""
     if sizes.at_most(rows, _FEW_ROWS):
         return not sizes.at_most(length, _LONG_REDUCTION)
     return sizes.at_most(rows * _PIECES, length)

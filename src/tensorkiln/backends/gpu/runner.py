@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from tensorkiln.backends.gpu.code import DeviceCode
-from tensorkiln.backends.gpu.device_program import Loaded
 from tensorkiln.backends.gpu.drivers import find_gpu
 from tensorkiln.backends.gpu.drivers.base import Gpu
-from tensorkiln.backends.gpu.frames import Frame
+from tensorkiln.backends.gpu.host import GpuFrame
 from tensorkiln.backends.gpu.limits import Limits
+from tensorkiln.backends.gpu.program import DeviceCode, LoadedProgram
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.runtime.cancellation import Cancellation
 from tensorkiln.runtime.explanation import Explanation
@@ -26,8 +25,8 @@ class GpuRunner(DeviceRunner):
 
     def __init__(self, gpu: Gpu, code: DeviceCode, options: Options) -> None:
         self.device, self.code, self._options = gpu, code, options
-        self._loaded = Loaded(gpu, code, options.seed)
-        self._frames = FramePool[Frame]()
+        self._program = LoadedProgram(gpu, code, options.seed)
+        self._frames = FramePool[GpuFrame]()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled, (self.device.info.name, self.device.limits, self.code, self._options)
@@ -44,7 +43,7 @@ class GpuRunner(DeviceRunner):
         self, inputs: Sequence[Memory], cancellation: Cancellation, resident: bool
     ) -> list[Memory]:
         with self.device.current():
-            frame = self._frames.take() or Frame(self._loaded)
+            frame = self._frames.take() or GpuFrame(self._program)
             try:
                 results = frame.run(inputs, cancellation, resident)
             except BaseException:

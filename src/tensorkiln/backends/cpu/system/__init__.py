@@ -1,7 +1,7 @@
-"""This machine: what its processor has, and getting object code into its memory.
+"""This machine: detecting its processor's features, and linking object code into the process.
 
 LLVM can do both anywhere, but importing it would be a third of a cached program's start. So on
-x86-64 Linux, `cpuid` and `elf` stand in for it.
+x86-64 Linux, `cpuid` and `elf` replace it.
 """
 
 from __future__ import annotations
@@ -15,13 +15,13 @@ IS_X86_LINUX = sys.platform == "linux" and os.uname().machine == "x86_64" and sy
 
 
 class Library(Protocol):
-    """Linked code, which is freed with this object. It gives each function's address."""
+    """Linked code, which is freed with this object. It maps function names to addresses."""
 
     def __getitem__(self, name: str) -> int: ...
 
 
 def link(code: bytes, names: Iterable[str]) -> Library:
-    """A symbol that the process lacks is an error here, and not when it is called."""
+    """An undefined symbol is an error now, rather than a crash when it is called."""
     if IS_X86_LINUX:
         from tensorkiln.backends.cpu.system.elf import ElfLibrary
 

@@ -1,4 +1,4 @@
-"""Asking an x86-64 processor itself what it has. Files in /proc are wrong under an emulator."""
+"""x86-64 feature detection by CPUID, since /proc/cpuinfo is wrong under an emulator."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _EAX, _EBX, _ECX, _EDX = range(4)
 _HAS_XGETBV = (1, 0, _ECX, 27)
 _YMM, _ZMM = 0b110, 0b1110_0110  # the registers that the operating system must be saving
 
-# By LLVM's names: the leaf, sub-leaf, register and bit that tell of each, and the state it needs.
+# By LLVM's names: each feature's leaf, sub-leaf, register and bit, and the XCR0 bits it needs.
 _FEATURES = {
     "sse2": ((1, 0, _EDX, 26), 0),
     "sse4.1": ((1, 0, _ECX, 19), 0),
@@ -51,5 +51,5 @@ def present_features() -> frozenset[str]:
 
     saved = xgetbv() if has(*_HAS_XGETBV) else 0
     return frozenset(
-        name for name, (sign, state) in _FEATURES.items() if saved & state == state and has(*sign)
+        name for name, (flag, state) in _FEATURES.items() if saved & state == state and has(*flag)
     )

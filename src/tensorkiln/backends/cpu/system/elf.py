@@ -1,4 +1,4 @@
-"""Linking the x86-64 objects that LLVM writes for us: position-independent code and constants."""
+"""A minimal ELF linker for LLVM's x86-64 output: position-independent code and constants."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from tensorkiln.backends.cpu.system.pages import PROCESS, CodePages
 from tensorkiln.errors import UnsupportedError
 
 _SYMBOL_TABLE, _RELOCATIONS = 2, 4  # types of section
-_IS_LOADED = 2  # a section's flag
+_SHF_ALLOC = 2  # the flag of a section that is loaded
 _RELATIVE = {2, 4}  # R_X86_64_PC32 and R_X86_64_PLT32
 _JUMP_TO_NEXT_WORD = b"\xff\x25\0\0\0\0"  # jmp [rip]
 
@@ -25,12 +25,12 @@ class _Section(NamedTuple):
 
 
 class ElfLibrary:
-    """Its image has the sections, and a jump to each of the process's functions that it calls."""
+    """The loaded sections, followed by a jump stub for each external function that they call."""
 
     def __init__(self, code: bytes) -> None:
         sections, self._image, starts = _sections(code), bytearray(), {}
         for number, section in enumerate(sections):
-            if section.flags & _IS_LOADED:
+            if section.flags & _SHF_ALLOC:
                 starts[number] = self._append(section.content, section.alignment)
         symbols = self._place_symbols(sections, starts)
         for section in sections:
@@ -49,14 +49,14 @@ class ElfLibrary:
     def _place_symbols(
         self, sections: list[_Section], starts: dict[int, int]
     ) -> list[tuple[str, int]]:
-        """Each one's name, and its offset in the image."""
+        """Each symbol's name and its offset in the image. An undefined one gets a stub."""
         table = next(it for it in sections if it.type == _SYMBOL_TABLE)
         symbols = []
         names = sections[table.link].content
         for name_at, section, value in struct.iter_unpack("<I2xHQ8x", table.content):
             name = names[name_at : names.index(0, name_at)].decode()
             if name and section == 0:
-                symbols.append((name, self._append(_jump_to(name), 16)))
+                symbols.append((name, self._append(_jump_stub(name), 16)))
             else:
                 symbols.append((name, starts.get(section, 0) + value))
         return symbols
@@ -78,7 +78,7 @@ def _sections(code: bytes) -> list[_Section]:
     ]
 
 
-def _jump_to(name: str) -> bytes:
+def _jump_stub(name: str) -> bytes:
     try:
         function = PROCESS[name]
     except AttributeError:

@@ -1,4 +1,4 @@
-"""Asking LLVM what a processor has."""
+"""Processors' names and features, according to LLVM."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
-from tensorkiln.backends.cpu.system.toolchain import family_of, with_parsed
+from tensorkiln.backends.cpu.system.toolchain import guarded, llvm_target, with_parsed
 
-# LLVM does not tell what a named processor has, so it is shown code that could use each feature.
+# llvmlite cannot list a named processor's features. So this code, which could use each of them, is
+# compiled for it, and the assembly is searched for their instructions.
 _PROBE = """
 define <2 x double> @sse2(<2 x double> %a) {
   %r = fadd <2 x double> %a, %a
@@ -37,7 +38,7 @@ define i32 @dot(<64 x i8> %a, <64 x i8> %b) {
   ret i32 %r
 }
 """
-_SIGNS = {
+_INSTRUCTIONS = {
     "sse2": "addpd",
     "sse4.1": "roundps",
     "avx": "ymm",
@@ -52,24 +53,24 @@ _SIGNS = {
 
 
 def host_triple() -> str:
-    return str(llvm.get_process_triple())
+    return str(guarded(llvm.get_process_triple))
 
 
 def host_name() -> str:
-    return str(llvm.get_host_cpu_name())
+    return str(guarded(llvm.get_host_cpu_name))
 
 
 def host_features() -> frozenset[str]:
-    present = llvm.get_host_cpu_features()
-    return frozenset(name for name in _SIGNS if present.get(name))
+    present = guarded(llvm.get_host_cpu_features)
+    return frozenset(name for name in _INSTRUCTIONS if present.get(name))
 
 
 @cache
 def features_of(name: str) -> frozenset[str]:
-    """Asks for 32-bit code, because for 64-bit code an unknown name ends the process."""
+    """Compiles 32-bit code, because for 64-bit code LLVM aborts on an unknown name."""
     assembly = with_parsed(
         _PROBE,
-        lambda: family_of("i686-unknown-linux").create_target_machine(name, codemodel="small"),
+        lambda: llvm_target("i686-unknown-linux").create_target_machine(name, codemodel="small"),
         llvm.TargetMachine.emit_assembly,
     )
-    return frozenset(it for it, sign in _SIGNS.items() if re.search(sign, assembly))
+    return frozenset(it for it, pattern in _INSTRUCTIONS.items() if re.search(pattern, assembly))

@@ -1,4 +1,4 @@
-"""Memory that can be run."""
+"""Executable memory."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ PROCESS = ctypes.CDLL(None, use_errno=True)
 
 
 class CodePages:
-    """They are never writable and executable at once, and are freed with this object."""
+    """The pages are never writable and executable at once, and are freed with this object."""
 
     def __init__(self, code: bytes | bytearray) -> None:
         self._pages = mmap.mmap(-1, len(code), mmap.MAP_PRIVATE)

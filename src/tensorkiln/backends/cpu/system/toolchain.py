@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import os
+import signal
 import threading
-from collections.abc import Callable, Iterable
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
+from types import FrameType
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 import llvmlite.binding as llvm
 
-from tensorkiln.backends.cpu.target import host_target
-from tensorkiln.runtime.storage import require_room
+from tensorkiln.runtime.storage import require_memory
 from tensorkiln.runtime.target import Target
 
 if TYPE_CHECKING:
@@ -20,19 +23,76 @@ if TYPE_CHECKING:
 Result = TypeVar("Result")
 Emit: TypeAlias = Callable[[llvm.TargetMachine, llvm.ModuleRef], Result]
 
-_LEAST_ROOM, _ROOM_PER_CHARACTER = 2**23, 32  # bytes; two or three times what LLVM takes
-_THREAD_HEAP = 2**27  # without room to reserve this, glibc spends a page on each small allocation
+# LLVM aborts when memory runs out, so two or three times its need is checked for first.
+_MIN_MEMORY, _MEMORY_PER_CHARACTER = 2**23, 32  # bytes
+_THREAD_HEAP = 2**27  # unless it can reserve this, glibc spends a page on each small allocation
 
-# Every call into LLVM holds this lock, and a child must not inherit it from another thread.
-_LOCK = llvm.ffi.lib._lock._lock
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK._at_fork_reinit
-    )
+_INTERRUPTS: list[int] = [
+    getattr(signal, name) for name in ("SIGINT", "SIGALRM") if hasattr(signal, name)
+]
+
+
+class _Guard:
+    """Keeps llvmlite's internal lock from being left held, which would hang other threads.
+
+    A fork would copy it held if another thread were in LLVM, so a fork waits for this guard. And
+    llvmlite takes and releases it in Python code, which a signal's exception could cut short, so
+    signal handlers wait too. They could not have run during LLVM's own work anyway.
+    """
+
+    def __init__(self) -> None:
+        self._reset()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(
+                before=lambda: self._lock.acquire(),
+                after_in_parent=lambda: self._lock.release(),
+                after_in_child=self._reset,
+            )
+
+    def _reset(self) -> None:
+        self._lock = threading.RLock()
+
+    def run(self, work: Callable[[], Result]) -> Result:
+        """Every use of llvmlite goes through here."""
+        with self._lock, _interrupts_deferred():
+            return work()
+
+
+@contextmanager
+def _interrupts_deferred() -> Iterator[None]:
+    handlers = {it: handler for it in _INTERRUPTS if callable(handler := signal.getsignal(it))}
+    pending: list[tuple[int, FrameType | None]] = []
+    is_deferring = True
+
+    def defer(number: int, frame: FrameType | None) -> None:
+        if is_deferring:
+            pending.append((number, frame))
+        else:  # another signal has interrupted the restoring of the handlers
+            handlers[number](number, frame)
+
+    if not _is_main_thread():  # handlers run only there
+        handlers.clear()
+    try:
+        for number in handlers:
+            signal.signal(number, defer)
+        yield
+    finally:
+        is_deferring = False
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for number, frame in pending:
+            handlers[number](number, frame)
+
+
+def _is_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident
+
+
+guarded = _Guard().run
 
 
 @cache
-def family_of(triple: str) -> llvm.Target:
+def llvm_target(triple: str) -> llvm.Target:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(triple)
@@ -40,9 +100,9 @@ def family_of(triple: str) -> llvm.Target:
 
 def _machine(target: Target) -> llvm.TargetMachine:
     flags = ",".join(f"+{name}" for name in sorted(target.features))
-    family = family_of(target.triple)
+    backend = llvm_target(target.triple)
     baseline = "x86-64" if target.is_x86 else "generic"
-    return family.create_target_machine(baseline, flags, reloc="pic", codemodel="small")
+    return backend.create_target_machine(baseline, flags, reloc="pic", codemodel="small")
 
 
 def object_code(module: Module) -> bytes:
@@ -79,33 +139,36 @@ def with_parsed(
     text: str, new_machine: Callable[[], llvm.TargetMachine], emit: Emit[Result]
 ) -> Result:
     """Parse IR, give it to `emit` with a target machine, and free both."""
-    is_main = threading.get_ident() == threading.main_thread().ident
-    require_room(_LEAST_ROOM + _ROOM_PER_CHARACTER * len(text) + (0 if is_main else _THREAD_HEAP))
-    context = None
-    try:
-        with new_machine() as machine:
-            context = llvm.create_context()
-            with llvm.parse_assembly(text, context) as parsed:
+
+    def parse_and_emit() -> Result:
+        heap = 0 if _is_main_thread() else _THREAD_HEAP
+        require_memory(_MIN_MEMORY + _MEMORY_PER_CHARACTER * len(text) + heap)
+        context = llvm.create_context()
+        try:
+            with new_machine() as machine, llvm.parse_assembly(text, context) as parsed:
                 result = emit(machine, parsed)
+        except BaseException:
+            context.detach()  # a module that `with` never got is freed later, and must not be twice
+            raise
         context.close()
         return result
-    except BaseException:
-        # An interrupt may have come while llvmlite held its lock, or before `with` had the module.
-        # That module is freed later, and would be freed twice if its context were freed too.
-        while _LOCK._is_owned():
-            _LOCK.release()
-        if context is not None:
-            context.detach()
-        raise
+
+    return guarded(parse_and_emit)
 
 
 class JitLibrary:
+    """Object code linked by LLVM's ORC JIT."""
+
     def __init__(self, code: bytes, names: Iterable[str]) -> None:
-        self._engine = llvm.create_lljit_compiler(_machine(host_target()))
+        guarded(partial(self._link, code, names))
+
+    def _link(self, code: bytes, names: Iterable[str]) -> None:
+        engine = llvm.create_lljit_compiler(_machine(Target(llvm.get_process_triple(), "")))
+        weakref.finalize(self, guarded, engine.close).atexit = False
         builder = llvm.JITLibraryBuilder().add_current_process().add_object_img(code)
         for name in names:
             builder.export_symbol(name)
-        self._tracker = builder.link(self._engine, "kernels")
+        self._tracker = builder.link(engine, "kernels")
         self._tracker.detach()  # the engine frees everything, and must outlive what it tracks
 
     def __getitem__(self, name: str) -> int:

@@ -1,1 +1,1 @@
-"""The native code that all programs share: the driver and the thread pool."""
+"""The thread pool that all programs and standalone kernels of a process share."""

@@ -1,7 +1,8 @@
-"""Kernels that Python calls one at a time, outside any program. They run on the same pool."""
+"""Standalone kernels, which Python calls one at a time, on the same pool as programs."""
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable, Hashable
 from functools import lru_cache
 from typing import NamedTuple
@@ -15,16 +16,16 @@ from tensorkiln.backends.cpu.system.toolchain import object_code
 from tensorkiln.backends.cpu.target import chosen_target, with_cpu_name
 from tensorkiln.backends.cpu.threadpool.layout import MAX_THREADS
 from tensorkiln.backends.cpu.threadpool.workers import shared_interpreter
+from tensorkiln.runtime.cancellation import NEVER
 from tensorkiln.runtime.instructions import HEADER_WORDS, Opcode, Register, Stop
 from tensorkiln.runtime.target import Target
 from tensorkiln.tensor.dtypes import Array
 
-_KERNELS_KEPT = 256
-_NEVER_CANCELLED = np.zeros(1, np.int64)
+_CACHED_KERNELS = 256
 
 
 class Task:
-    """The function that does one of a kernel's tasks. Its arguments go by name."""
+    """Builds the function that runs one task of a kernel. Its arguments are passed by name."""
 
     def __init__(self, module: Module) -> None:
         self.f = Function(module, [PTR, PTR, I64, I64])
@@ -50,7 +51,7 @@ class Task:
 
 
 class Job(NamedTuple):
-    """`cycles` is a guess at the work of all the tasks. Little work is not shared out."""
+    """`cycles` estimates the work of all the tasks. A small job runs on one thread."""
 
     tasks: int
     cycles: int
@@ -65,30 +66,34 @@ class StandaloneKernel:
         self._parameters = tuple(task.arguments)
         module.define(task.f, "kernel")
         self._library = link(object_code(module), ["kernel"])
-        self._driver = shared_interpreter(interpreter_code(target))
+        self._interpreter = shared_interpreter(interpreter_code(target))
 
     def __call__(self, job: Job, **arguments: Array | int) -> None:
-        """The caller answers for it that the arrays are dense, and as large as the kernel needs."""
+        """The caller must make sure that the arrays are dense, and large enough for the kernel."""
         arguments["tasks"] = job.tasks
         threads = min(job.threads, MAX_THREADS)
         registers = np.zeros(len(Register) + 3, np.int64)
-        registers[Register.THREADS], registers[Register.ALLOWANCE] = threads, 2**62
-        registers[Register.CANCELLATION] = _NEVER_CANCELLED.ctypes.data
+        registers[Register.THREADS], registers[Register.TIME_SLICE] = threads, 2**62
+        registers[Register.CANCELLATION] = NEVER.address
         registers[-3:] = self._library["kernel"], job.tasks, job.cycles
         operands = [*range(len(Register), len(registers))]
         operands += [_word(arguments[name]) for name in self._parameters]
-        code = np.array([*_instruction(Opcode.CALL, operands), *_instruction(Opcode.YIELD, [0])])
-        while (stop := self._driver.resume(registers.ctypes, code.ctypes)) < 0:
+        code = np.array(
+            [*_instruction(Opcode.CALL, operands), *_instruction(Opcode.YIELD, [Stop.DONE])]
+        )
+        resume, pool = self._interpreter
+        registers[Register.CODE], registers[Register.POOL] = code.ctypes.data, pool.address
+        while (stop := resume(ctypes.c_void_p(registers.ctypes.data))) != Stop.DONE:
             if stop == Stop.WAKE_WORKERS:
-                registers[Register.MISSING_THREADS] = self._driver.wake_workers(threads)
+                registers[Register.MISSING_THREADS] = pool.wake(threads)
 
 
 def compiled_kernel(write: Callable[..., None], *constants: Hashable) -> StandaloneKernel:
-    """The kernel that `write(task, *constants)` writes. It is compiled when it is first wanted."""
+    """The kernel that `write(task, *constants)` generates, compiled on first use."""
     return _compiled_kernel(chosen_target(), write, constants)
 
 
-@lru_cache(_KERNELS_KEPT)
+@lru_cache(_CACHED_KERNELS)
 def _compiled_kernel(
     target: Target, write: Callable[..., None], constants: tuple[Hashable, ...]
 ) -> StandaloneKernel:

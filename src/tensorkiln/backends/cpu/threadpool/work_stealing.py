@@ -1,7 +1,7 @@
-"""How threads share a kernel's tasks.
+"""Generates the native code by which threads share a kernel's tasks.
 
-Each thread is dealt a range of neighbouring tasks, so it tends to meet the rows that it wrote
-in the kernel before. It claims them from the front, and then steals from the back of the others'
+Each thread gets a contiguous range of tasks, so it tends to read the rows that it wrote in the
+previous kernel. It claims them from the front, and then steals from the back of the others'
 ranges. The caller works too, so a worker that is late or asleep delays nothing.
 """
 
@@ -15,7 +15,7 @@ from tensorkiln.backends.cpu.threadpool.layout import (
     BUSY,
     JOB,
     LINE_WORDS,
-    SEATS,
+    THREAD_SLOTS,
     UNFINISHED,
     awake_word,
 )
@@ -34,17 +34,17 @@ class Pool:
         self._unfinished = Atomic(address.offset(I64, UNFINISHED))
 
     def range(self, thread: Val) -> Atomic:
-        return Atomic(self.address.offset(I64, thread * LINE_WORDS + SEATS))
+        return Atomic(self.address.offset(I64, thread * LINE_WORDS + THREAD_SLOTS))
 
     def awake(self, thread: Val) -> Atomic:
         return Atomic(self.address.offset(I64, thread * LINE_WORDS + awake_word(0)))
 
     def job(self, field: int) -> Val:
-        """The kernel, its registers, and its operands."""
+        """The address of a field of the current job: its kernel, registers or operands."""
         return self.address.offset(PTR, JOB + field)
 
     def run(self, job: Sequence[Val], tasks: Val, threads: Val) -> None:
-        """The caller has made the pool busy."""
+        """Run a job to its end. The caller must have acquired `busy`, which this releases."""
         f = self._f
         for field, value in enumerate(job):
             f.store(value, self.job(field))
@@ -59,7 +59,7 @@ class Pool:
         self.busy.set(0)
 
     def work(self, thread: Val, threads: Val) -> None:
-        """A claimed task keeps its job from ending, so the job is read only after the claim."""
+        """The job is read only after a task is claimed, since the claim keeps it from ending."""
         f, done = self._f, Variable(self._f.integer(0))
         with f.loop(0, threads) as distance, f.repeat() as leave_if:
             tasks = self.range((thread + distance) % threads)
@@ -81,7 +81,7 @@ def run_task(job: Sequence[Val], task: Val, thread: Val) -> None:
 
 
 def write_worker(module: Module) -> Function:
-    """Serves jobs, and returns when there has been none for a while."""
+    """The worker loop: it spins for jobs, and returns when there has been none for a while."""
     f = Function(module, [PTR, I64])
     pool = Pool(f.parameters[0])
     thread = f.parameters[1]

@@ -10,7 +10,7 @@ from tensorkiln.errors import OptionError, UnsupportedError
 KINDS = ("opencl", "cuda")
 
 _NAME = re.compile(f"({'|'.join(KINDS)})(?::([0-9]{{1,6}}))?")
-_opened: dict[str, Gpu] = {}  # one context for a device, so that all its tensors can meet
+_opened: dict[str, Gpu] = {}  # one context for a device, which all its tensors share
 
 
 def find_gpu(name: str) -> Gpu:
@@ -26,7 +26,7 @@ def find_gpu(name: str) -> Gpu:
             f"there is no device {name}: the last is {kind}:{count - 1}; "
             "`tensorkiln devices` lists them"
         )
-    full_name = f"{kind}:{number}"  # of threads that open it at once, the first one's is kept
+    full_name = f"{kind}:{number}"  # if threads race to open it, the first wins
     _opened[name] = _opened.get(full_name) or _opened.setdefault(full_name, driver(number))
     return _opened[name]
 

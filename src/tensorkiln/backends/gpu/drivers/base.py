@@ -1,4 +1,4 @@
-"""What a driver must do, beyond holding tensors; and all that can be done alike for both."""
+"""The base class of GPU drivers: a `Device` that also compiles and launches kernels."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ from tensorkiln.runtime.text_format import format_bytes
 from tensorkiln.tensor.devices import Device, DeviceArray, Place
 from tensorkiln.tensor.layouts import Form
 
-Work: TypeAlias = Callable[[], object]  # queues something, while its device is `current`
-# Binds a kernel to its buffers. Each call voids the work that it gave last.
+Work: TypeAlias = Callable[[], object]  # enqueues a launch; its device must be `current`
+# Binds a kernel to its buffers. Each call invalidates the `Work` of the one before.
 Launcher: TypeAlias = Callable[[Sequence[Place]], Work]
 
-MOST_GROUPS = 2**22  # in one launch: 32 bits then count its work items, as some devices require
+MAX_GROUPS = 2**22  # per launch, since some devices count work items in 32 bits
 
 
 class Gpu(Device):
@@ -35,11 +35,11 @@ class Gpu(Device):
     @staticmethod
     @abstractmethod
     def count() -> int:
-        """Raises UnsupportedError, which says what to do, rather than give 0."""
+        """The number of devices. With none, raises an UnsupportedError that says what to do."""
 
     @abstractmethod
     def _activated(self) -> AbstractContextManager[None]:
-        """Makes the device this thread's, and turns the library's errors into tensorkiln's."""
+        """Makes the device current in this thread, and translates the library's errors."""
 
     @abstractmethod
     def _allocate(self, nbytes: int) -> Place: ...
@@ -74,15 +74,15 @@ class Gpu(Device):
             return self._compile(in_dialect(source, self.dialect, self.limits.group_size, wide))
 
     def launcher(self, module: Any, name: str, groups: int, numbers: Sequence[int]) -> Launcher:
-        if groups <= MOST_GROUPS:
+        if groups <= MAX_GROUPS:
             return self._launcher(module, name, range(groups), numbers)
 
-        def launch_in_turns(places: Sequence[Place]) -> None:
-            for first in range(0, groups, MOST_GROUPS):
-                turn = range(first, min(first + MOST_GROUPS, groups))
-                self._launcher(module, name, turn, numbers)(places)()
+        def launch_in_batches(places: Sequence[Place]) -> None:
+            for first in range(0, groups, MAX_GROUPS):
+                batch = range(first, min(first + MAX_GROUPS, groups))
+                self._launcher(module, name, batch, numbers)(places)()
 
-        return lambda places: partial(launch_in_turns, places)
+        return lambda places: partial(launch_in_batches, places)
 
     def convert(
         self, source: DeviceArray, source_form: Form, target: DeviceArray, target_form: Form
@@ -105,7 +105,7 @@ class Gpu(Device):
     def _out_of_memory(self, cause: object) -> LimitError:
         return LimitError(
             f"{self.info.name}, which has {format_bytes(self.info.memory_bytes)}, is out of "
-            f"memory ({cause}); use smaller inputs, let go of other tensors and programs on it, "
+            f"memory ({cause}); use smaller inputs, free other tensors and programs on it, "
             "or use the cpu back end"
         )
 

@@ -25,7 +25,7 @@ _PARAMETER_BYTES = 4096
 # Each library's error, and the status by which it says that memory ran out.
 _ERRORS = {runtime.CUDARuntimeError: 2, driver.CUDADriverError: 2, cublas.CUBLASError: 3}
 
-# Each product, and its alpha and beta.
+# Each type's GEMM, and its alpha and beta.
 _GEMMS: dict[DType, tuple[Any, Array]] = {
     DType.float32: (cublas.sgemm, np.array([1, 0], np.float32)),
     DType.float64: (cublas.dgemm, np.array([1, 0], np.float64)),
@@ -39,7 +39,7 @@ class CudaGpu(Gpu):
 
     def __init__(self, number: int) -> None:
         super().__init__(number)
-        self._multiplying = threading.Lock()  # threads share cuBLAS's handle, and its workspace
+        self._cublas_lock = threading.Lock()  # threads share cuBLAS's handle, and its workspace
         properties = runtime.getDeviceProperties(number)
         self._architecture = properties["major"] * 10 + properties["minor"]
         major, rest = divmod(runtime.driverGetVersion(), 1000)
@@ -63,7 +63,7 @@ class CudaGpu(Gpu):
     @staticmethod
     def count() -> int:
         try:
-            return int(runtime.getDeviceCount())  # having none is an error too
+            return int(runtime.getDeviceCount())  # this raises if there is none
         except runtime.CUDARuntimeError as error:
             raise UnsupportedError(
                 f"no CUDA device was found ({error}); it needs an NVIDIA GPU, and a driver that "
@@ -138,7 +138,7 @@ class CudaGpu(Gpu):
         return DeviceArray(self, place, DType.of(array.dtype).numpy, array.shape)
 
     def to_dlpack(self, array: DeviceArray) -> Any:
-        self.wait()  # CuPy orders the taker after its current stream, which may not be ours
+        self.wait()  # CuPy makes the consumer wait for its current stream, which may not be ours
         return cupy.ndarray(array.shape, array.dtype, _pointer(array.place))
 
     # Kernels
@@ -156,16 +156,16 @@ class CudaGpu(Gpu):
         return lambda places: partial(function, grid, block, (first, *map(_pointer, places), *last))
 
     def product_launcher(self, product: LibraryProduct, shape: Sequence[int]) -> Launcher:
-        """cuBLAS counts by columns, so it is asked for the transpose: right' x left'."""
+        """cuBLAS is column-major, so it is asked for the transpose: right' x left'."""
         rows, depth, columns = shape
         multiply, scalars = _GEMMS[product.dtype]
         one, zero = scalars.ctypes.data, scalars[1:].ctypes.data
         plain, transposed = cublas.CUBLAS_OP_N, cublas.CUBLAS_OP_T
-        turn, pitch = (transposed, depth) if product.is_right_transposed else (plain, columns)
-        problem = (self._cublas, turn, plain, columns, rows, depth)
+        right_op, pitch = (transposed, depth) if product.is_right_transposed else (plain, columns)
+        problem = (self._cublas, right_op, plain, columns, rows, depth)
 
         def work(left: int, right: int, result: int) -> None:
-            with self._multiplying:
+            with self._cublas_lock:
                 multiply(*problem, one, right, pitch, left, depth, zero, result, columns)
 
         return lambda places: partial(work, *map(self.address, places))

@@ -1,4 +1,4 @@
-"""Any vendor's device, through pyopencl. All work goes into one queue, which keeps its order."""
+"""Any vendor's device, through pyopencl. All work goes into one in-order queue."""
 
 from __future__ import annotations
 

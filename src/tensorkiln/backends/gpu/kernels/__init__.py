@@ -1,1 +1,1 @@
-"""Kernels as C-like source, the same for both dialects. The headers here define its words."""
+"""Kernels as C-like source, the same for OpenCL and CUDA. The headers here define its macros."""

@@ -1,4 +1,4 @@
-"""The elementwise operators as C expressions. No operand makes one undefined, or makes it trap."""
+"""The elementwise operators as C expressions. None has undefined behaviour, or can trap."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from tensorkiln.operators.absorbing_products import AbsorbingDiv, AbsorbingMul
 from tensorkiln.tensor.dtypes import Array, DType
 
 _FUNCTIONS = {"Round": "rint", "Abs": "fabs", "Rem": "fmod"}  # the others have C's names
-_SIGNS = {"Add": "+", "Sub": "-", "Mul": "*", "Div": "/", "And": "&", "Or": "|", "Xor": "^"}
+_INFIX = {"Add": "+", "Sub": "-", "Mul": "*", "Div": "/", "And": "&", "Or": "|", "Xor": "^"}
 _COMPARISONS = {"Equal": "==", "Less": "<", "LessOrEqual": "<="}
 
 
@@ -69,8 +69,8 @@ def multiply_add(dtype: DType, a: str, b: str, total: str) -> str:
 def _on_floats(op: ops.Elementwise, *operands: str) -> str:
     if isinstance(op, ops.Neg):
         return f"-{operands[0]}"
-    if op.name in _SIGNS:
-        return f" {_SIGNS[op.name]} ".join(operands)
+    if op.name in _INFIX:
+        return f" {_INFIX[op.name]} ".join(operands)
     return f"{_FUNCTIONS.get(op.name, op.name.lower())}({', '.join(operands)})"
 
 
@@ -94,14 +94,14 @@ def _on_integers(op: ops.Elementwise, dtype: DType, a: str, b: str = "") -> str:
         case ops.Add() if dtype is DType.bool:
             return f"{a} | {b}"
         case ops.Div() | ops.Rem():
-            sign, by_minus_one = ("/", negated) if isinstance(op, ops.Div) else ("%", "0")
+            infix, by_minus_one = ("/", negated) if isinstance(op, ops.Div) else ("%", "0")
             overflowing = f"{b} == -1 ? {by_minus_one} : " if is_signed else ""
-            return f"{b} == 0 ? 0 : {overflowing}{a} {sign} {b}"
+            return f"{b} == 0 ? 0 : {overflowing}{a} {infix} {b}"
         case ops.ShiftLeft():
             return f"{is_in_width} ? {type}({wrapping}{a} << {b}) : 0"
         case ops.ShiftRight():
             return f"{is_in_width} ? {a} >> {b} : {f'{a} >> {dtype.bits - 1}' if is_signed else 0}"
-    return f"{type}({wrapping}{a} {_SIGNS[op.name]} {wrapping}{b})"
+    return f"{type}({wrapping}{a} {_INFIX[op.name]} {wrapping}{b})"
 
 
 def cast(x: str, source: DType, target: DType) -> str:

@@ -1,4 +1,4 @@
-"""Writing the code for a formula at a point, as one work item runs it."""
+"""Generates the code by which one work item evaluates a formula at a point of the loop nest."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from tensorkiln.tensor.dtypes import DType
 
 
 def evaluate(formula: Formula, point: Point) -> str:
-    """A name, or a literal."""
+    """Emit the formula's code. Returns the variable or the literal that holds its value."""
     if formula not in point.known:
         point.known[formula] = _value(formula, point)
     return point.known[formula]
@@ -28,7 +28,7 @@ def _value(formula: Formula, point: Point) -> str:
     match formula:
         case formulas.Constant():
             return literal(formula.dtype, formula.value)
-        case formulas.IndexValue(indices=(size,)) if point.is_steady(size):
+        case formulas.IndexValue(indices=(size,)) if point.is_invariant(size):
             return routine.parameter(size)
         case formulas.IndexValue(indices=(size,)):
             return routine.let(type, point.index(size))
@@ -93,7 +93,7 @@ def _looked_up(lookup: formulas.Lookup, point: Point) -> str:
 
 
 def each_point(loops: Sequence[Symbol], body: Formula, point: Point) -> Iterator[Point]:
-    """Nested loops. A reduction is worked out before those that it does not depend on."""
+    """Nested loops. A reduction is hoisted out of the loops that it does not depend on."""
     if not loops:
         yield point
         return
@@ -103,8 +103,8 @@ def each_point(loops: Sequence[Symbol], body: Formula, point: Point) -> Iterator
         yield from each_point(loops[1:], body, point.at({loops[0]: counter}))
 
 
-def reduced(reduction: Reduce, point: Point, rounds: Iterator[Point]) -> str:
-    """The reduction over the rounds of some loops, which are yet to be written."""
+def reduced(reduction: Reduce, point: Point, points: Iterator[Point]) -> str:
+    """Emit a reduction over `points`, a generator that emits the loops around each point."""
     routine = point.routine
     dtype = reduction.dtype
     (body,) = reduction.operands
@@ -113,7 +113,7 @@ def reduced(reduction: Reduce, point: Point, rounds: Iterator[Point]) -> str:
     blocks = BlockedSums(
         routine, dtype, [total], indexing.trip_count(reduction.loops) if is_sum else 0
     )
-    for inner in rounds:
+    for inner in points:
         if is_sum and isinstance(body, Apply) and body.op == Mul():
             a, b = (evaluate(operand, inner) for operand in body.operands)
             routine.write(f"{total} = {arithmetic.multiply_add(dtype, a, b, total)};")

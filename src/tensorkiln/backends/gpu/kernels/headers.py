@@ -1,4 +1,4 @@
-"""Making kernels' source whole for one dialect."""
+"""The headers that specialise kernels' source to one dialect."""
 
 from __future__ import annotations
 

@@ -8,7 +8,7 @@ from tensorkiln.backends.gpu.commands import Command, Plan
 from tensorkiln.backends.gpu.kernels.formulas import each_point, evaluate
 from tensorkiln.backends.gpu.kernels.points import Point
 from tensorkiln.backends.gpu.kernels.routine import Module, Routine
-from tensorkiln.backends.gpu.kernels.work_groups import FAN, Team, independent_loops
+from tensorkiln.backends.gpu.kernels.teams import FAN_IN, Team, independent_loops
 from tensorkiln.graph import Size, Symbol, sizes
 from tensorkiln.schedule import indexing
 from tensorkiln.schedule.formulas import Formula, Reduce, invariant_reductions, postorder
@@ -31,8 +31,8 @@ def plan_map(module: Module, kernel: Map) -> Plan:
     return Plan("rows" if reductions else "map", [write_map(module, kernel)], work)
 
 
-def write_map(module: Module, kernel: Map, wanted: Size = 1) -> Command:
-    """A row is one round of the outer loops. The kernel runs where `wanted` is 1, and not 0."""
+def write_map(module: Module, kernel: Map, enabled: Size = 1) -> Command:
+    """A row is one iteration of the outer loops. `enabled` is 1, or 0 to skip the kernel."""
     routine, body = Routine(module), kernel.body
     origin = Point(routine)
     if kernel.ordered:
@@ -59,27 +59,27 @@ def write_map(module: Module, kernel: Map, wanted: Size = 1) -> Command:
                 evaluate(body, point)
     is_filled = sizes.minimum(indexing.trip_count(inner), 1)
     groups = sizes.ceildiv(indexing.trip_count(outer) * members, routine.group_size)
-    return routine.command(groups * is_filled * wanted)
+    return routine.command(groups * is_filled * enabled)
 
 
 def _choose_team(
     routine: Routine, reductions: list[Reduce], outer: Sequence[Symbol], inner: Sequence[Symbol]
 ) -> tuple[Size, bool]:
-    """How many work items share a row, which may be settled at run time; and how they lie."""
+    """How many work items share a row (a run-time size), and whether teams are interleaved."""
     if not reductions:
         return 1, False
     rows, units = indexing.trip_count(outer), routine.module.limits.units
     length = sizes.maximum(
         indexing.trip_count(inner), *(indexing.trip_count(it.loops) for it in reductions)
     )
-    has_neighbours = bool(outer) and not sizes.at_most(rows, FAN - 1)
+    has_neighbours = bool(outer) and not sizes.at_most(rows, FAN_IN - 1)
     if has_neighbours and not inner and all(_is_strided(it, outer[-1]) for it in reductions):
         is_idle = exceeds(units * _ROWS_PER_UNIT, rows)
-        return 1 + (FAN - 1) * is_idle * exceeds(length, _SHORT_STRIDED_ROW), True
+        return 1 + (FAN_IN - 1) * is_idle * exceeds(length, _SHORT_STRIDED_ROW), True
     if sizes.at_most(length, _ELEMENTS_PER_MEMBER + 1):  # a 3x3 window too
         return 1, False
-    members: Size = FAN
-    for smaller in (FAN, 4 * FAN):
+    members: Size = FAN_IN
+    for smaller in (FAN_IN, 4 * FAN_IN):
         larger = min(4 * smaller, routine.group_size)
         grows = exceeds(length, smaller * _ELEMENTS_PER_MEMBER)
         if not inner:  # no second pass needs the row in a cache, so a full device is enough

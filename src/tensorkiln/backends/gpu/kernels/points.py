@@ -14,14 +14,14 @@ from tensorkiln.schedule.formulas import Formula
 
 @dataclass(frozen=True)
 class Point:
-    """`known` has the C names of what is worked out, so each block needs a point of its own."""
+    """`known` has the C variables of the values computed so far, so each scope needs a copy."""
 
     routine: Routine
     symbols: Mapping[Symbol, str] = field(default_factory=dict)
     known: dict[Formula | Application, str] = field(default_factory=dict)
 
     def at(self, symbols: Mapping[Symbol, str]) -> Point:
-        """A reduction may run the kernel's own loops again, which voids what is known."""
+        """A reduction may run the kernel's own loops again, which invalidates `known`."""
         known = self.known if self.symbols.keys().isdisjoint(symbols) else {}
         return Point(self.routine, {**self.symbols, **symbols}, dict(known))
 
@@ -29,7 +29,7 @@ class Point:
         return self.at({})
 
     def spread(self, position: str, loops: Sequence[Symbol]) -> Point:
-        """The point that has this place among all the rounds of some nested loops."""
+        """The point at this flat position in the iteration space of the loops."""
         places = self.unflattened(position, [loop.limit for loop in loops])
         return self.at(dict(zip(loops, places, strict=True)))
 
@@ -40,29 +40,31 @@ class Point:
             position = let("Index", f"{position} / {extent}", "p")
         return [position, *reversed(places)] if extents else []
 
-    def is_steady(self, size: Size) -> bool:
-        """Whether it is the same throughout the kernel."""
+    def is_invariant(self, size: Size) -> bool:
+        """Whether it depends on no loop of the kernel."""
         return self.symbols.keys().isdisjoint(sizes.symbols_in([size]))
 
     def index(self, size: Size) -> str:
-        """Only the answer for a steady size is safe without parentheses."""
+        """The size as a C expression. Unless it is invariant, that may need parentheses."""
         self.routine.reaches(_reach(size, sizes.symbols_in([size]).intersection(self.symbols)))
-        if self.is_steady(size):
-            return self._steady(size)
+        if self.is_invariant(size):
+            return self._invariant(size)
         return " + ".join(self._term(*term) for term in sizes.terms_of(size))
 
     def all_hold(self, margins: Sequence[Size]) -> str:
         return " && ".join(f"{self.index(margin)} >= 0" for margin in margins)
 
-    def _steady(self, size: Size) -> str:
+    def _invariant(self, size: Size) -> str:
         is_short = isinstance(size, int) and abs(size) < 2**31
         return str(size) if is_short else f"(Index){self.routine.parameter(size)}"
 
     def _term(self, monomial: Monomial, scale: int) -> str:
-        moving = [atom for atom in monomial if not self.is_steady(atom)]
-        steady = sizes.product(atom for atom in monomial if atom not in moving) * scale
-        factors = list(map(self._atom, moving))
-        return " * ".join(factors if steady == 1 and moving else [*factors, self._steady(steady)])
+        varying = [atom for atom in monomial if not self.is_invariant(atom)]
+        invariant = sizes.product(atom for atom in monomial if atom not in varying) * scale
+        factors = list(map(self._atom, varying))
+        return " * ".join(
+            factors if invariant == 1 and varying else [*factors, self._invariant(invariant)]
+        )
 
     def _atom(self, atom: Atom) -> str:
         if isinstance(atom, Symbol):
@@ -87,7 +89,7 @@ class Point:
 
 @lru_cache(maxsize=4096)
 def _reach(size: Size, loops: frozenset[Symbol]) -> Size:
-    """A steady size that the magnitude of no partial sum of this one exceeds."""
+    """An invariant bound on the magnitude of every partial sum of this size."""
 
     def of_atom(atom: Atom) -> Size:
         if atom.symbols.isdisjoint(loops):
@@ -99,8 +101,8 @@ def _reach(size: Size, loops: frozenset[Symbol]) -> Size:
         if atom.function != "floordiv":
             return sizes.total(reaches)
         divisor = atom.operands[1]
-        is_steady = loops.isdisjoint(sizes.symbols_in([divisor]))
-        return reaches[0] // sizes.maximum(divisor, 1) + 1 if is_steady else reaches[0]
+        is_invariant = loops.isdisjoint(sizes.symbols_in([divisor]))
+        return reaches[0] // sizes.maximum(divisor, 1) + 1 if is_invariant else reaches[0]
 
     terms = sizes.terms_of(size)
     return sizes.total(abs(scale) * sizes.product(map(of_atom, atoms)) for atoms, scale in terms)

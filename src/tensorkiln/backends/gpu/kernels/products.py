@@ -1,11 +1,11 @@
-"""Choosing how a product is done. Where its sizes are free, the run chooses among the ways."""
+"""Chooses a GEMM's strategy: reduction, library or tiles. With free sizes, each run chooses."""
 
 from __future__ import annotations
 
 from tensorkiln.backends.gpu.commands import SCRATCH, Command, LibraryProduct, Plan
+from tensorkiln.backends.gpu.kernels.contractions import Product, summing
 from tensorkiln.backends.gpu.kernels.maps import exceeds, write_map
 from tensorkiln.backends.gpu.kernels.routine import Module
-from tensorkiln.backends.gpu.kernels.sums import Product, summing
 from tensorkiln.backends.gpu.kernels.tiles import Tile, partial_sums, write_tiles
 from tensorkiln.graph import Size, Symbol, sizes
 from tensorkiln.operators.elementwise import Cast
@@ -14,8 +14,8 @@ from tensorkiln.schedule.buffers import Buffer
 from tensorkiln.schedule.formulas import Apply, Load
 
 _THIN = 4  # rows or columns; a tile would be nearly all padding
-_LARGE = 2**26  # multiplications, from which the library repays its call and the extra pass
-_DEEPEST_FOR_LIBRARY = 4096  # it may run one sum through the whole depth
+_LARGE = 2**26  # multiplications, from which the library is worth its call and a separate epilogue
+_DEEPEST_FOR_LIBRARY = 4096  # it may not sum in blocks, and so lose accuracy
 _GROUPS_PER_UNIT = 2
 _SHALLOWEST_SLICE = 128
 
@@ -64,7 +64,7 @@ def _is_thin(product: Product) -> Size:
 
 
 def _slices(module: Module, product: Product, tile: Tile) -> Size:
-    """Where there are too few tiles to keep the device busy, groups share the depth."""
+    """The split-K factor: if tiles are too few to fill the device, groups share the depth."""
     tiles = sizes.maximum(sizes.product(tile.grid(product)), 1)
     spare = module.limits.units * _GROUPS_PER_UNIT // tiles
     return sizes.minimum(spare, product.step.limit // _SHALLOWEST_SLICE)

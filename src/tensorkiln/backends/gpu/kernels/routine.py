@@ -1,4 +1,4 @@
-"""Writing the text of kernels, and keeping track of what each must be given."""
+"""The builder of kernels' source, which also collects each kernel's parameters."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from tensorkiln.schedule.buffers import Buffer
 _SIZE_BYTES, _BUFFER_BYTES = 8, 16  # as parameters, at most
 
 
-class Unfit(Exception):
+class UnsupportedKernel(Exception):
     """The device cannot run a kernel. The message says what it lacks."""
 
 
@@ -24,7 +24,7 @@ class Module:
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
-        self.lookups: list[Origin] = []  # a fault gives its place in this list, from 1
+        self.lookups: list[Origin] = []  # a fault reports its position here, counting from 1
         self._names: dict[str, str] = {}
 
     def define(self, text: str) -> str:
@@ -36,9 +36,9 @@ class Module:
 
 
 class Routine:
-    """One kernel. Sizes and buffers are numbered as they are used, so like layers get like text.
+    """One kernel. Sizes and buffers are numbered as they are used, so equal layers share code.
 
-    Nothing that a model names gets into the text. `group` and `item` are a work item's place.
+    No name from a model gets into the source. `group` and `item` are the work item's ids.
     """
 
     def __init__(self, module: Module) -> None:
@@ -89,7 +89,7 @@ class Routine:
         return f"AT({type}, {self._buffers.setdefault(buffer, f'b{len(self._buffers)}')})"
 
     def parameter(self, size: Size) -> str:
-        """An i64 that the host works out."""
+        """An i64 parameter, which the host computes."""
         return self._sizes.setdefault(size, f"s{len(self._sizes)}")
 
     def reaches(self, magnitude: Size) -> None:
@@ -118,7 +118,7 @@ class Routine:
         text, limits = "\n".join([*lines, ""]), self.module.limits
         nbytes = len(self._buffers) * _BUFFER_BYTES + (1 + len(self._sizes)) * _SIZE_BYTES
         if nbytes > limits.parameter_bytes:
-            raise Unfit(f"room for {len(parameters)} parameters")
+            raise UnsupportedKernel(f"room for {len(parameters)} parameters")
         if "double" in text and not limits.has_float64:
-            raise Unfit("float64")
+            raise UnsupportedKernel("float64")
         return text

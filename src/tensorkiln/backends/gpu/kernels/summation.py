@@ -1,4 +1,4 @@
-"""Long sums of floats, added up in blocks by the method of the cpu back end's `summation.py`."""
+"""Blocked, compensated summation of floats, as in the cpu back end's `summation.py`."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class BlockedSums:
         self._added = routine.let("u32", "0", "added") if is_long else None
 
     def count(self, terms: int) -> None:
-        """Each part has taken so many more terms, a power of two. A full block is carried."""
+        """Note that each part got `terms` more, a power of two, and flush a full block."""
         if self._added is None:
             return
         routine = self._routine

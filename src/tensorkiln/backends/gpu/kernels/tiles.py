@@ -1,4 +1,4 @@
-"""The tiled product. A convolution is one too, which finds its left operand as it goes.
+"""The tiled GEMM. A convolution is an implicit GEMM, which gathers its left operand on the fly.
 
 for each chunk of the depth
     the group starts to read that much of its rows and of its columns
@@ -16,11 +16,11 @@ from typing import NamedTuple
 from tensorkiln.backends.gpu.commands import SCRATCH, Command
 from tensorkiln.backends.gpu.kernels import arithmetic
 from tensorkiln.backends.gpu.kernels.arithmetic import type_of
+from tensorkiln.backends.gpu.kernels.contractions import Product
 from tensorkiln.backends.gpu.kernels.formulas import evaluate
 from tensorkiln.backends.gpu.kernels.points import Point
 from tensorkiln.backends.gpu.kernels.routine import Module, Routine
 from tensorkiln.backends.gpu.kernels.summation import BlockedSums
-from tensorkiln.backends.gpu.kernels.sums import Product
 from tensorkiln.graph import Size, Symbol, sizes
 from tensorkiln.schedule import indexing
 from tensorkiln.schedule.buffers import ravel_index
@@ -32,7 +32,7 @@ _CHUNK_BYTES = 64  # of one row
 
 
 class Tile(NamedTuple):
-    """The work items stand in a rectangle, `down` by `across`."""
+    """A work-group is `down` by `across` work items, and loads `chunk` of the depth at a time."""
 
     down: int
     across: int
@@ -58,19 +58,19 @@ class Tile(NamedTuple):
 
 
 def partial_sums(product: Product, slices: Size) -> tuple[Symbol, Load]:
-    """Where the sums over each slice of the depth are left."""
+    """The loop over the split-K slices, and the load of a slice's partial sum."""
     loops = (indexing.loop("slice", slices), *product.loops)
     offset = ravel_index(loops, [loop.limit for loop in loops])
     return loops[0], Load(product.kernel.dtype, SCRATCH, indices=(offset,))
 
 
 def write_tiles(
-    module: Module, product: Product, tile: Tile, slices: Size, wanted: Size
+    module: Module, product: Product, tile: Tile, slices: Size, enabled: Size
 ) -> Command:
     """With more than one slice of the depth, each has groups of its own."""
     routine = Routine(module)
     _TileWriter(routine, product, tile, slices).write()
-    return routine.command(slices * sizes.product(tile.grid(product)) * wanted)
+    return routine.command(slices * sizes.product(tile.grid(product)) * enabled)
 
 
 class _TileWriter:
@@ -86,7 +86,7 @@ class _TileWriter:
         self._side = let("Index", f"{across} * {tile.width}", "side")
         self._y = let("Index", f"item / {tile.across}", "y")
         self._x = let("Index", f"item % {tile.across}", "x")
-        # The spare elements spread a column over the banks, and keep each line aligned.
+        # The padding avoids bank conflicts, and keeps each line aligned.
         routine.shared(self._type, "lefts", tile.chunk, tile.height + _SIDE)
         routine.shared(self._type, "rights", tile.chunk, tile.width + _SIDE)
 
@@ -112,7 +112,7 @@ class _TileWriter:
         self._finish(sums)
 
     def _rows_to_read(self) -> list[tuple[str, Point]]:
-        """This work item's, in the tile and as points. Any past the end repeat the last one."""
+        """The rows that this work item loads: line in the tile, and point. They are clamped."""
         routine, product, row = self._routine, self._product, self._kernel.row
         rows = []
         for first in range(0, self._tile.height, routine.group_size // self._tile.chunk):
@@ -125,7 +125,7 @@ class _TileWriter:
         return rows
 
     def _read_left(self, rows: list[tuple[str, Point]], first: str, stop: str) -> Iterator[str]:
-        """This and `_read_right` give the statements that will put it all into local memory."""
+        """Emit the loads. Like `_read_right`, yields the statements that store to local memory."""
         product, chunk = self._product, self._tile.chunk
         step = self._routine.let("Index", f"{first} + item % {chunk}", "step")
         for line, row in rows:
@@ -148,7 +148,7 @@ class _TileWriter:
         """An element's line and slot in local memory, and its column in the tile.
 
         A work item's columns lie far apart in the result, but side by side in local memory.
-        Neighbouring numbers go to neighbours in the operand's own memory.
+        Consecutive numbers read consecutive elements of the operand, so that loads coalesce.
         """
         product, tile = self._product, self._tile
         if any(

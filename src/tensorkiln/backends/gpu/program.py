@@ -1,4 +1,4 @@
-"""What all the runs of a program share on its device: kernels, weights and instructions."""
+"""A program compiled for a GPU: as plain data, and loaded onto its device."""
 
 from __future__ import annotations
 
@@ -6,19 +6,42 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-from tensorkiln.backends.gpu.code import DeviceCode
 from tensorkiln.backends.gpu.commands import Action, LibraryProduct
 from tensorkiln.backends.gpu.drivers.base import Gpu, Launcher
+from tensorkiln.graph import Origin
 from tensorkiln.operators.evaluator import Evaluator
+from tensorkiln.runtime.executable import Executable
+from tensorkiln.runtime.explanation import Step
 from tensorkiln.runtime.instructions import HEADER_WORDS, Opcode
 
+# OpenCL buffers have no addresses to do arithmetic on. So an address in a register is a pair: the
+# register that owns the block in its high bits, and an offset in these low bits.
+OFFSET_BITS = 48
 NARROW_REACH = 2**30  # leaves 32-bit indices room to step past the end of a loop
+
+
+class CommandLayout(NamedTuple):
+    """How a command is passed in a CALL: its groups and reach, so many buffers, so many sizes."""
+
+    action: Action
+    buffers: int
+    sizes: int
+
+
+class DeviceCode(NamedTuple):
+    """`commands` has the commands for each name in the executable's `kernels`."""
+
+    executable: Executable
+    commands: dict[str, tuple[CommandLayout, ...]]
+    source: str
+    lookups: tuple[Origin, ...]
+    steps: tuple[Step, ...]
 
 
 class Instruction(NamedTuple):
     opcode: Opcode
     operands: tuple[int, ...]
-    following: int  # word
+    following: int  # the next instruction's word
 
 
 class Launch(NamedTuple):
@@ -26,7 +49,9 @@ class Launch(NamedTuple):
     addresses: list[int]  # of its buffers
 
 
-class Loaded:
+class LoadedProgram:
+    """What all the runs of a program share: compiled kernels, weights and decoded bytecode."""
+
     def __init__(self, gpu: Gpu, code: DeviceCode, seed: int | None) -> None:
         self.gpu, self.code, self.evaluator = gpu, code, Evaluator(seed)
         self.instructions = dict(_decoded(code.executable.code.tolist()))
@@ -41,14 +66,14 @@ class Loaded:
         return self.gpu.compile(self.code.source, wide=True)
 
     def launches(self, kernel: int, arguments: Sequence[int]) -> Iterator[Launch]:
-        """Those of one CALL, given the kernel's register and the values of the others."""
+        """The launches of one CALL, given the kernel's register and the values of its arguments."""
         values = iter(arguments)
-        for part in self.code.parts[self.code.executable.kernels[kernel]]:
+        for command in self.code.commands[self.code.executable.kernels[kernel]]:
             groups, reach = next(values), next(values)
-            addresses = [next(values) for _ in range(part.buffers)]
-            numbers = [min(max(next(values), -(2**63)), 2**63 - 1) for _ in range(part.sizes)]
+            addresses = [next(values) for _ in range(command.buffers)]
+            numbers = [min(max(next(values), -(2**63)), 2**63 - 1) for _ in range(command.sizes)]
             if groups > 0:
-                yield Launch(self._launcher(part.action, groups, reach, numbers), addresses)
+                yield Launch(self._launcher(command.action, groups, reach, numbers), addresses)
 
     def _launcher(self, action: Action, groups: int, reach: int, numbers: list[int]) -> Launcher:
         if isinstance(action, str):
@@ -56,7 +81,7 @@ class Loaded:
             return self.gpu.launcher(module, action, groups, numbers)
         if isinstance(action, LibraryProduct):
             return self.gpu.product_launcher(action, numbers)
-        return lambda places: partial(action.run, self.gpu, places, numbers)
+        return lambda places: partial(action, self.gpu, places, numbers)
 
 
 def _decoded(words: list[int]) -> Iterator[tuple[int, Instruction]]:

@@ -1,4 +1,4 @@
-"""Work items that share a row: they take its elements in turn, and pool their results."""
+"""Teams: work items that stride through one row together, and reduce in local memory."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from tensorkiln.graph import Size, Symbol
 from tensorkiln.schedule import indexing
 from tensorkiln.schedule.formulas import Formula, Reduce, dependencies
 
-FAN = 16  # the members that pool the others' results, and the size of the smallest team
+FAN_IN = 16  # of each level of a team's reduction tree; also the smallest team
 
 
 class Team:
     """A group holds one team or several. `number` counts them through the whole launch.
 
-    Neighbouring work items should touch neighbouring elements. So where a row is not dense,
+    Memory accesses should coalesce. So where a row is not dense,
     but the rows beside it are, the teams are `interleaved`.
     """
 
@@ -35,9 +35,9 @@ class Team:
         self.number = routine.let("Index", f"group * {teams} + {place}", "team")
 
     def share(self, loops: Sequence[Symbol], body: Formula, point: Point) -> Iterator[Point]:
-        """This member's rounds. The loops that have a reduction in common stay with one member.
+        """This member's iterations. Loops that share a reduction stay with one member.
 
-        All members go round equally often. Where they do not, PoCL 3 miscompiles the loops inside.
+        All members iterate equally often, or else PoCL 3 miscompiles the loops inside.
         """
         routine, split = self._routine, independent_loops(loops, body, point)
         count = point.index(indexing.trip_count(loops[:split]))
@@ -47,7 +47,7 @@ class Team:
                 yield from each_point(loops[split:], body, point.spread(position, loops[:split]))
 
     def reduce(self, reduction: Reduce, point: Point) -> str:
-        """Gives every member the result. All of the group's work items must come here.
+        """Gives every member the result. All of the group's work items must reach this code.
 
         Each array is read between two barriers and written outside them, so the next
         reduction can use both again at once.
@@ -58,15 +58,15 @@ class Team:
         pooled = routine.shared(type, f"pooled_{type}", routine.group_size)
         routine.write(f"{parts}[item] = {own};")
         routine.write("BARRIER;")
-        with routine.block(f"if ({self._member} < {FAN})"):
-            total = self._gathered(reduction, parts, "item", self._size, FAN)
+        with routine.block(f"if ({self._member} < {FAN_IN})"):
+            total = self._gathered(reduction, parts, "item", self._size, FAN_IN)
             routine.write(f"{pooled}[item] = {total};")
         routine.write("BARRIER;")
         leader = f"item - {self._member} * {self._step}"
-        return self._gathered(reduction, pooled, leader, f"least({self._size}, {FAN})", 1)
+        return self._gathered(reduction, pooled, leader, f"least({self._size}, {FAN_IN})", 1)
 
     def _gathered(self, reduction: Reduce, array: str, first: str, stop: str, step: int) -> str:
-        """What work item `first`, and every `step`th member after it, have put in an array."""
+        """Reduce the entries of work item `first` and of every `step`th member after it."""
         routine, type = self._routine, type_of(reduction.dtype)
         total = routine.let(type, f"{array}[{first}]")
         with routine.loop(step, stop, step) as later:
@@ -76,7 +76,7 @@ class Team:
 
 
 def independent_loops(loops: Sequence[Symbol], body: Formula, point: Point) -> int:
-    """How many of the outer loops can be dealt out without working a reduction out twice."""
+    """How many of the outer loops can run in parallel without computing a reduction twice."""
     count = len(loops)
     for part, symbols in dependencies([body]).items():
         if isinstance(part, Reduce) and part not in point.known:

@@ -1,4 +1,4 @@
-"""Sums of products as plain formulas, so that the writer of maps can take them."""
+"""Contractions and stencils rewritten as plain reductions, which a map kernel can compute."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class WeightBuffers:
 
 
 class Product(NamedTuple):
-    """A contraction whose taps and inner loop are one loop, `step`. A convolution needs no more."""
+    """A contraction as an implicit GEMM: its taps and inner loop are merged into `step`."""
 
     kernel: Contraction
     step: Symbol
@@ -50,7 +50,7 @@ class Product(NamedTuple):
         places = (0, step) if tap.limit == 1 else unravel_index(step, (tap.limit, inner.limit))
         merged = dict(zip((tap, inner), places, strict=True))
         if isinstance(right, Weights):
-            columns = right.array.transpose(0, 3, 1, 2)  # a team can then read one side by side
+            columns = right.array.transpose(0, 3, 1, 2)  # so a team's reads of a column coalesce
             offset = ravel_index((right.matrix, kernel.column, tap, inner), columns.shape)
             right = Load(right.dtype, weights.of(columns), indices=(offset,))
         offset = sizes.substitute(kernel.left.offset + inner, merged)

@@ -1,0 +1,160 @@
+"""The Python host of the native interpreter. `runtime.host` describes the interface."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Sequence
+from functools import partial
+from itertools import starmap
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tensorkiln.backends.cpu.threadpool.workers import Interpreter
+from tensorkiln.runtime.cancellation import NEVER, Cancellation
+from tensorkiln.runtime.executable import Allocation, Executable, NumpyCall, TensorRegisters
+from tensorkiln.runtime.host import Frame
+from tensorkiln.runtime.instructions import Register
+from tensorkiln.runtime.protocol import Destinations
+from tensorkiln.runtime.storage import allocate, allocate_block
+from tensorkiln.tensor.dtypes import Array
+from tensorkiln.tensor.memory import ALIGNMENT
+
+if TYPE_CHECKING:
+    from tensorkiln.operators.evaluator import Evaluator
+
+_TIME_SLICE = 2 * 10**8  # cycles: about 50 ms
+_MAX_SLACK = 2**30  # bytes that a block may grow by beyond what is needed
+_SHAPE = attrgetter("shape")
+
+# `_DATA_POINTERS[id(array) >> 3]` is `array.ctypes.data`, some ten times faster. It reads what
+# `PyArray_DATA` reads: NumPy's ABI keeps the data pointer just after Python's object header.
+_DATA_POINTERS = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_int64))
+
+
+class CpuFrame(Frame):
+    """Once its blocks have grown, a run allocates only its outputs."""
+
+    def __init__(
+        self,
+        executable: Executable,
+        linked_registers: Array,
+        interpreter: Interpreter,
+        evaluator: Evaluator | None,
+    ) -> None:
+        registers = linked_registers.copy()
+        registers[Register.CODE] = executable.code.ctypes.data
+        registers[Register.POOL] = interpreter.pool.address
+        registers[Register.TIME_SLICE] = _TIME_SLICE
+        registers[Register.CANCELLATION] = NEVER.address
+        super().__init__(executable, registers.data.cast("B").cast("q"))
+        self._resume = partial(interpreter.resume, ctypes.c_void_p(registers.ctypes.data))
+        self._pool, self._evaluator = interpreter.pool, evaluator
+        self._blocks: dict[int, Array] = {}  # by the register that holds the address
+        self._grown: dict[int, Allocation] = {}  # likewise: the requests since the last trim
+        self._output_types: list[tuple[tuple[int, ...], np.dtype[Any]]] = []  # if preallocated
+
+    def run(
+        self, inputs: Sequence[Array], cancellation: Cancellation, into: Destinations
+    ) -> list[Array]:
+        executable, registers = self._executable, self._registers
+        if cancellation is not self._cancellation:
+            registers[Register.CANCELLATION] = cancellation.address
+            self._cancellation = cancellation
+        shapes = list(map(_SHAPE, inputs))
+        if shapes == self._shapes:
+            results = list(starmap(np.empty, self._output_types))
+        else:
+            self._run_prologue(shapes)
+            tensors = (it.tensor for it in executable.outputs if it.preallocated)
+            self._output_types = [(self._read(it.shape), it.dtype.numpy) for it in tensors]
+            results = list(starmap(allocate, self._output_types))  # this checks the limits too
+        if into:
+            results = self._with_destinations(results, into)
+        for register, array in zip(self._arguments, (*inputs, *results)):  # noqa: B905 (slow)
+            registers[register] = _DATA_POINTERS[id(array) >> 3]
+        self._execute(executable.body)
+        if len(results) < len(executable.outputs):
+            for number, output in enumerate(executable.outputs):
+                if not output.preallocated:
+                    results.insert(number, self._view(output.tensor).copy())
+        return results
+
+    def trim(self) -> None:
+        """Capacities restart from 0, so that the next trim sees how much the runs have needed."""
+        grown, self._grown, self._shapes = self._grown, {}, None
+        needed = {}
+        for address, request in grown.items():
+            needed[address] = self._registers[request.capacity] * self._copies(request)
+            self._registers[request.capacity] = 0
+        self._blocks = {
+            at: it for at, it in self._blocks.items() if 2 * needed.get(at, 0) >= it.nbytes
+        }
+        self.nbytes = sum(block.nbytes for block in self._blocks.values())
+
+    # The host interface
+
+    def _allocate(self, request: Allocation) -> None:
+        needed, capacity = self._read((request.needed, request.capacity))
+        capacity = max(needed, capacity + min(capacity // 2, _MAX_SLACK))
+        capacity += -capacity % ALIGNMENT
+        old, copies = self._blocks.get(request.address), self._copies(request)
+        if old is not None and needed * copies <= len(old):  # it was kept at the last trim
+            capacity = min(capacity, len(old) // copies)
+        else:
+            block = allocate_block(capacity * copies)
+            if old is not None and request.keeps_contents:
+                block[: len(old)] = old
+            self._set_block(request.address, block)
+        self._grown[request.address], self._registers[request.capacity] = request, capacity
+
+    def _call_numpy(self, call: NumpyCall) -> None:
+        assert self._evaluator is not None
+        inputs = list(map(self._view, call.inputs))
+        for address, result in call.run(self._evaluator, inputs, self._registers):
+            self._set_block(address, np.array(result, order="C"))
+
+    def _check_fault(self) -> None:
+        if check := self._registers[Register.FAULT]:
+            from tensorkiln.operators.indexing import out_of_range  # operators are slow to import
+
+            origin = self._executable.index_checks[self._registers[Register.NEXT]][check - 1]
+            index, size = self._read((Register.FAULT_INDEX, Register.FAULT_SIZE))
+            raise out_of_range(index, size).at(str(origin))
+
+    def _wake_workers(self) -> None:
+        missing = self._pool.wake(self._registers[Register.THREADS])
+        self._registers[Register.MISSING_THREADS] = missing
+
+    # Memory
+
+    def _with_destinations(self, results: list[Array], into: Destinations) -> list[Array]:
+        pairs = zip(self._executable.outputs, into, strict=True)
+        offered = (array for output, array in pairs if output.preallocated)
+        return [
+            array if array is not None and _can_replace(array, result) else result
+            for result, array in zip(results, offered, strict=True)
+        ]
+
+    def _copies(self, request: Allocation) -> int:
+        return self._registers[Register.THREADS] if request.per_thread else 1
+
+    def _set_block(self, address: int, block: Array) -> None:
+        old = self._blocks.get(address)
+        self.nbytes += block.nbytes - (0 if old is None else old.nbytes)
+        self._blocks[address] = block
+        self._registers[address] = block.ctypes.data
+
+    def _view(self, tensor: TensorRegisters) -> Array:
+        shape, dtype = self._read(tensor.shape), tensor.dtype.numpy
+        if 0 in shape:
+            return allocate(shape, dtype)
+        nbytes = math.prod(shape) * dtype.itemsize
+        memory = (ctypes.c_char * nbytes).from_address(self._registers[tensor.address])
+        return np.frombuffer(memoryview(memory), dtype).reshape(shape)
+
+
+def _can_replace(array: Array, result: Array) -> bool:
+    return array.shape == result.shape and array.dtype == result.dtype and array.flags.carray
