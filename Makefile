@@ -35,6 +35,7 @@ lint: $(VENV)/.tools
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python scripts/import_cycles.py
 
 same-kernels: $(VENV)/.tools
 	$(BIN)/python scripts/same_kernels.py $(BASE) $(NEW) --models $(wildcard $(MODELS)/*.onnx)

@@ -1,6 +1,5 @@
 """A tensor-graph compiler and runtime: ONNX models to native code, through LLVM."""
 
-import time
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -21,9 +20,7 @@ from tensorkiln.errors import (
     UnsupportedError,
 )
 from tensorkiln.errors import translate_exhaustion as _translate_exhaustion
-
-__version__ = "0.1.0"
-_IMPORTED_AT = time.time()
+from tensorkiln.version import VERSION as __version__
 
 __all__ = [
     "SGD",
@@ -82,21 +79,19 @@ __all__ = [
 
 _SUBMODULES = ("ops", "sparse")
 _NAMES_BY_HOME = {
-    "api.compiling": ["compile"],
+    "api.models": ["compile", "load", "load_program"],
     "api.engine": ["Engine"],
-    "api.jitting": ["jit"],
-    "driver.sources": ["load"],
+    "api.jit": ["jit"],
     "api.parallel": ["all_reduce", "data_parallel"],
     "api.program": ["Program"],
-    "api.restoring": ["load_program"],
-    "api.session": ["InferenceSession"],
-    "api.session_settings": [
+    "compat.onnxruntime.session": ["InferenceSession"],
+    "compat.onnxruntime.options": [
         *("ExecutionMode", "GraphOptimizationLevel", "RunOptions", "SessionOptions"),
         *("get_available_providers", "get_device", "set_default_logger_severity"),
     ],
-    "api.storing": ["load_checkpoint", "save", "save_checkpoint"],
+    "api.stores": ["load_checkpoint", "save", "save_checkpoint"],
     "api.tensors": ["Tensor"],
-    "api.transforming": ["grad", "switch", "value_and_grad", "while_loop"],
+    "api.transformations": ["grad", "switch", "value_and_grad", "while_loop"],
     "backends.delegation": ["Backend"],
     "formats.container.rite": ["load_rite"],
     "frontend.builder": ["Builder"],
@@ -110,14 +105,16 @@ _HOMES = {name: home for home, names in _NAMES_BY_HOME.items() for name in names
 
 if TYPE_CHECKING:
     from tensorkiln import ops, sparse
-    from tensorkiln.api.compiling import compile
     from tensorkiln.api.engine import Engine
-    from tensorkiln.api.jitting import jit
+    from tensorkiln.api.jit import jit
+    from tensorkiln.api.models import compile, load, load_program
     from tensorkiln.api.parallel import all_reduce, data_parallel
     from tensorkiln.api.program import Program
-    from tensorkiln.api.restoring import load_program
-    from tensorkiln.api.session import InferenceSession
-    from tensorkiln.api.session_settings import (
+    from tensorkiln.api.stores import load_checkpoint, save, save_checkpoint
+    from tensorkiln.api.tensors import Tensor
+    from tensorkiln.api.transformations import grad, switch, value_and_grad, while_loop
+    from tensorkiln.backends.delegation import Backend
+    from tensorkiln.compat.onnxruntime.options import (
         ExecutionMode,
         GraphOptimizationLevel,
         RunOptions,
@@ -126,11 +123,7 @@ if TYPE_CHECKING:
         get_device,
         set_default_logger_severity,
     )
-    from tensorkiln.api.storing import load_checkpoint, save, save_checkpoint
-    from tensorkiln.api.tensors import Tensor
-    from tensorkiln.api.transforming import grad, switch, value_and_grad, while_loop
-    from tensorkiln.backends.delegation import Backend
-    from tensorkiln.driver.sources import load
+    from tensorkiln.compat.onnxruntime.session import InferenceSession
     from tensorkiln.formats.container.rite import load_rite
     from tensorkiln.frontend.builder import Builder
     from tensorkiln.frontend.extensions import operator, rewrite

@@ -79,7 +79,7 @@ def test_the_options_the_target_and_the_compiler_are_in_the_key(path, monkeypatc
 
 def test_a_process_whose_source_changed_shares_no_entry(path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(tk, "_IMPORTED_AT", 0.0)
+        patch.setattr("tensorkiln.version.IMPORTED_AT", 0.0)
         assert compiles(path)
     assert compiles(path)
 
@@ -227,7 +227,7 @@ def test_a_file_that_has_changed_does_not_replace_a_damaged_model(name, path, ca
 
 
 def test_a_model_that_is_replaced_after_it_was_hashed_gets_no_entry(path, weights, monkeypatch):
-    def miss(entry, defer_model):
+    def miss(entry):
         onnx.save(layer(-weights), path)
 
     with monkeypatch.context() as patch:

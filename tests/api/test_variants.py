@@ -5,7 +5,7 @@ import pytest
 from onnx_models import floats, model, result
 
 import tensorkiln as tk
-from tensorkiln.driver.variants import MAX_VARIANTS
+from tensorkiln.driver.specialisation import MAX_VARIANTS
 
 SUM_ALONG = model("(float[a, b] x, int64[1] axis) => (y) { y = ReduceSum (x, axis) }")
 ADD = model("(float[n] a, float[n] b) => (y) { y = Add (a, b) }")

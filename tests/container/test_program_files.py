@@ -177,7 +177,7 @@ def test_weights_are_stored_once_and_come_back_exactly(path):
 def test_weights_are_aligned_and_mapped_only_on_request(mmap, path):
     source = model("(float[n, 1024] x) => (y) { y = MatMul (x, w) }", w=floats(1024, 1024))
     program = tk.load_program(saved(source, path), mmap=mmap)
-    (weight,) = program._variants.default.compiled.code.executable.weights.values()
+    (weight,) = program._compiled.default.compiled.code.executable.weights.values()
     assert weight.ctypes.data % 64 == 0
     with path.open("r+b") as file:
         file.seek(path.read_bytes().index(weight.tobytes()))

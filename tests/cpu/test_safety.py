@@ -194,7 +194,7 @@ def test_a_signal_ends_a_loop_without_end():
 def test_dropping_a_program_frees_its_code_and_memory():
     program = compiled_layer()
     run(program, random((3, 200)))
-    runner = program._variants.default.runner
+    runner = program._compiled.default.runner
     held = [
         weakref.ref(it) for it in (runner._library, *runner._frames.idle, runner.code.executable)
     ]

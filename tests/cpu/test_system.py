@@ -19,7 +19,7 @@ def test_cpuid_agrees_with_llvm():
 def test_llvms_linker_still_serves_other_systems(monkeypatch):
     monkeypatch.setattr(system, "IS_X86_LINUX", False)
     program = check(lambda x: Atan()(x) @ x.writer.constant(np.eye(9, dtype="f")), random((5, 9)))
-    assert isinstance(program._variants.default.runner._library, toolchain.JitLibrary)
+    assert isinstance(program._compiled.default.runner._library, toolchain.JitLibrary)
 
 
 def test_a_missing_function_is_named_before_anything_runs():

@@ -16,7 +16,7 @@ import pytest
 from traced import assert_same, normal
 
 import tensorkiln as tk
-from tensorkiln.api import jitting
+from tensorkiln.driver.jit import function as jit_function
 
 X = np.arange(1.0, 4)
 SCALE = np.ones(3)
@@ -26,13 +26,13 @@ RATE_OF = operator.attrgetter("rate")
 @pytest.fixture
 def compiles(monkeypatch):
     """The inputs' names, for each graph that is compiled."""
-    seen, build = [], jitting.build_graph
+    seen, build = [], jit_function.compile_source
 
-    def counted(graph, *others):
-        seen.append([x.name for x in graph.inputs])
-        return build(graph, *others)
+    def counted(source, *others):
+        seen.append([x.name for x in source.graph().inputs])
+        return build(source, *others)
 
-    monkeypatch.setattr(jitting, "build_graph", counted)
+    monkeypatch.setattr(jit_function, "compile_source", counted)
     return seen
 
 

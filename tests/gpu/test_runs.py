@@ -133,7 +133,7 @@ def test_a_process_can_end_with_a_run_in_flight(gpu):
 
 
 def test_a_cancel_takes_effect_between_kernels(gpu, monkeypatch):
-    runner, launched = compiled_layer(gpu)._variants.default.runner, []
+    runner, launched = compiled_layer(gpu)._compiled.default.runner, []
     cancellation = Cancellation()
 
     def work():

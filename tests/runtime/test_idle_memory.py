@@ -23,7 +23,7 @@ IN_A_BLOCK = """(float[n] x) => (y) { s = ReduceSum(x) i = Cast<to = 7>(s) e = E
 class Subject:
     def __init__(self, text=IN_THE_ARENA, backend="cpu"):
         self.program = tk.compile(model(text, zero=0, one=np.float32(1)), backend)
-        self.pool = self.program._variants.default.runner._frames
+        self.pool = self.program._compiled.default.runner._frames
 
     def run(self, count=LARGE):
         assert self.program.run({"x": np.ones(count, np.float32)})["y"] == count

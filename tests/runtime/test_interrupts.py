@@ -85,7 +85,7 @@ def everything(backend="cpu", **options):
 def sweep_a_growing_run(program, **where):
     small, large = feeds(3, 1), feeds(60, 2)
     expected = [program.run(small), program.run(large)]
-    frames = program._variants.default.runner._frames
+    frames = program._compiled.default.runner._frames
 
     def prepare():
         frames.idle.clear()

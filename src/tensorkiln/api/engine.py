@@ -1,4 +1,4 @@
-"""The pass engine as users get it."""
+"""The public pass engine, which also holds users' back ends."""
 
 from __future__ import annotations
 
@@ -26,4 +26,4 @@ class Engine(passes.Engine):
             raise OptionError(f"a back end must be an instance of tk.Backend, not {backend!r}")
         if name in self._backends:
             raise OptionError(f"there is already a back end named {name!r}")
-        self._backends = {**self._backends, name: backend}  # copies of the engine share the old
+        self._backends = {**self._backends, name: backend}  # copies of the engine share the dict

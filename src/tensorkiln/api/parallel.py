@@ -9,28 +9,27 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from xxhash import xxh3_64_hexdigest
 
-from tensorkiln.api.jitting import Function
+from tensorkiln.api.jit import Function
 from tensorkiln.api.program import Program
 from tensorkiln.distributed.communicator import checksum
 from tensorkiln.distributed.data_parallel import shard_batch
 from tensorkiln.distributed.groups import Group, group_of
 from tensorkiln.distributed.sharding import BATCH, batch_axis
-from tensorkiln.driver.captures import captures_of
-from tensorkiln.driver.options import Recipe
-from tensorkiln.driver.signatures import Call, Signature
-from tensorkiln.driver.state_guards import StateGuard
+from tensorkiln.driver.jit.arguments import Arguments, TraceSpec
+from tensorkiln.driver.jit.captures import captures_of
+from tensorkiln.driver.jit.state_guards import StateGuard
+from tensorkiln.driver.options import CompileOptions, checked_options
 from tensorkiln.errors import OptionError, TracingError
 from tensorkiln.frontend.graph_calls import apply
 from tensorkiln.frontend.pytrees import PyTree, flatten, path_name
 from tensorkiln.frontend.scopes import ACTIVE
 from tensorkiln.graph import Graph
 from tensorkiln.operators.collectives import AllReduce, Combination
-from tensorkiln.runtime.protocol import Options
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
-# Of a printed graph, what may differ among like processes: serial numbers, origins and addresses.
+# What may differ between equal ranks' printed graphs: serial numbers, origins and addresses.
 _INCIDENTAL = re.compile(r"#\d+|  # .*| at 0x\w+")
 
 
@@ -70,10 +69,10 @@ def data_parallel(
     group = group_of(comm)
     cores = group.communicator.cores_per_rank()
     with group.step():
-        options = Options(cores if threads is None else threads, precision)
+        options = checked_options(backend, cores if threads is None else threads, precision, cache)
         static = [static_argnames] if isinstance(static_argnames, str) else static_argnames
-        signature = Signature(step, static, _batch_axes(batch))
-        return DataParallel(signature, Recipe.checked(backend, options, None, cache), group)
+        spec = TraceSpec(step, static, _batch_axes(batch))
+        return DataParallel(spec, options, group)
 
 
 def _batch_axes(batch: str | Iterable[str] | Mapping[str, int]) -> dict[str, dict[int, str]]:
@@ -87,17 +86,17 @@ def _batch_axes(batch: str | Iterable[str] | Mapping[str, int]) -> dict[str, dic
 class DataParallel:
     """What `data_parallel` gives. A result that has the batch's axis is this rank's part."""
 
-    def __init__(self, signature: Signature, recipe: Recipe, group: Group) -> None:
-        functools.update_wrapper(self, signature.function, updated=())
-        self._signature, self._group, self._has_run = signature, group, False
-        self._function = _DividedFunction(signature, recipe, group.number)
+    def __init__(self, spec: TraceSpec, options: CompileOptions, group: Group) -> None:
+        functools.update_wrapper(self, spec.function, updated=())
+        self._spec, self._group, self._has_run = spec, group, False
+        self._function = Function(spec, options, lambda graph: shard_batch(graph, group.number))
         self._outlines: dict[Hashable, _Outline] = {}
 
     def __call__(self, /, *arguments: Any, **named: Any) -> Any:
         if ACTIVE.get() is not None:
             raise TracingError("a data-parallel step cannot be traced; make the outer function one")
         with self._group.step():
-            self._require_agreement(Call(self._signature, arguments, named))
+            self._require_agreement(Arguments(self._spec, arguments, named))
             results = self._function(*arguments, **named)
         self._has_run = True
         return results
@@ -110,14 +109,16 @@ class DataParallel:
         """The program that each rank runs, to be explained."""
         return self._function.program(*arguments, **named)
 
-    def _require_agreement(self, call: Call) -> None:
-        """Weights are compared only once: unlike processors may round their updates differently."""
-        outline = self._outlines.get(call.key)
-        if outline is None or not outline.guard.holds(call.objects):
-            outline = self._outlines[call.key] = _Outline.of(self._signature.function, call)
+    def _require_agreement(self, arguments: Arguments) -> None:
+        """Weights are compared only once: processors may round their updates differently."""
+        outline = self._outlines.get(arguments.key)
+        if outline is None or not outline.guard.holds(arguments.objects):
+            outline = self._outlines[arguments.key] = _Outline.of(self._spec.function, arguments)
         facts, shared, _ = outline
         compared = [] if self._has_run else shared
-        contents = {f"the argument {name!r}": checksum([call.arrays[name]]) for name in compared}
+        contents = {
+            f"the argument {name!r}": checksum([arguments.arrays[name]]) for name in compared
+        }
         self._group.require_same(facts | contents)
 
 
@@ -129,9 +130,9 @@ class _Outline(NamedTuple):
     guard: StateGuard
 
     @staticmethod
-    def of(step: Callable[..., Any], call: Call) -> _Outline:
-        before = captures_of(step, call.objects)
-        graph, _ = call.trace()
+    def of(step: Callable[..., Any], arguments: Arguments) -> _Outline:
+        before = captures_of(step, arguments.objects)
+        graph, _ = arguments.trace()
         facts = {f"the type and shape of {x.name!r}": str(x.type) for x in graph.inputs}
         facts |= {
             "the order of the arguments and of their parts": str([x.name for x in graph.inputs]),
@@ -139,13 +140,4 @@ class _Outline(NamedTuple):
             "what the step computes": xxh3_64_hexdigest(_INCIDENTAL.sub("", str(graph)).encode()),
         }
         shared = [x.name for x in graph.inputs if batch_axis(x.shape) is None]
-        return _Outline(facts, shared, StateGuard(step, call.objects, before))
-
-
-class _DividedFunction(Function):
-    def __init__(self, signature: Signature, recipe: Recipe, group: int) -> None:
-        super().__init__(signature, recipe)
-        self._group = group
-
-    def _prepared(self, graph: Graph) -> Graph:
-        return shard_batch(graph, self._group)
+        return _Outline(facts, shared, StateGuard(step, arguments.objects, before))

@@ -1,9 +1,10 @@
-"""Tensors as users get them: able to find the back ends' devices."""
+"""The public tensor class, which knows the back ends' devices by name."""
 
 from __future__ import annotations
 
+from tensorkiln.driver.inputs import find_device
 from tensorkiln.tensor.dense import DenseTensor
-from tensorkiln.tensor.devices import HOST, Device
+from tensorkiln.tensor.devices import Device
 
 
 class Tensor(DenseTensor):
@@ -12,12 +13,3 @@ class Tensor(DenseTensor):
     @staticmethod
     def _find_device(name: str) -> Device | None:
         return find_device(name)
-
-
-def find_device(name: str) -> Device | None:
-    """None for the host."""
-    if name == HOST:
-        return None
-    from tensorkiln.backends.gpu.drivers import find_gpu  # most processes have no use for one
-
-    return find_gpu(name)

@@ -18,7 +18,7 @@ from tensorkiln.formats.input_files import InputFile
 from tensorkiln.formats.output_files import replacing
 from tensorkiln.formats.overwrite_guard import note_input
 from tensorkiln.formats.readers import file_errors
-from tensorkiln.formats.sources import SQLITE_MAGIC, magic_of
+from tensorkiln.formats.sqlite_files import SQLITE_MAGIC, magic_of
 
 
 def read_standard_input() -> bytes:

@@ -10,7 +10,7 @@ import onnx
 from numpy.typing import ArrayLike
 from onnx.backend.base import BackendRep, namedtupledict
 
-from tensorkiln.api.compiling import compile
+from tensorkiln.api.models import compile
 from tensorkiln.api.program import Program
 from tensorkiln.errors import InputError, OptionError
 from tensorkiln.formats.onnx.tensors import TYPE_CODES

@@ -16,7 +16,7 @@ from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from tensorkiln.driver.inputs import normalised
+from tensorkiln.driver.inputs import host_inputs
 from tensorkiln.errors import InputError, OptionError, OptionLimitError, RunError, ShapeError
 from tensorkiln.graph import Graph, Node, Symbol, TensorType, Value, sizes
 from tensorkiln.graph.guards import Guard
@@ -79,7 +79,7 @@ def run_on_example(
         shapes = {it.name: free.shape(it, choice) for it in free.missing}
         symbols = free.symbols(graph, choice)
         made = {it.name: _make_up_array(it, shapes[it.name], graph, symbols) for it in free.missing}
-        inputs = normalised(arrays | made, interface)
+        inputs = host_inputs(arrays | made, interface)
         try:
             return Example(inputs, tuple(made), run(inputs))
         except (InputError, RunError, ShapeError) as error:
@@ -94,8 +94,8 @@ def _given_arrays(given: Mapping[str, object], interface: Interface) -> dict[str
         raise InputError(f"inputs must be a dict of arrays by name, not {type(given).__name__}")
     declared = (*interface.inputs, *interface.optional)
     if given.keys() - {it.name for it in declared}:
-        normalised(dict.fromkeys(it.name for it in interface.inputs) | dict(given), interface)
-    return normalised(given, Interface((), interface.outputs, optional=declared))
+        host_inputs(dict.fromkeys(it.name for it in interface.inputs) | dict(given), interface)
+    return host_inputs(given, Interface((), interface.outputs, optional=declared))
 
 
 class _FreeSizes:

@@ -5,24 +5,21 @@ from __future__ import annotations
 import html
 import sys
 from collections.abc import Mapping
-from functools import partial
 
 from tensorkiln.backends.cpu.profiler import Subject, measure
 from tensorkiln.diagnostics import report
 from tensorkiln.diagnostics.example_inputs import run_on_example
 from tensorkiln.diagnostics.replay import Replay, run_passes
 from tensorkiln.diagnostics.report.kernel_graph import KernelGraph
+from tensorkiln.driver.compiled_model import CompiledModel
 from tensorkiln.driver.options import checked_progress, require_amount, whole_number
-from tensorkiln.driver.sources import graph_of
-from tensorkiln.driver.variants import Variants
-from tensorkiln.runtime.cancellation import NEVER
 from tensorkiln.runtime.measurements import Measurements, TimedStep
 from tensorkiln.runtime.protocol import Progress
 from tensorkiln.schedule import schedule
 
 
 def profile(
-    variants: Variants,
+    program: CompiledModel,
     inputs: Mapping[str, object],
     sizes: Mapping[str, int] | None,
     seconds: float,
@@ -31,23 +28,22 @@ def profile(
     require_amount("seconds", seconds)
     progress = checked_progress(progress)
     progress("running", 0, 1)
-    load, run = partial(graph_of, variants.model), partial(variants.run, cancellation=NEVER)
-    example = run_on_example(variants.interface, load, inputs, sizes, run)
+    example = run_on_example(program.interface, program.model.graph, inputs, sizes, program.run)
     variant, _ = example.result
-    operands = [example.inputs[name] for name in variant.inputs]
-    replay = Replay(variants, variant)
+    operands = [example.inputs[name] for name in variant.signature.inputs]
+    replay = Replay(program, variant)
     backend = replay.cpu_backend("timing each kernel")
     progress("compiling with probes", 0, 1)
-    original = replay.graph()
+    original = replay.original_graph()
     finished = original.copy()
-    run_passes(finished, replay.recipe)
+    run_passes(finished, program.options)
     plan = schedule(finished)
     sketch = KernelGraph(original, plan, plan.sizes_for(operands))
-    name = variants.file_name or original.name or "model"
+    name = program.file_name or original.name or "model"
     original.dismantle()
     finished.dismantle()
     subject = Subject(plan, variant.runner, operands, name, example.types, example.made_up)
-    return Profile(measure(subject, backend, replay.recipe.options, seconds, progress), sketch)
+    return Profile(measure(subject, backend, program.options, seconds, progress), sketch)
 
 
 class Profile:

@@ -28,7 +28,7 @@ class Run(Generic[Result]):
 
     def __init__(self, work: Callable[[Cancellation], Result]) -> None:
         self._cancellation = Cancellation()
-        # The thread and `cancel` both append, and the first decides. Each gives or raises.
+        # The thread and `cancel` both append, and the first decides. Each returns or raises.
         self._outcomes: list[Callable[[], Result]] = []
         self._waiters: list[Callable[[], object]] = []
         try:
@@ -107,7 +107,7 @@ def _cancelled() -> NoReturn:
 
 @atexit.register
 def _stop_runs() -> None:
-    """Python ends daemon threads where they stand, which aborts the process in a GPU's driver."""
+    """Python kills daemon threads at exit, which aborts the process if one is in a GPU's driver."""
     for run in _in_flight.copy():
         run.cancel()
         run._ends_within(None)

@@ -1,4 +1,4 @@
-"""The compile cache: a folder of program files, each named by all that went into it.
+"""The compile cache: a folder of program files, each named by a hash of all that went into it.
 
 An entry is written whole and then renamed, and never changes, so processes need no locks and may
 map it. It holds code and weights, so it is private to its user. Whatever goes wrong here costs
@@ -11,10 +11,9 @@ import os
 import stat
 import sys
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,9 +21,9 @@ import xxhash
 
 from tensorkiln.backends.cpu.target import chosen_target
 from tensorkiln.driver.fingerprint import compiler_fingerprint, info_of
-from tensorkiln.driver.options import Recipe
-from tensorkiln.driver.sources import Model, model_in
-from tensorkiln.errors import Error, FormatError, OptionError, UnsupportedError
+from tensorkiln.driver.options import CompileOptions
+from tensorkiln.driver.sources import Source, StoredModel, model_of
+from tensorkiln.errors import Error, FormatError, OptionError
 from tensorkiln.formats.container.content import WORTH_MAPPING
 from tensorkiln.formats.container.kiln.programs import (
     Compiled,
@@ -32,10 +31,7 @@ from tensorkiln.formats.container.kiln.programs import (
     ProgramFile,
     write_program,
 )
-from tensorkiln.formats.documents import encode
-from tensorkiln.formats.external_weights import ExternalWeights
 from tensorkiln.formats.readers import map_file
-from tensorkiln.graph import Graph
 from tensorkiln.graph.interface import Interface
 from tensorkiln.runtime.storage import is_mapped
 
@@ -63,91 +59,74 @@ def size_limit() -> int:
     return int(given) * 2**20
 
 
-def is_cached(recipe: Recipe) -> bool:
-    """Nothing tells whether a user's passes are the same as before."""
-    return recipe.cache and recipe.backend == "cpu" and not recipe.engine and size_limit() > 0
-
-
 class Hit(NamedTuple):
-    """`read_model` gives the entry's model, if it has one. Most programs never need it."""
-
     interface: Interface
     compiled: Compiled
-    read_model: Callable[[], Model] | None
+    model: Source
 
 
 @dataclass(frozen=True)
 class Entry:
-    """The place of one compile's result. It is a hit only if the `external` weights match too."""
+    """The place of one compile's result. For a hit, the external weights must match too."""
 
     path: Path
-    recipe: Recipe
-    external: ExternalWeights | None
+    source: Source
+    digest: bytes
+    options: CompileOptions
     compiler: str
 
     @staticmethod
-    def of(digest: bytes, recipe: Recipe, external: ExternalWeights | None = None) -> Entry:
-        target, compiler = chosen_target(recipe.options.cpu), compiler_fingerprint()
+    def of(source: Source, options: CompileOptions) -> Entry | None:
+        """None if this compile is not cached. No key could cover a user's passes."""
+        is_cached = options.cache and options.backend == "cpu" and not options.engine
+        if not (is_cached and size_limit() > 0 and (digest := source.digest())):
+            return None
+        target, compiler = chosen_target(options.cpu), compiler_fingerprint()
         machine = (target.triple, target.cpu, sorted(target.features))
-        key = (digest, recipe.options.precision, recipe.shapes, machine, compiler, _user())
+        key = (digest, options.precision, options.shapes, machine, compiler, _user())
         name = xxhash.xxh3_128_hexdigest(ascii(key).encode())
-        return Entry(cache_folder() / f"{name}.kiln", recipe, external, compiler)
+        return Entry(cache_folder() / f"{name}.kiln", source, digest, options, compiler)
 
-    @staticmethod
-    def of_graph(graph: Graph, recipe: Recipe) -> Entry | None:
-        """None if the graph has a user's operator, whose code the key would not cover."""
-        try:
-            return Entry.of(encode(graph).digest(), recipe)
-        except UnsupportedError:
-            return None
+    def read(self) -> Hit | None:
+        with suppress(Error, OSError):
+            file = self._open()
+            if file and self._matches(file):
+                self._mark_used()
+                model = self.source.retained or _CachedModel(self, file)
+                return Hit(file.interface, file.compiled(), model)
+        return None
 
-    def read(self, defer_model: bool = False) -> Hit | None:
-        """With `defer_model`, damage to a large entry's model shows only in `read_model`."""
-        try:
-            return self._read(defer_model)
-        except (Error, OSError):
-            return None
-
-    def _read(self, defer_model: bool) -> Hit | None:
+    def _open(self) -> ProgramFile | None:
         with open(self.path, "rb", opener=_open_plain_file) as opened:
             status = os.fstat(opened.fileno())  # of the very file that is read
             if not _is_own(status) or not _make_private(self.path, status):
                 return None
             is_large = status.st_size >= WORTH_MAPPING
             content = map_file(opened) if is_large else opened.read()
-        file = ProgramFile(memoryview(content), mmap=True, defer_model=defer_model and is_large)
-        if file.info.key != self.path.stem:
-            return None
-        digests = file.info.external_files
-        if digests and not (self.external and self.external.match(digests)):
-            return None
-        self._mark_used()
-        read_model = partial(self._model_in, self.path, file) if file.has_model else None
-        return Hit(file.interface, file.compiled(), read_model)
+        # The model's checksum can wait only if the user's file is there to fall back on.
+        defer_model = is_large and self.source.path is not None
+        return ProgramFile(memoryview(content), mmap=True, defer_model=defer_model)
 
-    @staticmethod
-    def _model_in(path: Path, file: ProgramFile) -> Model:
-        try:
-            return model_in(file)
-        except FormatError as error:
-            with suppress(OSError):
-                path.unlink()
-            raise error.at(f"the cache's entry {path}", "hint: compile the model again") from None
+    def _matches(self, file: ProgramFile) -> bool:
+        if file.info.key != self.path.stem or not (file.has_model or self.source.retained):
+            return False
+        digests, external = file.info.external_files, self.source.external
+        return not digests or (external is not None and external.match(digests))
 
     def write(self, interface: Interface, compiled: Compiled, model: Portable | None) -> None:
-        from tensorkiln.formats.output_files import Draft  # a hit has no need of it
+        from tensorkiln.formats.output_files import Draft  # a hit does not need it
 
-        executable = compiled.code.executable
+        executable, external = compiled.code.executable, self.source.external
         mapped = sum(it.nbytes for it in executable.weights.values() if is_mapped(it))
         if executable.weight_bytes > size_limit():
             return
-        if self.recipe.mmap and mapped > MAX_MAPPED_BYTES:
+        if self.options.mmap and mapped > MAX_MAPPED_BYTES:
             return
         with suppress(Error, OSError):
-            digests = self.external.digests() if self.external else ()
-            info = info_of(self.recipe)._replace(key=self.path.stem, external_files=digests)
-            if info.compiler != self.compiler:
-                return
+            digests = external.digests() if external else ()
+            info = info_of(self.options)._replace(key=self.path.stem, external_files=digests)
+            if (info.compiler, self.source.digest()) != (self.compiler, self.digest):
+                return  # the compiler's source or the model was saved to meanwhile
             _make_folder(self.path.parent)
             with Draft(self.path.parent, _ENTRY_MODE) as draft:
                 draft.chmod(_ENTRY_MODE)  # whatever the umask has taken
@@ -160,6 +139,35 @@ class Entry:
         """The file system's own clock is too coarse to order uses that follow closely."""
         with suppress(OSError):
             os.utime(self.path, ns=(time.time_ns(),) * 2)
+
+
+class _CachedModel(StoredModel):
+    """The model in an entry, which is read when it is first needed. Most programs never need it."""
+
+    def __init__(self, entry: Entry, file: ProgramFile) -> None:
+        self._path, self._file, self._digest = entry.path, file, entry.digest
+        self._original = entry.source if entry.source.path else None
+
+    @cached_property
+    def _portable(self) -> Portable:  # type: ignore[override]
+        try:
+            return self._file.portable()
+        except FormatError as error:
+            with suppress(OSError):
+                self._path.unlink()
+            if portable := self._read_original():
+                return portable
+            place = f"the cache's entry {self._path}"
+            raise error.at(place, "hint: compile the model again") from None
+
+    def _read_original(self) -> Portable | None:
+        """From the user's file, unless that has changed since the program started."""
+        if self._original:
+            with suppress(Error):
+                model = model_of(self._original.graph())
+                if self._original.digest() == self._digest:
+                    return model.portable()
+        return None
 
 
 def entries() -> dict[Path, os.stat_result]:
@@ -194,7 +202,7 @@ def _is_own(status: os.stat_result) -> bool:
 
 
 def _make_private(path: Path, status: os.stat_result) -> bool:
-    """False if it is too late for that, as others could have written the entry."""
+    """False if other users could already have written the entry."""
     others = 0 if sys.platform == "win32" else status.st_mode & 0o077
     if others & 0o022:
         return False
@@ -205,14 +213,14 @@ def _make_private(path: Path, status: os.stat_result) -> bool:
 
 
 def _open_plain_file(path: str, flags: int) -> int:
-    """It follows no link, and waits for no pipe, that another user may have put there."""
+    """Follow no link and wait for no pipe, since another user may have put one there."""
     if sys.platform != "win32":
         flags |= os.O_NOFOLLOW | os.O_NONBLOCK
     return os.open(path, flags)
 
 
 def _make_folder(folder: Path) -> None:
-    """Those that are made are private. One that exists is the user's, and keeps its mode."""
+    """New folders are private. One that exists is the user's, and keeps its mode."""
     for missing in reversed([it for it in (folder, *folder.parents) if not it.exists()]):
         missing.mkdir(_FOLDER_MODE, exist_ok=True)
         missing.chmod(_FOLDER_MODE)

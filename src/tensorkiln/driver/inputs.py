@@ -1,13 +1,13 @@
-"""Holding the arrays of a run against what the model declares, and making them dense and native."""
+"""Checking a run's inputs against the model's declarations, and making them dense and native."""
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
-from tensorkiln.api.tensors import find_device
 from tensorkiln.errors import Error, InputError, LimitError
 from tensorkiln.graph import Size, Symbol, TensorType, sizes
 from tensorkiln.graph.interface import Declaration, Interface
@@ -15,19 +15,18 @@ from tensorkiln.graph.types import MAX_RANK, MAX_TENSOR_BYTES, format_shape
 from tensorkiln.tensor import dlpack
 from tensorkiln.tensor.arguments import host_array
 from tensorkiln.tensor.dense import DenseTensor, unpacked
-from tensorkiln.tensor.devices import HOST, DeviceArray, on_host
+from tensorkiln.tensor.devices import HOST, Device, DeviceArray, on_host
 from tensorkiln.tensor.dtypes import Array, DType
 from tensorkiln.tensor.layouts import Form, Layout
 from tensorkiln.tensor.memory import Memory
 
 
-def normalised(inputs: Mapping[str, object], interface: Interface) -> dict[str, Array]:
-    """The inputs as every back end takes them: on the host."""
-    return {name: on_host(array) for name, array in checked(inputs, interface).items()}
+def host_inputs(inputs: Mapping[str, object], interface: Interface) -> dict[str, Array]:
+    return {name: on_host(array) for name, array in checked_inputs(inputs, interface).items()}
 
 
-def checked(inputs: Mapping[str, object], interface: Interface) -> dict[str, Memory]:
-    """The inputs, dense and native, and each where it was."""
+def checked_inputs(inputs: Mapping[str, object], interface: Interface) -> dict[str, Memory]:
+    """The inputs, dense and native, each still on its own device."""
     if not isinstance(inputs, Mapping):
         raise InputError(f"inputs must be a dict of arrays by name, not {type(inputs).__name__}")
     declarations = {it.name: it for it in (*interface.inputs, *interface.optional)}
@@ -61,8 +60,8 @@ def _check_limits(array: Memory, role: str) -> None:
         raise LimitError(f"{role} is beyond the limits on tensors: {format_shape(array.shape)}")
 
 
-def snapshot(given: object) -> object:
-    """A copy that later writes do not reach. What is no input is left for the run to refuse."""
+def snapshot(given: object) -> Any:
+    """A copy that later writes do not reach. A bad input is left for the run to refuse."""
     try:
         if not _has_element_type(given):
             return copy.deepcopy(given)
@@ -80,6 +79,15 @@ def _elements(given: object, role: str) -> Memory:
     if device := find_device(dlpack.device_name(given) or HOST):
         return device.from_dlpack(given, may_copy=True)
     return host_array(given, role)
+
+
+def find_device(name: str) -> Device | None:
+    """None for the host."""
+    if name == HOST:
+        return None
+    from tensorkiln.backends.gpu.drivers import find_gpu  # most processes have no use for one
+
+    return find_gpu(name)
 
 
 def _has_element_type(given: object) -> bool:
@@ -111,8 +119,8 @@ def _converted(array: Array, dtype: DType, role: str) -> Array:
     return converted
 
 
-def disagreement(types: Mapping[str, TensorType], arrays: Mapping[str, Memory]) -> str | None:
-    """What is wrong, if sizes that a graph ties together differ in these arrays."""
+def size_conflict(types: Mapping[str, TensorType], arrays: Mapping[str, Memory]) -> str | None:
+    """A message, if sizes that the graph takes to be equal differ in these arrays."""
     found: list[tuple[str, Size, int]] = [
         (name, size, actual)
         for name, type in types.items()

@@ -1,56 +1,61 @@
-"""The choices of one compile, which every variant of the program is then built by."""
+"""The options of a compile, and the checks of what users give for them."""
 
 from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tensorkiln.errors import OptionError, OptionLimitError
-from tensorkiln.graph import Graph
 from tensorkiln.graph.sizes import MAX_FREE_SIZE
-from tensorkiln.runtime.protocol import Backend, Options, Progress, Runner
+from tensorkiln.runtime.protocol import Options, Progress
 
 if TYPE_CHECKING:
     from tensorkiln.passes import Engine
 
 MAX_THREADS = 1024
+BACKENDS = ("cpu", "reference", "opencl", "cuda")
 PRECISIONS = ("fp32", "bf16")
 
 Shapes: TypeAlias = Mapping[str, Sequence[int | None]]
 
 
-def _cpu(options: Options) -> Backend:
-    from tensorkiln.backends.cpu.backend import CpuBackend
-    from tensorkiln.backends.cpu.target import chosen_target
+@dataclass(frozen=True)
+class CompileOptions(Options):
+    """The back end's options and the driver's own. Every variant of a model is built with them."""
 
-    return CpuBackend(chosen_target(options.cpu))
-
-
-def _reference(options: Options) -> Backend:
-    from tensorkiln.backends.reference import ReferenceBackend
-
-    return ReferenceBackend()
+    backend: str = "cpu"
+    shapes: dict[str, tuple[int | None, ...]] | None = None
+    cache: bool = True
+    engine: Engine | None = None
+    mmap: bool = False
 
 
-def _gpu(device: str, options: Options) -> Backend:
-    from tensorkiln.backends.gpu.backend import GpuBackend
-    from tensorkiln.backends.gpu.drivers import find_gpu
-
-    return GpuBackend(find_gpu(device))
-
-
-# The compiler is imported only when it is needed, which a program from the cache is not.
-BACKENDS: dict[str, Callable[[Options], Backend]] = {
-    "cpu": _cpu,
-    "reference": _reference,
-    "opencl": partial(_gpu, "opencl"),
-    "cuda": partial(_gpu, "cuda"),
-}
+def checked_options(
+    backend: str,
+    threads: int | None,
+    precision: str,
+    cache: bool,
+    shapes: Shapes | None = None,
+    cpu: str | None = None,
+    engine: Engine | None = None,
+    seed: int | None = None,
+    mmap: bool = False,
+) -> CompileOptions:
+    engine = None if engine is None else _copied_engine(engine)
+    backends = [*BACKENDS, *users_backends(engine)]
+    _require_choice("backend", _without_device_number(backend), backends)
+    _require_choice("precision", precision, PRECISIONS)
+    require_flags(cache=cache, mmap=mmap)
+    if cpu is not None and (backend != "cpu" or not isinstance(cpu, str)):
+        raise OptionError(f"cpu names a processor for the cpu back end, not {cpu!r}")
+    threads = whole_number("threads", threads, 1, MAX_THREADS)
+    seed = whole_number("seed", seed, 0, 2**64 - 1)
+    pins = checked_shapes(shapes)
+    return CompileOptions(threads, precision, seed, cpu, backend, pins, cache, engine, mmap)
 
 
 def no_progress(activity: str, done: int, total: int) -> None:
@@ -63,70 +68,7 @@ def checked_progress(progress: Progress | None) -> Progress:
     return progress or no_progress
 
 
-@dataclass(frozen=True)
-class Recipe:
-    backend: str
-    options: Options
-    shapes: dict[str, tuple[int | None, ...]] | None
-    cache: bool
-    engine: Engine | None
-    mmap: bool = False
-
-    @staticmethod
-    def checked(
-        backend: str,
-        options: Options,
-        shapes: Shapes | None,
-        cache: bool,
-        engine: Engine | None = None,
-        mmap: bool = False,
-    ) -> Recipe:
-        engine = None if engine is None else _own_engine(engine)
-        choices = [*BACKENDS, *_users_backends(engine)]
-        _require_choice("backend", _without_device_number(backend), choices)
-        _require_choice("precision", options.precision, PRECISIONS)
-        require_flags(cache=cache, mmap=mmap)
-        if options.cpu is not None and (backend != "cpu" or not isinstance(options.cpu, str)):
-            raise OptionError(f"cpu names a processor for the cpu back end, not {options.cpu!r}")
-        threads = whole_number("threads", options.threads, 1, MAX_THREADS)
-        seed = whole_number("seed", options.seed, 0, 2**64 - 1)
-        return Recipe(
-            backend,
-            Options(threads, options.precision, seed, options.cpu),
-            None if shapes is None else _checked_shapes(shapes),
-            cache,
-            engine,
-            mmap,
-        )
-
-    def compiler(self) -> tuple[Backend, Engine]:
-        """The back end, and an engine with all the passes that come before it."""
-        from tensorkiln.passes.pipeline import add_validation, standard_engine
-
-        backend = self._chosen_backend()
-        engine = self.engine.copy() if self.engine else standard_engine()
-        if self.engine:
-            add_validation(engine, "validate again")  # a user's passes may have broken the graph
-        backend.add_stages(engine, self.options)
-        return backend, engine
-
-    def build(self, graph: Graph, progress: Progress = no_progress) -> Runner:
-        """The graph is used up."""
-        backend, engine = self.compiler()
-        stages = list(engine.stages)
-        engine.add_callbacks(lambda stage, *_: progress(stage, stages.index(stage), len(stages)))
-        engine.run(graph)
-        return backend.build(graph, self.options, progress)
-
-    def _chosen_backend(self) -> Backend:
-        from tensorkiln.backends.delegation import Delegating
-
-        if users := _users_backends(self.engine).get(self.backend):
-            return Delegating(self.backend, users, _cpu(self.options))
-        return BACKENDS.get(self.backend, partial(_gpu, self.backend))(self.options)
-
-
-def _users_backends(engine: Engine | None) -> Mapping[str, Any]:
+def users_backends(engine: Engine | None) -> Mapping[str, Any]:
     return getattr(engine, "backends", {})
 
 
@@ -136,7 +78,7 @@ def _without_device_number(backend: object) -> object:
     return numbered[1] if numbered else backend
 
 
-def _own_engine(engine: object) -> Engine:
+def _copied_engine(engine: object) -> Engine:
     from tensorkiln.passes import Engine
 
     if not isinstance(engine, Engine):
@@ -144,7 +86,9 @@ def _own_engine(engine: object) -> Engine:
     return engine.copy()
 
 
-def _checked_shapes(shapes: Shapes) -> dict[str, tuple[int | None, ...]]:
+def checked_shapes(shapes: Shapes | None) -> dict[str, tuple[int | None, ...]] | None:
+    if shapes is None:
+        return None
     if not isinstance(shapes, Mapping):
         raise OptionError(f"shapes must be a dict from input names to shapes, not {shapes!r}")
     checked = {}
@@ -159,10 +103,18 @@ def _checked_shapes(shapes: Shapes) -> dict[str, tuple[int | None, ...]]:
     return checked
 
 
+def checked_names(option: str, names: object) -> Sequence[str] | None:
+    if names is None:
+        return None
+    if not isinstance(names, list | tuple) or not all(isinstance(it, str) for it in names):
+        raise OptionError(f"{option} must be a list of names, not {names!r}")
+    return list(dict.fromkeys(names))
+
+
 def whole_number(
     option: str, given: object, least: int, most: int, is_limit: bool = False
 ) -> int | None:
-    """`is_limit` says that `most` is one of the stated limits."""
+    """With `is_limit`, `most` is a documented limit, so passing it is also a `LimitError`."""
     if given is None:
         return None
     complaint = f"{option} must be a whole number from {least} to {most}, not {given!r}"

@@ -1,114 +1,267 @@
-"""Reading models."""
+"""Where a model comes from: a file, a graph in memory, or the copy that a program keeps.
+
+onnx and the operators are slow to import and a cache hit needs neither, so they are imported late.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import os
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
-from tensorkiln.errors import FormatError, OptionError, translate_exhaustion
+import xxhash
+
+from tensorkiln.errors import FormatError, LimitError, UnsupportedError
 from tensorkiln.formats.container import KILN_MAGIC, RITE_MAGICS
 from tensorkiln.formats.container.kiln.programs import GRAPH, ONNX, Portable, ProgramFile
-from tensorkiln.formats.documents import Document, decode
-from tensorkiln.formats.sources import (
-    SQLITE_MAGIC,
-    ModelSource,
-    OnnxFile,
-    StoreFile,
-    magic_of,
-    model_file,
-)
+from tensorkiln.formats.documents import Document, decode, encode
+from tensorkiln.formats.external_weights import ExternalWeights
+from tensorkiln.formats.input_files import InputFile, changed_while_read
+from tensorkiln.formats.sqlite_files import SQLITE_MAGIC, is_open_database, magic_of, pending_log
 from tensorkiln.graph import Graph
+from tensorkiln.graph.interface import Importer, Interface, Template, interface_of
 
 if TYPE_CHECKING:
     import onnx
 
-    from tensorkiln.driver.predicates import Predicates
+Loadable: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto | ProgramFile"
 
-Source: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto | ProgramFile"
-ModelFile: TypeAlias = OnnxFile | StoreFile  # not read yet
-# What a program keeps, to import again. A graph that cannot be encoded stands for itself.
-Model: TypeAlias = ModelSource | Document | Graph
+MAX_ONNX_BYTES = 2**31 - 1  # protobuf's own limit; larger models have external weights
 
 
-@translate_exhaustion()
-def load(
-    source: Source, outputs: Sequence[str] | None = None, predicates: Predicates | None = None
-) -> Graph:
-    """The graph of an ONNX model, a graph store or a program file.
+class Source(Protocol):
+    """A model in any form. Only `digest` and `graph` have no default."""
 
-    Args:
-        source: A path, bytes or an `onnx.ModelProto`.
-        outputs: The names of the tensors to give, in place of the model's own outputs. NNC's
-            files have none; theirs are otherwise the results that nothing reads.
-        predicates: A function for each loop and branch of an NNC file, by its name or by its
-            `(graph, exec)` numbers. It is traced, as by `jit`, on what NNC passes it.
-    """
-    model = open_model(source)
-    if outputs is None and predicates is None and not isinstance(model, StoreFile):
-        return graph_of(model)
-    from tensorkiln.driver.predicates import require_predicates  # it imports the operators
+    path: Path | None = None  # of the user's file, if it can be read again
+    external: ExternalWeights | None = None  # files of weights, which `digest` leaves out
+    retained: Source | None = None  # the model for a program to keep, if it is in memory already
 
-    graph = chosen_graph(model, outputs, predicates)
-    require_predicates(graph)
-    return graph
+    def digest(self) -> bytes | None:
+        """A hash of the content, for the cache's key. None if it cannot be cached."""
 
+    def graph(self) -> Graph:
+        """The model as a graph, which the caller may change or take apart."""
 
-def chosen_graph(
-    model: ModelFile | Model, outputs: Sequence[str] | None, predicates: Predicates | None = None
-) -> Graph:
-    """A loop or branch that is left without a predicate has an opaque node in its place."""
-    from tensorkiln.driver.outputs import checked_names, with_outputs
-    from tensorkiln.driver.predicates import Tracing
-    from tensorkiln.formats.nnc.importer.graphs import OriginalRows
-    from tensorkiln.formats.nnc.store import read_store
+    def portable(self) -> Portable | None:
+        """The model as a program file stores it, if it is in that form."""
+        return None
 
-    names, tracing = checked_names(outputs, "outputs"), Tracing(predicates)
-    if names is not None and not names:
-        raise OptionError("outputs must name at least one tensor")
-    if isinstance(model, StoreFile):
-        graph = read_store(model.file, names, tracing)
-    else:
-        graph = graph_of(model)
-    original = OriginalRows.of(graph)
-    tracing.refuse_strangers(original)
-    return graph if original or names is None else with_outputs(graph, names)
+    def importer(self) -> Importer | None:
+        """None unless the model can be specialised, as only ONNX's can."""
+        return None
+
+    def discard(self) -> None:
+        """Called in place of `graph` after a cache hit, to free memory at once."""
+        return
 
 
-def open_model(given: Source, mmap: bool = False) -> ModelFile | Model:
+def open_source(given: Graph | Loadable, mmap: bool = False) -> Source:
     """Files are told apart by their content. Of a program file, only the model is taken."""
+    if isinstance(given, Graph):
+        return ImportedGraph(given.copy()) if Template.of(given) else BuiltGraph(given.copy())
     if isinstance(given, ProgramFile):
-        return model_in(given)
-    file = model_file(given)
+        return StoredModel(given.portable())
+    return file_source(model_file(given), mmap)
+
+
+def file_source(file: InputFile, mmap: bool = False) -> Source:
     magic = magic_of(file)
     if magic.startswith(KILN_MAGIC):
-        return model_in(ProgramFile(file.content, mmap))
+        return StoredModel(ProgramFile(file.content, mmap).portable())
     if magic.startswith(RITE_MAGICS):
         raise FormatError(f"{file} is mruby bytecode, which can be inspected but not run")
-    return StoreFile(file) if magic.startswith(SQLITE_MAGIC) else OnnxFile(file, mmap)
+    if magic.startswith(SQLITE_MAGIC):
+        store = StoreFile(file)
+        return ImportedGraph(store.graph()) if store.is_in_use() else store
+    return OnnxFile(file, mmap)
 
 
-def model_in(file: ProgramFile) -> Model:
-    return model_of(file.portable())
+def model_file(given: object) -> InputFile:
+    if isinstance(given, str | os.PathLike | bytes | bytearray | memoryview):
+        return InputFile(given)
+    import onnx
+    from google.protobuf.message import EncodeError
+
+    if not isinstance(given, onnx.ModelProto):
+        kind = type(given).__name__
+        raise FormatError(f"a model is a path, bytes or an onnx.ModelProto, not a {kind}")
+    try:
+        return InputFile(given.SerializeToString())
+    except (EncodeError, ValueError):
+        raise _too_large("the model") from None
 
 
-def model_of(portable: Portable) -> Model:
-    return ModelSource(*portable.document) if portable.tag == ONNX else portable.document
+def _too_large(name: object) -> LimitError:
+    return LimitError(f"{name} is beyond the 2 GiB that an ONNX file can hold")
 
 
-def portable_of(model: Model) -> Portable:
-    assert not isinstance(model, Graph)
-    if isinstance(model, ModelSource):
-        return Portable(ONNX, Document(model.skeleton, model.constants))
-    return Portable(GRAPH, model)
+# Files
 
 
-def graph_of(model: ModelFile | Model) -> Graph:
-    if isinstance(model, Graph):
-        return model.copy()
-    if not isinstance(model, Document):
-        return model.instantiate()
-    graph = decode(model)
-    if not isinstance(graph, Graph):
-        raise FormatError("the file's model is not a graph")
-    return graph
+class OnnxFile(Source):
+    external: ExternalWeights
+
+    def __init__(self, file: InputFile, mmap: bool) -> None:
+        if file.nbytes > MAX_ONNX_BYTES:
+            raise _too_large(file)
+        self._file, self.path, self.external = file, file.path, ExternalWeights(file.path, mmap)
+        self._digest: bytes | None = None
+
+    def digest(self) -> bytes:
+        self._digest = self._digest or self._file.digest()
+        return self._digest
+
+    def graph(self) -> Graph:
+        from tensorkiln.formats.onnx.importer import OnnxModel
+        from tensorkiln.formats.onnx.skeleton import split_weights
+
+        return OnnxModel(*split_weights(self._parsed(), self._file, self.external)).graph()
+
+    def _parsed(self) -> onnx.ModelProto:
+        from tensorkiln.formats.onnx.source import parse
+
+        content = self._file.read()
+        if self._digest not in (None, xxhash.xxh3_128_digest(content)):
+            raise changed_while_read(self._file)  # or it would be cached under the old key
+        return parse(content, self._file.name)
+
+
+class StoreFile(Source):
+    """A graph store, which other connections may be using."""
+
+    def __init__(self, file: InputFile) -> None:
+        self._file, self.path = file, file.path
+
+    def is_in_use(self) -> bool:
+        """If so, the file's bytes do not tell what SQLite would read."""
+        return bool(self.path and (is_open_database(self.path) or pending_log(self.path)))
+
+    def digest(self) -> bytes | None:
+        with suppress(FormatError):
+            if not self.is_in_use():
+                return self._file.digest()
+        return None
+
+    def graph(self) -> Graph:
+        from tensorkiln.formats.nnc.store import read_store
+
+        return read_store(self._file)
+
+
+# What programs keep. These refer to no file of the user's.
+
+
+def model_of(graph: Graph) -> Source:
+    """A copy of the graph's model that later edits do not reach."""
+    if template := Template.of(graph):
+        importer = template.importer
+        return StoredModel(Portable(ONNX, Document(importer.text, importer.arrays)))
+    try:
+        return StoredModel(Portable(GRAPH, encode(graph)))
+    except UnsupportedError:
+        return UnstorableModel(graph.copy())
+
+
+class StoredModel(Source):
+    """An ONNX model or an encoded graph, in the form of a program file's section."""
+
+    def __init__(self, portable: Portable) -> None:
+        self._portable = portable
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StoredModel, (self.portable(),)
+
+    def portable(self) -> Portable:
+        return self._portable
+
+    def digest(self) -> bytes:
+        return self.portable().document.digest()
+
+    def importer(self) -> Importer | None:
+        tag, document = self.portable()
+        if tag != ONNX:
+            return None
+        from tensorkiln.formats.onnx.importer import OnnxModel
+
+        return OnnxModel(*document)
+
+    def graph(self) -> Graph:
+        if importer := self.importer():
+            return importer.graph()
+        graph = decode(self.portable().document)
+        if not isinstance(graph, Graph):
+            raise FormatError("the file's model is not a graph")
+        return graph
+
+
+class UnstorableModel(Source):
+    """A graph with a user's operator, whose code neither a digest nor a file can hold."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+
+    def digest(self) -> None:
+        return None
+
+    def graph(self) -> Graph:
+        return self._graph.copy()
+
+
+# Graphs in memory
+
+
+class GraphSource(Source):
+    """A graph that one compile uses up. The cache knows it by its nodes and constants."""
+
+    def __init__(self, graph: Graph, retained: Source | None = None) -> None:
+        self._graph, self.retained = graph, retained
+
+    def graph(self) -> Graph:
+        return self._graph
+
+    def discard(self) -> None:
+        self._graph.dismantle()
+
+    def digest(self) -> bytes | None:
+        return self._digest
+
+    @cached_property
+    def _digest(self) -> bytes | None:
+        try:
+            parts = [*self._content_digests(), _declarations_digest(self._graph)]
+        except UnsupportedError:
+            return None
+        return None if None in parts else b"".join(filter(None, parts))
+
+    def _content_digests(self) -> list[bytes | None]:
+        return [encode(self._graph).digest()]
+
+
+class BuiltGraph(GraphSource):
+    """One that was traced, built or edited in Python. The graph itself is the model."""
+
+    retained: Source
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph, model_of(graph))
+
+    def _content_digests(self) -> list[bytes | None]:
+        return [self.retained.digest()]
+
+
+class ImportedGraph(GraphSource):
+    """One that is as a file gave it. Its cache entry holds that file's model too."""
+
+    def _content_digests(self) -> list[bytes | None]:
+        return [*super()._content_digests(), model_of(self._graph).digest()]
+
+
+def _declarations_digest(graph: Graph) -> bytes:
+    """Of what the graph's interface adds to its types, whose symbols have arbitrary names."""
+    declared, own = interface_of(graph), Interface.of(graph)
+    if (declared.inputs, declared.outputs) == (own.inputs, own.outputs):
+        declared = dataclasses.replace(declared, inputs=(), outputs=())
+    return encode(declared).digest()

@@ -84,11 +84,11 @@ def _instantiated(template: Template, interface: Interface, given: Mapping[str, 
         name: tuple(size if isinstance(size, int) else None for size in term.shape)
         for name, term in terms.items()
     }
-    try:
-        return template.source.instantiate(Assumptions(shapes=shapes))
-    except Undetermined as lack:
-        deciding = ", ".join(map(repr, sorted(lack.values))) or "free sizes"
-        raise UnsupportedError(f"a rank or an axis of the graph depends on {deciding}") from None
+    graph = template.importer.specialised(Assumptions(shapes=shapes))
+    if isinstance(graph, Undetermined):
+        deciding = ", ".join(map(repr, sorted(graph.values))) or "free sizes"
+        raise UnsupportedError(f"a rank or an axis of the graph depends on {deciding}")
+    return graph
 
 
 def _argument(given: Operand, parameter: Value) -> Term:

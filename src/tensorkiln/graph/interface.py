@@ -5,7 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
+
+from numpy.typing import ArrayLike
 
 from tensorkiln.graph.ir import Graph, Value
 from tensorkiln.tensor.dtypes import Array, DType
@@ -99,27 +101,36 @@ class Assumptions:
         return frozenset(values), frozenset(self.shapes.items())
 
 
-class Undetermined(Exception):
-    """A rank or an axis depends on the elements of these inputs, or on the inputs' shapes."""
+class Undetermined(NamedTuple):
+    """Why an import failed: a rank or an axis depends on these inputs' values, or on shapes."""
 
-    def __init__(self, values: frozenset[str] = frozenset(), shapes: bool = False) -> None:
-        super().__init__(values, shapes)
-        self.values, self.shapes = values, shapes
+    values: frozenset[str] = frozenset()
+    shapes: bool = False
 
 
-class Importable(Protocol):
-    def instantiate(self, assumptions: Assumptions) -> Graph: ...
+class Importer(Protocol):
+    """A file's model, as its `text` and its `arrays`, which can be imported again."""
+
+    @property
+    def text(self) -> bytes: ...
+
+    @property
+    def arrays(self) -> tuple[ArrayLike, ...]: ...
+
+    def graph(self) -> Graph: ...
+
+    def specialised(self, assumptions: Assumptions) -> Graph | Undetermined: ...
 
 
 @dataclass(frozen=True)
 class Template:
-    """Metadata: imports the model again. It is void once the graph is of another `revision`.
+    """Metadata: how to specialise an imported graph. An edit changes its `revision` and voids this.
 
-    A graph that is not `complete` only stands in for those that its `source` gives. One that
-    `guessed` has chosen a branch by a guard, so other shapes may need another import.
+    A graph that is not `complete` is only a placeholder, and must be specialised to run. One that
+    `guessed` has chosen a branch under a guard, so other shapes may need another import.
     """
 
-    source: Importable
+    importer: Importer
     revision: int
     complete: bool = True
     guessed: bool = False

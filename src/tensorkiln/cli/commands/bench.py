@@ -10,7 +10,6 @@ from tensorkiln.cli.arrays import read_arrays
 from tensorkiln.cli.files import FileArgument, open_program
 from tensorkiln.cli.terminal import echo_table
 from tensorkiln.driver.options import require_amount
-from tensorkiln.driver.sources import graph_of
 from tensorkiln.runtime.measurements import disturbance, time_once, time_repeatedly
 from tensorkiln.runtime.text_format import format_seconds
 from tensorkiln.tensor.dtypes import Array
@@ -44,7 +43,7 @@ def bench(
     def time_first_run(inputs: dict[str, Array]) -> float:
         return time_once(partial(program.run, inputs))
 
-    load = partial(graph_of, program._variants.model)
+    load = program._compiled.model.graph
     example = run_on_example(program.interface, load, arrays, free_sizes, time_first_run)
     timing = time_repeatedly(partial(program.run, example.inputs), seconds)
     explanation = program.explain()

@@ -12,7 +12,7 @@ from tensorkiln.cli import options
 from tensorkiln.cli.arrays import read_arrays
 from tensorkiln.cli.files import FileArgument, open_program
 from tensorkiln.cli.terminal import echo, echo_table
-from tensorkiln.driver.sources import graph_of, open_model
+from tensorkiln.driver.sources import open_source
 from tensorkiln.formats.output_files import replacing
 from tensorkiln.graph import Graph
 from tensorkiln.graph.interface import Template
@@ -89,7 +89,7 @@ def explain(
 
 def _imported_graph(file: FileArgument) -> Graph:
     """The graph is not compiled, so an NNC file's predicates need not be supplied."""
-    graph = graph_of(open_model(file.content))
+    graph = open_source(file.content).graph()
     if (template := Template.of(graph)) and not template.complete:
         raise tk.UnsupportedError("this model's form depends on its inputs, so give them with -i")
     return graph

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import tensorkiln as tk
-from tensorkiln.api.storing import load_checkpoint, save_checkpoint
+from tensorkiln.api.stores import load_checkpoint, save_checkpoint
 from tensorkiln.cli.arrays import read_arrays, write_arrays
 from tensorkiln.cli.files import FileArgument
 from tensorkiln.cli.kinds.base import FileKind

@@ -6,12 +6,13 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from tensorkiln.api.storing import save
+from tensorkiln.api.stores import save
 from tensorkiln.cli.files import FileArgument, open_program
 from tensorkiln.cli.kinds.base import FileKind
 from tensorkiln.cli.kinds.checkpoints import Checkpoint, has_checkpoint
 from tensorkiln.cli.terminal import echo, echo_table
-from tensorkiln.driver.sources import chosen_graph, graph_of, open_model
+from tensorkiln.driver.loader import load_graph
+from tensorkiln.driver.sources import open_source
 from tensorkiln.errors import ForeignFileError
 from tensorkiln.formats.container.cursor import fault
 from tensorkiln.formats.input_files import InputFile
@@ -40,7 +41,7 @@ class Model(FileKind):
         External weights are mapped, since few are read and they may not fit in memory.
         """
         try:
-            return graph_of(open_model(self.file.content, mmap=not self.file.is_program))
+            return open_source(self.file.content, mmap=not self.file.is_program).graph()
         except ForeignFileError as error:
             raise fault(0, f"no KILN, RITE or SQLite header, and {error}") from None
 
@@ -72,7 +73,7 @@ class Model(FileKind):
         validate(self.graph())
 
     def convert(self, destination: Path) -> None:
-        graph = chosen_graph(open_model(self.file.content), self.options.keep)
+        graph = load_graph(self.file.content, self.options.keep)
         strict_nnc = bool(self.options.strict_nnc)
         save(graph, destination, shapes=self.options.shape, strict_nnc=strict_nnc)
 

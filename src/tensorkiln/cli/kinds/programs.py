@@ -9,7 +9,7 @@ from tensorkiln.cli.files import FileArgument
 from tensorkiln.cli.kinds.models import Model, show_interface, summarise_interface
 from tensorkiln.cli.terminal import echo, echo_table
 from tensorkiln.driver.fingerprint import compiler_fingerprint
-from tensorkiln.driver.sources import graph_of, open_model
+from tensorkiln.driver.sources import open_source
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.formats.container.kiln.programs import ProgramFile
 from tensorkiln.formats.readers import well_formed
@@ -61,7 +61,7 @@ class CompiledProgram(Model):
         file = ProgramFile(self.file.content)
         _stored_steps(file)
         if file.has_model or not file.info.key:
-            validate(graph_of(open_model(file)))
+            validate(open_source(file).graph())
 
 
 def _stored_steps(file: ProgramFile) -> Explanation | None:

@@ -12,22 +12,20 @@ from tensorkiln.diagnostics.check.metrics import Loss, distance, loss
 from tensorkiln.diagnostics.check.oracle import RUN_ERRORS, Oracle, Outcome
 from tensorkiln.diagnostics.check.verdict import Comparison, Context, Culprit, Verdict
 from tensorkiln.diagnostics.example_inputs import run_on_example
-from tensorkiln.diagnostics.replay import Replay
-from tensorkiln.driver.options import Recipe, checked_progress, require_amount
-from tensorkiln.driver.sources import graph_of
-from tensorkiln.driver.variants import Variant, Variants
+from tensorkiln.driver.compiled_model import CompiledModel
+from tensorkiln.driver.options import CompileOptions, checked_progress, require_amount
+from tensorkiln.driver.variants import Variant
 from tensorkiln.errors import Error, UnsupportedError
 from tensorkiln.graph import Graph, TensorType
 from tensorkiln.operators.random_numbers import Random
 from tensorkiln.passes.pipeline import validate
-from tensorkiln.runtime.cancellation import NEVER
 from tensorkiln.runtime.explanation import Step
 from tensorkiln.runtime.protocol import Progress
 from tensorkiln.tensor.dtypes import Array
 
 
 def check(
-    variants: Variants,
+    program: CompiledModel,
     inputs: Mapping[str, object],
     sizes: Mapping[str, int] | None,
     tolerance: float | None,
@@ -36,31 +34,31 @@ def check(
     """Without an explicit tolerance, a bf16 program is recompiled and judged in fp32."""
     if tolerance is not None:
         require_amount("tolerance", tolerance)
-    model, recipe, progress = variants.model, variants.recipe, checked_progress(progress)
+    model, options, progress = program.model, program.options, checked_progress(progress)
     if tolerance is None:
-        recipe = _with_precision(recipe, "fp32")
+        options = dataclasses.replace(options, precision="fp32")
 
     def run_both(arrays: dict[str, Array]) -> tuple[Variant, Oracle, Outcome]:
-        variant, outcome = _run(variants, arrays)
-        graph = Replay(variants, variant).graph()
+        variant, outcome = _run(program, arrays)
+        graph = program.graph_of(variant)
         validate(graph)
         is_random = _seed_random_operators(graph)
-        oracle = Oracle(graph, [arrays[name] for name in variant.inputs], tolerance)
-        must_recompile = is_random or recipe != variants.recipe
-        return variant, oracle, oracle.compile_and_run(recipe) if must_recompile else outcome
+        oracle = Oracle(graph, [arrays[name] for name in variant.signature.inputs], tolerance)
+        must_recompile = is_random or options != program.options
+        return variant, oracle, oracle.compile_and_run(options) if must_recompile else outcome
 
     progress("running the reference", 0, 3)
-    example = run_on_example(variants.interface, lambda: graph_of(model), inputs, sizes, run_both)
+    example = run_on_example(program.interface, model.graph, inputs, sizes, run_both)
     variant, oracle, outcome = example.result
     progress("comparing", 1, 3)
-    culprit, pinned_error = _judge(oracle, outcome, recipe, variant.runner.explain().steps)
+    culprit, pinned_error = _judge(oracle, outcome, options, variant.runner.explain().steps)
     progress("trying bf16", 2, 3)
-    losses, why_no_bf16 = ((), "") if culprit else _cost_of_bf16(oracle, recipe, outcome)
+    losses, why_no_bf16 = ((), "") if culprit else _cost_of_bf16(oracle, options, outcome)
     context = Context(
-        subject=f"the {recipe.backend} program, in {recipe.options.precision},",
+        subject=f"the {options.backend} program, in {options.precision},",
         inputs=example.describe(),
         made_up=bool(example.made_up),
-        judged_in_fp32=recipe != variants.recipe,
+        judged_in_fp32=options != program.options,
         pinned_error=pinned_error,
         why_no_bf16=why_no_bf16,
     )
@@ -74,14 +72,14 @@ def check(
     )
 
 
-def _run(variants: Variants, arrays: dict[str, Array]) -> tuple[Variant, Outcome]:
+def _run(program: CompiledModel, arrays: dict[str, Array]) -> tuple[Variant, Outcome]:
     """A failure is returned, not raised: if the inputs are at fault, the reference will raise."""
     try:
-        variant, outputs = variants.run(arrays, NEVER)
+        variant, outputs = program.run(arrays)
     except RUN_ERRORS as error:
-        if variants.default is None or variants.others:
+        if program.default is None or program.specialised:
             raise
-        return variants.default, error
+        return program.default, error
     return variant, list(outputs.values())
 
 
@@ -95,7 +93,7 @@ def _seed_random_operators(graph: Graph) -> bool:
 
 
 def _judge(
-    oracle: Oracle, outcome: Outcome, recipe: Recipe, steps: Sequence[Step]
+    oracle: Oracle, outcome: Outcome, options: CompileOptions, steps: Sequence[Step]
 ) -> tuple[Culprit | None, float | None]:
     """Returns the culprit, if any, and the error with pinned roundings, if that was measured.
 
@@ -104,16 +102,16 @@ def _judge(
     pinned_error = None
     if oracle.rejects(outcome) and oracle.tolerance is None:
         if pinned := oracle.with_pinned_roundings():
-            pinned_outcome = pinned.compile_and_run(recipe)
-            culprit, _ = _judge(pinned, pinned_outcome, recipe, steps)
+            pinned_outcome = pinned.compile_and_run(options)
+            culprit, _ = _judge(pinned, pinned_outcome, options, steps)
             if culprit or isinstance(pinned_outcome, Error):
                 return culprit, None
             pinned_error = max(pinned.errors(pinned_outcome))
         oracle.allow_for_rounding(outcome)
     if not oracle.rejects(outcome):
         return None, pinned_error
-    return find_faulty_pass(oracle, recipe) or find_faulty_kernel(
-        oracle, recipe, steps
+    return find_faulty_pass(oracle, options) or find_faulty_kernel(
+        oracle, options, steps
     ), pinned_error
 
 
@@ -132,11 +130,17 @@ def _comparisons(oracle: Oracle, outputs: list[Array]) -> tuple[Comparison, ...]
     )
 
 
-def _cost_of_bf16(oracle: Oracle, recipe: Recipe, outcome: Outcome) -> tuple[tuple[Loss, ...], str]:
+def _cost_of_bf16(
+    oracle: Oracle, options: CompileOptions, outcome: Outcome
+) -> tuple[tuple[Loss, ...], str]:
     """The loss of each output, or else the reason why there is none to report."""
     try:
-        is_exact = recipe.options.precision != "bf16"
-        in_bf16 = oracle.compile_and_run(_with_precision(recipe, "bf16")) if is_exact else outcome
+        is_exact = options.precision != "bf16"
+        in_bf16 = (
+            oracle.compile_and_run(dataclasses.replace(options, precision="bf16"))
+            if is_exact
+            else outcome
+        )
     except UnsupportedError as error:
         return (), str(error)
     if isinstance(in_bf16, Error) or isinstance(outcome, Error):
@@ -144,8 +148,3 @@ def _cost_of_bf16(oracle: Oracle, recipe: Recipe, outcome: Outcome) -> tuple[tup
     if is_exact and not any(error for error, _ in map(distance, in_bf16, outcome)):
         return (), "it changes no result of this program"
     return tuple(map(loss, oracle.graph.output_names, in_bf16, oracle.expected)), ""
-
-
-def _with_precision(recipe: Recipe, precision: str) -> Recipe:
-    options = dataclasses.replace(recipe.options, precision=precision)
-    return dataclasses.replace(recipe, options=options)

@@ -14,7 +14,8 @@ from tensorkiln.diagnostics.check.metrics import distance
 from tensorkiln.diagnostics.check.oracle import RUN_ERRORS, Oracle, Outcome
 from tensorkiln.diagnostics.check.verdict import Culprit, WrongValue
 from tensorkiln.diagnostics.replay import PassRun, run_passes
-from tensorkiln.driver.options import Recipe
+from tensorkiln.driver.options import CompileOptions
+from tensorkiln.driver.pipeline import backend_and_engine
 from tensorkiln.errors import Error
 from tensorkiln.graph import Graph, Node, Symbol, Value, sizes
 from tensorkiln.graph.ir import FlatGraph
@@ -27,7 +28,7 @@ from tensorkiln.tensor.dtypes import Array
 _MAX_ITERATIONS = 64  # per loop; beyond these, only the loop's results are compared
 
 
-def find_faulty_pass(oracle: Oracle, recipe: Recipe) -> Culprit | None:
+def find_faulty_pass(oracle: Oracle, options: CompileOptions) -> Culprit | None:
     """Bisect over the passes, then over the faulty one's rewrites, running each graph in NumPy."""
     runs: list[PassRun] = []
     graphs = [oracle.graph]
@@ -40,13 +41,13 @@ def find_faulty_pass(oracle: Oracle, recipe: Recipe) -> Culprit | None:
     def is_wrong(graph: Graph) -> bool:
         return oracle.rejects(oracle.evaluate(graph))
 
-    run_passes(oracle.graph.copy(), recipe, keep)
+    run_passes(oracle.graph.copy(), options, keep)
     if not runs or not is_wrong(graphs[-1]):
         return None
     first = bisect.bisect_left(graphs, True, 1, len(graphs) - 1, key=is_wrong)
     run, before = runs[first - 1], graphs[first - 1]
     cause = f"the pass {run.name!r} of the stage {run.stage!r}"
-    function = recipe.compiler()[1].pass_named(run.stage, run.name)
+    function = backend_and_engine(options)[1].pass_named(run.stage, run.name)
     if not isinstance(function, Rewrites):
         value = _first_changed_value(oracle, before, function)
         return Culprit(f"the cause is {cause}", value, run.stage, run.name)
@@ -138,34 +139,34 @@ def _record(graph: Graph, inputs: Sequence[Array]) -> dict[tuple[Value, int], Ar
     return recorder.arrays
 
 
-def find_faulty_kernel(oracle: Oracle, recipe: Recipe, steps: Sequence[Step]) -> Culprit:
+def find_faulty_kernel(oracle: Oracle, options: CompileOptions, steps: Sequence[Step]) -> Culprit:
     """Bisect over prefixes of the graph, compiling each, which works with any back end."""
-    if not oracle.rejects(oracle.compile_and_run(recipe)):
+    if not oracle.rejects(oracle.compile_and_run(options)):
         return Culprit(
             "the model agrees with the reference when it is compiled again, so the cause is "
             "this program's stored code, or a pass that does not always do the same"
         )
-    value = _first_miscompiled_value(oracle, recipe)
-    cause = f"every pass keeps the results, so the cause is the {recipe.backend} back end's code"
+    value = _first_miscompiled_value(oracle, options)
+    cause = f"every pass keeps the results, so the cause is the {options.backend} back end's code"
     covering = (it for it in enumerate(steps) if value and value.origin in it[1].covers)
     places = ", ".join(f"step {number} ({step.kind})" for number, step in covering)
     return Culprit(f"{cause} for {places}" if places else cause, value)
 
 
-def _first_miscompiled_value(oracle: Oracle, recipe: Recipe) -> WrongValue | None:
+def _first_miscompiled_value(oracle: Oracle, options: CompileOptions) -> WrongValue | None:
     """The oracle must reject the compiled graph."""
 
     def is_wrong(length: int) -> bool:
-        part, outcome = _run_part(_prefix(oracle.graph, length), oracle.inputs, oracle, recipe)
+        part, outcome = _run_part(_prefix(oracle.graph, length), oracle.inputs, oracle, options)
         return part.rejects(outcome)
 
     nodes = list(oracle.graph)
     if not nodes:
         return None
     last = bisect.bisect_left(range(1, len(nodes)), True, key=is_wrong)
-    if inner := _miscompiled_inside(nodes[last], oracle, recipe):
+    if inner := _miscompiled_inside(nodes[last], oracle, options):
         return inner
-    part, outcome = _run_part(_prefix(oracle.graph, last + 1), oracle.inputs, oracle, recipe)
+    part, outcome = _run_part(_prefix(oracle.graph, last + 1), oracle.inputs, oracle, options)
     if isinstance(outcome, Error):
         return WrongValue("", nodes[last].origin, f"the run fails with: {outcome}")
     for number, value in enumerate(part.graph.outputs):
@@ -176,11 +177,11 @@ def _first_miscompiled_value(oracle: Oracle, recipe: Recipe) -> WrongValue | Non
 
 
 def _run_part(
-    graph: Graph, inputs: Sequence[Array], whole: Oracle, recipe: Recipe
+    graph: Graph, inputs: Sequence[Array], whole: Oracle, options: CompileOptions
 ) -> tuple[Oracle, Outcome]:
     """Compile and run a subgraph. It gets an allowance for rounding if the whole graph has one."""
     oracle = Oracle(graph, inputs, whole.tolerance)
-    outcome = oracle.compile_and_run(recipe)
+    outcome = oracle.compile_and_run(options)
     if whole.allowed != list(map(whole.tolerance_for, whole.expected)):
         oracle.allow_for_rounding(outcome)
     return oracle, outcome
@@ -203,7 +204,7 @@ def _prefix(graph: Graph, length: int) -> Graph:
     return part
 
 
-def _miscompiled_inside(node: Node, oracle: Oracle, recipe: Recipe) -> WrongValue | None:
+def _miscompiled_inside(node: Node, oracle: Oracle, options: CompileOptions) -> WrongValue | None:
     """Compile a branch or a loop body on its own, and check it on the inputs of its first run."""
     if not node.op.graphs:
         return None
@@ -213,9 +214,9 @@ def _miscompiled_inside(node: Node, oracle: Oracle, recipe: Recipe) -> WrongValu
         (inputs, symbols), graph = recorder.seen[nested], nested.copy()
         pin_sizes(graph, symbols)
         arrays = [np.array(it, order="C") for it in inputs]
-        inner, outcome = _run_part(graph, arrays, oracle, recipe)
+        inner, outcome = _run_part(graph, arrays, oracle, options)
         if inner.rejects(outcome):
-            return _first_miscompiled_value(inner, recipe)
+            return _first_miscompiled_value(inner, options)
     return None
 
 

@@ -11,7 +11,8 @@ import numpy as np
 
 from tensorkiln.diagnostics.check.evaluators import NanFinder, Observer, RoundingNoise
 from tensorkiln.diagnostics.check.metrics import default_tolerance, distance
-from tensorkiln.driver.options import Recipe
+from tensorkiln.driver.options import CompileOptions
+from tensorkiln.driver.pipeline import compile_graph
 from tensorkiln.errors import Error, GraphError, RunError
 from tensorkiln.graph import Graph, Node, sizes
 from tensorkiln.operators.elementwise import Ceil, Floor, Round
@@ -70,9 +71,9 @@ class Oracle:
         except RUN_ERRORS as error:
             return error
 
-    def compile_and_run(self, recipe: Recipe) -> Outcome:
+    def compile_and_run(self, options: CompileOptions) -> Outcome:
         """Compile the graph afresh, and run it."""
-        runner = recipe.build(self.graph.copy())
+        runner = compile_graph(self.graph.copy(), options).runner
         try:
             return runner.run(self.inputs, NEVER)
         except RUN_ERRORS as error:

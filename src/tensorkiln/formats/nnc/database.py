@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from tensorkiln.errors import Error, FormatError
 from tensorkiln.formats.input_files import InputFile
-from tensorkiln.formats.sources import SQLITE_MAGIC, is_open_database, magic_of, pending_log
+from tensorkiln.formats.sqlite_files import SQLITE_MAGIC, is_open_database, magic_of, pending_log
 
 BUSY_SECONDS = 5.0  # how long another program's lock is waited for
 

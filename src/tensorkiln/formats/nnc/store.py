@@ -36,7 +36,6 @@ from tensorkiln.formats.nnc.tables import NNC_TABLES, read_binds, read_tables, w
 from tensorkiln.formats.nnc.transactions import replace_tables
 from tensorkiln.formats.nnc.weights import PIECES, WEIGHTS, read_weights, weights_of, write_weights
 from tensorkiln.formats.readers import well_formed
-from tensorkiln.formats.sources import ModelSource
 from tensorkiln.graph import Graph, Origin
 from tensorkiln.graph.interface import Template
 from tensorkiln.passes.pipeline import validate
@@ -99,10 +98,9 @@ def _planned(graph: Graph, writer: GraphWriter) -> tuple[_Model, Export]:
         return _Model("nnc", outputs, json.dumps(predicates)), export
     template = Template.of(graph)
     if template and (template.guessed or not template.complete):
-        source = template.source
-        assert isinstance(source, ModelSource)
-        writer.arrays += map(np.asarray, source.constants)
-        return _Model("onnx", onnx=source.skeleton), export_nothing("its inputs decide its form")
+        source = template.importer
+        writer.arrays += map(np.asarray, source.arrays)
+        return _Model("onnx", onnx=source.text), export_nothing("its inputs decide its form")
     writer.graph(graph)
     return _Model("graph", description=description_of(graph)), export_graph(graph)
 
@@ -149,7 +147,9 @@ def read_store(
             graph = _read_graph(connection, model)
         else:
             weights = read_weights(connection, read_binds(connection))
-            graph = ModelSource(model.onnx or b"", tuple(weights.values())).instantiate()
+            from tensorkiln.formats.onnx.importer import OnnxModel  # onnx is slow to import
+
+            graph = OnnxModel(model.onnx or b"", tuple(weights.values())).graph()
     graph.meta.set(StoreInfo(version, model.content))
     return graph
 

@@ -18,7 +18,7 @@ from tensorkiln.formats.output_files import (
     remove_abandoned_drafts,
     sync_folder,
 )
-from tensorkiln.formats.sources import pending_log
+from tensorkiln.formats.sqlite_files import pending_log
 
 Fill: TypeAlias = Callable[[sqlite3.Connection], None]
 

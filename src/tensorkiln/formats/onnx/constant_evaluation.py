@@ -5,7 +5,6 @@ from __future__ import annotations
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.formats.onnx.scopes import Scope
 from tensorkiln.graph import Node, Value
-from tensorkiln.graph.interface import Undetermined
 from tensorkiln.operators import Term, op_of
 from tensorkiln.operators.elementwise import Cast
 from tensorkiln.operators.inference import compute
@@ -36,12 +35,16 @@ def _keeps_order_and_values(node: Node) -> bool:
     return isinstance(node.op, Reshape) or node.op == Concat(0)
 
 
+class UndeterminedError(Exception):
+    """Abandons an import. Its arguments are those of the `Undetermined` that the caller gets."""
+
+
 def constant(scope: Scope, value: Value) -> Array:
     if value.array is not None:
         return value.array
     nodes, inputs, uses_shapes = _dependencies(scope, value)
     if inputs or uses_shapes:
-        raise Undetermined(frozenset(inputs), uses_shapes)
+        raise UndeterminedError(frozenset(inputs), uses_shapes)
     arrays: dict[Value, Array] = {}
     for node in scope.graph:
         if node in nodes:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import onnx
 
 from tensorkiln.errors import FormatError, ShapeError, UnsupportedError
+from tensorkiln.formats.documents import Document
+from tensorkiln.formats.onnx.constant_evaluation import UndeterminedError
 from tensorkiln.formats.onnx.graphs import convert_graph
 from tensorkiln.formats.onnx.half_precision import widen_intermediates
 from tensorkiln.formats.onnx.limits import functions_of
@@ -14,7 +16,6 @@ from tensorkiln.formats.onnx.source import as_text, parse
 from tensorkiln.formats.onnx.support import check_support
 from tensorkiln.formats.onnx.tensors import TensorReader, element_type
 from tensorkiln.formats.readers import errors_at
-from tensorkiln.formats.sources import ModelSource
 from tensorkiln.graph import Graph, Shape, Size, Symbol, TensorType, Value, sizes
 from tensorkiln.graph.interface import (
     Assumptions,
@@ -54,19 +55,30 @@ def _read_interface(model: onnx.ModelProto) -> Interface:
     )
 
 
-def import_model(source: ModelSource, assumptions: Assumptions | None = None) -> Graph:
-    """Without assumptions, a model whose form depends on the inputs of a run gives a stand-in."""
-    proto = parse(source)
-    check_support(proto)
-    if assumptions is not None:
-        return _import(source, proto, assumptions)
-    try:
-        return _import_as_declared(source, proto)
-    except Undetermined:
-        return _placeholder(source, proto)
+class OnnxModel(Document):
+    """A skeleton and its weights, which can be imported any number of times."""
+
+    def graph(self) -> Graph:
+        """Only a placeholder, if the model has to be specialised on its inputs."""
+        proto = self._parsed()
+        try:
+            return _import_as_declared(self, proto)
+        except UndeterminedError:
+            return _placeholder(self, proto)
+
+    def specialised(self, assumptions: Assumptions) -> Graph | Undetermined:
+        try:
+            return _import(self, self._parsed(), assumptions)
+        except UndeterminedError as error:
+            return Undetermined(*error.args)
+
+    def _parsed(self) -> onnx.ModelProto:
+        proto = parse(self.text)
+        check_support(proto)
+        return proto
 
 
-def _import_as_declared(source: ModelSource, proto: onnx.ModelProto) -> Graph:
+def _import_as_declared(source: OnnxModel, proto: onnx.ModelProto) -> Graph:
     """Names of sizes are hints, and are dropped if the model is invalid with them."""
     try:
         return _import(source, proto, Assumptions())
@@ -79,7 +91,7 @@ def _import_as_declared(source: ModelSource, proto: onnx.ModelProto) -> Graph:
             raise error from None
 
 
-def _import(source: ModelSource, proto: onnx.ModelProto, assumptions: Assumptions) -> Graph:
+def _import(source: OnnxModel, proto: onnx.ModelProto, assumptions: Assumptions) -> Graph:
     interface = _read_interface(proto)
     model = ModelState(TensorReader(source), functions_of(proto))
 
@@ -108,14 +120,14 @@ def _add_inputs(scope: Scope, interface: Interface, assumptions: Assumptions) ->
         if name in assumptions.values:
             scope.names[name] = Value.constant(assumptions.values[name], name)
         elif shape is None:
-            raise Undetermined
+            raise UndeterminedError
         else:
             type = TensorType(declared.dtype or DType.float32, shape)
             check_limits(type)
             scope.names[name] = scope.graph.add_input(name, type)
 
 
-def _placeholder(source: ModelSource, proto: onnx.ModelProto) -> Graph:
+def _placeholder(source: OnnxModel, proto: onnx.ModelProto) -> Graph:
     graph = Graph(as_text(proto.graph.name))
     interface = _read_interface(proto)
     types = tuple(TensorType(it.dtype or DType.float32, ()) for it in interface.outputs)

@@ -1,4 +1,4 @@
-"""A model apart from its weights, which is how graphs, programs and their files keep it."""
+"""A model's skeleton: the protobuf without its large tensors, which are kept as arrays."""
 
 from __future__ import annotations
 
@@ -8,19 +8,20 @@ from collections.abc import Iterator
 from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto
 
 from tensorkiln.errors import Error
-from tensorkiln.formats.onnx.source import parse, parse_bytes
+from tensorkiln.formats.documents import Document
+from tensorkiln.formats.external_weights import ExternalWeights
+from tensorkiln.formats.input_files import InputFile
+from tensorkiln.formats.onnx.source import parse
 from tensorkiln.formats.onnx.support import check_support
 from tensorkiln.formats.onnx.tensors import TensorReader
-from tensorkiln.formats.sources import ModelSource, OnnxFile
 from tensorkiln.tensor.dtypes import Array
 
 _LARGEST_INLINE = 1024  # bytes
 
 
-def read_source(file: OnnxFile) -> ModelSource:
-    """Each large tensor becomes an external one, whose location is the number of a constant."""
-    model = parse_bytes(file.read(), file.file.name)
-    tensors, reader = list(_tensors_in(model)), TensorReader(file.external)
+def split_weights(model: ModelProto, file: InputFile, external: ExternalWeights) -> Document:
+    """Each large tensor becomes an external one, whose location is the number of an array."""
+    tensors, reader = list(_tensors_in(model)), TensorReader(external)
     has_external = any(it.data_location == TensorProto.EXTERNAL for it in tensors)
     if has_external:
         check_support(model)  # before gigabytes are read in vain
@@ -30,19 +31,19 @@ def read_source(file: OnnxFile) -> ModelSource:
             _refer_to_constant(tensor, len(constants))
             constants.append(array)
     if has_external:  # an export that is under way must not give old nodes with new weights
-        file.file.require_unchanged()
-        file.external.require_unchanged()
-    return ModelSource(model.SerializeToString(), tuple(constants))
+        file.require_unchanged()
+        external.require_unchanged()
+    return Document(model.SerializeToString(), tuple(constants))
 
 
-def stripped(source: ModelSource) -> ModelSource:
+def stripped(skeleton: Document) -> Document:
     """Without what exporters note on nodes, such as source lines."""
-    model = parse(source)
+    model = parse(skeleton.text)
     for part in _parts_of(model):
         if isinstance(part, NodeProto):
             part.ClearField("doc_string")
             part.ClearField("metadata_props")
-    return ModelSource(model.SerializeToString(), source.constants)
+    return Document(model.SerializeToString(), skeleton.arrays)
 
 
 def _movable(tensor: TensorProto, reader: TensorReader) -> Array | None:

@@ -8,17 +8,12 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from tensorkiln.errors import ForeignFileError, LimitError
-from tensorkiln.formats.sources import ModelSource
 from tensorkiln.graph.ir import MAX_NESTING
 
 _FRAME = re.compile(r'File "([^"\n]+)", line (\d+)')
 
 
-def parse(source: ModelSource) -> onnx.ModelProto:
-    return parse_bytes(source.skeleton, "the stored model")
-
-
-def parse_bytes(content: bytes, name: str) -> onnx.ModelProto:
+def parse(content: bytes, name: str = "the stored model") -> onnx.ModelProto:
     try:
         model = onnx.ModelProto.FromString(content)
     except DecodeError as error:

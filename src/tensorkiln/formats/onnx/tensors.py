@@ -9,10 +9,10 @@ import onnx
 from onnx import SparseTensorProto, TensorProto
 
 from tensorkiln.errors import FormatError, LimitError, UnsupportedError
+from tensorkiln.formats.documents import Document
 from tensorkiln.formats.external_weights import ExternalWeights
 from tensorkiln.formats.onnx.source import as_text
 from tensorkiln.formats.readers import errors_at
-from tensorkiln.formats.sources import ModelSource
 from tensorkiln.graph import TensorType
 from tensorkiln.graph.types import check_limits
 from tensorkiln.tensor.dtypes import Array, DType
@@ -39,9 +39,9 @@ def _is_number(text: str) -> bool:
 
 
 class TensorReader:
-    """Reads stored tensors. External ones are a source's constants, or lie in the user's files."""
+    """Reads stored tensors. External ones are a skeleton's arrays, or lie in the user's files."""
 
-    def __init__(self, source: ModelSource | ExternalWeights) -> None:
+    def __init__(self, source: Document | ExternalWeights) -> None:
         self._source = source
 
     def read(self, tensor: TensorProto | SparseTensorProto) -> Array:
@@ -76,7 +76,7 @@ class TensorReader:
             raise FormatError(f"offset {offset!r} and length {length!r} must be whole numbers")
         if isinstance(self._source, ExternalWeights):
             return self._source.read(location, int(offset), int(length) or nbytes)
-        constants = self._source.constants
+        constants = self._source.arrays
         if not _is_number(location) or int(location) >= len(constants):
             raise FormatError(f"there is no constant {location!r}")
         return raw_bytes(np.asarray(constants[int(location)])).toreadonly()

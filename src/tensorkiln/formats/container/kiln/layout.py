@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.formats.container import KILN_MAGIC
 from tensorkiln.formats.container.cursor import Cursor, fault
-from tensorkiln.formats.container.kiln.shared_weights import Borrowed
+from tensorkiln.formats.container.kiln.shared_weights import WeightReference
 from tensorkiln.formats.container.sections import END, Framing, Section, name_of, read_sections
 from tensorkiln.formats.documents import Document
 from tensorkiln.tensor.dtypes import Array, DType
@@ -62,7 +62,7 @@ def _pieces(document: Document, offset: int) -> Iterator[bytes | memoryview]:
     yield text
     offset += len(text)
     for array in document.arrays:
-        if not isinstance(array, Borrowed):
+        if not isinstance(array, WeightReference):
             padding = bytes(-offset % ALIGNMENT)
             elements = raw_bytes(np.asarray(array))
             yield from (padding, elements)
@@ -70,9 +70,9 @@ def _pieces(document: Document, offset: int) -> Iterator[bytes | memoryview]:
 
 
 def _described(array: ArrayLike) -> dict[str, Any]:
-    if isinstance(array, Borrowed):
-        loan = {"weight": array.number, "form": array.form}
-        return {"dtype": array.dtype.name, "shape": array.shape, **loan}
+    if isinstance(array, WeightReference):
+        reference = {"weight": array.number, "form": array.form}
+        return {"dtype": array.dtype.name, "shape": array.shape, **reference}
     return {"dtype": np.asarray(array).dtype.name, "shape": np.shape(array)}
 
 
@@ -98,7 +98,7 @@ def check_section(file: memoryview, section: Section) -> None:
 
 
 def read_document(section: Section, weights: Sequence[Array] = ()) -> Document:
-    """Its arrays are views of the file, or are borrowed from `weights`."""
+    """Its arrays are views of the file, or refer to `weights`."""
     cursor = section.body.copy()
     table, text = (cursor.take(size, "a text") for size in cursor.fields("QQ", "two lengths"))
     try:
@@ -110,13 +110,15 @@ def read_document(section: Section, weights: Sequence[Array] = ()) -> Document:
 
 
 def _array(
-    cursor: Cursor, weights: Sequence[Array], dtype: str, shape: list[int], **loan: Any
+    cursor: Cursor, weights: Sequence[Array], dtype: str, shape: list[int], **reference: Any
 ) -> ArrayLike:
     if any(size < 0 for size in shape):
         raise ValueError(f"the shape {shape} is negative")
-    if loan:
-        number = loan["weight"]
-        return Borrowed(weights[number], number, loan["form"], DType[dtype], tuple(shape))
+    if reference:
+        number = reference["weight"]
+        return WeightReference(
+            weights[number], number, reference["form"], DType[dtype], tuple(shape)
+        )
     cursor.align(ALIGNMENT)
     elements = cursor.take(math.prod(shape) * DType[dtype].itemsize, "an array")
     return np.frombuffer(elements.toreadonly(), DType[dtype].numpy).reshape(shape)

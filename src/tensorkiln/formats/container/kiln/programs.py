@@ -17,7 +17,7 @@ from tensorkiln.errors import FormatError
 from tensorkiln.formats.container.content import Readable, opened
 from tensorkiln.formats.container.cursor import fault
 from tensorkiln.formats.container.kiln import layout
-from tensorkiln.formats.container.kiln.shared_weights import borrowing
+from tensorkiln.formats.container.kiln.shared_weights import with_references
 from tensorkiln.formats.container.sections import END, name_of
 from tensorkiln.formats.documents import Document, decode, encode, require_instances
 from tensorkiln.formats.external_weights import Digest
@@ -37,7 +37,7 @@ DEBUG, ONNX, GRAPH = b"DBG\0", b"ONNX", b"GRPH"
 
 
 class Info(NamedTuple):
-    """How the program was made. A cache entry adds its `key`, and its files of weights' hashes."""
+    """How the program was made. A cache entry adds its `key`, and its external weights' hashes."""
 
     version: str
     compiler: str
@@ -100,7 +100,7 @@ def write_program(
         info = info._replace(triple=target.triple, cpu=target.cpu, features=features)
         documents |= _code_documents(compiled, strip)
     if portable:
-        documents[portable.tag] = borrowing(portable.document, weights_of(compiled))
+        documents[portable.tag] = with_references(portable.document, weights_of(compiled))
     layout.write_file(file, {INFO: encode(info, _RECORDS), **documents})
 
 
@@ -120,7 +120,7 @@ def _code_documents(compiled: Compiled, strip: bool) -> dict[bytes, Document]:
 class ProgramFile:
     """Opening one checks every section's checksum.
 
-    With `defer_model`, the model's is checked when that is asked for, and it is not read till then.
+    With `defer_model`, the model's section is neither read nor checked until `portable` is called.
     """
 
     def __init__(self, source: Readable, mmap: bool = False, defer_model: bool = False) -> None:

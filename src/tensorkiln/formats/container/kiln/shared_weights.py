@@ -1,4 +1,4 @@
-"""Weights are stored once: a constant that can be had from a packed weight only refers to it."""
+"""Weights are stored once: a constant that a packed weight can rebuild only refers to it."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ from tensorkiln.formats.documents import Document
 from tensorkiln.tensor.dtypes import Array, DType, holds_every_value
 
 _FORMS = ("plain", "panels", "transposed panels")
-_WORTH_BORROWING = 1024  # bytes
+_LARGEST_UNSHARED = 1024  # bytes
 _PLAIN_PIECE = 2**16  # elements
 
 
 @dataclass(frozen=True)
-class Borrowed:
-    """Stands for an array, which NumPy makes from the program's weight of this `number`."""
+class WeightReference:
+    """A lazy array, which `np.asarray` unpacks from the program's weight of this `number`."""
 
     weight: Array
     number: int
@@ -43,8 +43,8 @@ class Borrowed:
         except (TypeError, ValueError, ZeroDivisionError):
             raise FormatError(f"weight {self.number} is not in the form {self.form!r}") from None
 
-    def gives(self, array: Array) -> bool:
-        """Whether it stands for these very bytes. Piece by piece, so a mismatch costs little."""
+    def equals(self, array: Array) -> bool:
+        """Compares bytes, piece by piece, so that a mismatch costs little."""
         bits = np.dtype(f"u{array.itemsize}")
         return all(
             _is_same_view(packed, part)
@@ -75,10 +75,10 @@ class Borrowed:
             yield weight[:, panel, ..., : part.shape[3], :], part
 
 
-def borrowing(document: Document, weights: Sequence[Array]) -> Document:
-    """The document with a `Borrowed` for each array that one of the weights can give back.
+def with_references(document: Document, weights: Sequence[Array]) -> Document:
+    """The document with a `WeightReference` for each array that a weight can rebuild.
 
-    Each is checked byte for byte, so none rests on how the compiler treats a weight.
+    Each is compared byte for byte, so none relies on how the compiler treats a weight.
     """
     numbers = list(map(_numbers, weights))
     by_first_element = defaultdict(list)  # every form keeps the first element first
@@ -86,24 +86,26 @@ def borrowing(document: Document, weights: Sequence[Array]) -> Document:
         if weight.size:
             by_first_element[weight.item(0)].append(number)
 
-    def borrowed(given: ArrayLike) -> ArrayLike:
-        if isinstance(given, Borrowed) and _is_among(given, weights):
+    def shared(given: ArrayLike) -> ArrayLike:
+        if isinstance(given, WeightReference) and _is_among(given, weights):
             return given
         array = np.asarray(given)
-        if array.nbytes <= _WORTH_BORROWING:
+        if array.nbytes <= _LARGEST_UNSHARED:
             return array
         for number in by_first_element[array.item(0)]:
             for form in _possible_forms(array, numbers[number]):
-                loan = Borrowed(weights[number], number, form, DType.of(array.dtype), array.shape)
-                if loan.gives(np.ascontiguousarray(array, loan.dtype.numpy)):
-                    return loan
+                reference = WeightReference(
+                    weights[number], number, form, DType.of(array.dtype), array.shape
+                )
+                if reference.equals(np.ascontiguousarray(array, reference.dtype.numpy)):
+                    return reference
         return array
 
-    return Document(document.text, tuple(map(borrowed, document.arrays)))
+    return Document(document.text, tuple(map(shared, document.arrays)))
 
 
-def _is_among(loan: Borrowed, weights: Sequence[Array]) -> bool:
-    return 0 <= loan.number < len(weights) and weights[loan.number] is loan.weight
+def _is_among(reference: WeightReference, weights: Sequence[Array]) -> bool:
+    return 0 <= reference.number < len(weights) and weights[reference.number] is reference.weight
 
 
 def _is_same_view(one: Array, other: Array) -> bool:
@@ -112,7 +114,7 @@ def _is_same_view(one: Array, other: Array) -> bool:
 
 
 def _converted(weight: Array, dtype: DType) -> Array:
-    with np.errstate(all="ignore"):  # a loan that is only tried out may overflow
+    with np.errstate(all="ignore"):  # a candidate that does not match may overflow
         return weight.astype(dtype.numpy, copy=False)
 
 

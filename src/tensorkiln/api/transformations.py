@@ -6,10 +6,11 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from tensorkiln.api.compiling import compile
-from tensorkiln.api.jitting import digest_of
-from tensorkiln.api.program import Program
-from tensorkiln.driver.signatures import Call, Signature
+from tensorkiln.driver.compiled_model import CompiledModel
+from tensorkiln.driver.jit.arguments import Arguments, TraceSpec
+from tensorkiln.driver.jit.function import compile_traced
+from tensorkiln.driver.lru import Lru
+from tensorkiln.driver.options import CompileOptions
 from tensorkiln.errors import OptionError, translate_exhaustion
 from tensorkiln.frontend import control_flow
 from tensorkiln.frontend.gradients import differentiate, differentiate_graph
@@ -18,8 +19,7 @@ from tensorkiln.frontend.pytrees import PyTree
 from tensorkiln.frontend.scopes import ACTIVE, ConstantLifter
 from tensorkiln.graph import Graph
 
-_KEPT_PROGRAMS = 32
-_programs: dict[bytes, Program] = {}
+_programs = Lru[CompiledModel](32)  # of calls outside `jit`, by their graphs' digests
 
 
 def while_loop(
@@ -125,22 +125,14 @@ def _positions(given: Sequence[Any], count: int) -> list[int]:
 
 @translate_exhaustion()
 def _traced(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
-    """Outside `jit` every call is traced anew, so that it sees what it closes over as that now is.
+    """Outside `jit` every call is traced anew, so that it sees the current values of its closure.
 
-    Those arrays become inputs, so the graph, and with it the program, is mostly the same again.
+    Those arrays become inputs, so the graph usually stays the same and its program is reused.
     """
     if ACTIVE.get() is not None:
         return function(*arguments)
-    call, lifting = Call(Signature(function, (), {}), arguments, {}), ConstantLifter()
-    graph, results = call.trace(lifting)
-    return results.unflatten(_program_for(graph).run(call.arrays | lifting.arrays).values())
-
-
-def _program_for(graph: Graph) -> Program:
-    global _programs  # replaced, never edited, so that threads need no lock
-    if (key := digest_of(graph)) is None:
-        return compile(graph)
-    program = _programs.get(key) or compile(graph)
-    older = [(other, kept) for other, kept in _programs.items() if other != key]
-    _programs = dict([*older, (key, program)][-_KEPT_PROGRAMS:])
-    return program
+    traced, lifting = Arguments(TraceSpec(function, (), {}), arguments, {}), ConstantLifter()
+    graph, results = traced.trace(lifting)
+    program = compile_traced(graph, CompileOptions(), _programs)
+    _, outputs = program.run(traced.arrays | lifting.arrays)
+    return results.unflatten(outputs.values())

@@ -11,9 +11,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from xxhash import xxh3_128_digest
 
-from tensorkiln.driver import captures
-from tensorkiln.driver.captures import Capture, Read, captures_of
-from tensorkiln.driver.signatures import is_plain_object
+from tensorkiln.driver.jit import captures
+from tensorkiln.driver.jit.arguments import is_plain_object
+from tensorkiln.driver.jit.captures import Capture, Read, captures_of
 from tensorkiln.graph.ir import Traced
 
 Test: TypeAlias = Callable[[Any], bool]
@@ -24,8 +24,8 @@ _LARGE_ARRAY = 2**16  # bytes; a larger one is compared by its digest, and not w
 class StateGuard:
     """What a function captures, as it is after a trace. It does not keep the arguments alive.
 
-    Data that the function closes over was copied by the trace, so it is only tested for having
-    been replaced. What an object holds is compared in full.
+    Data that the function closes over was copied by the trace, so only its identity is checked.
+    An object's attributes are compared by value.
     """
 
     def __init__(
@@ -85,16 +85,16 @@ def _closed_over(found: list[Capture]) -> set[int]:
 
 
 def _counters(before: list[Capture], after: list[Capture]) -> set[int]:
-    """The positions of integers and lengths that the trace itself changed, as a log's.
+    """The positions of integers and lengths that tracing itself changed, such as a log's length.
 
-    Were they guarded, the traces for two signatures would outdate one another for ever.
+    If they were guarded, the traces for two signatures would invalidate each other for ever.
     """
     old, new = _counts(before), _counts(after)
     return {new[path][0] for path in old.keys() & new.keys() if old[path][1] != new[path][1]}
 
 
 def _counts(found: list[Capture]) -> dict[Hashable, tuple[int, object]]:
-    """The position and value of each, by the way that leads to it."""
+    """The position and value of each, by the path that leads to it."""
     paths: list[Hashable] = [0, 1]
     counts: dict[Hashable, tuple[int, object]] = {}
     for position, (owner, read, key, value, _) in enumerate(found, 2):
@@ -159,7 +159,7 @@ def _large_array_test(value: object) -> Test:
 
 
 def _is_read_only(value: object) -> bool:
-    """So must be each array that it is a view of."""
+    """Whether the array is read-only, and so is each array that it is a view of."""
     array: object = np.asarray(value)
     while isinstance(array, np.ndarray) and not array.flags.writeable:
         array = array.base

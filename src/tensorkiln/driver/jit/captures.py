@@ -81,7 +81,7 @@ def captures_of(function: Callable[..., Any], objects: Sequence[object]) -> list
 
 
 def is_array(value: object) -> bool:
-    """Whether NumPy can read its elements where they lie."""
+    """Whether NumPy can read its elements in place."""
     if issubclass(type(value), np.ndarray | bytearray | array.array):
         return True
     try:
@@ -111,12 +111,12 @@ class _Search:
                     owners += self._capture(position, owner, read, key)
 
     def _capture(self, place: int, owner: Any, read: Read, key: Any) -> list[tuple[int, Any]]:
-        """`place` is the owner's position. Gives the value and its own, if it is a new object."""
+        """`place` is the owner's position. Gives the position and value of a new object."""
         if (place, read, key) in self._done:
             return []
         self._done.add((place, read, key))
         value, position = read(owner, key), len(self.captures) + 2
-        if type(value) in weakref.ProxyTypes:  # which passes for its object, and raises once dead
+        if type(value) in weakref.ProxyTypes:  # which mimics its object, and raises once dead
             self.captures.append(Capture(place, read, key, value, position))
             return self._capture(position, value, _proxied, None)
         is_library = inspect.ismodule(value) and self._is_library(value)
@@ -281,7 +281,7 @@ def _attributes_of(value: object) -> Mapping[str, Any]:
 
 
 def keys(container: Any, _: None) -> tuple[Any, ...]:
-    """A sequence has its length in their place."""
+    """For a sequence, its length."""
     return (len(container),) if isinstance(container, SEQUENCES) else tuple(container)
 
 

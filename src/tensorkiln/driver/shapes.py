@@ -8,11 +8,33 @@ from collections.abc import Sequence
 from tensorkiln.driver.options import Shapes
 from tensorkiln.errors import OptionError
 from tensorkiln.graph import Graph, Symbol
-from tensorkiln.graph.interface import Declaration, Interface, is_size_name
+from tensorkiln.graph.interface import (
+    Assumptions,
+    Declaration,
+    Interface,
+    Template,
+    interface_of,
+    is_size_name,
+)
 from tensorkiln.passes.validation import pin_sizes
 
 
-def pinned_interface(interface: Interface, shapes: Shapes) -> Interface:
+def pin_shapes(graph: Graph, shapes: Shapes | None) -> tuple[Interface, Graph | None]:
+    """The graph is used up. The new one is None if it must still be specialised on its inputs."""
+    template, interface = Template.of(graph), interface_of(graph)
+    if shapes is None:
+        return interface, graph if template is None or template.complete else None
+    interface = _pinned_interface(interface, shapes)
+    if template is None:
+        _pin_inputs(graph, interface)
+        return interface, graph
+    graph.dismantle()  # a new import may resolve ranks and branches that this one could not
+    declared = {it.name: it.shape for it in interface.inputs if it.shape is not None}
+    pinned = template.importer.specialised(Assumptions(shapes=declared))
+    return interface, pinned if isinstance(pinned, Graph) else None
+
+
+def _pinned_interface(interface: Interface, shapes: Shapes) -> Interface:
     """A named size is pinned in every input that has it, unless that input says otherwise."""
     names = [declared.name for declared in interface.inputs]
     for name in shapes.keys() - set(names):
@@ -46,7 +68,7 @@ def _pinned(declared: Declaration, given: Sequence[int | None]) -> Declaration:
     return dataclasses.replace(declared, shape=tuple(a if b is None else b for a, b in pairs))
 
 
-def pin_inputs(graph: Graph, interface: Interface) -> None:
+def _pin_inputs(graph: Graph, interface: Interface) -> None:
     """Give a graph that cannot be imported again the sizes that its interface has."""
     values: dict[Symbol, int] = {}
     for value, declared in zip(graph.inputs, interface.inputs, strict=True):

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensorkiln.driver.captures import SCALARS
+from tensorkiln.driver.jit.captures import SCALARS
 from tensorkiln.errors import InputError, OptionError
 from tensorkiln.frontend.pytrees import Path, TreeDef, flatten, path_name
 from tensorkiln.frontend.scopes import ConstantLifter
@@ -22,8 +22,8 @@ from tensorkiln.tensor.dtypes import Array, DType, plain_array
 FreeAxes: TypeAlias = int | Sequence[int] | Mapping[int, str | None]
 
 
-class Signature:
-    """How a function is traced: which of its arguments stay as they are, and which sizes free."""
+class TraceSpec:
+    """How a function is traced: which of its arguments are static, and which sizes are free."""
 
     def __init__(
         self,
@@ -54,7 +54,7 @@ class Signature:
         keys: list[object],
         objects: list[object],
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """None stands in for each static argument, whose key and objects are listed."""
+        """Replaces each static argument by None, and appends to `keys` and `objects` for it."""
 
         def kept(name: str, given: Any) -> Any:
             if name not in self.static:
@@ -66,34 +66,32 @@ class Signature:
         return positional, {name: kept(name, x) for name, x in named.items()}
 
 
-class Call:
+class Arguments:
     """`arrays` are the inputs, and `objects` the arguments that may hold state, such as `self`.
 
     Two calls with one `key` are traced to the same graph, unless state has changed between them.
     """
 
-    def __init__(
-        self, signature: Signature, arguments: Sequence[Any], named: Mapping[str, Any]
-    ) -> None:
-        self._signature, self._count = signature, len(arguments)
-        given = {signature.name_at(position): x for position, x in enumerate(arguments)}
+    def __init__(self, spec: TraceSpec, arguments: Sequence[Any], named: Mapping[str, Any]) -> None:
+        self._spec, self._count = spec, len(arguments)
+        given = {spec.name_at(position): x for position, x in enumerate(arguments)}
         if twice := given.keys() & named.keys():
             raise TypeError(f"the argument {min(twice)!r} is given twice")
         given |= named
         self._names = list(given)
-        self._static = {name: given.pop(name) for name in self._names if name in signature.static}
+        self._static = {name: given.pop(name) for name in self._names if name in spec.static}
         self._leaves, self._structure = flatten(given)
         paths = self._structure.paths()
         self._traced = [number for number, leaf in enumerate(self._leaves) if is_data(leaf)]
         names = unique_names([path_name(paths[number]) for number in self._traced])
         leaves = [self._leaves[number] for number in self._traced]
         self.arrays = {name: _array(name, leaf) for name, leaf in zip(names, leaves, strict=True)}
-        free = _free_axes(signature.free, [paths[number] for number in self._traced])
-        self._specs = list(map(_spec, names, self.arrays.values(), leaves, free))
+        free = _free_axes(spec.free, [paths[number] for number in self._traced])
+        self._types = list(map(_input_type, names, self.arrays.values(), leaves, free))
         others = [leaf for leaf in self._leaves if not is_data(leaf)]
         self.objects: list[object] = []
         static = tuple(_static_key(it, self.objects) for it in [*self._static.values(), *others])
-        self.key = (self._count, *self._names, self._structure, *self._traced, *self._specs, static)
+        self.key = (self._count, *self._names, self._structure, *self._traced, *self._types, static)
 
     def trace(self, lifting: ConstantLifter | None = None) -> tuple[Graph, TreeDef]:
         def on_tracers(*tracers: Any) -> Any:
@@ -102,10 +100,10 @@ class Call:
             positional = [given.pop(name) for name in self._names[: self._count]]
             return function(*positional, **given)
 
-        function = self._signature.function
+        function = self._spec.function
         parameters = [
             Parameter(TensorType(dtype, tuple(map(parse_size, shape))), weak, name)
-            for name, dtype, shape, weak in self._specs
+            for name, dtype, shape, weak in self._types
         ]
         name = getattr(function, "__name__", "")
         # In a context of its own, so that an interrupt cannot leave a scope active.
@@ -113,7 +111,7 @@ class Call:
 
 
 def _parameter_names(function: Callable[..., Any]) -> tuple[list[str], Callable[[Any], bool]]:
-    """Those given by position; and a test of whether a position or a name can be given."""
+    """The positional ones, and a test of whether the function takes a position or a name."""
     try:
         parameters = inspect.signature(function).parameters
     except ValueError:  # a function of NumPy's, say
@@ -150,7 +148,7 @@ def _free_axes(
 
 
 def is_data(leaf: object) -> bool:
-    """A class such as `np.float32` is not, though it has its instances' methods."""
+    """Whether a leaf is traced. A class such as `np.float32` is not, though it has `__array__`."""
     return isinstance(leaf, int | float | complex) or hasattr(type(leaf), "__array__")
 
 
@@ -162,7 +160,7 @@ def _array(name: str, leaf: Any) -> Array:
     return array
 
 
-def _spec(
+def _input_type(
     name: str, array: Array, leaf: object, free: Mapping[int, str | None]
 ) -> tuple[str, DType, tuple[int | str | None, ...], bool]:
     shape: list[int | str | None] = list(array.shape)

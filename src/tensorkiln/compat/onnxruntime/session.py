@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 
 from numpy.typing import ArrayLike
 
-from tensorkiln.api.compiling import compile
-from tensorkiln.api.session_settings import CPU, SessionOptions
-from tensorkiln.driver.sources import Source
+from tensorkiln.api.models import compile
+from tensorkiln.compat.onnxruntime.options import CPU, SessionOptions
+from tensorkiln.driver.sources import Loadable
 from tensorkiln.errors import InputError, OptionError
 from tensorkiln.graph.interface import Declaration
 from tensorkiln.tensor.dtypes import Array, DType
@@ -43,7 +43,7 @@ class InferenceSession:
 
     def __init__(
         self,
-        path_or_bytes: Source,
+        path_or_bytes: Loadable,
         sess_options: SessionOptions | None = None,
         providers: Sequence[Provider] | None = None,
         provider_options: Sequence[Mapping[str, object]] | None = None,

@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tensorkiln.api.destinations import destination
-from tensorkiln.driver.build import prepared
-from tensorkiln.driver.options import Recipe, Shapes, whole_number
-from tensorkiln.driver.outputs import checked_names
+from tensorkiln.driver.options import Shapes, checked_names, checked_shapes, whole_number
+from tensorkiln.driver.shapes import pin_shapes
+from tensorkiln.driver.sources import model_file
 from tensorkiln.errors import Error, OptionError, UnsupportedError, translate_exhaustion
+from tensorkiln.formats.destinations import destination
 from tensorkiln.formats.nnc.checkpoints import (
     Entry,
     StoredTensor,
@@ -21,10 +21,8 @@ from tensorkiln.formats.nnc.checkpoints import (
 )
 from tensorkiln.formats.nnc.palettes import INDEX_BITS, Palette
 from tensorkiln.formats.nnc.store import write_store
-from tensorkiln.formats.sources import model_file
 from tensorkiln.graph import Graph, Node, TensorType
 from tensorkiln.operators import Term, Writer, op_of
-from tensorkiln.runtime.protocol import Options
 from tensorkiln.tensor.dtypes import Array, DType, plain_array
 
 PALETTE_BLOCK = 8192  # elements
@@ -47,7 +45,7 @@ def save(
     if not isinstance(graph, Graph):
         raise OptionError(f"save takes a graph, as `load` gives, not a {type(graph).__name__}")
     if shapes is not None:
-        _, pinned = prepared(graph.copy(), Recipe.checked("reference", Options(), shapes, False))
+        _, pinned = pin_shapes(graph.copy(), checked_shapes(shapes))
         if pinned is None:
             raise UnsupportedError("this model's form depends on its inputs even with these shapes")
         graph = pinned
@@ -83,7 +81,7 @@ def load_checkpoint(
     source: str | os.PathLike[str] | bytes, names: Sequence[str] | None = None
 ) -> dict[str, Array]:
     """The tensors of an NNC checkpoint, or those of these names. Palettised ones are decoded."""
-    tensors = read_checkpoint(model_file(source), checked_names(names, "names"))
+    tensors = read_checkpoint(model_file(source), checked_names("names", names))
     return {packed.entry.name: packed.unpacked() for packed in tensors}
 
 

@@ -1,0 +1,1 @@
+"""A stand-in for ONNX Runtime's Python interface."""

@@ -1,0 +1,54 @@
+"""The one path from a source to a runner."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tensorkiln.driver.cache import Entry
+from tensorkiln.driver.options import CompileOptions, no_progress
+from tensorkiln.driver.retention import deduplicated, spilled
+from tensorkiln.driver.sources import Source, model_of
+from tensorkiln.driver.variants import Variant
+from tensorkiln.graph.interface import Interface
+from tensorkiln.runtime.protocol import Progress
+
+
+class Compilation(NamedTuple):
+    """`model` is kept for specialising, saving and checking, and refers to no file of the user's.
+
+    `default` is None if the model can be compiled only when the inputs of a run are known.
+    """
+
+    interface: Interface
+    model: Source
+    default: Variant | None
+
+
+def compile_source(
+    source: Source, options: CompileOptions, progress: Progress = no_progress
+) -> Compilation:
+    """Take the result from the cache, which parses nothing, or compile it and store it there."""
+    entry = Entry.of(source, options)
+    if entry and (hit := entry.read()):
+        source.discard()
+        return Compilation(hit.interface, hit.model, Variant.linked(hit.compiled, options))
+
+    # Imported only now, so that a warm start does without the compiler.
+    from tensorkiln.driver.pipeline import compile_graph
+    from tensorkiln.driver.shapes import pin_shapes
+    from tensorkiln.formats.nnc.opaque import refuse_opaque_nodes
+
+    graph = source.graph()
+    refuse_opaque_nodes(graph)
+    model = source.retained or model_of(graph)
+    interface, pinned = pin_shapes(graph, options.shapes)
+    default = None if pinned is None else compile_graph(pinned, options, progress)
+    compiled = default.compiled if default else None
+    is_from_file = source.retained is None  # so nothing else holds its weights
+    if is_from_file:
+        model = deduplicated(model, compiled)
+    if entry and compiled:
+        entry.write(interface, compiled, model.portable() if is_from_file else None)
+    if is_from_file:
+        model = spilled(model, compiled, options)
+    return Compilation(interface, model, default)

@@ -1,0 +1,184 @@
+"""A Python function, with a compiled trace for each signature that it was called with."""
+
+from __future__ import annotations
+
+import functools
+import types
+import weakref
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorkiln.driver.compiled_model import CompiledModel
+from tensorkiln.driver.compiler import compile_source
+from tensorkiln.driver.jit.arguments import Arguments, TraceSpec, is_plain_object
+from tensorkiln.driver.jit.captures import captures_of
+from tensorkiln.driver.jit.state_guards import StateGuard
+from tensorkiln.driver.lru import Lru
+from tensorkiln.driver.options import CompileOptions
+from tensorkiln.driver.sources import BuiltGraph
+from tensorkiln.errors import Error, out_of_memory, translate_exhaustion
+from tensorkiln.frontend.pytrees import LEAF, TreeDef
+from tensorkiln.frontend.scopes import ACTIVE, ChangedConstantLifter
+from tensorkiln.graph import Graph
+from tensorkiln.runtime.cancellation import NEVER
+from tensorkiln.runtime.protocol import Runner
+from tensorkiln.tensor.dtypes import Array
+
+MAX_SIGNATURES = 64  # for one function
+_PROGRAMS_PER_SIGNATURE = 8
+_MAX_CHECKED_TYPES = 512
+
+
+def compile_traced(
+    graph: Graph, options: CompileOptions, earlier: Lru[CompiledModel] | None = None
+) -> CompiledModel:
+    """The graph is used up. If an `earlier` program has the same graph, nothing is compiled."""
+    source = BuiltGraph(graph)
+    digest = earlier and source.digest()
+    if earlier and digest and (program := earlier.get(digest)):
+        source.discard()
+        return program
+    program = CompiledModel(compile_source(source, options), options)
+    if earlier and digest:
+        earlier.put(digest, program)
+    return program
+
+
+class CompiledTrace(NamedTuple):
+    """The latest trace for one signature. Its `program` takes the arguments, and then `lifted`."""
+
+    program: CompiledModel
+    runner: Runner
+    results: TreeDef
+    lifted: dict[str, Array]  # captured arrays that changed between traces, and so became inputs
+    guard: StateGuard | None  # None if the function captures nothing
+    history: Mapping[Hashable, bytes | None]  # of its constants, to tell which ones change
+    programs: Lru[CompiledModel]  # of this and earlier traces, by their graphs' digests
+    owners: list[weakref.ref[Any]]  # when one of these dies, no call has this signature again
+
+
+class JitFunction:
+    """`transform` rewrites each traced graph before it is compiled."""
+
+    def __init__(
+        self,
+        spec: TraceSpec,
+        options: CompileOptions,
+        transform: Callable[[Graph], Graph] = lambda graph: graph,
+    ) -> None:
+        functools.update_wrapper(self, spec.function, updated=())
+        self._spec, self._options, self._transform = spec, options, transform
+        self._traces = Lru[CompiledTrace](MAX_SIGNATURES)
+        self._checked = Lru[CompiledTrace](_MAX_CHECKED_TYPES)  # by exact types that have run
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __call__(self, /, *positional: Any, **named: Any) -> Any:
+        """Arguments of types that have run before go straight to the runner, unchecked."""
+        if ACTIVE.get() is not None:
+            return self._spec.function(*positional, **named)
+        arrays: list[Array] = []
+        objects: list[object] = []
+        parts: list[object] = [not named]
+        given: Any = (positional, named) if named else positional
+        if self._spec.static:
+            given = self._spec.without_static(positional, named, parts, objects)
+        key = tuple(parts) if _collect(given, arrays, parts, objects) else None
+        trace = self._checked.get(key)
+        if trace is None:
+            return self._check_and_run(positional, named, key)
+        if trace.guard is not None:
+            if not trace.guard.holds(objects):
+                return self._check_and_run(positional, named, key)
+            arrays += trace.lifted.values()
+        try:
+            outputs = trace.runner.run(arrays, NEVER)
+        except MemoryError as error:
+            raise out_of_memory(error) from None
+        return outputs[0] if trace.results is LEAF else trace.results.unflatten(outputs)
+
+    @translate_exhaustion()
+    def _check_and_run(self, positional: Any, named: Mapping[str, Any], key: Hashable) -> Any:
+        arguments = Arguments(self._spec, positional, named)
+        trace = self._trace_for(arguments)
+        _, outputs = trace.program.run(arguments.arrays | trace.lifted)
+        if key is not None and all(array.dtype.isnative for array in arguments.arrays.values()):
+            self._checked.put(key, trace)
+        return trace.results.unflatten(outputs.values())
+
+    def _trace_for(self, arguments: Arguments) -> CompiledTrace:
+        earlier = self._traces.get(arguments.key)
+        if earlier and (earlier.guard is None or earlier.guard.holds(arguments.objects)):
+            return earlier
+        trace = self._trace(arguments, earlier)
+        if self._traces.put(arguments.key, trace):
+            self._checked.clear()  # which would keep the displaced trace in use
+        return trace
+
+    def _trace(self, arguments: Arguments, earlier: CompiledTrace | None) -> CompiledTrace:
+        """After a change of state, the graph is usually the same again, with more inputs."""
+        function, objects = self._spec.function, arguments.objects
+        before = captures_of(function, objects)
+        lifting = ChangedConstantLifter(earlier.history if earlier else {})
+        try:
+            graph, results = arguments.trace(lifting)
+        except Error:
+            if not lifting.arrays:
+                raise
+            lifting.arrays.clear()  # one of them may have to be a constant, as a size must
+            graph, results = arguments.trace()
+        guard = StateGuard(function, objects, before) or None
+        programs = earlier.programs if earlier else Lru[CompiledModel](_PROGRAMS_PER_SIGNATURE)
+        program = compile_traced(self._transform(graph), self._options, guard and programs)
+        assert program.default is not None
+        mortal = (it for it in objects if is_plain_object(it) and type(it).__weakrefoffset__)
+        owners = [weakref.ref(it, self._drop_orphans) for it in mortal]
+        runner, lifted, history = program.default.runner, lifting.arrays, lifting.history
+        return CompiledTrace(program, runner, results, lifted, guard, history, programs, owners)
+
+    def _drop_orphans(self, dead: weakref.ref[Any]) -> None:
+        """The traces of an object that has died hold copies of its weights."""
+        traces = self._traces.items()
+        alive = [(key, it) for key, it in traces if all(ref() is not None for ref in it.owners)]
+        self._traces = Lru(MAX_SIGNATURES, alive)
+        self._checked.clear()
+
+
+def _collect(tree: Any, arrays: list[Array], parts: list[object], objects: list[object]) -> bool:
+    """Append a pytree's inputs to `arrays`, and all that their checks depend on to `parts`.
+
+    False if a leaf needs converting first, and so the slow path.
+    """
+    if type(tree) is dict:
+        parts.append(tuple(tree))
+        tree = tree.values()
+    else:
+        parts += type(tree), len(tree)
+    for item in tree:
+        kind = type(item)
+        if kind is np.ndarray:
+            flags = item.flags
+            if not (flags.c_contiguous and flags.aligned):
+                return False
+            arrays.append(item)
+            parts += item.dtype, item.shape
+        elif kind is float or kind is bool or (kind is int and -(2**63) <= item < 2**63):
+            arrays.append(np.array(item))
+            parts.append(kind.__name__)
+        elif isinstance(item, np.number):
+            arrays.append(np.array(item))
+            parts += item.dtype, ()
+        elif item is None or kind is str:
+            parts += kind, item
+        elif is_plain_object(item):
+            objects.append(item)
+            parts += kind, id(item)
+        elif not (
+            (kind is dict or isinstance(item, tuple | list))
+            and _collect(item, arrays, parts, objects)
+        ):
+            return False
+    return True
