@@ -2,17 +2,17 @@ import itertools
 import json
 import shutil
 import subprocess
+from collections import Counter
 from xml.etree import ElementTree
 
 import pytest
 from explained_models import HOSTILE, chain, hostile, looping, perceptron
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import tensorkiln as tk
 from tensorkiln.graph import Graph
-from tensorkiln.graph.drawing.columns import typeset
-from tensorkiln.graph.drawing.layout import MAX_SPAN, arrange
+from tensorkiln.graph.drawing.layout import MAX_SPAN, arrange, lay_out
 from tensorkiln.graph.printer import printable
 
 
@@ -73,17 +73,54 @@ def graphs(draw):
 
 
 @given(graphs(), st.sampled_from([None, 2]))
-def test_boxes_lie_apart_on_the_sheet_and_edges_lead_on(graph, aspect):
+def test_boxes_stay_in_bounds_without_overlap_and_edges_lead_forward(graph, aspect):
     extents, edges = graph
-    sheet = typeset(arrange(extents, edges, 10).ranks, 20, aspect)
-    boxes = [(*sheet.corners[number], *extent) for number, extent in enumerate(extents)]
+    layout = lay_out(arrange(extents, edges, 10).ranks, 20, aspect)
+    boxes = [(*layout.corners[number], *extent) for number, extent in enumerate(extents)]
     for x, y, width, height in boxes:
-        assert -1 < x < sheet.width - width + 1
-        assert -1 < y < sheet.height - height + 1
+        assert -1 < x < layout.width - width + 1
+        assert -1 < y < layout.height - height + 1
     for (x, y, width, height), (u, v, across, down) in itertools.combinations(boxes, 2):
         assert x + width < u or u + across < x or y + height < v or v + down < y
     for (x, y, width, height), (u, v, _, _) in ((boxes[a], boxes[b]) for a, b in edges):
         assert v > y + height or (aspect and u > x + width)
+
+
+def ranks_of(count, edges):
+    rows = enumerate(arrange([(50, 20)] * count, edges, 10).ranks)
+    return {it.vertex: rank for rank, row in rows for it in row if it.vertex is not None}
+
+
+@given(graphs())
+def test_a_source_is_just_above_its_first_reader(graph):
+    extents, edges = graph
+    ranks = ranks_of(len(extents), edges)
+    assume(max(Counter(ranks.values()).values(), default=0) < 16)  # a full rank has no room
+    for source in {a for a, _ in edges} - {b for _, b in edges}:
+        assert ranks[source] == min(ranks[b] for a, b in edges if a == source) - 1
+
+
+def test_a_source_follows_a_reader_that_a_crowded_rank_pushes_down():
+    crowd = [(source, 40) for source in range(40)]
+    ranks = ranks_of(45, [*crowd, (40, 41), (41, 42), (42, 44), (43, 44)])
+    assert ranks[43] == ranks[44] - 1
+
+
+@pytest.mark.parametrize(
+    "side",
+    [
+        pytest.param([(0, 2), (1, 2), (2, 3)], id="two sources that are joined first"),
+        pytest.param([(0, 1), (0, 2), (2, 3)], id="a source that is also an output"),
+        pytest.param([], id="vertices without edges"),
+    ],
+)
+def test_the_side_branches_of_layers_do_not_gather_at_the_top(side):
+    """Each layer has four vertices, of which the last is on the main path."""
+    starts = range(0, 4 * 30, 4)
+    edges = [(start + a, start + b) for start in starts for a, b in side]
+    ranks = ranks_of(4 * 30, [*edges, *itertools.pairwise(start + 3 for start in starts)])
+    assert max(Counter(ranks.values()).values()) <= 4
+    assert all(ranks[b] - ranks[a] == 1 for a, b in edges)
 
 
 def test_a_wide_graph_is_not_drawn_as_a_line():
@@ -92,7 +129,7 @@ def test_a_wide_graph_is_not_drawn_as_a_line():
     assert max(sum(slot.vertex is not None for slot in rank) for rank in ranks) == 20
 
 
-def test_long_edges_cost_no_lanes():
+def test_long_edges_get_no_dummy_vertices():
     """As in a gradient, where the first values are read last."""
     count = 2000
     edges = [
@@ -100,5 +137,5 @@ def test_long_edges_cost_no_lanes():
         *((n, count - 1 - n) for n in range(count // 2 - 1)),
     ]
     ranking = arrange([(50, 20)] * count, edges, 10)
-    assert len(ranking.far) > count // 2 - MAX_SPAN
+    assert len(ranking.long_edges) > count // 2 - MAX_SPAN
     assert sum(map(len, ranking.ranks)) < count + MAX_SPAN**2

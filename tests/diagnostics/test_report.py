@@ -100,6 +100,16 @@ def test_the_graph_is_dragged_zoomed_and_fitted(opened):
     assert box() == pytest.approx(start)
 
 
+def test_kernels_without_inputs_are_drawn_beside_their_layer(opened):
+    layer = """a{0} = RandomNormal <shape = [8, 8]> () b{0} = RandomUniform <shape = [8, 8]> ()
+        w{0} = MatMul (a{0}, b{0}) x{1} = MatMul (x{0}, w{0})"""
+    layers = " ".join(layer.format(n, n + 1) for n in range(6))
+    page, profile = opened(model(f"(float[8, 8] x0) => (x6) {{ {layers} }}"))
+    tops = [it.bounding_box()["y"] for it in page.locator("#graph .kernel > rect").all()]
+    assert len(tops) == len(profile.kernels)
+    assert sum(top < min(tops) + 5 for top in tops) <= 4  # of the 12 that have no inputs
+
+
 def test_loops_and_branches_are_outlined(opened):
     page, _ = opened(looping(), {"trips": 5})
     titles = page.locator("#graph .scope > text tspan:first-child").all_text_contents()

@@ -8,7 +8,7 @@ from tensorkiln.graph.drawing.diagrams import Box, Diagram
 from tensorkiln.graph.drawing.svg import FILLS
 from tensorkiln.graph.printer import printable
 
-_LONGEST_LINE = 500  # letters; Graphviz refuses very long strings
+_LONGEST_LINE = 500  # characters; Graphviz refuses very long strings
 _MOST_LINES = 20
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
 
@@ -21,7 +21,7 @@ def to_dot(diagram: Diagram) -> str:
 
 
 def _statements(diagram: Diagram, names: dict[Box, str]) -> Iterator[str]:
-    """A box that holds others is a cluster, with a node of its own for links to end at."""
+    """A box that holds others is a cluster, with a node of its own for edges to attach to."""
     for box in diagram.boxes:
         label, tooltip = _quoted(box.title, box.detail), _quoted(*box.tooltip[:_MOST_LINES])
         node = f'{names[box]} [label={label}, tooltip={tooltip}, fillcolor="{FILLS[box.role]}"]'
