@@ -12,7 +12,7 @@ def test_a_long_sum_does_not_drift(name, dtype):
 
 
 @pytest.mark.parametrize("name", SUMS)
-def test_nor_does_it_on_the_reference(name):
+def test_a_long_sum_does_not_drift_on_the_reference(name):
     assert_does_not_drift(name, np.float32, backend="reference")
 
 
@@ -24,7 +24,7 @@ def test_a_deep_product_is_the_same_with_any_threads(cpu):
 
 
 @pytest.mark.parametrize("odd", [np.inf, -np.inf, np.nan])
-def test_carrying_keeps_what_is_not_finite(odd):
+def test_compensation_keeps_nan_and_infinity(odd):
     x = np.ones((20_000, 8), np.float32)
     x[3] = odd
     for total in tk.jit(lambda x: (x.T @ tk.ops.ones_like(x), x.sum(0), x.sum()))(x):

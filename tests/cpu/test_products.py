@@ -156,7 +156,7 @@ def test_two_small_layers(hidden_is_output, expected, cpu):
 
 @pytest.mark.parametrize("transform", TRANSFORMS, ids=["2x2", "4x4"])
 @pytest.mark.parametrize("odd", [np.nan, np.inf, 3e37, -1e9, 1e4, 1])
-def test_winograd_keeps_an_odd_input_to_its_own_outputs(transform, odd, cpu, monkeypatch):
+def test_winograd_confines_an_outlier_to_its_own_outputs(transform, odd, cpu, monkeypatch):
     monkeypatch.setattr("tensorkiln.backends.cpu.gemm.winograd.TRANSFORMS", [transform])
     x, weights = random((2, 100, 27, 26)), random((70, 100, 3, 3)) / 30
     x[1, 99, 5, 2] = odd
@@ -170,7 +170,7 @@ def test_winograd_keeps_an_odd_input_to_its_own_outputs(transform, odd, cpu, mon
 
 
 @pytest.mark.parametrize("transform", TRANSFORMS, ids=["2x2", "4x4"])
-def test_winograd_keeps_zeros_and_counts_exact(transform, monkeypatch):
+def test_winograd_keeps_zeros_and_integer_sums_exact(transform, monkeypatch):
     monkeypatch.setattr("tensorkiln.backends.cpu.gemm.winograd.TRANSFORMS", [transform])
     holes = np.random.default_rng(0).random((1, 1, 27, 26)) < 0.9
     mask, conv = np.where(holes, 0, np.ones((1, 100, 27, 26), np.float32)), Conv((same(3),) * 2)
@@ -200,11 +200,11 @@ def test_bytes_with_a_free_depth_meet_constant_weights(depth, largest, cpu):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("in_fours", [False, True])
-def test_bytes_are_packed_in_groups_during_the_run(transposed, in_fours, cpu, monkeypatch):
-    """Without VNNI, only constants are known to be small enough to multiply in fours."""
+@pytest.mark.parametrize("as_bytes", [False, True])
+def test_bytes_are_packed_in_groups_during_the_run(transposed, as_bytes, cpu, monkeypatch):
+    """Without VNNI, only constants are known to be small enough to be multiplied as bytes."""
     monkeypatch.setattr(
-        "tensorkiln.backends.cpu.gemm.instructions._has_seven_bits", lambda _: in_fours
+        "tensorkiln.backends.cpu.gemm.instructions._has_seven_bits", lambda _: as_bytes
     )
     cases = [
         (random((m, k), DType.uint8), random((n, k) if transposed else (k, n), DType.int8) // 2)
@@ -219,7 +219,7 @@ def test_bytes_are_packed_in_groups_during_the_run(transposed, in_fours, cpu, mo
 
 
 @pytest.mark.parametrize(("depth", "weight"), [(7, 1), (8, 127)], ids=["ragged", "saturating"])
-def test_operands_that_the_tile_would_misread_are_refused(depth, weight, monkeypatch):
+def test_operands_that_the_microkernel_would_misread_are_refused(depth, weight, monkeypatch):
     monkeypatch.setattr("tensorkiln.backends.cpu.backend.operand_types", lambda *_: Rewrites())
     x, weights = random((3, depth), DType.uint8), np.full((depth, 5), weight, np.int8)
     graph = graph_of(lambda x: ByteMatMul()(x, x.writer.constant(weights)), x)

@@ -28,7 +28,7 @@ def test_kernels(function, expected):
     assert kinds(check(function, random((7, 40)))) == expected
 
 
-def test_a_value_that_is_an_output_is_not_swallowed():
+def test_a_value_that_is_an_output_is_not_fused_away():
     def function(x):
         product = linear(x)
         return product, Relu()(product + 1)
@@ -36,7 +36,7 @@ def test_a_value_that_is_an_output_is_not_swallowed():
     assert kinds(check(function, random((7, 40)))) == ["product", "map"]
 
 
-def test_convolutions_hand_their_layout_on():
+def test_convolutions_propagate_their_layout():
     def function(x):
         same = (Window(3, 1, 1, 1, 1),) * 2
         dense, depthwise = (x.writer.constant(random((16, n, 3, 3))) for n in (16, 1))

@@ -56,7 +56,7 @@ def test_random_edits(edits, first, second):
     assert_same(x, normal(4, 4))
 
 
-def test_a_pipeline_does_not_wait_until_its_operand_is_overwritten():
+def test_a_pipeline_is_not_delayed_past_a_write_to_its_operand():
     def step(i, state):
         table, total = state
         scores = table @ total.T
@@ -100,7 +100,7 @@ FUNCTIONS = [filled, filled_by_columns, read, filled_in_two_loops, filled_in_a_b
 
 
 @pytest.mark.parametrize("function", FUNCTIONS + [tk.grad(it) for it in FUNCTIONS[:3]])
-def test_no_round_passes_over_the_whole_table(function):
+def test_no_iteration_copies_the_whole_table(function):
     x = normal(50, 50)
     in_loops = [it for it in scheduled(tk.jit(function).graph(x)).steps if it.depth]
     assert any(isinstance(step, Map) for step in in_loops)
@@ -116,11 +116,11 @@ def test_gradients(function):
     assert_gradients_right(function, normal(5, 5), backend="cpu")
 
 
-def test_a_second_derivative_flows_through_what_is_recalled():
+def test_a_second_derivative_flows_through_recomputed_state():
     assert_gradients_right(lambda x: (tk.grad(filled)(x) ** 2).sum(), normal(4, 3), backend="cpu")
 
 
-def test_a_map_stores_its_result_over_the_state_that_it_alone_still_reads():
+def test_a_map_overwrites_the_state_if_it_is_the_last_reader():
     def step(i, state):
         x, y = state
         return x * y, y[::-1] + 1

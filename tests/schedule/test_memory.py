@@ -1,4 +1,4 @@
-"""The plan is run on paper: whatever a step reads must still be in its slot."""
+"""The plan is simulated: whatever a step reads must still be in its slot."""
 
 from hypothesis import given, settings
 from native import graph_of, random, scheduled
@@ -44,7 +44,7 @@ def test_live_values_never_overlap(steps):
     assert_nothing_is_lost(scheduled(build(steps, (1, C, 4, 4))))
 
 
-def test_what_a_loop_reads_outlasts_every_round():
+def test_what_a_loop_reads_is_live_in_every_iteration():
     text = """(int64 n, float[4, 4] x) => (float[4, 4] y) {
         w = MatMul(x, x)
         y = Loop(n, "", x) <body = b (int64 i, bool c, float[4, 4] s) => (bool d, float[4, 4] t) {

@@ -1,4 +1,28 @@
-"""From primitives to fused kernels, layouts and a memory plan. Knows no target's instructions."""
+"""From a graph of primitives to a list of fused kernels and a memory plan, for any target.
+
+What the back ends receive:
+
+    steps            The `Schedule`: kernels, guards, jumps and copies, in running order
+    kernels          The kinds of kernel: loop nests, contractions, stencils and pipelines
+    formulas         A kernel's body: a scalar expression whose loads and stores have index maps
+    buffers          Tensors in memory
+    indexing         Loop symbols, and the index maps of views
+
+How it is made; `scheduler` drives the steps from `in_place` to `pipelines`:
+
+    preparation      Rewrites products and convolutions into the operators of `primitives`
+    in_place         Finds the updates that can overwrite their input
+    layout           Chooses each value's order of axes, and which values must be stored
+    epilogues        Finds the nodes that can be fused after each contraction
+    fusion           Decides for every other node whether it is inlined into its readers
+    lowering         Gives the formula for one element of a node that is inlined
+    kernel_builder   Starts a kernel for each node that is not
+    loops            Collapses and splits the loops of each kernel
+    pipelines        Fuses chains of contractions, such as attention
+    memory           Assigns buffers to slots, by their lifetimes
+
+`workload` counts a kernel's operations and bytes for the profiler.
+"""
 
 from tensorkiln.schedule.scheduler import schedule
 from tensorkiln.schedule.steps import Schedule

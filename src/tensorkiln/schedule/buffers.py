@@ -1,4 +1,4 @@
-"""Values as they lie in memory."""
+"""Buffers, and the offsets of their elements."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ Order: TypeAlias = tuple[int, ...]  # axes, from the outermost in memory to the 
 
 @dataclass(eq=False)
 class Buffer:
-    """Memory for a tensor's elements, in whatever order. A constant's are in `data`."""
+    """Memory for one tensor, in any order of axes. A constant has its elements in `data`."""
 
     type: TensorType
     data: Array | None = None
@@ -31,14 +31,14 @@ def offset_in(shape: Shape, order: Order, index: Index) -> Size:
 
 def ravel_index(index: Sequence[Size], shape: Sequence[Size]) -> Size:
     position: Size = 0
-    for place, size in zip(index, shape, strict=True):
-        position = position * size + place
+    for coord, size in zip(index, shape, strict=True):
+        position = position * size + coord
     return position
 
 
 def unravel_index(position: Size, shape: Sequence[Size]) -> Index:
-    places = []
+    coords = []
     for size in reversed(shape[1:]):
-        places.append(position % size if size != 0 else 0)
+        coords.append(position % size if size != 0 else 0)
         position = position // size if size != 0 else 0
-    return (position, *reversed(places)) if shape else ()
+    return (position, *reversed(coords)) if shape else ()

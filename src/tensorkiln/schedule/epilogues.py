@@ -1,4 +1,4 @@
-"""Finding the nodes that a contraction can apply to each sum before it stores it."""
+"""Epilogue fusion: the nodes that a contraction applies to each sum before it stores it."""
 
 from __future__ import annotations
 
@@ -18,16 +18,16 @@ _MAX_NODES = 48
 
 @dataclass(frozen=True)
 class Epilogue:
-    """A contraction and the nodes after it, of whose results only the last is read elsewhere."""
+    """A contraction and the nodes fused after it. Only the last one's result is read elsewhere."""
 
     nodes: tuple[Node, ...]
-    obstacle: str  # to taking in more
+    obstacle: str  # why no more nodes were fused
 
     def last_index(self, index: Index) -> Index:
-        """Where the element of the contraction's result that has this index ends up."""
+        """Maps an index of the contraction's result to one of the last node's result."""
         indices = {self.nodes[0].output: index}
         for node in self.nodes[1:]:
-            indices[node.output] = _moved(node, indices)
+            indices[node.output] = _result_index(node, indices)
         return indices[self.nodes[-1].output]
 
 
@@ -37,64 +37,64 @@ def find_epilogues(graph: Graph, layout: Layout) -> dict[Node, Epilogue]:
     claimed: dict[Node, Epilogue] = {}
     for node in graph:
         if isinstance(node.op, SumOfProducts):
-            longest = _longest(node, layout, positions, claimed)
+            longest = _longest_epilogue(node, layout, positions, claimed)
             claimed.update(dict.fromkeys(longest.nodes, longest))
     return claimed
 
 
-def _longest(
+def _longest_epilogue(
     first: Node, layout: Layout, positions: dict[Node, int], claimed: dict[Node, Epilogue]
 ) -> Epilogue:
-    """Takes in readers in running order, until one cannot join."""
+    """Adds readers in running order until one cannot be fused, and keeps the best prefix."""
     column = indexing.loop("column", first.output.shape[-1])
     indices = {first.output: (*indexing.loops_over(first.output.shape[:-1]), column)}
     nodes, longest = [first], [first]
-    waiting: list[tuple[int, Node]] = []
+    queue: list[tuple[int, Node]] = []
     while True:
         value = nodes[-1].output
         offset = offset_in(value.shape, layout.orders[value], indices[value])
         is_dense = column.limit == 1 or indexing.stride_along(offset, column) == 1
-        if not waiting and is_dense and not isinstance(nodes[-1].op, View):
+        if not queue and is_dense and not isinstance(nodes[-1].op, View):
             longest = list(nodes)
         if value in layout.stored:
             return Epilogue(tuple(longest), layout.why_stored(value))
         if len(nodes) > _MAX_NODES:
             return Epilogue(tuple(longest), f"an epilogue holds at most {_MAX_NODES} nodes")
         for reader in value.readers:
-            if (positions[reader], reader) not in waiting:
-                heapq.heappush(waiting, (positions[reader], reader))
-        if not waiting:
+            if (positions[reader], reader) not in queue:
+                heapq.heappush(queue, (positions[reader], reader))
+        if not queue:
             return Epilogue(tuple(longest), "nothing reads it")
-        _, node = heapq.heappop(waiting)
+        _, node = heapq.heappop(queue)
         obstacle = "is in another epilogue" if node in claimed else _obstacle(node, indices, column)
         if obstacle:
             return Epilogue(tuple(longest), f"{node.origin} {obstacle}")
-        indices[node.output] = _moved(node, indices)
+        indices[node.output] = _result_index(node, indices)
         nodes.append(node)
 
 
 def _obstacle(node: Node, indices: dict[Value, Index], column: Symbol) -> str | None:
-    """What is wrong with a node, as one of an epilogue."""
+    """Why the node cannot be part of the epilogue, if it cannot."""
     if isinstance(node.op, Reshape | Transpose | Copy):
         return None
     if not isinstance(node.op, Elementwise):
         return "is not elementwise, so it cannot be in the epilogue of a product"
-    inside = [value for value in node.inputs if value in indices]
-    index = indices[inside[0]]
-    if any((value.shape, indices[value]) != (node.output.shape, index) for value in inside):
+    fused = [value for value in node.inputs if value in indices]
+    index = indices[fused[0]]
+    if any((value.shape, indices[value]) != (node.output.shape, index) for value in fused):
         return "broadcasts the sums, or pairs different ones"
     others = [value for value in node.inputs if value not in indices]
-    places = [indexing.broadcast_index(index, node.output.shape, value.shape) for value in others]
-    is_cheap = all(_is_cheap_to_read(place, column) for place in places)
+    coords = [indexing.broadcast_index(index, node.output.shape, value.shape) for value in others]
+    is_cheap = all(_is_cheap_to_read(coord, column) for coord in coords)
     return None if is_cheap else "would read its other input at uneven strides"
 
 
 def _is_cheap_to_read(index: Index, column: Symbol) -> bool:
-    varying = [place for place in index if column in sizes.symbols_in([place])]
-    return all(indexing.stride_along(place, column) is not None for place in varying)
+    varying = [coord for coord in index if column in sizes.symbols_in([coord])]
+    return all(indexing.stride_along(coord, column) is not None for coord in varying)
 
 
-def _moved(node: Node, indices: dict[Value, Index]) -> Index:
+def _result_index(node: Node, indices: dict[Value, Index]) -> Index:
     source = next(value for value in node.inputs if value in indices)
     if isinstance(node.op, Transpose):
         return tuple(indices[source][axis] for axis in node.op.perm)

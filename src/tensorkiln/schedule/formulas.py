@@ -1,4 +1,4 @@
-"""What a kernel computes at one point of its loops: a scalar expression over index maps."""
+"""Formulas: the scalar expression that a kernel evaluates at each point of its loops."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from tensorkiln.tensor.dtypes import Array, DType
 
 @dataclass(eq=False)
 class Formula:
-    """Formulas share their parts. Fusion fills in `operands`, and merging loops edits `indices`."""
+    """A node of an expression DAG. Fusion fills in `operands`, and `loops` edits `indices`."""
 
     dtype: DType
     operands: list[Formula] = field(default_factory=list, kw_only=True)
@@ -22,6 +22,7 @@ class Formula:
 
     @property
     def binds(self) -> tuple[Symbol, ...]:
+        """The symbols that it defines for its operands."""
         return ()
 
 
@@ -31,19 +32,19 @@ class Constant(Formula):
 
 
 class IndexValue(Formula):
-    """Its one index, as an int64."""
+    """The value of its one index, as an int64."""
 
 
 class Accumulator(Formula):
-    """The sum that a contraction hands to its epilogue."""
+    """The finished sum of a contraction or stencil: the input of its epilogue."""
 
 
 @dataclass(eq=False)
 class RetryIfNaN(Formula):
-    """Its one operand, unless that is NaN. Only then is the `fallback` worked out, in its place.
+    """Its one operand or, where that is NaN, the `fallback`, which is evaluated only then.
 
-    The fallback is no operand, as it is too rare to count in a kernel's cost and shape. It reads
-    the loops in `indices`.
+    The fallback is not an operand, as it runs too rarely to count in a kernel's cost and shape.
+    It depends on the loops in `indices`.
     """
 
     fallback: Formula
@@ -72,12 +73,12 @@ class Apply(Formula):
 
 
 class Select(Formula):
-    """The first operand where no index is negative, else the second. The other is not read."""
+    """The first operand if no index is negative, else the second. Only that one reads memory."""
 
 
 @dataclass(eq=False)
 class Reduce(Formula):
-    """Combines its operand over loops. These may be the kernel's own, run once more."""
+    """Reduces its operand over `loops`, which may be a second pass over the kernel's own."""
 
     combine: Binary
     loops: tuple[Symbol, ...]
@@ -89,7 +90,10 @@ class Reduce(Formula):
 
 @dataclass(eq=False)
 class Lookup(Formula):
-    """The second operand, where `symbol` is the position that the first gives, once checked."""
+    """An index that comes from data: the first operand is bounds-checked and bound to `symbol`.
+
+    The result is the second operand. An error names `origin`.
+    """
 
     symbol: Symbol
     origin: Origin
@@ -100,39 +104,39 @@ class Lookup(Formula):
 
 
 def postorder(roots: Iterable[Formula]) -> list[Formula]:
-    """Every formula under these, once each, and operands before their readers."""
+    """Every node under these roots once, operands first."""
     done: dict[Formula, None] = {}
     pending = list(roots)[::-1]
     while pending:
-        waiting = [operand for operand in pending[-1].operands if operand not in done]
-        if waiting:
-            pending.extend(reversed(waiting))
+        unvisited = [operand for operand in pending[-1].operands if operand not in done]
+        if unvisited:
+            pending.extend(reversed(unvisited))
         else:
             done[pending.pop()] = None
     return list(done)
 
 
 def copy_formula(root: Formula) -> Formula:
-    twins: dict[Formula, Formula] = {}
-    for part in postorder([root]):
-        twins[part] = copy.copy(part)
-        twins[part].operands = [twins[operand] for operand in part.operands]
-    return twins[root]
+    copies: dict[Formula, Formula] = {}
+    for node in postorder([root]):
+        copies[node] = copy.copy(node)
+        copies[node].operands = [copies[operand] for operand in node.operands]
+    return copies[root]
 
 
 def dependencies(roots: Iterable[Formula]) -> dict[Formula, frozenset[Symbol]]:
-    """The symbols that each part needs values for."""
-    needs: dict[Formula, frozenset[Symbol]] = {}
-    for part in postorder(roots):
-        inner = sizes.symbols_in(part.indices).union(*(needs[it] for it in part.operands))
-        needs[part] = inner.difference(part.binds)
-    return needs
+    """The free symbols of each node, in postorder."""
+    free: dict[Formula, frozenset[Symbol]] = {}
+    for node in postorder(roots):
+        inner = sizes.symbols_in(node.indices).union(*(free[it] for it in node.operands))
+        free[node] = inner.difference(node.binds)
+    return free
 
 
 def invariant_reductions(
     body: Formula, bound: Iterable[Symbol], loops: Iterable[Symbol]
 ) -> list[Reduce]:
-    """The reductions that need only the `bound` symbols, and not the `loops` still to come."""
-    needs = dependencies([body])
-    unbound = {symbol for part in needs for symbol in part.binds}.union(loops).difference(bound)
-    return [part for part in needs if isinstance(part, Reduce) and needs[part].isdisjoint(unbound)]
+    """The reductions that depend on no loops but the `bound` ones, and so can be hoisted."""
+    free = dependencies([body])
+    unbound = {symbol for node in free for symbol in node.binds}.union(loops).difference(bound)
+    return [node for node in free if isinstance(node, Reduce) and free[node].isdisjoint(unbound)]

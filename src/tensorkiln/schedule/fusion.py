@@ -1,12 +1,13 @@
-"""Fusion, from the outputs back: a node joins the kernels that read it, or starts its own.
+"""Producer fusion, from the outputs backwards: a node is inlined into its readers, or is stored.
 
-It joins when that repeats no work. Softmax and the norms become one kernel each by this rule
+It is inlined if that repeats no work. Softmax and the norms become one kernel each by this rule
 alone, because a row's reduction is needed only once for the whole row.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,68 +22,82 @@ from tensorkiln.schedule.buffers import Buffer, Index, Order, offset_in
 from tensorkiln.schedule.epilogues import Epilogue, find_epilogues
 from tensorkiln.schedule.formulas import Constant, Formula, Load
 from tensorkiln.schedule.layout import Layout
-from tensorkiln.schedule.lowering import Demand, Draft, Element, Elements, Part, Site, zero
+from tensorkiln.schedule.lowering import (
+    ElementLowering,
+    ElementRef,
+    FusionGroup,
+    Operand,
+    UseSite,
+    zero,
+)
 from tensorkiln.schedule.primitives import Copy, SumOfProducts
 from tensorkiln.tensor.dtypes import Array
 
 _MAX_FORMULAS = 96  # in one kernel
-_MAX_JOINED_PIECES = 4
-_LARGEST_REORDERED_CONSTANT = 2**24  # bytes
+_MAX_CONCAT_PIECES = 4
+_MAX_REORDERED_BYTES = 2**24
+
+
+class _PendingUse(NamedTuple):
+    """The operand slots that wait for the formula of one element."""
+
+    site: UseSite
+    slots: list[tuple[Formula, int]]
 
 
 class Fusion:
-    """The state of the walk: what the kernels begun so far still need."""
+    """The state of the walk: the elements that the kernels started so far still need."""
 
     def __init__(self, graph: Graph, layout: Layout, inputs: list[Buffer]) -> None:
         self.layout = layout
         self.epilogues: dict[Node, Epilogue] = find_epilogues(graph, layout)
-        self.declined: dict[Node, str] = {}  # why these nodes have kernels of their own
-        self.totals: dict[Node, Formula] = {}  # what each contraction hands to its epilogue
+        self.declined: dict[Node, str] = {}  # why each of these nodes was not inlined
+        self.accumulators: dict[Node, Formula] = {}  # each contraction's input to its epilogue
         self._buffers = dict(zip(graph.inputs, inputs, strict=True))
         self._constants: dict[tuple[Value, Order], Buffer] = {}
-        self._demands: dict[Value, dict[tuple[Draft, Index], Demand]] = defaultdict(dict)
+        self._pending: dict[Value, dict[tuple[FusionGroup, Index], _PendingUse]] = defaultdict(dict)
 
     @property
-    def elements(self) -> Elements:
-        """Made on demand: a cycle of references would keep the weights until a collection."""
-        return Elements(self.layout.orders, self.attach)
+    def lowering(self) -> ElementLowering:
+        """Not kept: a reference cycle would hold the weights until a garbage collection."""
+        return ElementLowering(self.layout.orders, self.set_operands)
 
     def buffer(self, value: Value) -> Buffer:
         if value.is_constant:
             return self._constant(value, self.layout.orders[value])
-        value = self.layout.overwriting.hosts.get(value, value)
+        value = self.layout.in_place.destinations.get(value, value)
         if value not in self._buffers:
             self._buffers[value] = Buffer(value.type)
         return self._buffers[value]
 
-    def attach(self, holder: Formula, *parts: Part) -> Formula:
-        holder.operands = [holder] * len(parts)  # each is replaced below, or when it is known
-        for port, part in enumerate(parts):
-            self._supply(part, [(holder, port)])
-        return holder
+    def set_operands(self, parent: Formula, *operands: Operand) -> Formula:
+        parent.operands = [parent] * len(operands)  # placeholders, until `_supply` has each one
+        for port, operand in enumerate(operands):
+            self._supply(operand, [(parent, port)])
+        return parent
 
     def visit(self, node: Node) -> bool:
-        """Meet the demands for a node's result, and tell whether it needs a kernel of its own."""
-        demands = list(self._demands.pop(node.output, {}).values())
-        obstacle = self._obstacle(node, [demand.site for demand in demands])
+        """Resolve the uses of a node's result. Returns whether it needs a kernel of its own."""
+        uses = list(self._pending.pop(node.output, {}).values())
+        obstacle = self._obstacle(node, [use.site for use in uses])
         if obstacle is None:
-            for demand in demands:
-                self._inline(node, demand)
+            for use in uses:
+                self._inline(node, use)
             return False
         self.declined[node] = obstacle
-        for demand in demands:
-            demand.fill(self._load(node.output, demand.site))
+        for use in uses:
+            self._supply(self._load(node.output, use.site), use.slots)
         return True
 
-    def part_of(self, node: Node, site: Site) -> Part:
+    def lower(self, node: Node, site: UseSite) -> Operand:
         if isinstance(node.op, SumOfProducts):
-            return self.totals[node]
+            return self.accumulators[node]
         if isinstance(node.op, Copy):
-            return Element(node.inputs[0], site)
-        return self.elements.of(node, site)
+            return ElementRef(node.inputs[0], site)
+        return self.lowering.lower(node, site)
 
-    def _obstacle(self, node: Node, sites: list[Site]) -> str | None:
-        """Why a node cannot join the kernels that read it."""
+    def _obstacle(self, node: Node, sites: list[UseSite]) -> str | None:
+        """Why the node cannot be inlined at these sites, if it cannot."""
         op = node.op
         if epilogue := self.epilogues.get(node):
             return epilogue.obstacle if node is epilogue.nodes[-1] else None
@@ -95,33 +110,33 @@ class Fusion:
             return None
         if isinstance(op, Put | Cumulative):
             return "its elements must be written in order"
-        if any(site.draft.formulas > _MAX_FORMULAS for site in sites):
+        if any(site.group.formulas > _MAX_FORMULAS for site in sites):
             return f"the kernel that reads it has over {_MAX_FORMULAS} operations already"
         return None if isinstance(op, Pad) else _obstacle_to_computing(node, sites)
 
-    def _inline(self, node: Node, demand: Demand) -> None:
-        draft = demand.site.draft
-        draft.origins.append(node.origin)
-        draft.formulas += not isinstance(node.op, View)
-        self._supply(self.part_of(node, demand.site), demand.holes)
+    def _inline(self, node: Node, use: _PendingUse) -> None:
+        group = use.site.group
+        group.origins.append(node.origin)
+        group.formulas += not isinstance(node.op, View)
+        self._supply(self.lower(node, use.site), use.slots)
 
-    def _supply(self, part: Part, holes: list[tuple[Formula, int]]) -> None:
-        if isinstance(part, Element) and not self._is_pending(part.value):
-            part = self._load(part.value, part.site)
-        if isinstance(part, Formula):
-            for holder, port in holes:
-                holder.operands[port] = part
+    def _supply(self, operand: Operand, slots: list[tuple[Formula, int]]) -> None:
+        if isinstance(operand, ElementRef) and not self._is_pending(operand.value):
+            operand = self._load(operand.value, operand.site)
+        if isinstance(operand, Formula):
+            for parent, port in slots:
+                parent.operands[port] = operand
             return
-        site, demands = part.site, self._demands[part.value]
-        if earlier := demands.get((site.draft, site.index)):
-            site, holes = earlier.site.joined(site), earlier.holes + holes
-        demands[site.draft, site.index] = Demand(site, holes)
+        site, uses = operand.site, self._pending[operand.value]
+        if earlier := uses.get((site.group, site.index)):
+            site, slots = earlier.site.merged(site), earlier.slots + slots
+        uses[site.group, site.index] = _PendingUse(site, slots)
 
     def _is_pending(self, value: Value) -> bool:
-        """Whether the value is yet to be visited, and may turn out not to be stored."""
+        """Whether its producer is yet to be visited, and so may still be inlined."""
         return value.type.size != 0 and self.layout.is_computed(value)
 
-    def _load(self, value: Value, site: Site) -> Formula:
+    def _load(self, value: Value, site: UseSite) -> Formula:
         if value.type.size == 0:
             return zero(value.dtype)
         if not value.is_constant:
@@ -133,13 +148,13 @@ class Fusion:
             buffer = self._constant(value, order)
         return Load(value.dtype, buffer, indices=(offset_in(value.shape, order, site.index),))
 
-    def _reading_order(self, constant: Value, site: Site) -> Order:
-        """A constant can be laid out as the kernel's innermost loop runs through it."""
+    def _reading_order(self, constant: Value, site: UseSite) -> Order:
+        """Lay a constant out so that the kernel's innermost loop reads it contiguously."""
         order = self.layout.orders[constant]
-        if not site.loops or _array(constant).nbytes > _LARGEST_REORDERED_CONSTANT:
+        if not site.loops or _array(constant).nbytes > _MAX_REORDERED_BYTES:
             return order
-        moving = [site.loops[-1] in sizes.symbols_in([place]) for place in site.index]
-        return tuple(sorted(order, key=moving.__getitem__))
+        varies = [site.loops[-1] in sizes.symbols_in([coord]) for coord in site.index]
+        return tuple(sorted(order, key=varies.__getitem__))
 
     def _constant(self, value: Value, order: Order) -> Buffer:
         if (value, order) not in self._constants:
@@ -147,25 +162,25 @@ class Fusion:
         return self._constants[value, order]
 
 
-def _obstacle_to_computing(node: Node, sites: list[Site]) -> str | None:
-    """Of a node that does work for each element, which must not be done twice."""
+def _obstacle_to_computing(node: Node, sites: list[UseSite]) -> str | None:
+    """For a node that does arithmetic, which must not be repeated."""
     site, *others = sites
     if others:
-        kernels = len({it.draft for it in sites})
+        kernels = len({it.group for it in sites})
         places = f"by {kernels} kernels" if kernels > 1 else f"at {len(sites)} different indices"
         return f"it is read {places}, and would be computed for each"
     if site.repeats:
         return "its reader would compute each element several times"
-    if isinstance(node.op, Concat) and len(node.inputs) > _MAX_JOINED_PIECES:
-        return f"it joins more than {_MAX_JOINED_PIECES} pieces"
+    if isinstance(node.op, Concat) and len(node.inputs) > _MAX_CONCAT_PIECES:
+        return f"it concatenates more than {_MAX_CONCAT_PIECES} pieces"
     if not isinstance(node.op, Reduction | Fold):
         return None
-    if not site.draft.may_reduce:
+    if not site.group.may_reduce:
         return "the kernel that reads it cannot hold a reduction"
     if site.conditional:
         return "it is a reduction, of which the reader skips some elements"
-    is_shared = bool(site.loops) and not site.needed_loops
-    return "every thread of its reader would repeat the reduction" if is_shared else None
+    is_invariant = bool(site.loops) and not site.needed_loops
+    return "every thread of its reader would repeat the reduction" if is_invariant else None
 
 
 def _array(constant: Value) -> Array:

@@ -1,7 +1,7 @@
-"""Changing a loop's state where it lies, so that `x.at[i].set(y)` costs what `y` costs.
+"""In-place updates of a loop's state, so that `x.at[i].set(y)` takes time in proportion to `y`.
 
-An output's lineage leads back to an input through scatters, reshapes, loops and branches. If the
-output is to end up in that input's memory, each node on the way can write there.
+An output's *update chain* leads back to an input through scatters, reshapes, loops and branches.
+If the output is aliased to that input, each node of the chain can write into the input's buffer.
 """
 
 from __future__ import annotations
@@ -15,65 +15,72 @@ from tensorkiln.operators.indexing import Put
 from tensorkiln.operators.movement import Reshape
 from tensorkiln.schedule.primitives import copy_before
 
-Homes: TypeAlias = Mapping[int, int]  # for an output, the input whose memory it must end up in
+Aliases: TypeAlias = Mapping[
+    int, int
+]  # from an output's number to the input whose buffer it shares
 
 
-class _Link(NamedTuple):
-    """A node makes `result` out of the input at `port`."""
+class _Update(NamedTuple):
+    """`result` is an updated version of the node's input at `port`."""
 
     node: Node
     port: int
     result: Value
 
 
-class Overwriting:
-    """Moves nodes, and adds Copy nodes, so that nothing is read after it is overwritten.
+class InPlaceUpdates:
+    """Moves nodes and inserts copies, so that no value is read after it is overwritten.
 
-    `hosts` has each result that is written into the memory of an input, with that input.
+    `destinations` maps each result that is written in place to the graph input whose buffer it
+    uses. `aliased_outputs` are the numbers of the outputs that thereby end up in the right buffer.
     """
 
-    def __init__(self, graph: Graph, homes: Homes, may_fuse: Callable[[Node], bool]) -> None:
+    def __init__(self, graph: Graph, aliases: Aliases, may_fuse: Callable[[Node], bool]) -> None:
         self._graph, self._may_fuse = graph, may_fuse
-        self.hosts: dict[Value, Value] = {}
+        self.destinations: dict[Value, Value] = {}
         self.overwritten: set[Value] = set()
-        traced = {port: _lineage(graph.outputs[port]) for port in homes}
-        self.settled = {port for port in homes if traced[port][0] is graph.inputs[homes[port]]}
-        for port in sorted(self.settled):
-            self._delay(traced[port][1])
+        chains = {port: _update_chain(graph.outputs[port]) for port in aliases}
+        self.aliased_outputs = {
+            port for port in aliases if chains[port][0] is graph.inputs[aliases[port]]
+        }
+        for port in sorted(self.aliased_outputs):
+            self._sink(chains[port][1])
         self._positions = {node: number for number, node in enumerate([*graph, graph.end])}
-        for port in sorted(self.settled):
-            self._protect(*traced[port])
+        for port in sorted(self.aliased_outputs):
+            self._protect(*chains[port])
 
-    def _delay(self, links: list[_Link]) -> None:
-        """The later a scatter runs, the fewer of the old state's readers need a copy."""
-        for node in (link.node for link in reversed(links)):
+    def _sink(self, updates: list[_Update]) -> None:
+        """The later a scatter runs, the fewer readers of the old state need a copy."""
+        for node in (update.node for update in reversed(updates)):
             if isinstance(node.op, Put | Reshape):
                 readers = set(node.output.readers)
                 first = next((it for it in self._graph if it in readers), self._graph.end)
                 self._graph.move(node, first)
 
-    def _protect(self, host: Value, links: list[_Link]) -> None:
-        old = host
-        for link in links:
-            if not isinstance(link.node.op, Reshape):
-                self._finish_reading(old, link)
+    def _protect(self, destination: Value, updates: list[_Update]) -> None:
+        old = destination
+        for update in updates:
+            if not isinstance(update.node.op, Reshape):
+                self._copy_for_late_readers(old, update)
                 self.overwritten.add(old)
-                self.hosts[link.result], old = host, link.result
+                self.destinations[update.result], old = destination, update.result
 
-    def _finish_reading(self, old: Value, link: _Link) -> None:
-        """Fusion would compute a value where it is read, which may be too late."""
-        deadline = self._positions[link.node]
-        waiting, seen = [old], {old}
-        for value in waiting:
+    def _copy_for_late_readers(self, old: Value, update: _Update) -> None:
+        """Earlier readers count too if they may be fused into a kernel that runs too late."""
+        deadline = self._positions[update.node]
+        worklist, seen = [old], {old}
+        for value in worklist:
             late = [use for use in value.uses if self._positions[use[0]] >= deadline]
-            self._copy_for([use for use in late if use != (link.node, link.port)], value, link.node)
+            self._insert_copy(
+                [use for use in late if use != (update.node, update.port)], value, update.node
+            )
             for reader in value.readers:
                 is_early = self._positions[reader] < deadline and self._may_fuse(reader)
                 if is_early and reader.output not in seen:
                     seen.add(reader.output)
-                    waiting.append(reader.output)
+                    worklist.append(reader.output)
 
-    def _copy_for(self, uses: list[tuple[Node, int]], value: Value, before: Node) -> None:
+    def _insert_copy(self, uses: list[tuple[Node, int]], value: Value, before: Node) -> None:
         if not uses:
             return
         copy = copy_before(before, value)
@@ -82,16 +89,16 @@ class Overwriting:
             self._graph.relink(reader, port, copy.output)
 
 
-def _lineage(value: Value) -> tuple[Value, list[_Link]]:
-    """The value that it starts from, and the links from there on."""
-    links = []
-    while (node := value.producer) and (port := _port_continued(node, value)) is not None:
-        links.append(_Link(node, port, value))
+def _update_chain(value: Value) -> tuple[Value, list[_Update]]:
+    """The value that the chain starts from, and its updates in order."""
+    updates = []
+    while (node := value.producer) and (port := _updated_port(node, value)) is not None:
+        updates.append(_Update(node, port, value))
         value = node.inputs[port]
-    return value, links[::-1]
+    return value, updates[::-1]
 
 
-def _port_continued(node: Node, result: Value) -> int | None:
+def _updated_port(node: Node, result: Value) -> int | None:
     op, number = node.op, node.outputs.index(result)
     if isinstance(op, Put | Reshape):
         return 0
@@ -101,7 +108,7 @@ def _port_continued(node: Node, result: Value) -> int | None:
         return 1 + number if number < op.carried else None
     if not isinstance(op, Switch):
         return None
-    ports = {_input_number(it, _lineage(it.outputs[number])[0]) for it in op.branches}
+    ports = {_input_number(it, _update_chain(it.outputs[number])[0]) for it in op.branches}
     port = ports.pop()
     return None if ports or port is None else 1 + port
 

@@ -1,4 +1,4 @@
-"""Index maps: where in its input a view's element lies, and the other way round."""
+"""Index maps: loop counters as symbols, and the index in a view's input for one in its result."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ MAX_RESHAPES = 6  # in one index map; each may double the length of its formulas
 
 
 def loop(name: str, extent: Size) -> Symbol:
+    """A symbol that runs over `range(extent)`."""
     return Symbol(f"#{name}", extent)
 
 
@@ -23,12 +24,11 @@ def loops_over(shape: Shape, prefix: str = "i") -> Index:
 
 
 def trip_count(loops: Iterable[Symbol]) -> Size:
-    """Of these loops, nested."""
     return sizes.product(it.limit for it in loops)
 
 
 def only_loops(index: Index) -> tuple[Symbol, ...]:
-    return tuple(place for place in index if isinstance(place, Symbol))
+    return tuple(coord for coord in index if isinstance(coord, Symbol))
 
 
 def source_index(view: Node, index: Index) -> Index:
@@ -42,7 +42,7 @@ def source_index(view: Node, index: Index) -> Index:
             return broadcast_index(index, op.shape, source.shape)
         case Slice():
             axis = source.type.axis(op.axis)
-            return replaced(index, axis, op.start + index[axis] * op.step)
+            return with_coord(index, axis, op.start + index[axis] * op.step)
         case Unfold():
             taps = index[-len(op.windows) :]
             slid = zip(op.windows, index[2:], taps, strict=False)
@@ -50,45 +50,45 @@ def source_index(view: Node, index: Index) -> Index:
     raise NotImplementedError(op.name)
 
 
-def replaced(index: Index, axis: int, *places: Size) -> Index:
-    return (*index[:axis], *places, *index[axis + 1 :])
+def with_coord(index: Index, axis: int, coord: Size) -> Index:
+    return (*index[:axis], coord, *index[axis + 1 :])
 
 
 def broadcast_index(index: Index, shape: Shape, source: Shape) -> Index:
     """A size that may or may not be 1 gets a stride of 0 or 1 at run time."""
     skipped = len(shape) - len(source)
     return tuple(
-        place if size == wanted else place * sizes.clamp(size - 1, 0, 1)
-        for place, wanted, size in zip(index[skipped:], shape[skipped:], source, strict=True)
+        coord if size == wanted else coord * sizes.clamp(size - 1, 0, 1)
+        for coord, wanted, size in zip(index[skipped:], shape[skipped:], source, strict=True)
     )
 
 
 def reshaped(index: Index, old: Shape, new: Shape) -> Index:
     """The index in shape `new` of the element that has this index in shape `old`."""
-    places: list[Size] = [0] * len(new)
+    coords: list[Size] = [0] * len(new)
     for old_axes, new_axes in matching_axes(old, new):
         position = ravel_index([index[n] for n in old_axes], [old[n] for n in old_axes])
         parts = unravel_index(position, [new[n] for n in new_axes])
-        for axis, place in zip(new_axes, parts, strict=True):
-            places[axis] = place
-    return tuple(places)
+        for axis, coord in zip(new_axes, parts, strict=True):
+            coords[axis] = coord
+    return tuple(coords)
 
 
 @lru_cache(maxsize=1024)
 def matching_axes(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
-    """The shortest runs of axes that hold the same elements in both shapes, less any of size 1."""
+    """The smallest groups of axes that have the same elements in both shapes. Ignores size 1."""
     old_axes = [axis for axis, size in enumerate(old) if size != 1]
     new_axes = [axis for axis, size in enumerate(new) if size != 1]
-    leading = list(_leading_runs(old, old_axes, new, new_axes))
+    leading = list(_leading_groups(old, old_axes, new, new_axes))
     old_axes, new_axes = old_axes[::-1], new_axes[::-1]
-    trailing = [(a[::-1], b[::-1]) for a, b in _leading_runs(old, old_axes, new, new_axes)]
+    trailing = [(a[::-1], b[::-1]) for a, b in _leading_groups(old, old_axes, new, new_axes)]
     return [*leading, (old_axes[::-1], new_axes[::-1]), *reversed(trailing)]
 
 
-def _leading_runs(
+def _leading_groups(
     old: Shape, old_axes: list[int], new: Shape, new_axes: list[int]
 ) -> Iterator[tuple[list[int], list[int]]]:
-    """Takes the runs that it finds off the two lists. Each leaves an axis to match the rest."""
+    """Removes the groups that it finds from both lists, but leaves an axis in each."""
     while True:
         new_counts = {
             sizes.product(new[axis] for axis in new_axes[:count]): count
@@ -104,7 +104,7 @@ def _leading_runs(
 
 
 def stride_along(size: Size, symbol: Symbol) -> Size | None:
-    """How much a size grows with each step of a symbol; None if that is not the same for all."""
+    """How much a size grows when the symbol grows by 1; None if it is not affine in it."""
     steps = []
     for monomial, coefficient in sizes.terms_of(size):
         involved = [atom for atom in monomial if symbol in atom.symbols]

@@ -1,4 +1,4 @@
-"""Starting the kernels that write one node's result. Fusion then fills in their formulas."""
+"""The kernels for a node whose result is stored. Fusion fills in their operands afterwards."""
 
 from __future__ import annotations
 
@@ -27,12 +27,12 @@ from tensorkiln.schedule.formulas import (
 from tensorkiln.schedule.fusion import Fusion
 from tensorkiln.schedule.kernels import Contraction, ImageInput, Kernel, Map, Stencil, Weights
 from tensorkiln.schedule.lowering import (
-    Draft,
-    Element,
-    Part,
-    Site,
-    piece_starts,
-    selection,
+    ElementRef,
+    FusionGroup,
+    Operand,
+    UseSite,
+    advanced_index,
+    concat_offsets,
     zero_padded,
 )
 from tensorkiln.schedule.primitives import Contract, Depthwise, SumOfProducts
@@ -46,7 +46,7 @@ _COMBINE = {
 }
 
 
-def draft_kernels(fusion: Fusion, node: Node) -> list[Kernel]:
+def build_kernels(fusion: Fusion, node: Node) -> list[Kernel]:
     op = node.op
     if node.output.type.size == 0:
         return []
@@ -58,167 +58,175 @@ def draft_kernels(fusion: Fusion, node: Node) -> list[Kernel]:
         return [_stencil(fusion, first, epilogue)]
     if isinstance(op, Concat):
         axis = node.output.type.axis(op.axis)
-        pieces = zip(node.inputs, piece_starts(node, axis), strict=True)
-        return [_piece(fusion, node, it, axis, start) for it, start in pieces if it.type.size != 0]
-    if isinstance(op, Put) and node.output in fusion.layout.overwriting.hosts:
-        return [_updates(fusion, node, op)]
+        pieces = zip(node.inputs, concat_offsets(node, axis), strict=True)
+        return [
+            _copy_piece(fusion, node, it, axis, start) for it, start in pieces if it.type.size != 0
+        ]
+    if isinstance(op, Put) and node.output in fusion.layout.in_place.destinations:
+        return [_scatter(fusion, node, op)]
     if isinstance(op, Put):
-        return [_piece(fusion, node, node.inputs[0], 0, 0), _updates(fusion, node, op)]
-    site = _site(fusion, node, node.output)
+        return [_copy_piece(fusion, node, node.inputs[0], 0, 0), _scatter(fusion, node, op)]
+    site = _root_site(fusion, node, node.output)
     if isinstance(op, Cumulative):
-        return [_running(fusion, node, op, site)]
-    body = _store(fusion, node.output, site.index, fusion.part_of(node, site))
-    return [Map(body, site.loops, origins=site.draft.origins)]
+        return [_scan(fusion, node, op, site)]
+    body = _store(fusion, node.output, site.index, fusion.lower(node, site))
+    return [Map(body, site.loops, origins=site.group.origins)]
 
 
-def _site(fusion: Fusion, node: Node, covered: Value) -> Site:
-    """Loops over a value's shape, nested as the node's result lies in memory."""
-    index = indexing.loops_over(covered.shape)
+def _root_site(fusion: Fusion, node: Node, iterated: Value) -> UseSite:
+    """Loops over a value's shape, nested in the memory order of the node's result."""
+    index = indexing.loops_over(iterated.shape)
     loops = indexing.only_loops(tuple(index[axis] for axis in fusion.layout.orders[node.output]))
-    return Site(Draft(may_reduce=True, origins=[node.origin]), index, loops)
+    return UseSite(FusionGroup(may_reduce=True, origins=[node.origin]), index, loops)
 
 
-def _store(fusion: Fusion, value: Value, index: Index, part: Part) -> Formula:
+def _store(fusion: Fusion, value: Value, index: Index, operand: Operand) -> Formula:
     offset = offset_in(value.shape, fusion.layout.orders[value], index)
-    return fusion.attach(Store(value.dtype, fusion.buffer(value), indices=(offset,)), part)
+    return fusion.set_operands(Store(value.dtype, fusion.buffer(value), indices=(offset,)), operand)
 
 
 def _load(fusion: Fusion, value: Value, index: Index) -> Load:
-    base, offset = fusion.layout.place(value, index)
+    base, offset = fusion.layout.locate(value, index)
     return Load(value.dtype, fusion.buffer(base), indices=(offset,))
 
 
 # Maps
 
 
-def _piece(fusion: Fusion, node: Node, piece: Value, axis: int, start: Size) -> Map:
-    site = _site(fusion, node, piece)
-    index = indexing.replaced(site.index, axis, site.index[axis] + start)
-    body = _store(fusion, node.output, index, Element(piece, site))
-    return Map(body, site.loops, partial=True, origins=site.draft.origins)
+def _copy_piece(fusion: Fusion, node: Node, piece: Value, axis: int, start: Size) -> Map:
+    site = _root_site(fusion, node, piece)
+    index = indexing.with_coord(site.index, axis, site.index[axis] + start)
+    body = _store(fusion, node.output, index, ElementRef(piece, site))
+    return Map(body, site.loops, partial=True, origins=site.group.origins)
 
 
-def _updates(fusion: Fusion, node: Node, op: Put) -> Map:
+def _scatter(fusion: Fusion, node: Node, op: Put) -> Map:
     x, updates, *indices = node.inputs
     shape = op.selected_shape(x.type, [it.type for it in indices])
     index = indexing.loops_over(shape)
-    site = Site(Draft(may_reduce=False, origins=[node.origin]), index, indexing.only_loops(index))
-    positions, symbols, target = selection(x, indices, site)
-    update: Part = Element(updates, site.broadcast(shape, updates.shape))
+    site = UseSite(
+        FusionGroup(may_reduce=False, origins=[node.origin]), index, indexing.only_loops(index)
+    )
+    positions, symbols, target = advanced_index(x, indices, site)
+    update: Operand = ElementRef(updates, site.broadcast(shape, updates.shape))
     if op.combine != "replace":
         old = _load(fusion, node.output, target)
-        update = fusion.attach(Apply(x.dtype, _COMBINE[op.combine]), old, update)
+        update = fusion.set_operands(Apply(x.dtype, _COMBINE[op.combine]), old, update)
     store = _store(fusion, node.output, target, update)
-    body = fusion.elements.looked_up(node.origin, positions, symbols, store)
+    body = fusion.lowering.with_lookups(node.origin, positions, symbols, store)
     assert isinstance(body, Formula)
-    in_turn = 0 if op.distinct else len(shape) - x.type.rank + len(indices)
-    ordered = indexing.only_loops(index[:in_turn])
-    return Map(body, site.loops, ordered, partial=True, origins=site.draft.origins)
+    sequential = 0 if op.distinct else len(shape) - x.type.rank + len(indices)
+    ordered = indexing.only_loops(index[:sequential])
+    return Map(body, site.loops, ordered, partial=True, origins=site.group.origins)
 
 
-def _running(fusion: Fusion, node: Node, op: Cumulative, site: Site) -> Map:
+def _scan(fusion: Fusion, node: Node, op: Cumulative, site: UseSite) -> Map:
     x, axis = node.inputs[0], node.output.type.axis(op.axis)
-    place, element = site.index[axis], Element(x, site)
-    site.draft.may_reduce = False
-    previous = _load(fusion, node.output, indexing.replaced(site.index, axis, place - 1))
-    combined = fusion.attach(Apply(x.dtype, op.combine), previous, element)
-    total = fusion.attach(Select(x.dtype, indices=(place - 1,)), combined, element)
+    coord, element = site.index[axis], ElementRef(x, site)
+    site.group.may_reduce = False
+    previous = _load(fusion, node.output, indexing.with_coord(site.index, axis, coord - 1))
+    combined = fusion.set_operands(Apply(x.dtype, op.combine), previous, element)
+    total = fusion.set_operands(Select(x.dtype, indices=(coord - 1,)), combined, element)
     body = _store(fusion, node.output, site.index, total)
-    return Map(body, site.loops, indexing.only_loops((place,)), origins=site.draft.origins)
+    return Map(body, site.loops, indexing.only_loops((coord,)), origins=site.group.origins)
 
 
 # Sums of products
 
 
-def _finish(
-    fusion: Fusion, epilogue: Epilogue, draft: Draft, index: Index, loops: tuple[Symbol, ...]
+def _epilogue_body(
+    fusion: Fusion, epilogue: Epilogue, group: FusionGroup, index: Index, loops: tuple[Symbol, ...]
 ) -> Formula:
     last = epilogue.nodes[-1]
-    site = Site(draft, epilogue.last_index(index), loops)
-    draft.origins.append(last.origin)
-    return _store(fusion, last.output, site.index, fusion.part_of(last, site))
+    site = UseSite(group, epilogue.last_index(index), loops)
+    group.origins.append(last.origin)
+    return _store(fusion, last.output, site.index, fusion.lower(last, site))
 
 
 def _contraction(fusion: Fusion, op: Contract, epilogue: Epilogue) -> Contraction:
-    node, draft = epilogue.nodes[0], Draft(may_reduce=False)
+    node, group = epilogue.nodes[0], FusionGroup(may_reduce=False)
     (x, w), shape = node.inputs, node.output.shape
     batch_shape, row_shape = shape[: w.type.rank - 3], shape[w.type.rank - 3 : -1]
     batch = indexing.loop("batch", sizes.product(batch_shape))
     row = indexing.loop("row", sizes.product(row_shape))
     tap = indexing.loop("tap", math.prod(op.taps))
     inner, column = indexing.loop("inner", w.shape[-2]), indexing.loop("column", shape[-1])
-    batches, rows = _spread(batch, batch_shape), _spread(row, row_shape)
+    batches, rows = _unravel(batch, batch_shape), _unravel(row, row_shape)
 
-    places, margins = _window_places(op, x, (*batches, *rows), tap)
+    places, margins = _window_index(op, x, (*batches, *rows), tap)
     matrix = indexing.broadcast_index(batches, batch_shape, w.shape[:-3])
-    site = Site(draft, (*matrix, tap, inner, column), (batch, tap, inner, column), overlaps=True)
+    site = UseSite(group, (*matrix, tap, inner, column), (batch, tap, inner, column), overlaps=True)
     factor = Apply(w.dtype, elementwise.Cast(w.dtype))
-    right: Weights | Formula = fusion.attach(factor, Element(w, site))
+    right: Weights | Formula = fusion.set_operands(factor, ElementRef(w, site))
     if w.is_constant and w.known is not None:
         array = w.known.reshape(math.prod(w.known.shape[:-3]), *w.known.shape[-3:])
         right = Weights(array, ravel_index(matrix, w.shape[:-3]))
-    fusion.totals[node] = Accumulator(op.dtype)
+    fusion.accumulators[node] = Accumulator(op.dtype)
     if op.absorbing:
         term = zero_padded(_load(fusion, x, (*places, inner)), margins), factor
-        fusion.totals[node] = _absorbing_total(op.dtype, term, (tap, inner), (batch, row, column))
+        fusion.accumulators[node] = _absorbing_accumulator(
+            op.dtype, term, (tap, inner), (batch, row, column)
+        )
     return Contraction(
-        _finish(fusion, epilogue, draft, (*batches, *rows, column), (batch, row, column)),
+        _epilogue_body(fusion, epilogue, group, (*batches, *rows, column), (batch, row, column)),
         *(op.dtype, batch, row, column, tap, inner),
         left=_load(fusion, x, (*places, 0)),
         margins=margins,
         right=right,
-        images=_images(fusion, op, x) if not batch_shape and len(op.windows) == 2 else None,
-        origins=draft.origins,
+        images=_image_input(fusion, op, x) if not batch_shape and len(op.windows) == 2 else None,
+        origins=group.origins,
     )
 
 
-def _images(fusion: Fusion, op: Contract, x: Value) -> ImageInput:
+def _image_input(fusion: Fusion, op: Contract, x: Value) -> ImageInput:
     places = tuple(indexing.loop(f"place{axis}", size) for axis, size in enumerate(x.shape[:-1]))
     return ImageInput(op.windows, places, _load(fusion, x, (*places, 0)))
 
 
 def _stencil(fusion: Fusion, op: Depthwise, epilogue: Epilogue) -> Stencil:
-    node, draft = epilogue.nodes[0], Draft(may_reduce=False)
+    node, group = epilogue.nodes[0], FusionGroup(may_reduce=False)
     x, w = node.inputs
     loops = tuple(indexing.loop(f"i{axis}", size) for axis, size in enumerate(node.output.shape))
     places = tuple(indexing.loop(f"place{axis}", size) for axis, size in enumerate(x.shape[1:-1]))
     tap = indexing.loop("tap", w.shape[0])
     weights = _load(fusion, w, (tap, loops[-1]))
-    fusion.totals[node] = Accumulator(x.dtype)
+    fusion.accumulators[node] = Accumulator(x.dtype)
     if op.absorbing:
-        read, margins = _window_places(op, x, loops[:-1], tap)
+        read, margins = _window_index(op, x, loops[:-1], tap)
         term = zero_padded(_load(fusion, x, (*read, loops[-1])), margins), weights
-        fusion.totals[node] = _absorbing_total(x.dtype, term, (tap,), loops)
+        fusion.accumulators[node] = _absorbing_accumulator(x.dtype, term, (tap,), loops)
     return Stencil(
-        _finish(fusion, epilogue, draft, loops, loops),
+        _epilogue_body(fusion, epilogue, group, loops, loops),
         *(loops, op.windows, places, tap),
         source=_load(fusion, x, (loops[0], *places, loops[-1])),
         weights=weights,
-        origins=draft.origins,
+        origins=group.origins,
     )
 
 
-def _window_places(op: SumOfProducts, x: Value, result: Index, tap: Symbol) -> tuple[Index, Index]:
-    """Where a tap reads `x`, but for the channel; and margins that are negative in the padding."""
+def _window_index(op: SumOfProducts, x: Value, result: Index, tap: Symbol) -> tuple[Index, Index]:
+    """The index in `x` that a tap reads, less the channel; and margins, negative in the padding."""
     places, margins = list(result), []
     first = len(places) - len(op.windows)
-    for axis, (window, at) in enumerate(zip(op.windows, _spread(tap, op.taps), strict=True), first):
+    for axis, (window, at) in enumerate(
+        zip(op.windows, _unravel(tap, op.taps), strict=True), first
+    ):
         places[axis] = places[axis] * window.stride + at * window.dilation - window.before
         margins += [places[axis]] if window.before != 0 else []
         margins += [x.shape[axis] - 1 - places[axis]] if window.after != 0 else []
     return tuple(places), tuple(margins)
 
 
-def _absorbing_total(
+def _absorbing_accumulator(
     dtype: DType, factors: Sequence[Formula], over: tuple[Symbol, ...], loops: tuple[Symbol, ...]
 ) -> RetryIfNaN:
-    """Absorbing changes only sums that are NaN, so only those leave the fast kernel."""
+    """A product in which 0 absorbs differs only where the sum is NaN, so only those are redone."""
     wide: list[Formula] = [Apply(dtype, elementwise.Cast(dtype), operands=[it]) for it in factors]
     terms = Apply(dtype, AbsorbingMul(), operands=wide)
     fallback = Reduce(dtype, elementwise.Add(), over, operands=[terms])
     return RetryIfNaN(dtype, fallback, operands=[Accumulator(dtype)], indices=loops)
 
 
-def _spread(loop: Symbol, shape: tuple[Size, ...]) -> Index:
-    """One loop, standing for all the axes of a shape."""
+def _unravel(loop: Symbol, shape: tuple[Size, ...]) -> Index:
+    """The index into a shape that one flat loop stands for."""
     return indexing.reshaped((loop,), (loop.limit,), shape)

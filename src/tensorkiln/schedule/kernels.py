@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tensorkiln.graph import Origin, Shape, Size, Symbol
+from tensorkiln.graph import Origin, Size, Symbol
 from tensorkiln.operators.control import Fail
 from tensorkiln.operators.windows import Window
 from tensorkiln.schedule.buffers import Buffer
@@ -41,7 +41,7 @@ class LoopNest(Kernel):
 
     @property
     def operands(self) -> list[Load]:
-        """What it reads outside its body."""
+        """The loads that are not part of `body`."""
         return []
 
     @property
@@ -57,18 +57,18 @@ class LoopNest(Kernel):
         store, offsets = self.store, defaultdict(set)
         for load in loads_in(self.body):
             offsets[load.buffer].add(load.offset)
-        elsewhere = {load.buffer for load in self.operands}
+        outside_body = {load.buffer for load in self.operands}
         return [
             buffer
             for buffer in offsets
-            if offsets[buffer] == {store.offset} and buffer not in elsewhere
+            if offsets[buffer] == {store.offset} and buffer not in outside_body
             if (buffer.type.size, buffer.type.dtype) == (store.buffer.type.size, store.dtype)
         ]
 
 
 @dataclass(eq=False)
 class Map(LoopNest):
-    """Plain loops. A round of an `ordered` one may read or replace what earlier rounds wrote."""
+    """A plain loop nest. The `ordered` loops carry dependencies, and so must run sequentially."""
 
     loops: tuple[Symbol, ...]
     ordered: tuple[Symbol, ...] = ()
@@ -80,7 +80,7 @@ class Map(LoopNest):
 
 
 class Weights(NamedTuple):
-    """A constant `[matrices, taps, depth, columns]`, and which of the matrices is meant."""
+    """A constant right operand, `[matrices, taps, K, N]`, and the matrix that this batch uses."""
 
     array: Array
     matrix: Size
@@ -91,7 +91,7 @@ class Weights(NamedTuple):
 
 
 class ImageInput(NamedTuple):
-    """Another way to read a convolution's left operand: at `places`, which are image, y and x."""
+    """A 2-D convolution's input, indexed directly by `places`: the image, y and x."""
 
     windows: tuple[Window, ...]
     places: tuple[Symbol, ...]
@@ -100,10 +100,11 @@ class ImageInput(NamedTuple):
 
 @dataclass(eq=False)
 class Contraction(LoopNest):
-    """The Total at (batch, row, column) is the sum of `left * right` over tap and inner.
+    """A GEMM or a convolution, with `body` as its epilogue.
 
-    `left` is read where `inner` is 0, and goes on from there with stride 1. It counts as 0
-    where one of the `margins` is negative.
+    The Accumulator at (batch, row, column) is the sum of `left * right` over `tap` and `inner`. A
+    matrix product has one tap. `left` gives the address for `inner == 0`, and is contiguous along
+    `inner`. It counts as 0 in the padding, which is where one of the `margins` is negative.
     """
 
     dtype: DType
@@ -124,10 +125,10 @@ class Contraction(LoopNest):
 
 @dataclass(eq=False)
 class Stencil(LoopNest):
-    """Filters each channel on its own. The loops are batch, positions and channel.
+    """A depthwise convolution, with `body` as its epilogue. `loops` are batch, space and channel.
 
-    `source` is read at (batch, *places, channel), of which the places run over `extents`, and
-    `weights` is `[taps, channels]`. Both have stride 1 along the channel.
+    `source` is indexed by (batch, *places, channel), and `weights` by (tap, channel). Both are
+    contiguous along the channel.
     """
 
     loops: tuple[Symbol, ...]
@@ -138,31 +139,29 @@ class Stencil(LoopNest):
     weights: Load
 
     @property
-    def extents(self) -> Shape:
-        return tuple(place.limit for place in self.places)
-
-    @property
     def operands(self) -> list[Load]:
         return [self.source, self.weights]
 
 
 @dataclass(eq=False)
 class Pipeline(Kernel):
-    """Each stage makes rows that only the next one reads, so a few rows at a time can go through.
+    """Kernels that are fused by rows: each stage's rows are read only by the next stage.
 
-    The first and last stages are contractions. The buffers between stages get no memory.
+    The first and last stages are contractions. The intermediates get no slot in the memory plan.
     """
 
     stages: list[Contraction | Map]
 
     @property
-    def between(self) -> list[Buffer]:
+    def intermediates(self) -> list[Buffer]:
         return [stage.store.buffer for stage in self.stages[:-1]]
 
     @property
     def reads(self) -> list[Buffer]:
-        between = self.between
-        return [buffer for stage in self.stages for buffer in stage.reads if buffer not in between]
+        intermediates = self.intermediates
+        return [
+            buffer for stage in self.stages for buffer in stage.reads if buffer not in intermediates
+        ]
 
     @property
     def writes(self) -> list[Buffer]:
@@ -170,7 +169,7 @@ class Pipeline(Kernel):
 
 
 def compute_steps(schedule: Schedule) -> list[Kernel | NumpyStep]:
-    """Those that an explanation lists and numbers. The others only steer."""
+    """The steps that `explain` lists and numbers. The others are control flow and checks."""
     steps = [step for step in schedule.steps if isinstance(step, Kernel | NumpyStep)]
     return [it for it in steps if isinstance(it, Kernel) or not isinstance(it.op, Fail)]
 

@@ -1,4 +1,8 @@
-"""Deciding how values lie in memory, and copying those that a reader cannot take as they lie."""
+"""Layout assignment: the order of each value's axes in memory, and which values are stored.
+
+A result's order follows its inputs', so that no kernel has to transpose. Contractions write their
+columns innermost, which is how a convolutional network comes to be channels-last throughout.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +29,7 @@ from tensorkiln.operators.size_ops import Iota, ReadSizes, Sizes
 from tensorkiln.operators.windows import Fold, Unfold
 from tensorkiln.schedule import indexing
 from tensorkiln.schedule.buffers import Index, Order, natural_order, offset_in, ravel_index
-from tensorkiln.schedule.in_place import Homes, Overwriting
+from tensorkiln.schedule.in_place import Aliases, InPlaceUpdates
 from tensorkiln.schedule.indexing import matching_axes
 from tensorkiln.schedule.primitives import Contract, Copy, Depthwise, SumOfProducts, copy_before
 
@@ -36,8 +40,8 @@ KERNEL_OPERATORS: tuple[type[Op], ...] = (
 CONTROL_OPERATORS: tuple[type[Op], ...] = (ControlFlow, ReadSizes, Fail)
 
 
-class Place(NamedTuple):
-    """Where an element is: in a value that is no view, at an offset."""
+class Location(NamedTuple):
+    """An element of a value that is not a view."""
 
     base: Value
     offset: Size
@@ -49,40 +53,43 @@ class Orders(dict[Value, Order]):
 
 
 class Layout:
-    """Adds Copy nodes to the graph. `stored` has the values that a node needs in memory."""
+    """Inserts a Copy where a reader cannot use its input's strides.
 
-    def __init__(self, graph: Graph, homes: Homes) -> None:
+    `stored` maps each value that must be in memory to the node that needs it.
+    """
+
+    def __init__(self, graph: Graph, aliases: Aliases) -> None:
         self._graph = graph
-        self.overwriting = Overwriting(graph, homes, _may_fuse)
+        self.in_place = InPlaceUpdates(graph, aliases, _may_fuse)
         self.orders = Orders()
-        self.stored = dict.fromkeys(self.overwriting.hosts, graph.end)
+        self.stored = dict.fromkeys(self.in_place.destinations, graph.end)
         self._copies: dict[Value, Value] = {}
         for node in graph:
             self._lay_out(node)
         self._lay_out_outputs()
 
-    def place(self, value: Value, index: Index) -> Place:
-        """Looks through views. It stops at one only where its formulas would grow too long."""
+    def locate(self, value: Value, index: Index) -> Location:
+        """Looks through views, unless that would make the index map too long."""
         reshapes = 0
         while (view := value.producer) is not None and isinstance(view.op, View):
             reshapes += isinstance(view.op, Reshape)
             if reshapes > indexing.MAX_RESHAPES:
                 break
             value, index = view.inputs[0], indexing.source_index(view, index)
-        return Place(value, offset_in(value.shape, self.orders[value], index))
+        return Location(value, offset_in(value.shape, self.orders[value], index))
 
     @staticmethod
     def is_computed(value: Value) -> bool:
-        """Whether a kernel gives the value."""
+        """Whether a kernel produces the value."""
         return value.producer is not None and isinstance(value.producer.op, KERNEL_OPERATORS)
 
     def base(self, value: Value) -> Value:
-        return self.place(value, indexing.loops_over(value.shape)).base
+        return self.locate(value, indexing.loops_over(value.shape)).base
 
     def why_stored(self, value: Value) -> str:
         reader = self.stored[value]
-        if value in self.overwriting.hosts:
-            return "it changes the state of a loop where that lies"
+        if value in self.in_place.destinations:
+            return "it updates a loop's state in place"
         if reader is self._graph.end:
             return "it is an output, of the model or of a loop or branch"
         match reader.op:
@@ -91,11 +98,11 @@ class Layout:
             case SumOfProducts():
                 return f"{reader.origin} multiplies each element many times, and so reads memory"
             case ControlFlow() | ReadSizes():
-                return f"{reader.origin} steers the run with it, or hands it to a loop or branch"
+                return f"{reader.origin} needs it as a size, a condition or an argument"
         return f"{reader.origin} runs outside the kernels, and so reads memory"
 
     def _lay_out(self, node: Node) -> None:
-        if isinstance(node.op, Copy) and self._is_as_good_as_a_copy(node.inputs[0]):
+        if isinstance(node.op, Copy) and self._needs_no_copy(node.inputs[0]):
             self.stored.setdefault(self.base(node.inputs[0]), node)
             self._graph.replace(node, node.inputs)
         elif isinstance(node.op, KERNEL_OPERATORS):
@@ -110,39 +117,39 @@ class Layout:
                 self._store_input(node, port, self._is_dense(value))
 
     def _lay_out_outputs(self) -> None:
-        """Each output gets a buffer of its own, which a step of this graph writes, or its home."""
+        """Each output needs a dense buffer of its own that this graph writes, or its alias."""
         taken: set[Value] = set()
         for port, value in enumerate(self._graph.outputs):
             base = self.base(value)
             op = base.producer.op if base.producer else None
             is_written = isinstance(op, (*KERNEL_OPERATORS, ControlFlow))
-            is_written |= port in self.overwriting.settled
+            is_written |= port in self.in_place.aliased_outputs
             if not is_written or base in taken or not self._is_dense(value):
                 base = copy_before(self._graph.end, value).output
                 self._graph.relink(self._graph.end, port, base)
             taken.add(base)
         self.stored |= dict.fromkeys(taken, self._graph.end)
 
-    def _store_input(self, node: Node, port: int, suits: bool) -> None:
+    def _store_input(self, node: Node, port: int, is_usable: bool) -> None:
         value = node.inputs[port]
-        if not suits:
+        if not is_usable:
             if value not in self._copies:
                 self._copies[value] = copy_before(node, value).output
             self._graph.relink(node, port, self._copies[value])
         self.stored[self.base(node.inputs[port])] = node
 
-    def _is_as_good_as_a_copy(self, value: Value) -> bool:
-        return self._is_dense(value) and self.base(value) not in self.overwriting.overwritten
+    def _needs_no_copy(self, value: Value) -> bool:
+        return self._is_dense(value) and self.base(value) not in self.in_place.overwritten
 
     def _is_dense(self, value: Value) -> bool:
         index = indexing.loops_over(value.shape)
-        base, offset = self.place(value, index)
+        base, offset = self.locate(value, index)
         return base.type.size == value.type.size and offset == ravel_index(index, value.shape)
 
     def _has_dense_rows(self, value: Value) -> bool:
         *outer, last = indexing.loops_over(value.shape)
-        start = self.place(value, (*outer, 0)).offset
-        return self.place(value, (*outer, last)).offset == start + last
+        start = self.locate(value, (*outer, 0)).offset
+        return self.locate(value, (*outer, last)).offset == start + last
 
 
 def _may_fuse(node: Node) -> bool:
@@ -157,7 +164,7 @@ def result_order(node: Node, orders: Mapping[Value, Order]) -> Order:
     source, order = node.inputs[0], orders[node.inputs[0]]
     match op:
         case Elementwise() | Concat():
-            return _shared_order(node, orders)
+            return _elementwise_order(node, orders)
         case Slice() | Pad() | Cumulative():
             return order
         case Transpose():
@@ -165,11 +172,11 @@ def result_order(node: Node, orders: Mapping[Value, Order]) -> Order:
         case Reshape():
             return _reshaped_order(order, source.shape, result.shape)
         case Expand():
-            return _widened(order, rank)
+            return _with_leading_axes(order, rank)
         case Reduction():
-            gone = () if op.keepdims else source.type.axes(op.axes)
-            kept = [axis for axis in range(source.type.rank) if axis not in gone]
-            return tuple(kept.index(axis) for axis in order if axis not in gone)
+            reduced = () if op.keepdims else source.type.axes(op.axes)
+            kept = [axis for axis in range(source.type.rank) if axis not in reduced]
+            return tuple(kept.index(axis) for axis in order if axis not in reduced)
         case Unfold():
             return (*range(source.type.rank, rank), *order)
         case Fold():
@@ -182,13 +189,13 @@ def result_order(node: Node, orders: Mapping[Value, Order]) -> Order:
     return natural_order(rank)
 
 
-def _shared_order(node: Node, orders: Mapping[Value, Order]) -> Order:
-    """That of an input with as many long axes as the result; the natural one is the last pick."""
+def _elementwise_order(node: Node, orders: Mapping[Value, Order]) -> Order:
+    """That of the first input that is neither broadcast nor row-major; else row-major."""
     rank, long_axes = node.output.type.rank, _long_axes(node.output.shape)
     for value in node.inputs:
         long = [axis for axis in orders[value] if value.shape[axis] != 1]
         if len(long) >= long_axes and long != sorted(long):
-            return _widened(orders[value], rank)
+            return _with_leading_axes(orders[value], rank)
     return natural_order(rank)
 
 
@@ -196,16 +203,16 @@ def _long_axes(shape: Shape) -> int:
     return sum(size != 1 for size in shape)
 
 
-def _widened(order: Order, rank: int) -> Order:
+def _with_leading_axes(order: Order, rank: int) -> Order:
     added = rank - len(order)
     return (*range(added), *(axis + added for axis in order))
 
 
 def _reshaped_order(order: Order, old: Shape, new: Shape) -> Order:
-    """A run of axes goes where the innermost of its old ones was. New ones follow their left."""
-    places: dict[int, int] = {}
+    """A group of new axes goes where its innermost old axis was. Unit axes stay adjacent."""
+    positions: dict[int, int] = {}
     for old_axes, new_axes in matching_axes(old, new):
-        places.update(dict.fromkeys(new_axes, max(map(order.index, old_axes), default=-1)))
+        positions.update(dict.fromkeys(new_axes, max(map(order.index, old_axes), default=-1)))
     for axis in range(len(new)):
-        places.setdefault(axis, places.get(axis - 1, -1))
-    return tuple(sorted(range(len(new)), key=places.__getitem__))
+        positions.setdefault(axis, positions.get(axis - 1, -1))
+    return tuple(sorted(range(len(new)), key=positions.__getitem__))

@@ -1,4 +1,4 @@
-"""Reshaping a map's loops so that the innermost is long, and steps evenly through memory."""
+"""Collapsing and splitting a Map's loops, so that the innermost is long and has affine indices."""
 
 from __future__ import annotations
 
@@ -15,31 +15,31 @@ from tensorkiln.schedule.kernels import Map
 def simplify_loops(kernel: Map) -> None:
     if kernel.ordered:
         return
-    parts = postorder([kernel.body])
-    nests: list[Map | Reduce] = [kernel, *(part for part in parts if isinstance(part, Reduce))]
-    while _merge_a_pair(parts, nests):
+    nodes = postorder([kernel.body])
+    nests: list[Map | Reduce] = [kernel, *(node for node in nodes if isinstance(node, Reduce))]
+    while _collapse_a_pair(nodes, nests):
         pass
     for loop in dict.fromkeys(nest.loops[-1] for nest in nests if nest.loops):
-        _split_if_divided(loop, parts, nests)
+        _split_if_divided(loop, nodes, nests)
 
 
-def _merge_a_pair(parts: list[Formula], nests: list[Map | Reduce]) -> bool:
-    indices = {index for part in parts for index in part.indices}
+def _collapse_a_pair(nodes: list[Formula], nests: list[Map | Reduce]) -> bool:
+    indices = {index for node in nodes for index in node.indices}
     for outer, inner in [pair for nest in nests for pair in itertools.pairwise(nest.loops)]:
         involved = [nest.loops for nest in nests if outer in nest.loops or inner in nest.loops]
         if not all((outer, inner) in itertools.pairwise(loops) for loops in involved):
             continue
-        as_one = {outer: 0, inner: outer * inner.limit + inner}
-        if all(sizes.substitute(index, as_one) == index for index in indices):
+        collapsed = {outer: 0, inner: outer * inner.limit + inner}
+        if all(sizes.substitute(index, collapsed) == index for index in indices):
             merged = Symbol(inner.name, outer.limit * inner.limit)
-            _replace(parts, nests, {outer: 0, inner: merged}, {outer: (), inner: (merged,)})
+            _replace(nodes, nests, {outer: 0, inner: merged}, {outer: (), inner: (merged,)})
             return True
     return False
 
 
-def _split_if_divided(loop: Symbol, parts: list[Formula], nests: list[Map | Reduce]) -> None:
-    """A loop that an index divides, as reading heads side by side does, becomes two."""
-    divisors = [it for part in parts for index in part.indices for it in _divisors(index, loop)]
+def _split_if_divided(loop: Symbol, nodes: list[Formula], nests: list[Map | Reduce]) -> None:
+    """Split a loop whose counter an index divides, as when attention heads are concatenated."""
+    divisors = [it for node in nodes for index in node.indices for it in _divisors(index, loop)]
     for divisor in divisors:
         count = loop.limit // divisor
         if count * divisor == loop.limit:
@@ -47,7 +47,7 @@ def _split_if_divided(loop: Symbol, parts: list[Formula], nests: list[Map | Redu
                 indexing.loop(f"{loop.name}o", count),
                 indexing.loop(f"{loop.name}i", divisor),
             )
-            _replace(parts, nests, {loop: outer * divisor + inner}, {loop: (outer, inner)})
+            _replace(nodes, nests, {loop: outer * divisor + inner}, {loop: (outer, inner)})
             return
 
 
@@ -63,12 +63,12 @@ def _divisors(index: Size, loop: Symbol) -> Iterator[Size]:
 
 
 def _replace(
-    parts: list[Formula],
+    nodes: list[Formula],
     nests: list[Map | Reduce],
     values: Mapping[Symbol, Size],
     loops: Mapping[Symbol, tuple[Symbol, ...]],
 ) -> None:
-    for part in parts:
-        part.indices = tuple(sizes.substitute(index, values) for index in part.indices)
+    for node in nodes:
+        node.indices = tuple(sizes.substitute(index, values) for index in node.indices)
     for nest in nests:
         nest.loops = tuple(new for old in nest.loops for new in loops.get(old, (old,)))

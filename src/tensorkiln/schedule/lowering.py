@@ -1,4 +1,4 @@
-"""The formula for one element of each primitive's result."""
+"""Lowering a primitive to the formula for one element of its result, at a given index."""
 
 from __future__ import annotations
 
@@ -33,8 +33,8 @@ from tensorkiln.tensor.dtypes import DType
 
 
 @dataclass(eq=False)
-class Draft:
-    """What fusion keeps track of for one kernel."""
+class FusionGroup:
+    """The nodes fused into one kernel so far."""
 
     may_reduce: bool
     origins: list[Origin] = field(default_factory=list)
@@ -47,19 +47,19 @@ class Draft:
 
 
 @dataclass(frozen=True)
-class Site:
-    """An index, and the loops around the place where the element is needed."""
+class UseSite:
+    """Where a kernel needs an element: its index, and the loops around that use."""
 
-    draft: Draft
+    group: FusionGroup
     index: Index
     loops: tuple[Symbol, ...]
-    overlaps: bool = False  # different rounds of the loops may want the same element
+    overlaps: bool = False  # different iterations may need the same element
     conditional: bool = False  # the index may be out of range, and the element then unused
-    reshapes: int = 0
+    reshapes: int = 0  # in the index map so far
 
     @property
     def needed_loops(self) -> tuple[Symbol, ...]:
-        """The element stays the same in all the loops inside these."""
+        """The loops, less the innermost ones in which the element is invariant."""
         used, loops = sizes.symbols_in(self.index), list(self.loops)
         while loops and loops[-1] not in used:
             loops.pop()
@@ -67,18 +67,18 @@ class Site:
 
     @property
     def repeats(self) -> bool:
-        """Whether computing the element here would do the same work more than once."""
+        """Whether inlining here would compute some element more than once."""
         used = sizes.symbols_in(self.index)
         return self.overlaps or any(it not in used and it.limit != 1 for it in self.needed_loops)
 
-    def at(self, index: Index) -> Site:
+    def at(self, index: Index) -> UseSite:
         return dataclasses.replace(self, index=index)
 
-    def guarded(self, index: Index, overlaps: bool = False) -> Site:
+    def guarded(self, index: Index, overlaps: bool = False) -> UseSite:
         overlaps |= self.overlaps
         return dataclasses.replace(self, index=index, conditional=True, overlaps=overlaps)
 
-    def broadcast(self, shape: Shape, source: Shape) -> Site:
+    def broadcast(self, shape: Shape, source: Shape) -> UseSite:
         """The site in an operand of shape `source`, given this one in a result of `shape`."""
         index = indexing.broadcast_index(self.index, shape, source)
         kept = (0,) * (len(shape) - len(source)) + index
@@ -86,7 +86,7 @@ class Site:
         overlaps = not sizes.symbols_in(dropped).isdisjoint(sizes.symbols_in(index))
         return dataclasses.replace(self, index=index, overlaps=self.overlaps or overlaps)
 
-    def joined(self, other: Site) -> Site:
+    def merged(self, other: UseSite) -> UseSite:
         return dataclasses.replace(
             self,
             overlaps=self.overlaps or other.repeats,
@@ -95,157 +95,151 @@ class Site:
         )
 
 
-@dataclass(frozen=True)
-class Demand:
-    """The operands that one formula will fill, once it is known."""
-
-    site: Site
-    holes: list[tuple[Formula, int]]
-
-    def fill(self, formula: Formula) -> None:
-        for holder, port in self.holes:
-            holder.operands[port] = formula
-
-
-class Element(NamedTuple):
-    """A value's element, whose formula is found later."""
+class ElementRef(NamedTuple):
+    """An operand that is not lowered yet. Fusion will inline it or load it."""
 
     value: Value
-    site: Site
+    site: UseSite
 
 
-Part: TypeAlias = Formula | Element
-Attach: TypeAlias = Callable[..., Formula]  # gives a formula these parts as its operands
+Operand: TypeAlias = Formula | ElementRef
+SetOperands: TypeAlias = Callable[..., Formula]  # takes a formula and its operands, and returns it
 
 
 def zero(dtype: DType) -> Constant:
     return Constant(dtype, np.zeros((), dtype.numpy))
 
 
-class Elements:
-    def __init__(self, orders: Orders, attach: Attach) -> None:
+class ElementLowering:
+    def __init__(self, orders: Orders, set_operands: SetOperands) -> None:
         self._orders = orders
-        self._attach = attach
+        self._set_operands = set_operands
 
-    def of(self, node: Node, site: Site) -> Part:
+    def lower(self, node: Node, site: UseSite) -> Operand:
         op, dtype = node.op, node.output.dtype
         match op:
             case Elementwise():
                 sites = [site.broadcast(node.output.shape, x.shape) for x in node.inputs]
-                return self._attach(Apply(dtype, op), *map(Element, node.inputs, sites))
+                return self._set_operands(Apply(dtype, op), *map(ElementRef, node.inputs, sites))
             case Iota():
                 return IndexValue(dtype, indices=site.index)
             case Sizes():
                 options = [IndexValue(dtype, indices=(size,)) for size in op.values]
-                place = ravel_index(site.index, op.shape)
-                return self._one_of(dtype, options, range(len(options)), place)
+                coord = ravel_index(site.index, op.shape)
+                return self._select_piece(dtype, options, range(len(options)), coord)
             case Pad():
-                return self._padded(node, op, site)
+                return self._pad(node, op, site)
             case Concat():
-                return self._concatenated(node, op, site)
+                return self._concat(node, op, site)
             case Gather():
-                return self._gathered(node, op, site)
+                return self._gather(node, op, site)
             case Take():
-                return self._taken(node, site)
+                return self._take(node, site)
             case Reduction():
-                return self._reduced(node, op, site)
+                return self._reduce(node, op, site)
             case Fold():
-                return self._folded(node, op, site)
-        return Element(node.inputs[0], _through_view(node, site))
+                return self._fold(node, op, site)
+        return ElementRef(node.inputs[0], _through_view(node, site))
 
-    def looked_up(
-        self, origin: Origin, positions: Sequence[Element], symbols: Sequence[Symbol], body: Part
-    ) -> Part:
+    def with_lookups(
+        self,
+        origin: Origin,
+        positions: Sequence[ElementRef],
+        symbols: Sequence[Symbol],
+        body: Operand,
+    ) -> Operand:
         dtype = body.dtype if isinstance(body, Formula) else body.value.dtype
         for position, symbol in reversed(list(zip(positions, symbols, strict=True))):
-            body = self._attach(Lookup(dtype, symbol, origin), position, body)
+            body = self._set_operands(Lookup(dtype, symbol, origin), position, body)
         return body
 
-    def _one_of(
-        self, dtype: DType, options: Sequence[Part], starts: Sequence[Size], place: Size
-    ) -> Part:
-        """The last option that starts at or before `place`."""
+    def _select_piece(
+        self, dtype: DType, options: Sequence[Operand], starts: Sequence[Size], coord: Size
+    ) -> Operand:
+        """A binary search for the last option that starts at or before `coord`."""
         if len(options) == 1:
             return options[0]
         half = len(options) // 2
-        margin = place - starts[half]
+        margin = coord - starts[half]
         if sizes.at_most(0, margin):
-            return self._one_of(dtype, options[half:], starts[half:], place)
-        earlier = self._one_of(dtype, options[:half], starts[:half], place)
+            return self._select_piece(dtype, options[half:], starts[half:], coord)
+        earlier = self._select_piece(dtype, options[:half], starts[:half], coord)
         if sizes.at_most(margin, -1):
             return earlier
-        later = self._one_of(dtype, options[half:], starts[half:], place)
-        return self._attach(Select(dtype, indices=(margin,)), later, earlier)
+        later = self._select_piece(dtype, options[half:], starts[half:], coord)
+        return self._set_operands(Select(dtype, indices=(margin,)), later, earlier)
 
-    def _inside(self, value: Value, site: Site, margins: Sequence[Size], fill: Part) -> Part:
-        open_margins = tuple(margin for margin in margins if not sizes.at_most(0, margin))
-        if not open_margins:
-            return Element(value, site)
-        choice = Select(value.dtype, indices=open_margins)
-        return self._attach(choice, Element(value, site.guarded(site.index)), fill)
+    def _if_in_bounds(
+        self, value: Value, site: UseSite, margins: Sequence[Size], fill: Operand
+    ) -> Operand:
+        unproved = tuple(margin for margin in margins if not sizes.at_most(0, margin))
+        if not unproved:
+            return ElementRef(value, site)
+        choice = Select(value.dtype, indices=unproved)
+        return self._set_operands(choice, ElementRef(value, site.guarded(site.index)), fill)
 
-    def _padded(self, node: Node, op: Pad, site: Site) -> Part:
+    def _pad(self, node: Node, op: Pad, site: UseSite) -> Operand:
         x, fill = node.inputs
-        index = tuple(place - before for place, before in zip(site.index, op.before, strict=True))
-        margins = [place for place, before in zip(index, op.before, strict=True) if before != 0]
+        index = tuple(coord - before for coord, before in zip(site.index, op.before, strict=True))
+        margins = [coord for coord, before in zip(index, op.before, strict=True) if before != 0]
         ends = zip(index, x.shape, op.after, strict=True)
-        margins += [size - 1 - place for place, size, after in ends if after != 0]
-        return self._inside(x, site.at(index), margins, Element(fill, site.at(())))
+        margins += [size - 1 - coord for coord, size, after in ends if after != 0]
+        return self._if_in_bounds(x, site.at(index), margins, ElementRef(fill, site.at(())))
 
-    def _concatenated(self, node: Node, op: Concat, site: Site) -> Part:
+    def _concat(self, node: Node, op: Concat, site: UseSite) -> Operand:
         axis = node.output.type.axis(op.axis)
-        starts, place = piece_starts(node, axis), site.index[axis]
-        sites = [site.guarded(indexing.replaced(site.index, axis, place - at)) for at in starts]
-        options = list(map(Element, node.inputs, sites))
-        return self._one_of(node.output.dtype, options, starts, place)
+        starts, coord = concat_offsets(node, axis), site.index[axis]
+        sites = [site.guarded(indexing.with_coord(site.index, axis, coord - at)) for at in starts]
+        options = list(map(ElementRef, node.inputs, sites))
+        return self._select_piece(node.output.dtype, options, starts, coord)
 
-    def _gathered(self, node: Node, op: Gather, site: Site) -> Part:
+    def _gather(self, node: Node, op: Gather, site: UseSite) -> Operand:
         x, indices = node.inputs
         first = x.type.axis(op.axis)
         last = first + indices.type.rank
-        symbol = site.draft.symbol(x.shape[first])
+        symbol = site.group.symbol(x.shape[first])
         index = (*site.index[:first], symbol, *site.index[last:])
-        position = Element(indices, site.at(site.index[first:last]))
-        element = Element(x, site.guarded(index, overlaps=True))
-        return self.looked_up(node.origin, [position], [symbol], element)
+        position = ElementRef(indices, site.at(site.index[first:last]))
+        element = ElementRef(x, site.guarded(index, overlaps=True))
+        return self.with_lookups(node.origin, [position], [symbol], element)
 
-    def _taken(self, node: Node, site: Site) -> Part:
+    def _take(self, node: Node, site: UseSite) -> Operand:
         x, *indices = node.inputs
-        positions, symbols, index = selection(x, indices, site)
-        element = Element(x, site.guarded(index, overlaps=True))
-        return self.looked_up(node.origin, positions, symbols, element)
+        positions, symbols, index = advanced_index(x, indices, site)
+        element = ElementRef(x, site.guarded(index, overlaps=True))
+        return self.with_lookups(node.origin, positions, symbols, element)
 
-    def _reduced(self, node: Node, op: Reduction, site: Site) -> Part:
-        """Where the kernel has loops of the right lengths, using them lets rows share work."""
+    def _reduce(self, node: Node, op: Reduction, site: UseSite) -> Operand:
+        """Reuses the kernel's inner loops if their extents match, so passes can share work."""
         x = node.inputs[0]
         axes = x.type.axes(op.axes)
         long = [axis for axis in self._orders[x] if axis in axes and x.shape[axis] != 1]
         outer = site.needed_loops
         loops = site.loops[len(outer) :]
         if [it.limit for it in loops] != [x.shape[axis] for axis in long]:
-            loops = tuple(site.draft.symbol(x.shape[axis]) for axis in long)
+            loops = tuple(site.group.symbol(x.shape[axis]) for axis in long)
         kept = (at for axis, at in enumerate(site.index) if not op.keepdims or axis not in axes)
-        places = dict.fromkeys(axes, 0) | dict(zip(long, loops, strict=True))
-        index = tuple(places[n] if n in places else next(kept) for n in range(x.type.rank))
-        element = Element(x, dataclasses.replace(site, index=index, loops=outer + loops))
-        return self._attach(Reduce(x.dtype, op.combine, loops), element) if loops else element
+        coords = dict.fromkeys(axes, 0) | dict(zip(long, loops, strict=True))
+        index = tuple(coords[n] if n in coords else next(kept) for n in range(x.type.rank))
+        element = ElementRef(x, dataclasses.replace(site, index=index, loops=outer + loops))
+        return self._set_operands(Reduce(x.dtype, op.combine, loops), element) if loops else element
 
-    def _folded(self, node: Node, op: Fold, site: Site) -> Part:
+    def _fold(self, node: Node, op: Fold, site: UseSite) -> Operand:
         x = node.inputs[0]
-        stamps = [
-            _stamps_over(window, place, count, site)
-            for window, place, count in zip(op.windows, site.index[2:], x.shape[2:], strict=False)
+        covering = [
+            _covering_windows(window, coord, count, site)
+            for window, coord, count in zip(op.windows, site.index[2:], x.shape[2:], strict=False)
         ]
-        loops = tuple(it.loop for it in stamps)
-        index = (*site.index[:2], *(it.position for it in stamps), *(it.tap for it in stamps))
+        loops = tuple(it.loop for it in covering)
+        index = (*site.index[:2], *(it.position for it in covering), *(it.tap for it in covering))
         inner = dataclasses.replace(site, index=index, loops=site.loops + loops)
-        margins = [margin for it in stamps for margin in it.margins]
-        term = self._inside(x, inner, margins, zero(x.dtype))
-        return self._attach(Reduce(x.dtype, Add(), loops), term)
+        margins = [margin for it in covering for margin in it.margins]
+        term = self._if_in_bounds(x, inner, margins, zero(x.dtype))
+        return self._set_operands(Reduce(x.dtype, Add(), loops), term)
 
 
-class _Stamps(NamedTuple):
-    """A loop over the windows that may cover one place. One does where no margin is negative."""
+class _CoveringWindows(NamedTuple):
+    """A loop over the windows that may cover a coordinate. One does if no margin is negative."""
 
     loop: Symbol
     position: Size
@@ -253,21 +247,21 @@ class _Stamps(NamedTuple):
     margins: Sequence[Size]
 
 
-def _stamps_over(window: Window, place: Size, count: Size, site: Site) -> _Stamps:
-    place = place + window.before
+def _covering_windows(window: Window, coord: Size, count: Size, site: UseSite) -> _CoveringWindows:
+    coord = coord + window.before
     if window.dilation == 1:
-        loop = site.draft.symbol(sizes.ceildiv(window.taps, window.stride))
-        position = place // window.stride - loop
-        tap = place % window.stride + loop * window.stride
+        loop = site.group.symbol(sizes.ceildiv(window.taps, window.stride))
+        position = coord // window.stride - loop
+        tap = coord % window.stride + loop * window.stride
         exact = 0 if window.taps % window.stride == 0 else window.taps - 1 - tap
     else:
-        tap = loop = site.draft.symbol(window.taps)
-        start = place - tap * window.dilation
+        tap = loop = site.group.symbol(window.taps)
+        start = coord - tap * window.dilation
         position, exact = start // window.stride, -(start % window.stride)
-    return _Stamps(loop, position, tap, (position, count - 1 - position, exact))
+    return _CoveringWindows(loop, position, tap, (position, count - 1 - position, exact))
 
 
-def _through_view(node: Node, site: Site) -> Site:
+def _through_view(node: Node, site: UseSite) -> UseSite:
     op = node.op
     if isinstance(op, Expand):
         return site.broadcast(op.shape, node.inputs[0].shape)
@@ -283,27 +277,27 @@ def _windows_overlap(op: Unfold) -> bool:
     return any(window.span > window.stride for window in op.windows)
 
 
-def piece_starts(concat: Node, axis: int) -> list[Size]:
+def concat_offsets(concat: Node, axis: int) -> list[Size]:
     starts: list[Size] = [0]
     for piece in concat.inputs[:-1]:
         starts.append(starts[-1] + piece.shape[axis])
     return starts
 
 
-def selection(
-    x: Value, indices: Sequence[Value], site: Site
-) -> tuple[list[Element], list[Symbol], Index]:
-    """For `x[*indices]` at a site: the positions to read, their symbols, and the index in `x`."""
+def advanced_index(
+    x: Value, indices: Sequence[Value], site: UseSite
+) -> tuple[list[ElementRef], list[Symbol], Index]:
+    """For `x[*indices]` at a site: the index elements, their symbols, and the index into `x`."""
     shape: Shape = broadcast_shapes(*(it.shape for it in indices))
     leading = site.at(site.index[: len(shape)])
-    positions = [Element(it, leading.broadcast(shape, it.shape)) for it in indices]
-    symbols = [site.draft.symbol(size) for size in x.shape[: len(indices)]]
+    positions = [ElementRef(it, leading.broadcast(shape, it.shape)) for it in indices]
+    symbols = [site.group.symbol(size) for size in x.shape[: len(indices)]]
     return positions, symbols, (*symbols, *site.index[len(shape) :])
 
 
 def zero_padded(element: Formula, margins: Sequence[Size]) -> Formula:
     """The element, or 0 where one of the margins is negative."""
-    doubtful = tuple(margin for margin in margins if not sizes.at_most(0, margin))
-    if not doubtful:
+    unproved = tuple(margin for margin in margins if not sizes.at_most(0, margin))
+    if not unproved:
         return element
-    return Select(element.dtype, operands=[element, zero(element.dtype)], indices=doubtful)
+    return Select(element.dtype, operands=[element, zero(element.dtype)], indices=unproved)

@@ -1,4 +1,4 @@
-"""The memory plan. Which buffers share a slot is fixed here; sizes follow at run time."""
+"""The memory plan: which buffers share a slot. Sizes and offsets are computed at run time."""
 
 from __future__ import annotations
 
@@ -16,19 +16,19 @@ _TYPICAL_SIZE = 128  # stands for every symbol when slots are compared
 
 @dataclass(eq=False)
 class Slot:
-    """Memory that buffers use in turn: a part of the arena, or a block that `grows` on demand."""
+    """Memory that buffers use in turn: part of the arena or, if it `grows`, a block of its own."""
 
     grows: bool
     sizes: dict[Size, None] = field(default_factory=dict)  # an ordered set, in bytes
     typical_bytes: int = 0
 
-    def admit(self, nbytes: Size) -> None:
+    def add(self, nbytes: Size) -> None:
         self.sizes[nbytes] = None
         self.typical_bytes = max(self.typical_bytes, _typical(nbytes))
 
 
 def lifetimes(schedule: Schedule) -> dict[Buffer, range]:
-    """The steps during which each written buffer must keep its elements."""
+    """The live range of each written buffer, extended over any loop that it enters or leaves."""
     steps = schedule.steps
     first: dict[Buffer, int] = {}
     last: dict[Buffer, int] = {}
@@ -51,33 +51,33 @@ def _loops(steps: list[Step]) -> list[tuple[int, int]]:
 
 
 def plan_memory(schedule: Schedule, external: Collection[Buffer] = ()) -> dict[Buffer, Slot]:
-    """A slot for each buffer that a step writes, but for those whose memory is `external`."""
-    spans = {it: span for it, span in lifetimes(schedule).items() if it not in external}
+    """A slot for each buffer that a step writes, except the `external` ones."""
+    live = {it: span for it, span in lifetimes(schedule).items() if it not in external}
     starting, ending = defaultdict(list), defaultdict(list)
-    for buffer, span in spans.items():
+    for buffer, span in live.items():
         starting[span[0]].append(buffer)
         ending[span[-1]].append(buffer)
-    early = schedule.input_symbols.keys()
+    known = schedule.input_symbols.keys()
     slots: dict[Buffer, Slot] = {}
-    tenants: dict[Slot, Buffer] = {}
+    occupants: dict[Slot, Buffer] = {}
     free: list[Slot] = []
     for number, step in enumerate(schedule.steps):
         for buffer in starting[number]:
             nbytes = buffer.type.nbytes
             # The sizes in a branch that is not taken may be anything.
             grows = step.depth > 0 or buffer not in step.writes
-            grows |= not sizes.symbols_in([nbytes]) <= early
+            grows |= not sizes.symbols_in([nbytes]) <= known
             dying = [slots[it] for it in step.may_overwrite if it in ending[number]]
             in_place = [slot for slot in dying if slot.grows == grows]
-            slot = in_place[0] if in_place else _take(free, nbytes, grows)
-            slot.admit(nbytes)
-            slots[buffer], tenants[slot] = slot, buffer
-        free += [slots[it] for it in ending[number] if tenants[slots[it]] is it]
+            slot = in_place[0] if in_place else _best_fit(free, nbytes, grows)
+            slot.add(nbytes)
+            slots[buffer], occupants[slot] = slot, buffer
+        free += [slots[it] for it in ending[number] if occupants[slots[it]] is it]
     return slots
 
 
-def _take(free: list[Slot], nbytes: Size, grows: bool) -> Slot:
-    """The closest fit, and of those the one freed last, which may still be in a cache."""
+def _best_fit(free: list[Slot], nbytes: Size, grows: bool) -> Slot:
+    """Of equally good slots, the one freed last, which may still be in cache."""
 
     def misfit(slot: Slot) -> tuple[bool, int]:
         spare = slot.typical_bytes - _typical(nbytes)

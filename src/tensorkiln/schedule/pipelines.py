@@ -1,4 +1,4 @@
-"""Joining products, and the row kernels between them, so that their rows never leave the cache.
+"""Fusing two contractions and the row kernels between them, so that the rows stay in cache.
 
 Attention is such a chain, however it was written: scores, softmax, and the product with the
 values. So are two pointwise layers with small weights.
@@ -15,11 +15,11 @@ from tensorkiln.schedule.formulas import Reduce, dependencies
 from tensorkiln.schedule.kernels import Contraction, Map, Pipeline, Weights, loads_in
 from tensorkiln.schedule.steps import Step
 
-_LARGEST_WEIGHTS = 2**18  # bytes; every few rows read them all again
-_WIDEST_HEAD = 256
+_MAX_WEIGHT_BYTES = 2**18  # they are read again for every few rows
+_MAX_HEAD_SIZE = 256
 
 
-def with_pipelines(steps: list[Step], outputs: Collection[Buffer]) -> list[Step]:
+def form_pipelines(steps: list[Step], outputs: Collection[Buffer]) -> list[Step]:
     """A pipeline takes the place of its last stage."""
     readers: dict[Buffer, set[Step | None]] = defaultdict(set, {it: {None} for it in outputs})
     positions = {step: number for number, step in enumerate(steps)}
@@ -30,8 +30,8 @@ def with_pipelines(steps: list[Step], outputs: Collection[Buffer]) -> list[Step]
         for buffer in step.writes:
             written_at[buffer].append(positions[step])
 
-    def may_wait(stages: list[Contraction | Map]) -> bool:
-        """A loop's state may be overwritten before the last stage's turn comes."""
+    def can_be_delayed(stages: list[Contraction | Map]) -> bool:
+        """Not if an operand, such as a loop's state, is overwritten before the last stage."""
         return not any(
             positions[stage] < position < positions[stages[-1]]
             for stage in stages
@@ -39,20 +39,20 @@ def with_pipelines(steps: list[Step], outputs: Collection[Buffer]) -> list[Step]
             for position in written_at[buffer]
         )
 
-    joined: dict[Step, Pipeline | None] = {}
+    fused: dict[Step, Pipeline | None] = {}
     for step in steps:
-        is_free = isinstance(step, Contraction) and step.depth == 0
-        stages = _stages_from(step, readers) if is_free else []
+        can_start = isinstance(step, Contraction) and step.depth == 0
+        stages = _stages_from(step, readers) if can_start else []
         # Two products may feed one row kernel.
-        if stages and joined.keys().isdisjoint(stages) and may_wait(stages):
+        if stages and fused.keys().isdisjoint(stages) and can_be_delayed(stages):
             origins = [origin for stage in reversed(stages) for origin in stage.origins]
             pipeline = Pipeline(stages, origins=origins, unfused=stages[-1].unfused)
-            joined |= dict.fromkeys(stages) | {stages[-1]: pipeline}
-    return [kept for step in steps if (kept := joined.get(step, step))]
+            fused |= dict.fromkeys(stages) | {stages[-1]: pipeline}
+    return [kept for step in steps if (kept := fused.get(step, step))]
 
 
 def _stages_from(first: Step, readers: dict[Buffer, set[Step | None]]) -> list[Contraction | Map]:
-    """Up to the next contraction, or none."""
+    """The chain from `first` to the next contraction; empty if it cannot be fused."""
     assert isinstance(first, Contraction)
     stages: list[Contraction | Map] = [first]
     while _writes_rows(stages[-1], first):
@@ -66,7 +66,7 @@ def _stages_from(first: Step, readers: dict[Buffer, set[Step | None]]) -> list[C
             break
         stages.append(reader)
         if isinstance(reader, Contraction):
-            if _operands_stay_near(first, reader):
+            if _operands_fit_in_cache(first, reader):
                 return stages
             stages[-2].unfused += "; the operands are too large for a pipeline"
             break
@@ -80,7 +80,7 @@ def _row_start(stage: Contraction | Map, first: Contraction) -> Size:
 
 def _writes_rows(stage: Contraction | Map, first: Contraction) -> bool:
     column = stage.loops[-1] if isinstance(stage, Map) else stage.column
-    return _simplest(stage.store.offset) == _simplest(_row_start(stage, first) + column)
+    return _canonical(stage.store.offset) == _canonical(_row_start(stage, first) + column)
 
 
 def _reads_rows(stage: Contraction | Map, buffer: Buffer, first: Contraction) -> bool:
@@ -88,7 +88,7 @@ def _reads_rows(stage: Contraction | Map, buffer: Buffer, first: Contraction) ->
     if isinstance(stage, Contraction):
         shape = (stage.batch.limit, stage.row.limit, stage.tap.limit, stage.inner.limit)
         is_left = stage.left.buffer is buffer and stage.reads.count(buffer) == 1
-        is_row = _simplest(stage.left.offset) == _simplest(start) and not stage.margins
+        is_row = _canonical(stage.left.offset) == _canonical(start) and not stage.margins
         return is_left and is_row and shape == (first.batch.limit, first.row.limit, 1, length)
     if not _is_row_kernel(stage) or stage.loops[-1].limit != length:
         return False
@@ -103,14 +103,14 @@ def _is_row_kernel(kernel: Map) -> bool:
     return is_plain and {part.loops for part in reductions} == {kernel.loops[-1:]}
 
 
-def _operands_stay_near(first: Contraction, last: Contraction) -> bool:
+def _operands_fit_in_cache(first: Contraction, last: Contraction) -> bool:
     if isinstance(first.right, Weights) and isinstance(last.right, Weights):
-        is_small = first.right.array.nbytes + last.right.array.nbytes <= _LARGEST_WEIGHTS
+        is_small = first.right.array.nbytes + last.right.array.nbytes <= _MAX_WEIGHT_BYTES
         return is_small and first.tap.limit == 1
     widths = (first.tap.limit * first.inner.limit, last.column.limit)
-    return all(sizes.at_most(width, _WIDEST_HEAD) for width in widths)
+    return all(sizes.at_most(width, _MAX_HEAD_SIZE) for width in widths)
 
 
-def _simplest(offset: Size) -> Size:
-    """A loop of one round counts as 0."""
+def _canonical(offset: Size) -> Size:
+    """The offset with 0 for each loop of one iteration."""
     return sizes.substitute(offset, {it: 0 for it in sizes.symbols_in([offset]) if it.limit == 1})

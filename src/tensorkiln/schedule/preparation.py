@@ -50,27 +50,27 @@ def contract_matrices(op: MatMul, a: Term, b: Term) -> Outcome:
     dtype = result.dtype if isinstance(op, ByteMatMul) else a.dtype
     contract = Contract((), dtype, absorbing=isinstance(op, Absorbing))
     if set(b.shape[:-2]) <= {1}:
-        made = contract(a, b.reshape((1, *b.shape[-2:])))
+        y = contract(a, b.reshape((1, *b.shape[-2:])))
     else:
         batch = batch_shape(a.type, b.type)
         matrices = b.reshape((*[1] * (len(batch) + 2 - b.rank), *b.shape)).unsqueeze(-3)
-        made = contract(a.expand(batch + a.shape[-2:]), matrices)
-    return made.reshape(result.shape).astype(result.dtype)
+        y = contract(a.expand(batch + a.shape[-2:]), matrices)
+    return y.reshape(result.shape).astype(result.dtype)
 
 
 @prepare.on(Conv, AbsorbingConv)
 def contract_channels(op: Conv, x: Term, w: Term) -> Outcome:
     dtype = x.dtype
-    x, windows = _without_zero_padding(x, op.windows)
+    x, windows = _absorb_padding(x, op.windows)
     x, w = _at_least_32_bits(x), _at_least_32_bits(w)
     contract = Contract(windows, x.dtype, absorbing=isinstance(op, Absorbing))
     if op.groups > 1 and w.shape[1] == 1:
-        made = _depthwise(Depthwise(windows, absorbing=contract.absorbing), x, w, op.groups)
+        y = _depthwise(Depthwise(windows, absorbing=contract.absorbing), x, w, op.groups)
     elif op.groups > 1:
-        made = _grouped(contract, x, w, op.groups)
+        y = _grouped(contract, x, w, op.groups)
     else:
-        made = _dense(contract, x, w)
-    return made.moveaxis(-1, 1).astype(dtype)
+        y = _dense(contract, x, w)
+    return y.moveaxis(-1, 1).astype(dtype)
 
 
 def _depthwise(op: Depthwise, x: Term, w: Term, groups: int) -> Term:
@@ -84,8 +84,8 @@ def _depthwise(op: Depthwise, x: Term, w: Term, groups: int) -> Term:
 def _grouped(op: Contract, x: Term, w: Term, groups: int) -> Term:
     x = x.moveaxis(1, -1).split_axis(-1, (groups, w.shape[1])).moveaxis(-2, 0)
     filters = w.merge_axes(2, w.rank).split_axis(0, (groups, w.shape[0] // groups))
-    made = op(x, filters.transpose(0, 3, 2, 1)).moveaxis(0, -2)
-    return made.merge_axes(made.rank - 2, made.rank)
+    y = op(x, filters.transpose(0, 3, 2, 1)).moveaxis(0, -2)
+    return y.merge_axes(y.rank - 2, y.rank)
 
 
 def _dense(op: Contract, x: Term, w: Term) -> Term:
@@ -93,22 +93,22 @@ def _dense(op: Contract, x: Term, w: Term) -> Term:
     filters, last = w.merge_axes(2, w.rank).transpose(2, 1, 0), windows[-1]
     if not sizes.at_most(w.shape[1], _FEW_CHANNELS - 1) or last.taps == 1 or last.dilation > 1:
         return op(x.moveaxis(1, -1), filters)
-    # With few channels, neighbours along the last axis join them to make a longer inner loop.
+    # With few channels, the taps of the last axis are merged into them, for a longer inner loop.
     padded = Copy()(Unfold(windows).padded(x, 0).moveaxis(1, -1)).moveaxis(-1, 1)
-    resting = [Window(1)] * (len(windows) - 1)
-    runs = Unfold((*resting, last.unpadded()))(padded)
-    runs = runs.reshape((*runs.shape[: x.rank], last.taps)).moveaxis(1, -1)
+    pointwise = [Window(1)] * (len(windows) - 1)
+    unfolded = Unfold((*pointwise, last.unpadded()))(padded)
+    unfolded = unfolded.reshape((*unfolded.shape[: x.rank], last.taps)).moveaxis(1, -1)
     outer = [window.unpadded() for window in windows[:-1]]
     shape = (math.prod(window.taps for window in outer), last.taps * w.shape[1], w.shape[0])
     contract = dataclasses.replace(op, windows=(*outer, Window(1)))
-    return contract(runs.merge_axes(x.rank - 1, x.rank + 1), filters.reshape(shape))
+    return contract(unfolded.merge_axes(x.rank - 1, x.rank + 1), filters.reshape(shape))
 
 
-def _without_zero_padding(x: Term, windows: tuple[Window, ...]) -> tuple[Term, tuple[Window, ...]]:
-    """Padding that the exporter spelled out becomes the windows' own."""
-    if not (made := match_producer(x, Pad)):
+def _absorb_padding(x: Term, windows: tuple[Window, ...]) -> tuple[Term, tuple[Window, ...]]:
+    """Fold an explicit zero Pad into the windows' own padding."""
+    if not (producer := match_producer(x, Pad)):
         return x, windows
-    pad, (source, fill) = made
+    pad, (source, fill) = producer
     if scalar_of(fill) != 0 or set(pad.before[:2] + pad.after[:2]) != {0}:
         return x, windows
     ends = zip(windows, pad.before[2:], pad.after[2:], strict=True)
@@ -126,7 +126,7 @@ def interleave_windows_that_tile(op: Fold, x: Term) -> Outcome:
 
 @prepare.on(ReduceSum, ReduceMax, ReduceMin)
 def reduce_rows_first(op: Reduction, x: Term) -> Outcome:
-    """Threads can share the rows of a reduction to one element."""
+    """Split a reduction to one element in two, so that threads can divide the rows."""
     has_rows = x.rank > 1 and x.shape[-1] != x.type.size and sizes.at_most(_LONG_ROW, x.shape[-1])
     if len(op.axes) < x.rank or not has_rows:
         return None
@@ -138,5 +138,5 @@ def _transposed(x: Term) -> Term:
 
 
 def _at_least_32_bits(x: Term) -> Term:
-    """Sums wrap around, so their low bits do not depend on the width."""
+    """Integer sums wrap around, so their low bits do not depend on the width."""
     return x.astype(DType.int32) if x.dtype.bits < 32 else x

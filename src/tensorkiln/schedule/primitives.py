@@ -1,4 +1,4 @@
-"""Operators that exist only on the way to kernels. All keep the summed axis innermost."""
+"""Operators that exist only between lowering and scheduling."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from tensorkiln.tensor.dtypes import Array, DType
 
 @dataclass(frozen=True)
 class Copy(Op):
-    """The same tensor, stored in the natural order."""
+    """The same tensor, materialised in row-major order."""
 
     arity = (1, 1)
     computes = False
@@ -30,7 +30,7 @@ class Copy(Op):
 
 
 def copy_before(reader: Node, value: Value) -> Node:
-    """Add a Copy of the value, which counts as part of the node that made it."""
+    """Insert a Copy of the value. It gets the origin of the value's producer."""
     assert reader.graph is not None
     copy = reader.graph.insert(Node(Copy(), [value], [Value(value.type)]), reader)
     copy.meta.set(value.producer.origin if value.producer else Origin("Copy", value.name))
@@ -39,7 +39,7 @@ def copy_before(reader: Node, value: Value) -> Node:
 
 @dataclass(frozen=True)
 class SumOfProducts(Windowed):
-    """Sums of products, whose windows slide over the axes just before the last."""
+    """A channels-last convolution: the windows slide over the axes just before the last."""
 
     absorbing: bool = field(default=False, kw_only=True)  # 0 times infinity or NaN is 0
     arity = (2, 2)
@@ -50,7 +50,7 @@ class SumOfProducts(Windowed):
     def reference(self, x: Array, w: Array) -> Array:
         return absorbing_sums(self.sums, x, w) if self.absorbing else self.sums(x, w)
 
-    def slid_shape(self, x: TensorType) -> Shape:
+    def output_positions(self, x: TensorType) -> Shape:
         first = x.rank - 1 - len(self.windows)
         return (*x.shape[:first], *map(Window.positions, self.windows, x.shape[first:]))
 
@@ -58,22 +58,22 @@ class SumOfProducts(Windowed):
         """`[..., *positions, taps, channels]`, in NumPy."""
         leading, spatial = x.shape[: -1 - len(self.windows)], x.shape[-1 - len(self.windows) : -1]
         flat = x.reshape(math.prod(leading), *spatial, x.shape[-1])
-        slid = np.moveaxis(self.slide(np.moveaxis(flat, -1, 1), 0), 1, -1)
-        positions = slid.shape[1 : 1 + len(spatial)]
-        return slid.reshape(*leading, *positions, math.prod(self.taps), x.shape[-1])
+        windows = np.moveaxis(self.slide(np.moveaxis(flat, -1, 1), 0), 1, -1)
+        positions = windows.shape[1 : 1 + len(spatial)]
+        return windows.reshape(*leading, *positions, math.prod(self.taps), x.shape[-1])
 
 
 @dataclass(frozen=True)
 class Contract(SumOfProducts):
-    """`[*batch, *rows, depth]` by `[*batch, taps, depth, columns]`, summed in `dtype`.
+    """`[*batch, *rows, K]` by `[*batch, taps, K, N]`, accumulated in `dtype`.
 
-    Matrix products and convolutions are both this. Only the second input's batch broadcasts.
+    Both matrix products and convolutions become this. Only the second input's batch broadcasts.
     """
 
     dtype: DType
 
     def infer(self, x: TensorType, w: TensorType) -> TensorType:
-        return TensorType(self.dtype, (*self.slid_shape(x), w.shape[-1]))
+        return TensorType(self.dtype, (*self.output_positions(x), w.shape[-1]))
 
     def sums(self, x: Array, w: Array) -> Array:
         patches, (*batch, taps, depth, columns) = self.patches(x).astype(self.dtype.numpy), w.shape
@@ -92,7 +92,7 @@ class Depthwise(SumOfProducts):
     """`[batch, *spatial, channels]`, filtered by `[taps, channels]`."""
 
     def infer(self, x: TensorType, w: TensorType) -> TensorType:
-        return x.with_shape((*self.slid_shape(x), x.shape[-1]))
+        return x.with_shape((*self.output_positions(x), x.shape[-1]))
 
     def sums(self, x: Array, w: Array) -> Array:
         return np.asarray((self.patches(x) * w).sum(-2))

@@ -1,4 +1,4 @@
-"""From a graph of primitives to a schedule."""
+"""From a graph of primitives to a schedule. Loops and branches become labels and jumps."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ from tensorkiln.operators.movement import View
 from tensorkiln.operators.size_ops import ReadSizes
 from tensorkiln.schedule.buffers import Buffer
 from tensorkiln.schedule.fusion import Fusion
-from tensorkiln.schedule.in_place import Homes
-from tensorkiln.schedule.kernel_builder import draft_kernels
+from tensorkiln.schedule.in_place import Aliases
+from tensorkiln.schedule.kernel_builder import build_kernels
 from tensorkiln.schedule.kernels import Kernel, Map
 from tensorkiln.schedule.layout import KERNEL_OPERATORS, Layout
 from tensorkiln.schedule.loops import simplify_loops
-from tensorkiln.schedule.pipelines import with_pipelines
+from tensorkiln.schedule.pipelines import form_pipelines
 from tensorkiln.schedule.steps import (
     Assign,
     Check,
@@ -35,29 +35,30 @@ from tensorkiln.schedule.steps import (
     Transfer,
 )
 
-ScheduleGraph: TypeAlias = Callable[[Graph, list[Buffer], Homes], Schedule]
+ScheduleGraph: TypeAlias = Callable[[Graph, list[Buffer], Aliases], Schedule]
 
 
 def schedule(
     graph: Graph,
     inputs: list[Buffer] | None = None,
-    homes: Homes | None = None,
+    aliases: Aliases | None = None,
     pipelines: bool = True,
 ) -> Schedule:
-    """The graph must be lowered and prepared. It is edited on the way.
+    """Schedule a lowered and prepared graph, which is edited in the process.
 
-    `pipelines` keep rows in one core's cache, which is of no use to a GPU.
+    A nested graph gets its `inputs` and `aliases` from the graph around it. `pipelines` keep rows
+    in one core's cache, which is of no use to a GPU.
     """
     if inputs is None:
         inputs = [Buffer(value.type) for value in graph.inputs]
-    fusion, checks = Fusion(graph, Layout(graph, homes or {}), inputs), _checks_after(graph)
+    fusion, checks = Fusion(graph, Layout(graph, aliases or {}), inputs), _checks_after(graph)
     backwards: list[Step] = []
     for node in reversed(graph):
         steps: list[Step] = []
         if not isinstance(node.op, KERNEL_OPERATORS):
             steps += _steps_without_kernel(fusion, node, partial(schedule, pipelines=pipelines))
         elif fusion.visit(node):
-            for kernel in draft_kernels(fusion, node):
+            for kernel in build_kernels(fusion, node):
                 kernel.unfused = fusion.declined[node]
                 steps.append(kernel)
         backwards += reversed([*steps, *checks[node]])
@@ -67,7 +68,7 @@ def schedule(
     outputs = [_tensor(fusion, value) for value in graph.outputs]
     steps = [*checks[None], *reversed(backwards)]
     if pipelines:
-        steps = with_pipelines(steps, [it.buffer for it in outputs])
+        steps = form_pipelines(steps, [it.buffer for it in outputs])
     _assign_covers(graph, [it for it in steps if isinstance(it, Kernel) and it.depth == 0])
     return Schedule(inputs, outputs, steps)
 
@@ -79,18 +80,17 @@ def _assign_covers(graph: Graph, kernels: list[Kernel]) -> None:
     for node in graph:
         if not isinstance(node.op, KERNEL_OPERATORS):
             claimed.add(node.origin)
-        elif isinstance(node.op, View):  # it may be no more than the strides of a stored value
+        elif isinstance(node.op, View):  # if only strides are left of it, no kernel has inlined it
+            source = node.inputs[0].producer or node
             for reader in node.output.readers:
-                heir = (
-                    reader if isinstance(reader.op, KERNEL_OPERATORS) else node.inputs[0].producer
-                )
-                provenance.merge(node.origin, (heir or node).origin)
+                is_kernel = isinstance(reader.op, KERNEL_OPERATORS)
+                provenance.merge(node.origin, (reader if is_kernel else source).origin)
     for kernel in kernels:
         kernel.covers = provenance.claim(reversed(kernel.origins), claimed)
 
 
 def _checks_after(graph: Graph) -> dict[Node | None, list[Check]]:
-    """A guard is checked as soon as its symbols have values; under None, at the start."""
+    """Each guard follows the node that defines its last symbol. None stands for the start."""
     nodes = list(graph)
     defined = {symbol: number for number, node in enumerate(nodes) for symbol in node.op.defines}
     checks: dict[Node | None, list[Check]] = defaultdict(list)
@@ -109,10 +109,10 @@ def _steps_without_kernel(fusion: Fusion, node: Node, nested: ScheduleGraph) -> 
     inputs = [_tensor(fusion, value) for value in node.inputs]
     sources, results = [it.buffer for it in inputs], list(map(fusion.buffer, node.outputs))
     if isinstance(op, Switch):
-        return list(branch_steps(op, node.origin, sources, results, nested))
+        return list(_branch_steps(op, node.origin, sources, results, nested))
     if isinstance(op, Loop):
         types = [it.type for it in inputs]
-        return list(loop_steps(op, node.origin, types, sources, results, nested))
+        return list(_loop_steps(op, node.origin, types, sources, results, nested))
     free = (symbol for symbol in op.defines if symbol.low == 0)  # a signed one may be any number
     checks = [Check(guards.within_symbol_limit(symbol), node.origin) for symbol in free]
     if isinstance(op, ReadSizes):
@@ -120,27 +120,30 @@ def _steps_without_kernel(fusion: Fusion, node: Node, nested: ScheduleGraph) -> 
     return [NumpyStep(op, node.origin, inputs, results), *checks]
 
 
-def branch_steps(
+# Control flow
+
+
+def _branch_steps(
     op: Switch, origin: Origin, inputs: list[Buffer], results: list[Buffer], schedule: ScheduleGraph
 ) -> Iterator[Step]:
     index, end = sizes.fresh_symbol("branch", signed=True), Label()
     arguments = inputs[1:]
-    homes = {port: arguments.index(it) for port, it in enumerate(results) if it in arguments}
+    aliases = {port: arguments.index(it) for port, it in enumerate(results) if it in arguments}
     yield Read((index,), inputs[0])
     for number, branch in enumerate(op.branches):
-        later = Label()
+        next_branch = Label()
         if number + 1 < len(op.branches):
-            yield Jump(later, index - number - 1)
-        inner = schedule(branch, arguments, homes)
-        found = _found(op, op.types, [it.type for it in inner.outputs])
-        steps = [*inner.steps, *_assignment(found, origin)]
+            yield Jump(next_branch, index - number - 1)
+        inner = schedule(branch, arguments, aliases)
+        bindings = _bindings(op, op.types, [it.type for it in inner.outputs])
+        steps = [*inner.steps, *_assignment(bindings, origin)]
         yield from _nested([*steps, *_transfers([it.buffer for it in inner.outputs], results)])
         yield Jump(end)
-        yield later
+        yield next_branch
     yield end
 
 
-def loop_steps(
+def _loop_steps(
     op: Loop,
     origin: Origin,
     types: list[TensorType],
@@ -148,30 +151,32 @@ def loop_steps(
     results: list[Buffer],
     schedule: ScheduleGraph,
 ) -> Iterator[Step]:
-    """The state lives in the results' buffers from the start."""
-    going, start, end = sizes.fresh_symbol("going"), Label(), Label()
+    """The loop-carried state is kept in the result buffers from the start."""
+    keep_going, start, end = sizes.fresh_symbol("going"), Label(), Label()
     state, stacks = results[: op.carried], results[op.carried :]
     state_types = op.result_types()[: op.carried]
-    first_sizes = _found(op, state_types, types[1:])
+    first_sizes = _bindings(op, state_types, types[1:])
     yield from _assignment(dict.fromkeys((*op.varying, op.rounds), 0) | first_sizes, origin)
     yield from _transfers(inputs[1:], state)
-    yield Read((going,), inputs[0])
+    yield Read((keep_going,), inputs[0])
     yield start
-    yield Jump(end, -going)
+    yield Jump(end, -keep_going)
 
-    steady = [sizes.symbols_in(it.shape).isdisjoint(op.varying) for it in state_types]
-    homes = {1 + port: port for port in range(op.carried) if steady[port]}
-    body = schedule(op.body, state + inputs[op.carried + 1 :], homes)
-    condition, *made = body.outputs
-    items = made[op.carried :]
-    item_sizes = _found(op, op.items, [it.type for it in items])
-    state_sizes = _found(op, state_types, [it.type for it in made])
-    steps = [*body.steps, Read((going,), condition.buffer)]
-    steps += [Check(_same_in_every_round(op, *pair), origin) for pair in item_sizes.items()]
+    has_fixed_shape = [sizes.symbols_in(it.shape).isdisjoint(op.varying) for it in state_types]
+    aliases = {1 + port: port for port in range(op.carried) if has_fixed_shape[port]}
+    body = schedule(op.body, state + inputs[op.carried + 1 :], aliases)
+    condition, *outputs = body.outputs
+    items = outputs[op.carried :]
+    item_sizes = _bindings(op, op.items, [it.type for it in items])
+    state_sizes = _bindings(op, state_types, [it.type for it in outputs])
+    steps = [*body.steps, Read((keep_going,), condition.buffer)]
+    steps += [Check(_same_in_every_iteration(op, *pair), origin) for pair in item_sizes.items()]
     rounds = {op.rounds: op.rounds + 1} if op.items else {}
     steps += _assignment(rounds | item_sizes | state_sizes, origin)
-    written = _write_directly(steps, [(made[port].buffer, state[port]) for port in homes.values()])
-    steps += _transfers([written.get(it.buffer, it.buffer) for it in made], state)
+    written = _elide_state_copies(
+        steps, [(outputs[port].buffer, state[port]) for port in aliases.values()]
+    )
+    steps += _transfers([written.get(it.buffer, it.buffer) for it in outputs], state)
     for item, type, stack in zip(items, op.items, stacks, strict=True):
         steps.append(Transfer(item.buffer, stack, type.nbytes, (op.rounds - 1) * type.nbytes))
     yield from _nested(steps)
@@ -184,8 +189,10 @@ def _assignment(values: dict[Symbol, Size], origin: Origin) -> list[Step]:
     return [*(Check(guards.within_symbol_limit(size), origin) for size in large), Assign(values)]
 
 
-def _write_directly(steps: list[Step], moves: list[tuple[Buffer, Buffer]]) -> dict[Buffer, Buffer]:
-    """A map that is the last to read the old state, element by element, stores the new over it."""
+def _elide_state_copies(
+    steps: list[Step], moves: list[tuple[Buffer, Buffer]]
+) -> dict[Buffer, Buffer]:
+    """Let a Map store the new state directly over the old, if nothing reads that afterwards."""
     last_use = {buffer: step for step in steps for buffer in (*step.reads, *step.produces)}
     positions = {step: number for number, step in enumerate(steps)}
     written = {}
@@ -193,21 +200,21 @@ def _write_directly(steps: list[Step], moves: list[tuple[Buffer, Buffer]]) -> di
         step, reader = last_use.get(source), last_use.get(target)
         if not isinstance(step, Map) or step.depth or step.partial or source in step.reads:
             continue
-        is_done_with = reader is None or positions[reader] < positions[step]
-        if is_done_with or (reader is step and target in step.may_overwrite):
+        is_dead = reader is None or positions[reader] < positions[step]
+        if is_dead or (reader is step and target in step.may_overwrite):
             step.store.buffer = written[source] = target
     return written
 
 
-def _same_in_every_round(op: Loop, symbol: Symbol, size: Size) -> Guard:
+def _same_in_every_iteration(op: Loop, symbol: Symbol, size: Size) -> Guard:
     same = guards.equal(symbol, size, UNEVEN_ITEMS)
     return Guard(sizes.maximum(-op.rounds, same.margin), same.message, same.shown)
 
 
-def _found(
+def _bindings(
     op: ControlFlow, declared: Sequence[TensorType], actual: Sequence[TensorType]
 ) -> dict[Symbol, Size]:
-    """What the operator's own symbols stand for this time."""
+    """The values of the symbols that the operator defines, from the actual shapes."""
     return {
         symbol: size
         for wanted, given in zip(declared, actual, strict=False)

@@ -1,4 +1,4 @@
-"""A schedule: one flat list of kernels and of the small steps that steer them."""
+"""A schedule: a flat list of kernels, with the checks, jumps and copies between them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from tensorkiln.tensor.dtypes import Array
 
 
 class Tensor(NamedTuple):
-    """A buffer, read as a tensor of this type in the natural order."""
+    """A buffer, viewed as a dense row-major tensor of this type."""
 
     buffer: Buffer
     type: TensorType
@@ -22,7 +22,7 @@ class Tensor(NamedTuple):
 
 @dataclass(eq=False)
 class Step:
-    depth: int = field(default=0, kw_only=True)  # the loops and branches around it
+    depth: int = field(default=0, kw_only=True)  # how many loops and branches it is nested in
 
     @property
     def reads(self) -> list[Buffer]:
@@ -35,12 +35,12 @@ class Step:
 
     @property
     def produces(self) -> list[Buffer]:
-        """Those that it writes, and those that it gets memory for itself."""
+        """`writes`, and the buffers that the step allocates itself."""
         return self.writes
 
     @property
     def may_overwrite(self) -> list[Buffer]:
-        """The buffers read whose memory could also take what is written."""
+        """The input buffers whose memory may be reused for the output."""
         return []
 
 
@@ -52,14 +52,14 @@ class Check(Step):
 
 @dataclass(eq=False)
 class Assign(Step):
-    """Gives symbols new values, all at once."""
+    """Assigns values to symbols, all at once."""
 
     values: dict[Symbol, Size]
 
 
 @dataclass(eq=False)
 class Read(Step):
-    """Gives symbols the first elements of a buffer of int64 or bool."""
+    """Loads symbols from the first elements of a buffer of int64 or bool."""
 
     symbols: tuple[Symbol, ...]
     source: Buffer
@@ -91,7 +91,7 @@ class Label(Step):
 
 @dataclass(eq=False)
 class Jump(Step):
-    """Goes on at a label, unless the margin is negative."""
+    """Jumps to a label, unless `margin` is negative."""
 
     target: Label
     margin: Size = 0
@@ -99,7 +99,7 @@ class Jump(Step):
 
 @dataclass(eq=False)
 class NumpyStep(Step):
-    """An operator that NumPy runs. Its results stay in the arrays that it makes."""
+    """An operator that has no kernel. NumPy runs it, and allocates its results."""
 
     op: Op
     origin: Origin
@@ -123,7 +123,7 @@ class Schedule:
 
     @property
     def input_symbols(self) -> dict[Symbol, tuple[int, int]]:
-        """The sizes that are known before the run: each with an input and an axis that show it."""
+        """The symbols that the inputs' shapes define, each with its input's number and axis."""
         return {
             size: (number, axis)
             for number, buffer in enumerate(self.inputs)
@@ -136,6 +136,6 @@ class Schedule:
 
     @property
     def preallocated_outputs(self) -> list[Buffer]:
-        """Those whose sizes follow from the inputs', so that they can go straight into arrays."""
+        """The outputs whose sizes follow from the inputs', so kernels can write them directly."""
         known = self.input_symbols.keys()
         return [it.buffer for it in self.outputs if sizes.symbols_in(it.type.shape) <= known]

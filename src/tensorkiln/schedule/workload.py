@@ -1,7 +1,7 @@
-"""How much arithmetic a step does, and how much memory it cannot avoid touching.
+"""A step's arithmetic and its compulsory memory traffic, for the roofline.
 
-These are properties of the algorithm, not of the code. A multiplication and an addition count as
-two operations and any other function as one. Each element that is needed is moved once.
+These are properties of the algorithm, not of the code. A multiply-add counts as two operations and
+any other function as one. Each element that is needed is moved once.
 """
 
 from __future__ import annotations
@@ -53,7 +53,7 @@ class _Tally:
             case Pipeline():
                 for stage in kernel.stages:
                     self.add_kernel(stage)
-                for buffer in kernel.between:
+                for buffer in kernel.intermediates:
                     del self.accesses[buffer]
 
     def _add_contraction(self, kernel: Contraction) -> None:
@@ -73,15 +73,15 @@ class _Tally:
             self.accesses[load.buffer] += accesses
 
     def _add_formula(self, root: Formula, loops: tuple[Symbol, ...]) -> None:
-        for part, count in _evaluations(root, loops):
-            if isinstance(part, Access):
-                self.accesses[part.buffer] += count
-            elif isinstance(part, Reduce) or _is_arithmetic(part):
+        for node, count in _evaluations(root, loops):
+            if isinstance(node, Access):
+                self.accesses[node.buffer] += count
+            elif isinstance(node, Reduce) or _is_arithmetic(node):
                 self.operations += count
 
 
 def workload_of(step: Kernel | NumpyStep) -> Workload:
-    """Nothing is known of the arithmetic of a step that NumPy runs."""
+    """The arithmetic of a NumPy step is unknown, and counts as 0."""
     tally = _Tally()
     if isinstance(step, NumpyStep):
         tally.accesses.update({it: it.type.size for it in (*step.reads, *step.results)})
@@ -96,7 +96,7 @@ def workload_of(step: Kernel | NumpyStep) -> Workload:
 
 
 def arithmetic_type(step: Kernel | NumpyStep) -> DType:
-    """The element type whose peak speed a step is held against."""
+    """The element type whose peak rate a step is compared with."""
     first = step.stages[0] if isinstance(step, Pipeline) else step
     if isinstance(first, Contraction):
         return first.left.dtype
@@ -105,20 +105,20 @@ def arithmetic_type(step: Kernel | NumpyStep) -> DType:
 
 
 def _evaluations(root: Formula, loops: tuple[Symbol, ...]) -> Iterator[tuple[Formula, Size]]:
-    """Each part, and for how many different indices it is worked out."""
-    parts = postorder([root])
-    counters = {*loops, *(loop for it in parts if isinstance(it, Reduce) for loop in it.loops)}
-    lookups = {it.symbol: it.operands[0] for it in parts if isinstance(it, Lookup)}
-    needs: dict[Formula, frozenset[Symbol]] = {}
-    for part in parts:
+    """Each node, and the number of distinct indices that it is evaluated at."""
+    nodes = postorder([root])
+    counters = {*loops, *(loop for it in nodes if isinstance(it, Reduce) for loop in it.loops)}
+    lookups = {it.symbol: it.operands[0] for it in nodes if isinstance(it, Lookup)}
+    free: dict[Formula, frozenset[Symbol]] = {}
+    for node in nodes:
         symbols = (
-            frozenset(loops) if isinstance(part, Accumulator) else sizes.symbols_in(part.indices)
+            frozenset(loops) if isinstance(node, Accumulator) else sizes.symbols_in(node.indices)
         )
-        sources = [*part.operands, *(lookups[it] for it in symbols if it in lookups)]
-        varying = (symbols & counters).union(*(needs.get(it, ()) for it in sources))
-        needs[part] = varying.difference(part.binds)
-        yield part, indexing.trip_count(varying)
+        sources = [*node.operands, *(lookups[it] for it in symbols if it in lookups)]
+        varying = (symbols & counters).union(*(free.get(it, ()) for it in sources))
+        free[node] = varying.difference(node.binds)
+        yield node, indexing.trip_count(varying)
 
 
-def _is_arithmetic(part: Formula) -> bool:
-    return isinstance(part, Apply) and not isinstance(part.op, Cast | Bitcast)
+def _is_arithmetic(node: Formula) -> bool:
+    return isinstance(node, Apply) and not isinstance(node.op, Cast | Bitcast)

@@ -1,4 +1,4 @@
-"""The elementwise operators on registers. No operand can make them trap."""
+"""Code for the elementwise operators. No operand can make it trap."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from tensorkiln.operators.absorbing_products import AbsorbingDiv, AbsorbingMul
 from tensorkiln.tensor.dtypes import FLOATS, DType
 
 _INTRINSICS = {"Floor": "floor", "Ceil": "ceil", "Round": "rint", "Sqrt": "sqrt"}
-_ORDERS = {"float": "o", "signed": "s", "unsigned": "u", "bool": "u"}  # as LLVM's prefixes
+_PREFIXES = {"float": "o", "signed": "s", "unsigned": "u", "bool": "u"}  # of LLVM's predicates
 _BITWISE = {"And": "and", "Or": "or", "Xor": "xor"}
 
 
@@ -25,7 +25,7 @@ def apply(op: ops.Elementwise, dtype: DType, *operands: Val) -> Val:
 
 
 def cycles(op: ops.Elementwise) -> int:
-    """A guess at what one vector costs."""
+    """The estimated cost of one vector."""
     if isinstance(op, ops.Unary) and op.accepts == FLOATS and op.name not in _INTRINSICS:
         return 10
     if isinstance(op, ops.Pow | ops.Rem):
@@ -51,7 +51,7 @@ def _unary(op: ops.Elementwise, dtype: DType, x: Val) -> Val:
 
 
 def _binary(op: ops.Elementwise, dtype: DType, a: Val, b: Val) -> Val:
-    order = _ORDERS[dtype.kind]
+    prefix = _PREFIXES[dtype.kind]
     match op:
         case ops.Add():
             return a | b if dtype is DType.bool else a + b
@@ -60,7 +60,7 @@ def _binary(op: ops.Elementwise, dtype: DType, a: Val, b: Val) -> Val:
         case ops.Mul():
             return a * b
         case ops.Div():
-            return a / b if dtype.is_float else _divided("div", order, a, b)
+            return a / b if dtype.is_float else _divide("div", prefix, a, b)
         case AbsorbingMul():
             return (a.equals(0) | b.equals(0)).select(0, a * b)
         case AbsorbingDiv():
@@ -68,11 +68,13 @@ def _binary(op: ops.Elementwise, dtype: DType, a: Val, b: Val) -> Val:
         case ops.Rem() if dtype.is_float:
             return transcendental.evaluate("fmod", a, b)
         case ops.Rem():
-            return _divided("rem", order, a, b)
+            return _divide("rem", prefix, a, b)
         case ops.Pow():
             return transcendental.evaluate("pow", a, b)
         case ops.Max() | ops.Min():
-            extreme = a.compare(order + ("lt" if isinstance(op, ops.Max) else "gt"), b).select(b, a)
+            extreme = a.compare(prefix + ("lt" if isinstance(op, ops.Max) else "gt"), b).select(
+                b, a
+            )
             return b.is_nan().select(b, extreme) if dtype.is_float else extreme
         case ops.ShiftLeft():
             return b.compare("ult", dtype.bits).select(a << b, 0)
@@ -83,14 +85,14 @@ def _binary(op: ops.Elementwise, dtype: DType, a: Val, b: Val) -> Val:
         case ops.Equal():
             return a.equals(b)
         case ops.Less():
-            return a.compare(f"{order}lt", b)
+            return a.compare(f"{prefix}lt", b)
         case ops.LessOrEqual():
-            return a.compare(f"{order}le", b)
+            return a.compare(f"{prefix}le", b)
     return a.binary(_BITWISE[op.name], b)
 
 
-def _divided(part: str, order: str, a: Val, b: Val) -> Val:
+def _divide(instruction: str, prefix: str, a: Val, b: Val) -> Val:
     """Integer "div" or "rem", guarded: the processor traps on x / 0 and on lowest / -1."""
-    is_minus_one = b.equals(-1 if order == "s" else 0)
-    result = a.binary(order + part, (b.equals(0) | is_minus_one).select(1, b))
-    return b.equals(0).select(0, is_minus_one.select(-a if part == "div" else 0, result))
+    is_minus_one = b.equals(-1 if prefix == "s" else 0)
+    result = a.binary(prefix + instruction, (b.equals(0) | is_minus_one).select(1, b))
+    return b.equals(0).select(0, is_minus_one.select(-a if instruction == "div" else 0, result))

@@ -41,13 +41,13 @@ def cast(x: Val, source: DType, target: DType) -> Val:
     if source.is_float and target.is_float:
         return x.convert("fpext" if target.bits > source.bits else "fptrunc", type)
     if source.is_float:
-        return _saturated(x, source, target)
+        return _saturating_cast(x, source, target)
     if target.is_float:
         return x.convert("sitofp" if source.kind == "signed" else "uitofp", type)
     return x.resized(type, signed=source.kind == "signed")
 
 
-def _saturated(x: Val, source: DType, target: DType) -> Val:
+def _saturating_cast(x: Val, source: DType, target: DType) -> Val:
     type = register_type(target)
     if target.precision < source.precision and target is not DType.uint32:
         within = x.is_nan().select(0, x).max(target.lowest).min(target.highest)
@@ -68,13 +68,13 @@ def _to_bfloat16(x: Val) -> Val:
     return (x.is_nan().select(bits | 0x400000, rounded) >> 16).resized(I16)
 
 
-def _converts_float16(f: Function) -> bool:
-    """Whether the processor can. If not, LLVM would call a function that the process may lack."""
+def _has_float16_casts(f: Function) -> bool:
+    """Without them, LLVM would call a runtime function that the process may lack."""
     return "f16c" in f.target.features or not f.target.is_x86
 
 
 def _from_float16(bits: Val) -> Val:
-    if _converts_float16(bits.function):
+    if _has_float16_casts(bits.function):
         return bits.viewed(_HALF).convert("fpext", F32)
     wide = bits.resized(I32, signed=False)
     magnitude = (wide & 0x7FFF) << 13
@@ -84,7 +84,7 @@ def _from_float16(bits: Val) -> Val:
 
 
 def _to_float16(x: Val) -> Val:
-    if _converts_float16(x.function):
+    if _has_float16_casts(x.function):
         return x.convert("fptrunc", _HALF).viewed(I16)
     size = abs(x)
     bits = size.viewed(I32)

@@ -1,4 +1,4 @@
-"""Depthwise convolution. Lanes are channels, and neighbouring outputs share what they load."""
+"""Depthwise convolution, vectorised over channels. Neighbouring outputs share their loads."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from functools import reduce
 from tensorkiln.backends.cpu import casts, costs, summation
 from tensorkiln.backends.cpu.formulas import evaluate
 from tensorkiln.backends.cpu.llvm import Val, Variable
-from tensorkiln.backends.cpu.maps import runs
+from tensorkiln.backends.cpu.maps import row_ranges
 from tensorkiln.backends.cpu.points import Point
 from tensorkiln.backends.cpu.routine import Routine
 from tensorkiln.graph import Size, sizes
@@ -19,24 +19,24 @@ from tensorkiln.schedule.buffers import unravel_index
 from tensorkiln.schedule.formulas import Accumulator, postorder
 from tensorkiln.schedule.kernels import Stencil
 
-_MOST_UNROLLED_TAPS = 16
+_MAX_UNROLLED_TAPS = 16
 
 
 def write_depthwise(routine: Routine, kernel: Stencil) -> Launch:
-    writer = _StencilWriter(routine, kernel)
+    writer = _DepthwiseWriter(routine, kernel)
     *leading, position, _ = kernel.loops
     extents = [*(loop.limit for loop in leading), sizes.ceildiv(position.limit, writer.length)]
     vectors = indexing.trip_count(kernel.loops) // routine.target.lanes
     work = vectors * (kernel.tap.limit + costs.cycles(kernel.body))
-    first, last, tasks = routine.share(sizes.product(extents), work)
-    for places, start, stop in runs(first, last, list(map(routine.size, extents))):
+    first, last, tasks = routine.split_by_work(sizes.product(extents), work)
+    for places, start, stop in row_ranges(first, last, list(map(routine.size, extents))):
         with routine.f.loop(start, stop) as strip:
             symbols = dict(zip([*leading, position], [*places, strip * writer.length], strict=True))
             writer.write_strip(Point(routine, symbols))
     return routine.launch("depthwise", tasks, work)
 
 
-class _StencilWriter:
+class _DepthwiseWriter:
     """A strip is `length` outputs along the last axis, whose taps are unrolled if they are few."""
 
     def __init__(self, routine: Routine, kernel: Stencil) -> None:
@@ -46,10 +46,10 @@ class _StencilWriter:
             routine.target.vector_bytes // dtype.itemsize
         )
         self.length = _strip_length(kernel.loops[-2].limit, routine.target.registers)
-        self._unrolled = last.taps if last.taps <= _MOST_UNROLLED_TAPS else 1
+        self._unrolled = last.taps if last.taps <= _MAX_UNROLLED_TAPS else 1
         taps = [window.taps for window in kernel.windows]
-        self._line = indexing.loop("line", math.prod(taps) // self._unrolled)
-        offsets = unravel_index(self._line * self._unrolled, taps)
+        self._tap_group = indexing.loop("line", math.prod(taps) // self._unrolled)
+        offsets = unravel_index(self._tap_group * self._unrolled, taps)
         self._corner = [
             position * window.stride + offset * window.dilation - window.before
             for window, position, offset in zip(
@@ -64,7 +64,7 @@ class _StencilWriter:
         sums = f.stack(self._vector, self.length)
         is_inside = self._is_inside(point)
         count = (size(position.limit) - point.symbols[position]).min(self.length)
-        for at in point.along(channel, 0, size(channel.limit), self._vector.lanes):
+        for at in point.iterate(channel, 0, size(channel.limit), self._vector.lanes):
             with f.when(is_inside):
                 self._sum(at, sums, checked=False)
             with f.when(~is_inside):
@@ -72,60 +72,61 @@ class _StencilWriter:
             with f.loop(0, count) as number:
                 output = at.at({position: point.symbols[position] + number})
                 total = f.load(self._vector, sums.offset(self._vector, number))
-                output.known.update(dict.fromkeys(totals, total))
+                output.values.update(dict.fromkeys(totals, total))
                 evaluate(kernel.body, output)
 
     def _is_inside(self, point: Point) -> Val:
+        """Whether the strip reads no padding, and so needs no bounds checks."""
         margins: list[Size] = []
         kernel = self._kernel
         for window, position, place in zip(
             kernel.windows, kernel.loops[1:], kernel.places, strict=False
         ):
-            more = self.length - 1 if place is kernel.places[-1] else 0
+            extra = self.length - 1 if place is kernel.places[-1] else 0
             start = position * window.stride - window.before
-            margins += [start, place.limit - start - more * window.stride - window.span]
+            margins += [start, place.limit - start - extra * window.stride - window.span]
         return reduce(Val.__or__, map(point.index, margins)) >= 0
 
     def _sum(self, point: Point, results: Val, checked: bool) -> None:
         f, kernel, window = self._f, self._kernel, self._kernel.windows[-1]
         sums = [Variable(f.constant(self._vector, 0)) for _ in range(self.length)]
-        for line in self._lines(sums):
-            corner = list(map(point.at({self._line: line}).index, self._corner))
+        for group in self._tap_groups(sums):
+            corner = list(map(point.at({self._tap_group: group}).index, self._corner))
             for tap in range(self._unrolled):
-                weight = point.at({kernel.tap: line * self._unrolled + tap}).load(kernel.weights)
+                weight = point.at({kernel.tap: group * self._unrolled + tap}).load(kernel.weights)
                 for number, total in enumerate(sums):
                     shift = number * window.stride + tap * window.dilation
-                    source = self._source(point, [*corner[:-1], corner[-1] + shift], checked)
+                    source = self._load_input(point, [*corner[:-1], corner[-1] + shift], checked)
                     total.set(source.multiply_add(weight, total.get()))
         for number, total in enumerate(sums):
             f.store(total.get(), results.offset(self._vector, number))
 
-    def _lines(self, sums: list[Variable]) -> Iterator[Val]:
-        """Loop over the lines of taps. A long filter is summed in blocks."""
-        f, lines = self._f, self._routine.size(self._line.limit)
+    def _tap_groups(self, sums: list[Variable]) -> Iterator[Val]:
+        """Loop over the groups of unrolled taps. A long filter gets compensated summation."""
+        f, groups = self._f, self._routine.size(self._tap_group.limit)
         block = summation.BLOCK // self._unrolled
-        if not self._vector.is_float or sizes.at_most(self._line.limit, block):
-            with f.loop(0, lines) as line:
-                yield line
+        if not self._vector.is_float or sizes.at_most(self._tap_group.limit, block):
+            with f.loop(0, groups) as group:
+                yield group
             return
         totals = [Variable(f.constant(self._vector, 0)) for _ in sums]
-        with f.loop(0, lines, block) as first:
-            with f.loop(first, (first + block).min(lines)) as line:
-                yield line
+        with f.loop(0, groups, block) as first:
+            with f.loop(first, (first + block).min(groups)) as group:
+                yield group
             for total, part in zip(totals, sums, strict=True):
-                summation.carry(total, part)
+                summation.flush(total, part)
         for total, part in zip(totals, sums, strict=True):
             part.set(total.get())
 
-    def _source(self, point: Point, places: list[Val], checked: bool) -> Val:
+    def _load_input(self, point: Point, places: list[Val], checked: bool) -> Val:
         symbols = dict(zip(self._kernel.places, places, strict=True))
         point = point.at(symbols)
         if checked:  # a load whose condition fails gives zeros
             for symbol, place in symbols.items():
-                point = point.given(place.compare("ult", self._routine.size(symbol.limit)))
+                point = point.predicated(place.compare("ult", self._routine.size(symbol.limit)))
         return point.load(self._kernel.source)
 
 
 def _strip_length(extent: Size, registers: int) -> int:
-    most = 8 if registers > 16 else 5
-    return math.ceil(extent / math.ceil(extent / most)) if isinstance(extent, int) else most
+    limit = 8 if registers > 16 else 5
+    return math.ceil(extent / math.ceil(extent / limit)) if isinstance(extent, int) else limit

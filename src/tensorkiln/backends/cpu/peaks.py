@@ -1,4 +1,4 @@
-"""Measuring how fast this machine can multiply and read, with the threads that a program has."""
+"""Measuring this machine's peak arithmetic rate and memory bandwidth, for the roofline."""
 
 from __future__ import annotations
 
@@ -24,18 +24,18 @@ from tensorkiln.schedule.buffers import Buffer
 from tensorkiln.schedule.kernels import Kernel
 from tensorkiln.tensor.dtypes import Array, DType
 
-_BLOCKS = [2**power for power in range(16, 29, 2)]  # bytes: from the first cache to main memory
+_BLOCKS = [2**power for power in range(16, 29, 2)]  # bytes: from L1 to main memory
 _BYTES_READ = 2**26  # by each thread, at the least
-_ROUNDS = 2**18
-_CHAINS = 12  # of instructions that do not wait for each other
+_ITERATIONS = 2**18
+_CHAINS = 12  # independent dependency chains, enough to fill the pipelines
 _STREAMS = 4
-_FEWEST_ATTEMPTS = 8
+_MIN_ATTEMPTS = 8
 _SECONDS = 0.06  # for each peak; the best attempt counts
 _NBYTES = Symbol("#nbytes")
 
 
 class Gauge:
-    """Keeps the best that it has seen, since whatever else the machine does can only slow it."""
+    """Keeps the best figures that it has seen, since other load can only lower them."""
 
     def __init__(self, target: Target, threads: int) -> None:
         self._target, self._threads = target, threads
@@ -43,7 +43,7 @@ class Gauge:
         self._bandwidths: dict[int, float] = {}
 
     def peaks(self, dtypes: Collection[DType], again: bool = False) -> Peaks:
-        """What has been measured before is measured only `again`."""
+        """Earlier measurements are reused, unless `again` is set."""
         for dtype in dtypes:
             if again or dtype not in self._operations:
                 counts = {1, self._threads}  # on a busy machine, one thread may outdo several
@@ -71,18 +71,18 @@ def _operations(target: Target, threads: int, dtype: DType) -> float:
         f = routine.f
         factor, *starts = (f.load(vector, memory.offset(vector, n)) for n in range(_CHAINS + 1))
         chains = list(map(Variable, starts))
-        with f.loop(0, _ROUNDS):
+        with f.loop(0, _ITERATIONS):
             for chain in chains:
                 chain.set(instructions.accumulate(dtype, chain.get(), chain.get(), factor))
         return reduce(Val.__add__, (chain.get() for chain in chains))
 
     zeros = _filled((_CHAINS + 1) * target.vector_bytes, 0)
-    products = threads * _ROUNDS * _CHAINS * target.vector_bytes // dtype.itemsize
-    return 2 * products / _least_time(_runner(target, threads, write), zeros)
+    products = threads * _ITERATIONS * _CHAINS * target.vector_bytes // dtype.itemsize
+    return 2 * products / _best_time(_runner(target, threads, write), zeros)
 
 
 def _bandwidths(target: Target, threads: int) -> dict[int, float]:
-    """Each thread reads its own part of a block again and again, in several places at once."""
+    """For each working-set size. Each thread reads its part repeatedly, in several streams."""
     vector, stride = I32.times(target.lanes), _STREAMS * target.vector_bytes
 
     def write(routine: Routine, memory: Val) -> Val:
@@ -100,7 +100,7 @@ def _bandwidths(target: Target, threads: int) -> dict[int, float]:
     for nbytes in _BLOCKS:
         if part := nbytes // threads // stride * stride:
             read = threads * part * len(range(0, _BYTES_READ, part))
-            speeds[nbytes] = read / _least_time(runner, memory[:nbytes])
+            speeds[nbytes] = read / _best_time(runner, memory[:nbytes])
     return speeds
 
 
@@ -112,14 +112,14 @@ def _runner(target: Target, threads: int, write: Callable[[Routine, Val], Val]) 
     routine = Routine(module)
     result = write(routine, routine.address(memory))
     routine.f.store(result, routine.scratch(target.vector_bytes))  # or LLVM would drop the work
-    launch = routine.launch("peak", threads, _ROUNDS * _CHAINS)
+    launch = routine.launch("peak", threads, _ITERATIONS * _CHAINS)
     code = machine_code(Schedule([memory], [], [kernel]), module, {kernel: launch})
     return NativeRunner(code, Options(threads))
 
 
-def _least_time(runner: NativeRunner, memory: Array) -> float:
+def _best_time(runner: NativeRunner, memory: Array) -> float:
     times: list[float] = []
-    while len(times) < _FEWEST_ATTEMPTS or sum(times) < _SECONDS:
+    while len(times) < _MIN_ATTEMPTS or sum(times) < _SECONDS:
         times.append(timeit.timeit(lambda: runner.run([memory]), number=1))
     return min(times)
 

@@ -1,4 +1,4 @@
-"""A point in a kernel's loops, or a vector of neighbouring points: its indices and its memory."""
+"""A point of a kernel's iteration space, and code for its indices, loads and stores."""
 
 from __future__ import annotations
 
@@ -19,58 +19,62 @@ from tensorkiln.tensor.dtypes import DType
 
 @dataclass(frozen=True)
 class Point:
-    """The lanes count up along the loop `across`, from its value in `symbols`.
+    """Values for the loop symbols. The lanes are consecutive iterations of `vector_loop`.
 
-    Memory is touched only where `condition` holds, and only by the lanes in `mask`. Unless
-    the mask is `sparse`, it holds the first lane. `known` has the formulas worked out so far.
+    Memory is accessed only if the scalar `condition` holds, and only by the lanes in `mask`. A
+    mask includes lane 0 unless `arbitrary_mask` is set. `values` caches evaluated formulas.
     """
 
     routine: Routine
     symbols: Mapping[Symbol, Val] = field(default_factory=dict)
-    across: Symbol | None = None
+    vector_loop: Symbol | None = None
     lanes: int = 1
     mask: Val | None = None
-    sparse: bool = False
+    arbitrary_mask: bool = False
     condition: Val | None = None
-    known: dict[Formula, Val] = field(default_factory=dict)
+    values: dict[Formula, Val] = field(default_factory=dict)
 
     @property
     def f(self) -> Function:
         return self.routine.f
 
     def at(self, symbols: Mapping[Symbol, Val]) -> Point:
-        return dataclasses.replace(self, symbols={**self.symbols, **symbols}, known={**self.known})
+        return dataclasses.replace(
+            self, symbols={**self.symbols, **symbols}, values={**self.values}
+        )
 
-    def given(self, condition: Val) -> Point:
+    def predicated(self, condition: Val) -> Point:
+        """This point, with its memory accesses made conditional."""
         if condition.lanes == 1:
             both = condition if self.condition is None else self.condition & condition
-            return dataclasses.replace(self, condition=both, known={**self.known})
+            return dataclasses.replace(self, condition=both, values={**self.values})
         mask = condition if self.mask is None else self.mask & condition
-        return dataclasses.replace(self, mask=mask, sparse=True, known={**self.known})
+        return dataclasses.replace(self, mask=mask, arbitrary_mask=True, values={**self.values})
 
     def vector(self, loop: Symbol, first: Val, lanes: int) -> Point:
-        return dataclasses.replace(self.at({loop: first}), across=loop, lanes=lanes)
+        return dataclasses.replace(self.at({loop: first}), vector_loop=loop, lanes=lanes)
 
-    def before(self, stop: Operand) -> Val:
-        """The lanes whose place in the loop `across` is before `stop`."""
-        assert self.across is not None
-        count = (stop - self.symbols[self.across]).min(self.lanes).resized(I32)
+    def lanes_before(self, stop: Operand) -> Val:
+        """The mask of the lanes whose iteration of `vector_loop` is before `stop`."""
+        assert self.vector_loop is not None
+        count = (stop - self.symbols[self.vector_loop]).min(self.lanes).resized(I32)
         return self.f.numbers(I32, range(self.lanes)) < count
 
-    def until(self, stop: Operand) -> Point:
-        """This point with only the lanes before `stop`. The first lane must be among them."""
-        return dataclasses.replace(self, mask=self.before(stop))
+    def masked_to(self, stop: Operand) -> Point:
+        """This point with only the lanes before `stop`, which must include lane 0."""
+        return dataclasses.replace(self, mask=self.lanes_before(stop))
 
-    def along(
-        self, loop: Symbol, start: Operand, stop: Operand, lanes: int, together: int = 1
+    def iterate(
+        self, loop: Symbol, start: Operand, stop: Operand, lanes: int, interleave: int = 1
     ) -> Iterator[Point]:
-        """Write a loop's body for `together` vectors at a time, and again for any rest.
+        """Open a loop over `interleave` vectors at a time, and then a loop for the remainder.
 
-        The range starts and ends on a multiple of that many, or at the end of the loop.
+        The caller's body is emitted once for each. Both ends of the range must be multiples of
+        that step, or the end of the loop.
         """
         first = self.f.integer(start)
         last = self.f.integer(stop)
-        step = lanes * together
+        step = lanes * interleave
         if lanes == 1:
             with self.f.loop(first, last) as index:
                 yield self.at({loop: index})
@@ -83,7 +87,7 @@ class Point:
         if not is_whole:
             with self.f.loop(whole, last, lanes) as index:
                 rest = self.vector(loop, index, lanes)
-                yield rest if loop.limit % lanes == 0 else rest.until(last)
+                yield rest if loop.limit % lanes == 0 else rest.masked_to(last)
 
     # Indices
 
@@ -95,35 +99,36 @@ class Point:
         return reduce(Val.__add__, sorted(terms, key=lambda term: (term.lanes, term.depth)))
 
     def _term(self, monomial: tuple[Atom, ...], scale: int) -> Val:
-        moving = [atom for atom in monomial if not self.symbols.keys().isdisjoint(atom.symbols)]
-        steady = sizes.product(atom for atom in monomial if atom not in moving) * scale
-        factors = list(map(self._atom, moving))
-        if steady != 1 or not moving:
-            factors.append(self.routine.size(steady))
+        varying = [atom for atom in monomial if not self.symbols.keys().isdisjoint(atom.symbols)]
+        invariant = sizes.product(atom for atom in monomial if atom not in varying) * scale
+        factors = list(map(self._atom, varying))
+        if invariant != 1 or not varying:
+            factors.append(self.routine.size(invariant))
         return reduce(Val.__mul__, sorted(factors, key=lambda factor: factor.depth))
 
     def _atom(self, atom: Atom) -> Val:
         if isinstance(atom, Symbol):
             first = self.symbols[atom]
-            return first + self.f.numbers(I64, range(self.lanes)) if atom == self.across else first
+            is_vector = atom == self.vector_loop
+            return first + self.f.numbers(I64, range(self.lanes)) if is_vector else first
         assert isinstance(atom, Application)
         operands = list(map(self.index, atom.operands))
         if atom.function == "floordiv":
-            return _floor_divided(operands[0], operands[1], sizes.bounds(atom.operands[0])[0] < 0)
+            return _floor_divide(operands[0], operands[1], sizes.bounds(atom.operands[0])[0] < 0)
         return reduce(Val.min if atom.function == "min" else Val.max, operands)
 
     def _stride(self, offset: Size) -> Size | None:
-        """The step of an offset from one lane to the next, or None if that is uneven."""
-        held = [self.symbols.get(symbol) for symbol in sizes.symbols_in([offset])]
-        if any(value is not None and value.lanes > 1 for value in held):
+        """The stride of an offset from lane to lane, or None if it is not constant."""
+        operands = [self.symbols.get(symbol) for symbol in sizes.symbols_in([offset])]
+        if any(value is not None and value.lanes > 1 for value in operands):
             return None
-        return 0 if self.across is None else stride_along(offset, self.across)
+        return 0 if self.vector_loop is None else stride_along(offset, self.vector_loop)
 
     # Memory
 
     def address(self, access: Access) -> Val:
-        """The first lane's address. Terms are added outermost first, so loops keep pointers."""
-        point = dataclasses.replace(self, across=None)
+        """Lane 0's address. Terms are added outermost first, so that partial sums are hoisted."""
+        point = dataclasses.replace(self, vector_loop=None)
         terms = [point._term(*term) for term in sizes.terms_of(access.offset)]
         address = self.routine.address(access.buffer)
         element = casts.memory_type(access.dtype)
@@ -134,12 +139,14 @@ class Point:
     def load(self, access: Access) -> Val:
         stride = self._stride(access.offset)
         if stride == 0:
-            value = self._load_one(access)
+            value = self._load_broadcast(access)
         elif stride == 1:
-            value = self._load_run(access)
-        elif stride is not None and sizes.bounds(stride) == (0, 1) and not self.sparse:
+            value = self._load_contiguous(access)
+        elif stride is not None and sizes.bounds(stride) == (0, 1) and not self.arbitrary_mask:
             moves = self.index(stride).equals(1)
-            value = moves.select(self.given(moves)._load_run(access), self._load_one(access))
+            value = moves.select(
+                self.predicated(moves)._load_contiguous(access), self._load_broadcast(access)
+            )
         else:
             value = self._load(access, self._addresses(access), self.lanes, self._lane_mask())
         return value.compare("ne", 0) if access.dtype is DType.bool else value
@@ -147,8 +154,8 @@ class Point:
     def store(self, access: Access, value: Val) -> None:
         value = value.resized(I8, signed=False) if access.dtype is DType.bool else value
         if self.lanes > 1:
-            is_run = self._stride(access.offset) == 1
-            address = self.address(access) if is_run else self._addresses(access)
+            is_contiguous = self._stride(access.offset) == 1
+            address = self.address(access) if is_contiguous else self._addresses(access)
             self.f.store(value.splat(self.lanes), address, self._lane_mask())
         elif self.condition is None:
             self.f.store(value, self.address(access))
@@ -156,16 +163,20 @@ class Point:
             with self.f.when(self.condition):
                 self.f.store(value, self.address(access))
 
-    def _load_run(self, access: Access) -> Val:
+    def _load_contiguous(self, access: Access) -> Val:
         return self._load(access, self._safe(self.address(access)), self.lanes, self.mask)
 
-    def _load_one(self, access: Access) -> Val:
-        point = self.given(self.mask.any()) if self.sparse and self.mask is not None else self
+    def _load_broadcast(self, access: Access) -> Val:
+        point = (
+            self.predicated(self.mask.any())
+            if self.arbitrary_mask and self.mask is not None
+            else self
+        )
         return self._load(access, point._safe(self.address(access)), 1, None)
 
     def _load(self, access: Access, address: Val, lanes: int, mask: Val | None) -> Val:
         type = casts.memory_type(access.dtype).times(lanes)
-        return self.f.load(type, address, mask, fixed=access.buffer not in self.routine.changing)
+        return self.f.load(type, address, mask, fixed=access.buffer not in self.routine.mutable)
 
     def _safe(self, address: Val) -> Val:
         if self.condition is None:
@@ -183,7 +194,7 @@ class Point:
         return spread if self.mask is None else self.mask & spread
 
 
-def _floor_divided(dividend: Val, divisor: Val, may_be_negative: bool) -> Val:
+def _floor_divide(dividend: Val, divisor: Val, may_be_negative: bool) -> Val:
     """The divisor is a size, and is 0 only where the result is not used."""
     divisor = divisor.max(1)
     if dividend.lanes > 1:  # exact for all offsets, and no processor divides integer vectors

@@ -1,6 +1,6 @@
-"""Tiny kernels that are put between a program's own, to time them and to note their sizes.
+"""Instrumentation: tiny kernels between a program's own, which record times and buffer sizes.
 
-Only a copy of the program that is made for a profile has them, so an ordinary run pays nothing.
+Only the copy of a program that is compiled for a profile has them.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ _STARTED, _COUNT = range(2)
 
 
 class Totals(NamedTuple):
-    """What one run adds up for a step."""
+    """One step's counters, summed over a run."""
 
     nanoseconds: float
     calls: float
@@ -45,7 +45,7 @@ class Totals(NamedTuple):
 
 
 class Probes:
-    """`schedule` is the given one with probes, and `launches` start those."""
+    """`schedule` is the given one with probes inserted, and `launches` has their code."""
 
     def __init__(self, schedule: Schedule, module: Module) -> None:
         self._target = module.target
@@ -54,8 +54,8 @@ class Probes:
         self._state, self._sizes = _table(1, 2), _table(len(self._buffers), 1)
         self._totals = _table(len(self._numbers), len(Totals._fields))
         self._events = _table(MAX_EVENTS, 3)
-        writers = (self._write_start, self._write_stop, self._write_note)
-        self._start, self._stop, self._note = (write(Routine(module)) for write in writers)
+        writers = (self._write_start, self._write_stop, self._write_record_size)
+        self._start, self._stop, self._record_size = (write(Routine(module)) for write in writers)
         self.launches: dict[Kernel, Launch] = {}
         steps = [probed for step in schedule.steps for probed in self._around(step)]
         self.schedule = dataclasses.replace(schedule, steps=steps)
@@ -74,11 +74,11 @@ class Probes:
         return _array(self._totals).copy()
 
     def events(self) -> Array:
-        """A row for each call: the step, when it started by `now`, and its nanoseconds."""
+        """A row for each call: its step, its start on the clock of `now`, and its nanoseconds."""
         return _array(self._events)[: _array(self._state)[0, _COUNT]].copy()
 
     def sizes(self) -> dict[Buffer, int]:
-        """The most bytes that each buffer has had."""
+        """The largest size that each buffer has had, in bytes."""
         return dict(zip(self._buffers, _array(self._sizes)[:, 0].tolist(), strict=True))
 
     def _around(self, step: Step) -> list[Step]:
@@ -88,16 +88,16 @@ class Probes:
             self.launches[kernel] = dataclasses.replace(launch, arguments=arguments)
             return kernel
 
-        notes: list[Step] = [
-            probe(self._note, {_NUMBER: self._buffers[it], _NBYTES: it.type.nbytes})
+        size_probes: list[Step] = [
+            probe(self._record_size, {_NUMBER: self._buffers[it], _NBYTES: it.type.nbytes})
             for it in step.writes
         ]
         if not isinstance(step, Kernel | NumpyStep) or step not in self._numbers:
-            return [*notes, step]
+            return [*size_probes, step]
         work = _workload(step, self._target)
         values: dict[Size | Buffer, Size] = dict(zip(_WORKLOAD, work, strict=True))
         stop = probe(self._stop, values | {_NUMBER: self._numbers[step]})
-        return [*notes, probe(self._start, {}), step, stop]
+        return [*size_probes, probe(self._start, {}), step, stop]
 
     def _write_start(self, routine: Routine) -> Launch:
         routine.f.store(_read_clock(routine.f), routine.address(self._state).offset(I64, _STARTED))
@@ -120,14 +120,14 @@ class Probes:
             f.store(count + 1, state.offset(I64, _COUNT))
         return routine.launch(PROBE, 1, 0)
 
-    def _write_note(self, routine: Routine) -> Launch:
+    def _write_record_size(self, routine: Routine) -> Launch:
         cell = routine.address(self._sizes).offset(I64, routine.size(_NUMBER))
         routine.f.store(routine.f.load(I64, cell).max(routine.size(_NBYTES)), cell)
         return routine.launch(PROBE, 1, 0)
 
 
 def _workload(step: Kernel | NumpyStep, target: Target) -> Workload:
-    """Winograd's method makes fewer products than a convolution has, with more weights."""
+    """Winograd's method does fewer multiplications than a direct convolution, on more weights."""
     work = workload_of(step)
     if not isinstance(step, Contraction) or not (transform := best_transform(step, target)):
         return work
@@ -148,7 +148,7 @@ def _read_clock(f: Function) -> Val:
 
 
 def _table(rows: int, columns: int) -> Buffer:
-    """A constant as far as the program knows. Being aligned, it is used where it lies."""
+    """The program takes it for a constant. It is aligned, so it is used without a copy."""
     cells = aligned_bytes(rows * columns * 8).view(np.int64).reshape(rows, columns)
     cells[...] = 0
     return Buffer(TensorType.of(cells), cells)

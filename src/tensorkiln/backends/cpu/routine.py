@@ -1,4 +1,4 @@
-"""The function that runs one task of a kernel, and what it is given."""
+"""The LLVM function that runs one task of a kernel: its arguments, scratch memory and launch."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from tensorkiln.runtime.instructions import Register
 from tensorkiln.schedule.buffers import Buffer
 from tensorkiln.tensor.memory import ALIGNMENT
 
-_TASKS_PER_THREAD = 4  # so that a thread that is held up can be helped out
+_TASKS_PER_THREAD = 4  # so that work can be stolen from a slow thread
 _CYCLES_PER_TASK = 3000
-_MOST_TASKS = 2**20
+_MAX_TASKS = 2**20
 
 
 class Routine:
-    """Sizes and buffers are numbered as they are used, so like kernels get the very same code."""
+    """Sizes and buffers become numbered arguments, so identical layers get identical code."""
 
     def __init__(self, module: Module) -> None:
         self.f = Function(module, [PTR, PTR, I64, I64])
@@ -28,15 +28,15 @@ class Routine:
         self._arguments: dict[Size | Buffer, Val] = {}
         self._lookups: dict[Origin, int] = {}
         self._scratch_bytes: Size = 0
-        self.private: dict[Buffer, Val] = {}  # buffers that lie in this thread's scratch memory
-        self.changing: set[Buffer] = set()
+        self.thread_local: dict[Buffer, Val] = {}  # buffers in this thread's scratch memory
+        self.mutable: set[Buffer] = set()  # loads from these must not be hoisted or merged
 
     def size(self, size: Size) -> Val:
-        """A size that does not depend on the kernel's loops. The driver works it out."""
+        """A size that does not depend on the kernel's loops. The caller evaluates it."""
         return self.f.integer(size) if isinstance(size, int) else self._argument(size)
 
     def address(self, buffer: Buffer) -> Val:
-        return self.private[buffer] if buffer in self.private else self._argument(buffer)
+        return self.thread_local[buffer] if buffer in self.thread_local else self._argument(buffer)
 
     def scratch(self, nbytes: Size) -> Val:
         """Aligned memory that only this thread uses."""
@@ -47,33 +47,34 @@ class Routine:
             memory = self.f.load(PTR, self._register(Register.SCRATCH), fixed=True)
             return memory + stride * self._thread + self.size(start)
 
-    def cleared_scratch(self, nbytes: Size) -> Val:
+    def zeroed_scratch(self, nbytes: Size) -> Val:
         address = self.scratch(nbytes)
         self.f.clear(address, self.size(nbytes))
         return address
 
     @cached_property
     def zeros(self) -> Val:
-        """Where a vector is read from when its own address may be out of range."""
+        """A safe address for a predicated load whose condition is false."""
         with self.f.at_entry():
-            widest = I64.times(self.target.lanes * costs.INTERLEAVED)
+            widest = I64.times(self.target.lanes * costs.MAX_INTERLEAVE)
             address = self.f.stack(widest)
             self.f.store(self.f.constant(widest, 0), address)
             return address
 
-    def report(self, origin: Origin, index: Val, size: Val) -> None:
-        """An index is out of range. The first report wins, and ends the run after this kernel."""
+    def report_bad_index(self, origin: Origin, index: Val, size: Val) -> None:
+        """Record an index out of range. The first report wins; the run ends after this kernel."""
         number = self._lookups.setdefault(origin, len(self._lookups) + 1)
         with self.f.when(Atomic(self._register(Register.FAULT)).compare_exchange(0, number)):
             self.f.store(index, self._register(Register.FAULT_INDEX))
             self.f.store(size, self._register(Register.FAULT_SIZE))
 
-    def share(self, units: Size, work: Size) -> tuple[Val, Val, Size]:
-        """Divide units of work evenly. Gives this task's range of them, and the number of tasks."""
+    def split_by_work(self, units: Size, work: Size) -> tuple[Val, Val, Size]:
+        """Like `split`, with no more tasks than `work` cycles are worth."""
         wanted = sizes.clamp(work // _CYCLES_PER_TASK, 1, THREADS * _TASKS_PER_THREAD)
-        return self.share_evenly(units, wanted)
+        return self.split(units, wanted)
 
-    def share_evenly(self, units: Size, most_tasks: Size = _MOST_TASKS) -> tuple[Val, Val, Size]:
+    def split(self, units: Size, most_tasks: Size = _MAX_TASKS) -> tuple[Val, Val, Size]:
+        """Divide `range(units)` evenly. Returns this task's start and end, and the task count."""
         tasks = sizes.minimum(units, most_tasks)
         return *part_of(self.task, self.size(units), self.size(tasks)), tasks
 

@@ -1,7 +1,7 @@
-"""Long sums of floats, whose error must not grow with their length.
+"""Blocked Kahan summation, so that the error of a long sum of floats does not grow with it.
 
-Terms are added up a block at a time. Each block's sum is then carried into a total, and what
-that addition rounds away starts the next block's sum, as in Kahan's method.
+Terms are summed plainly within a block. Each block's sum is then added to a total, and the rounding
+error of that addition starts the next block's sum.
 """
 
 from __future__ import annotations
@@ -13,13 +13,13 @@ from tensorkiln.backends.cpu.llvm import Val, Variable
 BLOCK = 256  # additions
 
 
-def carried(total: Val, part: Val) -> tuple[Val, Val]:
-    """The new total, and the rest of `part` that it could not hold."""
+def compensated_add(total: Val, part: Val) -> tuple[Val, Val]:
+    """The new total, and the part of `part` that was rounded away."""
     new = total + part
     return new, (abs(new) < math.inf).select(total - new + part, 0)
 
 
-def carry(total: Variable, part: Variable) -> None:
-    new, rest = carried(total.get(), part.get())
+def flush(total: Variable, part: Variable) -> None:
+    new, error = compensated_add(total.get(), part.get())
     total.set(new)
-    part.set(rest)
+    part.set(error)

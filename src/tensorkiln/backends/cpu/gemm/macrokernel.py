@@ -1,12 +1,12 @@
-"""Matrix products and convolutions: the loops around the register tile.
+"""The macrokernel: one thread's loops around the microkernel.
 
-    for each panel of columns
-        for each block of the depth that fits the second-level cache
-            for each tile of rows
-                sum it, prefetching a share of the next block
-                after the last block, apply the epilogue while the sums are still near
+    for each panel of NR columns of B
+        for each block of K, sized so that its part of the panel stays in the L2 cache
+            for each tile of MR rows of A
+                call the microkernel
+                after the last block, run the epilogue while the accumulators are in cache
 
-The blocks depend on the depth alone, so results do not depend on how tasks are cut.
+The K blocks do not depend on how the GEMM is divided into tasks, so neither do the results.
 """
 
 from __future__ import annotations
@@ -16,9 +16,9 @@ from functools import reduce
 
 from tensorkiln.backends.cpu import costs
 from tensorkiln.backends.cpu.gemm import instructions
-from tensorkiln.backends.cpu.gemm.epilogue import Finisher
-from tensorkiln.backends.cpu.gemm.microkernel import Block, Tile
-from tensorkiln.backends.cpu.gemm.packing import WeightPacker, write_packing
+from tensorkiln.backends.cpu.gemm.epilogue import EpilogueWriter
+from tensorkiln.backends.cpu.gemm.microkernel import KBlock, Microkernel
+from tensorkiln.backends.cpu.gemm.packing import WeightPacker, pack_at_run_time
 from tensorkiln.backends.cpu.llvm import PTR, Val
 from tensorkiln.backends.cpu.points import Point
 from tensorkiln.backends.cpu.routine import Routine
@@ -26,24 +26,26 @@ from tensorkiln.graph import Size, sizes
 from tensorkiln.graph.sizes import ceildiv
 from tensorkiln.schedule.kernels import Contraction, Weights
 
-_SHALLOW = 2**13  # steps; up to here the blocks are too few for their sums to drift
+_MAX_UNCOMPENSATED_STEPS = 2**13  # with a longer K, rounding errors would add up over the blocks
 
 
-class ProductWriter:
+class Macrokernel:
+    """Emits the code for a block of C. `work` is an estimate of the whole GEMM's cycles."""
+
     def __init__(self, routine: Routine, packer: WeightPacker, kernel: Contraction) -> None:
         self._routine, self._packer, self._kernel, self._f = routine, packer, kernel, routine.f
         instructions.check_operands(routine.target, kernel)
-        columns = kernel.column.limit
-        self.tile = tile = Tile.choose(routine.target, kernel.left.dtype, kernel.dtype, columns)
-        self.finisher = Finisher(routine, kernel, tile)
-        self.panels = ceildiv(columns, tile.width)
+        n = kernel.column.limit
+        self.micro = micro = Microkernel.choose(routine.target, kernel.left.dtype, kernel.dtype, n)
+        self.epilogue = EpilogueWriter(routine, kernel, micro)
+        self.panels = ceildiv(n, micro.nr)
         self._taps = kernel.tap.limit
-        self._steps = kernel.inner.limit // tile.group
-        fitting = routine.target.cache_bytes // 4 // tile.step_bytes
-        self._block_steps = _even_share(self._steps, fitting)
-        self._block_taps = _even_share(self._taps, sizes.maximum(fitting // self._block_steps, 1))
-        self._packed: Val | None = None
-        vectors = kernel.batch.limit * kernel.row.limit * ceildiv(columns, tile.lanes)
+        self._steps = kernel.inner.limit // micro.kr  # for each tap
+        max_kc = routine.target.cache_bytes // 4 // micro.step_bytes
+        self._block_steps = _block_size(self._steps, max_kc)
+        self._block_taps = _block_size(self._taps, sizes.maximum(max_kc // self._block_steps, 1))
+        self._packed_b: Val | None = None
+        vectors = kernel.batch.limit * kernel.row.limit * ceildiv(n, micro.lanes)
         self.work = vectors * (self._taps * self._steps // 2 + costs.cycles(kernel.body))
 
     @property
@@ -51,107 +53,106 @@ class ProductWriter:
         return self._f.integer(0), self._routine.size(self.panels)
 
     def write(
-        self, batch: Val, rows: tuple[Val, Val], panels: tuple[Val, Val], most_rows: Size
+        self, batch: Val, rows: tuple[Val, Val], panels: tuple[Val, Val], max_rows: Size
     ) -> None:
-        """A range of rows by a range of panels."""
-        f, tile, size = self._f, self.tile, self._routine.size
+        """Compute a range of rows by a range of panels. `max_rows` sizes the scratch memory."""
+        f, micro, size = self._f, self.micro, self._routine.size
         point = Point(self._routine, {self._kernel.batch: batch})
-        first_row, last_row = rows
-        most_tiles = ceildiv(most_rows, tile.height)
-        table = self._point_at_rows(point, first_row, last_row, most_tiles)
+        first_row, end_row = rows
+        max_tiles = ceildiv(max_rows, micro.mr)
+        indirection = self._indirection_buffer(point, first_row, end_row, max_tiles)
         is_one_block = self._block_taps == self._taps and self._block_steps == self._steps
-        sums_stride = 0 if is_one_block else tile.sums_bytes
-        all_sums = self._routine.scratch(tile.sums_bytes + (most_tiles - 1) * sums_stride)
-        all_totals = None
-        if tile.total.is_float and not sizes.at_most(self._taps * self._steps, _SHALLOW):
-            all_totals = self._routine.scratch(most_tiles * tile.sums_bytes)
-            is_deep = size(self._taps * self._steps) > _SHALLOW
-        tiles = (last_row - first_row + (tile.height - 1)) // tile.height
+        acc_stride = 0 if is_one_block else micro.tile_bytes  # with one block, tiles take turns
+        accumulators = self._routine.scratch(micro.tile_bytes + (max_tiles - 1) * acc_stride)
+        totals, all_steps = None, self._taps * self._steps
+        if micro.acc_type.is_float and not sizes.at_most(all_steps, _MAX_UNCOMPENSATED_STEPS):
+            totals = self._routine.scratch(max_tiles * micro.tile_bytes)
+            is_compensated = size(all_steps) > _MAX_UNCOMPENSATED_STEPS
+        tiles = (end_row - first_row + (micro.mr - 1)) // micro.mr
         with f.loop(*panels) as panel:
-            for block in self._blocks():
-                right = self._right(point, panel, block)
-                is_last = (block.tap + block.taps).equals(size(self._taps))
-                is_last &= (block.step + block.steps).equals(size(self._steps))
-                with f.loop(0, tiles) as number:
-                    row, column = first_row + number * tile.height, panel * tile.width
-                    height = (last_row - row).min(tile.height)
+            for block in self._k_blocks():
+                b = self._panel_block(point, panel, block)
+                is_last = (block.first_tap + block.taps).equals(size(self._taps))
+                is_last &= (block.first_step + block.steps).equals(size(self._steps))
+                with f.loop(0, tiles) as tile:
+                    row, column = first_row + tile * micro.mr, panel * micro.nr
+                    m = (end_row - row).min(micro.mr)
                     with f.when(is_last):
-                        self.finisher.prefetch(point, row, height, column)
-                    entries = table.offset(PTR, number * size(self._taps) * tile.height)
-                    sums = all_sums + number * sums_stride
-                    extent = (height, size(self._kernel.column.limit) - column)
-                    tile.add_up(extent, entries, block, right, sums, (number, tiles))
-                    if all_totals is not None:
-                        with f.when(is_deep):
-                            totals = all_totals + number * tile.sums_bytes
-                            tile.carry(totals, sums, (block.tap | block.step).equals(0), is_last)
+                        self.epilogue.prefetch(point, row, m, column)
+                    a = indirection.offset(PTR, tile * size(self._taps) * micro.mr)
+                    acc = accumulators + tile * acc_stride
+                    n = size(self._kernel.column.limit) - column
+                    micro.call(m, n, a, block, b, acc, tile=tile, tiles=tiles)
+                    if totals is not None:
+                        with f.when(is_compensated):
+                            total = totals + tile * micro.tile_bytes
+                            is_first = (block.first_tap | block.first_step).equals(0)
+                            micro.add_compensated(total, acc, is_first, is_last)
                     with f.when(is_last):
-                        self.finisher.write(point, row, height, column, sums)
+                        self.epilogue.write(point, row, m, column, acc)
 
-    def pack_once(self, batch: Val) -> None:
-        """Pack all of a right operand that is not constant, for the `write`s that follow."""
+    def prepack(self, batch: Val) -> None:
+        """Pack all of a non-constant B now, so that the `write`s that follow share it."""
         if isinstance(self._kernel.right, Weights):
             return
         f, size, steps = self._f, self._routine.size, self._taps * self._steps
-        self._packed = self._room_for(self.panels * steps)
+        self._packed_b = self._packing_buffer(self.panels * steps)
         point = Point(self._routine, {self._kernel.batch: batch})
         zero = f.integer(0)
         with f.loop(*self.all_panels) as panel:
-            target = self._packed + panel * size(steps * self.tile.step_bytes)
-            self._pack(point, panel, Block(zero, size(self._taps), zero, size(self._steps)), target)
+            into = self._packed_b + panel * size(steps * self.micro.step_bytes)
+            self._pack(point, panel, KBlock(zero, size(self._taps), zero, size(self._steps)), into)
 
-    def _point_at_rows(self, point: Point, first: Val, last: Val, most_tiles: Size) -> Val:
-        """The table `[tiles, taps, height]`. A tap that falls in the padding points at zeros."""
-        f, kernel, routine, height = self._f, self._kernel, self._routine, self.tile.height
-        table = routine.scratch(most_tiles * self._taps * height * PTR.nbytes)
+    def _indirection_buffer(self, point: Point, first: Val, end: Val, max_tiles: Size) -> Val:
+        """Pointers to the rows of A, as `[tiles, taps, MR]`. Taps in the padding point at zeros."""
+        f, kernel, routine, mr = self._f, self._kernel, self._routine, self.micro.mr
+        buffer = routine.scratch(max_tiles * self._taps * mr * PTR.nbytes)
         taps = routine.size(self._taps)
         if kernel.margins:
-            zeros = routine.cleared_scratch(self._steps * kernel.dtype.itemsize)
-        with f.loop(0, last - first) as row, f.loop(0, taps) as tap:
+            zeros = routine.zeroed_scratch(self._steps * kernel.dtype.itemsize)
+        with f.loop(0, end - first) as row, f.loop(0, taps) as tap:
             at = point.at({kernel.row: first + row, kernel.tap: tap})
             address = at.address(kernel.left)
             if kernel.margins:
                 is_padding = reduce(Val.__or__, map(at.index, kernel.margins)) < 0
                 address = is_padding.select(zeros, address)
-            entry = row // height * taps * height + row % height + tap * height
-            f.store(address, table.offset(PTR, entry))
-        return table
+            f.store(address, buffer.offset(PTR, row // mr * taps * mr + row % mr + tap * mr))
+        return buffer
 
-    def _blocks(self) -> Iterator[Block]:
-        """Loop over blocks of the depth. An empty depth has one too, so that the sums are zeros."""
-        wanted = (self._taps, self._block_taps, self._steps, self._block_steps)
-        f = self._f
-        taps, block_taps, steps, block_steps = map(self._routine.size, wanted)
+    def _k_blocks(self) -> Iterator[KBlock]:
+        """Loop over the blocks of K. An empty K has one too, which zeroes the accumulators."""
+        f, counts = self._f, (self._taps, self._block_taps, self._steps, self._block_steps)
+        taps, block_taps, steps, block_steps = map(self._routine.size, counts)
         with f.loop(0, taps, block_taps) as tap, f.loop(0, steps.max(1), block_steps) as step:
-            yield Block(tap, block_taps.min(taps - tap), step, block_steps.min(steps - step))
+            yield KBlock(tap, block_taps.min(taps - tap), step, block_steps.min(steps - step))
 
-    def _right(self, point: Point, panel: Val, block: Block) -> Val:
-        """The block's part of a panel."""
+    def _panel_block(self, point: Point, panel: Val, block: KBlock) -> Val:
+        """The address of one K block of a panel of B. It is packed here unless it already is."""
         right, size = self._kernel.right, self._routine.size
         if isinstance(right, Weights):
-            packed = self._routine.address(self._packer.panels(right.array, self.tile))
+            packed = self._routine.address(self._packer.pack(right.array, self.micro))
             panel += point.index(right.matrix) * size(self.panels)
-        elif self._packed is not None:
-            packed = self._packed
+        elif self._packed_b is not None:
+            packed = self._packed_b
         else:
-            target = self._room_for(self._block_taps * self._block_steps)
-            self._pack(point, panel, block, target)
-            return target
-        tap = panel * size(self._taps) + block.tap
-        return packed + (tap * size(self._steps) + block.step) * self.tile.step_bytes
+            into = self._packing_buffer(self._block_taps * self._block_steps)
+            self._pack(point, panel, block, into)
+            return into
+        tap = panel * size(self._taps) + block.first_tap
+        return packed + (tap * size(self._steps) + block.first_step) * self.micro.step_bytes
 
-    def _room_for(self, steps: Size) -> Val:
-        """Scratch memory for a panel. Packing may write a vector's worth of steps too many."""
-        return self._routine.scratch((steps + self.tile.lanes) * self.tile.step_bytes)
+    def _packing_buffer(self, steps: Size) -> Val:
+        """A transposing pack writes `lanes` steps at a time, and so may overrun by that many."""
+        return self._routine.scratch((steps + self.micro.lanes) * self.micro.step_bytes)
 
-    def _pack(self, point: Point, panel: Val, block: Block, target: Val) -> None:
-        kernel, tile = self._kernel, self.tile
+    def _pack(self, point: Point, panel: Val, block: KBlock, into: Val) -> None:
+        kernel, micro = self._kernel, self.micro
         with self._f.loop(0, block.taps) as tap:
-            at = point.at({kernel.tap: block.tap + tap})
-            part = target + tap * block.steps * tile.step_bytes
-            write_packing(kernel, tile, at, panel * tile.width, block.step, block.steps, part)
+            at = point.at({kernel.tap: block.first_tap + tap})
+            start = into + tap * block.steps * micro.step_bytes
+            pack_at_run_time(kernel, micro, at, panel * micro.nr, block, start)
 
 
-def _even_share(count: Size, most: Size) -> Size:
-    """The size of the fewest nearly equal parts of at most `most`. It is never 0."""
-    return sizes.maximum(ceildiv(count, sizes.maximum(ceildiv(count, most), 1)), 1)
+def _block_size(count: Size, limit: Size) -> Size:
+    """The size of the fewest nearly equal blocks of at most `limit`. It is never 0."""
+    return sizes.maximum(ceildiv(count, sizes.maximum(ceildiv(count, limit), 1)), 1)

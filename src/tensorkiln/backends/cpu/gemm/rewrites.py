@@ -1,8 +1,4 @@
-"""Keeping subnormal weights out of products. Intel's processors take 100 times as long over them.
-
-Weight decay leaves them where a channel has died. Making them 0 would turn an infinite input
-into NaN, so a power of two moves from that channel's inputs to its weights, which is exact.
-"""
+"""Graph rewrites that fit a GEMM's operands to the target, before it is scheduled."""
 
 from __future__ import annotations
 
@@ -17,12 +13,12 @@ from tensorkiln.schedule.primitives import Contract
 from tensorkiln.tensor.dtypes import Array, DType
 
 _SMALLEST_NORMAL = 2.0**-126
-_LIFT = 2.0**24  # makes every subnormal number normal
+_SCALE = 2.0**24  # makes every subnormal number normal
 _NEGLIGIBLE_INPUT = 2.0**-26  # its product with a subnormal number rounds to 0
 
 
 def operand_types(target: Target, precision: str) -> Rewrites:
-    """Gives each contraction operands that this target can multiply."""
+    """Cast A and B to types that the target can multiply, and pad K to a multiple of KR."""
     rewrites = Rewrites()
 
     @rewrites.on(Contract)
@@ -33,15 +29,15 @@ def operand_types(target: Target, precision: str) -> Rewrites:
             left = right = DType.bfloat16
         else:
             return None
-        # The depth comes from the weights: a free one would keep them from being folded.
-        depth, group = w.shape[-2], op.dtype.bits // left.bits
-        lacking = sizes.ceildiv(depth, group) * group - depth
-        if (left, lacking) == (x.dtype, 0):
+        # K is taken from the weights: A's may be symbolic, which would block constant folding.
+        depth, kr = w.shape[-2], op.dtype.bits // left.bits
+        padding = sizes.ceildiv(depth, kr) * kr - depth
+        if (left, padding) == (x.dtype, 0):
             return None
         x, w = x.astype(left), w.astype(right)
-        if lacking == 0:
+        if padding == 0:
             return op(x, w)
-        return op(x.pad_axis(-1, 0, lacking), w.pad_axis(-2, 0, lacking))
+        return op(x.pad_axis(-1, 0, padding), w.pad_axis(-2, 0, padding))
 
     return rewrites
 
@@ -51,6 +47,11 @@ avoid_subnormals = Rewrites()
 
 @avoid_subnormals.on(Contract)
 def rescale_dead_channels(op: Contract, x: Term, w: Term) -> Outcome:
+    """Keep subnormal weights out of the GEMM: Intel's processors take 100 times as long on them.
+
+    Weight decay leaves them in dead channels. Making them 0 would turn an infinite input into NaN,
+    so the channel's weights are scaled up by a power of two and its inputs down, which is exact.
+    """
     weights = w.value.array if w.value.is_constant else None
     if weights is None or w.dtype is not DType.float32:
         return None
@@ -58,17 +59,17 @@ def rescale_dead_channels(op: Contract, x: Term, w: Term) -> Outcome:
     if not is_dead.any():
         return None
     constant = x.writer.constant
-    lifts = np.where(is_dead, _LIFT, 1).astype(np.float32)
-    floors = np.where(is_dead, _NEGLIGIBLE_INPUT, 0).astype(np.float32)
-    kept = (abs(x) < constant(floors)).where(0, x)  # or the inputs might become subnormal
-    return op(kept * constant(1 / lifts), constant(weights * lifts[:, None]))
+    scales = np.where(is_dead, _SCALE, 1).astype(np.float32)
+    thresholds = np.where(is_dead, _NEGLIGIBLE_INPUT, 0).astype(np.float32)
+    flushed = (abs(x) < constant(thresholds)).where(0, x)  # or the inputs might become subnormal
+    return op(flushed * constant(1 / scales), constant(weights * scales[:, None]))
 
 
 def _dead_channels(weights: Array) -> Array:
-    """Those that have subnormal weights, and no larger. One column rules out nearly all others."""
+    """The input channels whose largest weight is subnormal. Column 0 rules out most others."""
     channels = np.moveaxis(weights, -2, 0)
-    peaks = np.zeros(len(channels), np.float32)
+    maxima = np.zeros(len(channels), np.float32)
     first_column = np.abs(channels[..., :1]).max(tuple(range(1, weights.ndim)), initial=0)
     for channel in np.flatnonzero(first_column < _SMALLEST_NORMAL):
-        peaks[channel] = np.abs(channels[channel]).max(initial=0)
-    return (peaks > 0) & (peaks < _SMALLEST_NORMAL)
+        maxima[channel] = np.abs(channels[channel]).max(initial=0)
+    return (maxima > 0) & (maxima < _SMALLEST_NORMAL)

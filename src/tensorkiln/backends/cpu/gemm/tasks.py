@@ -1,10 +1,10 @@
-"""Cutting a product into tasks: a block of rows by a group of panels."""
+"""The outermost loops: dividing a GEMM, or a pipeline of GEMMs, into tasks for the threads."""
 
 from __future__ import annotations
 
 import math
 
-from tensorkiln.backends.cpu.gemm.macrokernel import ProductWriter
+from tensorkiln.backends.cpu.gemm.macrokernel import Macrokernel
 from tensorkiln.backends.cpu.gemm.packing import WeightPacker
 from tensorkiln.backends.cpu.llvm import part_of
 from tensorkiln.backends.cpu.maps import MapWriter
@@ -14,75 +14,80 @@ from tensorkiln.graph.sizes import ceildiv
 from tensorkiln.runtime.assembler import THREADS, Launch
 from tensorkiln.schedule.kernels import Contraction, Map, Pipeline
 
-_MOST_TILES = 40  # in a block of rows
-_FEWEST_TILES = 4  # below this a panel is not used enough to pay for fetching it
+_MAX_TILES = 40  # in a block of rows; MC is this times MR
+_MIN_TILES = 4  # with fewer, a panel is not reused enough to pay for fetching it
 _TASKS_PER_THREAD = 6
-
 _PIPELINE_TASKS_PER_THREAD = 4
 
 
 def write_gemm(routine: Routine, packer: WeightPacker, kernel: Contraction) -> Launch:
-    """Threads start on neighbouring tasks, so the tasks' order decides what they divide."""
-    writer, size = ProductWriter(routine, packer, kernel), routine.size
-    batches, rows, height = kernel.batch.limit, kernel.row.limit, writer.tile.height
-    tiles, panels = ceildiv(rows, height), writer.panels
+    """A task is a block of rows by a group of panels.
+
+    Each thread starts on a range of consecutive tasks, so their order decides whether threads
+    divide M or N.
+    """
+    macro, size = Macrokernel(routine, packer, kernel), routine.size
+    batches, rows, mr = kernel.batch.limit, kernel.row.limit, macro.micro.mr
+    tiles, panels = ceildiv(rows, mr), macro.panels
     wanted = ceildiv(THREADS * _TASKS_PER_THREAD, sizes.maximum(batches, 1))
-    by_rows = _is_better_by_rows(kernel)
+    by_rows = _should_split_rows(kernel)
     for_threads = sizes.maximum(ceildiv(wanted, sizes.maximum(panels, 1)), by_rows * THREADS)
-    for_threads = sizes.minimum(for_threads, tiles // _FEWEST_TILES)
-    blocks = sizes.maximum(ceildiv(tiles, _MOST_TILES), for_threads, sizes.minimum(tiles, 1))
+    for_threads = sizes.minimum(for_threads, tiles // _MIN_TILES)
+    blocks = sizes.maximum(ceildiv(tiles, _MAX_TILES), for_threads, sizes.minimum(tiles, 1))
     groups = sizes.minimum(ceildiv(wanted, sizes.maximum(blocks, 1)), panels)
 
-    first, last, tasks = routine.share_evenly(batches * blocks * groups)
-    with routine.f.loop(first, last) as unit:
-        batch, part = unit // size(blocks * groups), unit % size(blocks * groups)
+    first, last, tasks = routine.split(batches * blocks * groups)
+    with routine.f.loop(first, last) as item:
+        batch, part = item // size(blocks * groups), item % size(blocks * groups)
         by_columns = size(by_rows).equals(0)
         block = by_columns.select(part % size(blocks), part // size(groups))
         group = by_columns.select(part // size(blocks), part % size(groups))
         start, stop = part_of(block, size(tiles), size(blocks))
-        row_range = (start * height, (stop * height).min(size(rows)))
+        row_range = (start * mr, (stop * mr).min(size(rows)))
         panel_range = part_of(group, size(panels), size(groups))
-        writer.write(batch, row_range, panel_range, sizes.minimum(tiles, _MOST_TILES) * height)
+        macro.write(batch, row_range, panel_range, sizes.minimum(tiles, _MAX_TILES) * mr)
     kind = "product" if kernel.tap.limit == 1 else "convolution"
-    return routine.launch(kind, tasks, writer.work)
+    return routine.launch(kind, tasks, macro.work)
 
 
-def _is_better_by_rows(kernel: Contraction) -> Size:
-    """1 or 0. Dividing columns saves reading the weights twice, but rows then change cores."""
-    rows, depth, columns = kernel.row.limit, kernel.inner.limit, kernel.column.limit
-    return sizes.clamp(2 * rows * (depth + columns) - kernel.tap.limit * depth * columns, 0, 1)
+def _should_split_rows(kernel: Contraction) -> Size:
+    """1 or 0. Splitting N lets each thread read less of B, but moves A and C between cores."""
+    m, k, n = kernel.row.limit, kernel.inner.limit, kernel.column.limit
+    return sizes.clamp(2 * m * (k + n) - kernel.tap.limit * k * n, 0, 1)
 
 
 def write_pipeline(routine: Routine, packer: WeightPacker, kernel: Pipeline) -> Launch:
+    """A task takes its rows through all stages, a few at a time, as in flash attention."""
     f, size = routine.f, routine.size
     head, *middle, tail = kernel.stages
     assert isinstance(head, Contraction)
     assert isinstance(tail, Contraction)
-    routine.changing.update(kernel.between)
-    opening, closing = (ProductWriter(routine, packer, stage) for stage in (head, tail))
+    routine.mutable.update(kernel.intermediates)
+    first_gemm, last_gemm = (Macrokernel(routine, packer, stage) for stage in (head, tail))
     row_writers = [MapWriter(routine, stage) for stage in middle if isinstance(stage, Map)]
     batches, rows = head.batch.limit, head.row.limit
-    height = math.lcm(opening.tile.height, closing.tile.height)
+    height = math.lcm(first_gemm.micro.mr, last_gemm.micro.mr)
     blocks = ceildiv(rows, height)
-    parts = sizes.minimum(
-        ceildiv(THREADS * _PIPELINE_TASKS_PER_THREAD, sizes.maximum(batches, 1)), blocks
-    )
-    row_bytes = {it: head.column.limit * it.type.dtype.itemsize for it in kernel.between}
+    wanted = ceildiv(THREADS * _PIPELINE_TASKS_PER_THREAD, sizes.maximum(batches, 1))
+    parts = sizes.minimum(wanted, blocks)
+    row_bytes = {it: head.column.limit * it.type.dtype.itemsize for it in kernel.intermediates}
     memory = {it: routine.scratch(height * nbytes) for it, nbytes in row_bytes.items()}
 
-    first, last, tasks = routine.share_evenly(batches * parts)
-    with f.loop(first, last) as unit:
-        batch, part = unit // size(parts), unit % size(parts)
-        opening.pack_once(batch)
-        closing.pack_once(batch)
+    first, last, tasks = routine.split(batches * parts)
+    with f.loop(first, last) as item:
+        batch, part = item // size(parts), item % size(parts)
+        first_gemm.prepack(batch)
+        last_gemm.prepack(batch)
         with f.loop(*part_of(part, size(blocks), size(parts))) as block:
             start, stop = block * height, ((block + 1) * height).min(size(rows))
-            earlier = batch * size(rows)
-            for buffer, nbytes in row_bytes.items():  # as if all the rows before were there too
-                routine.private[buffer] = memory[buffer] + -((earlier + start) * size(nbytes))
-            opening.write(batch, (start, stop), opening.all_panels, height)
+            batch_start = batch * size(rows)
+            # The stages index whole tensors, so the base addresses are moved back to row 0.
+            for buffer, nbytes in row_bytes.items():
+                skipped = (batch_start + start) * size(nbytes)
+                routine.thread_local[buffer] = memory[buffer] + -skipped
+            first_gemm.write(batch, (start, stop), first_gemm.all_panels, height)
             for writer in row_writers:
-                writer.write(earlier + start, earlier + stop)
-            closing.write(batch, (start, stop), closing.all_panels, height)
-    work = sizes.total([opening.work, closing.work, *(writer.work for writer in row_writers)])
+                writer.write(batch_start + start, batch_start + stop)
+            last_gemm.write(batch, (start, stop), last_gemm.all_panels, height)
+    work = sizes.total([first_gemm.work, last_gemm.work, *(writer.work for writer in row_writers)])
     return routine.launch("pipeline", tasks, work)

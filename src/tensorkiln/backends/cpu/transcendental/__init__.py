@@ -1,6 +1,6 @@
-"""Vector forms of the common functions; the C library for the rest.
+"""Vectorised exp, log, sin and the like. The rarer functions call the C library.
 
-Every lane runs the same operations, so a result does not depend on where its element falls.
+Every lane runs the same operations, so a result does not depend on its element's position.
 Results are within a few units in the last place.
 """
 
@@ -10,13 +10,13 @@ from collections.abc import Callable
 
 from tensorkiln.backends.cpu.llvm import F32, F64, Type, Val
 from tensorkiln.backends.cpu.transcendental import minimax, taylor
-from tensorkiln.backends.cpu.transcendental.libm import from_library
+from tensorkiln.backends.cpu.transcendental.libm import call_libm
 
 _VECTOR_FORMS: dict[tuple[str, Type], Callable[..., Val]] = {
     ("atan", F32): taylor.atan,
     ("atan", F64): taylor.atan,
-    ("cos", F32): lambda x: minimax.wave(x, "cos"),
-    ("cos", F64): lambda x: taylor.wave(x, "cos"),
+    ("cos", F32): lambda x: minimax.sin_or_cos(x, "cos"),
+    ("cos", F64): lambda x: taylor.sin_or_cos(x, "cos"),
     ("erf", F32): minimax.erf,
     ("exp", F32): minimax.exp,
     ("exp", F64): taylor.exp,
@@ -26,9 +26,9 @@ _VECTOR_FORMS: dict[tuple[str, Type], Callable[..., Val]] = {
     ("log", F64): taylor.log,
     ("log1p", F32): lambda x: taylor.log1p(x, minimax.log),
     ("log1p", F64): lambda x: taylor.log1p(x, taylor.log),
-    ("pow", F32): taylor.single_power,
-    ("sin", F32): lambda x: minimax.wave(x, "sin"),
-    ("sin", F64): lambda x: taylor.wave(x, "sin"),
+    ("pow", F32): taylor.pow_float32,
+    ("sin", F32): lambda x: minimax.sin_or_cos(x, "sin"),
+    ("sin", F64): lambda x: taylor.sin_or_cos(x, "sin"),
     ("tanh", F32): minimax.tanh,
     ("tanh", F64): taylor.tanh,
 }
@@ -37,4 +37,4 @@ _VECTOR_FORMS: dict[tuple[str, Type], Callable[..., Val]] = {
 def evaluate(name: str, *operands: Val) -> Val:
     """The function that the C library knows by this name."""
     form = _VECTOR_FORMS.get((name, operands[0].type.scalar))
-    return form(*operands) if form else from_library(name, *operands)
+    return form(*operands) if form else call_libm(name, *operands)

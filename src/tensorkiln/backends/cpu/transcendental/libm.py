@@ -5,7 +5,7 @@ from __future__ import annotations
 from tensorkiln.backends.cpu.llvm import F32, Function, Val, Variable
 
 
-def from_library(name: str, *given: Val) -> Val:
+def call_libm(name: str, *given: Val) -> Val:
     operands = given[0].alike(*given[1:])
     type, caller = operands[0].type, operands[0].function
     symbol = f"{name}f" if type.scalar == F32 else name
@@ -23,11 +23,11 @@ def from_library(name: str, *given: Val) -> Val:
     return caller.call(helper, type, *operands, pure=True)
 
 
-def corrected(result: Val, is_wrong: Val, name: str, *operands: Val) -> Val:
-    """The library takes the rare lanes that a vector form cannot."""
+def with_libm_fallback(result: Val, needs_libm: Val, name: str, *operands: Val) -> Val:
+    """Replace the lanes that are outside a vectorised function's domain."""
     f = result.function
     with f.as_early_as(*operands):
-        held = Variable(result)
-        with f.when(is_wrong.any()):
-            held.set(is_wrong.select(from_library(name, *operands), result))
-        return held.get()
+        merged = Variable(result)
+        with f.when(needs_libm.any()):
+            merged.set(needs_libm.select(call_libm(name, *operands), result))
+        return merged.get()

@@ -1,4 +1,4 @@
-"""The float32 functions that models spend time in, by minimax fits, lowest power first."""
+"""The common float32 functions, by minimax polynomials. Coefficients start at the lowest power."""
 
 from __future__ import annotations
 
@@ -7,21 +7,21 @@ from collections.abc import Sequence
 from functools import reduce
 
 from tensorkiln.backends.cpu.llvm import F32, F64, I16, I32, I64, Val
-from tensorkiln.backends.cpu.transcendental.libm import corrected
+from tensorkiln.backends.cpu.transcendental.libm import with_libm_fallback
 
 _EXP = (1.0, 1.0, 0.49999994, 0.166665211, 0.041668389, 0.0083687352, 0.00138145592)
 _EXPM1 = [1 / math.factorial(n) for n in range(1, 10)]
 _ERF_NEAR = (1.12837911, -0.376119286, 0.112737343, -0.0263602044, 0.00415878277)
 _ERF_FAR = (-1.12853324, -0.635654032, -0.105347015, 0.0229447633, -0.00323207956, 0.000216063665)
-_TANH_ABOVE = (1.0, 0.133839801, 0.00349899661, 2.06612731e-05, 1.34198359e-08)
-_TANH_BELOW = (1.0, 0.46717301, 0.0258902088, 0.000329103932, 7.80473499e-07)
+_TANH_NUMERATOR = (1.0, 0.133839801, 0.00349899661, 2.06612731e-05, 1.34198359e-08)
+_TANH_DENOMINATOR = (1.0, 0.46717301, 0.0258902088, 0.000329103932, 7.80473499e-07)
 _LOG = (
     *(-0.499999881, 0.333333254, -0.250015825, 0.200019792, -0.166090727),
     *(0.141817361, -0.132429674, 0.129049301, -0.0762241036),
 )
 _SIN = (-0.166666672, 0.00833333097, -0.00019840867, 2.75253024e-06, -2.38874325e-08)
 
-# Each is split so that a product of its first part and a small whole number is exact.
+# Cody-Waite splits: the product of the high part and a small integer is exact.
 _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _PI_HIGH = math.floor(math.pi * 2**28) / 2**28
@@ -37,25 +37,25 @@ def polynomial(x: Val, coefficients: Sequence[float]) -> Val:
 
 
 def exp(x: Val) -> Val:
-    """A mask's elements are not left to underflow, which Intel's processors do in microcode."""
-    vanishes = x < -104
-    return vanishes.select(0, _exp_in_range(vanishes.select(0, x).min(89)))
+    """Very negative inputs, such as masked scores, bypass the underflow, which is slow on Intel."""
+    underflows = x < -104
+    return underflows.select(0, _exp_in_range(underflows.select(0, x).min(89)))
 
 
 def _exp_in_range(x: Val) -> Val:
-    shifter = 1.5 * 2**23  # adding it rounds to a whole number, which is left in the low bits
-    shifted = x.multiply_add(1 / math.log(2), shifter)
-    exponent = shifted - shifter
+    magic = 1.5 * 2**23  # adding it rounds to a whole number, which is left in the low bits
+    shifted = x.multiply_add(1 / math.log(2), magic)
+    exponent = shifted - magic
     rest = exponent.multiply_add(-_LN2_LOW, exponent.multiply_add(-_LN2_HIGH, x))
     mantissa, f = polynomial(rest, _EXP), x.function
     if f.target.has_avx512 and x.lanes % 16 == 0:
-        return reduce(Val.followed_by, map(_scaled, mantissa.pieces(16), exponent.pieces(16)))
+        return reduce(Val.followed_by, map(_scalef, mantissa.pieces(16), exponent.pieces(16)))
     biased = shifted.viewed(I32) + (254 - 0x4B400000)
-    half = biased >> 1  # two factors reach the subnormal numbers and infinity
+    half = biased >> 1  # 2**n is split in two, so that subnormals and infinity can result
     return mantissa * (half << 23).viewed(F32) * ((biased - half) << 23).viewed(F32)
 
 
-def _scaled(mantissa: Val, exponent: Val) -> Val:
+def _scalef(mantissa: Val, exponent: Val) -> Val:
     f = mantissa.function
     operands = (mantissa, exponent, mantissa, f.constant(I16, -1), f.constant(I32, 4))
     return f.call("llvm.x86.avx512.mask.scalef.ps.512", mantissa.type, *operands, pure=True)
@@ -67,15 +67,15 @@ def expm1(x: Val) -> Val:
 
 
 def erf(x: Val) -> Val:
-    """Far from 0 it is 1 less a small tail, which GELU needs to the last bit."""
-    size = abs(x).min(4)
-    far = 1 - _exp_in_range(size * polynomial(size, _ERF_FAR))
-    return (size > 0.75).select(far.intrinsic("copysign", x), x * polynomial(x * x, _ERF_NEAR))
+    """Far from 0 it is computed as 1 minus the tail, which GELU needs to the last bit."""
+    magnitude = abs(x).min(4)
+    far = 1 - _exp_in_range(magnitude * polynomial(magnitude, _ERF_FAR))
+    return (magnitude > 0.75).select(far.intrinsic("copysign", x), x * polynomial(x * x, _ERF_NEAR))
 
 
 def tanh(x: Val) -> Val:
     square = x * x
-    ratio = x * polynomial(square, _TANH_ABOVE) / polynomial(square, _TANH_BELOW)
+    ratio = x * polynomial(square, _TANH_NUMERATOR) / polynomial(square, _TANH_DENOMINATOR)
     return (square > 81).select(x, ratio).max(-1).min(1)
 
 
@@ -90,17 +90,17 @@ def log(x: Val) -> Val:
     return (x > 0).select(ordinary, x.equals(0).select(x.like(-math.inf), math.nan))
 
 
-def wave(x: Val, name: str) -> Val:
+def sin_or_cos(x: Val, name: str) -> Val:
     """The angle is reduced in float64. The C library takes those too large for that."""
     phase = 0.5 * (name == "cos")
     wide = x.convert("fpext", F64)
-    shifter = 1.5 * 2**52
-    shifted = wide.multiply_add(1 / math.pi, phase) + shifter
-    turns = shifted - shifter - phase
+    magic = 1.5 * 2**52
+    shifted = wide.multiply_add(1 / math.pi, phase) + magic
+    turns = shifted - magic - phase
     rest = turns.multiply_add(-_PI_LOW, turns.multiply_add(-_PI_HIGH, wide)).convert("fptrunc", F32)
     square = rest * rest
     sine = rest * square.multiply_add(polynomial(square, _SIN), 1)
     sign = shifted.viewed(I64).resized(I32) << 31
     near = (sine.viewed(I32) ^ sign).viewed(F32)
     near = x.equals(0).select(x, near) if name == "sin" else near
-    return corrected(near, abs(x) > LARGEST_REDUCED_ANGLE, name, x)
+    return with_libm_fallback(near, abs(x) > LARGEST_REDUCED_ANGLE, name, x)
