@@ -66,7 +66,7 @@ def test_damage_is_found_but_ccv_may_replace_a_tensor(tmp_path):
         ("data = substr(data, 2) WHERE name = 'pal5_f16'", "'pal5_f16': its data is cut short"),
         ("data = NULL WHERE name = 'half'", "'half': its data is cut short"),
         ("data = zeroblob(64) WHERE name = 'half'", "takes 14 bytes, but 64"),
-        ("datatype = datatype & 4294967295 WHERE name = 'pal4_f32'", "describes no palette"),
+        ("datatype = datatype & 4294967295 WHERE name = 'pal4_f32'", "does not describe a palette"),
         ("datatype = 'wide' WHERE name = 'half'", "'half'"),
         ("type = type | 1 << 40 WHERE name = 'half'", "an application's own encoding"),
     ],

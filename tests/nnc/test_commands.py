@@ -375,7 +375,7 @@ def test_parts_that_are_read_back_or_tiled_are_put_together_once(tmp_path, backe
     np.testing.assert_allclose(got, expected, 1e-5)
 
 
-def test_a_part_that_is_read_back_shows_later_writes(tmp_path):
+def test_an_alias_that_is_read_back_shows_later_writes(tmp_path):
     sketch = Sketch(tmp_path)
     whole = sketch.tensor(None, (4,))
     front, middle = (sketch.alias(whole, (2,), (1,), (start,)) for start in (0, 1))

@@ -98,7 +98,7 @@ def test_replicas_run_side_by_side(name, devices, backend):
     np.testing.assert_allclose(ratios, ratios.mean(), 1e-3)
 
 
-def test_inputs_that_the_outputs_do_without_are_optional(backend):
+def test_inputs_that_no_output_needs_are_optional(backend):
     inputs, expected = (golden_arrays("backward_mlp", role) for role in ("in", "out"))
     program = tk.compile(tk.load(golden("backward_mlp"), outputs=["probs"]), backend)
     assert [it.name for it in program.interface.optional] == ["labels", "d_loss"]

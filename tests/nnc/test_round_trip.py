@@ -92,7 +92,7 @@ def test_random_functions_with_loops_branches_and_gradients(tmp_path, function, 
     np.testing.assert_equal(*(run(tk.compile(it, "reference"), x) for it in (loaded, graph)))
 
 
-def test_a_builders_graph_leaves_its_bound_arrays_behind(tmp_path):
+def test_a_builders_bound_arrays_are_not_saved(tmp_path):
     builder = tk.Builder().node("double", "MulC", constant=2.0).input("x", "double", 0)
     builder.output("y", "double", 0).bind("x", floats(2)).declare("y", np.float32, [2])
     loaded = assert_survives(builder.build(), tmp_path)
@@ -117,7 +117,7 @@ def test_a_weight_beyond_the_blob_limit_is_kept_in_pieces(tmp_path, monkeypatch)
         tk.save(graph, path, strict_nnc=True)
 
 
-def test_a_model_whose_inputs_decide_its_form_is_kept_as_onnx(tmp_path):
+def test_a_model_that_needs_specialisation_is_kept_as_onnx(tmp_path):
     text = "(float[2, 600] x, int64[1] axes) => (y) { a = Add (x, w) \n y = ReduceSum (a, axes) }"
     tk.save(tk.load(model(text, w=floats(600))), tmp_path / "once.sqlite3")
     tk.save(tk.load(tmp_path / "once.sqlite3"), tmp_path / "twice.sqlite3")
@@ -127,7 +127,7 @@ def test_a_model_whose_inputs_decide_its_form_is_kept_as_onnx(tmp_path):
         np.testing.assert_allclose(y, expected, 1e-4, 1e-4)
 
 
-def test_what_a_model_says_of_itself_is_kept(tmp_path):
+def test_a_models_metadata_is_kept(tmp_path):
     proto = model("(float[n] x) => (y) { y = Relu (x) }")
     proto.producer_name = "maker"
     proto.metadata_props.add(key="labels", value="cat,dog")
@@ -188,7 +188,7 @@ def test_files_of_format_version_1_still_open(backend):
     assert tk.load_checkpoint(DATA / "1-checkpoint.sqlite3")["w"].tolist() == [1, 2, 3]
 
 
-def test_what_format_version_1_names_is_still_there():
+def test_the_records_of_format_version_1_still_exist():
     """Files hold operators and their attributes by name. Later attributes need defaults."""
     records = {it.__name__: it for it in (Guard, Opaque, Origin, tk.TensorType, Window)}
     for name, fields in json.loads((DATA / "1-records.json").read_text()).items():

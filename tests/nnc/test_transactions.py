@@ -37,7 +37,7 @@ def path(tmp_path):
 
 
 @pytest.mark.parametrize("mode", ["delete", "persist", "wal"])
-def test_all_that_is_not_ours_is_kept(path, mode):
+def test_a_users_own_tables_and_settings_are_kept(path, mode):
     others = "SELECT sql FROM sqlite_master WHERE name GLOB 'my_*' ORDER BY name"
     tk.save_checkpoint({"w": floats(2)}, path)
     with connection_to(path) as editor:
@@ -142,7 +142,7 @@ def test_the_log_of_a_deleted_file_does_not_reach_a_new_one(path):
     assert value_in(path.with_name("new")) == 2
 
 
-def test_a_file_that_appears_during_a_first_save_is_joined(tmp_path):
+def test_a_file_that_appears_during_a_first_save_is_updated(tmp_path):
     path = tmp_path / "both.sqlite3"
 
     def tensors():

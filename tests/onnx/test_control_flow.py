@@ -19,7 +19,7 @@ def test_only_the_branch_that_is_taken_must_suit_the_inputs(backend):
         result(program, x=[4], dot=True)
 
 
-def test_a_loop_grows_its_state_and_stacks_its_items(backend):
+def test_a_loop_grows_its_state_and_stacks_its_scan_outputs(backend):
     text = """(int64[n] start, int64 most) => (grown, sums) {
         grown, sums = Loop (most, yes, start) <
             body = step (int64 i, bool going, int64[?] old) => (again, new, sum) {
@@ -68,7 +68,7 @@ def test_a_loop_may_change_the_rank_of_its_state(backend):
 _RUNNING_SUM = "body = step (old, item) => (new, new) { new = Add (old, item) }"
 
 
-def test_a_scan_of_nothing_keeps_the_shape_of_its_items(backend):
+def test_an_empty_scan_keeps_the_shape_of_its_outputs(backend):
     text = f"""(float[?] start, float[?, ?] x) => (last, all) {{
         last, all = Scan (start, x) <num_scan_inputs = 1, {_RUNNING_SUM}>
     }}"""

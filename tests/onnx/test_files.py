@@ -139,7 +139,7 @@ def test_a_function_that_calls_itself_meets_the_nesting_limit():
         ),
         ("y = Neg (x)", 999, "opset 999 is newer than"),
         ("y = Add (x, x)", 6, "Add at opset 6"),
-        ("y = Neg (nowhere)", 18, "nothing in the model makes the value 'nowhere'"),
+        ("y = Neg (nowhere)", 18, "the value 'nowhere' is not defined in the model"),
         ("a = Neg (y) y = Neg (a)", 18, "cycle, which Neg"),
         ("y = Neg (x) y = Abs (x)", 18, "'y' is assigned twice"),
         ("y = Add (x)", 18, "Add 'y': its input 'B' is missing"),

@@ -71,7 +71,7 @@ def test_the_logarithm_of_a_sum_beyond_the_type(backend, dtype):
 
 
 @pytest.mark.parametrize("dtype", WIDE_TYPES)
-def test_log_sum_exp_keeps_every_digit_of_the_peak(backend, dtype):
+def test_log_sum_exp_keeps_every_digit_of_the_maximum(backend, dtype):
     def expected(row):
         rise = math.log(sum(math.exp(x - max(row)) for x in row))
         return min(int(max(row) + Fraction(rise)), np.iinfo(dtype).max)

@@ -107,6 +107,6 @@ def test_sizes_stay_short_however_long_the_shape_code_is(backend):
     assert [len(result(program, x0=floats(n))) for n in (0, 500)] == [14, 15]
 
 
-def test_the_mean_of_nothing_is_zero(backend):
+def test_an_empty_mean_is_zero(backend):
     program = tk.compile(model("(float[n] x) => (y) { y = ReduceMean (x) }"), backend)
     assert [result(program, x=np.float32(x)).tolist() for x in ([], [1, 2])] == [[0], [1.5]]

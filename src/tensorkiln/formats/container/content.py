@@ -25,9 +25,9 @@ WORTH_MAPPING = 2**22  # bytes
 
 @contextmanager
 def opened(source: Readable, framing_of: FramingOf, mmap: bool = False) -> Iterator[memoryview]:
-    """A copy of the content. Errors name the source.
+    """Yields a copy of the content. Errors are prefixed with the source's name.
 
-    With `mmap`, memory is used where it lies, and a large file is mapped while any view lives.
+    With `mmap`, memory is not copied, and a large file is mapped for as long as a view of it lives.
     """
     is_path = isinstance(source, str | os.PathLike)
     name = str(source if is_path else getattr(source, "name", "the data"))

@@ -1,4 +1,4 @@
-"""Reading big-endian fields, never past the end of what holds them."""
+"""A bounds-checked reader of big-endian fields."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ def fault(offset: int, reason: str) -> FormatError:
 
 
 class Cursor:
-    """A place in one part of a file. Offsets count from the start of the file."""
+    """A position in one part of a file. Offsets count from the start of the file."""
 
     def __init__(self, file: memoryview, offset: int, end: int, part: str) -> None:
         self._file, self.offset, self.end, self.part = file, offset, end, part
@@ -38,14 +38,14 @@ class Cursor:
         return Cursor(self._file, self.offset - nbytes, self.offset, what)
 
     def fields(self, layout: str, what: str) -> tuple[Any, ...]:
-        """`layout` is in the letters of the `struct` module."""
+        """`layout` is a format string of the `struct` module."""
         return struct.unpack(f">{layout}", self.take(struct.calcsize(f">{layout}"), what))
 
     def number(self, layout: str, what: str) -> int:
         return int(self.fields(layout, what)[0])
 
     def count(self, layout: str, items: str, least_bytes: int) -> int:
-        """How many items follow, if there is room for so many."""
+        """Read a count, and check that so many items, of `least_bytes` each, fit in the rest."""
         start, count = self.offset, self.number(layout, f"the number of {items}")
         if count * least_bytes > self.remaining:
             raise fault(start, f"{count} {items} do not fit in what is left of {self.part}")

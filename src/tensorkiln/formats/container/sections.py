@@ -53,7 +53,7 @@ def name_of(tag: bytes) -> str:
 
 
 def read_sections(file: memoryview, framing: Framing) -> dict[bytes, Section]:
-    """By their tags, in the file's order, END included. Bytes after the file's size are ignored."""
+    """The sections by tag, in file order, END included. Bytes past the stated size are ignored."""
     size, sections = framing.declared_size(file), {}
     if size > len(file):
         raise fault(len(file), f"the file is cut short: its header declares {size} bytes")

@@ -1,4 +1,4 @@
-"""Moving the elements of tensors in and out of blobs, without holding them twice."""
+"""Streaming tensors into and out of SQLite's blobs, without a second copy in memory."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def require_length(stored: int, needed: int, type: TensorType) -> None:
 def read_into(
     connection: sqlite3.Connection, table: Table, rowid: int, target: memoryview
 ) -> bytes:
-    """Fill the target from a row's `data`, and give the padding that is left over."""
+    """Fill the target from a row's `data`, and return the bytes that follow."""
     with connection.blobopen(table.name, "data", rowid, readonly=True) as blob:
         for start in range(0, len(target), STEP_BYTES):
             part = target[start : start + STEP_BYTES]

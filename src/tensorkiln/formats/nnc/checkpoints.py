@@ -62,9 +62,9 @@ class Entry(NamedTuple):
     def require_storable(self) -> None:
         if self.nbytes > blobs.MAX_BLOB_BYTES:
             raise LimitError(f"{self.type} is beyond the limit of 1 GB on SQLite's blobs")
-        if fault := codes.misfit(self.type):
+        if reason := codes.why_unsupported(self.type):
             is_limit = self.type.rank > codes.MAX_AXES
-            raise UnsupportedSizeError(fault) if is_limit else UnsupportedError(fault)
+            raise UnsupportedSizeError(reason) if is_limit else UnsupportedError(reason)
 
 
 class StoredTensor(NamedTuple):
@@ -97,7 +97,7 @@ def has_tensors(connection: sqlite3.Connection) -> bool:
 
 
 def _graph_table_names(connection: sqlite3.Connection) -> frozenset[str]:
-    """Beside a graph, a tensor that is named like one of its tables goes without a checksum."""
+    """The checksum names that a graph in the same file uses, and so no tensor can."""
     has_graph = any(table.is_in(connection) for table in NNC_TABLES)
     return manifest.GRAPH_TABLE_NAMES if has_graph else frozenset()
 
@@ -120,18 +120,18 @@ def read_checkpoint(
         for name in rows if names is None else names:
             if name not in rows:
                 raise OptionError(f"there is no tensor {name!r}")
-            with errors_at(_place(name)):
-                packed = _packed(connection, *rows[name])
-                if checksums.get(name) not in (None, blobs.checksum(packed.data).encode()):
+            with errors_at(_describe(name)):
+                tensor = _read_tensor(connection, *rows[name])
+                if checksums.get(name) not in (None, blobs.checksum(tensor.data).encode()):
                     raise FormatError("it is damaged: it does not match its checksum")
-            yield packed
+            yield tensor
 
 
 def _rows(connection: sqlite3.Connection) -> Iterator[tuple[Entry, int, int]]:
     columns = [*list(TENSORS.columns)[:-1], "rowid", blobs.LENGTH_OF_DATA]
     seen = set()
     for stored, device, format, datatype, dim, rowid, length in TENSORS.select(connection, columns):
-        with errors_at(_place(stored)):
+        with errors_at(_describe(stored)):
             with well_formed():
                 name = as_text(stored)
                 palette = Palette.of(datatype) if datatype & codes.PALETTISED else None
@@ -145,7 +145,9 @@ def _rows(connection: sqlite3.Connection) -> Iterator[tuple[Entry, int, int]]:
         yield entry, rowid, length or 0
 
 
-def _packed(connection: sqlite3.Connection, entry: Entry, rowid: int, length: int) -> StoredTensor:
+def _read_tensor(
+    connection: sqlite3.Connection, entry: Entry, rowid: int, length: int
+) -> StoredTensor:
     if codec := entry.device >> 32:
         raise UnsupportedError(f"it is in an application's own encoding, number {codec:#x}")
     blobs.require_length(length, entry.nbytes, entry.type)
@@ -158,17 +160,17 @@ def _packed(connection: sqlite3.Connection, entry: Entry, rowid: int, length: in
 def write_checkpoint(
     tensors: Callable[[], Iterable[StoredTensor]], path: Path, nbytes: int
 ) -> None:
-    """`nbytes` is about how much they hold."""
+    """`nbytes` is an estimate of their total size."""
 
     def fill(connection: sqlite3.Connection) -> None:
         TENSORS.create(connection)
         checksums = []
-        for packed in tensors():
-            name, type, palette, device, format = packed.entry
+        for tensor in tensors():
+            name, type, palette, device, format = tensor.entry
             datatype = palette.datatype if palette else codes.DATATYPES[type.dtype]
             row = (name, device, format, datatype, pack_ints(codes.padded(sizes.fixed(type.shape))))
-            blobs.insert_with_data(connection, TENSORS, row, packed.data.data)
-            checksums.append((name, blobs.checksum(packed.data)))
+            blobs.insert_with_data(connection, TENSORS, row, tensor.data.data)
+            checksums.append((name, blobs.checksum(tensor.data)))
         manifest.write_version(connection)
         manifest.write_checksums(connection, checksums, _graph_table_names(connection).__contains__)
         connection.execute(_FORGET_CHECKSUMS)
@@ -176,5 +178,5 @@ def write_checkpoint(
     replace_tables(path, [TENSORS], fill, nbytes)
 
 
-def _place(name: object) -> str:
+def _describe(name: object) -> str:
     return f"table {TENSORS.name}, row {as_text(name)!r}"

@@ -1,4 +1,4 @@
-"""The numbers that stand for NNC's commands, element types and layouts."""
+"""NNC's numeric codes for commands, element types and layouts, and the limits on its tensors."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from tensorkiln.tensor.dtypes import DType
 MAX_AXES = 12
 MAX_SIZE = 2**31 - 1
 NO_FREE_SIZES = "NNC has no free sizes"
+NO_PREDICATES = "NNC's tables hold no predicates"
 CPU_MEMORY = 1
 
 NCHW, NHWC, CHWN = 1, 2, 4
@@ -31,7 +32,7 @@ DATATYPES = {
 PALETTISED = 0x40000
 _DTYPES = {code: dtype for dtype, code in DATATYPES.items()}
 
-# Each is even, and the next number is that of its backward command.
+# Forward commands. Each code is even, and its backward command's code is one more.
 COMMANDS = {
     "NOOP": 0,
     "CUSTOM": 2,
@@ -110,7 +111,7 @@ _COMMAND_NAMES = {code: name for name, code in COMMANDS.items()}
 
 
 def command_name(code: int) -> str:
-    """Such as GEMM or GEMM_BACKWARD. The code may be signed, as files have it."""
+    """Such as GEMM or GEMM_BACKWARD. Files store the code as a signed int32."""
     code &= 0xFFFFFFFF
     forward = _COMMAND_NAMES.get(code & ~1)
     if forward is None:
@@ -147,8 +148,8 @@ def padded(entries: Sequence[int]) -> tuple[int, ...]:
     return (*entries, *[0] * (MAX_AXES - len(entries)))
 
 
-def misfit(type: TensorType) -> str | None:
-    """Why NNC has no tensor of this type. A scalar passes as one element."""
+def why_unsupported(type: TensorType) -> str | None:
+    """Why NNC cannot represent this type, or None if it can. A scalar counts as one element."""
     if type.dtype not in DATATYPES:
         return f"NNC has no {type.dtype}"
     for size in type.shape:

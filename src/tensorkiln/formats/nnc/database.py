@@ -33,7 +33,7 @@ class Table(NamedTuple):
         connection.execute(f"CREATE TABLE {self.name} ({columns}, PRIMARY KEY ({self.key}))")
 
     def clear(self, connection: sqlite3.Connection) -> None:
-        """It is made if it is missing."""
+        """Delete its rows, or create it if it is missing."""
         if self.name in table_names(connection):
             connection.execute(f"DELETE FROM {self.name}")
         else:
@@ -46,7 +46,8 @@ class Table(NamedTuple):
 
     def select(self, connection: sqlite3.Connection, columns: Iterable[str] = ()) -> list[Any]:
         """The rows in the order that they were written. Text comes as bytes."""
-        self.require(connection)
+        if self.name not in table_names(connection):
+            raise FormatError(f"the table {self.name} is missing")
         listed = ", ".join(columns or self.columns)
         try:
             return connection.execute(f"SELECT {listed} FROM {self.name} ORDER BY rowid").fetchall()
@@ -54,16 +55,12 @@ class Table(NamedTuple):
             raise FormatError(f"table {self.name}: {error}") from None
 
     def is_in(self, connection: sqlite3.Connection) -> bool:
-        """Whether a table of this name has these columns, as a user's own of that name has not."""
+        """Whether the file has this table. A user's table of the same name has other columns."""
         return self.columns_in(connection) >= self.columns.keys()
 
     def columns_in(self, connection: sqlite3.Connection) -> set[str]:
         found = (as_text(row[1]) for row in connection.execute(f"PRAGMA table_xinfo({self.name})"))
         return {_FORMER_COLUMNS.get(name, name) for name in found}
-
-    def require(self, connection: sqlite3.Connection) -> None:
-        if self.name not in table_names(connection):
-            raise FormatError(f"the table {self.name} is missing")
 
 
 def table_names(connection: sqlite3.Connection) -> set[str]:
@@ -84,19 +81,19 @@ def as_text(cell: object) -> str:
 
 @contextmanager
 def reading(source: InputFile) -> Iterator[sqlite3.Connection]:
-    """One state of the database, whoever writes to it. Errors are led by the file's name."""
+    """A read-only snapshot of the database. Errors are prefixed with the file's name."""
     try:
         if not magic_of(source).startswith(SQLITE_MAGIC):
             raise FormatError("it is not an SQLite database")
         with ExitStack() as stack:
-            yield _connected(source, stack)
-    except (sqlite3.Error, UnicodeDecodeError) as error:  # the second, if its message has damage
+            yield _open_read_only(source, stack)
+    except (sqlite3.Error, UnicodeDecodeError) as error:  # the latter if its message is corrupt
         raise FormatError(f"{source}: SQLite cannot read it: {error}") from None
     except Error as error:
         raise error.at(str(source)) from None
 
 
-def _connected(source: InputFile, stack: ExitStack) -> sqlite3.Connection:
+def _open_read_only(source: InputFile, stack: ExitStack) -> sqlite3.Connection:
     """SQLite's locks guard the read, except where taking them would write beside the file."""
     if source.path is None:
         content = bytearray(source.read())
@@ -104,7 +101,7 @@ def _connected(source: InputFile, stack: ExitStack) -> sqlite3.Connection:
         connection = stack.enter_context(connect(":memory:"))
         connection.deserialize(content)
         return connection
-    file = InputFile(source.path)  # as it is now
+    file = InputFile(source.path)  # the file may have changed since `source` was opened
     path = Path(os.path.realpath(source.path))
     if os.path.exists(f"{path}-shm") or not _has_write_ahead_log(file):
         connection = stack.enter_context(connect(f"{path.as_uri()}?mode=ro"))
@@ -122,7 +119,7 @@ def _connected(source: InputFile, stack: ExitStack) -> sqlite3.Connection:
 
 
 def _has_write_ahead_log(file: InputFile) -> bool:
-    """By its header. A connection in that mode makes a -shm file, which the caller looks for."""
+    """Judged by the file's header. A connection in that mode would create a -shm file."""
     assert file.path is not None
     return not is_open_database(file.path) and file.head(20)[18:] == b"\2\2"
 
@@ -150,7 +147,7 @@ def _copy_with_log(file: InputFile, log: Path) -> Iterator[Path]:
 
 
 def check_integrity(source: InputFile) -> None:
-    """SQLite's own check, which reaches the pages that loading has no need of."""
+    """SQLite's integrity check, which also reads the pages that loading skips."""
     with reading(source) as connection:
         (finding,) = connection.execute("PRAGMA integrity_check(1)").fetchone()
         if finding != b"ok":

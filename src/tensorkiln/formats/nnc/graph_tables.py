@@ -1,11 +1,12 @@
-"""Graphs exactly as they are, in extra tables. Cells hold JSON in the encoding of `documents`."""
+"""A lossless copy of a graph in tensorkiln's own tables, as JSON encoded by `documents`."""
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import sqlite3
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -16,6 +17,7 @@ from tensorkiln.formats.nnc.database import Table
 from tensorkiln.formats.nnc.opaque import Opaque
 from tensorkiln.formats.readers import errors_at, well_formed
 from tensorkiln.graph import Graph, Node, Operator, Origin, Shape, TensorType, Value
+from tensorkiln.graph.interface import Declaration, Declared, Interface, interface_of
 from tensorkiln.graph.ir import FlatGraph
 from tensorkiln.graph.sizes import Expr
 from tensorkiln.tensor.dtypes import Array, DType
@@ -49,8 +51,8 @@ NODES = Table(
 GRAPH_TABLES = (SIZES, GRAPHS, VALUES, NODES)
 
 
-class GraphWriter(Encoder):
-    """Graphs are numbered as they are met, so a nested one comes after its parent."""
+class GraphTableWriter(Encoder):
+    """Graphs are numbered as they are encountered, so a nested one comes after its parent."""
 
     def __init__(self) -> None:
         super().__init__([Opaque])
@@ -66,7 +68,7 @@ class GraphWriter(Encoder):
         return json.dumps(self.encode(item))
 
     def rows(self) -> dict[str, list[Any]]:
-        """Those of each table, for all the graphs that were met."""
+        """The rows for all the numbered graphs, by table name."""
         graphs, values, nodes = [], [], []
         for number, graph in enumerate(self._graphs):
             flat = FlatGraph.of(graph)
@@ -94,7 +96,7 @@ class GraphWriter(Encoder):
         return name, json.dumps(attributes) if attributes else "{}"
 
 
-class GraphReader(Decoder):
+class GraphTableReader(Decoder):
     def __init__(self, connection: sqlite3.Connection, weights: Mapping[int, Array]) -> None:
         super().__init__([Opaque], weights)
         self._graphs: dict[int, Graph] = {}
@@ -105,10 +107,10 @@ class GraphReader(Decoder):
         values, nodes = _by_graph(VALUES, connection), _by_graph(NODES, connection)
         for number, *header in sorted(GRAPHS.select(connection), reverse=True):
             with _reading_row(GRAPHS, number):
-                self._graphs[number] = self._assembled(header, values[number], nodes[number])
+                self._graphs[number] = self._build_graph(header, values[number], nodes[number])
 
     def graph(self, content: Any) -> Graph:
-        """Each is given out once, and only to those before it, which rules out cycles."""
+        """Graphs are built innermost first and each can be taken once, which rules out cycles."""
         if content not in self._graphs:
             raise FormatError(f"graph {content} is missing, used twice, or part of a cycle")
         return self._graphs.pop(content)
@@ -119,16 +121,18 @@ class GraphReader(Decoder):
     def _parse_type(self, dtype: bytes, shape: bytes) -> TensorType:
         type = TensorType(DType[dtype.decode()], self.parsed(shape))
         if not all(isinstance(size, int | Expr) for size in type.shape):
-            raise FormatError(f"{shape.decode()} is no shape")
+            raise FormatError(f"{shape.decode()} is not a shape")
         return type
 
     def _parse_operator(self, name: bytes, attributes: bytes) -> Operator:
         op = self.decode({name.decode(): json.loads(attributes.decode())})
         if not isinstance(op, Operator):
-            raise FormatError(f"{name.decode()} is no operator")
+            raise FormatError(f"{name.decode()} is not an operator")
         return op
 
-    def _assembled(self, header: list[bytes], value_rows: list[Any], node_rows: list[Any]) -> Graph:
+    def _build_graph(
+        self, header: list[bytes], value_rows: list[Any], node_rows: list[Any]
+    ) -> Graph:
         graph, values = Graph(header[0].decode()), _Values()
         for _, id, name, dtype, shape, weight in value_rows:
             type = self._type(dtype, shape)
@@ -166,3 +170,38 @@ def _by_graph(table: Table, connection: sqlite3.Connection) -> dict[int, list[An
 def _reading_row(table: Table, key: object) -> Iterator[None]:
     with errors_at(f"table {table.name}, row {key}"), well_formed():
         yield
+
+
+def encode_description(graph: Graph) -> str:
+    """The model's producer, its properties and its names for sizes, as JSON."""
+    interface = interface_of(graph)
+    description = {
+        "facts": dict(interface.facts),
+        "properties": dict(interface.properties),
+        "inputs": {it.name: it.shape for it in interface.inputs},
+        "outputs": {it.name: it.shape for it in interface.outputs},
+    }
+    return json.dumps(description)
+
+
+def apply_description(graph: Graph, text: str) -> None:
+    """Set a graph's interface from what `encode_description` wrote."""
+    description, own = json.loads(text), Interface.of(graph)
+    interface = Interface(
+        tuple(_as_declared(it, description.get("inputs", {})) for it in own.inputs),
+        tuple(_as_declared(it, description.get("outputs", {})) for it in own.outputs),
+        facts=dict(description["facts"]),
+        properties=dict(description["properties"]),
+    )
+    graph.meta.set(interface)
+    graph.meta.set(Declared(graph.revision))
+
+
+def _as_declared(own: Declaration, shapes: Mapping[str, Sequence[Any] | None]) -> Declaration:
+    """Only free sizes take their declared names, since some may have been pinned."""
+    declared = shapes.get(own.name)
+    if own.shape is None or declared is None or len(declared) != len(own.shape):
+        return own
+    pairs = zip(own.shape, declared, strict=True)
+    shape = (size if isinstance(size, int) else name for size, name in pairs)
+    return dataclasses.replace(own, shape=tuple(shape))

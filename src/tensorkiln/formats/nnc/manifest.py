@@ -1,4 +1,4 @@
-"""What marks a file as tensorkiln's own: its format version, and checksums of its tables."""
+"""The tables that mark a file as written by tensorkiln: its format version and its checksums."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ FORMAT_VERSION = 1
 PREFIX = "tensorkiln_"
 TRIGGER = "tensorkiln_replaced"
 
-# A graph's checksums go by these names, and a checkpoint's, in the same table, by its tensors'.
+# The checksums of a graph have these names. Those of a checkpoint have its tensors' names.
 GRAPH_TABLE_NAMES = frozenset(
     ["graph", "tensor_symbol", "graph_exec_symbol", "tensor_bind"]
     + [PREFIX + it for it in ("model", "weight", "piece", "size", "graph", "value", "node")]
@@ -49,7 +49,7 @@ def write_checksums(
     checksums: Iterable[tuple[str, str]],
     is_kept: Callable[[str], bool],
 ) -> None:
-    """In place of the old ones, but for those of the graph or checkpoint that shares the file."""
+    """Replace the checksums, except the kept ones: a graph and a checkpoint may share the table."""
     old = read_checksums(connection) if CHECKSUMS.name in table_names(connection) else {}
     CHECKSUMS.clear(connection)
     CHECKSUMS.insert(connection, [it for it in old.items() if is_kept(it[0])])
@@ -57,7 +57,7 @@ def write_checksums(
 
 
 def read_checksums(connection: sqlite3.Connection) -> dict[str, bytes]:
-    """By name. What has no checksum is not checked, so deleting one accepts an edit."""
+    """By name. Anything without a checksum is not verified, so deleting one accepts an edit."""
     return {as_text(name): sum for name, sum in CHECKSUMS.select(connection) if sum is not None}
 
 

@@ -1,4 +1,4 @@
-"""A node that is one of NNC's commands as it stands in a file."""
+"""An operator that holds one of NNC's commands verbatim."""
 
 from __future__ import annotations
 

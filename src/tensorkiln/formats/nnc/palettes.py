@@ -13,7 +13,7 @@ from tensorkiln.formats.nnc.codes import DATATYPES, PALETTISED, element_type
 from tensorkiln.tensor.dtypes import Array, DType
 
 INDEX_BITS = range(4, 9)
-_REFINEMENTS = 10
+_KMEANS_ITERATIONS = 10
 _BATCH_ELEMENTS = 2**16
 
 
@@ -28,7 +28,7 @@ class Palette(NamedTuple):
     def of(datatype: int) -> Palette:
         palette = Palette(element_type((datatype & 0xFF) << 12), datatype >> 8 & 15, datatype >> 32)
         if palette.bits not in INDEX_BITS or palette.block < 1 or not palette.dtype.is_float:
-            raise FormatError(f"datatype {datatype:#x} describes no palette")
+            raise FormatError(f"datatype {datatype:#x} does not describe a palette")
         return palette
 
     @property
@@ -69,22 +69,22 @@ class Palette(NamedTuple):
         flat, parts = array.reshape(-1), []
         for start in range(0, len(flat), self.block):
             block = flat[start : start + self.block].astype(np.float64)
-            entries = _representatives(np.sort(block), 2**self.bits).astype(self.dtype.numpy)
+            entries = _choose_palette(np.sort(block), 2**self.bits).astype(self.dtype.numpy)
             indices = _nearest(entries.astype(np.float64), block).astype(np.uint8)
             digits = np.unpackbits(indices[:, None], axis=1)[:, 8 - self.bits :]
             parts += [entries.tobytes(), np.packbits(digits).tobytes()]
         return b"".join(parts)
 
 
-def _representatives(block: Array, count: int) -> Array:
-    """A palette, in order: the block's own values if it has few, and else found by k-means."""
+def _choose_palette(block: Array, count: int) -> Array:
+    """A sorted palette: the block's own values if it has few, and otherwise k-means centres."""
     distinct = np.unique(block)
     if len(distinct) <= count:
         return np.pad(distinct, (0, count - len(distinct)), "edge")
-    # Quantiles alone would neglect the tails, and even steps the middle.
+    # Start between quantiles, which neglect the tails, and even steps, which neglect the middle.
     shares = (np.arange(count) + 0.5) / count
     centres: Array = (np.quantile(distinct, shares) + np.quantile(distinct[[0, -1]], shares)) / 2
-    for _ in range(_REFINEMENTS):
+    for _ in range(_KMEANS_ITERATIONS):
         nearest = _nearest(centres, block)
         members = np.bincount(nearest, minlength=count)
         means = np.bincount(nearest, block, count) / np.maximum(members, 1)

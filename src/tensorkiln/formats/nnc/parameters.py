@@ -1,4 +1,4 @@
-"""The blocks of bytes that hold a command's parameters and its hint."""
+"""The C structs of a command's parameters (`cmd_info`) and of its strides and padding (`hint`)."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def _floats(names: str) -> dict[str, str]:
     return dict.fromkeys(names.split(), _FLOAT)
 
 
-# The fields that follow `size`, which every block starts with.
+# The fields after `size`, which is the first of every struct.
 _FIELDS: dict[str, dict[str, str]] = {
     **dict.fromkeys(("GEMM", "ADD", "MUL", "SCALAR_MUL", "SET", "MASKED_FILL"), _BLAS),
     **dict.fromkeys((*_REDUCTIONS, "ARGMAX", "ARGMIN"), _AXES),
@@ -46,7 +46,7 @@ _FIELDS: dict[str, dict[str, str]] = {
 
 @cache
 def _layout(command: str) -> np.dtype[np.void]:
-    """A backward command repeats its forward's block."""
+    """A backward command has the same struct as its forward command."""
     fields = {"size": _LIST, **_FIELDS.get(command.removesuffix("_BACKWARD"), {})}
     return np.dtype(list(fields.items()))
 
@@ -71,7 +71,7 @@ def pack_parameters(command: str, **parameters: Any) -> bytes:
 
 
 class Hint(NamedTuple):
-    """How a window slides. Each pair is for the height and the width."""
+    """The strides and padding of a sliding window. Each is a pair: height, width."""
 
     stride: tuple[int, ...] = (0, 0)
     begin: tuple[int, ...] = (0, 0)

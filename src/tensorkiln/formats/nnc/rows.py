@@ -67,7 +67,7 @@ class TensorRow(NamedTuple):
     dim: Ints = padded(())
 
     def __str__(self) -> str:
-        return _place("tensor_symbol", self.id, self.graph, self.name)
+        return _describe("tensor_symbol", self.id, self.graph, self.name)
 
     @property
     def is_dead(self) -> bool:
@@ -75,12 +75,12 @@ class TensorRow(NamedTuple):
 
     @property
     def is_auto(self) -> bool:
-        """Whether its writer decides its type."""
+        """Whether its type is inferred from the command that writes it."""
         return not (self.dim and self.dim[0])
 
     @property
     def base(self) -> int:
-        """The tensor that holds its elements."""
+        """The id of the tensor that it is an alias of, or its own."""
         return self.alias_ref - 1 if self.alias_ref else self.id
 
 
@@ -111,7 +111,7 @@ class ExecRow(NamedTuple):
     p_while_inputs: Ints = ()
 
     def __str__(self) -> str:
-        return _place("graph_exec_symbol", self.id, self.graph, self.name)
+        return _describe("graph_exec_symbol", self.id, self.graph, self.name)
 
     @property
     def is_dead(self) -> bool:
@@ -139,12 +139,12 @@ class BindRow(NamedTuple):
     padding: bytes = b""
 
     def __str__(self) -> str:
-        return _place("tensor_bind", self.id, self.graph, None)
+        return _describe("tensor_bind", self.id, self.graph, None)
 
 
 @dataclass
 class SymbolicGraph:
-    """One graph's rows, each at the position of its id."""
+    """One graph's tensor symbols and exec symbols (its nodes), each indexed by id."""
 
     row: GraphRow
     tensors: list[TensorRow] = field(default_factory=list)
@@ -163,17 +163,17 @@ class Tables(NamedTuple):
 
 
 def counter_level(slot: int) -> int | None:
-    """How many graphs further out the loop is whose counter a slot names."""
+    """For a slot that names a loop's counter, how many graphs further out that loop is."""
     level, rest = divmod(OWN_COUNTER - slot, 16)
     return level if level >= 0 and not rest else None
 
 
 def short_name(text: str) -> Name | None:
-    """As much of a name as NNC keeps, in whole characters."""
+    """The name, truncated to NNC's limit at a character boundary."""
     kept = text.encode(errors="replace")[:_MAX_NAME_BYTES]
     return Name(kept.decode(errors="ignore").encode()) or None
 
 
-def _place(table: str, id: int, graph: int, name: bytes | None) -> str:
+def _describe(table: str, id: int, graph: int, name: bytes | None) -> str:
     named = f" ({as_text(name)!r})" if name else ""
     return f"table {table}, id {id} of graph {graph}{named}"

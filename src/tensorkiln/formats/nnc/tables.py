@@ -1,4 +1,4 @@
-"""Reading and writing NNC's four tables. The classes of the rows give the columns."""
+"""Reading, validating and writing NNC's four tables. The row classes define the columns."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from tensorkiln.errors import FormatError, LimitError
 from tensorkiln.formats.nnc import blobs
 from tensorkiln.formats.nnc.codes import padded, shape_in, stored_type
 from tensorkiln.formats.nnc.database import Table, as_blob
-from tensorkiln.formats.nnc.references import check_references
 from tensorkiln.formats.nnc.rows import (
+    NO_TENSOR,
     BindRow,
     ExecRow,
     GraphRow,
@@ -22,6 +22,7 @@ from tensorkiln.formats.nnc.rows import (
     SymbolicGraph,
     Tables,
     TensorRow,
+    counter_level,
 )
 from tensorkiln.formats.readers import errors_at
 from tensorkiln.graph.ir import MAX_NESTING
@@ -51,67 +52,66 @@ NNC_TABLES = (GRAPHS, TENSORS, EXECS, BINDS)
 
 
 def read_tables(connection: sqlite3.Connection) -> Tables:
-    """The checked rows, without those that an earlier, larger graph left in the file."""
-    graphs = {row[0]: row for row in GRAPHS.select(connection)}
-    parts = _reachable(graphs)
+    """The validated rows, without stale ones that an earlier, larger graph left in the file."""
+    graphs = _reachable_graphs({row[0]: row for row in GRAPHS.select(connection)})
     tensors = _tensor_rows(connection)
     execs = {row[:2]: row for row in EXECS.select(connection)}
-    for number, part in parts.items():
-        for id in range(part.row.tensor_symbol_size):
-            part.tensors.append(_parsed(TensorRow, _found(tensors, TENSORS, id, number)))
-        for id in range(part.row.exec_symbol_size):
-            part.execs.append(_parsed(ExecRow, _found(execs, EXECS, id, number)))
-    tables = Tables(parts, read_binds(connection))
-    check_references(tables)
+    for number, graph in graphs.items():
+        for id in range(graph.row.tensor_symbol_size):
+            graph.tensors.append(_parse_row(TensorRow, _find_row(tensors, TENSORS, id, number)))
+        for id in range(graph.row.exec_symbol_size):
+            graph.execs.append(_parse_row(ExecRow, _find_row(execs, EXECS, id, number)))
+    tables = Tables(graphs, _read_binds(connection))
+    _check_references(tables)
     return tables
 
 
-def _reachable(graphs: dict[int, Sequence[Any]]) -> dict[int, SymbolicGraph]:
+def _reachable_graphs(graphs: dict[int, Sequence[Any]]) -> dict[int, SymbolicGraph]:
     if 0 not in graphs:
         raise FormatError("table graph has no row 0")
-    parts: dict[int, SymbolicGraph] = {}
+    reached: dict[int, SymbolicGraph] = {}
     pending, depths = [0], {0: 0}
     for number in pending:
         if depths[number] > MAX_NESTING:
             raise LimitError(f"graphs are nested beyond the limit of {MAX_NESTING} levels")
-        row = _parsed(GraphRow, graphs[number])
-        parts[number] = SymbolicGraph(row)
+        row = _parse_row(GraphRow, graphs[number])
+        reached[number] = SymbolicGraph(row)
         for child in row.sub_graphs:
             if child not in graphs:
                 raise FormatError(f"{row}: sub_graphs names graph {child}, which is missing")
             if child in depths:
-                fault = "so the sub-graphs form a cycle, or one has two parents"
-                raise FormatError(f"{row}: sub_graphs names graph {child} again, {fault}")
+                reason = "so the sub-graphs form a cycle, or one has two parents"
+                raise FormatError(f"{row}: sub_graphs names graph {child} again, {reason}")
             pending.append(child)
             depths[child] = depths[number] + 1
-    return parts
+    return reached
 
 
 def _tensor_rows(connection: sqlite3.Connection) -> dict[Any, Sequence[Any]]:
-    """Before September 2022 an alias had the sizes that it steps over, `inc`, and no strides."""
+    """Before September 2022 an alias stored the shape of its base, `inc`, instead of strides."""
     present = {row[1] for row in connection.execute("PRAGMA table_info(tensor_symbol)")}
     if b"inc" not in present:
         return {row[:2]: row for row in TENSORS.select(connection)}
     columns = ["inc" if column == "stride" else column for column in TENSORS.columns]
     rows: dict[Any, Sequence[Any]] = {}
     for stored in TENSORS.select(connection, columns):
-        row = _parsed(TensorRow, stored)
+        row = _parse_row(TensorRow, stored)
         strides = dense_strides(shape_in(row.stride))
-        rows[stored[:2]] = _stored(row._replace(stride=padded(strides)))
+        rows[stored[:2]] = _to_cells(row._replace(stride=padded(strides)))
     return rows
 
 
-def _found(rows: dict[Any, Sequence[Any]], table: Table, id: int, graph: int) -> Sequence[Any]:
+def _find_row(rows: dict[Any, Sequence[Any]], table: Table, id: int, graph: int) -> Sequence[Any]:
     if (id, graph) not in rows:
         raise FormatError(f"table {table.name} lacks id {id} of graph {graph}")
     return rows[id, graph]
 
 
-def read_binds(connection: sqlite3.Connection) -> list[BindRow]:
+def _read_binds(connection: sqlite3.Connection) -> list[BindRow]:
     binds = []
     columns = [*list(BINDS.columns)[:-1], "rowid", blobs.LENGTH_OF_DATA]
     for *stored, rowid, length in BINDS.select(connection, columns):
-        bind = _parsed(BindRow, stored)
+        bind = _parse_row(BindRow, stored)
         if length is not None:
             with errors_at(bind):
                 type = stored_type(bind.datatype, bind.dim)
@@ -121,25 +121,25 @@ def read_binds(connection: sqlite3.Connection) -> list[BindRow]:
     return binds
 
 
-def _parsed(kind: type[Row], stored: Sequence[Any]) -> Row:
+def _parse_row(kind: type[Row], stored: Sequence[Any]) -> Row:
     cells = []
     for (column, annotation), cell in zip(_ANNOTATIONS[kind].items(), stored, strict=False):
         try:
-            cells.append(_cell(annotation, cell))
+            cells.append(_parse_cell(annotation, cell))
         except FormatError as error:
             place = kind(*stored, *[None] * (len(kind._fields) - len(stored)))
             raise error.at(f"{place}: {column}") from None
     return kind(*cells)
 
 
-def _cell(annotation: object, cell: object) -> Any:
+def _parse_cell(annotation: object, cell: object) -> Any:
     if annotation == Ints:
         return unpack_ints(cell)
     if cell is None:
         return 0 if annotation is int else None
     if _SQL_TYPES.get(annotation) != "INTEGER":
         return as_blob(cell)
-    if isinstance(cell, bytes) and cell.isdigit() and len(cell) <= 48:  # see `_stored`
+    if isinstance(cell, bytes) and cell.isdigit() and len(cell) <= 48:  # see `_to_cells`
         return int(cell)
     if not isinstance(cell, int):
         raise FormatError("it is not an integer")
@@ -149,7 +149,7 @@ def _cell(annotation: object, cell: object) -> Any:
 def unpack_ints(cell: object) -> Ints:
     blob = b"" if cell is None else as_blob(cell)
     if len(blob) % 4:
-        raise FormatError(f"it is cut short: {len(blob)} bytes are no list of int32")
+        raise FormatError(f"it is cut short: {len(blob)} bytes are not a list of int32")
     return struct.unpack(f"<{len(blob) // 4}i", blob)
 
 
@@ -161,21 +161,102 @@ def pack_ints(numbers: Ints) -> bytes | None:
 def write_tables(connection: sqlite3.Connection, tables: Tables) -> None:
     for table in NNC_TABLES:
         table.create(connection)
-    parts = tables.graphs.values()
-    GRAPHS.insert(connection, (_stored(part.row) for part in parts))
-    TENSORS.insert(connection, (_stored(row) for part in parts for row in part.tensors))
-    EXECS.insert(connection, (_stored(row) for part in parts for row in part.execs))
+    reached = tables.graphs.values()
+    GRAPHS.insert(connection, (_to_cells(graph.row) for graph in reached))
+    TENSORS.insert(connection, (_to_cells(row) for graph in reached for row in graph.tensors))
+    EXECS.insert(connection, (_to_cells(row) for graph in reached for row in graph.execs))
     for bind in tables.binds:
-        *head, data, padding = _stored(bind)
+        *head, data, padding = _to_cells(bind)
         if data is None:
             BINDS.insert(connection, [(*head, None)])
         else:
             blobs.insert_with_data(connection, BINDS, head, raw_bytes(data), padding)
 
 
-def _stored(row: Iterable[Any]) -> list[Any]:
+def _to_cells(row: Iterable[Any]) -> list[Any]:
     cells = [pack_ints(cell) if type(cell) is tuple else cell for cell in row]
     if isinstance(row, TensorRow) and row.alias_ref and any(row.ofs) and not row.is_dead:
-        # ccv reads as many bytes of `ofs` as `flags` has, so that is spelled with 48 digits.
+        # A bug in ccv reads as many bytes of `ofs` as `flags` has, so `flags` gets 48 digits.
         cells[TensorRow._fields.index("flags")] = b"%048d" % row.flags
     return cells
+
+
+def _check_references(tables: Tables) -> None:
+    """Check that every reference names an existing row. Dead rows are exempt."""
+    parents = {child: graph for graph in tables.graphs.values() for child in graph.row.sub_graphs}
+    for number, graph in tables.graphs.items():
+        children = [tables.graphs[child] for child in graph.row.sub_graphs]
+        _check_graph(graph)
+        for tensor in graph.tensors:
+            if not tensor.is_dead:
+                _check_tensor(tensor, graph, parents.get(number), children)
+        for row in graph.execs:
+            if not row.is_dead:
+                _check_exec(row, graph, children)
+    for bind in tables.binds:
+        if bind.graph not in tables.graphs:
+            raise FormatError(f"{bind}: there is no such graph")
+        _require_within(bind, "id", [bind.id], range(len(tables.graphs[bind.graph].tensors)))
+
+
+def _check_graph(graph: SymbolicGraph) -> None:
+    row = graph.row
+    _require_count(row, "breakpoints", row.breakpoint_size)
+    for column in ("sources", "destinations", "breakpoints"):
+        _require_within(row, column, getattr(row, column), range(len(graph.execs)))
+    _require_count(row, "backward_tensor_symbol_idx", row.backward_tensor_symbol_size)
+    _require_count(row, "backward_exec_symbol_idx", row.backward_exec_symbol_size)
+    # ccv drops the last rows once they are freed, and leaves them in its maps. So only gradients
+    # have a bound: the tensor table's length just after they were made.
+    gradients = range(NO_TENSOR, max(len(graph.tensors), row.backward_exec_symbol_size))
+    _require_within(row, "backward_tensor_symbol_idx", row.backward_tensor_symbol_idx, gradients)
+
+
+def _check_tensor(
+    row: TensorRow,
+    graph: SymbolicGraph,
+    parent: SymbolicGraph | None,
+    children: list[SymbolicGraph],
+) -> None:
+    for column in ("assign_ref", "r_assign_ref", "bypass_ref", "r_bypass_ref", "alias_ref"):
+        _require_within(row, column, [getattr(row, column)], range(len(graph.tensors) + 1))
+    _require_within(row, "p_ref", [row.p_ref], range(len(parent.tensors) + 1 if parent else 1))
+    for ref, child in zip(row.s_ref, children, strict=False):
+        _require_within(row, "s_ref", [ref], range(len(child.tensors) + 1))
+    if row.alias_ref and graph.tensors[row.base].alias_ref:
+        raise FormatError(f"{row}: alias_ref names an alias")
+
+
+def _check_exec(row: ExecRow, graph: SymbolicGraph, children: list[SymbolicGraph]) -> None:
+    _require_count(row, "inputs", row.input_size)
+    _require_count(row, "outputs", row.output_size)
+    _require_count(row, "graph_ref", row.graph_ref_size)
+    slots = range(NO_TENSOR, len(graph.tensors))
+    _require_within(row, "inputs", _without_counters(row.inputs), slots)
+    _require_within(row, "outputs", row.outputs, slots)
+    _require_within(row, "outgoings", row.outgoings, range(len(graph.execs)))
+    _require_within(row, "graph_ref", row.graph_ref, range(1, len(children) + 1))
+    if row.command == "WHILE":
+        _require_count(row, "graph_ref", 1)
+        _require_count(row, "p_while_inputs", row.p_while_input_size or 0)
+        body_slots = range(len(children[row.graph_ref[0] - 1].tensors))
+        _require_within(row, "p_while_inputs", _without_counters(row.p_while_inputs), body_slots)
+    elif row.command == "CASE_OF":
+        start, count = row.case_of_argument_offset or 0, row.case_of_argument_size or 0
+        _require_within(row, "case_of_argument_offset", [start], range(len(row.inputs) + 1))
+        _require_within(row, "case_of_argument_size", [count], range(len(row.inputs) - start + 1))
+
+
+def _without_counters(slots: Iterable[int]) -> list[int]:
+    return [slot for slot in slots if counter_level(slot) is None]
+
+
+def _require_count(row: Row, column: str, count: int) -> None:
+    if (found := len(getattr(row, column))) != count:
+        raise FormatError(f"{row}: {column} should have {count} entries, but has {found}")
+
+
+def _require_within(row: Row, column: str, numbers: Iterable[int], allowed: range) -> None:
+    for number in numbers:
+        if number not in allowed:
+            raise FormatError(f"{row}: {column} holds {number}, which is out of range")

@@ -1,4 +1,4 @@
-"""Replacing some tables of an SQLite file, all or none. The rest of the file stays as it is."""
+"""Atomically replacing some tables of an SQLite file, and keeping the rest of it."""
 
 from __future__ import annotations
 
@@ -24,22 +24,22 @@ Fill: TypeAlias = Callable[[sqlite3.Connection], None]
 
 _PAGE_BYTES = 2**16  # the largest, which moves weights fastest
 _SMALL_PAGE_BYTES = 2**12
-_FEW_BYTES = 2**22
+_SMALL_FILE_BYTES = 2**22
 
 
 def replace_tables(path: Path, tables: Sequence[Table], fill: Fill, nbytes: int) -> None:
-    """`fill` makes the tables anew, with about `nbytes` of weights. It may be called twice."""
-    page_bytes = _PAGE_BYTES if nbytes > _FEW_BYTES else _SMALL_PAGE_BYTES
+    """`fill` creates the new tables, with about `nbytes` of weights. It may be called twice."""
+    page_bytes = _PAGE_BYTES if nbytes > _SMALL_FILE_BYTES else _SMALL_PAGE_BYTES
     settings = f"PRAGMA page_size = {page_bytes};"  # a file that has tables keeps its own
     with output_errors(path, sqlite3.Error, UnicodeError):
         target = output_target(path)
         is_new = not target.exists() and not pending_log(target)  # SQLite discards a stray log
-        if not (is_new and _created(target, fill, settings)):
-            _updated(path, target, tables, fill, settings)
+        if not (is_new and _create(target, fill, settings)):
+            _update(path, target, tables, fill, settings)
 
 
-def _created(target: Path, fill: Fill, settings: str) -> bool:
-    """A new file is a draft until it is whole, so it needs no journal. False if it came second."""
+def _create(target: Path, fill: Fill, settings: str) -> bool:
+    """Write a temporary file with no journal, and rename it. False if the target has appeared."""
     with Draft(target.parent, 0o666, named=True) as draft:
         with connect(f"{draft.path.as_uri()}?nolock=1") as connection:
             connection.executescript(
@@ -54,7 +54,7 @@ def _created(target: Path, fill: Fill, settings: str) -> bool:
     return is_first
 
 
-def _updated(path: Path, target: Path, tables: Sequence[Table], fill: Fill, settings: str) -> None:
+def _update(path: Path, target: Path, tables: Sequence[Table], fill: Fill, settings: str) -> None:
     remove_abandoned_drafts(target.parent)
     if target.exists() and target.stat().st_size == 1:  # which SQLite would take for empty
         raise OptionError(f"cannot write {path}: file is not a database")
@@ -98,7 +98,7 @@ def _require_replaceable(
 def _users_indexes_and_triggers(
     connection: sqlite3.Connection, tables: Sequence[Table]
 ) -> Iterator[str]:
-    """The statements that make them, since they go with their table when that is dropped."""
+    """The statements that recreate them, since dropping a table drops them too."""
     names = {table.name for table in tables}
     query = "SELECT name, tbl_name, sql FROM sqlite_master WHERE type IN ('index', 'trigger')"
     for name, table, statement in connection.execute(query):

@@ -1,4 +1,4 @@
-"""The list of a store's weights, each with a checksum. Those that NNC cannot bind are in pieces."""
+"""A store's weights and their checksums. The data is in `tensor_bind`, or else split in pieces."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from tensorkiln.errors import FormatError
 from tensorkiln.formats.nnc import blobs
 from tensorkiln.formats.nnc.database import Table, as_text
 from tensorkiln.formats.nnc.rows import BindRow, Tables
+from tensorkiln.formats.nnc.tables import BINDS
 from tensorkiln.formats.readers import errors_at, well_formed
 from tensorkiln.graph import TensorType, sizes
 from tensorkiln.graph.types import check_limits
@@ -49,7 +50,7 @@ class Weight(NamedTuple):
 
 
 def weights_of(arrays: Sequence[Array], names: Mapping[int, str], tables: Tables) -> list[Weight]:
-    """The arrays keep their numbers, and other binds follow. `names` go by each array's `id`."""
+    """The arrays in order, then the other binds. `names` is keyed by each array's `id()`."""
     weights = {id(array): Weight(array, names.get(id(array), "")) for array in arrays}
     for bind in tables.binds:
         if bind.data is not None:
@@ -74,24 +75,31 @@ def write_weights(connection: sqlite3.Connection, weights: Sequence[Weight]) -> 
     WEIGHTS.insert(connection, rows)
 
 
-def read_weights(connection: sqlite3.Connection, binds: Sequence[BindRow]) -> dict[int, Array]:
-    """The weights by number, each checked against its checksum if it has one."""
-    bound = {(bind.graph, bind.id): bind.data for bind in binds}
+def read_weights(connection: sqlite3.Connection, binds: Sequence[BindRow] = ()) -> dict[int, Array]:
+    """The weights by number, each verified. Those of `binds` are in memory, and are not read."""
+    loaded = {(bind.graph, bind.id): bind.data for bind in binds}
+    columns = ["graph", "id", "rowid", blobs.LENGTH_OF_DATA]
+    on_disk = {row[:2]: row[2:] for row in BINDS.select(connection, columns)}
     pieces = defaultdict(list)
     columns = ["weight", "start", blobs.LENGTH_OF_DATA, "rowid"]
     for weight, *piece in PIECES.select(connection, columns):
         pieces[weight].append(piece)
     arrays = {}
     for number, name, dtype, shape, graph, id, checksum in WEIGHTS.select(connection):
-        home = f"table {PIECES.name}" if id is None else str(BindRow(id, graph, 0, 0, 0, ()))
-        with errors_at(f"weight {number} ({as_text(name)!r}) in {home}"):
+        location = f"table {PIECES.name}" if id is None else str(BindRow(id, graph, 0, 0, 0, ()))
+        with errors_at(f"weight {number} ({as_text(name)!r}) in {location}"):
             with well_formed():
                 type = TensorType(DType[as_text(dtype)], tuple(json.loads(shape)))
                 check_limits(type)
                 if id is None:
                     array = _from_pieces(connection, type, sorted(pieces[number]))
+                elif (graph, id) in loaded:
+                    array = _from_bind(loaded[graph, id], type)
                 else:
-                    array = _from_bind(bound.get((graph, id)), type)
+                    rowid, length = on_disk.pop((graph, id), (0, None))
+                    if length is None:
+                        raise FormatError(f"no {type} is bound there")
+                    array, _ = blobs.read_array(connection, BINDS, rowid, length, type)
             if checksum not in (None, blobs.checksum(array).encode()):
                 raise FormatError("it is damaged: its data does not match its checksum")
         array.flags.writeable = False

@@ -1,4 +1,4 @@
-"""One ONNX node on its way into the graph: what a converter is given."""
+"""What a converter is given: the node, a writer, and its inputs as constants or sizes."""
 
 from __future__ import annotations
 
@@ -9,32 +9,39 @@ import numpy as np
 import onnx
 from onnx import AttributeProto
 
-from tensorkiln.errors import (
-    LimitError,
-    ShapeError,
-    UnsupportedError,
-)
-from tensorkiln.formats.onnx import constant_evaluation
+from tensorkiln.errors import LimitError, ShapeError, UnsupportedError
 from tensorkiln.formats.onnx.limits import MAX_LIST_LENGTH
 from tensorkiln.formats.onnx.registry import domain_of
 from tensorkiln.formats.onnx.schemas import OnnxValue
 from tensorkiln.formats.onnx.scopes import Scope
 from tensorkiln.formats.onnx.source import as_text
-from tensorkiln.graph import Origin, Size, guards, sizes
+from tensorkiln.graph import Node, Origin, Size, Value, guards, sizes
 from tensorkiln.graph.types import check_rank
-from tensorkiln.operators import Term, Writer
+from tensorkiln.operators import Term, Writer, op_of
+from tensorkiln.operators.elementwise import Cast
+from tensorkiln.operators.inference import compute
+from tensorkiln.operators.movement import Concat, Reshape
 from tensorkiln.operators.shape_code import assumed_sizes
 from tensorkiln.operators.size_ops import ReadSizes
-from tensorkiln.tensor.dtypes import Array, DType
+from tensorkiln.passes.analysis import free_symbols
+from tensorkiln.tensor.dtypes import Array, DType, holds_every_value
 
 Option = TypeVar("Option")
 Argument: TypeAlias = Term | list[Term] | None
 Integers: TypeAlias = Term | Sequence[int]  # an input in new opsets, an attribute in old ones
 
 _MAX_SIZE_LENGTH = 32  # symbols
+_MAX_COMPUTED_BYTES = 2**26
+_DATA_DEPENDENT = "a rank or an axis depends on values that are only known during the run"
+
+
+class UndeterminedError(Exception):
+    """Abandons an import. Its arguments are those of the `Undetermined` that the caller gets."""
 
 
 class NodeContext:
+    """One node being converted. `opset` is the version of its own domain."""
+
     def __init__(self, scope: Scope, node: onnx.NodeProto, origin: Origin) -> None:
         self.scope, self.node, self.origin = scope, node, origin
         self.op_type: str = node.op_type
@@ -67,16 +74,14 @@ class NodeContext:
     # Reading inputs as constants and sizes
 
     def assumed_sizes(self, term: Term) -> list[Size] | None:
-        return assumed_sizes(
-            self.writer.term(term.value), constant_evaluation.outer_values(self.scope)
-        )
+        return assumed_sizes(self.writer.term(term.value), _outer_values(self.scope))
 
     def constant(self, term: Term) -> Array:
-        """Elements that must be known now. If inputs decide them, the model is specialised."""
+        """The elements, at import time. If they depend on inputs, the model is specialised."""
         known = None if term.value.known is not None else self.assumed_sizes(term)
         if known is not None and not sizes.symbols_in(known):
             return np.array(known, term.dtype.numpy).reshape(sizes.fixed(term.shape))
-        return constant_evaluation.constant(self.scope, term.value)
+        return _constant_value(self.scope, term.value)
 
     def integers(self, given: Integers) -> list[int]:
         if not isinstance(given, Term):
@@ -86,7 +91,7 @@ class NodeContext:
         return list(map(int, array.flat))
 
     def _check_list(self, length: int) -> None:
-        """A list of sizes or axes is never long, but for a Split's, with one for each output."""
+        """A list of sizes or axes is short, except for a Split's, which has one for each output."""
         if length > max(MAX_LIST_LENGTH, len(self.node.output)):
             raise LimitError(f"a list of {length} sizes or axes is beyond {MAX_LIST_LENGTH}")
 
@@ -95,18 +100,16 @@ class NodeContext:
         return number
 
     def fixed(self, size: Size) -> int:
-        """A size that must be a number now."""
+        """A size as a number, at import time. If it is symbolic, the model is specialised."""
         return size if isinstance(size, int) else self.integer(self.writer.sizes([size]))
 
     def sizes(self, given: Integers) -> list[Size]:
-        """A tensor's elements as sizes. Those that come from data are read during the run."""
+        """A tensor's elements as sizes. Data-dependent ones are read during the run."""
         if not isinstance(given, Term):
             return list(given)
         if given.value not in self.scope.sizes_read:
             self._check_list(self.fixed(given.type.size))
-            found = [
-                size for piece in constant_evaluation.pieces(given) for size in self._read(piece)
-            ]
+            found = [size for piece in list_pieces(given) for size in self._read(piece)]
             self.scope.sizes_read[given.value] = found
         return list(self.scope.sizes_read[given.value])
 
@@ -128,7 +131,7 @@ class NodeContext:
         return any(symbol.low < 0 for symbol in sizes.symbols_in(given))
 
     def dimension(self, size: Size, always: bool = False) -> Size:
-        """A size for a shape. One from data, or a long one, gets a name to keep formulas short."""
+        """A size for use in a shape. A data-dependent or long one is bound to a new symbol."""
         if not (always or self.is_data_dependent(size) or sizes.length(size) > _MAX_SIZE_LENGTH):
             return size
         if size not in (names := self.scope.named_sizes):
@@ -147,7 +150,7 @@ class NodeContext:
         return list(map(self.dimension, self.sizes_of_axes(given)))
 
     def lengths(self, given: Integers) -> list[Size]:
-        """Of the parts that a tensor is cut into."""
+        """The lengths of the parts of a split."""
         return list(map(self.dimension, self.sizes(given)))
 
     def scalar(self, number: float, dtype: DType) -> Term:
@@ -164,3 +167,92 @@ def to_values(argument: Argument) -> OnnxValue:
     if isinstance(argument, list):
         return [term.value for term in argument]
     return None if argument is None else argument.value
+
+
+def list_pieces(term: Term) -> list[Term]:
+    """Look through Concat, Reshape and Cast, so that the known parts of a list stay known."""
+    found, pending = [], [term]
+    while pending:
+        piece = pending.pop()
+        node = piece.value.producer
+        if node and piece.value.known is None and _keeps_order_and_values(node):
+            pending.extend(map(term.writer.term, reversed(node.inputs)))
+        else:
+            found.append(piece)
+    return found
+
+
+def _keeps_order_and_values(node: Node) -> bool:
+    if isinstance(node.op, Cast):
+        return holds_every_value(node.op.to, node.inputs[0].dtype)
+    return isinstance(node.op, Reshape) or node.op == Concat(0)
+
+
+def _constant_value(scope: Scope, value: Value) -> Array:
+    if value.array is not None:
+        return value.array
+    nodes, inputs, uses_shapes = _dependencies(scope, value)
+    if inputs or uses_shapes:
+        raise UndeterminedError(frozenset(inputs), uses_shapes)
+    arrays: dict[Value, Array] = {}
+    for node in scope.graph:
+        if node in nodes:
+            _evaluate(node, arrays)
+    if value not in arrays:
+        raise UnsupportedError(_DATA_DEPENDENT)
+    return arrays[value]
+
+
+def _evaluate(node: Node, arrays: dict[Value, Array]) -> None:
+    """Inference folds only small tensors, so larger intermediates are computed here."""
+    operands = [arrays.get(x, x.array) for x in node.inputs]
+    known = [array for array in operands if array is not None]
+    made = [x.type.nbytes for x in node.outputs]
+    affordable = all(isinstance(size, int) and size <= _MAX_COMPUTED_BYTES for size in made)
+    if (
+        len(known) == len(operands)
+        and affordable
+        and op_of(node).is_foldable
+        and not node.op.symbols
+    ):
+        results = compute(op_of(node), known, [x.dtype for x in node.outputs])
+        arrays.update(zip(node.outputs, results, strict=True))
+
+
+def _enclosing(scope: Scope) -> list[Scope]:
+    scopes = [scope]
+    while scopes[-1].parent is not None:
+        scopes.append(scopes[-1].parent)
+    return scopes
+
+
+def _outer_values(scope: Scope) -> dict[Value, Value]:
+    """The outer value behind each captured input of this graph and of the enclosing ones."""
+    return {inner: source for it in _enclosing(scope) for source, inner in it.captured.items()}
+
+
+def _dependencies(scope: Scope, value: Value) -> tuple[set[Node], set[str], bool]:
+    """The nodes and model inputs that a value depends on, and whether it depends on free sizes."""
+    outer = _outer_values(scope)
+    graphs = dict.fromkeys(it.graph for it in _enclosing(scope))
+    definers = {name: node for graph in graphs for node in graph for name in node.op.defines}
+    nodes: set[Node] = set()
+    inputs, uses_shapes = set(), False
+    pending: list[Value | Node] = [value]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, Node) and item not in nodes:
+            nodes.add(item)
+            symbols = item.op.symbols.union(*map(free_symbols, item.op.graphs))
+            symbols -= set(item.op.defines)
+            uses_shapes |= not symbols <= definers.keys()
+            pending += [*item.inputs, *(definers[name] for name in symbols & definers.keys())]
+        elif isinstance(item, Value) and item.array is None:
+            source = item.producer or outer.get(item)
+            if source is not None:
+                pending.append(source)
+            elif item.name:
+                inputs.add(item.name)
+            else:
+                raise UnsupportedError(_DATA_DEPENDENT)
+    return nodes, inputs, uses_shapes

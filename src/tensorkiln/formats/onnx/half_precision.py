@@ -1,11 +1,11 @@
 """Keeping a model's float16 and bfloat16 intermediates in float32, as ONNX Runtime does.
 
-Exporters count on it: the squares in a written-out LayerNorm overflow float16. So a value is
-rounded only by a Cast of the model's own, and as an output. Inputs and weights that are merely
-moved, such as the rows of an embedding, stay narrow until arithmetic reads them.
+Exporters rely on it: the squares in a decomposed LayerNorm overflow float16. So a value is rounded
+only by the model's own Cast, and as an output. Inputs and weights that are merely moved, such as
+the rows of an embedding, stay narrow until arithmetic reads them.
 
-Nodes are rewritten in running order. Each gives its readers the half-precision type that they
-expect, through a cast which they then look past.
+Nodes are rewritten in topological order. Each result is cast back to half precision to keep the
+graph well typed, and its readers skip that cast when they are rewritten in turn.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ def widen_intermediates(graph: Graph) -> None:
 
 
 class _Widener:
-    """Half-precision outputs become float32 too, but for those in `narrow_outputs`."""
+    """Half-precision outputs become float32 too, except those in `narrow_outputs`."""
 
     def __init__(self, graph: Graph, narrow_outputs: Collection[int]) -> None:
         self._graph, self._narrow_outputs = graph, narrow_outputs
@@ -43,7 +43,7 @@ class _Widener:
                 self._widen_control_flow(node, node.op)
             elif self._needs_widening(node):
                 op = op_of(node)
-                if isinstance(op, Cast) and not _rounds(node):
+                if isinstance(op, Cast) and not _is_explicit(node):
                     op = Cast(op.to.widened)
                 self._rewrite(node, op, wide=range(len(node.inputs)))
         for port, value in enumerate(graph.outputs):
@@ -57,7 +57,7 @@ class _Widener:
         op = op_of(node)
         reads_unrounded = any(x in self._unrounded for x in node.inputs)
         if isinstance(op, Cast):
-            return reads_unrounded or (op.to.is_half and not _rounds(node))
+            return reads_unrounded or (op.to.is_half and not _is_explicit(node))
         if op.computes:
             return any(x.dtype.is_half for x in node.inputs)
         return reads_unrounded and not isinstance(op, Bitcast) and not self._updates_a_cache(node)
@@ -108,7 +108,7 @@ class _Widener:
                 self._graph.relink(reader, reading_port, narrow)
 
     def _widen_control_flow(self, node: Node, op: Switch | Loop) -> None:
-        """A loop's state is always widened. Other results are unless they only leave as outputs."""
+        """A loop's state is always widened. So are other results, unless they are only outputs."""
         carried = op.carried if isinstance(op, Loop) else 0
         arguments = enumerate(node.inputs[1:])
         wide = [port for port, x in arguments if port < carried or x in self._unrounded]
@@ -133,8 +133,8 @@ class _Widener:
         self._rewrite(node, op, [1 + port for port in wide])
 
 
-def _rounds(cast: Node) -> bool:
-    """Whether the model itself asks for this cast. The others only keep to an operator's type."""
+def _is_explicit(cast: Node) -> bool:
+    """Whether the model has this cast. The others only restore an operator's result type."""
     return cast.origin.operator in _EXPLICIT_CASTS
 
 

@@ -1,4 +1,4 @@
-"""From a whole ONNX model to a graph."""
+"""Importing a whole ONNX model. Of its shape annotations, only inputs' and outputs' are read."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import onnx
 
 from tensorkiln.errors import FormatError, ShapeError, UnsupportedError
 from tensorkiln.formats.documents import Document
-from tensorkiln.formats.onnx.constant_evaluation import UndeterminedError
+from tensorkiln.formats.onnx.context import UndeterminedError
 from tensorkiln.formats.onnx.graphs import convert_graph
 from tensorkiln.formats.onnx.half_precision import widen_intermediates
 from tensorkiln.formats.onnx.limits import functions_of
@@ -29,30 +29,6 @@ from tensorkiln.graph.types import check_limits
 from tensorkiln.operators import Writer
 from tensorkiln.operators.control import Fail
 from tensorkiln.tensor.dtypes import DType
-
-
-def _read_interface(model: onnx.ModelProto) -> Interface:
-    graph = model.graph
-    stored = {tensor.name for tensor in graph.initializer}
-    stored |= {tensor.values.name for tensor in graph.sparse_initializer}
-    inputs = [_declaration(info, "input") for info in graph.input]
-    for declared in inputs:
-        if declared.dtype is None and declared.name not in stored:
-            raise UnsupportedError(f"input {declared.name!r} has no element type")
-    texts = {
-        "producer_name": model.producer_name,
-        "graph_name": graph.name,
-        "graph_description": graph.doc_string,
-        "domain": model.domain,
-        "description": model.doc_string,
-    }
-    return Interface(
-        inputs=tuple(declared for declared in inputs if declared.name not in stored),
-        outputs=tuple(_declaration(info, "output") for info in graph.output),
-        optional=tuple(declared for declared in inputs if declared.name in stored),
-        facts={"version": model.model_version, **{key: as_text(it) for key, it in texts.items()}},
-        properties={as_text(entry.key): as_text(entry.value) for entry in model.metadata_props},
-    )
 
 
 class OnnxModel(Document):
@@ -140,6 +116,30 @@ def _placeholder(source: OnnxModel, proto: onnx.ModelProto) -> Graph:
     return graph
 
 
+def _read_interface(model: onnx.ModelProto) -> Interface:
+    graph = model.graph
+    stored = {tensor.name for tensor in graph.initializer}
+    stored |= {tensor.values.name for tensor in graph.sparse_initializer}
+    inputs = [_declaration(info, "input") for info in graph.input]
+    for declared in inputs:
+        if declared.dtype is None and declared.name not in stored:
+            raise UnsupportedError(f"input {declared.name!r} has no element type")
+    texts = {
+        "producer_name": model.producer_name,
+        "graph_name": graph.name,
+        "graph_description": graph.doc_string,
+        "domain": model.domain,
+        "description": model.doc_string,
+    }
+    return Interface(
+        inputs=tuple(declared for declared in inputs if declared.name not in stored),
+        outputs=tuple(_declaration(info, "output") for info in graph.output),
+        optional=tuple(declared for declared in inputs if declared.name in stored),
+        facts={"version": model.model_version, **{key: as_text(it) for key, it in texts.items()}},
+        properties={as_text(entry.key): as_text(entry.value) for entry in model.metadata_props},
+    )
+
+
 def _declaration(info: onnx.ValueInfoProto, role: str) -> Declaration:
     kind, tensor = info.type.WhichOneof("value"), info.type.tensor_type
     with errors_at(f"{role} {info.name!r}"):
@@ -159,7 +159,7 @@ def _declared_size(dimension: onnx.TensorShapeProto.Dimension) -> int | str | No
 
 
 def _input_shape(declared: Declaration, assumptions: Assumptions) -> Shape | None:
-    """Sizes of one name share a symbol, unless the input's shape is among the assumptions."""
+    """Sizes with the same name share a symbol, unless the assumptions give the input's shape."""
     given = assumptions.shapes.get(declared.name, declared.shape)
     return None if given is None else tuple(map(_size, given))
 

@@ -1,6 +1,6 @@
-"""Counting the nodes that a model stands for, before any is converted.
+"""Limits on a model's size, and counting its nodes after inlining, before any is converted.
 
-Functions that call each other let a small file stand for more nodes than memory holds.
+Functions that call each other let a small file expand to more nodes than memory holds.
 """
 
 from __future__ import annotations
@@ -50,7 +50,10 @@ def check_length(length: int) -> None:
 
 @dataclass
 class Expansion:
-    """`references` counts the uses of each attribute of a function, since one may be a graph."""
+    """The size of some nodes after inlining.
+
+    `references` counts the uses of each attribute of a function, since one may be a graph.
+    """
 
     nodes: int = 0
     levels: int = 0
@@ -72,7 +75,7 @@ class NodeCounter:
         self._defaults: dict[FunctionKey, dict[str, Expansion]] = {}
 
     def count(self, nodes: Sequence[onnx.NodeProto], depth: int = 0) -> Expansion:
-        """Raises `LimitError` as soon as they are known to be too many, or to nest too deeply."""
+        """Raises `LimitError` as soon as the nodes prove too many or too deeply nested."""
         check_nesting(depth)
         check_node_count(len(nodes))
         total = Expansion(len(nodes))

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import onnx
 
@@ -15,8 +14,7 @@ from tensorkiln.formats.onnx.source import as_text
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-@dataclass(frozen=True)
-class Converter:
+class Converter(NamedTuple):
     function: Callable[..., Any]
     parameters: frozenset[str]
     ignored: frozenset[str]

@@ -6,7 +6,6 @@ import ast
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
@@ -33,8 +32,7 @@ class Parameter(NamedTuple):
     type_variable: str = ""
 
 
-@dataclass(frozen=True)
-class Schema:
+class Schema(NamedTuple):
     """What a node of one operator may have. A variadic input is the last."""
 
     inputs: Sequence[Parameter]

@@ -1,4 +1,4 @@
-"""Converting lists of ONNX nodes: names, nested graphs and function calls."""
+"""The symbol table of an ONNX graph or function, and the state that an import shares."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class ModelState:
 
 
 class BranchGuesses:
-    """The branches taken for granted in one graph, where they give results of different ranks."""
+    """The assumed outcome of each If whose branches differ in rank. A guard checks each."""
 
     def __init__(self) -> None:
         self._choices: list[bool] = []
@@ -58,7 +58,7 @@ class BranchGuesses:
 
 
 def with_guesses(build: Callable[[BranchGuesses], Result]) -> Result:
-    """Build a graph under the first guesses that make it valid."""
+    """Backtrack over the guesses until `build` gives a valid graph."""
     guesses, errors = BranchGuesses(), []
     for _ in range(_MAX_ATTEMPTS):
         try:
@@ -71,14 +71,14 @@ def with_guesses(build: Callable[[BranchGuesses], Result]) -> Result:
 
 
 class VaryingAxes:
-    """The axes of a loop's state that are found to vary, and the same for the loops in its body.
+    """The axes of a loop's state whose sizes vary between iterations, and those of nested loops.
 
-    A body is converted again whenever more are found. Its loops then start from what they had
-    found, or the work would double with each level of nesting.
+    A body is converted again whenever more are found. Its inner loops then start from their earlier
+    results, or the work would double with each level of nesting.
     """
 
     def __init__(self) -> None:
-        self.found: set[tuple[int, int]] = set()  # each a value's position and an axis
+        self.found: set[tuple[int, int]] = set()  # (index of a state value, axis)
         self._inner = defaultdict[tuple[Origin, int], VaryingAxes](VaryingAxes)
         self._visits = Counter[Origin]()
 
@@ -107,8 +107,8 @@ class Scope:
     attributes: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)
     origin: Origin | None = None  # of the standard operator that is being expanded
     depth: int = 0
-    copies: int = 1  # of its nodes that the loops around it will write out
-    varying_axes: VaryingAxes = field(default_factory=VaryingAxes)  # of the loop that it is in
+    copies: int = 1  # how many times enclosing loops will unroll it
+    varying_axes: VaryingAxes = field(default_factory=VaryingAxes)  # of the enclosing loop
     names: dict[str, OnnxValue] = field(default_factory=dict)
     captured: dict[Value, Value] = field(default_factory=dict)  # outer value to this graph's input
     sizes_read: dict[Value, list[Size]] = field(default_factory=dict)
@@ -120,7 +120,7 @@ class Scope:
         return dataclasses.replace(self, parent=self, depth=self.depth + 1, names={})
 
     def nested(self, name: str, guesses: BranchGuesses) -> Scope:
-        """A scope with a closed graph of its own."""
+        """A scope with a graph of its own, which captures outer values as inputs."""
         scope = dataclasses.replace(self.inlined(), graph=Graph(as_text(name)), guesses=guesses)
         scope.captured, scope.sizes_read, scope.named_sizes = {}, {}, {}
         return scope
@@ -130,7 +130,7 @@ class Scope:
             return None
         if name not in self.names:
             if self.parent is None:
-                raise FormatError(f"nothing in the model makes the value {name!r}")
+                raise FormatError(f"the value {name!r} is not defined in the model")
             outer = self.parent.lookup(name)
             if self.parent.graph is self.graph or outer is None:
                 return outer
@@ -154,7 +154,7 @@ class Scope:
         return self.captured[outer]
 
     def _recompute(self, outer: Value) -> Value:
-        """As a constant it would be cut off from the weights that it comes from."""
+        """Copy the nodes that compute a value: as a constant it would lose its link to weights."""
         nodes, pending = set(), [outer]
         for value in pending:
             if _is_computed_float(value) and value.producer and value.producer not in nodes:

@@ -39,7 +39,7 @@ def _is_number(text: str) -> bool:
 
 
 class TensorReader:
-    """Reads stored tensors. External ones are a skeleton's arrays, or lie in the user's files."""
+    """Reads stored tensors. External ones are a skeleton's arrays, or are in the user's files."""
 
     def __init__(self, source: Document | ExternalWeights) -> None:
         self._source = source

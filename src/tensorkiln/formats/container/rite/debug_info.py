@@ -1,4 +1,4 @@
-"""The sections that add to each scope: its lines (DBG or LINE) and its locals' names (LVAR)."""
+"""The debug sections: each scope's line numbers (DBG or LINE) and locals' names (LVAR)."""
 
 from __future__ import annotations
 
@@ -104,7 +104,7 @@ def _varint(cursor: Cursor) -> int:
 
 
 def _set_lines(irep: Irep, spans: list[_Span]) -> None:
-    """Keeps the places where the file or the line changes. Of entries at one pc, the last holds."""
+    """Keep the entries at which the file or the line changes. Of those at one pc, the last wins."""
     places = {}
     for span, end in zip(spans, [*(it.first for it in spans[1:]), irep.ilen], strict=False):
         for pc, line in span.entries:

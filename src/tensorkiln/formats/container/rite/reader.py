@@ -13,7 +13,8 @@ from tensorkiln.formats.container.rite.ireps import Irep, as_name, read_ireps
 from tensorkiln.formats.container.rite.versions import Dialect
 from tensorkiln.formats.container.sections import END, read_sections
 
-_ADDITIONS = {b"LINE": read_line, b"DBG\0": read_dbg, b"LVAR": read_lvar}  # DBG overrides LINE
+# In this order, since DBG overrides LINE.
+_DEBUG_SECTIONS = {b"LINE": read_line, b"DBG\0": read_dbg, b"LVAR": read_lvar}
 
 
 @dataclass(frozen=True)
@@ -52,11 +53,11 @@ def _read(file: memoryview, dialect: Dialect) -> Bytecode:
     records = sections[b"IREP"].body.copy()
     vm_version = as_name(bytes(records.take(4, "the VM's version")))
     ireps = read_ireps(records, dialect)
-    for section in (sections[tag] for tag in _ADDITIONS if tag in sections):
+    for section in (sections[tag] for tag in _DEBUG_SECTIONS if tag in sections):
         if section.offset < records.offset:
             raise fault(section.offset, f"{section.name} comes before IREP")
         body = section.body.copy()
-        _ADDITIONS[section.tag](body, ireps, dialect)
+        _DEBUG_SECTIONS[section.tag](body, ireps, dialect)
         body.finish()
     listed = [(it.name, it.offset, it.size) for it in sections.values()]
     return Bytecode(

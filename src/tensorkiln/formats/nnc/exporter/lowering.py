@@ -1,4 +1,4 @@
-"""Spelling an operator with NNC's commands, within what ccv's CPU kernels take.
+"""Lowering an operator to NNC's commands, within the limits of ccv's CPU kernels.
 
 A rule gives a node's result in terms of commands or of other operators, as a decomposition does.
 """
@@ -19,23 +19,23 @@ from tensorkiln.tensor.dtypes import DType
 MAX_KERNEL_RANK = 4
 
 Rule: TypeAlias = Callable[..., Term | None]
-Defined = TypeVar("Defined", bound=Rule)
+Registered = TypeVar("Registered", bound=Rule)
 
 _RULES: dict[type[Op], Rule] = {}
 
 
 class Inexpressible(Exception):
-    """Says what NNC lacks."""
+    """NNC's commands cannot express an operator. The message says why."""
 
 
-def spells(*kinds: type[Op]) -> Callable[[Defined], Defined]:
+def lowers(*kinds: type[Op]) -> Callable[[Registered], Registered]:
     """A rule takes the operator and its inputs. If it gives None, the decomposition is tried."""
 
-    def define(rule: Defined) -> Defined:
+    def register(rule: Registered) -> Registered:
         _RULES.update(dict.fromkeys(kinds, rule))
         return rule
 
-    return define
+    return register
 
 
 def command(
@@ -74,14 +74,14 @@ def require_float32(*terms: Term) -> None:
             raise Inexpressible(f"ccv computes in float32, not in {term.dtype}")
 
 
-def spelled(op: Op, inputs: Sequence[Value]) -> Graph:
-    """A graph of commands, reshapes, slices and concatenations. It takes over the inputs."""
+def lower(op: Op, inputs: Sequence[Value]) -> Graph:
+    """A graph of commands, reshapes, slices and concatenations, which owns these inputs."""
     graph = Graph()
     graph.inputs = list(inputs)
     writer = Writer(graph)
     for result in writer.apply(op, *map(writer.term, inputs)):
         graph.add_output("", result.value)
-    while pending := [node for node in graph if not _is_spelled(op_of(node), node.outputs)]:
+    while pending := [node for node in graph if not _is_lowered(op_of(node), node.outputs)]:
         for node in pending:
             inner = op_of(node)
             terms = list(map(Writer.replacing(node).term, node.inputs))
@@ -92,12 +92,12 @@ def spelled(op: Op, inputs: Sequence[Value]) -> Graph:
             graph.replace(node, [results.reshape(node.output.shape).value])
     for node in graph:
         for value in node.outputs:
-            if value.array is None and (fault := codes.misfit(value.type)):
-                raise Inexpressible(fault)
+            if value.array is None and (reason := codes.why_unsupported(value.type)):
+                raise Inexpressible(reason)
     return graph
 
 
-def _is_spelled(op: Op, results: Sequence[Value]) -> bool:
+def _is_lowered(op: Op, results: Sequence[Value]) -> bool:
     if isinstance(op, Opaque | Reshape) or all(value.array is not None for value in results):
         return True
     is_copy = isinstance(op, Concat) or (isinstance(op, Slice) and sizes.at_most(1, op.step))

@@ -24,24 +24,24 @@ _RECENT_WRITES = 16
 
 
 class Box(NamedTuple):
-    """Part of a tensor that is reshaped to `grid`. Its axes are the view's, in this `order`."""
+    """A box in the tensor reshaped to `grid`. Its axes are the view's, permuted by `order`."""
 
     grid: tuple[int, ...]
     starts: tuple[int, ...]
     counts: tuple[int, ...]
     order: tuple[int, ...]
 
-    def stretch(self, axis: int) -> tuple[int, int]:
+    def interval(self, axis: int) -> tuple[int, int]:
         return self.starts[axis], self.starts[axis] + self.counts[axis]
 
-    def avoids(self, other: Box) -> bool:
-        """Whether the two plainly share no element."""
-        pairs = ((self.stretch(axis), other.stretch(axis)) for axis in range(len(self.grid)))
+    def is_disjoint(self, other: Box) -> bool:
+        """True only if the two certainly share no element."""
+        pairs = ((self.interval(axis), other.interval(axis)) for axis in range(len(self.grid)))
         return self.grid == other.grid and any(a[1] <= b[0] or b[1] <= a[0] for a, b in pairs)
 
 
 class View(NamedTuple):
-    """Counted in elements of the flattened tensor."""
+    """An alias's strides and offset, in elements of the flattened base tensor."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -73,7 +73,7 @@ class View(NamedTuple):
         counts = (*(self.shape[axis] for axis in axes), 1)
         others = [axis for axis in range(len(self.shape)) if axis not in axes]
         box = Box(grid, starts, counts, (*axes, *others))
-        return box if all(box.stretch(axis)[1] <= size for axis, size in enumerate(grid)) else None
+        return box if all(box.interval(axis)[1] <= size for axis, size in enumerate(grid)) else None
 
     def positions(self, base: Term) -> Term:
         positions = base.writer.sizes([self.offset], ())
@@ -83,20 +83,20 @@ class View(NamedTuple):
 
 
 class Contents:
-    """A tensor's elements. Writes to its aliases are held back, to be put together at once."""
+    """A tensor's current value. Writes through its aliases are deferred, and applied together."""
 
     def __init__(self, whole: Term) -> None:
         self.whole = whole
         self.writes: list[tuple[View, Term]] = []
 
     def recently_written(self, view: View) -> Term | None:
-        """Unrolled loops read each part after they write it, which should not cost the whole."""
+        """Forward a deferred write to a read of the same view, which unrolled loops often do."""
         total = _size(self.whole)
         box = view.box(total)
         for other, term in reversed(self.writes[-_RECENT_WRITES:]):
             if box and other == view:
                 return term
-            if not (box and (later := other.box(total)) and box.avoids(later)):
+            if not (box and (later := other.box(total)) and box.is_disjoint(later)):
                 break
         return None
 
@@ -108,7 +108,7 @@ def read_through(base: Term, view: View) -> Term:
     part = base if box.counts == box.grid else base.reshape(box.grid)
     for axis, size in enumerate(box.grid):
         if box.counts[axis] < size:
-            part = _part(part, axis, *box.stretch(axis))
+            part = _part(part, axis, *box.interval(axis))
     if _keeps_order(view, box):
         return part.reshape(view.shape)
     ordered = part.reshape(view.shape[axis] for axis in box.order)
@@ -132,12 +132,12 @@ def write_through(base: Term, writes: Sequence[tuple[View, Term]]) -> Term:
 
 
 def _tiled(old: Term, tiles: Sequence[tuple[Box, Term]], axis: int = 0) -> Term | None:
-    """Concatenations, one axis after another. None if the tiles do not line up in rows."""
+    """Insert the tiles by concatenating along each axis. None if they do not line up in rows."""
     if axis == old.rank:
         return tiles[-1][1]
     rows = defaultdict(list)
     for box, term in tiles:
-        rows[box.stretch(axis)].append((box, term))
+        rows[box.interval(axis)].append((box, term))
     pieces, reached = [], 0
     for (start, stop), row in sorted(rows.items()):
         new = _tiled(_part(old, axis, start, stop), row, axis + 1)

@@ -1,4 +1,4 @@
-"""The places in a file that need a predicate."""
+"""The loops and branches of a file, whose predicates NNC does not store."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Site(NamedTuple):
 
     @property
     def keys(self) -> list[Address | str]:
-        """What its predicate may be listed under, the most exact first."""
+        """The keys that select its predicate in the user's `predicates`, most specific first."""
         return keys_of(self.row)
 
     def request(self) -> str:

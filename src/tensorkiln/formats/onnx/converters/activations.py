@@ -1,6 +1,6 @@
-"""Activation functions that take attributes, or that are not one operator.
+"""Activation functions that take attributes, or that are composed of several operators.
 
-Many have a body in the standard, but it rounds the attributes to the input's type.
+The standard defines many as functions, but those round the attributes to the input's type.
 """
 
 from __future__ import annotations

@@ -8,14 +8,20 @@ from functools import reduce
 import numpy as np
 
 from tensorkiln.formats.onnx.context import NodeContext, choice
-from tensorkiln.formats.onnx.converters import integer_reductions
+from tensorkiln.formats.onnx.converters.reductions import integer_mean
 from tensorkiln.formats.onnx.registry import converts
 from tensorkiln.formats.onnx.tensors import element_type
+from tensorkiln.graph import Size, sizes
+from tensorkiln.graph.guards import DIVISION_BY_ZERO, Guard
 from tensorkiln.operators import OPERATORS, Term, composites, elementwise
 from tensorkiln.operators.base import common_dtype
 from tensorkiln.operators.einsum import einsum
-from tensorkiln.operators.elementwise import Max, Min
+from tensorkiln.operators.elementwise import Max, Min, Rem
 from tensorkiln.operators.linalg import Gemm
+from tensorkiln.operators.movement import Expand, Reshape
+from tensorkiln.operators.shape_code import quotients
+from tensorkiln.operators.size_ops import ReadSizes
+from tensorkiln.passes.rewriter import scalar_of
 from tensorkiln.tensor.dtypes import DType, holds_every_value
 
 _SAME_NAME = """Abs Acos Acosh Add And Asin Asinh Atan Atanh Cos Cosh Det Equal Exp Expm1 Less
@@ -39,14 +45,9 @@ def erf(ctx: NodeContext, x: Term) -> Term:
     return elementwise.Erf()(x if x.dtype.is_float else x.astype(DType.float64)).astype(x.dtype)
 
 
-@converts("Greater")
+@converts("Greater", "GreaterOrEqual")
 def greater(ctx: NodeContext, a: Term, b: Term) -> Term:
-    return a > b
-
-
-@converts("GreaterOrEqual")
-def greater_or_equal(ctx: NodeContext, a: Term, b: Term) -> Term:
-    return a >= b
+    return a > b if ctx.op_type == "Greater" else a >= b
 
 
 @converts("Max", "Min", "Sum")
@@ -57,7 +58,7 @@ def variadic(ctx: NodeContext, *inputs: Term) -> Term:
 @converts("Mean")
 def mean(ctx: NodeContext, *inputs: Term) -> Term:
     if common_dtype(*(x.type for x in inputs)).is_integer:
-        return integer_reductions.mean(inputs, (), len(inputs))
+        return integer_mean(inputs, (), len(inputs))
     total = reduce(elementwise.Add(), (x.widened() for x in inputs))
     return (total / len(inputs)).astype(inputs[0].dtype)
 
@@ -79,7 +80,7 @@ def is_nan(ctx: NodeContext, x: Term) -> Term:
 
 @converts("IsInf")
 def is_inf(ctx: NodeContext, x: Term, *, detect_negative: int, detect_positive: int) -> Term:
-    """Nothing equals NaN, so that stands for a sign that is not to be detected."""
+    """A sign that is not to be detected is compared with NaN, which equals nothing."""
     positive = x.equals(math.inf if detect_positive else math.nan)
     return positive | x.equals(-math.inf if detect_negative else math.nan)
 
@@ -94,12 +95,12 @@ def bit_shift(ctx: NodeContext, x: Term, count: Term, *, direction: str) -> Term
 def power(ctx: NodeContext, x: Term, exponent: Term) -> Term:
     if x.dtype.is_integer and exponent.dtype.is_integer:
         return _integer_power(x, exponent.astype(DType.int64))
-    keeps_exponent = x.dtype.is_float and _holds(x.dtype.widened, exponent)
+    keeps_exponent = x.dtype.is_float and _is_exact_in(x.dtype.widened, exponent)
     working = x.dtype.widened if keeps_exponent else DType.float64
     return elementwise.Pow()(x.astype(working), exponent.astype(working)).astype(x.dtype)
 
 
-def _holds(dtype: DType, x: Term) -> bool:
+def _is_exact_in(dtype: DType, x: Term) -> bool:
     """Rounding an exponent could make an odd one even, and a power magnifies any error."""
     if holds_every_value(dtype, x.dtype) or (array := x.value.array) is None:
         return holds_every_value(dtype, x.dtype)
@@ -182,5 +183,52 @@ def gemm(
 
 
 @converts("Einsum")
-def summation(ctx: NodeContext, *inputs: Term, equation: str) -> Term:
+def convert_einsum(ctx: NodeContext, *inputs: Term, equation: str) -> Term:
     return einsum(equation, *inputs)
+
+
+@converts("Div")
+def divide(ctx: NodeContext, a: Term, b: Term) -> Term:
+    """Dividing an integer by 0 ends the run, as it does in ONNX Runtime."""
+    quotient = _guard_divisor(ctx, a / b, b)
+    dividends, divisors = a.value.known, b.value.known
+    if dividends is None or divisors is None or divisors.dtype != object:
+        return quotient
+    if (known := quotients(dividends, divisors)) is None:
+        return quotient
+    return ctx.writer.sizes(known.flat, known.shape).astype(a.dtype)
+
+
+@converts("Mod")
+def mod(ctx: NodeContext, a: Term, b: Term, *, fmod: int) -> Term:
+    if fmod:
+        return _guard_divisor(ctx, Rem()(a, b), b)
+    known, divisor = a.value.known, scalar_of(b)
+    if known is not None and known.dtype == object and divisor and 0 < divisor < 2**31:
+        rests = [size % int(divisor) for size in known.flat]  # shape code, as in padding to blocks
+        shape = np.broadcast_shapes(known.shape, sizes.fixed(b.shape))
+        if all(map(sizes.fits_registers, rests)):
+            return ctx.writer.sizes(rests, shape).astype(a.dtype)
+    return _guard_divisor(ctx, (a.widened() % b.widened()).astype(a.dtype), b)
+
+
+def _guard_divisor(ctx: NodeContext, result: Term, divisor: Term) -> Term:
+    """The guard is added even if it can never hold: the node may be one that never runs."""
+    for magnitude in _magnitudes(divisor) if result.dtype.is_integer else ():
+        guard = Guard(sizes.maximum(magnitude - 1, -result.type.size), DIVISION_BY_ZERO, ())
+        if not guard.always_holds:
+            ctx.scope.graph.guards.setdefault(guard, ctx.origin)
+    return result
+
+
+def _magnitudes(x: Term) -> list[Size]:
+    """Sizes that are all positive unless an element is 0."""
+    while (node := x.value.producer) and isinstance(node.op, Expand | Reshape):
+        x = x.writer.term(node.inputs[0])
+    if x.value.array is not None:
+        return [int(x.value.array.all())]
+    if x.value.known is not None:
+        return [sizes.maximum(size, -size) for size in x.value.known.flat]
+    has_zero = sizes.fresh_symbol("has_zero")
+    ReadSizes((has_zero,)).results(x.equals(0).max(range(x.rank)).astype(DType.int64))
+    return [1 - has_zero]

@@ -1,4 +1,4 @@
-"""Attention, and the rotary embedding of positions."""
+"""Attention and rotary position embeddings."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from tensorkiln.tensor.dtypes import DType
 
 
 def _split_heads(x: Term, heads: int) -> Term:
-    """As `[batch, heads, length, size]`. Of three axes, the last holds all the heads."""
+    """Reshape to `[batch, heads, length, size]`. At rank 3 the last axis holds all the heads."""
     if x.rank != 3:
         x.type.require_rank(4)
         return x
@@ -32,8 +32,8 @@ def _join_heads(x: Term, rank: int) -> Term:
     return x.transpose(0, 2, 1, 3).merge_axes(2, 4) if rank == 3 else x
 
 
-def _shared(x: Term, query: Term) -> Term:
-    """Keys or values, with each head once for every query head of its group."""
+def _repeat_kv_heads(x: Term, query: Term) -> Term:
+    """Grouped-query attention: repeat each key or value head for the query heads of its group."""
     group = sizes.floordiv(query.shape[1], x.shape[1])
     x = x.expand((query.shape[0], *x.shape[1:]))
     x = x if group == 1 else x.repeated(1, group, whole=False)
@@ -68,7 +68,7 @@ def attention(
     if past_k and past_v:
         k, v = concatenate([past_k, k], 2), concatenate([past_v, v], 2)
     factor = 1 / Sqrt()(query.coerce(query.shape[3])) if scale is None else scale
-    products = (query * factor) @ _shared(k, query).transposed()
+    products = (query * factor) @ _repeat_kv_heads(k, query).transposed()
     capped = Tanh()(products / softcap) * softcap if softcap > 0 else products
 
     ends = lengths.along(0, 4) if lengths else None
@@ -81,15 +81,15 @@ def attention(
     weights = Softmax(3)(scores.astype(DType.float64) if is_double else scores).astype(query.dtype)
     if bias and (mask or ends or left_window_size >= 0):  # a query may then see no key at all
         weights = bias.max([-1], keepdims=True).equals(-math.inf).where(0, weights)
-    y = _join_heads(weights @ _shared(v, query), q.rank)
-    shown = (products, capped, scores, weights)[qk_matmul_output_mode]
-    return y.astype(q.dtype), k, v, shown.astype(q.dtype)
+    y = _join_heads(weights @ _repeat_kv_heads(v, query), q.rank)
+    qk_output = (products, capped, scores, weights)[qk_matmul_output_mode]
+    return y.astype(q.dtype), k, v, qk_output.astype(q.dtype)
 
 
 def _visible(
     scores: Term, offset: Operand, window: tuple[int, int], ends: Term | None
 ) -> Term | None:
-    """Which keys a query's position lets it see. A negative side of the window has no bound."""
+    """The keys that each query may attend to. A negative side of the window is unbounded."""
     keys, (left, right) = scores.positions(3), window
     ahead = keys - (scores.positions(2) + offset)
     conditions = [keys < ends] if ends else []
@@ -99,7 +99,7 @@ def _visible(
 
 
 def _bias(ctx: NodeContext, scores: Term, mask: Term | None, visible: Term | None) -> Term | None:
-    """What is added to the scores. Keys beyond the end of a short mask are hidden."""
+    """The additive mask. Keys beyond the end of a short mask are masked out."""
     hidden = scores.coerce(-math.inf)
     if mask is None:
         return visible and visible.where(0, hidden)
@@ -135,6 +135,6 @@ def rotary_embedding(
     else:
         real, imaginary = heads.slice(3, 0, half), heads.slice(3, half, half)
     pair = [cos * real - sin * imaginary, sin * real + cos * imaginary]
-    turned = stack(pair, 4).merge_axes(3, 5) if interleaved else concatenate(pair, 3)
+    rotated = stack(pair, 4).merge_axes(3, 5) if interleaved else concatenate(pair, 3)
     rest = heads.slice(3, 2 * half, heads.shape[3] - 2 * half)
-    return _join_heads(concatenate([turned, rest], 3), x.rank).ensure_shape(x.shape)
+    return _join_heads(concatenate([rotated, rest], 3), x.rank).ensure_shape(x.shape)

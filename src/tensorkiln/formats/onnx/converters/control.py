@@ -25,12 +25,12 @@ from tensorkiln.operators.terms import stack
 from tensorkiln.passes.validation import within_tensor_limit
 from tensorkiln.tensor.dtypes import DType
 
-Capture: TypeAlias = Callable[[Term], Term]  # a term from around a loop, as its body sees it
+Capture: TypeAlias = Callable[[Term], Term]  # makes an outer term usable in a loop's body
 Step: TypeAlias = Callable[[Scope, Capture, Term, list[Term]], Sequence[Term]]
 
 
-class _ChangesRank(UnsupportedError):
-    """A loop's value does, so the loop has no one body."""
+class _RankChange(UnsupportedError):
+    """A loop-carried value changes its rank, so the loop must be unrolled."""
 
 
 # Branches
@@ -45,17 +45,17 @@ def branch(
         results = _switch(ctx, condition, protos)
         if results is not None:
             return tuple(results)
-    chosen = protos[_settled(ctx, condition)]
+    chosen = protos[_choose_branch(ctx, condition)]
     return tuple(map(ctx.to_terms, convert_graph(ctx.scope.inlined(), chosen)))
 
 
-def _settled(ctx: NodeContext, condition: Term) -> bool:
-    """Which branch runs, where that must be told now. A condition on sizes is guessed."""
-    held = ctx.assumed_sizes(condition)
-    if held is None or not sizes.symbols_in(held):
+def _choose_branch(ctx: NodeContext, condition: Term) -> bool:
+    """Decide the branch at import time. A condition on sizes is guessed, and guarded."""
+    known = ctx.assumed_sizes(condition)
+    if known is None or not sizes.symbols_in(known):
         return bool(ctx.integer(condition))
     guess, ctx.scope.model.guessed = ctx.scope.guesses.next(), True
-    margin = held[0] - 1 if guess else -held[0]
+    margin = known[0] - 1 if guess else -known[0]
     ctx.writer.require(Guard(margin, "its branches give results of different ranks", ()))
     return guess
 
@@ -87,7 +87,9 @@ def _switch(
     if len({tuple((x.dtype, x.type.rank) for x in it.outputs) for it in graphs.values()}) > 1:
         return None
     types, varying = _common_types(list(graphs.values()))
-    graphs |= {number: _failing(str(error), types, varying) for number, error in errors.items()}
+    graphs |= {
+        number: _failing_branch(str(error), types, varying) for number, error in errors.items()
+    }
     arguments = list(dict.fromkeys(x for scope, _ in built.values() for x in scope.captured))
     for number, graph in graphs.items():
         captured = built[number][0].captured if number in built else {}
@@ -96,12 +98,12 @@ def _switch(
     return ctx.writer.apply(switch, condition, *map(ctx.writer.term, arguments))
 
 
-def _own_symbols(graph: Graph) -> set[Symbol]:
+def _defined_symbols(graph: Graph) -> set[Symbol]:
     return {symbol for node in graph for symbol in node.op.defines}
 
 
 def _common_types(graphs: list[Graph]) -> tuple[list[TensorType], list[Symbol]]:
-    hidden = set().union(*map(_own_symbols, graphs))
+    hidden = set().union(*map(_defined_symbols, graphs))
     names: dict[tuple[Size, ...], Symbol] = {}
 
     def common(*found: Size) -> Size:
@@ -114,7 +116,7 @@ def _common_types(graphs: list[Graph]) -> tuple[list[TensorType], list[Symbol]]:
     return types, list(names.values())
 
 
-def _failing(message: str, types: list[TensorType], varying: list[Symbol]) -> Graph:
+def _failing_branch(message: str, types: list[TensorType], varying: list[Symbol]) -> Graph:
     graph, empty = Graph("invalid"), dict.fromkeys(varying, 0)
     for result in Writer(graph).apply(Fail(message, tuple(it.substitute(empty) for it in types))):
         graph.add_output("", result.value)
@@ -124,8 +126,12 @@ def _failing(message: str, types: list[TensorType], varying: list[Symbol]) -> Gr
 # Loops
 
 
-def repeat(ctx: NodeContext, condition: Term, initial: list[Term], step: Step) -> list[Term]:
-    """The final state, then the stacked items. `step` gives `(condition, *state, *items)`."""
+def emit_loop(ctx: NodeContext, condition: Term, initial: list[Term], step: Step) -> list[Term]:
+    """Returns the final state, then the scan outputs.
+
+    `step` returns `(condition, *state, *scan_outputs)`. It is called again until no more axes of
+    the state turn out to vary.
+    """
     state = [ctx.scalar(0, DType.int64), *initial]
     types, varying = [x.type for x in state], list[Symbol]()
     axes = ctx.scope.varying_axes.of_next_loop(ctx.origin)
@@ -136,20 +142,20 @@ def repeat(ctx: NodeContext, condition: Term, initial: list[Term], step: Step) -
         axes.restart()
         writer = Writer(scope.graph, origin=ctx.writer.origin)
         counter, *carried = (writer.input("", type.dtype, type.shape) for type in types)
-        going, *made = step(scope, lambda x: writer.term(scope.capture(x.value)), counter, carried)
-        for result in (going.reshape(()), counter + 1, *made):
+        again, *made = step(scope, lambda x: writer.term(scope.capture(x.value)), counter, carried)
+        for result in (again.reshape(()), counter + 1, *made):
             scope.graph.add_output("", result.value)
         return scope
 
     while True:
-        types = [_loosened(it, port, axes.found, varying) for port, it in enumerate(types)]
+        types = [_with_varying_axes(it, port, axes.found, varying) for port, it in enumerate(types)]
         scope = with_guesses(build)
         made = [x.type for x in scope.graph.outputs[1:]]
         if (changed := set(_changed_axes(types, made))) <= axes.found:
             break
         axes.found |= changed
-    changing = _own_symbols(scope.graph) | set(varying)
-    items = tuple(_item_type(type, changing, varying) for type in made[len(state) :])
+    changing = _defined_symbols(scope.graph) | set(varying)
+    items = tuple(_scan_output_type(type, changing, varying) for type in made[len(state) :])
     loop = Loop(scope.graph, items, sizes.fresh_symbol("rounds"), tuple(varying))
     others = map(ctx.writer.term, scope.captured)
     return ctx.writer.apply(loop, condition, *state, *others)[1:]
@@ -158,12 +164,12 @@ def repeat(ctx: NodeContext, condition: Term, initial: list[Term], step: Step) -
 def _changed_axes(before: list[TensorType], after: list[TensorType]) -> Iterator[tuple[int, int]]:
     for port, (old, new) in enumerate(zip(before, after, strict=False)):
         if (old.dtype, old.rank) != (new.dtype, new.rank):
-            kind = _ChangesRank if old.dtype is new.dtype else UnsupportedError
+            kind = _RankChange if old.dtype is new.dtype else UnsupportedError
             raise kind(f"a loop's value cannot change from {old} to {new}")
         yield from ((port, axis) for axis, size in enumerate(old.shape) if size != new.shape[axis])
 
 
-def _loosened(
+def _with_varying_axes(
     type: TensorType, port: int, axes: set[tuple[int, int]], varying: list[Symbol]
 ) -> TensorType:
     for axis, size in enumerate(type.shape):
@@ -173,7 +179,7 @@ def _loosened(
     return type
 
 
-def _item_type(type: TensorType, changing: set[Symbol], varying: list[Symbol]) -> TensorType:
+def _scan_output_type(type: TensorType, changing: set[Symbol], varying: list[Symbol]) -> TensorType:
     for axis, size in enumerate(type.shape):
         if not changing.isdisjoint(sizes.symbols_in([size])):
             varying.append(sizes.fresh_symbol())
@@ -181,16 +187,16 @@ def _item_type(type: TensorType, changing: set[Symbol], varying: list[Symbol]) -
     return type
 
 
-def repeat_times(ctx: NodeContext, count: Size, initial: list[Term], step: Step) -> list[Term]:
-    """As `repeat`, where `step` gives no condition."""
+def emit_counted_loop(ctx: NodeContext, count: Size, initial: list[Term], step: Step) -> list[Term]:
+    """As `emit_loop`, where `step` gives no condition."""
     if count == 1:
         made = step(ctx.scope.inlined(), lambda x: x, ctx.scalar(0, DType.int64), initial)
         return [*made[: len(initial)], *(item.unsqueeze(0) for item in made[len(initial) :])]
 
-    def counted(scope: Scope, inside: Capture, counter: Term, state: list[Term]) -> list[Term]:
-        return [counter + 1 < count, *step(scope, inside, counter, state)]
+    def counted(scope: Scope, capture: Capture, counter: Term, state: list[Term]) -> list[Term]:
+        return [counter + 1 < count, *step(scope, capture, counter, state)]
 
-    results = repeat(ctx, ctx.writer.sizes([count], ()) > 0, initial, counted)
+    results = emit_loop(ctx, ctx.writer.sizes([count], ()) > 0, initial, counted)
     stacks = [x.reshape((count, *x.shape[1:])) for x in results[len(initial) :]]
     return results[: len(initial)] + stacks
 
@@ -211,27 +217,27 @@ def loop(
     *initial: Argument,
     body: onnx.GraphProto,
 ) -> tuple[Argument, ...]:
-    going = (condition or ctx.scalar(True, DType.bool)).reshape(())
-    most = (limit or ctx.scalar(2**63 - 1, DType.int64)).reshape(())
+    proceed = (condition or ctx.scalar(True, DType.bool)).reshape(())
+    trip_count = (limit or ctx.scalar(2**63 - 1, DType.int64)).reshape(())
     if len(body.output) <= len(initial):
         raise GraphError(f"its body gives too few results for {len(initial)} carried values")
     state = [x for x in initial if isinstance(x, Term)]
 
-    def step(scope: Scope, inside: Capture, counter: Term, carried: list[Term]) -> list[Term]:
-        steering = _as_declared(body, counter, counter.writer.constant(True))
-        again, *made = _run_body(scope, body, [*steering, *carried])
-        return [again.reshape(()) & (counter + 1 < inside(most)), *made]
+    def step(scope: Scope, capture: Capture, counter: Term, carried: list[Term]) -> list[Term]:
+        controls = _as_declared(body, counter, counter.writer.constant(True))
+        next_condition, *made = _run_body(scope, body, [*controls, *carried])
+        return [next_condition.reshape(()) & (counter + 1 < capture(trip_count)), *made]
 
     if len(state) == len(initial):
         is_counted = limit and len(body.output) > 1 + len(state) and _never_breaks(ctx, body)
-        rounds = sizes.maximum(ctx.size(going.where(most, 0)), 0) if is_counted else 0
-        with suppress(_ChangesRank):
-            results = repeat(ctx, going & (most > 0), state, step)
+        iterations = sizes.maximum(ctx.size(proceed.where(trip_count, 0)), 0) if is_counted else 0
+        with suppress(_RankChange):
+            results = emit_loop(ctx, proceed & (trip_count > 0), state, step)
             for stacked in results[len(state) :] if is_counted else ():  # checked before the loop
-                ctx.writer.require(guards.within_symbol_limit(rounds))
-                ctx.writer.require(within_tensor_limit(stacked.type.with_size(0, rounds)))
+                ctx.writer.require(guards.within_symbol_limit(iterations))
+                ctx.writer.require(within_tensor_limit(stacked.type.with_size(0, iterations)))
             return tuple(results)
-    return _unrolled(ctx, most, going, list(map(to_values, initial)), body)
+    return _unrolled(ctx, trip_count, proceed, list(map(to_values, initial)), body)
 
 
 def _as_declared(body: onnx.GraphProto, *scalars: Term) -> list[Term]:
@@ -241,47 +247,47 @@ def _as_declared(body: onnx.GraphProto, *scalars: Term) -> list[Term]:
 
 
 def _never_breaks(ctx: NodeContext, body: onnx.GraphProto) -> bool:
-    """Whether a body plainly hands its condition on or gives True, so that all its rounds run."""
-    makers = {name: node for node in body.node for name in node.output}
+    """Whether the body's condition is its input condition or a constant True."""
+    producers = {name: node for node in body.node for name in node.output}
     name, parameters = body.output[0].name, [info.name for info in body.input]
-    while name in makers and makers[name].op_type == "Identity" and makers[name].input:
-        name = makers.pop(name).input[0]
+    while name in producers and producers[name].op_type == "Identity" and producers[name].input:
+        name = producers.pop(name).input[0]
     if name in parameters:
         return parameters.index(name) == 1
     stored = [it for it in body.initializer if it.name == name]
-    if name in makers and makers[name].op_type == "Constant":
-        stored = [it.t for it in makers[name].attribute if it.HasField("t")]
-    if stored or name in makers:
+    if name in producers and producers[name].op_type == "Constant":
+        stored = [it.t for it in producers[name].attribute if it.HasField("t")]
+    if stored or name in producers:
         return any(ctx.scope.model.tensors.read(it).all() for it in stored)
     outer = ctx.scope.lookup(name)
     return isinstance(outer, Value) and outer.array is not None and bool(outer.array.all())
 
 
 def _unrolled(
-    ctx: NodeContext, most: Term, going: Term, state: list[OnnxValue], body: onnx.GraphProto
+    ctx: NodeContext, trip_count: Term, proceed: Term, state: list[OnnxValue], body: onnx.GraphProto
 ) -> tuple[Argument, ...]:
-    """For a loop that carries a sequence, or changes a rank. Its rounds must be known."""
-    rounds: list[list[Value]] = []
-    is_counted = _never_breaks(ctx, body) and ctx.integer(most) > 0 and ctx.integer(going)
-    sure_rounds = ctx.integer(most) if is_counted else 1
-    check_length(sure_rounds)
-    write_out = unroller(ctx.scope, body, sure_rounds)
-    while len(rounds) < ctx.integer(most) and ctx.integer(going):
-        check_length(len(rounds) + 1)
-        steering = _as_declared(body, ctx.scalar(len(rounds), DType.int64), going)
-        again, *made = write_out([*(x.value for x in steering), *state])
-        if not isinstance(again, Value):
+    """For a loop that carries a sequence or changes a rank. Its trip count must be known."""
+    iterations: list[list[Value]] = []
+    is_counted = _never_breaks(ctx, body) and ctx.integer(trip_count) > 0 and ctx.integer(proceed)
+    min_iterations = ctx.integer(trip_count) if is_counted else 1
+    check_length(min_iterations)
+    inline_iteration = unroller(ctx.scope, body, min_iterations)
+    while len(iterations) < ctx.integer(trip_count) and ctx.integer(proceed):
+        check_length(len(iterations) + 1)
+        controls = _as_declared(body, ctx.scalar(len(iterations), DType.int64), proceed)
+        next_condition, *made = inline_iteration([*(x.value for x in controls), *state])
+        if not isinstance(next_condition, Value):
             raise GraphError("its body's condition is not a tensor")
-        going, state = ctx.writer.term(again), made[: len(state)]
-        rounds.append([item for item in made[len(state) :] if isinstance(item, Value)])
-    stacks = [stack(list(map(ctx.writer.term, items)), 0) for items in zip(*rounds, strict=True)]
-    if not rounds:
-        stacks = [_no_items(ctx, info) for info in body.output[1 + len(state) :]]
+        proceed, state = ctx.writer.term(next_condition), made[: len(state)]
+        iterations.append([item for item in made[len(state) :] if isinstance(item, Value)])
+    stacks = [stack(list(map(ctx.writer.term, it)), 0) for it in zip(*iterations, strict=True)]
+    if not iterations:
+        stacks = [_empty_scan_output(ctx, info) for info in body.output[1 + len(state) :]]
     return (*map(ctx.to_terms, state), *stacks)
 
 
-def _no_items(ctx: NodeContext, info: onnx.ValueInfoProto) -> Term:
-    """Where no round runs, only the declaration tells what the items would be."""
+def _empty_scan_output(ctx: NodeContext, info: onnx.ValueInfoProto) -> Term:
+    """With no iteration, only the declaration gives a scan output's type."""
     declared = info.type.tensor_type
     shape = [max(size.dim_value, 0) for size in declared.shape.dim]
     return ctx.scalar(0, element_type(declared.elem_type)).expand((0, *shape))
@@ -329,14 +335,14 @@ def _scan(
             guards.equal(scanned[0].shape[0], x.shape[0], "lengths {} and {} differ")
         )
 
-    def step(scope: Scope, inside: Capture, counter: Term, carried: list[Term]) -> list[Term]:
-        made = body(scope, arguments=carried + [inside(x).gather(counter) for x in scanned])
-        return [*map(_unchanged, made, carried), *made[len(carried) :]]
+    def step(scope: Scope, capture: Capture, counter: Term, carried: list[Term]) -> list[Term]:
+        made = body(scope, arguments=carried + [capture(x).gather(counter) for x in scanned])
+        return [*map(_keep_shape, made, carried), *made[len(carried) :]]
 
-    return repeat_times(ctx, scanned[0].shape[0], state, step)
+    return emit_counted_loop(ctx, scanned[0].shape[0], state, step)
 
 
-def _unchanged(new: Term, old: Term) -> Term:
+def _keep_shape(new: Term, old: Term) -> Term:
     """A scan's state keeps its shape, though it may start from sizes of 1 that broadcast."""
     if new.rank != old.rank:
         return new
@@ -356,12 +362,12 @@ def _scan_batches(
 
     def one_batch(scope: Scope, arguments: list[Term]) -> list[Term]:
         inner = NodeContext(scope, onnx.NodeProto(), ctx.origin)
-        most = batches[-1].shape[1]
-        length = inner.dimension(inner.size(arguments.pop())) if lengths else most
+        max_length = batches[-1].shape[1]
+        length = inner.dimension(inner.size(arguments.pop())) if lengths else max_length
         state, scanned = arguments[:-count], arguments[-count:]
         scanned = [x.slice(0, 0, length) for x in scanned] if lengths else scanned
         results = _scan(inner, state, _flipped(scanned, directions), partial(_run_body, body=body))
-        stacks = [x.pad_axis(0, 0, most - length) for x in results[len(state) :]]
+        stacks = [x.pad_axis(0, 0, max_length - length) for x in results[len(state) :]]
         return results[: len(state)] + stacks
 
     return tuple(_scan(ctx, [], [*batches, lengths] if lengths else batches, one_batch))

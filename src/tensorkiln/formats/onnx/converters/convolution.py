@@ -1,25 +1,33 @@
-"""Convolutions, and the attributes that describe sliding windows."""
+"""Convolution and pooling, and the attributes that describe their sliding windows."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
 
 from tensorkiln.errors import ShapeError
 from tensorkiln.formats.onnx.context import NodeContext, choice
 from tensorkiln.formats.onnx.registry import converts
-from tensorkiln.graph import Size, sizes
+from tensorkiln.graph import Size, guards, sizes
 from tensorkiln.operators import Term
 from tensorkiln.operators.activations import Sigmoid
 from tensorkiln.operators.convolution import Conv, ConvTranspose
+from tensorkiln.operators.elementwise import Mul, Pow
+from tensorkiln.operators.indexing import Put
 from tensorkiln.operators.terms import concatenate
-from tensorkiln.operators.windows import Fold, Window
+from tensorkiln.operators.windows import Fold, MaxPool, SumPool, Window
 from tensorkiln.tensor.dtypes import DType
 
 WINDOW_ATTRIBUTES = ("kernel_shape", "strides", "dilations", "pads", "auto_pad")
+# The standard's reference counts the part of a window that overhangs the padding. We follow PyTorch
+# and ONNX Runtime, which do not. PyTorch exports no dilated window, so that case has no oracle.
+_DILATED_OVERHANG = (
+    "count_include_pad is not supported where ceil_mode lets a dilated window overhang the padding"
+)
 
 
-def stated_windows(ctx: NodeContext, taps: Sequence[Size] = ()) -> list[Window]:
-    """The windows as the attributes give them, with `taps` where they give no kernel shape."""
+def _declared_windows(ctx: NodeContext, taps: Sequence[Size] = ()) -> list[Window]:
+    """The windows that the attributes declare. `taps` is the default of `kernel_shape`."""
 
     def listed(name: str, default: list[int]) -> list[int]:
         given = list(ctx.attributes[name].ints) if name in ctx.attributes else []
@@ -35,14 +43,14 @@ def stated_windows(ctx: NodeContext, taps: Sequence[Size] = ()) -> list[Window]:
     return list(map(Window, *columns, pads, pads[len(kernel) :]))
 
 
-def padding_mode(ctx: NodeContext) -> str:
+def _auto_pad(ctx: NodeContext) -> str:
     given = ctx.attributes["auto_pad"].s if "auto_pad" in ctx.attributes else b""
     modes = {mode: mode for mode in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")}
     return choice(modes, given.decode(errors="replace") or "NOTSET", "auto_pad")
 
 
 def windows_over(ctx: NodeContext, x: Term, taps: Sequence[Size] = ()) -> tuple[Window, ...]:
-    windows, mode = stated_windows(ctx, taps), padding_mode(ctx)
+    windows, mode = _declared_windows(ctx, taps), _auto_pad(ctx)
     x.type.require_rank(len(windows) + 2)
     if mode in ("NOTSET", "VALID"):
         return tuple(window.unpadded() if mode == "VALID" else window for window in windows)
@@ -68,7 +76,7 @@ def conv_transpose(
     output_padding: Sequence[int] = (),
     output_shape: Sequence[int] = (),
 ) -> Term:
-    windows, mode = stated_windows(ctx, w.shape[2:]), padding_mode(ctx)
+    windows, mode = _declared_windows(ctx, w.shape[2:]), _auto_pad(ctx)
     x.type.require_rank(len(windows) + 2)
     for axis, (window, size) in enumerate(zip(windows, x.shape[2:], strict=True)):
         extra: Size = output_padding[axis] if output_padding else 0
@@ -109,7 +117,7 @@ def causal_conv(
 @converts("Col2Im", ignoring=WINDOW_ATTRIBUTES)
 def columns_to_image(ctx: NodeContext, x: Term, image_shape: Term, block_shape: Term) -> Term:
     image, taps = ctx.shape(image_shape), ctx.integers(block_shape)
-    windows, rank = stated_windows(ctx, taps), len(taps)
+    windows, rank = _declared_windows(ctx, taps), len(taps)
     counts = [window.positions(size) for window, size in zip(windows, image, strict=True)]
     covered = Fold(tuple(windows)).output_sizes(tuple(counts))
     exact = [
@@ -120,3 +128,85 @@ def columns_to_image(ctx: NodeContext, x: Term, image_shape: Term, block_shape: 
     order = (0, 1, *range(2 + rank, 2 + 2 * rank), *range(2, 2 + rank))
     blocks = blocks.astype(DType.int32) if x.dtype is DType.bool else blocks
     return Fold(tuple(exact))(blocks.transpose(*order)).astype(x.dtype)
+
+
+def _pool_windows(ctx: NodeContext, x: Term, ceil_mode: int) -> tuple[Window, ...]:
+    """With `ceil_mode` a last, partial window counts, unless it starts in the padding."""
+    windows = windows_over(ctx, x)
+    if not ceil_mode or _auto_pad(ctx).startswith("SAME"):
+        return windows
+
+    def extended(window: Window, size: Size) -> Window:
+        last = sizes.ceildiv(size + window.before + window.after - window.span, window.stride)
+        last = sizes.minimum(last, (size + window.before - 1) // window.stride)
+        needed = last * window.stride + window.span - size - window.before
+        return window._replace(after=sizes.maximum(needed, 0))
+
+    return tuple(map(extended, windows, x.shape[2:]))
+
+
+@converts("MaxPool", ignoring=WINDOW_ATTRIBUTES)
+def max_pool(
+    ctx: NodeContext, x: Term, *, ceil_mode: int = 0, storage_order: int = 0
+) -> tuple[Term, ...]:
+    pool = MaxPool(_pool_windows(ctx, x, ceil_mode))
+    maxima = pool(x)
+    if not ctx.has_output(1):
+        return (maxima,)
+    counter = ctx.writer.iota(x.type.size)
+    indices = pool.unfolded(counter.reshape(x.shape), -1)
+    values = pool.unfolded(x, x.dtype.lowest)
+    found = values.equals(maxima.unsqueeze(*pool.tap_axes)) | ~values.equals(values)
+    first = (found & (indices >= 0)).where(indices, 2**62).min(pool.tap_axes)
+    if storage_order:
+        by_columns = counter.reshape((*x.shape[:2], *x.shape[:1:-1]))
+        renumbered = by_columns.transpose(0, 1, *range(x.rank - 1, 1, -1))
+        first = renumbered.merge_axes(0, x.rank).gather(first)
+    return maxima, first
+
+
+@converts("AveragePool", ignoring=WINDOW_ATTRIBUTES)
+def average_pool(ctx: NodeContext, x: Term, *, count_include_pad: int, ceil_mode: int = 0) -> Term:
+    windows, wide = _pool_windows(ctx, x, ceil_mode), x.widened()
+    counts = []
+    for axis, (window, stated) in enumerate(zip(windows, windows_over(ctx, x), strict=True), 2):
+        size = x.shape[axis]
+        if count_include_pad:
+            size += stated.before + stated.after
+            window = window._replace(before=0, after=sizes.maximum(window.after - stated.after, 0))
+            if window.dilation > 1:
+                ctx.writer.require(guards.at_most(window.after, 0, _DILATED_OVERHANG))
+        if window == window.unpadded():
+            counts.append(wide.coerce(window.taps))
+        else:
+            ones = wide.coerce(1).expand((1, 1, size))
+            counts.append(SumPool((window,))(ones).along(axis, x.rank))
+    return (SumPool(windows)(wide) / reduce(Mul(), counts)).astype(x.dtype)
+
+
+@converts("LpPool", ignoring=WINDOW_ATTRIBUTES)
+def lp_pool(ctx: NodeContext, x: Term, *, p: int, ceil_mode: int = 0) -> Term:
+    pooled = SumPool(_pool_windows(ctx, x, ceil_mode))(Pow()(abs(x.widened()), p))
+    return Pow()(pooled, 1 / p).astype(x.dtype)
+
+
+@converts("GlobalAveragePool", "GlobalMaxPool")
+def global_pool(ctx: NodeContext, x: Term) -> Term:
+    pool = x.max if ctx.op_type == "GlobalMaxPool" else x.mean
+    return pool(range(2, x.rank), keepdims=True)
+
+
+@converts("GlobalLpPool")
+def global_lp_pool(ctx: NodeContext, x: Term, *, p: int) -> Term:
+    pooled = Pow()(abs(x.astype(DType.float64)), p).sum(range(2, x.rank), keepdims=True)
+    return Pow()(pooled, 1 / p).astype(x.dtype)
+
+
+@converts("MaxUnpool", ignoring=WINDOW_ATTRIBUTES)
+def max_unpool(ctx: NodeContext, x: Term, indices: Term, output_shape: Term | None = None) -> Term:
+    if output_shape is None:
+        shape = [*x.shape[:2], *Fold(tuple(_declared_windows(ctx))).output_sizes(x.shape[2:])]
+    else:
+        shape = ctx.shape(output_shape)
+    blank = x.coerce(0).expand([sizes.product(shape)])
+    return Put()(blank, x, indices).reshape(shape)

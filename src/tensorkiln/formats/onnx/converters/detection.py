@@ -18,14 +18,14 @@ def non_max_suppression(
     ctx: NodeContext,
     boxes: Term,
     scores: Term,
-    most: Term | None = None,
-    overlap: Term | None = None,
-    least_score: Term | None = None,
+    max_boxes: Term | None = None,
+    iou_threshold: Term | None = None,
+    score_threshold: Term | None = None,
     *,
     center_point_box: int,
 ) -> Term:
     defaults = (ctx.scalar(0, DType.int64), boxes.coerce(0), boxes.coerce(-math.inf))
-    given = zip((most, overlap, least_score), defaults, strict=True)
+    given = zip((max_boxes, iou_threshold, score_threshold), defaults, strict=True)
     limits = [default if it is None or it.type.size == 0 else it for it, default in given]
     suppress = NonMaxSuppression(sizes.fresh_symbol("selected"), bool(center_point_box))
     return suppress(boxes, scores, *(limit.reshape(()) for limit in limits))

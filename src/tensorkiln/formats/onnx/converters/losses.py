@@ -26,11 +26,11 @@ def negative_log_likelihood(
     labels = labels.astype(DType.int64).ensure_shape(rows.shape[:-1])
     ignored = ctx.scalar(False, DType.bool) if ignore_index is None else labels.equals(ignore_index)
     labels, axes = ignored.where(0, labels), range(labels.rank)
-    shares = weights.widened().gather(labels) if weights else rows.coerce(1)
-    losses = ignored.where(0, -Take()(rows, *map(labels.positions, axes), labels) * shares)
+    factors = weights.widened().gather(labels) if weights else rows.coerce(1)
+    losses = ignored.where(0, -Take()(rows, *map(labels.positions, axes), labels) * factors)
     if averages is None:
         return losses.astype(logs.dtype)
-    count = ignored.where(0, shares).expand(labels.shape).sum(axes) if averages else 1
+    count = ignored.where(0, factors).expand(labels.shape).sum(axes) if averages else 1
     return (losses.sum(axes) / count).astype(logs.dtype)
 
 

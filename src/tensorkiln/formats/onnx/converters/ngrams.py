@@ -55,7 +55,7 @@ def count_ngrams(
 
 
 def _occurrences(rows: Term, grams: Term, strides: int) -> Term:
-    """How often each gram stands in each row, with its tokens 1 to `strides` apart."""
+    """How often each n-gram occurs in each row, with its tokens 1 to `strides` apart."""
     writer, width = rows.writer, rows.shape[-1]
     starts, apart = writer.iota(width).along(0, 4), (writer.iota(strides) + 1).along(1, 4)
     places = starts + apart * writer.iota(grams.shape[1])  # [start, stride, gram, token]

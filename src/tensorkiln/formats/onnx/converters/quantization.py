@@ -14,18 +14,18 @@ from tensorkiln.operators.linalg import ByteMatMul
 from tensorkiln.tensor.dtypes import DType
 
 
-def _spread(parameter: Term, x: Term, axis: int, block_size: int = 0) -> Term:
+def _broadcast_parameter(parameter: Term, x: Term, axis: int, block_size: int = 0) -> Term:
     """A scale or zero point, shaped to broadcast over the tensor that it belongs to."""
     if block_size:
         blocks = x.writer.iota(x.shape[x.type.axis(axis)]) / block_size
-        spread = parameter.gather(blocks, axis)
+        shaped = parameter.gather(blocks, axis)
     else:
-        spread = (
+        shaped = (
             parameter.reshape(()) if parameter.type.size == 1 else parameter.along(axis, x.rank)
         )
-    for guard in broadcast_guards([spread.shape], x.shape):
+    for guard in broadcast_guards([shaped.shape], x.shape):
         x.writer.require(guard)
-    return spread
+    return shaped
 
 
 def _quantized(scaled: Term, zero: Term) -> Term:
@@ -34,9 +34,9 @@ def _quantized(scaled: Term, zero: Term) -> Term:
     return (rounded + zero.astype(rounded.dtype)).astype(zero.dtype)
 
 
-def _centred(x: Term, zero: Term | None, axis: int) -> Term:
+def _minus_zero_point(x: Term, zero: Term | None, axis: int) -> Term:
     wide = x.astype(DType.int32)
-    return wide if zero is None else wide - _spread(zero, x, axis).astype(DType.int32)
+    return wide if zero is None else wide - _broadcast_parameter(zero, x, axis).astype(DType.int32)
 
 
 @converts("QuantizeLinear", ignoring=["saturate"])
@@ -53,11 +53,11 @@ def quantize(
 ) -> Term:
     working = element_type(precision) if precision else scale.dtype
     working = working if working.is_float else DType.float64
-    scaled = x.astype(working) / _spread(scale, x, axis, block_size).astype(working)
+    scaled = x.astype(working) / _broadcast_parameter(scale, x, axis, block_size).astype(working)
     if zero is None:
         dtype = element_type(output_dtype) if output_dtype else DType.uint8
         return _quantized(scaled, ctx.scalar(0, dtype))
-    return _quantized(scaled, _spread(zero, x, axis, block_size))
+    return _quantized(scaled, _broadcast_parameter(zero, x, axis, block_size))
 
 
 @converts("DequantizeLinear")
@@ -74,8 +74,8 @@ def dequantize(
     steps = x.astype(DType.int32)
     if zero is not None:
         exact = DType.int64 if x.dtype.bits > 16 else DType.int32
-        steps = x.astype(exact) - _spread(zero, x, axis, block_size).astype(exact)
-    wide = _spread(scale, x, axis, block_size).widened()
+        steps = x.astype(exact) - _broadcast_parameter(zero, x, axis, block_size).astype(exact)
+    wide = _broadcast_parameter(scale, x, axis, block_size).widened()
     dtype = element_type(output_dtype) if output_dtype else scale.dtype
     return (steps.astype(wide.dtype) * wide).astype(dtype)
 
@@ -90,7 +90,7 @@ def dynamic_quantize(ctx: NodeContext, x: Term) -> tuple[Term, Term, Term]:
 
 
 def _as_bytes(x: Term, zero: Term | None, dtype: DType) -> tuple[Term, Term]:
-    """The same differences from the zero point, in the other 8-bit type if need be."""
+    """Convert to this 8-bit type, and shift the zero point so that `x - zero` is unchanged."""
     offset = x.writer.constant(0, DType.int32) if zero is None else zero.astype(DType.int32)
     offset = offset.reshape(()) if offset.type.size == 1 else offset
     if x.dtype is dtype:
@@ -143,7 +143,7 @@ def conv_integer(
     group: int,
 ) -> Term:
     conv = Conv(windows_over(ctx, x, w.shape[2:]), group)
-    return conv(_centred(x, x_zero, 1), _centred(w, w_zero, 0))
+    return conv(_minus_zero_point(x, x_zero, 1), _minus_zero_point(w, w_zero, 0))
 
 
 @converts("QLinearConv", ignoring=WINDOW_ATTRIBUTES)
@@ -151,5 +151,5 @@ def quantized_conv(ctx: NodeContext, *inputs: Term, group: int) -> Term:
     x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, *bias = inputs
     total = conv_integer(ctx, x, w, x_zero, w_zero, group=group)
     total = total + bias[0].along(1, x.rank) if any(bias) else total
-    factor = _spread(x_scale * w_scale / y_scale, total, 1)
+    factor = _broadcast_parameter(x_scale * w_scale / y_scale, total, 1)
     return _quantized(total.astype(DType.float32) * factor, y_zero.reshape(()))

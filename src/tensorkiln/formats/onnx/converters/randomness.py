@@ -1,4 +1,4 @@
-"""Random operators. A node's `seed` fixes its stream; each run goes on along it."""
+"""Random operators. A node's `seed` fixes its stream, and each run continues that stream."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def random(
     mean: float = 0.0,
     scale: float = 1.0,
 ) -> Term:
-    """A node has `low` and `high`, or `mean` and `scale`. The other two change nothing."""
+    """A node has `low` and `high`, or `mean` and `scale`. The other pair's defaults are neutral."""
     made = like.dtype if like and not dtype else element_type(dtype or 0)
     drawn = _draw(ctx, like.shape if like else shape, made, seed, "Normal" in ctx.op_type)
     return (drawn * (scale * (high - low)) + (mean + low)).astype(made)

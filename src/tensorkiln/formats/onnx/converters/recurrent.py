@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from tensorkiln.errors import ShapeError
 from tensorkiln.formats.onnx.context import NodeContext, choice
-from tensorkiln.formats.onnx.converters.control import Capture, repeat_times
+from tensorkiln.formats.onnx.converters.control import Capture, emit_counted_loop
 from tensorkiln.formats.onnx.converters.indexing import reversed_in_time
 from tensorkiln.formats.onnx.registry import converts
 from tensorkiln.formats.onnx.scopes import Scope
@@ -47,11 +47,11 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Term], tuple[float, ...]]] = {
 def _activations(
     names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]
 ) -> list[Activation]:
-    supplies = (iter(alphas), iter(betas))
+    remaining = (iter(alphas), iter(betas))
 
     def bound(name: str) -> Activation:
         function, defaults = choice(_ACTIVATIONS, name.lower(), "an activation")
-        parameters = list(map(next, supplies, defaults))
+        parameters = list(map(next, remaining, defaults))
         return lambda x: function(x, *parameters)
 
     return list(map(bound, names))
@@ -70,10 +70,10 @@ class _Cell:
     input_forget: bool
     linear_before_reset: bool
 
-    def step(self, inside: Capture, given: Term, state: list[Term]) -> list[Term]:
+    def step(self, capture: Capture, projection: Term, state: list[Term]) -> list[Term]:
         if self.kind == "LSTM":
-            return self._long_short(inside, given, *state)
-        return (self._gated if self.kind == "GRU" else self._plain)(inside, given, *state)
+            return self._lstm(capture, projection, *state)
+        return (self._gru if self.kind == "GRU" else self._rnn)(capture, projection, *state)
 
     def _gates(self, x: Term, first: int, count: int = 1) -> Term:
         hidden = self.recurrence.shape[0]
@@ -82,39 +82,39 @@ class _Cell:
     def _activate(self, number: int, x: Term) -> Term:
         return self.functions[number](x if self.clip is None else x.clip(-self.clip, self.clip))
 
-    def _recur(self, inside: Capture, h: Term, first: int, count: int) -> Term:
+    def _recur(self, capture: Capture, h: Term, first: int, count: int) -> Term:
         weights, bias = (
-            self._gates(inside(it), first, count) for it in (self.recurrence, self.bias)
+            self._gates(capture(it), first, count) for it in (self.recurrence, self.bias)
         )
         return h @ weights + bias
 
-    def _plain(self, inside: Capture, given: Term, h: Term) -> list[Term]:
-        return [self._activate(0, given + self._recur(inside, h, 0, 1))]
+    def _rnn(self, capture: Capture, projection: Term, h: Term) -> list[Term]:
+        return [self._activate(0, projection + self._recur(capture, h, 0, 1))]
 
-    def _gated(self, inside: Capture, given: Term, h: Term) -> list[Term]:
-        recurred = self._recur(inside, h, 0, 3 if self.linear_before_reset else 2)
+    def _gru(self, capture: Capture, projection: Term, h: Term) -> list[Term]:
+        recurred = self._recur(capture, h, 0, 3 if self.linear_before_reset else 2)
         update, reset = (
-            self._activate(0, self._gates(given, gate) + self._gates(recurred, gate))
+            self._activate(0, self._gates(projection, gate) + self._gates(recurred, gate))
             for gate in (0, 1)
         )
         if self.linear_before_reset:
             memory = reset * self._gates(recurred, 2)
         else:
-            memory = self._recur(inside, reset * h, 2, 1)
-        return [(1 - update) * self._activate(1, self._gates(given, 2) + memory) + update * h]
+            memory = self._recur(capture, reset * h, 2, 1)
+        return [(1 - update) * self._activate(1, self._gates(projection, 2) + memory) + update * h]
 
-    def _long_short(self, inside: Capture, given: Term, h: Term, c: Term) -> list[Term]:
-        total = self._recur(inside, h, 0, 4) + given
+    def _lstm(self, capture: Capture, projection: Term, h: Term, c: Term) -> list[Term]:
+        total = self._recur(capture, h, 0, 4) + projection
 
         def gate(number: int, cell: Term) -> Term:
             x = self._gates(total, number)
             if self.peepholes is not None:
-                x = x + self._gates(inside(self.peepholes), number) * cell
+                x = x + self._gates(capture(self.peepholes), number) * cell
             return self._activate(0, x)
 
-        admit = gate(0, c)
-        keep = 1 - admit if self.input_forget else gate(2, c)
-        c = keep * c + admit * self._activate(1, self._gates(total, 3))
+        input_gate = gate(0, c)
+        forget_gate = 1 - input_gate if self.input_forget else gate(2, c)
+        c = forget_gate * c + input_gate * self._activate(1, self._gates(total, 3))
         return [gate(1, c) * self.functions[2](c), c]
 
 
@@ -185,23 +185,23 @@ def _over_time(
     lengths: Term | None,
     backward: bool,
 ) -> list[Term]:
-    """The last state, then the outputs. Past a sequence's length, its state rests."""
+    """The final state, then the outputs. Past a sequence's length, its state is unchanged."""
 
     def ordered(x: Term) -> Term:
         if not backward:
             return x
         return x.flip(0) if lengths is None else reversed_in_time(x, lengths, 0)
 
-    given = ordered(projected)
+    projection = ordered(projected)
 
-    def step(scope: Scope, inside: Capture, counter: Term, old: list[Term]) -> list[Term]:
-        new = cell.step(inside, inside(given).gather(counter), old)
+    def step(scope: Scope, capture: Capture, counter: Term, old: list[Term]) -> list[Term]:
+        new = cell.step(capture, capture(projection).gather(counter), old)
         if lengths is None:
             return [*new, new[0]]
-        live = counter < inside(lengths).astype(DType.int64).unsqueeze(1)
+        live = counter < capture(lengths).astype(DType.int64).unsqueeze(1)
         return [*map(live.where, new, old), live.where(new[0], 0)]
 
-    *finals, outputs = repeat_times(ctx, given.shape[0], state, step)
+    *finals, outputs = emit_counted_loop(ctx, projection.shape[0], state, step)
     if lengths is not None:
         finals = [(lengths.unsqueeze(1) > 0).where(final, 0) for final in finals]
     return [*finals, ordered(outputs)]

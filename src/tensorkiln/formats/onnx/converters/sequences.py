@@ -75,12 +75,12 @@ def split_to_sequence(
 def sequence_map(
     ctx: NodeContext, items: list[Term], *others: Term | list[Term], body: onnx.GraphProto
 ) -> tuple[list[Term], ...]:
-    """The standard's function would hide from the body the values around it."""
+    """The standard's function is not used, since it would hide outer values from the body."""
     columns = [it if isinstance(it, list) else [it] * len(items) for it in others]
     mapped: list[list[Term]] = [[] for _ in body.output]
-    write_out = unroller(ctx.scope, body, len(items))
+    inline_iteration = unroller(ctx.scope, body, len(items))
     for row in zip(items, *columns, strict=True):
-        results = write_out([x.value for x in row])
+        results = inline_iteration([x.value for x in row])
         for sequence, result in zip(mapped, map(ctx.to_terms, results), strict=True):
             if not isinstance(result, Term):
                 raise GraphError("its body must give tensors")

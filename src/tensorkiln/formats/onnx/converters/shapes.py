@@ -110,7 +110,7 @@ def reshape(ctx: NodeContext, x: Term, shape: Term, *, allowzero: int = 0) -> Te
     for entry in entries:
         ctx.writer.require(guards.at_most(-1, entry, "the size {1} is negative"))
     if not allowzero:
-        entries = [_copying_zero(ctx, x, axis, entries) for axis in range(len(entries))]
+        entries = [_resolve_zero(ctx, x, axis, entries) for axis in range(len(entries))]
     if -1 in entries or all(entry in x.shape or sizes.at_most(0, entry) for entry in entries):
         others = sizes.product(entry for entry in entries if entry != -1)
         if others == 0 and -1 in entries:
@@ -123,8 +123,8 @@ def reshape(ctx: NodeContext, x: Term, shape: Term, *, allowzero: int = 0) -> Te
     return x.reshape(map(ctx.dimension, entries))
 
 
-def _copying_zero(ctx: NodeContext, x: Term, axis: int, entries: list[Size]) -> Size:
-    """A 0 stands for the input's size. Where a free size might be 0, a guard keeps it simple."""
+def _resolve_zero(ctx: NodeContext, x: Term, axis: int, entries: list[Size]) -> Size:
+    """A 0 copies the input's size. A symbolic entry is kept, with a guard for when it is 0."""
     entry = entries[axis]
     if axis >= x.rank or entry == x.shape[axis]:
         return entry
@@ -234,8 +234,8 @@ def slice_of(
             raise ShapeError("a step cannot be 0")
         size, backwards = x.shape[axis], step < 0
         lowest, highest = (-1, size - 1) if backwards else (0, size)
-        start = sizes.maximum(_position(first, size, 0, highest), 0)
-        stop = _position(last, size, lowest, highest)
+        start = sizes.maximum(_clamped_index(first, size, 0, highest), 0)
+        stop = _clamped_index(last, size, lowest, highest)
         distance = start - stop if backwards else stop - start
         count = sizes.maximum(sizes.ceildiv(distance, abs(step)), 0)
         count = sizes.minimum(count, size) if backwards else count
@@ -244,7 +244,7 @@ def slice_of(
     return x
 
 
-def _position(index: Size, size: Size, low: Size, high: Size) -> Size:
+def _clamped_index(index: Size, size: Size, low: Size, high: Size) -> Size:
     if isinstance(index, int) and abs(index) >= sizes.MAX_FREE_SIZE and not isinstance(size, int):
         return high if index > 0 else low
     return sizes.clamp(index + sizes.is_negative(index) * size, low, high)
@@ -282,8 +282,8 @@ def _cropped(ctx: NodeContext, x: Term, added: list[tuple[Size, Size]]) -> Term:
     for axis, ends in enumerate(added):
         front, back = (ctx.dimension(sizes.maximum(-end, 0)) for end in ends)
         if (front, back) != (0, 0):
-            is_late = ctx.is_data_dependent(*ends)
-            x = x.slice(axis, front, ctx.dimension(x.shape[axis] - front - back, always=is_late))
+            is_dynamic = ctx.is_data_dependent(*ends)
+            x = x.slice(axis, front, ctx.dimension(x.shape[axis] - front - back, always=is_dynamic))
     return x
 
 

@@ -26,7 +26,7 @@ _COSINE_WEIGHTS = {
 }
 
 
-def _fitted(x: Term, length: Size) -> Term:
+def _with_length(x: Term, length: Size) -> Term:
     """Signals of `[..., samples, parts]`, cut or padded to a length."""
     kept = sizes.minimum(x.shape[-2], length)
     return x.slice(-2, 0, kept).pad_axis(-2, 0, length - kept)
@@ -49,11 +49,11 @@ def dft(
     length = 2 * (x.shape[along] - 1) if inverse and onesided else x.shape[along]
     length = length if dft_length is None else ctx.dimension(ctx.size(dft_length))
     if inverse and onesided:
-        half = _fitted(signals, length // 2 + 1)
+        half = _with_length(signals, length // 2 + 1)
         mirrored = half.slice(-2, (length - 1) // 2, (length - 1) // 2, -1)
         whole = concatenate([half, mirrored * ctx.writer.constant([1, -1], x.dtype)], -2)
         return Fourier(inverse=True)(whole).slice(-1, 0, 1).moveaxis(-2, along)
-    spectrum = Fourier(bool(inverse))(_fitted(signals, length))
+    spectrum = Fourier(bool(inverse))(_with_length(signals, length))
     return (spectrum.slice(-2, 0, length // 2 + 1) if onesided else spectrum).moveaxis(-2, along)
 
 

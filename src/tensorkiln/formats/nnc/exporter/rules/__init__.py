@@ -1,7 +1,6 @@
 """Rules that lower operators to NNC's commands. Importing this registers them all."""
 
 from tensorkiln.formats.nnc.exporter.rules import (  # noqa: F401
-    absorbing_products,
     arithmetic,
     layers,
     movement,

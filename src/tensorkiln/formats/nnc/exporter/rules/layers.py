@@ -11,9 +11,9 @@ from tensorkiln.formats.nnc.codes import MAX_SIZE, NCHW, NHWC
 from tensorkiln.formats.nnc.exporter.lowering import (
     Inexpressible,
     command,
+    lowers,
     operator_for,
     require_float32,
-    spells,
 )
 from tensorkiln.formats.nnc.parameters import Hint
 from tensorkiln.graph import sizes
@@ -26,14 +26,18 @@ from tensorkiln.operators.windows import MaxPool, Pool, SumPool, Window, Windowe
 from tensorkiln.tensor.dtypes import Array
 
 
-def _gemm(a: Term, b: Term, *bias: Term, flips: tuple[bool, bool] = (False, False)) -> Term:
-    shape = (*a.shape[:-2], a.shape[-1 if flips[0] else -2], b.shape[-2 if flips[1] else -1])
-    first, second = ((0, int(flip)) for flip in flips)
+def _gemm(a: Term, b: Term, *bias: Term, transposes: tuple[bool, bool] = (False, False)) -> Term:
+    shape = (
+        *a.shape[:-2],
+        a.shape[-1 if transposes[0] else -2],
+        b.shape[-2 if transposes[1] else -1],
+    )
+    first, second = ((0, int(flip)) for flip in transposes)
     operands = (a, b, *bias)
     return command("GEMM", shape, operands, NHWC, transpose_a=first, transpose_b=second, a0=1, a1=1)
 
 
-@spells(MatMul)
+@lowers(MatMul)
 def matmul(op: MatMul, a: Term, b: Term) -> Term | None:
     if min(a.rank, b.rank) == 1:
         return None
@@ -43,13 +47,13 @@ def matmul(op: MatMul, a: Term, b: Term) -> Term | None:
     return _gemm(*(x.expand(batch + x.shape[-2:]).merge_axes(0, len(batch)) for x in (a, b)))
 
 
-@spells(Gemm)
+@lowers(Gemm)
 def gemm(op: Gemm, a: Term, b: Term, c: Term | None = None) -> Term:
-    flips = (op.transpose_a, op.transpose_b)
+    transposes = (op.transpose_a, op.transpose_b)
     columns = op.infer(a.type, b.type).shape[1:]
     if c and op.alpha == op.beta == 1 and c.shape in (columns, (1, *columns)):
-        return _gemm(a, b, c.reshape(columns), flips=flips)
-    product = _gemm(a, b, flips=flips)
+        return _gemm(a, b, c.reshape(columns), transposes=transposes)
+    product = _gemm(a, b, transposes=transposes)
     product = product if op.alpha == 1 else product * op.alpha
     return product + c * op.beta if c else product
 
@@ -64,11 +68,11 @@ def _hint(op: Windowed) -> Hint:
 
 
 def _pads_beyond_window(op: Windowed) -> bool:
-    """ccv takes it that every window touches the image."""
+    """ccv assumes that every window overlaps the image."""
     return any(max(sizes.fixed((it.before, it.after))) >= it.span for it in op.windows)
 
 
-@spells(Conv)
+@lowers(Conv)
 def convolution(op: Conv, x: Term, w: Term, *bias: Term) -> Term:
     if len(op.windows) == 1:
         return Conv((Window(1), *op.windows), op.groups)(x.unsqueeze(2), w.unsqueeze(2), *bias)
@@ -88,9 +92,9 @@ def convolution(op: Conv, x: Term, w: Term, *bias: Term) -> Term:
     )
 
 
-@spells(ConvTranspose)
+@lowers(ConvTranspose)
 def transposed_convolution(op: ConvTranspose, x: Term, w: Term, *bias: Term) -> Term:
-    """An ordinary one, by the mirrored filters, over the input spread out with zeros."""
+    """A plain convolution with flipped filters, over the input dilated with zeros."""
     filters = w.split_axis(0, (op.groups, w.shape[0] // op.groups)).moveaxis(2, 1).merge_axes(0, 2)
     counts = op.infer(x.type, w.type).shape
     for axis, window in enumerate(op.windows, 2):
@@ -103,7 +107,7 @@ def transposed_convolution(op: ConvTranspose, x: Term, w: Term, *bias: Term) -> 
     return Conv(windows, op.groups)(x, filters, *bias)
 
 
-@spells(MaxPool, SumPool)
+@lowers(MaxPool, SumPool)
 def pool(op: Pool, x: Term) -> Term:
     """ccv pools one image, with its channels last. So a batch becomes more channels."""
     require_float32(x)
@@ -120,11 +124,11 @@ def pool(op: Pool, x: Term) -> Term:
     image = _reformatted(x.reshape((1, planes, *x.shape[2:])), NCHW, NHWC, (0, 2, 3, 1))
     pooled = command(name, (1, *counts, planes), [image], NHWC, hint, size=(*op.taps, 1))
     y = _reformatted(pooled, NHWC, NCHW, (0, 3, 1, 2))
-    return y if isinstance(op, MaxPool) else y * x.writer.constant(_cell_counts(op, x))
+    return y if isinstance(op, MaxPool) else y * x.writer.constant(_window_sizes(op, x))
 
 
-def _cell_counts(op: Pool, x: Term) -> Array:
-    """What ccv's average is divided by, without the axes along which that stays the same."""
+def _window_sizes(op: Pool, x: Term) -> Array:
+    """The divisor of ccv's average. Axes along which it is constant get size 1."""
     counts = SumPool(op.windows).reference(np.ones((1, 1, *sizes.fixed(x.shape[2:])), np.float32))
     for axis in 2, 3:
         if not np.ptp(counts, axis).any():
@@ -137,7 +141,7 @@ def _reformatted(x: Term, source: int, target: int, order: tuple[int, ...]) -> T
     return operator_for("FORMAT_TRANSFORM", [x], (type,), (source, target))(x)
 
 
-@spells(BatchNorm)
+@lowers(BatchNorm)
 def batch_norm(op: BatchNorm, x: Term, *parameters: Term) -> Term:
     """ccv would add epsilon to the deviation, so it is added to the variance beforehand."""
     x = x if x.rank == 4 else x.merge_axes(2, x.rank).unsqueeze(3)
@@ -146,7 +150,7 @@ def batch_norm(op: BatchNorm, x: Term, *parameters: Term) -> Term:
     return command("BATCH_NORM", x.shape, operands, NCHW, axes=(0, 2, 3), is_test=1)
 
 
-@spells(Normalize)
+@lowers(Normalize)
 def normalize(op: Normalize, x: Term, *parameters: Term) -> Term | None:
     require_float32(x)
     first = x.rank - len(op.axes)

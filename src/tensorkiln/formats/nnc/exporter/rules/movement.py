@@ -8,9 +8,9 @@ from tensorkiln.formats.nnc.codes import NHWC
 from tensorkiln.formats.nnc.exporter.lowering import (
     Inexpressible,
     command,
+    lowers,
     operator_for,
     require_float32,
-    spells,
 )
 from tensorkiln.formats.nnc.exporter.rules.arithmetic import broadcasting
 from tensorkiln.graph import sizes
@@ -22,9 +22,9 @@ from tensorkiln.passes.rewriter import scalar_of
 from tensorkiln.tensor.dtypes import DType
 
 
-@spells(Transpose)
+@lowers(Transpose)
 def transpose(op: Transpose, x: Term) -> Term:
-    """TRANSPOSE swaps two axes. So each axis in turn trades places with all that precede it."""
+    """TRANSPOSE swaps two axes, so each axis in turn is swapped with the block that precedes it."""
     order, shape = list(range(x.rank)), x.shape
     for place, axis in enumerate(op.perm):
         found = order.index(axis)
@@ -37,7 +37,7 @@ def transpose(op: Transpose, x: Term) -> Term:
     return x
 
 
-@spells(Expand)
+@lowers(Expand)
 def expand(op: Expand, x: Term) -> Term:
     require_float32(x)
     size = sizes.product(op.shape)
@@ -48,7 +48,7 @@ def expand(op: Expand, x: Term) -> Term:
     return broadcasting("MUL", x, filled.reshape(op.shape), a0=1) if number is None else filled
 
 
-@spells(Pad)
+@lowers(Pad)
 def pad(op: Pad, x: Term, fill: Term) -> Term:
     for axis, counts in enumerate(zip(op.before, op.after, strict=True)):
         before, after = (
@@ -58,20 +58,20 @@ def pad(op: Pad, x: Term, fill: Term) -> Term:
     return x
 
 
-@spells(Concat)
-def join(op: Concat, *pieces: Term) -> None:
-    """Only refuses other types: pieces of float32 are written through aliases, with no rule."""
+@lowers(Concat)
+def concat(op: Concat, *pieces: Term) -> None:
+    """Only refuses other types: float32 pieces are written through aliases, and need no rule."""
     require_float32(*pieces)
 
 
-@spells(Slice)
+@lowers(Slice)
 def backward_slice(op: Slice, x: Term) -> Term:
-    """A slice that goes forward is an alias."""
+    """Only for negative steps, since a forward slice is an alias."""
     start, count, step = sizes.fixed((op.start, op.count, op.step))
     return x.gather(x.writer.constant(start + step * np.arange(count)), op.axis)
 
 
-@spells(Gather)
+@lowers(Gather)
 def gather(op: Gather, x: Term, indices: Term) -> Term:
     require_float32(x)
     axis, count = x.type.axis(op.axis), indices.type.size

@@ -4,10 +4,9 @@ from tensorkiln.formats.nnc.importer.commands import (  # noqa: F401
     control,
     convolution,
     elementwise,
-    losses,
     matmul,
     movement,
     normalization,
-    optimisers,
     reductions,
+    training,
 )

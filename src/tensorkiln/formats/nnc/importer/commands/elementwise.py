@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from functools import reduce
 
-from tensorkiln.formats.nnc.importer.context import Call, command, gradient, zeros_for
+from tensorkiln.formats.nnc.importer.context import CommandContext, converts, converts_backward
 from tensorkiln.operators import Op, Term
 from tensorkiln.operators.activations import Gelu, LeakyRelu, Relu, Sigmoid
 from tensorkiln.operators.elementwise import Add, Erf, Exp, Log, Max, Min, Mul, Sqrt, Tanh
@@ -25,16 +25,16 @@ def scaled(x: Term, factor: float) -> Term:
     return x if factor == 1 else x * factor
 
 
-@command(*_FUNCTIONS)
-def function(call: Call) -> Term:
-    return _FUNCTIONS[call.command](call.input(0))
+@converts(*_FUNCTIONS)
+def function(cmd: CommandContext) -> Term:
+    return _FUNCTIONS[cmd.name](cmd.input(0))
 
 
-@gradient("EWEXP", "EWSQRT", "TANH", "SIGMOID", "RELU")
-def gradient_by_result(call: Call, slot: int) -> Term:
-    y = call.input(2)
-    g = call.upstream(y)
-    match call.command:
+@converts_backward("EWEXP", "EWSQRT", "TANH", "SIGMOID", "RELU")
+def gradient_by_result(cmd: CommandContext, slot: int) -> Term:
+    y = cmd.input(2)
+    g = cmd.upstream(y)
+    match cmd.name:
         case "EWEXP":
             return g * y
         case "EWSQRT":
@@ -46,138 +46,138 @@ def gradient_by_result(call: Call, slot: int) -> Term:
     return (y > 0).where(g, 0)
 
 
-@gradient("EWLOG")
-def log_gradient(call: Call, slot: int) -> Term:
-    x = call.input(1)
-    return call.upstream(x) / x
+@converts_backward("EWLOG")
+def log_gradient(cmd: CommandContext, slot: int) -> Term:
+    x = cmd.input(1)
+    return cmd.upstream(x) / x
 
 
-@command(*_COMBINATIONS)
-def combination(call: Call) -> Term:
-    return reduce(_COMBINATIONS[call.command], call.inputs())
+@converts(*_COMBINATIONS)
+def combination(cmd: CommandContext) -> Term:
+    return reduce(_COMBINATIONS[cmd.name], cmd.inputs())
 
 
-@gradient("EWSUM", "ADD", "SCALAR_MUL")
-def linear_gradient(call: Call, slot: int) -> Term:
-    factor = 1 if call.command == "EWSUM" else call["a1" if slot else "a0"]
-    if call.has(0):
-        return scaled(call.input(0), factor)
-    return zeros_for(call, slot, 1 + slot) + factor
+@converts_backward("EWSUM", "ADD", "SCALAR_MUL")
+def linear_gradient(cmd: CommandContext, slot: int) -> Term:
+    factor = 1 if cmd.name == "EWSUM" else cmd["a1" if slot else "a0"]
+    if cmd.has_input(0):
+        return scaled(cmd.input(0), factor)
+    return cmd.zero_gradient(slot, 1 + slot) + factor
 
 
-@gradient("EWPROD")
-def product_gradient(call: Call, slot: int) -> Term:
-    factors = call.inputs(1, len(call.row.inputs) - 1)
+@converts_backward("EWPROD")
+def product_gradient(cmd: CommandContext, slot: int) -> Term:
+    factors = cmd.inputs(1, len(cmd.row.inputs) - 1)
     others = [factor for other, factor in enumerate(factors) if other != slot]
-    return reduce(Mul(), others, call.upstream(factors[0]))
+    return reduce(Mul(), others, cmd.upstream(factors[0]))
 
 
-@gradient("MIN", "MAX")
-def extreme_gradient(call: Call, slot: int) -> Term:
+@converts_backward("MIN", "MAX")
+def extreme_gradient(cmd: CommandContext, slot: int) -> Term:
     """In a tie both inputs get the whole gradient."""
-    own, other = call.input(1 + slot), call.input(2 - slot)
-    loses = own < other if call.command == "MAX" else own > other
-    return loses.where(0, call.upstream(own))
+    own, other = cmd.input(1 + slot), cmd.input(2 - slot)
+    loses = own < other if cmd.name == "MAX" else own > other
+    return loses.where(0, cmd.upstream(own))
 
 
-@command("EWDIV")
-def divide(call: Call) -> Term:
-    return (call.input(0) if call.has(0) else 1) / call.input(1)
+@converts("EWDIV")
+def divide(cmd: CommandContext) -> Term:
+    return (cmd.input(0) if cmd.has_input(0) else 1) / cmd.input(1)
 
 
-@gradient("EWDIV")
-def quotient_gradient(call: Call, slot: int) -> Term:
-    divisor = call.input(2)
-    share = call.upstream(divisor) / divisor
-    return -share * call.input(3) if slot else share
+@converts_backward("EWDIV")
+def quotient_gradient(cmd: CommandContext, slot: int) -> Term:
+    divisor = cmd.input(2)
+    share = cmd.upstream(divisor) / divisor
+    return -share * cmd.input(3) if slot else share
 
 
-@command("ADD", "SCALAR_MUL")
-def add(call: Call) -> Term:
-    first = scaled(call.input(0), call["a0"])
-    return first + scaled(call.input(1), call["a1"]) if call.has(1) else first
+@converts("ADD", "SCALAR_MUL")
+def add(cmd: CommandContext) -> Term:
+    first = scaled(cmd.input(0), cmd["a0"])
+    return first + scaled(cmd.input(1), cmd["a1"]) if cmd.has_input(1) else first
 
 
-@command("MUL")
-def multiply(call: Call) -> Term:
-    first = scaled(call.input(0), call["a0"])
-    return first * call.input(1) if call.has(1) else first
+@converts("MUL")
+def multiply(cmd: CommandContext) -> Term:
+    first = scaled(cmd.input(0), cmd["a0"])
+    return first * cmd.input(1) if cmd.has_input(1) else first
 
 
-@gradient("MUL")
-def multiply_gradient(call: Call, slot: int) -> Term:
-    other = scaled(call.input(2 - slot), call["a0"])
-    if call.has(0):
-        return call.input(0) * other
-    return other * (zeros_for(call, slot, 1 + slot) + 1)
+@converts_backward("MUL")
+def multiply_gradient(cmd: CommandContext, slot: int) -> Term:
+    other = scaled(cmd.input(2 - slot), cmd["a0"])
+    if cmd.has_input(0):
+        return cmd.input(0) * other
+    return other * (cmd.zero_gradient(slot, 1 + slot) + 1)
 
 
-@command("LEAKY_RELU")
-def leaky_relu(call: Call) -> Term:
-    return LeakyRelu(call["slope"])(call.input(0))
+@converts("LEAKY_RELU")
+def leaky_relu(cmd: CommandContext) -> Term:
+    return LeakyRelu(cmd["slope"])(cmd.input(0))
 
 
-@gradient("LEAKY_RELU")
-def leaky_relu_gradient(call: Call, slot: int) -> Term:
-    y = call.input(2)
-    g = call.upstream(y)
-    return (y >= 0).where(g, g * call["slope"])
+@converts_backward("LEAKY_RELU")
+def leaky_relu_gradient(cmd: CommandContext, slot: int) -> Term:
+    y = cmd.input(2)
+    g = cmd.upstream(y)
+    return (y >= 0).where(g, g * cmd["slope"])
 
 
-@command("SWISH")
-def swish(call: Call) -> Term:
-    x = call.input(0)
+@converts("SWISH")
+def swish(cmd: CommandContext) -> Term:
+    x = cmd.input(0)
     return x * Sigmoid()(x)
 
 
-@gradient("SWISH")
-def swish_gradient(call: Call, slot: int) -> Term:
-    x = call.input(1)
+@converts_backward("SWISH")
+def swish_gradient(cmd: CommandContext, slot: int) -> Term:
+    x = cmd.input(1)
     gate = Sigmoid()(x)
-    return call.upstream(x) * gate * (1 + x * (1 - gate))
+    return cmd.upstream(x) * gate * (1 + x * (1 - gate))
 
 
-@command("GELU")
-def gelu(call: Call) -> Term:
-    return Gelu(bool(call["use_tanh"]))(call.input(0))
+@converts("GELU")
+def gelu(cmd: CommandContext) -> Term:
+    return Gelu(bool(cmd["use_tanh"]))(cmd.input(0))
 
 
-@gradient("GELU")
-def gelu_gradient(call: Call, slot: int) -> Term:
+@converts_backward("GELU")
+def gelu_gradient(cmd: CommandContext, slot: int) -> Term:
     """The true derivative. Without `use_tanh`, ccv's CPU kernel doubles its second term."""
-    x, root = call.input(1), math.sqrt(2 / math.pi)
-    if call["use_tanh"]:
+    x, root = cmd.input(1), math.sqrt(2 / math.pi)
+    if cmd["use_tanh"]:
         curve = Tanh()((x + x * x * x * 0.044715) * root)
         slope = (1 - curve * curve) * (1 + x * x * (3 * 0.044715)) * root
     else:
         curve, slope = Erf()(x * 0.5**0.5), Exp()(x * x * -0.5) * root
-    return call.upstream(x) * (1 + curve + x * slope) * 0.5
+    return cmd.upstream(x) * (1 + curve + x * slope) * 0.5
 
 
-@command("CLAMP")
-def clamp(call: Call) -> Term:
+@converts("CLAMP")
+def clamp(cmd: CommandContext) -> Term:
     """A bound that is NaN is absent."""
-    x = call.input(0)
-    for bound, limit in (call["min"], Max()), (call["max"], Min()):
+    x = cmd.input(0)
+    for bound, limit in (cmd["min"], Max()), (cmd["max"], Min()):
         x = x if math.isnan(bound) else limit(x, bound)
     return x
 
 
-@gradient("CLAMP")
-def clamp_gradient(call: Call, slot: int) -> Term:
-    y = call.input(2)
-    return ((y <= float(call["min"])) | (y >= float(call["max"]))).where(0, call.upstream(y))
+@converts_backward("CLAMP")
+def clamp_gradient(cmd: CommandContext, slot: int) -> Term:
+    y = cmd.input(2)
+    return ((y <= float(cmd["min"])) | (y >= float(cmd["max"]))).where(0, cmd.upstream(y))
 
 
-def _masked(call: Call, mask: Term) -> Term:
-    return mask.equals(mask.writer.constant(call["a0"]).astype(mask.dtype))
+def _masked(cmd: CommandContext, mask: Term) -> Term:
+    return mask.equals(mask.writer.constant(cmd["a0"]).astype(mask.dtype))
 
 
-@command("MASKED_FILL")
-def masked_fill(call: Call) -> Term:
-    return _masked(call, call.input(1)).where(call["a1"], call.input(0))
+@converts("MASKED_FILL")
+def masked_fill(cmd: CommandContext) -> Term:
+    return _masked(cmd, cmd.input(1)).where(cmd["a1"], cmd.input(0))
 
 
-@gradient("MASKED_FILL")
-def masked_fill_gradient(call: Call, slot: int) -> Term:
-    return zeros_for(call, 1, 2) if slot else _masked(call, call.input(2)).where(0, call.input(0))
+@converts_backward("MASKED_FILL")
+def masked_fill_gradient(cmd: CommandContext, slot: int) -> Term:
+    return cmd.zero_gradient(1, 2) if slot else _masked(cmd, cmd.input(2)).where(0, cmd.input(0))

@@ -6,13 +6,13 @@ from functools import reduce
 
 from tensorkiln.errors import FormatError, UnsupportedError
 from tensorkiln.formats.nnc.codes import AXIS_ORDERS
-from tensorkiln.formats.nnc.importer.context import Call, command, gradient, zeros_for
+from tensorkiln.formats.nnc.importer.context import CommandContext, converts, converts_backward
 from tensorkiln.operators import Term
 from tensorkiln.operators.elementwise import Add, Bitcast
 from tensorkiln.operators.indexing import Put
 from tensorkiln.tensor.dtypes import DType
 
-_BEYOND_FLOAT16 = 2.0**16
+_FLOAT16_OVERFLOW = 2.0**16
 
 
 def reformatted(x: Term, source: int, target: int) -> Term:
@@ -34,89 +34,89 @@ def converted(x: Term, dtype: DType) -> Term:
         return x.astype(dtype)
     single = x.astype(DType.float32)
     nearest, size = single.astype(dtype), abs(single)
-    too_far = (abs(nearest.astype(DType.float32)) > size) & (size < _BEYOND_FLOAT16)
+    too_far = (abs(nearest.astype(DType.float32)) > size) & (size < _FLOAT16_OVERFLOW)
     return Bitcast(dtype)(Bitcast(DType.int16)(nearest) - too_far.astype(DType.int16))
 
 
-@command("NOOP")
-def nothing(call: Call) -> list[Term | None]:
-    outputs = enumerate(call.row.outputs)
-    return [call.scope.background(id) if call.wants(slot) else None for slot, id in outputs]
+@converts("NOOP")
+def nothing(cmd: CommandContext) -> list[Term | None]:
+    outputs = enumerate(cmd.row.outputs)
+    return [cmd.scope.prior_contents(id) if cmd.has_output(slot) else None for slot, id in outputs]
 
 
-@command("SET", "SET_BACKWARD")
-def fill(call: Call) -> list[Term | None]:
-    number = call["a0"] if call.row.command == "SET" else 0
-    scalar = call.scope.writer.constant(number, DType.float32)
-    slots = range(len(call.row.outputs))
-    types = [call.output_type(slot) if call.wants(slot) else None for slot in slots]
+@converts("SET", "SET_BACKWARD")
+def fill(cmd: CommandContext) -> list[Term | None]:
+    number = cmd["a0"] if cmd.row.command == "SET" else 0
+    scalar = cmd.scope.writer.constant(number, DType.float32)
+    slots = range(len(cmd.row.outputs))
+    types = [cmd.output_type(slot) if cmd.has_output(slot) else None for slot in slots]
     return [converted(scalar, it.dtype).expand(it.shape) if it else None for it in types]
 
 
-def _pairs(call: Call) -> list[tuple[int, Term | None]]:
-    """Each output's slot, with the input in the same one if it is wanted."""
-    slots = range(len(call.row.outputs))
-    return [(slot, call.input(slot) if call.wants(slot) else None) for slot in slots]
+def _pairs(cmd: CommandContext) -> list[tuple[int, Term | None]]:
+    """Each output slot, with the input of the same slot, or None if the output is unused."""
+    slots = range(len(cmd.row.outputs))
+    return [(slot, cmd.input(slot) if cmd.has_output(slot) else None) for slot in slots]
 
 
-@command("DATA_TRANSFER", "DATA_TRANSFER_BACKWARD")
-def transfer(call: Call) -> list[Term | None]:
-    return [x for _, x in _pairs(call)]
+@converts("DATA_TRANSFER", "DATA_TRANSFER_BACKWARD")
+def transfer(cmd: CommandContext) -> list[Term | None]:
+    return [x for _, x in _pairs(cmd)]
 
 
-@command("DATATYPE_CONVERSION", "DATATYPE_CONVERSION_BACKWARD")
-def convert(call: Call) -> list[Term | None]:
-    return [x and converted(x, call.output_type(slot, slot).dtype) for slot, x in _pairs(call)]
+@converts("DATATYPE_CONVERSION", "DATATYPE_CONVERSION_BACKWARD")
+def convert(cmd: CommandContext) -> list[Term | None]:
+    return [x and converted(x, cmd.output_type(slot, slot).dtype) for slot, x in _pairs(cmd)]
 
 
-@command("FORMAT_TRANSFORM", "FORMAT_TRANSFORM_BACKWARD")
-def reformat(call: Call) -> list[Term | None]:
+@converts("FORMAT_TRANSFORM", "FORMAT_TRANSFORM_BACKWARD")
+def reformat(cmd: CommandContext) -> list[Term | None]:
     return [
-        x and reformatted(x, call.input_format(slot), call.output_format(slot))
-        for slot, x in _pairs(call)
+        x and reformatted(x, cmd.input_format(slot), cmd.output_format(slot))
+        for slot, x in _pairs(cmd)
     ]
 
 
-@command("TRANSPOSE", "TRANSPOSE_BACKWARD")
-def transpose(call: Call) -> list[Term | None]:
+@converts("TRANSPOSE", "TRANSPOSE_BACKWARD")
+def transpose(cmd: CommandContext) -> list[Term | None]:
     def swapped(x: Term) -> Term:
-        first, second = map(x.type.axis, call["axes"])
+        first, second = map(x.type.axis, cmd["axes"])
         swaps = {first: second, second: first}
         return x.transpose(*(swaps.get(axis, axis) for axis in range(x.rank)))
 
-    return [x and swapped(x) for _, x in _pairs(call)]
+    return [x and swapped(x) for _, x in _pairs(cmd)]
 
 
-@command("INDEX_SELECT")
-def select(call: Call) -> Term:
-    if call.input(1).dtype.is_float:
+@converts("INDEX_SELECT")
+def select(cmd: CommandContext) -> Term:
+    if cmd.input(1).dtype.is_float:
         raise UnsupportedError("indices that are floats, which blend two rows, are not supported")
-    return call.input(0).gather(call.input(1))
+    return cmd.input(0).gather(cmd.input(1))
 
 
-@gradient("INDEX_SELECT")
-def select_gradient(call: Call, slot: int) -> Term:
-    zeros = zeros_for(call, slot, 1 + slot)
-    return zeros if slot else Put("add")(zeros, call.input(0), call.input(2))
+@converts_backward("INDEX_SELECT")
+def select_gradient(cmd: CommandContext, slot: int) -> Term:
+    zeros = cmd.zero_gradient(slot, 1 + slot)
+    return zeros if slot else Put("add")(zeros, cmd.input(0), cmd.input(2))
 
 
-@command("COMM_BROADCAST", "COMM_REDUCE_BACKWARD")
-def broadcast(call: Call) -> list[Term]:
-    return [call.input(0)] * len(call.row.outputs)
+@converts("COMM_BROADCAST", "COMM_REDUCE_BACKWARD")
+def broadcast(cmd: CommandContext) -> list[Term]:
+    return [cmd.input(0)] * len(cmd.row.outputs)
 
 
-@command("COMM_REDUCE", "COMM_ALLREDUCE")
-def total(call: Call) -> list[Term]:
+@converts("COMM_REDUCE", "COMM_ALLREDUCE")
+def total(cmd: CommandContext) -> list[Term]:
     """COMM_REDUCE promises the sum only in its first output."""
-    return [reduce(Add(), call.inputs())] * len(call.row.outputs)
+    return [reduce(Add(), cmd.inputs())] * len(cmd.row.outputs)
 
 
-@command("COMM_ALLREDUCE_BACKWARD")
-def total_gradient(call: Call) -> list[Term]:
-    devices = len(call.row.outputs)
-    return [reduce(Add(), call.inputs(0, devices))] * devices
+@converts("COMM_ALLREDUCE_BACKWARD")
+def total_gradient(cmd: CommandContext) -> list[Term]:
+    devices = len(cmd.row.outputs)
+    return [reduce(Add(), cmd.inputs(0, devices))] * devices
 
 
-@command("COMM_BROADCAST_BACKWARD")
-def broadcast_gradient(call: Call) -> Term:
-    return reduce(Add(), call.inputs(0, len(call.row.inputs) // 2))
+@converts("COMM_BROADCAST_BACKWARD")
+def broadcast_gradient(cmd: CommandContext) -> Term:
+    return reduce(Add(), cmd.inputs(0, len(cmd.row.inputs) // 2))

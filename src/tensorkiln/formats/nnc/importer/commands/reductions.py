@@ -2,7 +2,13 @@
 
 from __future__ import annotations
 
-from tensorkiln.formats.nnc.importer.context import Call, as_rows, command, gradient, unit_axes
+from tensorkiln.formats.nnc.importer.context import (
+    CommandContext,
+    as_rows,
+    converts,
+    converts_backward,
+    unit_axes,
+)
 from tensorkiln.operators import Term
 from tensorkiln.operators.activations import Softmax
 from tensorkiln.operators.elementwise import Sqrt
@@ -17,70 +23,70 @@ _REDUCTIONS = {
 }
 
 
-def _axes(call: Call, x: Term) -> list[int]:
-    """ccv goes by the result's shape, where that broadcasts to the input's."""
-    if declared := call.declared(0):
+def _axes(cmd: CommandContext, x: Term) -> list[int]:
+    """ccv infers the axes from the result's shape, if that broadcasts to the input's."""
+    if declared := cmd.declared(0):
         pairs = zip(reversed(declared.shape), reversed(x.shape), strict=False)
         if all(size in (1, whole) for size, whole in pairs):
             return unit_axes(declared.shape, x.rank)
-    return list(call["axes"])
+    return list(cmd["axes"])
 
 
-@command(*_REDUCTIONS)
-def reduction(call: Call) -> Term:
-    x = call.input(0)
-    return _REDUCTIONS[call.command](x, _axes(call, x), keepdims=True)
+@converts(*_REDUCTIONS)
+def reduction(cmd: CommandContext) -> Term:
+    x = cmd.input(0)
+    return _REDUCTIONS[cmd.name](x, _axes(cmd, x), keepdims=True)
 
 
-@gradient("REDUCE_SUM", "REDUCE_MEAN")
-def total_gradient(call: Call, slot: int) -> Term:
-    type = call.output_type(0, 1)
-    if call.has(0):
-        g = call.input(0)
+@converts_backward("REDUCE_SUM", "REDUCE_MEAN")
+def total_gradient(cmd: CommandContext, slot: int) -> Term:
+    type = cmd.output_type(0, 1)
+    if cmd.has_input(0):
+        g = cmd.input(0)
     else:
-        axes = type.axes(call["axes"])
+        axes = type.axes(cmd["axes"])
         shape = [1 if axis in axes else size for axis, size in enumerate(type.shape)]
-        g = call.scope.writer.constant(1, type.dtype).expand(shape)
-    share = g if call.command == "REDUCE_SUM" else g / (type.size // g.type.size)
+        g = cmd.scope.writer.constant(1, type.dtype).expand(shape)
+    share = g if cmd.name == "REDUCE_SUM" else g / (type.size // g.type.size)
     return share.expand(type.shape)
 
 
-@gradient("REDUCE_MAX", "REDUCE_MIN")
-def extreme_gradient(call: Call, slot: int) -> Term:
+@converts_backward("REDUCE_MAX", "REDUCE_MIN")
+def extreme_gradient(cmd: CommandContext, slot: int) -> Term:
     """Every element that equals the extreme gets the whole gradient."""
-    x, y = call.inputs(1, 3)
-    return x.equals(y).where(call.upstream(y), 0)
+    x, y = cmd.inputs(1, 3)
+    return x.equals(y).where(cmd.upstream(y), 0)
 
 
-@command("REDUCE_NORM2")
-def norm(call: Call) -> Term:
-    x = call.input(0)
-    return Sqrt()((x * x).sum(_axes(call, x), keepdims=True))
+@converts("REDUCE_NORM2")
+def norm(cmd: CommandContext) -> Term:
+    x = cmd.input(0)
+    return Sqrt()((x * x).sum(_axes(cmd, x), keepdims=True))
 
 
-@gradient("REDUCE_NORM2")
-def norm_gradient(call: Call, slot: int) -> Term:
-    x, y = call.inputs(1, 3)
-    return call.upstream(y) * x / y
+@converts_backward("REDUCE_NORM2")
+def norm_gradient(cmd: CommandContext, slot: int) -> Term:
+    x, y = cmd.inputs(1, 3)
+    return cmd.upstream(y) * x / y
 
 
-@command("ARGMAX", "ARGMIN")
-def position_of_extreme(call: Call) -> Term:
-    axis, declared = next(iter(call["axes"]), 0), call.declared(0)
-    found = ArgExtreme(axis, least=call.command == "ARGMIN")(call.input(0))
+@converts("ARGMAX", "ARGMIN")
+def position_of_extreme(cmd: CommandContext) -> Term:
+    axis, declared = next(iter(cmd["axes"]), 0), cmd.declared(0)
+    found = ArgExtreme(axis, least=cmd.name == "ARGMIN")(cmd.input(0))
     return found.astype(declared.dtype if declared else DType.int32)
 
 
-@command("SOFTMAX")
-def softmax(call: Call) -> Term:
-    x = call.input(0)
+@converts("SOFTMAX")
+def softmax(cmd: CommandContext) -> Term:
+    x = cmd.input(0)
     return Softmax(1)(as_rows(x)).reshape(x.shape)
 
 
-@gradient("SOFTMAX")
-def softmax_gradient(call: Call, slot: int) -> Term:
-    y = call.input(2)
-    return through_softmax(as_rows(call.input(0)), as_rows(y)).reshape(y.shape)
+@converts_backward("SOFTMAX")
+def softmax_gradient(cmd: CommandContext, slot: int) -> Term:
+    y = cmd.input(2)
+    return through_softmax(as_rows(cmd.input(0)), as_rows(y)).reshape(y.shape)
 
 
 def through_softmax(g: Term, y: Term) -> Term:
