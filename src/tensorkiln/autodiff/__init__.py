@@ -1,5 +1,5 @@
 """Reverse-mode differentiation, from graph to graph. Each operator has its own rule."""
 
-from tensorkiln.autodiff.reverse_mode import Recording
+from tensorkiln.autodiff.reverse_mode import Vjp
 
-__all__ = ["Recording"]
+__all__ = ["Vjp"]

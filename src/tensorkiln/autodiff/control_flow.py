@@ -1,14 +1,18 @@
-"""Gradients of branches and loops. The way back runs each branch or round again."""
+"""The VJPs of branches and loops. The backward pass recomputes each branch or iteration.
+
+A loop tapes the state that each iteration starts with. For a table that the loop scatters into, it
+also tapes the few elements that the iteration reads, which are often all that is needed. The
+optimiser then drops whichever tape goes unused.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import compress
-from typing import TYPE_CHECKING
+from typing import TypeAlias
 
-from tensorkiln.autodiff import reverse_mode
-from tensorkiln.autodiff.cotangents import added
+from tensorkiln.autodiff.cotangents import Cotangents, Pullback, accumulate
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.graph import Graph, Node, Value, sizes
 from tensorkiln.operators import Op, Term, Writer, op_of
@@ -16,100 +20,103 @@ from tensorkiln.operators.control import ControlFlow, Fail, Loop, StopGradient, 
 from tensorkiln.operators.indexing import Gather, Put, Take
 from tensorkiln.operators.movement import Reshape, Slice
 
-if TYPE_CHECKING:
-    from tensorkiln.autodiff.reverse_mode import Flows, PullBack
+# Writes a nested graph's forward and backward passes, and returns the varied arguments' cotangents.
+NestedVjp: TypeAlias = Callable[[Graph, Writer, list[Term], list[bool], Cotangents], list[Term]]
 
 
-def record_switch(
-    writer: Writer, op: Switch, operands: list[Term], varied: list[bool]
-) -> tuple[list[Term], PullBack]:
+def switch_vjp(
+    writer: Writer, op: Switch, operands: list[Term], varied: list[bool], vjp: NestedVjp
+) -> tuple[list[Term], Pullback]:
     results = writer.apply(op, *operands)
     (index, *arguments), varied = operands, varied[1:]
 
-    def pull_back(writer: Writer, upstreams: Flows) -> Flows:
+    def pullback(writer: Writer, cotangents: Cotangents) -> Cotangents:
         _require_repeatable(writer, op)
-        arrived = [flow for flow in upstreams if flow]
+        nonzero = [it for it in cotangents if it]
 
         def backwards(branch: Graph) -> Graph:
             inner = Writer(Graph(branch.name), origin=writer.origin)
-            again = reverse_mode.Recording(branch, inner, _inputs_like(inner, arguments), varied)
-            flows = _spread(_inputs_like(inner, arrived), [it is not None for it in upstreams])
-            return _giving(inner, again.pull_back(flows))
+            primals = _inputs_like(inner, arguments)
+            seeds = _spread(_inputs_like(inner, nonzero), [it is not None for it in cotangents])
+            return inner.finish(vjp(branch, inner, primals, varied, seeds))
 
         types = tuple(x.type for x in compress(arguments, varied))
         switch = Switch(tuple(map(backwards, op.branches)), types)
-        return [None, *_spread(writer.apply(switch, index, *arguments, *arrived), varied)]
+        return [None, *_spread(writer.apply(switch, index, *arguments, *nonzero), varied)]
 
-    return results, pull_back
+    return results, pullback
 
 
-def record_loop(
-    writer: Writer, op: Loop, operands: list[Term], varied: list[bool]
-) -> tuple[list[Term], PullBack]:
-    state = op.body.inputs[: op.carried]
-    if not sizes.symbols_in(size for x in state for size in x.shape).isdisjoint(op.varying):
+def loop_vjp(
+    writer: Writer, op: Loop, operands: list[Term], varied: list[bool], vjp: NestedVjp
+) -> tuple[list[Term], Pullback]:
+    carried = op.carried
+    state_sizes = (size for x in op.body.inputs[:carried] for size in x.shape)
+    if not sizes.symbols_in(state_sizes).isdisjoint(op.varying):
         return writer.apply(op, *operands), _refuse_changing_sizes
     taping = op.body.copy()
-    taped = taped_values(op, taping)
+    taped = [*taping.inputs[:carried], *_reads_of_tables(op, taping)]
     for value in taped:
         taping.add_output("", value)
     items = op.items + tuple(value.type for value in taped)
-    made = writer.apply(dataclasses.replace(op, body=taping, items=items), *operands)
-    count = op.carried + len(op.items)
+    outputs = writer.apply(dataclasses.replace(op, body=taping, items=items), *operands)
+    count = carried + len(op.items)
 
-    def pull_back(writer: Writer, upstreams: Flows) -> Flows:
+    def pullback(writer: Writer, cotangents: Cotangents) -> Cotangents:
         _require_repeatable(writer, op)
-        live = live_inputs(op, varied[1:], [flow is not None for flow in upstreams])
-        tapes, others = made[count:], operands[1 + op.carried :]
-        way_back = _WayBack(op, tapes, others, live[: op.carried], live[op.carried :])
-        return [None, *_spread(way_back.write(writer, upstreams), live)]
+        active = _active_inputs(op, varied[1:], [it is not None for it in cotangents])
+        tapes, invariants = outputs[count:], operands[1 + carried :]
+        backward = _BackwardLoop(vjp, op, tapes, invariants, active[:carried], active[carried:])
+        return [None, *_spread(backward.write(writer, cotangents), active)]
 
-    return made[:count], pull_back
+    return outputs[:count], pullback
 
 
-def _refuse_changing_sizes(writer: Writer, upstreams: Flows) -> Flows:
+def _refuse_changing_sizes(writer: Writer, cotangents: Cotangents) -> Cotangents:
     raise UnsupportedError(f"{writer.origin}: the sizes of the loop's state must stay the same")
 
 
 @dataclasses.dataclass
-class _WayBack:
-    """A loop from the last round to the first.
+class _BackwardLoop:
+    """The backward pass of a loop: another loop, from the last iteration to the first.
 
-    It carries the round's number, the gradients of the state, and the sums of the others'.
+    It carries the iteration's number, the state's cotangents, and the sums of the invariants'.
     """
 
+    vjp: NestedVjp
     forwards: Loop
     tapes: list[Term]
-    others: list[Term]
-    live_state: list[bool]
-    live_others: list[bool]
+    invariants: list[Term]
+    active_state: list[bool]
+    active_invariants: list[bool]
 
-    def write(self, writer: Writer, upstreams: Flows) -> list[Term]:
-        """The gradients of the inputs that are live."""
+    def write(self, writer: Writer, cotangents: Cotangents) -> list[Term]:
+        """The cotangents of the active inputs."""
         op = self.forwards
-        ends = compress(zip(upstreams, op.body.inputs, strict=False), self.live_state)
-        of_state = [flow or writer.constant(0, x.dtype).expand(x.shape) for flow, x in ends]
-        sums = [writer.term(x.value).zeros() for x in compress(self.others, self.live_others)]
-        of_stacks = upstreams[op.carried :]
+        ends = compress(zip(cotangents, op.body.inputs, strict=False), self.active_state)
+        d_state = [it or writer.constant(0, x.dtype).expand(x.shape) for it, x in ends]
+        invariants = compress(self.invariants, self.active_invariants)
+        sums = [writer.term(x.value).zeros() for x in invariants]
+        d_stacks = cotangents[op.carried :]
         rounds = writer.sizes([op.rounds], ())
-        carried = [rounds - 1, *of_state, *sums]
-        loop = Loop(self._round(writer, carried, of_stacks), (), sizes.fresh_symbol("rounds"))
-        read = [*self.tapes, *self.others, *filter(None, of_stacks)]
+        carried = [rounds - 1, *d_state, *sums]
+        loop = Loop(self._body(writer, carried, d_stacks), (), sizes.fresh_symbol("rounds"))
+        read = [*self.tapes, *self.invariants, *filter(None, d_stacks)]
         return writer.apply(loop, rounds > 0, *carried, *read)[1:]
 
-    def _round(self, writer: Writer, carried: list[Term], of_stacks: Flows) -> Graph:
-        body, count = replayed(self.forwards), sum(self.live_state)
+    def _body(self, writer: Writer, carried: list[Term], d_stacks: Cotangents) -> Graph:
+        body, count = _replay_body(self.forwards), sum(self.active_state)
         inner = Writer(Graph(body.name), origin=writer.origin)
-        number, *flows = _inputs_like(inner, carried)
+        number, *seeds = _inputs_like(inner, carried)
         taped = [tape.gather(number) for tape in _inputs_like(inner, self.tapes)]
         state, reads = taped[: self.forwards.carried], taped[self.forwards.carried :]
-        arguments = state + _inputs_like(inner, self.others) + reads
-        varied = self.live_state + self.live_others + [False] * len(reads)
-        of_items = [it and inner.input("", it.dtype, it.shape).gather(number) for it in of_stacks]
-        again = reverse_mode.Recording(body, inner, arguments, varied)
-        back = again.pull_back([None, *_spread(flows, self.live_state), *of_items])
-        sums = list(map(added, flows[count:], back[count:]))
-        return _giving(inner, [number > 0, number - 1, *back[:count], *sums])
+        arguments = state + _inputs_like(inner, self.invariants) + reads
+        varied = self.active_state + self.active_invariants + [False] * len(reads)
+        d_items = [it and inner.input("", it.dtype, it.shape).gather(number) for it in d_stacks]
+        d_results = [None, *_spread(seeds, self.active_state), *d_items]
+        d_inputs = self.vjp(body, inner, arguments, varied, d_results)
+        sums = list(map(accumulate, seeds[count:], d_inputs[count:]))
+        return inner.finish([number > 0, number - 1, *d_inputs[:count], *sums])
 
 
 def _require_repeatable(writer: Writer, op: ControlFlow) -> None:
@@ -125,30 +132,27 @@ def _inputs_like(writer: Writer, terms: Iterable[Term]) -> list[Term]:
     return [writer.input("", term.dtype, term.shape) for term in terms]
 
 
-def _giving(writer: Writer, results: Iterable[Term]) -> Graph:
-    for result in results:
-        writer.graph.add_output("", result.value)
-    return writer.graph
-
-
-def _spread(terms: Iterable[Term], places: Sequence[bool]) -> list[Term | None]:
+def _spread(terms: Iterable[Term], mask: Sequence[bool]) -> list[Term | None]:
     remaining = iter(terms)
-    return [next(remaining) if is_taken else None for is_taken in places]
+    return [next(remaining) if is_present else None for is_present in mask]
 
 
-def live_inputs(loop: Loop, varied: Sequence[bool], wanted: Sequence[bool]) -> list[bool]:
-    """For each input of the body, given the inputs that are varied and the results wanted."""
+def _active_inputs(loop: Loop, varied: Sequence[bool], wanted: Sequence[bool]) -> list[bool]:
+    """Activity analysis: which inputs of the body are varied, and also reach a wanted result.
+
+    The others, such as a stopping test, have no cotangent, and are neither taped nor recomputed.
+    """
     sources = _sources(loop.body)[1:]
     feeds = [(source, port) for port in range(loop.carried) for source in sources[port]]
-    forwards = _reached(set(compress(range(len(varied)), varied)), feeds)
+    forwards = _reachable(set(compress(range(len(varied)), varied)), feeds)
     ends = set(compress(range(loop.carried), wanted))
     ends.update(*compress(sources[loop.carried :], wanted[loop.carried :]))
-    backwards = _reached(ends, [(port, source) for source, port in feeds])
+    backwards = _reachable(ends, [(port, source) for source, port in feeds])
     return [port in forwards and port in backwards for port in range(len(varied))]
 
 
 def _sources(graph: Graph) -> list[frozenset[int]]:
-    """For each output, the inputs that it depends on by way of floats alone."""
+    """For each output, the inputs on which it depends differentiably."""
     sources: dict[Value, frozenset[int]] = {
         value: frozenset([port]) for port, value in enumerate(graph.inputs) if value.dtype.is_float
     }
@@ -159,40 +163,35 @@ def _sources(graph: Graph) -> list[frozenset[int]]:
     return [sources.get(value, frozenset()) for value in graph.outputs]
 
 
-def _reached(start: set[int], edges: Sequence[tuple[int, int]]) -> set[int]:
+def _reachable(start: set[int], edges: Sequence[tuple[int, int]]) -> set[int]:
     while more := {target for source, target in edges if source in start} - start:
         start |= more
     return start
 
 
-class Recall(Op):
-    """Has the elements of its second input, and hands its gradient to the first."""
+class StraightThrough(Op):
+    """Has the value of its second input, and passes its cotangent to the first."""
 
     computes = False
 
 
-def taped_values(loop: Loop, body: Graph) -> list[Value]:
-    """`body` is a copy of the loop's."""
-    return [*body.inputs[: loop.carried], *_reads_of_tables(loop, body)]
-
-
-def replayed(loop: Loop) -> Graph:
-    """The body, with the elements that it reads from tables as its last inputs."""
+def _replay_body(loop: Loop) -> Graph:
+    """The body, taking the taped reads of tables as extra inputs in place of the reads."""
     body = loop.body.copy()
     for read in _reads_of_tables(loop, body):
         assert read.producer is not None
-        uses, recalled = list(read.uses), Value(read.type)
-        node = Node(Recall(), [read, body.add_input("", read.type)], [recalled])
+        uses, replaced = list(read.uses), Value(read.type)
+        node = Node(StraightThrough(), [read, body.add_input("", read.type)], [replaced])
         body.insert(node, read.producer).meta.update(read.producer.meta)
         body.move(read.producer, node)
         for reader, port in uses:
-            body.relink(reader, port, recalled)
+            body.relink(reader, port, replaced)
     return body
 
 
 def _reads_of_tables(loop: Loop, body: Graph) -> list[Value]:
-    """A table is a part of the state that is scattered into."""
-    found = {symbol for node in body for symbol in node.op.defines}
+    """The gathers and slices of the parts of the state that are scattered into."""
+    local_symbols = {symbol for node in body for symbol in node.op.defines}
     versions: dict[Value, Value] = {it: it for it in body.inputs[: loop.carried]}
     tables, reads = set[Value](), list[tuple[Value, Value]]()
     for node in body:
@@ -203,4 +202,4 @@ def _reads_of_tables(loop: Loop, body: Graph) -> list[Value]:
         elif state is not None and isinstance(node.op, Gather | Take | Slice):
             reads.append((state, node.output))
     of_tables = (read for state, read in reads if state in tables)
-    return [read for read in of_tables if sizes.symbols_in(read.shape).isdisjoint(found)]
+    return [read for read in of_tables if sizes.symbols_in(read.shape).isdisjoint(local_symbols)]

@@ -1,8 +1,10 @@
-"""Adding up gradients. That of a few elements is added to those elements alone."""
+"""Arithmetic on cotangents: reducing them to shape, summing them, and multiplying by them."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from tensorkiln.graph import Graph, Shape, Value, sizes
 from tensorkiln.operators import OPERATORS, Op, Term, Writer
@@ -13,68 +15,78 @@ from tensorkiln.operators.inliner import inline
 from tensorkiln.operators.movement import Expand, Pad, Reshape
 from tensorkiln.operators.terms import match_producer
 
+Cotangents: TypeAlias = Sequence[Term | None]  # None stands for zero
+Pullback: TypeAlias = Callable[[Writer, Cotangents], Cotangents]  # from results' to inputs'
 
-def unbroadcast(flow: Term, shape: Shape) -> Term:
-    """Undo a broadcast. A free size may be 1 or the whole, which only the run can tell."""
-    if flow.rank < len(shape):
-        flow = flow.expand(shape)
-    if extra := flow.rank - len(shape):
-        flow = flow.sum(range(extra))
-    pairs = list(enumerate(zip(shape, flow.shape, strict=True)))
+
+def unbroadcast(cotangent: Term, shape: Shape) -> Term:
+    """Sum over the axes that were broadcast. Whether a free size is 1 is known only at run time."""
+    if cotangent.rank < len(shape):
+        cotangent = cotangent.expand(shape)
+    if extra := cotangent.rank - len(shape):
+        cotangent = cotangent.sum(range(extra))
+    pairs = list(enumerate(zip(shape, cotangent.shape, strict=True)))
     if ones := [axis for axis, (size, whole) in pairs if size == 1 != whole]:
-        flow = flow.sum(ones, keepdims=True)
+        cotangent = cotangent.sum(ones, keepdims=True)
     for axis, (size, whole) in pairs:
         if size not in (1, whole) and whole != 1:
-            flow = flow.split_axis(axis, (whole // sizes.maximum(size, 1), size)).sum([axis])
-    return flow.expand(shape)
+            cotangent = cotangent.split_axis(axis, (whole // sizes.maximum(size, 1), size)).sum(
+                [axis]
+            )
+    return cotangent.expand(shape)
 
 
-def added(total: Term, flow: Term) -> Term:
-    """So the way back through a loop that reads `x[i]` does not pass over all of `x` each round."""
-    for dense, sparse in (total, flow), (flow, total):
-        if (scatters := _scatters_of(sparse)) is not None:
+def accumulate(total: Term, cotangent: Term) -> Term:
+    """Add two cotangents, by scattering if one is sparse.
+
+    The backward pass of a loop that reads `x[i]` then does not touch all of `x` in each iteration.
+    """
+    for dense, sparse in (total, cotangent), (cotangent, total):
+        if (scatters := _as_scatter_adds(sparse)) is not None:
             for shape, operands in reversed(scatters):
                 dense = Put("add")(dense.reshape(shape), *operands)
             return dense.reshape(total.shape)
-    return flow + total
+    return cotangent + total
 
 
-def _scatters_of(flow: Term) -> list[tuple[Shape, list[Term]]] | None:
-    """If a flow is zeros but for some sums: the shape and operands of each, the last first."""
+def _as_scatter_adds(cotangent: Term) -> list[tuple[Shape, list[Term]]] | None:
+    """If this is scatter-adds into zeros: the shape and operands of each, the last first."""
     scatters = []
-    while not _is_zero(flow):
-        if reshape := match_producer(flow, Reshape):
-            (flow,) = reshape[1]
-        elif (put := match_producer(flow, Put)) and put[0].combine == "add":
-            flow, *operands = put[1]
-            scatters.append((flow.shape, operands))
-        elif operands := _moving_window(flow):
-            return [*scatters, (flow.shape, operands)]
+    while not _is_zero(cotangent):
+        if reshape := match_producer(cotangent, Reshape):
+            (cotangent,) = reshape[1]
+        elif (put := match_producer(cotangent, Put)) and put[0].combine == "add":
+            cotangent, *operands = put[1]
+            scatters.append((cotangent.shape, operands))
+        elif operands := _dynamic_slice_scatter(cotangent):
+            return [*scatters, (cotangent.shape, operands)]
         else:
             return None
     return scatters
 
 
-def _moving_window(flow: Term) -> list[Term]:
-    """The gradient of a slice that starts where the data say, as a scatter's operands."""
-    pad = match_producer(flow, Pad)
+def _dynamic_slice_scatter(cotangent: Term) -> list[Term]:
+    """A scatter's operands, if this is the gradient of a slice with a data-dependent start."""
+    pad = match_producer(cotangent, Pad)
     if not pad or not _is_zero(pad[1][1]):
         return []
     before, window = pad[0].before, pad[1][0]
-    if all(symbol.low >= 0 for symbol in sizes.symbols_in(before)):  # sizes, not data
+    if all(symbol.low >= 0 for symbol in sizes.symbols_in(before)):  # data are signed symbols
         return []
     count = max(axis for axis, width in enumerate(before) if width != 0) + 1
-    if window.shape[count:] != flow.shape[count:]:
+    if window.shape[count:] != cotangent.shape[count:]:
         return []
     starts = enumerate(before[:count])
-    places = [(flow.writer.iota(window.shape[it]) + start).along(it, count) for it, start in starts]
-    return [window, *places]
+    indices = [
+        (cotangent.writer.iota(window.shape[it]) + start).along(it, count) for it, start in starts
+    ]
+    return [window, *indices]
 
 
-def _is_zero(flow: Term) -> bool:
-    while spread := match_producer(flow, Expand):
-        (flow,) = spread[1]
-    return flow.rank == 0 and flow.value.array is not None and flow.value.array == 0
+def _is_zero(cotangent: Term) -> bool:
+    while expand := match_producer(cotangent, Expand):
+        (cotangent,) = expand[1]
+    return cotangent.rank == 0 and cotangent.value.array is not None and cotangent.value.array == 0
 
 
 _ABSORBING = {kind.plain: kind for kind in OPERATORS.values() if issubclass(kind, Absorbing)}
@@ -82,46 +94,40 @@ _ABSORBING = {kind.plain: kind for kind in OPERATORS.values() if issubclass(kind
 
 @dataclass(frozen=True, slots=True)
 class ChainWriter(Writer):
-    """Writes a gradient rule. A product absorbs if it reads one of the `flows`.
+    """Writes a VJP rule so that 0 absorbs infinity and NaN in each product with a cotangent.
 
-    Those are the upstream gradients, and all that the rule has made of them so far.
+    A zero cotangent, as for the side of a `where` that is not chosen, then stays 0 at any slope.
+    `cotangents` holds the incoming ones and every value that the rule has derived from them.
     """
 
-    flows: set[Value] = field(default_factory=set)
+    cotangents: set[Value] = field(default_factory=set)
 
     def apply(self, op: Op, *operands: Term) -> list[Term]:
-        if self.flows.isdisjoint(x.value for x in operands):
+        if self.cotangents.isdisjoint(x.value for x in operands):
             return Writer.apply(self, op, *operands)
         if kind := _ABSORBING.get(type(op)):
             op = kind(**op.attributes)
         elif op.graphs:
             op = op.map_attributes(lambda it: _absorbing(it) if isinstance(it, Graph) else None)
-        elif parts := parts_without_rule(op, list(operands)):
-            return inline(parts, self, operands)
+        elif decomposition := decomposition_for_gradient(op, list(operands)):
+            return inline(decomposition, self, operands)
         results = Writer.apply(self, op, *operands)
-        self.flows.update(x.value for x in results if x.dtype.is_float)
+        self.cotangents.update(x.value for x in results if x.dtype.is_float)
         return results
 
 
-def parts_without_rule(op: Op, operands: list[Term]) -> Graph | None:
+def decomposition_for_gradient(op: Op, operands: list[Term]) -> Graph | None:
     """The decomposition of an operator that has no gradient rule, if it has one."""
     if type(op).gradient is not Op.gradient or isinstance(op, StopGradient):
         return None
-    graph = Graph()
-    writer = Writer(graph, origin=operands[0].writer.origin)
+    writer = Writer(Graph(), origin=operands[0].writer.origin)
     made = op.decompose(*(writer.input("", x.dtype, x.shape) for x in operands))
-    if made is None:
-        return None
-    for term in [made] if isinstance(made, Term) else made:
-        graph.add_output("", term.value)
-    return graph
+    return None if made is None else writer.finish([made] if isinstance(made, Term) else made)
 
 
 def _absorbing(graph: Graph) -> Graph:
-    """A loop's body or a branch in a user's rule. Any of its inputs may be a gradient."""
+    """Rewrite a loop body or branch in a user's rule. Any of its inputs may be a cotangent."""
     writer = ChainWriter(Graph(graph.name))
     inputs = [writer.input(x.name, x.dtype, x.shape) for x in graph.inputs]
-    writer.flows.update(x.value for x in inputs if x.dtype.is_float)
-    for result in inline(graph, writer, inputs):
-        writer.graph.add_output("", result.value)
-    return writer.graph
+    writer.cotangents.update(x.value for x in inputs if x.dtype.is_float)
+    return writer.finish(inline(graph, writer, inputs))

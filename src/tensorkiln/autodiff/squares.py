@@ -1,6 +1,7 @@
-"""Even powers of a *root*, which is `abs`, `sqrt` or `hypot`, written without it.
+"""Rewriting even powers of a *root* (`abs`, `sqrt` or `hypot`) so that the root cancels.
 
-`norm(x) ** 2` is smooth at 0, but `norm` is not, so the chain rule would lose its curvature there.
+`norm(x) ** 2` is smooth at 0, but `norm` is not, so the chain rule would give it a wrong second
+derivative there.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from tensorkiln.operators.normalization import Hypot
 
 Apply: TypeAlias = Callable[..., Term]  # writes an operator on some terms
 
-_REACH = 8  # how many nodes back a root is looked for
+_MAX_DEPTH = 8  # how many producers to search through for a root
 
 
 def smooth_form(op: Op, operands: list[Term], apply: Apply) -> Term | None:
@@ -46,7 +47,7 @@ def smooth_form(op: Op, operands: list[Term], apply: Apply) -> Term | None:
 
 
 def _square_in_product(multiple: Term, x: Term, apply: Apply) -> Term | None:
-    """`multiple * x`, where that is such as `0.5 * x * x` or `x / 2 * x`."""
+    """The smooth form of `multiple * x`, in patterns such as `0.5 * x * x` or `x / 2 * x`."""
     op, inputs = _source(multiple)
     for port in _scaled_ports(op):
         if _same(inputs[port].value, x.value) and (square := _square(x, apply)):
@@ -55,14 +56,14 @@ def _square_in_product(multiple: Term, x: Term, apply: Apply) -> Term | None:
 
 
 def _square(
-    x: Term, apply: Apply, scale: Callable[[Term], Term] = lambda x: x, reach: int = _REACH
+    x: Term, apply: Apply, scale: Callable[[Term], Term] = lambda x: x, depth: int = _MAX_DEPTH
 ) -> Term | None:
     """The square of `scale(x)`, if `x` comes from a root.
 
     The sides of a `hypot` are scaled first, as their squares alone might overflow.
     """
     op, inputs = _source(x)
-    if op is None or reach == 0:
+    if op is None or depth == 0:
         return None
     if isinstance(op, Sqrt) or _exponent(op, inputs) == 0.5:
         return scale(scale(inputs[0]))
@@ -70,27 +71,27 @@ def _square(
         squares = [apply(Mul(), side, side) for side in map(scale, inputs)]
         return reduce(lambda a, b: apply(Add(), a, b), squares)
     if isinstance(op, Neg | Cast) and inputs[0].dtype.is_float:
-        return _square(inputs[0], apply, scale, reach - 1)
+        return _square(inputs[0], apply, scale, depth - 1)
     if isinstance(op, View | Gather | Take):
-        square = _square(inputs[0], apply, reach=reach - 1)
+        square = _square(inputs[0], apply, depth=depth - 1)
         return square and scale(scale(apply(op, square, *inputs[1:])))
     if isinstance(op, Min):  # as in Huber's loss
         for root, limit in inputs, inputs[::-1]:
-            if square := _square(root, apply, reach=reach - 1):
-                capped = apply(Mul(), x, apply(Reshape(x.shape), x))  # not taken for a square
+            if square := _square(root, apply, depth=depth - 1):
+                capped = apply(Mul(), x, apply(Reshape(x.shape), x))  # hidden from `smooth_form`
                 return scale(scale(apply(Where(), root < limit, square, capped)))
     for port in _scaled_ports(op):
 
         def rescale(side: Term, factor: Term = inputs[1 - port]) -> Term:
             return scale(apply(op, side, factor))
 
-        if square := _square(inputs[port], apply, rescale, reach - 1):
+        if square := _square(inputs[port], apply, rescale, depth - 1):
             return square
     return None
 
 
 def _scaled_ports(op: Op | None) -> range:
-    """The inputs that the result is a multiple of."""
+    """The inputs in which the operator is linear."""
     return range(2 if isinstance(op, Mul) else 1 if isinstance(op, Div) else 0)
 
 
@@ -110,13 +111,13 @@ def _source(x: Term) -> tuple[Op | None, list[Term]]:
 
 
 def _is_variable(x: Value) -> bool:
-    """A reshape to the same shape marks a variable, whose past is no part of the function."""
+    """An identity reshape marks a variable. What produced it is not part of the function."""
     node = x.producer
     return node is not None and isinstance(node.op, Reshape) and node.inputs[0].shape == x.shape
 
 
-def _same(a: Value, b: Value, reach: int = _REACH) -> bool:
-    """Whether both are computed alike, as by two calls of `norm(x)`. Named weights are not."""
+def _same(a: Value, b: Value, depth: int = _MAX_DEPTH) -> bool:
+    """Structural equality, as of two calls of `norm(x)`. Named weights equal only themselves."""
     if a is b or a.type != b.type:
         return a is b
     if a.producer is None or b.producer is None:
@@ -125,12 +126,12 @@ def _same(a: Value, b: Value, reach: int = _REACH) -> bool:
         return np.array_equal(a.array, b.array)
     op, inputs = op_of(a.producer), (a.producer.inputs, b.producer.inputs)
     return (
-        reach > 0
+        depth > 0
         and op.is_foldable
         and op.is_trusted
         and not _is_variable(a)
         and op == b.producer.op
         and len(a.producer.outputs) == 1
         and len(inputs[0]) == len(inputs[1])
-        and all(_same(*pair, reach - 1) for pair in zip(*inputs, strict=True))
+        and all(_same(*pair, depth - 1) for pair in zip(*inputs, strict=True))
     )

@@ -1,4 +1,4 @@
-"""Making a graph port by port."""
+"""`tk.Builder`: making a graph port by port, and checking how the ports are connected."""
 
 from __future__ import annotations
 
@@ -25,31 +25,31 @@ class Builder:
     """Calls chain, and may come in any order. `build` checks the whole."""
 
     def __init__(self) -> None:
-        self._wiring = Wiring()
+        self._netlist = _Netlist()
 
     def node(self, name: str, op: Op | type[Op] | str, **attributes: Any) -> Self:
         """Add a node. `op` is an operator or its name."""
-        if name in self._wiring.nodes:
+        if name in self._netlist.nodes:
             raise GraphError(f"there is already a node named {name!r}")
         try:
-            self._wiring.nodes[name] = operator_named(op, attributes)
+            self._netlist.nodes[name] = operator_named(op, attributes)
         except GraphError as error:
             raise error.at(f"node {name!r}") from None
         return self
 
     def link(self, source: str, source_port: int, target: str, target_port: int) -> Self:
-        """Give a result of one node to an input of another."""
-        self._wiring.feeds.append((Port(source, source_port), Port(target, target_port)))
+        """Connect a result of one node to an input of another."""
+        self._netlist.feeds.append((Port(source, source_port), Port(target, target_port)))
         return self
 
     def input(self, name: str, node: str, port: int) -> Self:
-        """Give an input of the graph to a node. One name may feed many ports."""
-        self._wiring.feeds.append((name, Port(node, port)))
+        """Connect an input of the graph to a node. One input may feed many ports."""
+        self._netlist.feeds.append((name, Port(node, port)))
         return self
 
     def output(self, name: str, node: str, port: int) -> Self:
         """Make a node's result an output of the graph."""
-        self._wiring.outputs.append((name, Port(node, port)))
+        self._netlist.outputs.append((name, Port(node, port)))
         return self
 
     def bind(self, name: str, array: Array) -> Self:
@@ -59,11 +59,11 @@ class Builder:
             raise GraphError(f"{name!r} must be bound to an array, not to a {kind}")
         require_unmasked(array)
         try:
-            self._wiring.arrays[name] = array = np.asarray(array, copy=False)
+            self._netlist.arrays[name] = array = np.asarray(array, copy=False)
         except ValueError:
             kind = type(array).__name__
             raise GraphError(f"{name!r} cannot use the memory of this {kind} in place") from None
-        self._wiring.types[name] = TensorType.of(array)
+        self._netlist.types[name] = TensorType.of(array)
         return self
 
     def declare(self, name: str, dtype: DTypeLike, shape: Iterable[int | str | None]) -> Self:
@@ -72,16 +72,16 @@ class Builder:
         A size that is a name, or None, is free.
         """
         try:
-            self._wiring.types[name] = TensorType(DType.of(dtype), tuple(map(parse_size, shape)))
+            self._netlist.types[name] = TensorType(DType.of(dtype), tuple(map(parse_size, shape)))
         except (TypeError, AttributeError):
             given = f"{dtype!r} and {shape!r}"
             raise GraphError(f"{name!r} needs an element type and a shape, not {given}") from None
-        self._wiring.arrays.pop(name, None)
+        self._netlist.arrays.pop(name, None)
         return self
 
     def build(self) -> Graph:
-        """The graph, with all its nodes: those that reach no output go when it is compiled."""
-        return self._wiring.graph()
+        """The graph, with all its nodes. Those that reach no output are dropped by `compile`."""
+        return self._netlist.graph()
 
 
 class Port(NamedTuple):
@@ -93,8 +93,8 @@ class Port(NamedTuple):
 
 
 @dataclass
-class Wiring:
-    """A feed leads to an input port, from an output port or from the graph's input of a name."""
+class _Netlist:
+    """A builder's netlist. Each feed is (an output port or a graph input's name, an input port)."""
 
     nodes: dict[str, Op] = field(default_factory=dict)
     feeds: list[tuple[Port | str, Port]] = field(default_factory=list)
@@ -104,12 +104,12 @@ class Wiring:
 
     @property
     def inputs(self) -> dict[str, Port]:
-        """Each with a port that reads it."""
+        """The graph's inputs, each with one port that reads it."""
         return {source: port for source, port in self.feeds if isinstance(source, str)}
 
     def graph(self) -> Graph:
         self._check_ports()
-        order = self._running_order()
+        order = self._topological_order()
         self._check_names()
         self._check_bound_outputs()
         sources, graph = self._sources(), Graph()
@@ -141,7 +141,7 @@ class Wiring:
             if port.number >= op.arity[1]:
                 raise GraphError(f"input {port} is out of range: {op.name} has {op.arity[1]}")
 
-    def _running_order(self) -> list[str]:
+    def _topological_order(self) -> list[str]:
         links = [(source, port) for source, port in self.feeds if isinstance(source, Port)]
         sorter = graphlib.TopologicalSorter[str](dict.fromkeys(self.nodes, ()))
         for source, port in links:
@@ -208,20 +208,20 @@ class Wiring:
         return {name: [ports[n] for n in range(len(ports))] for name, ports in fed.items()}
 
     def _as_declared(self, name: str, port: Port, result: Term) -> Term:
-        """A free size that no input has stands for whatever the node gives."""
+        """Check an output against its declaration. A free size that no input has matches any."""
         wanted = self.types[name]
-        complaint = f"output {name!r} is to be {wanted}, but {port} gives {result.type}"
+        message = f"output {name!r} is to be {wanted}, but {port} gives {result.type}"
         if wanted.dtype is not result.dtype:
-            raise DTypeError(complaint)
+            raise DTypeError(message)
         if wanted.rank != result.rank:
-            raise ShapeError(complaint)
+            raise ShapeError(message)
         known = sizes.symbols_in(size for it in self.inputs for size in self.types[it].shape)
         pairs = zip(wanted.shape, result.shape, strict=True)
         shape = [own if isinstance(n, Symbol) and n not in known else n for n, own in pairs]
         try:
             return result.ensure_shape(tuple(shape))
         except ShapeError:
-            raise ShapeError(complaint) from None
+            raise ShapeError(message) from None
 
 
 def _result(results: dict[str, list[Term]], port: Port) -> Term:

@@ -1,4 +1,4 @@
-"""Loops in traced code."""
+"""Loops and branches in traced code."""
 
 from __future__ import annotations
 
@@ -7,13 +7,7 @@ from functools import partial
 from itertools import compress
 
 from tensorkiln.errors import DTypeError, GraphError, ShapeError
-from tensorkiln.frontend.operands import (
-    Operand,
-    common_dtype,
-    dtype_of,
-    is_weak,
-    term_of,
-)
+from tensorkiln.frontend.operands import Operand, common_dtype, dtype_of, is_weak, term_of
 from tensorkiln.frontend.pytrees import Path, PyTree, flatten, path_name
 from tensorkiln.frontend.scopes import Scope
 from tensorkiln.frontend.tracer import Tracer, is_number
@@ -28,36 +22,36 @@ def while_loop(
     cond: Callable[[PyTree], Operand], body: Callable[[PyTree], PyTree], state: PyTree
 ) -> PyTree:
     scope = Scope.active()
-    leaves, structure = flatten(state)
+    leaves, treedef = flatten(state)
 
-    def one_round(*carried: Tracer) -> list[Operand]:
-        return structure.leaves_of(body(structure.unflatten(carried)), "the body's result")
+    def flat_body(*carried: Tracer) -> list[Operand]:
+        return treedef.flatten_like(body(treedef.unflatten(carried)), "the body's result")
 
     with scope.labelled("while_loop"):
         if not callable(cond) or not callable(body):
             raise GraphError("the condition and the body must be functions of the state")
-        trace, parameters = _settled(one_round, list(map(Parameter.like, leaves)))
+        trace, parameters = _trace_body(flat_body, list(map(Parameter.like, leaves)))
         initial = [term_of(x, it.type.dtype) for x, it in zip(leaves, parameters, strict=True)]
         with trace.scope.entered(), trace.scope.labelled("while_loop"):
-            made = list(map(_as_state, trace.result, parameters, structure.paths()))
+            updated = list(map(_as_state, trace.result, parameters, treedef.paths()))
 
-    def going_on(terms: list[Term]) -> Term:
-        return _condition(cond(structure.unflatten(_tracers(terms, parameters))))
+    def test(terms: list[Term]) -> Term:
+        return _condition(cond(treedef.unflatten(_tracers(terms, parameters))))
 
     with trace.scope.entered():
-        again = going_on(made)
-    at_first = going_on(initial)
+        runs_again = test(updated)
+    runs_first = test(initial)
     with scope.labelled("while_loop"):
-        final = _looped(trace, at_first, initial, again, made)
-    return structure.unflatten(_tracers(final, parameters))
+        final = _add_loop(trace, runs_first, initial, runs_again, updated)
+    return treedef.unflatten(_tracers(final, parameters))
 
 
-def _settled(
-    one_round: Callable[..., list[Operand]], parameters: list[Parameter]
+def _trace_body(
+    flat_body: Callable[..., list[Operand]], parameters: list[Parameter]
 ) -> tuple[Trace, list[Parameter]]:
-    """A Python number in the state takes the type that the body gives it."""
+    """Retrace until the types settle: a Python scalar in the state takes the body's type."""
     while True:
-        trace = Trace(one_round, parameters, "body")
+        trace = Trace(flat_body, parameters, "body")
         with trace.scope.entered():
             promoted = list(map(_promoted, parameters, trace.inputs, trace.result))
         if promoted == parameters:
@@ -74,7 +68,7 @@ def _promoted(parameter: Parameter, value: Value, result: Operand) -> Parameter:
 
 def _as_state(result: Operand, parameter: Parameter, path: Path) -> Term:
     role = f"element {path_name(path)} of the state" if path else "the state"
-    return fitted(result, parameter.type, f"{role} enters the body as", "leaves it as")
+    return _convert_result(result, parameter.type, f"{role} enters the body as", "leaves it as")
 
 
 def _tracers(terms: Sequence[Term], parameters: Sequence[Parameter]) -> list[Tracer]:
@@ -90,18 +84,18 @@ def _condition(result: Operand) -> Term:
         return term.reshape(())
 
 
-def _looped(
-    trace: Trace, at_first: Term, initial: list[Term], again: Term, made: list[Term]
+def _add_loop(
+    trace: Trace, runs_first: Term, initial: list[Term], runs_again: Term, updated: list[Term]
 ) -> list[Term]:
-    """What the body only hands on is not state, so that it is neither copied nor taped."""
-    moves = [term.value is not value for term, value in zip(made, trace.inputs, strict=True)]
-    order = sorted(range(len(moves)), key=lambda port: not moves[port])
-    body = trace.finish([again, *compress(made, moves)])
+    """State that the body returns unchanged becomes an invariant, which is not copied or taped."""
+    changes = [term.value is not value for term, value in zip(updated, trace.inputs, strict=True)]
+    order = sorted(range(len(changes)), key=lambda port: not changes[port])
+    body = trace.finish([runs_again, *compress(updated, changes)])
     body.inputs[: len(order)] = [trace.inputs[port] for port in order]
     loop = Loop(body, (), sizes.fresh_symbol("rounds"))
-    operands = [at_first, *(initial[port] for port in order), *trace.outer_terms()]
+    operands = [runs_first, *(initial[port] for port in order), *trace.captured_terms()]
     results = iter(Scope.active().writer.apply(loop, *operands))
-    return [next(results) if moved else term for term, moved in zip(initial, moves, strict=True)]
+    return [next(results) if changed else x for x, changed in zip(initial, changes, strict=True)]
 
 
 def switch(index: Operand, branches: Sequence[Callable[..., PyTree]], *arguments: PyTree) -> PyTree:
@@ -111,24 +105,22 @@ def switch(index: Operand, branches: Sequence[Callable[..., PyTree]], *arguments
             raise GraphError("the branches must be a list of one or more functions")
         number = _branch_number(index)
         traces = [Trace(partial(branch, *arguments), [], "branch") for branch in branches]
-        structure = flatten(traces[0].result)[1]
+        treedef = flatten(traces[0].result)[1]
         rows = [
-            structure.leaves_of(trace.result, f"as in branch 0, the result of branch {position}")
+            treedef.flatten_like(trace.result, f"as in branch 0, the result of branch {position}")
             for position, trace in enumerate(traces)
         ]
         varying: list[Symbol] = []
-        wanted = [_common(traces, column, varying) for column in zip(*rows, strict=True)]
-        roles = [
-            f"result {path_name(path)}" if path else "the result" for path in structure.paths()
-        ]
+        wanted = [_common_type(traces, column, varying) for column in zip(*rows, strict=True)]
+        roles = [f"result {path_name(path)}" if path else "the result" for path in treedef.paths()]
         graphs = [
-            _closed(trace, row, wanted, roles, varying)
+            _finish_branch(trace, row, wanted, roles, varying)
             for trace, row in zip(traces, rows, strict=True)
         ]
-        read = _share_inputs(traces)
+        captures = _share_inputs(traces)
         op = Switch(tuple(graphs), tuple(it.type for it in wanted), tuple(varying))
-        results = zip(scope.writer.apply(op, number, *read), wanted, strict=True)
-    return structure.unflatten(Tracer(term.value, scope, it.weak) for term, it in results)
+        results = zip(scope.writer.apply(op, number, *captures), wanted, strict=True)
+    return treedef.unflatten(Tracer(term.value, scope, it.weak) for term, it in results)
 
 
 def _branch_number(index: Operand) -> Term:
@@ -140,28 +132,31 @@ def _branch_number(index: Operand) -> Term:
     return term.reshape(()).astype(DType.bool if term.dtype is DType.bool else DType.int64)
 
 
-def _common(traces: list[Trace], column: Sequence[Operand], varying: list[Symbol]) -> Parameter:
-    """Python's numbers take the type of the other branches' arrays.
+def _common_type(
+    traces: list[Trace], column: Sequence[Operand], varying: list[Symbol]
+) -> Parameter:
+    """The type of one result over all branches. Python scalars adopt the arrays' type.
 
-    A size that a branch finds in its data is known outside by a new symbol.
+    A size that a branch computes from data gets a new symbol outside it.
     """
-    found, stand_ins, hidden = [], [], set[Symbol]()
+    found, placeholders, local_symbols = [], [], set[Symbol]()
     for trace, result in zip(traces, column, strict=True):
         with trace.scope.entered():
             found.append(Parameter.like(result))
-        stand_ins.append(Tracer(Value(found[-1].type), trace.scope, found[-1].weak))
-        hidden.update(symbol for node in trace.scope.graph for symbol in node.op.defines)
+        placeholders.append(Tracer(Value(found[-1].type), trace.scope, found[-1].weak))
+        local_symbols.update(symbol for node in trace.scope.graph for symbol in node.op.defines)
     strong = [it.type.dtype for it in found if not it.weak]
     shape: list[Size] = list(found[0].type.shape)
     for axis in range(len(shape)):
-        if hidden & sizes.symbols_in(size for it in found for size in it.type.shape[axis:][:1]):
+        alternatives = (it.type.shape[axis] for it in found if axis < it.type.rank)
+        if local_symbols & sizes.symbols_in(alternatives):
             varying.append(sizes.fresh_symbol())
             shape[axis] = varying[-1]
-    dtype = strong[0] if strong else common_dtype(*stand_ins)
+    dtype = strong[0] if strong else common_dtype(*placeholders)
     return Parameter(found[0].type.with_dtype(dtype).with_shape(shape), weak=not strong)
 
 
-def _closed(
+def _finish_branch(
     trace: Trace,
     results: list[Operand],
     wanted: list[Parameter],
@@ -170,33 +165,33 @@ def _closed(
 ) -> Graph:
     with trace.scope.entered(), trace.scope.labelled("switch"):
         terms = [
-            fitted(result, it.type, f"one branch gives {role} as", "another as", varying)
+            _convert_result(result, it.type, f"one branch gives {role} as", "another as", varying)
             for result, it, role in zip(results, wanted, roles, strict=True)
         ]
     return trace.finish(terms)
 
 
 def _share_inputs(traces: list[Trace]) -> list[Term]:
-    """Every branch takes all that any of them reads."""
-    read = list(dict.fromkeys(value for trace in traces for value in trace.scope.captured))
+    """Give every branch the union of their captured values as its inputs."""
+    captures = list(dict.fromkeys(value for trace in traces for value in trace.scope.captured))
     for trace in traces:
         captured = trace.scope.captured
-        trace.scope.graph.inputs = [captured.get(value) or Value(value.type) for value in read]
-    return list(map(Scope.active().writer.term, read))
+        trace.scope.graph.inputs = [captured.get(value) or Value(value.type) for value in captures]
+    return list(map(Scope.active().writer.term, captures))
 
 
-def fitted(
+def _convert_result(
     result: Operand, wanted: TensorType, first: str, second: str, free: Sequence[Symbol] = ()
 ) -> Term:
-    """Any size will do where `wanted` has one of the `free` symbols."""
+    """Convert a body's or branch's result to `wanted`, whose `free` symbols match any size."""
     may_convert = is_weak(result) and (wanted.dtype.is_float or wanted.dtype.is_integer)
     loses_fraction = dtype_of(result).is_float and not wanted.dtype.is_float
     term = term_of(result, wanted.dtype if may_convert and not loses_fraction else None)
-    complaint = f"{first} {wanted}, but {second} {term.type}"
+    message = f"{first} {wanted}, but {second} {term.type}"
     if term.dtype is not wanted.dtype:
-        raise DTypeError(complaint)
+        raise DTypeError(message)
     if term.rank != wanted.rank or any(map(_surely_differ, term.shape, wanted.shape)):
-        raise ShapeError(complaint)
+        raise ShapeError(message)
     pairs = zip(term.shape, wanted.shape, strict=True)
     return term.ensure_shape(tuple(own if size in free else size for own, size in pairs))
 

@@ -1,4 +1,4 @@
-"""Operators and rewrites of users' own, which are written as traced code."""
+"""Users' own operators and rewrites, whose rules are written as traced code."""
 
 from __future__ import annotations
 
@@ -44,13 +44,13 @@ def operator(kind: type[Defined]) -> type[Defined]:
 
 
 def _call(op: Op, *operands: Any) -> Any:
-    """As the functions of `tk.ops`, it takes plain arrays too."""
+    """Like the functions of `tk.ops`, a user's operator also accepts plain arrays."""
     is_internal = any(isinstance(x, Term) for x in operands)
     return Op.__call__(op, *operands) if is_internal else apply(op, *operands)
 
 
-def _checked(infer: Callable[..., Any]) -> Callable[..., Any]:
-    """A user's types may be made of NumPy's dtypes, and of lists."""
+def _checked_infer(infer: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `infer`, whose types may hold NumPy's dtypes and lists."""
 
     def method(op: Op, *inputs: TensorType) -> list[TensorType]:
         types = flatten(infer(op, *inputs))[0]
@@ -70,7 +70,7 @@ def _traced(rule: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _untraced(reference: Callable[..., Any]) -> Callable[..., Any]:
-    """It may be called on constants in the middle of a trace, and may use `tk.ops` itself."""
+    """Wrap `reference`, which may run on constants during a trace, and may call `tk.ops`."""
 
     def method(op: Op, *arrays: Any) -> Any:
         with outside_any_scope():
@@ -82,13 +82,13 @@ def _untraced(reference: Callable[..., Any]) -> Callable[..., Any]:
 def _checked_gradient(rule: Callable[..., Any]) -> Callable[..., Any]:
     def method(op: Op, upstream: Any, result: Any, *inputs: Term) -> list[Term | None]:
         made = _traced(rule)(op, upstream, result, *inputs)
-        flows = list(made) if isinstance(made, list | tuple) else [made]
-        if len(flows) != len(inputs):
-            raise GraphError(f"{op.name} has {len(inputs)} inputs, but {len(flows)} gradients")
-        for flow, x in zip(flows, inputs, strict=True):
-            if flow is not None and not _is_broadcast_of(flow.shape, x.shape):
-                raise ShapeError(f"{op.name} gives {flow.type} as the gradient of {x.type}")
-        return flows
+        gradients = list(made) if isinstance(made, list | tuple) else [made]
+        if len(gradients) != len(inputs):
+            raise GraphError(f"{op.name} has {len(inputs)} inputs, but {len(gradients)} gradients")
+        for gradient, x in zip(gradients, inputs, strict=True):
+            if gradient is not None and not _is_broadcast_of(gradient.shape, x.shape):
+                raise ShapeError(f"{op.name} gives {gradient.type} as the gradient of {x.type}")
+        return gradients
 
     return method
 
@@ -100,7 +100,7 @@ def _is_broadcast_of(whole: Shape, part: Shape) -> bool:
 
 
 _ADAPTERS = {
-    "infer": _checked,
+    "infer": _checked_infer,
     "reference": _untraced,
     "decompose": _traced,
     "gradient": _checked_gradient,
@@ -108,7 +108,7 @@ _ADAPTERS = {
 
 
 def rewrite(node: Node, function: Callable[..., Any], *values: Value) -> None:
-    """In a pass: replace a node by what `function` makes of values that come before it.
+    """In a pass: replace a node by `function` applied to values that are defined before it.
 
     The function is traced as by `jit`. By default it is given the node's inputs.
     """

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tensorkiln.autodiff import Recording
+from tensorkiln.autodiff import Vjp
 from tensorkiln.errors import DTypeError, GraphError, OptionError
 from tensorkiln.frontend.operands import term_of
 from tensorkiln.frontend.pytrees import PyTree, flatten
@@ -24,28 +24,30 @@ def differentiate(
 ) -> tuple[Any, PyTree]:
     """The function's result, and the gradient of its value for each leaf of `variables`."""
     scope = Scope.active()
-    leaves, structure = flatten(variables)
+    leaves, treedef = flatten(variables)
     with scope.labelled("grad"):
         parameters = list(map(Parameter.like, leaves))
         for parameter in parameters:
             _require_float(parameter.type, "an argument")
-        trace = Trace(lambda *given: function(structure.unflatten(given)), parameters, "")
+        trace = Trace(lambda *given: function(treedef.unflatten(given)), parameters, "")
         if has_aux and not (isinstance(trace.result, tuple | list) and len(trace.result) == 2):
             raise GraphError("with has_aux, the function must give a pair: its value, and the rest")
         if flatten(trace.result[0] if has_aux else trace.result)[1].kind is not None:
             raise GraphError("the function must give one number; has_aux=True allows a second part")
-        results, layout = flatten(trace.result)
+        results, result_treedef = flatten(trace.result)
         with trace.scope.entered():
             graph = trace.finish(list(map(term_of, results)))
         _require_loss(graph.outputs[0].type, "the function's value")
-        outer = trace.outer_terms()
+        outer = trace.captured_terms()
         varied = [True] * len(leaves) + [False] * len(outer)
-        recording = Recording(graph, scope.writer, [*map(term_of, leaves), *outer], varied)
-        flows = recording.pull_back([recording.results[0].coerce(1), *[None] * (len(results) - 1)])
-    made = zip(recording.results, results, strict=True)
-    values = layout.unflatten(Tracer(term.value, scope, is_number(x)) for term, x in made)
-    pairs = zip(flows, parameters, strict=True)
-    return values, structure.unflatten(Tracer(term.value, scope, it.weak) for term, it in pairs)
+        vjp = Vjp(graph, scope.writer, [*map(term_of, leaves), *outer], varied)
+        gradients = vjp.pullback([vjp.results[0].coerce(1), *[None] * (len(results) - 1)])
+    outputs = zip(vjp.results, results, strict=True)
+    values = result_treedef.unflatten(
+        Tracer(term.value, scope, is_number(x)) for term, x in outputs
+    )
+    pairs = zip(gradients, parameters, strict=True)
+    return values, treedef.unflatten(Tracer(term.value, scope, it.weak) for term, it in pairs)
 
 
 def differentiate_graph(
@@ -66,14 +68,14 @@ def differentiate_graph(
     variables = [value for value in forwards.inputs if value.name in names]
     for value in variables:
         _require_float(value.type, f"input {value.name!r}")
-    recording = Recording(forwards, writer, arguments, [x in variables for x in forwards.inputs])
+    vjp = Vjp(forwards, writer, arguments, [x in variables for x in forwards.inputs])
     seeds: list[Term | None] = [None] * len(graph.outputs)
-    seeds[port] = recording.results[port].coerce(1)
-    flows = dict(zip([value.name for value in variables], recording.pull_back(seeds), strict=True))
+    seeds[port] = vjp.results[port].coerce(1)
+    gradients = dict(zip([value.name for value in variables], vjp.pullback(seeds), strict=True))
     if with_value:
-        writer.graph.add_output(graph.output_names[port], recording.results[port].value)
+        writer.graph.add_output(graph.output_names[port], vjp.results[port].value)
     for name in dict.fromkeys(names):
-        writer.graph.add_output(f"d_{name}", flows[name].value)
+        writer.graph.add_output(f"d_{name}", gradients[name].value)
     if bindings := graph.meta.get(Bindings):
         writer.graph.meta.set(Bindings(bindings.inputs, {}))
     remove_dead_code(writer.graph)

@@ -19,7 +19,7 @@ from tensorkiln.passes.weights import lift_weights
 
 
 def apply(op: Op | type[Op] | str, *operands: Operand, **attributes: Any) -> Any:
-    """Any operator, or its name, with no conversion of types. Several results come as a list."""
+    """Apply an operator, or its name, without type promotion. Several results come as a list."""
     results = call_operator(operator_named(op, attributes), operands)
     return results[0] if len(results) == 1 else results
 
@@ -44,12 +44,12 @@ OPERATIONS["call_operator"] = call_operator
 def call(
     graph: Graph, arguments: Sequence[Operand], named: Mapping[str, Operand]
 ) -> dict[str, Term]:
-    """The graph's nodes join the traced ones, so that all are optimised together."""
+    """Inline a graph into the traced one, so that they are optimised together."""
     template = Template.of(graph)
     interface = graph.meta[Interface] if template else Interface.of(graph)
     given = _by_name(interface, arguments, named)
     if template and (template.guessed or not template.complete):
-        graph = _instantiated(template, interface, given)
+        graph = _specialised(template, interface, given)
     else:
         graph = graph.copy()
     inputs = {value.name for value in graph.inputs}
@@ -77,8 +77,8 @@ def _by_name(
     return given | dict(named)
 
 
-def _instantiated(template: Template, interface: Interface, given: Mapping[str, Operand]) -> Graph:
-    """For a model whose form depends on the shapes of its inputs."""
+def _specialised(template: Template, interface: Interface, given: Mapping[str, Operand]) -> Graph:
+    """Specialise a model whose graph depends on the shapes of its inputs."""
     terms = {it.name: term_of(given[it.name]) for it in interface.inputs}
     shapes = {
         name: tuple(size if isinstance(size, int) else None for size in term.shape)
@@ -102,7 +102,7 @@ def _argument(given: Operand, parameter: Value) -> Term:
 
 
 def _symbol_values(graph: Graph, terms: Sequence[Term]) -> dict[Symbol, Size]:
-    """The graph's own symbols are renamed, as it may be called more than once."""
+    """Bind the inputs' symbols, and rename the graph's own, as it may be inlined twice."""
     defined = (symbol for part in graph.walk() for node in part for symbol in node.op.defines)
     values: dict[Symbol, Size] = {it: sizes.fresh_symbol(signed=it.low < 0) for it in defined}
     for value, term in zip(graph.inputs, terms, strict=True):
@@ -114,6 +114,6 @@ def _symbol_values(graph: Graph, terms: Sequence[Term]) -> dict[Symbol, Size]:
 
 def _require_shape(term: Term, name: str, wanted: TensorType) -> None:
     role = repr(name).replace("{", "{{").replace("}", "}}")
-    for axis, sizes_met in enumerate(zip(wanted.shape, term.shape, strict=True)):
+    for axis, pair in enumerate(zip(wanted.shape, term.shape, strict=True)):
         message = f"axis {axis} of input {role} must have size {{}}, not {{}}"
-        term.writer.require(guards.equal(*sizes_met, message))
+        term.writer.require(guards.equal(*pair, message))

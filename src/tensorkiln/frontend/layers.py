@@ -97,7 +97,7 @@ def layer_norm(
 
 @operation
 def stop_gradient(x: Operand) -> Term:
-    """`x`, taken for a constant by `grad`."""
+    """`x`, which `grad` treats as a constant."""
     return StopGradient()(term_of(x))
 
 
@@ -112,7 +112,7 @@ def conv(
     dilation: PerAxis = 1,
     groups: int = 1,
 ) -> Term:
-    """Filters are `[made, channels / groups, *taps]`. Padding may also be "same" or "valid"."""
+    """Filters are `[outputs, channels / groups, *taps]`. Padding may also be "same" or "valid"."""
     operands = promoted(x, filters) if bias is None else promoted(x, filters, bias)
     windows = _windows(operands[0], _taps(operands[1]), stride, padding, dilation)
     return Conv(windows, groups)(*operands)
@@ -129,7 +129,7 @@ def conv_transpose(
     dilation: PerAxis = 1,
     groups: int = 1,
 ) -> Term:
-    """Filters are `[channels, made / groups, *taps]`. Padding is cut off the result."""
+    """Filters are `[channels, outputs / groups, *taps]`. Padding is cut off the result."""
     if isinstance(padding, str):
         raise OptionError(f"padding must be numbers, not {padding!r}")
     operands = promoted(x, filters) if bias is None else promoted(x, filters, bias)
@@ -141,7 +141,7 @@ def conv_transpose(
 def max_pool(
     x: Operand, size: PerAxis, *, stride: PerAxis | None = None, padding: Padding = 0
 ) -> Term:
-    """By default the windows lie side by side."""
+    """The stride defaults to the window's size."""
     term = term_of(x)
     return MaxPool(_windows(term, size, stride or size, padding))(term)
 
@@ -150,7 +150,7 @@ def max_pool(
 def avg_pool(
     x: Operand, size: PerAxis, *, stride: PerAxis | None = None, padding: Padding = 0
 ) -> Term:
-    """By default the windows lie side by side. Padding counts as zeros."""
+    """The stride defaults to the window's size. Padding counts as zeros."""
     term = as_float(x)
     pool = SumPool(_windows(term, size, stride or size, padding))
     return (pool(term.widened()) / math.prod(pool.taps)).astype(term.dtype)

@@ -1,4 +1,4 @@
-"""What traced code passes around, as terms, sizes and axes; and NumPy's rules for their types."""
+"""Converting the arguments of operations to terms, sizes and axes, with NumPy's type promotion."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ Axes: TypeAlias = int | Iterable[int] | None
 
 
 def is_weak(x: Operand) -> bool:
-    """Python's numbers have no width: they take that of the array that they meet."""
+    """Whether it is weakly typed: a Python int or float adopts the other operand's type."""
     if isinstance(x, Tracer):
         return x.weak and x.value.dtype is not DType.bool
     return type(x) in (int, float)
@@ -35,7 +35,7 @@ def is_traced(x: Operand) -> bool:
 
 
 def term_of(x: Operand, dtype: DType | None = None) -> Term:
-    """A weak integer must fit the type that it is given."""
+    """Convert to a term of the active scope. A weak integer must fit in `dtype`."""
     scope = Scope.active()
     if type(x) in (int, float) and dtype is not None:
         return _number(x, dtype)
@@ -114,7 +114,7 @@ def as_float(x: Operand) -> Term:
 
 
 def size_of(x: Operand) -> Size:
-    """A size that depends on data is read by the run."""
+    """An integer as a size. One that depends on data gets a new symbol, bound at run time."""
     if isinstance(x, Expr):
         return x
     if not isinstance(x, Tracer | Term):
@@ -149,7 +149,7 @@ def axes_of(x: Term, axis: Axes) -> tuple[int, ...]:
 
 
 def as_rows(x: Term, axes: tuple[int, ...]) -> Term:
-    """These axes become one last axis, in this order. The others keep theirs."""
+    """Move these axes last, in this order, and merge them into one."""
     kept = [axis for axis in range(x.rank) if axis not in axes]
     return x.transpose(*kept, *axes).merge_axes(len(kept), x.rank)
 
@@ -159,5 +159,5 @@ def listed(numbers: int | Iterable[int]) -> tuple[int, ...]:
 
 
 def is_several(given: object) -> TypeGuard[Iterable[Any]]:
-    """An array of rank 0 is one number, though it has `__iter__`."""
+    """Whether it is iterable. An array of rank 0 is not, though it has `__iter__`."""
     return isinstance(given, Iterable) and getattr(given, "ndim", 1) > 0

@@ -1,4 +1,4 @@
-"""Steps of gradient descent. They are plain arithmetic, so they work traced or on arrays."""
+"""Gradient descent optimisers. They are plain arithmetic, so they work traced or on arrays."""
 
 from __future__ import annotations
 
@@ -35,8 +35,8 @@ class SGD:
         if self.momentum:
             state = self.init(weights) if state is None else state
             gradients = state = tree_map(lambda g, v: self.momentum * v + g, gradients, state)
-        moved = tree_map(lambda w, g: _like(w, w - self.learning_rate * g), weights, gradients)
-        return moved, state
+        updated = tree_map(lambda w, g: _like(w, w - self.learning_rate * g), weights, gradients)
+        return updated, state
 
 
 @dataclass(frozen=True)
@@ -52,10 +52,10 @@ class Adam:
     def init(self, weights: PyTree) -> dict[str, PyTree]:
         """The state for the first step. Half-precision weights get moments in float32."""
 
-        def blank(weight: Operand) -> Any:
+        def zeros(weight: Operand) -> Any:
             return zeros_like(weight, np.promote_types(dtype_of(weight).numpy, np.float32))
 
-        moments = {name: tree_map(blank, weights) for name in ("mean", "square")}
+        moments = {name: tree_map(zeros, weights) for name in ("mean", "square")}
         return {"count": np.zeros((), np.int64), **moments}
 
     def step(
@@ -70,15 +70,15 @@ class Adam:
         gradients = tree_map(_like, state["mean"], gradients)
         means = tree_map(lambda m, g: beta1 * m + (1 - beta1) * g, state["mean"], gradients)
         squares = tree_map(lambda s, g: beta2 * s + (1 - beta2) * g * g, state["square"], gradients)
-        mean_share, square_share = 1 - beta1**count, 1 - beta2**count
+        mean_correction, square_correction = 1 - beta1**count, 1 - beta2**count
 
-        def moved(weight: Operand, mean: Operand, square: Operand) -> Any:
-            spread = np.sqrt(square / _like(square, square_share)) + self.epsilon
-            change = mean / _like(mean, mean_share) / spread + self.weight_decay * weight
+        def updated(weight: Operand, mean: Operand, square: Operand) -> Any:
+            deviation = np.sqrt(square / _like(square, square_correction)) + self.epsilon
+            change = mean / _like(mean, mean_correction) / deviation + self.weight_decay * weight
             return _like(weight, weight - self.learning_rate * change)
 
         moments = {"mean": means, "square": squares}
-        return tree_map(moved, weights, means, squares), {"count": count, **moments}
+        return tree_map(updated, weights, means, squares), {"count": count, **moments}
 
 
 def _require_alike(weight: Operand, gradient: Operand) -> None:

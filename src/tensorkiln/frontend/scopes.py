@@ -1,4 +1,4 @@
-"""The graph that traced code is writing, and the line of that code that is at work."""
+"""The state of tracing: the graph that is being built, its captures and its constants."""
 
 from __future__ import annotations
 
@@ -28,20 +28,20 @@ ACTIVE: ContextVar[Scope | None] = ContextVar("scope", default=None)
 
 
 class Scope:
-    """A closed graph in the making. What it reads from the scopes around it becomes its inputs.
+    """A graph that is being traced. Values captured from enclosing scopes become its inputs.
 
-    So do the constants that `lifting` chooses. Masks never do, as they decide sizes.
+    So do the constants that the `lifter` chooses, except masks, which determine sizes.
     """
 
-    def __init__(self, name: str, lifting: ConstantLifter | None = None) -> None:
+    def __init__(self, name: str, lifter: ConstantLifter | None = None) -> None:
         self.parent = ACTIVE.get()
         self.depth: int = self.parent.depth + 1 if self.parent else 0
         if self.depth > MAX_NESTING:
             raise LimitError(f"loops, branches and gradients nest beyond {MAX_NESTING} levels")
-        self.graph, self.lifting = Graph(name), lifting
+        self.graph, self.lifter = Graph(name), lifter
         self.writer = Writer(self.graph)
-        self.captured: dict[Value, Value] = {}  # the parent's value, and this graph's input for it
-        self._copies: dict[Hashable, Array] = {}  # one for equal arrays, however often used
+        self.captured: dict[Value, Value] = {}  # from the parent's value to this graph's input
+        self._copies: dict[Hashable, Array] = {}  # equal arrays share one copy
         self._arrays: dict[Hashable, Value] = {}
 
     @staticmethod
@@ -60,7 +60,7 @@ class Scope:
 
     @contextmanager
     def labelled(self, operation: str) -> Iterator[None]:
-        """Nodes and errors get the outermost operation's name, and the user's line."""
+        """Label nodes and errors with the outermost operation's name, and the user's line."""
         if self.writer.origin is not None:
             yield
             return
@@ -76,8 +76,8 @@ class Scope:
             self.writer = Writer(self.graph)
 
     def term(self, value: Value, home: Scope) -> Term:
-        """A value of this scope or of one around it."""
-        return self.writer.term(self._seen(value, home))
+        """A term for a value of `home`, which is this scope or an enclosing one."""
+        return self.writer.term(self._capture(value, home))
 
     def assumed_size(self, x: Term, is_divided: bool = False) -> Size | None:
         """An integer scalar as a size expression, if it has one. A guard rules out overflow."""
@@ -90,42 +90,42 @@ class Scope:
         return own | self.parent._outer_values() if self.parent else own
 
     def array(self, array: Array) -> Term:
-        """The elements as they are now, whatever their owner does with them later."""
+        """A snapshot of an array, as a constant or as a lifted input."""
         check_limits(TensorType(DType.of(array.dtype), array.shape))
         copy = array.astype(array.dtype.newbyteorder("="), order="C")
         root = self
         while root.parent:
             root = root.parent
-        lifting = None if copy.dtype.kind == "b" else root.lifting
+        lifter = None if copy.dtype.kind == "b" else root.lifter
         digest = xxhash.xxh3_128_digest(raw_bytes(copy))
-        if lifting and not lifting.lifts(copy, digest, self.writer.origin):
-            lifting = None
-        if copy.ndim == 0 and not lifting:
+        if lifter and not lifter.lifts(copy, digest, self.writer.origin):
+            lifter = None
+        if copy.ndim == 0 and not lifter:
             return self.writer.constant(copy)
-        home, key = root if lifting else self, (copy.dtype, copy.shape, digest, bool(lifting))
+        home, key = root if lifter else self, (copy.dtype, copy.shape, digest, bool(lifter))
         if key not in home._arrays:
             copy = root._copies.setdefault(key, copy)
             value = Value.constant(copy)
-            if lifting:
-                value = root.graph.add_input(f"constant {len(lifting.arrays)}", value.type)
-                lifting.arrays[value.name] = copy
+            if lifter:
+                value = root.graph.add_input(f"constant {len(lifter.arrays)}", value.type)
+                lifter.arrays[value.name] = copy
             home._arrays[key] = value
         return self.term(home._arrays[key], home)
 
-    def _seen(self, value: Value, home: Scope) -> Value:
+    def _capture(self, value: Value, home: Scope) -> Value:
         if home is self:
             return value
         if self.parent is None:
             raise _escaped()
         if value.known is not None and not value.dtype.is_float:
-            return self._restated(value)
-        outer = self.parent._seen(value, home)
+            return self._rematerialise(value)
+        outer = self.parent._capture(value, home)
         if outer not in self.captured:
             self.captured[outer] = self.graph.add_input("", outer.type)
         return self.captured[outer]
 
-    def _restated(self, value: Value) -> Value:
-        """Integers that are known stay known, as they may be used as sizes."""
+    def _rematerialise(self, value: Value) -> Value:
+        """Known integers are rebuilt and not captured, so that they stay usable as sizes."""
         assert value.known is not None
         if value.array is not None:
             return Value.constant(value.array)
@@ -165,7 +165,10 @@ _LIBRARIES = ("tensorkiln.", "numpy.", "contextlib")
 
 
 class ConstantLifter:
-    """Lifts every array, but no number. `arrays` are the new inputs, by name and in order."""
+    """Chooses the constants that become inputs, so that new values for them need no compile.
+
+    This one lifts every array, and no scalar. `arrays` holds the new inputs by name, in order.
+    """
 
     def __init__(self) -> None:
         self.arrays: dict[str, Array] = {}
@@ -175,10 +178,10 @@ class ConstantLifter:
 
 
 class ChangedConstantLifter(ConstantLifter):
-    """Lifts the arrays and numbers that have differed between traces of one function.
+    """Lifts only the arrays and scalars that have differed between traces of one function.
 
-    The others stay constants, which are folded and packed. A constant is known from one trace to
-    the next by its line, its type, and how many such came before it.
+    The others stay constants, which can be folded and packed. A constant is identified across
+    traces by its source line, its type, and how many such came before it.
     """
 
     def __init__(self, history: Mapping[Hashable, bytes | None]) -> None:
@@ -189,7 +192,7 @@ class ChangedConstantLifter(ConstantLifter):
     def lifts(self, constant: Array, digest: bytes, origin: Origin | None) -> bool:
         kind = origin, constant.dtype, constant.shape
         self._counts[kind] += 1
-        place = kind, self._counts[kind]
-        if self.history.setdefault(place, digest) != digest:
-            self.history[place] = None
-        return self.history[place] is None
+        key = kind, self._counts[kind]
+        if self.history.setdefault(key, digest) != digest:
+            self.history[key] = None
+        return self.history[key] is None

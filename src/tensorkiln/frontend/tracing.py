@@ -28,36 +28,36 @@ class Parameter(NamedTuple):
 
 
 class Trace:
-    """A function's call on new inputs. The graph has no outputs until it is `closed`."""
+    """A function, called on tracers. The graph has no outputs until `finish` is called."""
 
     def __init__(
         self,
         function: Callable[..., PyTree],
         parameters: Sequence[Parameter],
         name: str,
-        lifting: ConstantLifter | None = None,
+        lifter: ConstantLifter | None = None,
     ) -> None:
-        self.scope = scope = Scope(name, lifting)
+        self.scope = scope = Scope(name, lifter)
         self.inputs = [scope.graph.add_input(it.name, it.type) for it in parameters]
         pairs = zip(self.inputs, parameters, strict=True)
-        with scope.entered(), _with_numpy_explained():
+        with scope.entered(), _explain_numpy_errors():
             self.result = function(*(Tracer(value, scope, it.weak) for value, it in pairs))
 
     def finish(self, results: Sequence[Term], names: Sequence[str] = ()) -> Graph:
-        """With these outputs, and without the nodes that they do not need."""
+        """The graph with these outputs, after dead code elimination."""
         graph = self.scope.graph
         for result, name in zip(results, names or [""] * len(results), strict=True):
             graph.add_output(name, result.value)
         remove_dead_code(graph)
         return graph
 
-    def outer_terms(self) -> list[Term]:
-        """What the function read from around it, for the inputs that follow its parameters."""
+    def captured_terms(self) -> list[Term]:
+        """The captured values, which are passed for the inputs that follow the parameters."""
         return list(map(Scope.active().writer.term, self.scope.captured))
 
 
 @contextmanager
-def _with_numpy_explained() -> Iterator[None]:
+def _explain_numpy_errors() -> Iterator[None]:
     """NumPy reports `array[i] = traced` as "setting an array element with a sequence"."""
     try:
         yield
@@ -69,17 +69,17 @@ def _with_numpy_explained() -> Iterator[None]:
 
 
 def graph_of(trace: Trace) -> tuple[Graph, TreeDef]:
-    """The graph of a whole function. Outputs are named by their places in its result."""
-    leaves, structure = flatten(trace.result)
+    """The graph of a top-level function. Outputs are named by their paths in its result."""
+    leaves, treedef = flatten(trace.result)
     with trace.scope.entered(), trace.scope.labelled("the result"):
         results = list(map(term_of, leaves))
-    root = () if structure.kind is dict else ("output",)
-    names = unique_names([path_name((*root, *path)) for path in structure.paths()])
-    return trace.finish(results, names), structure
+    root = () if treedef.kind is dict else ("output",)
+    names = unique_names([path_name((*root, *path)) for path in treedef.paths()])
+    return trace.finish(results, names), treedef
 
 
 def unique_names(names: Sequence[str]) -> list[str]:
-    """Paths may read alike, as those of `{"a.b": x}` and `{"a": {"b": y}}` do."""
+    """Paths may be spelled alike, as those of `{"a.b": x}` and `{"a": {"b": y}}` are."""
     taken: dict[str, None] = {}
     for name in names:
         while name in taken or not name:
@@ -91,11 +91,11 @@ def unique_names(names: Sequence[str]) -> list[str]:
 def traced_into(
     writer: Writer, function: Callable[..., PyTree], arguments: Sequence[PyTree]
 ) -> PyTree:
-    """Call a user's function on trees of terms, for a graph that is not being traced itself."""
-    terms, structure = flatten(arguments)
+    """Trace a user's function on pytrees of terms, and inline it at `writer`."""
+    terms, treedef = flatten(arguments)
     parameters = [Parameter(term.type) for term in terms]
     with outside_any_scope():
-        trace = Trace(lambda *tracers: function(*structure.unflatten(tracers)), parameters, "")
+        trace = Trace(lambda *tracers: function(*treedef.unflatten(tracers)), parameters, "")
         graph, results = graph_of(trace)
     for node in graph if writer.origin else ():
         node.meta.set(writer.origin)

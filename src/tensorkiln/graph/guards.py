@@ -10,12 +10,12 @@ from tensorkiln.graph import sizes
 from tensorkiln.graph.sizes import Size, Symbol
 
 DIVISION_BY_ZERO = "an integer is divided by 0"
-BEYOND = "is beyond"  # in the message of a guard that keeps a stated limit
+BEYOND = "is beyond"  # marks the message of a guard that enforces a documented limit
 
 
 @dataclass(frozen=True)
 class Guard:
-    """Holds when `margin >= 0`. Otherwise `message`, filled with `shown`, says what is wrong."""
+    """The condition `margin >= 0`. If it fails, `message` is formatted with the sizes `shown`."""
 
     margin: Size
     message: str = field(compare=False)
@@ -41,19 +41,19 @@ class Guard:
         return Guard(sizes.substitute(self.margin, values), self.message, shown)
 
 
-def error_for(complaint: str) -> Error:
-    """What a failed guard raises. Files store a guard's message, so that tells its kind."""
-    if BEYOND in complaint:
-        return LimitError(complaint)
-    return RunError(complaint) if complaint == DIVISION_BY_ZERO else ShapeError(complaint)
+def error_for(message: str) -> Error:
+    """The exception for a failed guard. Files store only its message, which decides the class."""
+    if BEYOND in message:
+        return LimitError(message)
+    return RunError(message) if message == DIVISION_BY_ZERO else ShapeError(message)
 
 
-def _closeness(a: Size, b: Size) -> Size:
+def _equality_margin(a: Size, b: Size) -> Size:
     return 0 if a == b else sizes.minimum(a - b, b - a)
 
 
 def equal(a: Size, b: Size, message: str) -> Guard:
-    return Guard(_closeness(a, b), message, (a, b))
+    return Guard(_equality_margin(a, b), message, (a, b))
 
 
 def at_most(small: Size, large: Size, message: str) -> Guard:
@@ -61,11 +61,13 @@ def at_most(small: Size, large: Size, message: str) -> Guard:
 
 
 def within_symbol_limit(size: Size) -> Guard:
-    """For a size that a symbol is to stand for. Proofs rely on every symbol keeping this limit."""
+    """For a size that will be bound to a symbol: proofs assume that symbols keep this limit."""
     return at_most(size, sizes.MAX_FREE_SIZE, f"the size {{}} {BEYOND} {{}}")
 
 
 def broadcasts_to(size: Size, target: Size) -> Guard:
     trivial = size in (1, target)
-    margin = 0 if trivial else sizes.maximum(_closeness(size, target), _closeness(size, 1))
+    margin = (
+        0 if trivial else sizes.maximum(_equality_margin(size, target), _equality_margin(size, 1))
+    )
     return Guard(margin, "sizes {} and {} do not broadcast", (size, target))

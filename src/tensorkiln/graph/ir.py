@@ -1,7 +1,7 @@
 """Values, nodes and graphs.
 
-A graph is a list of nodes in running order, and each value is assigned once. A nested graph
-is closed: it reads only its own inputs and constants, though it shares the size symbols around it.
+A graph is a list of nodes in execution order, in static single assignment form. A nested graph is
+closed: it reads only its own inputs and constants, though it shares the enclosing size symbols.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ class Operator:
 
     @property
     def defines(self) -> tuple[Symbol, ...]:
-        """The symbols that get their values when this operator runs."""
+        """The size symbols that are bound when this operator runs."""
         return ()
 
     @property
@@ -85,8 +85,8 @@ def _symbols_of(item: object) -> frozenset[Symbol]:
 class Value:
     """A tensor in a graph: an input, a constant, or a node's result.
 
-    `known` holds the elements where they are known before the run. For a small integer tensor
-    it may be an array of objects, which are then sizes.
+    `known` holds the elements if they are known at compile time. For a small integer tensor it may
+    be an array of objects, which are symbolic sizes.
     """
 
     __slots__ = ("known", "meta", "name", "producer", "type", "uses")
@@ -144,7 +144,7 @@ class Value:
 
 
 class Node:
-    """One application of an operator. Edit it through its graph, which keeps `uses` true."""
+    """One application of an operator. Edit it through its graph, which maintains `uses`."""
 
     __slots__ = ("_next", "_previous", "graph", "inputs", "meta", "op", "outputs")
 
@@ -171,7 +171,7 @@ class Node:
 
 
 class Graph:
-    """Inputs, nodes in running order, named outputs, and the guards that they rely on."""
+    """Inputs, nodes in execution order, named outputs, and the guards that they rely on."""
 
     def __init__(self, name: str = "") -> None:
         self.name = name
@@ -180,7 +180,7 @@ class Graph:
         self.guards: dict[Guard, Origin] = {}
         self.meta = Metadata()
         self.edits = 0
-        self.end = Node(Operator(), (), ())  # closes the ring of nodes and reads the outputs
+        self.end = Node(Operator(), (), ())  # the linked list's sentinel; it reads the outputs
         self.end.graph = self
         self._length = 0
 
@@ -191,7 +191,7 @@ class Graph:
         return True
 
     def __iter__(self) -> Iterator[Node]:
-        """The nodes as they stand now, skipping any that are removed on the way."""
+        """Iterate over a snapshot of the nodes, skipping any that are removed meanwhile."""
         nodes = []
         node = self.end._next
         while node is not self.end:
@@ -230,7 +230,7 @@ class Graph:
         return drawing.to_dot(drawing.diagram_of(self))
 
     def to_svg(self) -> str:
-        """A picture of the graph, which a notebook shows of its own accord."""
+        """A picture of the graph, which notebooks display automatically."""
         from tensorkiln.graph import drawing  # slow to import
 
         return drawing.to_svg(drawing.diagram_of(self))
@@ -286,7 +286,7 @@ class Graph:
         self.edits += 1
 
     def set_outputs(self, values: Iterable[Value]) -> None:
-        """In place of all the outputs. They have no names, as in a nested graph."""
+        """Replace all the outputs by unnamed ones, as a nested graph has."""
         for port, value in enumerate(self.outputs):
             del value.uses[self.end, port]
         self.end.inputs, self.output_names = (), []
@@ -317,18 +317,18 @@ class Graph:
                 provenance.merge(value.producer.origin, node.origin)  # a rewrite may bypass it
         node._previous._next, node._next._previous = node._next, node._previous
         node._previous = node._next = node
-        node.graph, node.inputs = None, ()  # lets go of weights at once
+        node.graph, node.inputs = None, ()  # frees weights at once
         self._length -= 1
         self.edits += 1
 
     def move(self, node: Node, before: Node) -> None:
-        """Have a node run just before another."""
+        """Move a node to just before another."""
         node._previous._next, node._next._previous = node._next, node._previous
         self._length -= 1
         self.insert(node, before)
 
     def relink(self, node: Node, port: int, value: Value) -> None:
-        """Make one input of a node, or one output of the graph, another value."""
+        """Set one input of a node, or one output of the graph, to another value."""
         del node.inputs[port].uses[node, port]
         node.inputs = (*node.inputs[:port], value, *node.inputs[port + 1 :])
         value.uses[node, port] = None
@@ -347,7 +347,7 @@ class Graph:
         self.remove(node)
 
     def dismantle(self) -> None:
-        """Empty a graph that is done with. Its cycles would keep its weights until a collection."""
+        """Empty a graph. Its reference cycles would keep its weights until a garbage collection."""
         for graph in self.walk():
             for node in [*graph, graph.end]:
                 for value in (*node.inputs, *node.outputs):

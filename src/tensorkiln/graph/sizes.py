@@ -106,7 +106,7 @@ class Symbol(Atom):
 
 
 class Application(Atom):
-    """A function of sizes that did not simplify away. Made by the functions below."""
+    """A floordiv, min, max or broadcast that did not simplify away. Made by the functions below."""
 
     __slots__ = ("function", "operands")
 
@@ -114,7 +114,7 @@ class Application(Atom):
         self.function, self.operands = function, operands
         self._parts = (function, operands)
         self._hash = hash((zlib.crc32(function.encode()), operands))
-        self.low, self.high = _call_bounds(function, [bounds(size) for size in operands])
+        self.low, self.high = _application_bounds(function, [bounds(size) for size in operands])
         self.rank = (True, function, self._hash)
         self.symbols = symbols_in(operands)
         self.terms = (((self,), 1),)
@@ -165,19 +165,19 @@ def fresh_symbol(hint: str = "n", signed: bool = False) -> Symbol:
 
 
 def parse_size(given: int | str | None) -> Size:
-    """A size as users declare one: a number, a name, or None for a size of its own."""
+    """A size as users declare one: a number, a name, or None for a fresh symbol."""
     if given is None:
         return fresh_symbol()
     return Symbol(given) if isinstance(given, str) else given.__index__()
 
 
 def hint_of(symbol: Symbol) -> str | None:
-    """What a fresh symbol was made from; None for one that a model names."""
+    """The hint that a fresh symbol was made with; None for a symbol that a model names."""
     hint, mark, _ = symbol.name.partition("#")
     return hint if mark else None
 
 
-# Taking sizes apart
+# Inspection
 
 
 def terms_of(size: Size) -> Terms:
@@ -189,7 +189,7 @@ def bounds(size: Size) -> tuple[int, int]:
 
 
 def fixed(sizes: Iterable[Size]) -> tuple[int, ...]:
-    """Sizes that are known to hold no symbol."""
+    """Sizes that are known to hold no symbol, as integers."""
     return tuple(evaluate(size, {}) for size in sizes)
 
 
@@ -199,7 +199,7 @@ def symbols_in(sizes: Iterable[Size]) -> frozenset[Symbol]:
 
 @lru_cache(maxsize=4096)
 def length(size: Size) -> int:
-    """How many symbols it takes to write it out."""
+    """The number of occurrences of symbols in the expression."""
     if isinstance(size, Application):
         return sum(map(length, size.operands))
     if isinstance(size, Sum):
@@ -209,13 +209,11 @@ def length(size: Size) -> int:
 
 @lru_cache(maxsize=4096)
 def fits_registers(size: Size) -> bool:
-    """Whether no step of working it out can overflow 64 bits. A run's arithmetic saturates."""
+    """Whether no intermediate result can overflow 64 bits. At run time the arithmetic saturates."""
     terms = [bounds(from_terms([term])) for term in terms_of(size)]
     lowest, highest = sum(min(low, 0) for low, _ in terms), sum(max(high, 0) for _, high in terms)
-    calls = [
-        atom for monomial, _ in terms_of(size) for atom in monomial if isinstance(atom, Application)
-    ]
-    operands = (operand for call in calls for operand in call.operands)
+    atoms = (atom for monomial, _ in terms_of(size) for atom in monomial)
+    operands = (it for atom in atoms if isinstance(atom, Application) for it in atom.operands)
     return max(-lowest, highest) < 2**63 and all(map(fits_registers, operands))
 
 
@@ -243,7 +241,7 @@ def _term_order(term: tuple[Monomial, int]) -> tuple[Any, ...]:
     return -len(term[0]), [atom.rank for atom in term[0]]
 
 
-def _call_bounds(function: Function, operands: list[tuple[int, int]]) -> tuple[int, int]:
+def _application_bounds(function: Function, operands: list[tuple[int, int]]) -> tuple[int, int]:
     lows, highs = zip(*operands, strict=True)
     if function == "min":
         return min(lows), min(highs)
@@ -294,7 +292,7 @@ def floordiv(dividend: Size, divisor: Size) -> Size:
 
 
 def _long_division(dividend: Size, divisor: Size) -> tuple[Size, Size]:
-    """A quotient and a rest such that `dividend == quotient * divisor + rest`."""
+    """A quotient and a remainder such that `dividend == quotient * divisor + remainder`."""
     leading, scale = terms_of(divisor)[0]
     quotient: Size = 0
     rest: Size = 0
@@ -363,19 +361,19 @@ def _extreme(function: Function, sizes: tuple[Size, ...]) -> Size:
 
     kept: list[Size] = []
     for size in _flattened(function, sizes):
-        if not any(beats(rival, size) for rival in kept):
-            kept = [rival for rival in kept if not beats(size, rival)] + [size]
-    return _commutative_call(function, kept)
+        if not any(beats(other, size) for other in kept):
+            kept = [other for other in kept if not beats(size, other)] + [size]
+    return _commutative(function, kept)
 
 
 def broadcast(*sizes: Size) -> Size:
     """The size that these broadcast to, given that they do."""
-    rivals = [size for size in dict.fromkeys(_flattened("broadcast", sizes)) if size != 1]
-    for size in rivals:
-        if all(other is size or _is_one_only_with(size, other) for other in rivals):
+    candidates = [size for size in dict.fromkeys(_flattened("broadcast", sizes)) if size != 1]
+    for size in candidates:
+        if all(other is size or _is_one_only_with(size, other) for other in candidates):
             return size
-    never_one = [size for size in rivals if not may_be_one(size)]
-    return never_one[0] if never_one else _commutative_call("broadcast", rivals or [1])
+    never_one = [size for size in candidates if not may_be_one(size)]
+    return never_one[0] if never_one else _commutative("broadcast", candidates or [1])
 
 
 def may_be_one(size: Size) -> bool:
@@ -400,7 +398,7 @@ def _flattened(function: Function, sizes: Iterable[Size]) -> Iterator[Size]:
             yield size
 
 
-def _commutative_call(function: Function, operands: list[Size]) -> Size:
+def _commutative(function: Function, operands: list[Size]) -> Size:
     if len(operands) == 1:
         return operands[0]
     ordered = sorted(operands, key=lambda size: (not isinstance(size, Expr), hash(size)))
@@ -451,7 +449,7 @@ def evaluate(size: Size, values: Mapping[Symbol, int]) -> int:
 
 
 def at_most(small: Size, large: Size) -> bool:
-    """Whether `small <= large` can be proved. False means only that it was not."""
+    """Whether `small <= large` can be proved. False does not prove the opposite."""
     return _never_negative(large - small, _PROOF_DEPTH)
 
 
@@ -481,7 +479,7 @@ def _some_lower_bound_holds(size: Expr, depth: int) -> bool:
 
 
 def _lower_bounds(rest: Size, weight: Size, atom: Atom, adds: bool) -> Iterator[list[Size]]:
-    """Lists of sizes: where all of one list are non-negative, so is `rest + weight * atom`."""
+    """Sufficient conditions: if all sizes of one list are >= 0, so is `rest + weight * atom`."""
     match atom:
         case Symbol(limit=Expr() as limit) if not adds:
             yield [rest + weight * (limit - 1)]

@@ -62,6 +62,11 @@ class Writer:
         for open_guard in unproved([guard]):
             self.graph.guards.setdefault(open_guard, self.origin or Origin("a requirement"))
 
+    def finish(self, results: Iterable[Term]) -> Graph:
+        """The graph, with these as its unnamed outputs."""
+        self.graph.set_outputs(term.value for term in results)
+        return self.graph
+
     def term(self, value: Value) -> Term:
         return Term(self, value)
 

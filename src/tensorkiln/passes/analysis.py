@@ -1,4 +1,4 @@
-"""Facts about a graph that are worked out once, and kept until it is edited."""
+"""Analyses: functions of a graph whose results are cached until it is edited."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ Result = TypeVar("Result")
 
 
 def analysis(function: Callable[[Graph], Result]) -> Callable[[Graph], Result]:
-    """Cache a function of a graph. An edit to the graph, or to one nested in it, spoils it."""
+    """Cache a function of a graph. Editing the graph, or one nested in it, invalidates that."""
     results: WeakKeyDictionary[Graph, tuple[list[int], Result]] = WeakKeyDictionary()
 
     @wraps(function)

@@ -1,4 +1,4 @@
-"""Doing at compile time what does not depend on the inputs' elements."""
+"""Constant folding, of tensors and of shape code."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class _FoldedFrom:
 def fold_constants(graph: Graph) -> None:
     for node in graph:
         if isinstance(node.op, Switch | Loop):
-            _share_constants(node)
+            _propagate_constants(node)
         elif op_of(node).is_foldable and node.outputs:
             values = _from_contents(node) or _computed(node)
             if values:
@@ -48,13 +48,13 @@ def _from_contents(node: Node) -> list[Value] | None:
 
 
 def _computed(node: Node) -> list[Value] | None:
-    """The budget follows the stored constants, so a small file cannot fold into a huge one."""
+    """The size budget follows the stored constants, so a small file cannot fold into a huge one."""
     arrays = [value.known for value in node.inputs if value.is_constant and value.known is not None]
     if len(arrays) < len(node.inputs) or node.op.symbols or isinstance(node.op, Expand):
         return None
     stored = max(map(_stored_bytes, node.inputs), default=0)
-    made = sizes.total(value.type.nbytes for value in node.outputs)
-    if not sizes.at_most(made, max(ALWAYS_FOLDED_BYTES, MAX_GROWTH * stored)):
+    result_bytes = sizes.total(value.type.nbytes for value in node.outputs)
+    if not sizes.at_most(result_bytes, max(ALWAYS_FOLDED_BYTES, MAX_GROWTH * stored)):
         return None
     try:
         results = compute(op_of(node), arrays, [value.dtype for value in node.outputs])
@@ -71,8 +71,8 @@ def _stored_bytes(constant: Value) -> int:
     return folded.nbytes if folded else sizes.evaluate(constant.type.nbytes, {})
 
 
-def _share_constants(node: Node) -> None:
-    """Nested graphs get the constants passed to them, so that weights can be packed there."""
+def _propagate_constants(node: Node) -> None:
+    """Propagate constant arguments into nested graphs, so that weights can be packed there."""
     first = node.op.carried if isinstance(node.op, Loop) else 0
     for nested in node.op.graphs:
         for argument, parameter in list(zip(node.inputs[1:], nested.inputs, strict=True))[first:]:

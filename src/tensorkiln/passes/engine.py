@@ -66,16 +66,16 @@ class Engine:
         self._after += [after] if after else []
 
     def copy(self) -> Self:
-        twin = copy.copy(self)
-        twin._stages = [Stage(it.name, it.repeats, dict(it.passes)) for it in self._stages]
-        twin._before, twin._after = list(self._before), list(self._after)
-        return twin
+        clone = copy.copy(self)
+        clone._stages = [Stage(it.name, it.repeats, dict(it.passes)) for it in self._stages]
+        clone._before, clone._after = list(self._before), list(self._after)
+        return clone
 
     def run(self, graph: Graph) -> None:
         for part in graph.walk():
             part.meta.set(Provenance(node.origin for node in part))
         for stage in self._stages:
-            settled: set[str] = set()  # passes that have seen the graph as it now is
+            settled: set[str] = set()  # passes that have run since the last edit
             for name in list(stage.passes) * (MAX_ROUNDS if stage.repeats else 1):
                 if name in settled:
                     break

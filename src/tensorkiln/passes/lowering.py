@@ -10,7 +10,7 @@ from tensorkiln.operators.terms import needs_widening
 
 
 def lower(graph: Graph) -> None:
-    """Afterwards only casts and moves touch half-precision values."""
+    """Decompose operators into primitives. Afterwards only casts and moves touch half precision."""
     pending = list(reversed(graph))
     while pending:
         node = pending.pop()

@@ -1,4 +1,4 @@
-"""Removing work that is done twice, or for nothing."""
+"""Eliminating common subexpressions, dead code, and unused arguments of loops and branches."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ def merge_common_subexpressions(graph: Graph) -> None:
     for node in graph:
         if (op := op_of(node)).is_foldable:
             kind = op if op.is_trusted else id(op)  # a user's attributes may compare in any way
-            twin = first.setdefault((kind, *map(_identity, node.inputs)), node)
-            if twin is not node:
-                graph.replace(node, twin.outputs)
+            earlier = first.setdefault((kind, *map(_identity, node.inputs)), node)
+            if earlier is not node:
+                graph.replace(node, earlier.outputs)
 
 
 def _identity(value: Value) -> Hashable:
@@ -34,7 +34,7 @@ def _identity(value: Value) -> Hashable:
 
 
 def remove_dead_code(graph: Graph) -> None:
-    """A node lives if a result is read, or if a symbol that it defines is."""
+    """A node is live if one of its results, or a symbol that it defines, is used."""
     tracks_symbols = any(node.op.defines for node in graph)
     needed = set(symbols_at_edges(graph))
     for node in reversed(graph):
@@ -54,7 +54,7 @@ def trim_control_flow(graph: Graph) -> None:
 
 
 def _without_unread_stacks(graph: Graph, node: Node, op: Loop) -> Node:
-    """An item that gives a symbol its value stays. So does one to count the rounds by."""
+    """Items that bind a symbol are kept. So is one item, as the stacks count the iterations."""
     carried = op.carried
     stacks, items = node.outputs[carried:], op.body.outputs[1 + carried :]
     keeps = [
@@ -73,8 +73,8 @@ def _without_unread_stacks(graph: Graph, node: Node, op: Loop) -> Node:
     trimmed = graph.insert(Node(loop, node.inputs, results), node)
     trimmed.meta.update(node.meta)
     remaining = iter(results)
-    places = zip(node.outputs, [True] * carried + keeps, strict=True)
-    graph.replace(node, [next(remaining) if stays else old for old, stays in places])
+    pairs = zip(node.outputs, [True] * carried + keeps, strict=True)
+    graph.replace(node, [next(remaining) if stays else old for old, stays in pairs])
     return trimmed
 
 

@@ -1,6 +1,6 @@
-"""The driver for rewrites: local rules that give a node's result in a better way.
+"""The driver for peephole rewrites: local rules that compute a node's result in a better way.
 
-A rule only adds nodes, and only its own node is replaced. So no rule can lose a value that
+A rule only adds nodes, and only the matched node is replaced, so no rule can remove a value that
 something else reads.
 """
 
@@ -61,7 +61,7 @@ class Rewrites:
             pass
 
     def one_by_one(self, graph: Graph) -> Iterator[Rewritten]:
-        """Rewrite as the result is read, so that a caller can stop after any rule."""
+        """Apply the rules lazily, so that a caller can stop after any rewrite."""
         for node in graph:
             for rule in self._rules.get(type(node.op), ()):
                 if _apply(rule, graph, node):
@@ -70,7 +70,7 @@ class Rewrites:
 
 
 def refusals(graph: Graph) -> Iterator[Refusal]:
-    """Those that still stand: a node inherits the metadata of the one that it replaces."""
+    """The refusals that still apply. A node may have inherited one from a node that it replaced."""
     for node in (node for part in graph.walk() for node in part):
         if (refusal := node.meta.get(Refusal)) and refusal.op is node.op:
             yield refusal

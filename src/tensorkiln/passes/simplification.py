@@ -129,14 +129,14 @@ def multiply_by_exact_reciprocal(op: Div, x: Term, divisor: Term) -> Outcome:
 
 @simplify.on(Erf)
 def multiply_under_erf(op: Erf, x: Term) -> Outcome:
-    """`erf` is smooth, so the last bit of its argument is no more than rounding."""
+    """`erf` is smooth, so an error in the last bit of its argument is only rounding."""
     product = _as_product(x)
     return None if product is None else op(product)
 
 
 @simplify.on(Softmax)
 def multiply_scores(op: Softmax, x: Term) -> Outcome:
-    """Scores that are sums of products have been rounded by more than this already."""
+    """Attention scores already carry more rounding error than a reciprocal adds."""
     masked = match_producer(x, Add)
     scores, *mask = masked[1] if masked else [x]
     quotient = match_producer(scores, Div)
@@ -147,7 +147,7 @@ def multiply_scores(op: Softmax, x: Term) -> Outcome:
 
 
 def _as_product(x: Term) -> Term | None:
-    """A quotient by a constant, to within a unit in the last place."""
+    """A division by a constant as a multiplication, to within a unit in the last place."""
     if not (quotient := match_producer(x, Div)) or x.dtype.is_half:
         return None
     dividend, divisor = quotient[1]

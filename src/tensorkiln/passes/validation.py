@@ -1,4 +1,4 @@
-"""Checking a graph's structure and types, and carrying pinned sizes through it."""
+"""Checking a graph's structure, types and tensor sizes, and substituting pinned sizes."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ def _require_results(node: Node, count: int) -> None:
 
 
 def pin_sizes(graph: Graph, values: Mapping[Symbol, Size]) -> None:
-    """Put sizes in place of symbols. Guards that now fail are an error only at the top level."""
+    """Substitute sizes for symbols. A guard that now fails is an error only at the top level."""
     for part in graph.walk():
         for value in part.inputs:
             value.type = value.type.substitute(values)
@@ -87,7 +87,7 @@ def pin_sizes(graph: Graph, values: Mapping[Symbol, Size]) -> None:
 
 
 def _fail_if_invalid(graph: Graph) -> None:
-    """A branch that cannot run at the pinned sizes is no error until it is taken."""
+    """A branch that cannot run at the pinned sizes becomes a `Fail`, an error only if taken."""
     broken = [(guard, origin) for guard, origin in graph.guards.items() if guard.never_holds]
     if not broken:
         return
@@ -103,10 +103,10 @@ def _fail_if_invalid(graph: Graph) -> None:
 
 
 def guard_tensor_sizes(graph: Graph) -> None:
-    """Fusion may never store a tensor, so no allocation would refuse it.
+    """Guard the limit on a tensor's size, as a fused tensor has no allocation to fail.
 
     Of the tensors that have the same free sizes, only the largest needs a guard. The results of
-    loops and branches need none: they are stored, unless the optimiser finds them unread.
+    loops and branches need none: they are allocated, unless the optimiser finds them unused.
     """
     origins: dict[TensorType, Origin] = {}
     for node in graph:
@@ -122,7 +122,7 @@ def guard_tensor_sizes(graph: Graph) -> None:
 
 
 def within_tensor_limit(type: TensorType) -> Guard:
-    """`check_limits` for the run. An empty axis counts as 1 here too, as the rest have strides."""
+    """`check_limits` at run time. An empty axis counts as 1, since the others still get strides."""
     # Left unsimplified, the factors are not multiplied out. Terms of opposite signs could cancel
     # once they saturate, whereas one product stays large.
     count = sizes.product(sizes.Application("max", (size, 1)) for size in _free_sizes(type))

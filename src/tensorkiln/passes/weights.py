@@ -1,4 +1,4 @@
-"""Making inputs of a graph's named weights."""
+"""Turning a graph's named weights into inputs."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from tensorkiln.graph import Graph, Node, TensorType, Value
 
 
 def lift_weights(graph: Graph, names: Collection[str]) -> None:
-    """They follow the other inputs, in this order. Nested graphs are passed them too."""
+    """The new inputs follow the others, in this order, and are passed down to nested graphs."""
     if not names:
         return
     weights = graph.weights(scalars=True)
@@ -34,10 +34,10 @@ def _lift(graph: Graph, types: dict[str, TensorType]) -> None:
         if passed := {name: type for name, type in types.items() if name in read}:
             for nested in node.op.graphs:
                 _lift(nested, passed)
-            _pass_on(graph, node, [inputs[name] for name in passed])
+            _append_inputs(graph, node, [inputs[name] for name in passed])
 
 
-def _pass_on(graph: Graph, node: Node, values: list[Value]) -> None:
+def _append_inputs(graph: Graph, node: Node, values: list[Value]) -> None:
     results = [Value(result.type, result.name) for result in node.outputs]
     longer = graph.insert(Node(node.op, [*node.inputs, *values], results), before=node)
     longer.meta.update(node.meta)

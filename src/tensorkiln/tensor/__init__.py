@@ -1,1 +1,1 @@
-"""Element types and memory layouts."""
+"""Element types, and dense and sparse tensors."""

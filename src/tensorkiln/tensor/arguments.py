@@ -1,4 +1,4 @@
-"""What users give to a tensor, checked."""
+"""Checking the arguments that users pass to a tensor."""
 
 from __future__ import annotations
 
@@ -17,16 +17,16 @@ _MAX_ELEMENTS = 2**57  # 64 bits can then count the bytes, with any padding
 
 
 def host_array(given: Any, role: str) -> Array:
-    """The memory of anything that has it on the host; else a new array."""
-    speaks_dlpack = hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray)
+    """A NumPy view of anything that has host memory; a new array for anything else."""
+    has_dlpack = hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray)
     try:
-        return dlpack.imported(given) if speaks_dlpack else plain_array(given)
+        return dlpack.imported(given) if has_dlpack else plain_array(given)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"{role} is not an array: {error}") from None
 
 
 def in_native_form(array: Array) -> Array:
-    """A copy only if the bytes are swapped, or lie where no element of their type may."""
+    """Copies only if the array is byte-swapped or unaligned."""
     return np.require(array, DType.of(array.dtype).numpy, ["ALIGNED"])
 
 

@@ -23,7 +23,7 @@ from tensorkiln.tensor.memory import Memory
 
 
 class DenseTensor(ABC):
-    """All of `tensorkiln.Tensor` but finding devices, which is the back ends' business."""
+    """All of `tensorkiln.Tensor` except looking up devices, which needs the back ends."""
 
     _memory: Memory
     _form: Form
@@ -33,7 +33,7 @@ class DenseTensor(ABC):
     def _find_device(name: str) -> Device | None:
         """None for the host."""
 
-    # Making one
+    # Construction
 
     def __init__(self, array: Any, layout: str | None = None, device: str | None = None) -> None:
         """Borrow an array, whose axes are in the layout's order: by default NCHW.
@@ -96,7 +96,7 @@ class DenseTensor(ABC):
             return device.from_dlpack(array, may_copy=False)
         return arguments.in_native_form(arguments.host_array(array, "what a Tensor is made from"))
 
-    # What it is
+    # Properties
 
     @property
     def layout(self) -> str:
@@ -178,7 +178,7 @@ class DenseTensor(ABC):
     # Copies and views
 
     def to(self, layout: str | None = None, device: str | None = None) -> Self:
-        """The same elements in another layout or place; this tensor if nothing is to change."""
+        """The same elements in another layout or device; this tensor if nothing is to change."""
         form, target = self._destination(layout, device)
         if form == self._form and target is memory.device_of(self._memory):
             return self
@@ -194,7 +194,7 @@ class DenseTensor(ABC):
         return self._wrapping(memory.zeros(form.memory_shape, self.dtype, target), form)
 
     def copy_from(self, source: Any) -> None:
-        """Take the elements of a tensor in any layout and place, or of an array of this shape."""
+        """Take the elements of a tensor in any layout and device, or of an array of this shape."""
         if not isinstance(source, DenseTensor):
             layout = Layout.NCHW if self._form.is_packed else self._form.layout
             source = type(self)(source, layout)
@@ -236,7 +236,7 @@ class DenseTensor(ABC):
         memory.transfer(self._memory, self._form, elements, form)
         return self._wrapping(elements, form)
 
-    # Reaching the elements
+    # Access to the elements
 
     @contextmanager
     def map(self, mode: Literal["r", "w", "rw"], layout: str | None = None) -> Iterator[Array]:
@@ -255,14 +255,14 @@ class DenseTensor(ABC):
         try:
             yield array
         finally:
-            array.flags.writeable = False  # a late write would reach the tensor only at times
+            array.flags.writeable = False  # a later write would be lost if this is a copy
             if writes:
                 clear_padding(mapped._memory, mapped._form)
         if writes and mapped is not self:
             self.copy_from(mapped)
 
     def wait(self, finish: bool = True) -> None:
-        """Block until the device has done all that it was given; or only have it start."""
+        """Block until the device has finished its queued work, or with False only flush it."""
         if device := memory.device_of(self._memory):
             device.wait(finish)
 
@@ -279,7 +279,7 @@ class DenseTensor(ABC):
         if not isinstance(self._memory, DeviceArray) and not self._memory.flags.writeable:
             raise InputError("this tensor's memory is read-only; its clone() is not")
 
-    # Python's and NumPy's protocols. They speak of `shape`, so packed elements are unpacked.
+    # Python's and NumPy's protocols. They use `shape`, so packed elements are unpacked.
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         if copy is False and (self._form.is_packed or self.device != HOST):
@@ -291,7 +291,7 @@ class DenseTensor(ABC):
 
     @property
     def __array_interface__(self) -> dict[str, Any]:
-        """Where it cannot describe the memory it is absent, and NumPy calls `__array__`."""
+        """Absent if it cannot describe the memory, so that NumPy falls back to `__array__`."""
         elements = self._memory
         if isinstance(elements, DeviceArray) or self._form.is_packed or self.dtype.kind == "V":
             raise AttributeError("__array_interface__")
@@ -307,8 +307,8 @@ class DenseTensor(ABC):
         if options.get("copy") is False and elements is not self._memory:
             raise BufferError(f"only a copy of {self!r} can be exported")
         if isinstance(elements, DeviceArray):
-            lent = elements.copy() if options.pop("copy", None) else elements  # CuPy would refuse
-            return lent.device.to_dlpack(lent).__dlpack__(**options)
+            source = elements.copy() if options.pop("copy", None) else elements  # CuPy would refuse
+            return source.device.to_dlpack(source).__dlpack__(**options)
         return dlpack.exported(elements, **options)
 
     def __copy__(self) -> Self:

@@ -1,4 +1,4 @@
-"""What a tensor asks of the device that holds it."""
+"""The interface to a device that holds tensors, and arrays on one."""
 
 from __future__ import annotations
 
@@ -29,24 +29,24 @@ class DeviceInfo(NamedTuple):
 
 
 class Place(NamedTuple):
-    """A byte in one of a device's blocks of memory, which lives as long as it is referred to."""
+    """A device address: an offset into a reference-counted block of memory."""
 
     block: Any
     offset: int = 0
 
 
 class Device(Protocol):
-    """Work is done in the order given. Only `upload`, `download` and `wait` wait for it."""
+    """An in-order queue of work. Only `upload`, `download` and `wait` block."""
 
     info: DeviceInfo
 
     def allocate(self, nbytes: int) -> Place: ...
 
     def borrow(self, address: int, nbytes: int, owner: object) -> Place:
-        """Memory that `owner` keeps alive."""
+        """Wrap foreign memory, which `owner` keeps alive."""
 
     def address(self, place: Place) -> int:
-        """What `borrow` takes."""
+        """The raw pointer or handle, as `borrow` takes it."""
 
     def upload(self, target: Place, source: Array) -> None:
         """The array is dense, here and in `download`."""
@@ -68,7 +68,7 @@ class Device(Protocol):
         """Another library's array on this device, through DLPack."""
 
     def to_dlpack(self, array: DeviceArray) -> Any:
-        """An object that speaks DLPack for the array. Raises BufferError if there is none."""
+        """An object with `__dlpack__` for the array. Raises BufferError if that is unsupported."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""DLPack in host memory. NumPy does the work, but lacks bfloat16, which passes it as uint16."""
+"""DLPack for host memory. NumPy does the work, but lacks bfloat16, which is relabelled uint16."""
 
 from __future__ import annotations
 
@@ -32,10 +32,10 @@ _pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char
 
 
 def device_name(foreign: Any) -> str | None:
-    """Where an object keeps its elements, if it says so and that is not the host."""
+    """The device of an object's elements; None for the host, or if it does not say."""
     try:
         kind, number = foreign.__dlpack_device__()
-    except (AttributeError, BufferError, ValueError):  # an import will say what is wrong
+    except (AttributeError, BufferError, ValueError):  # `imported` reports the error
         return None
     return f"cuda:{number}" if kind in (DeviceType.CUDA, DeviceType.CUDA_MANAGED) else None
 
@@ -49,12 +49,12 @@ def exported(array: Array, **options: Any) -> Any:
 
 
 def imported(foreign: Any) -> Array:
-    disguise = _Disguise(foreign)
-    array = np.from_dlpack(disguise)
-    return array.view(DType.bfloat16.numpy) if disguise.is_bfloat16 else array
+    adapter = _BFloat16AsUint16(foreign)
+    array = np.from_dlpack(adapter)
+    return array.view(DType.bfloat16.numpy) if adapter.is_bfloat16 else array
 
 
-class _Disguise:
+class _BFloat16AsUint16:
     def __init__(self, foreign: Any) -> None:
         self._foreign = foreign
         self.is_bfloat16 = False

@@ -87,7 +87,7 @@ class DType(Enum):
 
 @lru_cache
 def _name_of(dtype: np.dtype[Any]) -> str:
-    """NumPy works it out in Python, every time."""
+    """Cached, since NumPy computes it in Python on every access."""
     return dtype.name
 
 

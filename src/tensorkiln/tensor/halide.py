@@ -1,4 +1,4 @@
-"""A tensor as C sees it: Halide's `halide_buffer_t`, and the element type in it."""
+"""The C view of a tensor: Halide's `halide_buffer_t`, and its element type."""
 
 from __future__ import annotations
 

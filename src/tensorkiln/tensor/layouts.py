@@ -27,7 +27,7 @@ class Layout(StrEnum):
 
 @dataclass(frozen=True)
 class Form:
-    """A shape, whose axes are in its layout's order. NC4HW4's is NCHW's, with the true C."""
+    """A layout, and a shape in that layout's order. NC4HW4's shape is NCHW's, with C unpadded."""
 
     shape: tuple[int, ...]
     layout: Layout
@@ -39,7 +39,7 @@ class Form:
 
     @property
     def has_channels_last(self) -> bool:
-        """Below rank 3 there is nothing for the channels to come after."""
+        """Below rank 3, NHWC is the same as NCHW."""
         return self.layout is Layout.NHWC and len(self.shape) >= 3
 
     @property
@@ -60,8 +60,8 @@ class Form:
             shape = (shape[0], *shape[2:], shape[1])
         return Form(shape, layout)
 
-    def lies_like(self, other: Form) -> bool:
-        """Whether the same elements in that form have the same places in memory."""
+    def has_same_order(self, other: Form) -> bool:
+        """Whether the two forms store the same elements at the same offsets."""
         is_packed_alike = self.is_packed == other.is_packed
         return is_packed_alike and self.has_channels_last == other.has_channels_last
 
@@ -75,13 +75,13 @@ class Form:
 
 
 def convert(source: Array, source_form: Form, target: Array, target_form: Form) -> None:
-    """Copy between the memories of two forms of one tensor. They may overlap."""
-    if source_form.lies_like(target_form):
+    """Copy a tensor's elements from one form to another. The arrays may overlap."""
+    if source_form.has_same_order(target_form):
         target[...] = source
     elif source_form.is_packed:
-        _unpack(_apart(source, target), _as_nchw(target, target_form))
+        _unpack(_without_overlap(source, target), _as_nchw(target, target_form))
     elif target_form.is_packed:
-        _pack(_as_nchw(_apart(source, target), source_form), target)
+        _pack(_as_nchw(_without_overlap(source, target), source_form), target)
     else:
         _as_nchw(target, target_form)[...] = _as_nchw(source, source_form)
     clear_padding(target, target_form)
@@ -92,7 +92,7 @@ def clear_padding(memory: Array, form: Form) -> None:
         memory[-1, ..., used:] = 0
 
 
-def _apart(source: Array, target: Array) -> Array:
+def _without_overlap(source: Array, target: Array) -> Array:
     return source.copy() if np.may_share_memory(source, target) else source
 
 

@@ -62,8 +62,8 @@ def at_address(
 
 
 def transfer(source: Memory, source_form: Form, target: Memory, target_form: Form) -> None:
-    """Copy between forms and places. The two memories may overlap only on the host."""
-    is_verbatim = source_form.lies_like(target_form) and not target_form.is_packed
+    """Copy between forms and devices. Source and target may overlap only on the host."""
+    is_verbatim = source_form.has_same_order(target_form) and not target_form.is_packed
     if not isinstance(target, DeviceArray):
         if isinstance(source, DeviceArray) and is_verbatim and target.flags.c_contiguous:
             source.device.download(target, source.place)

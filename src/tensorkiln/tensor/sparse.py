@@ -1,4 +1,4 @@
-"""A sparse tensor, as a list of entries."""
+"""A sparse tensor in coordinate (COO) form."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ MAX_SIZE = 2**63 - 1
 class SparseTensor:
     """Entry `n` has `values[n]` at `indices[:, n]`, which count from 0.
 
-    Entries may come in any order, and those at one place stand for their sum. A tensor never
-    changes, so it copies the arrays that it is given. Without a shape, it takes the least one.
+    Entries may come in any order, and duplicates are summed. A tensor is immutable, so it copies
+    the arrays that it is given. The default shape is the smallest that holds the entries.
     """
 
     def __init__(
@@ -29,14 +29,14 @@ class SparseTensor:
         indices, values = _checked_entries(indices, values)
         sizes = least_shape(indices) if shape is None else _checked_shape(shape, len(indices))
         require_sizes(sizes)
-        if complaint := describe_bad_index(indices, sizes):
-            raise InputError(complaint)
-        self._keep(indices.astype(index_dtype(sizes), order="C"), values, sizes, ranks=1)
+        if message := describe_bad_index(indices, sizes):
+            raise InputError(message)
+        self._adopt(indices.astype(index_dtype(sizes), order="C"), values, sizes, ranks=1)
 
-    def _keep(self, indices: Array, values: Array, shape: tuple[int, ...], ranks: int) -> None:
+    def _adopt(self, indices: Array, values: Array, shape: tuple[int, ...], ranks: int) -> None:
         indices.flags.writeable = values.flags.writeable = False
         self._indices, self._values, self._shape, self._ranks = indices, values, shape, ranks
-        self._forms: dict[Hashable, Any] = {}
+        self._kernel_cache: dict[Hashable, Any] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return from_checked, (self.indices, self.values, self.shape, self.ranks)
@@ -84,15 +84,15 @@ class SparseTensor:
 
 
 def from_checked(indices: Array, values: Array, shape: tuple[int, ...], ranks: int) -> SparseTensor:
-    """A tensor of these very arrays, which have been checked and which nobody will change."""
+    """A tensor that takes over these arrays, without checking or copying them."""
     tensor = SparseTensor.__new__(SparseTensor)
-    tensor._keep(indices, values, shape, ranks)
+    tensor._adopt(indices, values, shape, ranks)
     return tensor
 
 
 def kernel_cache(tensor: SparseTensor) -> dict[Hashable, Any]:
-    """What kernels have made of the entries, and keep for as long as the tensor lives."""
-    return tensor._forms
+    """The compressed forms that kernels have built, which live as long as the tensor."""
+    return tensor._kernel_cache
 
 
 def index_dtype(shape: Sequence[int]) -> np.dtype[Any]:
@@ -114,7 +114,7 @@ def slice_sizes(tensor: SparseTensor, mode: int) -> tuple[Array, Array]:
 
 
 def has_long_mode(tensor: SparseTensor, mode: int) -> bool:
-    """Whether a table of that mode's size would outweigh the entries."""
+    """Whether a dense table over this mode would be larger than the entries."""
     return tensor.shape[mode] > 2 * tensor.nnz
 
 
@@ -129,15 +129,15 @@ def require_sizes(shape: Sequence[int]) -> None:
 
 
 def describe_bad_index(indices: Array, shape: Sequence[int], first_entry: int = 0) -> str | None:
-    """Says which is the first entry that lies outside the shape, if any does."""
-    strays = [
+    """A message about the first entry that is outside the shape; None if there is none."""
+    bad = [
         (int(np.argmax((row < 0) | (row >= size))), mode)
         for mode, (row, size) in enumerate(zip(indices, shape, strict=True))
         if row.size and not 0 <= int(row.min()) <= int(row.max()) < size
     ]
-    if not strays:
+    if not bad:
         return None
-    entry, mode = min(strays)
+    entry, mode = min(bad)
     place = f"entry {first_entry + entry} has index {indices[mode, entry]} in mode {mode}"
     return f"{place}, whose size is {shape[mode]}"
 
@@ -159,11 +159,11 @@ def _checked_entries(indices: ArrayLike, values: ArrayLike) -> tuple[Array, Arra
 
 
 def _checked_shape(shape: Sequence[int], modes: int) -> tuple[int, ...]:
-    complaint = f"the shape must be {modes} whole numbers that are not negative, not {shape!r}"
+    message = f"the shape must be {modes} whole numbers that are not negative, not {shape!r}"
     try:
         sizes = tuple(map(operator.index, shape))
     except TypeError:
-        raise InputError(complaint) from None
+        raise InputError(message) from None
     if len(sizes) != modes or min(sizes) < 0:
-        raise InputError(complaint)
+        raise InputError(message)
     return sizes

@@ -1,4 +1,4 @@
-"""Views with other strides, which are checked to stay within the memory that they look at."""
+"""Strided views that are checked to stay within their base array."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def require_within(
 
 
 def span(shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> range:
-    """From the lowest place that a view touches to the highest."""
+    """The range of offsets that a view touches."""
     if 0 in shape:
         return range(0)
     reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]

@@ -81,7 +81,7 @@ def copy(x: Operand) -> Term:
 
 @operation
 def one_hot(indices: Operand, classes: Operand, dtype: DTypeLike = np.float32) -> Term:
-    """A new last axis, with 1 at each index. An index that is no class is an error."""
+    """A new last axis, with 1 at each index. An index out of range is an error."""
     term = term_of(indices)
     if not term.dtype.is_integer:
         raise DTypeError(f"the indices must be integers, not {term.dtype}")

@@ -1,4 +1,4 @@
-"""NumPy's universal functions. NumPy itself says which types each computes in."""
+"""NumPy's ufuncs and other elementwise functions. NumPy itself resolves the ufuncs' types."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ from tensorkiln.tensor.dtypes import DType
 Rule: TypeAlias = Callable[..., Term]
 
 
-def _universal(ufunc: np.ufunc, rule: Rule, on_bool: Rule | None = None) -> Callable[..., Any]:
+def _ufunc(ufunc: np.ufunc, rule: Rule, on_bool: Rule | None = None) -> Callable[..., Any]:
     def function(*operands: Operand) -> Term:
         if len(operands) != ufunc.nin:
             raise DTypeError(f"it takes {ufunc.nin} operands, not {len(operands)}")
@@ -57,7 +57,7 @@ def _operand_types(ufunc: np.ufunc, operands: tuple[Operand, ...]) -> list[DType
 
 
 def _mixes_integers(operands: tuple[Operand, ...]) -> bool:
-    """Whether a weak integer meets a type that may not hold it. They still compare exactly."""
+    """Whether a weak integer is paired with a type that may not hold it."""
     dtypes = [dtype_of(x) for x in operands if not is_weak(x)]
     if len(dtypes) != 1 or not dtypes[0].is_integer:
         return False
@@ -77,7 +77,7 @@ def _unchanged(x: Term) -> Term:
 
 
 def _rounded_once(rule: Rule) -> Rule:
-    """For a rule of several steps, each of which would else be rounded to half precision."""
+    """Compute a rule of several steps in float32, so that half precision rounds only once."""
     return lambda *terms: rule(*(x.widened() for x in terms)).astype(terms[0].dtype)
 
 
@@ -92,16 +92,16 @@ def _truncated(x: Term) -> Term:
 @_rounded_once
 def _floor_divide(a: Term, b: Term) -> Term:
     rest = Rem()(a, b)
-    opposed = ((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0))
+    signs_differ = ((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0))
     if not a.dtype.is_float:
-        return a / b - opposed.astype(a.dtype)
-    whole = Round()((a - rest) / b) - opposed.astype(a.dtype)
+        return a / b - signs_differ.astype(a.dtype)
+    whole = Round()((a - rest) / b) - signs_differ.astype(a.dtype)
     signed = whole.equals(0).where(StopGradient()(a / b) * 0, whole)
     return b.equals(0).where(Floor()(a / b), signed)
 
 
 def _power(a: Term, b: Term) -> Term:
-    """Integers are multiplied out, so that they are exact. A negative power of one is refused."""
+    """Integer powers are exact, by repeated squaring. Negative exponents are refused for them."""
     if a.dtype.is_float:
         return Pow()(a, b)
     known = b.value.array
@@ -125,19 +125,23 @@ def _log_add_exp(a: Term, b: Term) -> Term:
 
 
 @cache
-def _powers(base: int, reach: int) -> tuple[float, ...]:
-    """From the exponent `-reach` to `reach`, each correctly rounded."""
-    return tuple(float(Fraction(base) ** n) for n in range(-reach, reach + 1))
+def _powers(base: int, max_exponent: int) -> tuple[float, ...]:
+    """From the exponent `-max_exponent` to `max_exponent`, each correctly rounded."""
+    return tuple(float(Fraction(base) ** n) for n in range(-max_exponent, max_exponent + 1))
 
 
 def _logarithm(base: int) -> Rule:
-    """The nearest power is divided out, so powers are exact and their neighbours stay apart."""
+    """The nearest power of the base is divided out, so that exact powers give exact results."""
 
     @_rounded_once
     def rule(x: Term) -> Term:
-        reach = int(-math.log(np.finfo(x.dtype.numpy).tiny, base))
-        nearest = Round()(Log()(x) / math.log(base)).astype(DType.int32).clip(-reach, reach)
-        power = x.writer.constant(_powers(base, reach), x.dtype).gather(nearest + reach)
+        max_exponent = int(-math.log(np.finfo(x.dtype.numpy).tiny, base))
+        nearest = (
+            Round()(Log()(x) / math.log(base)).astype(DType.int32).clip(-max_exponent, max_exponent)
+        )
+        power = x.writer.constant(_powers(base, max_exponent), x.dtype).gather(
+            nearest + max_exponent
+        )
         return nearest.astype(x.dtype) + Log()(x / power) / math.log(base)
 
     return rule
@@ -152,8 +156,8 @@ def _has_sign_bit(x: Term) -> Term:
 
 
 @_rounded_once
-def _angle(y: Term, x: Term) -> Term:
-    """The smaller is divided by the larger, so that neither it nor its slope is infinite."""
+def _arctan2(y: Term, x: Term) -> Term:
+    """Divides the smaller side by the larger, so that the ratio and its slope stay finite."""
     rise, run = _has_sign_bit(y).where(-y, y), _has_sign_bit(x).where(-x, x)
     is_steep = rise > run
     small, large = is_steep.where(run, rise), is_steep.where(rise, run)
@@ -164,55 +168,55 @@ def _angle(y: Term, x: Term) -> Term:
     return _has_sign_bit(y).where(-angle, angle)
 
 
-add = _universal(np.add, operator.add, on_bool=operator.or_)
-subtract = _universal(np.subtract, operator.sub)
-multiply = _universal(np.multiply, operator.mul, on_bool=operator.and_)
-divide = _universal(np.divide, operator.truediv)
-floor_divide = _universal(np.floor_divide, _floor_divide)
-remainder = _universal(np.remainder, operator.mod)
-fmod = _universal(np.fmod, Rem())
-power = _universal(np.power, _power)
-negative = _universal(np.negative, operator.neg)
-positive = _universal(np.positive, _unchanged)
-absolute = _universal(np.absolute, operator.abs, on_bool=_unchanged)
-sign = _universal(np.sign, composites.sign)
-square = _universal(np.square, lambda x: x * x)
-reciprocal = _universal(np.reciprocal, lambda x: 1 / x)
-maximum = _universal(np.maximum, Max())
-minimum = _universal(np.minimum, Min())
-fmax = _universal(np.fmax, _ignoring_nan(Max()))
-fmin = _universal(np.fmin, _ignoring_nan(Min()))
-copysign = _universal(np.copysign, lambda a, b: _has_sign_bit(b).where(-abs(a), abs(a)))
-floor = _universal(np.floor, _rounding(Floor()))
-ceil = _universal(np.ceil, _rounding(Ceil()))
-rint = _universal(np.rint, Round())
-trunc = _universal(np.trunc, _truncated)
+add = _ufunc(np.add, operator.add, on_bool=operator.or_)
+subtract = _ufunc(np.subtract, operator.sub)
+multiply = _ufunc(np.multiply, operator.mul, on_bool=operator.and_)
+divide = _ufunc(np.divide, operator.truediv)
+floor_divide = _ufunc(np.floor_divide, _floor_divide)
+remainder = _ufunc(np.remainder, operator.mod)
+fmod = _ufunc(np.fmod, Rem())
+power = _ufunc(np.power, _power)
+negative = _ufunc(np.negative, operator.neg)
+positive = _ufunc(np.positive, _unchanged)
+absolute = _ufunc(np.absolute, operator.abs, on_bool=_unchanged)
+sign = _ufunc(np.sign, composites.sign)
+square = _ufunc(np.square, lambda x: x * x)
+reciprocal = _ufunc(np.reciprocal, lambda x: 1 / x)
+maximum = _ufunc(np.maximum, Max())
+minimum = _ufunc(np.minimum, Min())
+fmax = _ufunc(np.fmax, _ignoring_nan(Max()))
+fmin = _ufunc(np.fmin, _ignoring_nan(Min()))
+copysign = _ufunc(np.copysign, lambda a, b: _has_sign_bit(b).where(-abs(a), abs(a)))
+floor = _ufunc(np.floor, _rounding(Floor()))
+ceil = _ufunc(np.ceil, _rounding(Ceil()))
+rint = _ufunc(np.rint, Round())
+trunc = _ufunc(np.trunc, _truncated)
 
-sqrt = _universal(np.sqrt, elementwise.Sqrt())
-exp = _universal(np.exp, Exp())
-exp2 = _universal(np.exp2, lambda x: Pow()(2, x))
-expm1 = _universal(np.expm1, elementwise.Expm1())
-log = _universal(np.log, Log())
-log2 = _universal(np.log2, _logarithm(2))
-log10 = _universal(np.log10, _logarithm(10))
-log1p = _universal(np.log1p, Log1p())
-logaddexp = _universal(np.logaddexp, _log_add_exp)
-hypot = _universal(np.hypot, Hypot())
-sin = _universal(np.sin, elementwise.Sin())
-cos = _universal(np.cos, elementwise.Cos())
-tan = _universal(np.tan, elementwise.Tan())
-arcsin = _universal(np.arcsin, elementwise.Asin())
-arccos = _universal(np.arccos, elementwise.Acos())
-arctan = _universal(np.arctan, elementwise.Atan())
-arctan2 = _universal(np.arctan2, _angle)
-deg2rad = _universal(np.deg2rad, _rounded_once(lambda x: x * (math.pi / 180)))
-rad2deg = _universal(np.rad2deg, _rounded_once(lambda x: x * (180 / math.pi)))
-sinh = _universal(np.sinh, elementwise.Sinh())
-cosh = _universal(np.cosh, elementwise.Cosh())
-tanh = _universal(np.tanh, elementwise.Tanh())
-arcsinh = _universal(np.arcsinh, elementwise.Asinh())
-arccosh = _universal(np.arccosh, elementwise.Acosh())
-arctanh = _universal(np.arctanh, elementwise.Atanh())
+sqrt = _ufunc(np.sqrt, elementwise.Sqrt())
+exp = _ufunc(np.exp, Exp())
+exp2 = _ufunc(np.exp2, lambda x: Pow()(2, x))
+expm1 = _ufunc(np.expm1, elementwise.Expm1())
+log = _ufunc(np.log, Log())
+log2 = _ufunc(np.log2, _logarithm(2))
+log10 = _ufunc(np.log10, _logarithm(10))
+log1p = _ufunc(np.log1p, Log1p())
+logaddexp = _ufunc(np.logaddexp, _log_add_exp)
+hypot = _ufunc(np.hypot, Hypot())
+sin = _ufunc(np.sin, elementwise.Sin())
+cos = _ufunc(np.cos, elementwise.Cos())
+tan = _ufunc(np.tan, elementwise.Tan())
+arcsin = _ufunc(np.arcsin, elementwise.Asin())
+arccos = _ufunc(np.arccos, elementwise.Acos())
+arctan = _ufunc(np.arctan, elementwise.Atan())
+arctan2 = _ufunc(np.arctan2, _arctan2)
+deg2rad = _ufunc(np.deg2rad, _rounded_once(lambda x: x * (math.pi / 180)))
+rad2deg = _ufunc(np.rad2deg, _rounded_once(lambda x: x * (180 / math.pi)))
+sinh = _ufunc(np.sinh, elementwise.Sinh())
+cosh = _ufunc(np.cosh, elementwise.Cosh())
+tanh = _ufunc(np.tanh, elementwise.Tanh())
+arcsinh = _ufunc(np.arcsinh, elementwise.Asinh())
+arccosh = _ufunc(np.arccosh, elementwise.Acosh())
+arctanh = _ufunc(np.arctanh, elementwise.Atanh())
 
 
 # Comparisons and logic
@@ -239,34 +243,34 @@ def _is_infinite(x: Term) -> Term:
     return abs(x).equals(math.inf) if x.dtype.is_float else ~x.equals(x)
 
 
-equal = _universal(np.equal, _comparing(Term.equals))
-not_equal = _universal(np.not_equal, _comparing(lambda a, b: ~a.equals(b)))
-less = _universal(np.less, _comparing(operator.lt))
-less_equal = _universal(np.less_equal, _comparing(operator.le))
-greater = _universal(np.greater, _comparing(operator.gt))
-greater_equal = _universal(np.greater_equal, _comparing(operator.ge))
+equal = _ufunc(np.equal, _comparing(Term.equals))
+not_equal = _ufunc(np.not_equal, _comparing(lambda a, b: ~a.equals(b)))
+less = _ufunc(np.less, _comparing(operator.lt))
+less_equal = _ufunc(np.less_equal, _comparing(operator.le))
+greater = _ufunc(np.greater, _comparing(operator.gt))
+greater_equal = _ufunc(np.greater_equal, _comparing(operator.ge))
 _COMPARISONS = {np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal}
 
-logical_and = _universal(np.logical_and, _logical(operator.and_))
-logical_or = _universal(np.logical_or, _logical(operator.or_))
-logical_xor = _universal(np.logical_xor, _logical(elementwise.Xor()))
-logical_not = _universal(np.logical_not, _logical(operator.invert))
-bitwise_and = _universal(np.bitwise_and, operator.and_)
-bitwise_or = _universal(np.bitwise_or, operator.or_)
-bitwise_xor = _universal(np.bitwise_xor, elementwise.Xor())
-invert = _universal(np.invert, operator.invert)
-left_shift = _universal(np.left_shift, elementwise.ShiftLeft())
-right_shift = _universal(np.right_shift, elementwise.ShiftRight())
-isnan = _universal(np.isnan, lambda x: ~x.equals(x))
-isinf = _universal(np.isinf, _is_infinite)
-isfinite = _universal(np.isfinite, lambda x: x.equals(x) & ~_is_infinite(x))
+logical_and = _ufunc(np.logical_and, _logical(operator.and_))
+logical_or = _ufunc(np.logical_or, _logical(operator.or_))
+logical_xor = _ufunc(np.logical_xor, _logical(elementwise.Xor()))
+logical_not = _ufunc(np.logical_not, _logical(operator.invert))
+bitwise_and = _ufunc(np.bitwise_and, operator.and_)
+bitwise_or = _ufunc(np.bitwise_or, operator.or_)
+bitwise_xor = _ufunc(np.bitwise_xor, elementwise.Xor())
+invert = _ufunc(np.invert, operator.invert)
+left_shift = _ufunc(np.left_shift, elementwise.ShiftLeft())
+right_shift = _ufunc(np.right_shift, elementwise.ShiftRight())
+isnan = _ufunc(np.isnan, lambda x: ~x.equals(x))
+isinf = _ufunc(np.isinf, _is_infinite)
+isfinite = _ufunc(np.isfinite, lambda x: x.equals(x) & ~_is_infinite(x))
 
 
 def _multiply_bools(a: Term, b: Term) -> Term:
     return a.astype(DType.int32) @ b.astype(DType.int32) > 0
 
 
-matmul = _universal(np.matmul, operator.matmul, on_bool=_multiply_bools)
+matmul = _ufunc(np.matmul, operator.matmul, on_bool=_multiply_bools)
 
 
 @operation
@@ -286,7 +290,7 @@ def clip(
     a_min: Operand = None,
     a_max: Operand = None,
 ) -> Any:
-    """An integer bound that the type cannot hold binds nothing."""
+    """An integer bound beyond the range of the type is ignored."""
     if any(new is not None and old is not None for new, old in [(min, a_min), (max, a_max)]):
         raise OptionError("a bound is given twice")
     dtype, low, high = dtype_of(x), a_min if min is None else min, a_max if max is None else max

@@ -7,14 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorkiln.errors import DTypeError, ShapeError
-from tensorkiln.frontend.operands import (
-    Operand,
-    common_dtype,
-    dtype_of,
-    integer,
-    size_of,
-    term_of,
-)
+from tensorkiln.frontend.operands import Operand, common_dtype, dtype_of, integer, size_of, term_of
 from tensorkiln.frontend.tracer import operation
 from tensorkiln.graph import Size, guards, sizes
 from tensorkiln.operators import Term
@@ -23,40 +16,40 @@ from tensorkiln.operators.size_ops import NonZero
 from tensorkiln.tensor.dtypes import DType
 
 
-class _Pick(NamedTuple):
-    """Positions along one axis of what the slices leave. `turn` is its place in the key."""
+class _AdvancedIndex(NamedTuple):
+    """An index array for one axis of what basic indexing leaves."""
 
     axis: int
     positions: Term
-    turn: int
+    slot: int  # its position in the key
 
 
 @operation
 def index(x: Operand, key: Any) -> Term:
-    return _picked(*_sliced(term_of(x), key))
+    return _advanced_index(*_basic_index(term_of(x), key))
 
 
-def _sliced(x: Term, key: Any) -> tuple[Term, list[_Pick]]:
+def _basic_index(x: Term, key: Any) -> tuple[Term, list[_AdvancedIndex]]:
     parts = [_part(it) for it in (key if isinstance(key, tuple) else [key])]
     used = sum(map(_axes_used, parts))
     if used > x.rank:
         raise ShapeError(f"{x.type} has too few axes for {used} indices")
     if sum(part is Ellipsis for part in parts) > 1:
         raise ShapeError("an index may have only one ellipsis")
-    spare, axis, picks = x.rank - used, 0, []
+    ellipsis_rank, axis, advanced = x.rank - used, 0, []
     has_arrays = any(isinstance(part, Term) for part in parts)
-    for turn, part in enumerate(parts):
+    for slot, part in enumerate(parts):
         if isinstance(part, int) and not has_arrays:
             x = x.at(axis, _position(x, axis, part))
         elif isinstance(part, int | Term):
             x, found = _positions(x, axis, part)
-            picks += [_Pick(along, positions, turn) for along, positions in enumerate(found, axis)]
+            advanced += [_AdvancedIndex(along, it, slot) for along, it in enumerate(found, axis)]
             axis += len(found)
         elif part is Ellipsis:
-            axis += spare
+            axis += ellipsis_rank
         else:
             x, axis = x.unsqueeze(axis) if part is None else _slice(x, axis, part), axis + 1
-    return x, picks
+    return x, advanced
 
 
 def _part(given: Any) -> Any:
@@ -89,11 +82,11 @@ def _positions(x: Term, axis: int, part: int | Term) -> tuple[Term, list[Term]]:
         return x, [_signed(part)]
     if part.rank == 0:
         x, part = x.unsqueeze(axis), part.unsqueeze(0)
-    _require_fitting(part, x, axis)
+    _require_mask_shape(part, x, axis)
     return x, _rows_of_nonzero(part)
 
 
-def _require_fitting(mask: Term, x: Term, axis: int) -> None:
+def _require_mask_shape(mask: Term, x: Term, axis: int) -> None:
     for size, wanted in zip(mask.shape, x.shape[axis:], strict=False):
         x.writer.require(guards.equal(size, wanted, "a mask of size {} does not fit an axis of {}"))
 
@@ -131,16 +124,16 @@ def _slice(x: Term, axis: int, part: slice) -> Term:
     return x.slice(axis, start, sizes.ceildiv(sizes.maximum(span, 0), abs(step)), step)
 
 
-def _picked(x: Term, picks: list[_Pick]) -> Term:
-    """The picks' axes stand where they were if they are neighbours in the key, and else first."""
-    if not picks:
+def _advanced_index(x: Term, advanced: list[_AdvancedIndex]) -> Term:
+    """NumPy's rule: the indices' axes stay in place if adjacent in the key, or else go first."""
+    if not advanced:
         return x
-    if len(picks) == 1:
-        return x.gather(picks[0].positions, picks[0].axis)
-    axes, turns = [pick.axis for pick in picks], {pick.turn for pick in picks}
+    if len(advanced) == 1:
+        return x.gather(advanced[0].positions, advanced[0].axis)
+    axes, slots = [it.axis for it in advanced], {it.slot for it in advanced}
     rest = [axis for axis in range(x.rank) if axis not in axes]
-    taken = Take()(x.transpose(*axes, *rest), *(pick.positions for pick in picks))
-    if max(turns) - min(turns) >= len(turns):
+    taken = Take()(x.transpose(*axes, *rest), *(it.positions for it in advanced))
+    if max(slots) - min(slots) >= len(slots):
         return taken
     new, end = taken.rank - len(rest), taken.rank - len(rest) + axes[0]
     return taken.transpose(*range(new, end), *range(new), *range(end, taken.rank))
@@ -152,23 +145,24 @@ def update(x: Operand, key: Any, values: Operand, combine: Any) -> Term:
     if common_dtype(term, values).is_float and not term.dtype.is_float:
         raise DTypeError(f"{term.dtype} cannot take {dtype_of(values)} values; convert one of them")
     updates = term_of(values, term.dtype)
-    while updates.shape[:1] == (1,):  # NumPy allows more of these than the places have axes
+    while updates.shape[:1] == (1,):  # NumPy allows extra leading axes of size 1
         updates = updates.squeeze(0)
     parts = [_part(it) for it in (key if isinstance(key, tuple) else [key])]
     if combine == "replace" and updates.rank == 0 and _is_one_mask(parts, term):
-        return _filled(term, parts[0], updates)
+        return _masked_fill(term, parts[0], updates)
     may_repeat = any(_is_positions(it) and isinstance(it, Term) and it.rank for it in parts)
     put = Put(combine, distinct=not may_repeat)
     if 0 < len(parts) <= term.rank and all(map(_is_positions, parts)):
         positions = [_positions(term, axis, part)[1][0] for axis, part in enumerate(parts)]
         return put(term, updates, *positions)
-    places = _picked(*_sliced(term.writer.iota(term.type.size).reshape(term.shape), key))
-    return put(term.reshape([term.type.size]), updates, places).reshape(term.shape)
+    offsets = term.writer.iota(term.type.size).reshape(term.shape)
+    flat_indices = _advanced_index(*_basic_index(offsets, key))
+    return put(term.reshape([term.type.size]), updates, flat_indices).reshape(term.shape)
 
 
-def _filled(x: Term, mask: Term, number: Term) -> Term:
-    """It needs no list of the positions, so it fuses."""
-    _require_fitting(mask, x, 0)
+def _masked_fill(x: Term, mask: Term, number: Term) -> Term:
+    """A select needs no list of positions, so it fuses."""
+    _require_mask_shape(mask, x, 0)
     return mask.reshape((*x.shape[: mask.rank], *[1] * (x.rank - mask.rank))).where(number, x)
 
 

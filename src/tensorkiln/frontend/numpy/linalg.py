@@ -1,4 +1,4 @@
-"""Products of tensors, with NumPy's arguments."""
+"""Products, determinants, diagonals and triangles, with NumPy's arguments."""
 
 from __future__ import annotations
 
@@ -41,14 +41,16 @@ def dot(a: Operand, b: Operand) -> Any:
 @operation
 def tensordot(a: Operand, b: Operand, axes: int | Sequence[int | Iterable[int]] = 2) -> Term:
     left, right = term_of(a), term_of(b)
-    ours, theirs = axes if isinstance(axes, Sequence) else (range(-integer(axes), 0), range(axes))
-    ours, theirs = axes_of(left, ours), axes_of(right, theirs)
-    if len(ours) != len(theirs):
-        raise ShapeError(f"{len(ours)} axes cannot be paired with {len(theirs)}")
-    for one, other in zip(ours, theirs, strict=True):
+    left_axes, right_axes = (
+        axes if isinstance(axes, Sequence) else (range(-integer(axes), 0), range(axes))
+    )
+    left_axes, right_axes = axes_of(left, left_axes), axes_of(right, right_axes)
+    if len(left_axes) != len(right_axes):
+        raise ShapeError(f"{len(left_axes)} axes cannot be paired with {len(right_axes)}")
+    for one, other in zip(left_axes, right_axes, strict=True):
         message = "paired axes differ in size: {} and {}"
         left.writer.require(guards.equal(left.shape[one], right.shape[other], message))
-    rows, columns = as_rows(left, ours), as_rows(right, theirs)
+    rows, columns = as_rows(left, left_axes), as_rows(right, right_axes)
     product = matmul(_as_matrix(rows), _as_matrix(columns).transposed())
     return term_of(product).reshape((*rows.shape[:-1], *columns.shape[:-1]))
 
@@ -108,8 +110,8 @@ def diagonal(x: Operand, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Ter
     term, offset = term_of(moveaxis(x, (axis1, axis2), (-2, -1))), integer(offset)
     (rows, columns), row, column = term.shape[-2:], max(-offset, 0), max(offset, 0)
     count = sizes.maximum(sizes.minimum(rows - row, columns - column), 0)
-    places = term.writer.iota(count) * (columns + 1) + (row * columns + column)
-    return term.merge_axes(term.rank - 2, term.rank).gather(places, -1)
+    indices = term.writer.iota(count) * (columns + 1) + (row * columns + column)
+    return term.merge_axes(term.rank - 2, term.rank).gather(indices, -1)
 
 
 @operation

@@ -187,7 +187,7 @@ def split(x: Operand, indices_or_sections: int | Sequence[int], axis: int = 0) -
 
 @operation
 def repeat(x: Operand, repeats: Operand, axis: int | None = None) -> Term:
-    """Each element as many times as one number says."""
+    """Repeat each element. `repeats` must be a single number."""
     term = term_of(ravel(x) if axis is None else x)
     return term.repeated(term.type.axis(axis or 0), size_of(repeats), whole=False)
 
@@ -207,7 +207,7 @@ def pad(x: Operand, pad_width: Any, mode: str = "constant", constant_values: Ope
     term = term_of(x)
     if mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
         raise OptionError(f"{mode!r} is not a mode of padding")
-    widths = np.array(_held(pad_width), object)
+    widths = np.array(_nested_sizes(pad_width), object)
     if widths.shape not in [(), (1,), (2,), (1, 1), (1, 2), (term.rank, 1), (term.rank, 2)]:
         raise ShapeError(f"the widths {widths.tolist()} do not suit a rank of {term.rank}")
     widths = np.broadcast_to(widths, (term.rank, 2))
@@ -222,10 +222,9 @@ def pad(x: Operand, pad_width: Any, mode: str = "constant", constant_values: Ope
     return term
 
 
-def _held(widths: Any) -> Any:
-    """As nested lists of sizes."""
+def _nested_sizes(widths: Any) -> Any:
     if is_several(widths) and not isinstance(widths, str | dict):
-        return [_held(part) for part in widths]
+        return [_nested_sizes(part) for part in widths]
     return size_of(widths)
 
 

@@ -1,4 +1,4 @@
-"""Reductions, running totals and sorting, with NumPy's arguments and result types."""
+"""Reductions, cumulative functions and sorting, with NumPy's arguments and result types."""
 
 from __future__ import annotations
 
@@ -122,7 +122,7 @@ def count_nonzero(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> A
 def norm(
     x: Operand, ord: float | str | None = None, axis: Axes = None, keepdims: bool = False
 ) -> Term:
-    """Any norm of vectors. Over several axes there is only Frobenius's."""
+    """Any vector norm. Over several axes, only the Frobenius norm."""
     term = as_float(x)
     wide, is_vector = term.widened(), len(axes_of(term, axis)) == 1
     if ord is None or ord == (2 if is_vector else "fro"):
@@ -148,7 +148,7 @@ def logsumexp(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Term:
 
 
 def _along(x: Term, axis: int | None) -> tuple[Term, int]:
-    """No axis means along all the elements, in order."""
+    """An axis of None flattens the tensor."""
     return (x.reshape([x.type.size]), 0) if axis is None else (x, x.type.axis(integer(axis)))
 
 
@@ -203,7 +203,7 @@ def median(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Term:
 def argsort(
     x: Operand, axis: int | None = -1, kind: str | None = None, *, stable: bool = True
 ) -> Term:
-    """Stable, whatever is asked for."""
+    """The sort is always stable."""
     term, along = _along(_ordered(x), axis)
     return reductions.ArgSort(along)(term)
 
