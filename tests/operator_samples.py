@@ -1,4 +1,4 @@
-"""Inputs on which every native back end is held against the reference."""
+"""Inputs on which every native back end is checked against the reference."""
 
 import numpy as np
 from native import random

@@ -1,4 +1,4 @@
-"""Holding traced functions against NumPy, and their gradients against finite differences."""
+"""Checking traced functions against NumPy, and their gradients against finite differences."""
 
 import numpy as np
 

@@ -28,7 +28,7 @@ def test_any_order():
         assert_same(function(0.7), wanted)
 
 
-def test_variables_are_told_apart_from_equal_values_around_them():
+def test_variables_are_distinct_from_equal_captured_values():
     assert tk.grad(lambda x: x * tk.grad(lambda y: x + y)(x))(3.0) == 1
     assert tk.jit(lambda x: tk.grad(lambda a, b: a * b * b, (0, 1))(x, x))(3.0) == (9, 18)
     assert tk.grad(lambda x, unused: x, 1)(1.0, 2.0) == 0
@@ -42,7 +42,7 @@ def test_outside_jit_a_gradient_sees_changed_data():
         assert_same(gradient(np.ones(4)), data)
 
 
-def test_a_broadcast_that_only_the_run_decides(backend):
+def test_a_broadcast_that_is_decided_at_run_time(backend):
     def loss(a, b):
         return tk.ops.sin(a * b)[::2].cumprod(0).sum()
 
@@ -91,7 +91,7 @@ def test_through_nested_loops_and_twice(backend):
     assert_same(tk.jit(tk.grad(tk.grad(series)), backend=backend)(2.0), 2.0 + 12 + 48)
 
 
-def test_a_stopping_test_with_no_slope_does_not_spoil_the_gradient(backend):
+def test_a_nondifferentiable_stopping_test_does_not_affect_the_gradient(backend):
     def root(a):
         def step(state):
             better = (state[0] + a / state[0]) / 2
@@ -138,7 +138,7 @@ def test_optimizers_follow_their_formulas(traced):
     assert_same(two_steps(tk.Adam(0.1, weight_decay=0.2)), wanted)
 
 
-def test_logaddexp_curves_where_its_operands_tie():
+def test_logaddexp_has_a_second_derivative_where_its_operands_tie():
     assert tk.grad(tk.grad(lambda x: np.logaddexp(x, 0.0)))(0.0) == 0.25
 
 
@@ -165,7 +165,7 @@ def test_masks(backend):
     assert tk.grad(lambda x: (x[mask] * np.arange(1, 3)).sum())(np.ones(3)).tolist() == [1, 0, 2]
 
 
-def test_options_for_the_other_kind_of_thing_are_refused():
+def test_options_for_graphs_and_for_functions_are_not_interchangeable():
     with pytest.raises(tk.OptionError, match="output= is for graphs"):
         tk.grad(np.sum, output="loss")
     with pytest.raises(tk.OptionError, match="has_aux is for functions"):

@@ -1,4 +1,4 @@
-"""Gradients of products and convolutions whose operands are not finite where nothing counts."""
+"""Gradients of products and convolutions whose operands are not finite in masked positions."""
 
 import numpy as np
 import pytest
@@ -25,7 +25,7 @@ PRODUCTS = {
 
 
 def case(name):
-    """The gradients of the finite results; spoilt operands; and what the gradients must be."""
+    """The gradient function, operands that are not all finite, and the expected gradients."""
     product, *shapes = PRODUCTS[name]
     clean = [normal(*shape, dtype=np.float32) / 4 for shape in shapes]
     spoilt = [x.copy() for x in clean]
@@ -43,7 +43,7 @@ def assert_all_close(found, wanted):
 
 
 @pytest.mark.parametrize("name", PRODUCTS)
-def test_elements_that_do_not_count_spoil_nothing(name, backend):
+def test_masked_elements_do_not_affect_the_gradient(name, backend):
     gradients, spoilt, wanted = case(name)
     assert_all_close(tk.jit(gradients, backend=backend)(*spoilt), wanted)
 
@@ -71,7 +71,7 @@ def test_in_the_second_order(backend):
     assert_all_close(tk.jit(curvature, backend=backend)(x, w), wanted)
 
 
-def test_elements_that_count_give_what_their_terms_add_up_to(backend, tmp_path):
+def test_unmasked_infinities_and_nans_propagate(backend, tmp_path):
     pick = np.random.default_rng(0).choice
     elements = np.float32([0, 0, 0, 0, 1, -2, 3, np.inf, -np.inf, np.nan])
     x, upstream = pick(elements, (3, 20)), pick(elements, (3, 19))

@@ -86,7 +86,7 @@ def test_rows_that_are_dropped_have_no_gradient(name, backend):
     assert_same(tk.jit(orders, backend=backend)(x), wanted)
 
 
-def test_a_gradient_that_is_not_0_still_meets_nan_and_infinity(backend):
+def test_a_gradient_that_is_not_0_still_propagates_nan_and_infinity(backend):
     gradient = tk.jit(tk.grad(lambda x, w: (np.sqrt(x) * w).sum()), backend=backend)
     x, w = np.array([-1, 0, 4, 4, 0, -1.0]), np.array([1, -1, NAN, INF, 0, 0])
     assert_same(gradient(x, w), np.array([NAN, -INF, NAN, INF, 0, 0]))
@@ -98,7 +98,7 @@ def test_factors_that_are_known_while_tracing_absorb_too(backend):
     assert_same(tk.jit(gradient, backend=backend)(np.ones(3, np.float16)), np.float16([2, 0, 0]))
 
 
-def test_running_products_stop_before_a_nan():
+def test_cumulative_products_stop_before_a_nan():
     assert tk.grad(lambda x: x.cumprod()[1])(np.array([2, 3, NAN, INF])).tolist() == [3, 2, 0, 0]
 
 

@@ -44,7 +44,7 @@ def test_the_tutorial_is_one_kernel_with_no_buffers():
     assert program.explain().arena_bytes == 0
 
 
-def test_outputs_may_be_strided_repeated_or_lie_over_an_input(backend):
+def test_outputs_may_be_strided_repeated_or_alias_an_input(backend):
     x, wide = normal(64, 64), np.zeros((64, 128))
     wanted = x.T.copy()
     builder = tk.Builder().node("t", "Transpose", perm=[1, 0]).input("x", "t", 0).bind("x", x)

@@ -27,7 +27,7 @@ def test_a_branch_in_a_loop_in_a_loop_runs_natively(backend):
     assert backend == "reference" or not table.program(starts).explain().fallbacks
 
 
-def test_outside_a_traced_function_they_run_at_once_and_see_changes():
+def test_outside_a_traced_function_they_run_eagerly_and_see_changes():
     assert collatz_steps(27) == 111
     table = np.ones(3, np.float32)
     for number in 1, 2:
@@ -86,7 +86,7 @@ def test_the_index_is_clamped_and_only_the_chosen_branch_runs(backend):
         choose(1, x, 99)
 
 
-def test_a_branch_may_find_a_size(backend):
+def test_a_branch_may_have_a_data_dependent_size(backend):
     keep = tk.jit(lambda x, n: tk.switch(n, [lambda: x, lambda: x[x > 0]]) * 2, backend=backend)
     x = normal(9)
     assert_same(keep(x, 0), x * 2)

@@ -25,7 +25,7 @@ def counting(function, **options):
     return tk.jit(counted, **options), traces
 
 
-def test_trees_go_in_and_come_out(backend):
+def test_arguments_and_results_are_pytrees(backend):
     @tk.jit(backend=backend)
     def mix(pair, table, *, scale=None):
         return {"b": [pair.left + table["w"][1], None], "a": Pair(2, pair.right * scale)}
@@ -100,7 +100,7 @@ def test_methods_nesting_and_threads():
     assert_same(np.stack(results), np.arange(40).repeat(4).reshape(40, 4) * 2)
 
 
-def test_the_graph_and_the_program_can_be_handed_over(tmp_path):
+def test_the_graph_and_the_program_are_available(tmp_path):
     @tk.jit(free={"batch.x": {0: "rows"}})
     def score(batch, w):
         return {"score": tk.ops.tanh(batch["x"] @ w)}
@@ -207,7 +207,7 @@ def test_an_array_that_is_used_many_times_is_kept_once_unless_it_changes():
 def test_numpy_finds_every_function_without_the_help_of_an_import():
     script = """
 import numpy as np, tensorkiln as tk
-from tensorkiln.frontend.operations import OPERATIONS
+from tensorkiln.frontend.tracer import OPERATIONS
 before = set(OPERATIONS)
 assert tk.jit(lambda x: np.triu(x).trace())(np.ones((2, 2))) == 2
 tk.ops.add

@@ -193,7 +193,7 @@ def test_methods_and_functions(function, free, backend):
     assert_like_numpy(function, x, n, 0.25, backend=backend, free=free)
 
 
-def test_functions_on_plain_arrays_give_arrays_at_once():
+def test_functions_on_plain_arrays_run_eagerly():
     x = normal(2, 5, dtype=np.float32)
     weights = np.exp(x) / np.exp(x).sum(1, keepdims=True)
     assert_same(tk.ops.softmax(x), weights)
@@ -230,7 +230,7 @@ def test_half_precision_is_rounded_once(name, backend):
     assert np.count_nonzero(tk.jit(ufunc, backend=backend)(*operands) != wanted) <= 1
 
 
-def test_logsumexp_of_more_halves_than_their_type_can_count():
+def test_logsumexp_of_more_elements_than_half_precision_can_count():
     assert tk.ops.logsumexp(np.zeros(70_000, np.float16)) == np.float16(np.log(70_000))
 
 
@@ -292,7 +292,7 @@ def test_bfloat16_is_known_by_name_in_a_new_process():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "bfloat16\n"
 
 
-def test_an_update_may_have_spare_axes_of_size_1():
+def test_an_update_may_have_extra_axes_of_size_1():
     x = normal(3)
     assert_same(tk.jit(lambda x: x.at[:2].set(x[None, None, 1:]))(x), x[[1, 2, 2]])
 

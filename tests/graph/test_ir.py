@@ -53,7 +53,7 @@ def test_a_node_that_is_read_cannot_be_removed():
         graph.remove(next(iter(graph)))
 
 
-def test_iteration_skips_a_node_that_is_removed_on_the_way():
+def test_iteration_skips_a_node_that_is_removed_meanwhile():
     graph = affine()
     product, total = graph
     nodes = iter(graph)

@@ -79,7 +79,7 @@ def test_equal_sizes_have_one_form(size, simplest):
     assert size == simplest
 
 
-def test_proofs_see_through_division_and_extremes():
+def test_proofs_see_through_division_min_and_max():
     assert sizes.at_most(A // 2 * 2, A)
     assert sizes.at_most(sizes.minimum(A, B), sizes.maximum(A, 3))
     assert not sizes.at_most(A, A // 2 * 2)

@@ -15,7 +15,7 @@ from tensorkiln.tensor.dtypes import DType
 
 N = Symbol("n")
 
-# Each makes an [n, n] of two others. None may round otherwise when it is rewritten.
+# Each makes an [n, n] of two others. None may round differently when it is rewritten.
 STEPS = [
     lambda a, b: a + b,
     lambda a, b: a - 0,

@@ -1,4 +1,4 @@
-"""Each rewrite, and the cases just beside it that must be left alone."""
+"""Each rewrite, and the near misses that must be left alone."""
 
 import numpy as np
 import pytest
@@ -31,7 +31,7 @@ def cast(x, *dtypes):
     return x
 
 
-# What is written on a float32[n, 3], and the operators that must be left of it.
+# A function of a float32[n, 3], and the operators that must remain after simplification.
 CASES = {
     "reshape to the same shape": (lambda x: Reshape((N, 3))(x), ""),
     "reshape to another shape": (lambda x: x.reshape((3, N)), "Reshape"),

@@ -22,7 +22,7 @@ class OnlyDLPack:
         self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
 
 
-def test_an_array_is_borrowed_as_it_lies():
+def test_an_array_is_borrowed_with_its_strides():
     x = floats(2, 4, 6, 3)
     view = x[:, ::-1, ::2]
     tensor = tk.Tensor(view, "NHWC")
@@ -40,7 +40,7 @@ def test_owned_memory_is_aligned():
     assert all(tk.Tensor.zeros((size,), "uint8").address % 64 == 0 for size in range(1, 20))
 
 
-def test_swapped_bytes_are_put_right():
+def test_swapped_bytes_become_native():
     assert np.from_dlpack(tk.Tensor(np.array([1, 2], ">i4"))).tolist() == [1, 2]
 
 

@@ -1,4 +1,4 @@
-"""What a model says of itself, and how it is imported again for inputs that decide its form."""
+"""A model's declared inputs and outputs, and what is needed to specialise it for given inputs."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from tensorkiln.tensor.dtypes import Array, DType
 
 DeclaredShape: TypeAlias = tuple[int | str | None, ...]
 
-_NAMES_NOTHING = re.compile(r"\W*|-\d+|none|null|unk|unknown|dynamic|.*#.*", re.IGNORECASE)
+_PLACEHOLDER = re.compile(r"\W*|-\d+|none|null|unk|unknown|dynamic|.*#.*", re.IGNORECASE)
 
 
 def is_size_name(text: str) -> bool:
-    """Whether two sizes that are both written like this are meant to be equal."""
-    return not _NAMES_NOTHING.fullmatch(text)
+    """Whether equal names mean equal sizes, which is not so for a placeholder such as "?"."""
+    return not _PLACEHOLDER.fullmatch(text)
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Declaration:
         return f"{self.dtype or '?'}[{', '.join(map(str, sizes))}]"
 
     def admits(self, shape: Sequence[int | None]) -> bool:
-        """Whether a shape has the declared rank and numbers. None goes with any size."""
+        """Whether a shape has the declared rank and fixed sizes. None matches any size."""
         if self.shape is None:
             return True
         pairs = zip(self.shape, shape, strict=False)
@@ -43,14 +43,14 @@ class Declaration:
         return len(shape) == len(self.shape) and not clashes
 
     def untied(self, rank: int) -> DeclaredShape:
-        """The shape without its names, or any shape of this rank if none is declared."""
+        """The shape with every named size made unknown; of this rank if none is declared."""
         shape = (None,) * rank if self.shape is None else self.shape
         return tuple(size if isinstance(size, int) else None for size in shape)
 
 
 @dataclass(frozen=True)
 class Interface:
-    """Metadata: a model's declarations. `optional` inputs have stored values, or no use."""
+    """Metadata: a model's declarations. `optional` inputs have defaults, or are unused."""
 
     inputs: tuple[Declaration, ...]
     outputs: tuple[Declaration, ...]
@@ -60,7 +60,7 @@ class Interface:
 
     @staticmethod
     def of(graph: Graph) -> Interface:
-        """What the graph's own types say."""
+        """The interface that the graph's own types give."""
 
         def declarations(pairs: Mapping[str, Value]) -> tuple[Declaration, ...]:
             return tuple(
@@ -76,21 +76,21 @@ class Interface:
 
 @dataclass(frozen=True)
 class Declared:
-    """Metadata: the declarations of the graph's `Interface` hold while it is of this `revision`."""
+    """Metadata: the graph's `Interface` is valid for as long as the graph has this `revision`."""
 
     revision: int
 
 
 @dataclass(frozen=True)
 class Unneeded:
-    """Metadata: a file's inputs that the chosen outputs do without. A run may still give them."""
+    """Metadata: a file's inputs that the chosen outputs do not need. A run may still pass them."""
 
     inputs: tuple[Declaration, ...]
 
 
 @dataclass(frozen=True)
 class Assumptions:
-    """What one import takes for granted about the inputs. None is a size that stays free."""
+    """The input values and shapes that one specialisation assumes. None is a free size."""
 
     values: Mapping[str, Array] = field(default_factory=dict)
     shapes: Mapping[str, DeclaredShape] = field(default_factory=dict)
@@ -142,13 +142,13 @@ class Template:
 
 
 def interface_of(graph: Graph) -> Interface:
-    """What a file said of the model outlasts edits, but its declarations do not."""
+    """After an edit the declarations come from the graph, but the file's properties are kept."""
     if Template.of(graph) or graph.meta.get(Declared) == Declared(graph.revision):
         return graph.meta[Interface]
     own = Interface.of(graph)
-    said = graph.meta.get(Interface) or own
+    recorded = graph.meta.get(Interface) or own
     unneeded = graph.meta.get(Unneeded) or Unneeded(())
-    return Interface(own.inputs, own.outputs, unneeded.inputs, said.facts, said.properties)
+    return Interface(own.inputs, own.outputs, unneeded.inputs, recorded.facts, recorded.properties)
 
 
 @dataclass(frozen=True)
