@@ -46,7 +46,7 @@ def with_jax(in1: np.ndarray, in2: np.ndarray) -> Callable[[], object]:
     return lambda: compiled(*own).block_until_ready()
 
 
-WAYS = {
+IMPLEMENTATIONS = {
     "tensorkiln": with_tensorkiln,
     "NumPy": with_numpy,
     "numexpr": with_numexpr,
@@ -54,9 +54,9 @@ WAYS = {
 }
 
 
-def seconds(way: str, size: int) -> float:
+def seconds(name: str, size: int) -> float:
     in1, in2 = np.random.default_rng(0).random((2, size), np.float32)
-    call = WAYS[way](in1, in2)
+    call = IMPLEMENTATIONS[name](in1, in2)
     result = np.asarray(call())
     np.testing.assert_allclose(result, expression(in1, in2), rtol=1e-6, strict=True)
     calls = max(10**5 // size, 1)
@@ -64,9 +64,11 @@ def seconds(way: str, size: int) -> float:
 
 
 def main() -> None:
-    print_headings(["float32", *WAYS])
+    print_headings(["float32", *IMPLEMENTATIONS])
     for label, size in SIZES.items():
-        rounds = [[in_new_process(seconds, way, size) for way in WAYS] for _ in range(ROUNDS)]
+        rounds = [
+            [in_new_process(seconds, name, size) for name in IMPLEMENTATIONS] for _ in range(ROUNDS)
+        ]
         ours, *theirs = np.min(rounds, axis=0)
         shown = f"{ours * 1e3:.1f} ms" if ours > 1e-3 else f"{ours * 1e6:.1f} µs"
         print_row([label, shown, *(f"{time / ours:.2f}x" for time in theirs)])

@@ -19,8 +19,8 @@ from torch import nn
 
 import tensorkiln as tk
 
-AIM = 1.5
-ROUNDS, SECONDS_A_ROUND = 7, 0.2
+TARGET_SPEEDUP = 1.5
+ROUNDS, SECONDS_PER_ROUND = 7, 0.2
 TOLERANCE = 1e-4
 
 
@@ -71,9 +71,9 @@ def exported(network, x):
     return file.getvalue()
 
 
-def seconds_a_run(run):
+def seconds_per_run(run):
     runs, start = 0, time.perf_counter()
-    while (elapsed := time.perf_counter() - start) < SECONDS_A_ROUND:
+    while (elapsed := time.perf_counter() - start) < SECONDS_PER_ROUND:
         run()
         runs += 1
     return elapsed / runs
@@ -100,9 +100,9 @@ def compare(name, device, peer):
         error = np.abs(np.asarray(run_ours()) - expected).max() / np.abs(expected).max()
         if not error <= TOLERANCE:
             sys.exit(f"{name}: the results differ by {error:.1e} of the largest")
-        rounds = [(seconds_a_run(run_ours), seconds_a_run(run_theirs)) for _ in range(ROUNDS)]
+        rounds = [(seconds_per_run(run_ours), seconds_per_run(run_theirs)) for _ in range(ROUNDS)]
     mine, other = map(statistics.median, zip(*rounds, strict=True))
-    verdict = "" if other / mine >= AIM else f", below the aim of {AIM}x"
+    verdict = "" if other / mine >= TARGET_SPEEDUP else f", below the aim of {TARGET_SPEEDUP}x"
     print_row([name, f"{mine * 1e6:.0f}", f"{other * 1e6:.0f}", f"{other / mine:.2f}x{verdict}"])
 
 

@@ -13,7 +13,7 @@ Result = TypeVar("Result")
 
 
 def in_new_process(function: Callable[..., Result], *arguments: object) -> Result:
-    """So that no thread pool, import or memory outlives its turn."""
+    """So that no thread pool, import or memory carries over to the next measurement."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
         return child.submit(function, *arguments).result()
 

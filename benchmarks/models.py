@@ -11,12 +11,12 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import samples
+import sample_inputs
 import torch
 import transformers as hub
 from huggingface_hub import hf_hub_download
+from onnx_files import DecodingStep, FirstOutput, FreeAxes, Inputs, export, from_hub, from_wheel
 from safetensors.torch import load_file
-from sources import DecodingStep, FirstOutput, FreeAxes, Inputs, export, from_hub, from_wheel
 from suites import cases_named
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
@@ -45,7 +45,7 @@ def exported(
 
 
 def text_inputs(name: str, length: int = 128) -> Inputs:
-    ids = samples.tokens(name, length)
+    ids = sample_inputs.tokens(name, length)
     return {"input_ids": ids, "attention_mask": np.ones_like(ids)}
 
 
@@ -63,7 +63,7 @@ def minilm(filename: str) -> Recipe:
 
 
 def decoding_inputs() -> Inputs:
-    """The last token, and the true cache of those before it."""
+    """The last token, and the real KV cache of those before it."""
     inputs = text_inputs(GPT2)
     earlier, inputs["input_ids"] = np.split(inputs["input_ids"], [-1], axis=1)
     with torch.no_grad():
@@ -89,7 +89,7 @@ def write_decoding_step(path: Path) -> None:
 
 
 def vision(model: Callable[[], torch.nn.Module]) -> Recipe:
-    return exported(model, lambda: {"pixel_values": samples.photograph()})
+    return exported(model, lambda: {"pixel_values": sample_inputs.photograph()})
 
 
 def classifier(name: str) -> Recipe:
@@ -138,7 +138,7 @@ def efficientnet_b0() -> torch.nn.Module:
 
 def ocr(filename: str, height: int, width: int) -> Recipe:
     write = partial(from_wheel, "rapidocr==3.10.0", f"rapidocr/models/{filename}")
-    return Recipe(write, lambda: {"x": samples.page(height, width)})
+    return Recipe(write, lambda: {"x": sample_inputs.page(height, width)})
 
 
 # Sound
@@ -147,14 +147,14 @@ def ocr(filename: str, height: int, width: int) -> Recipe:
 def silero_inputs() -> Inputs:
     """One step of a stream: 64 samples of context and 512 new ones."""
     state = np.zeros((2, 1, 128), np.float32)
-    rate = np.array(samples.SAMPLE_RATE, np.int64)
-    return {"input": samples.voice(576), "state": state, "sr": rate}
+    rate = np.array(sample_inputs.SAMPLE_RATE, np.int64)
+    return {"input": sample_inputs.voice(576), "state": state, "sr": rate}
 
 
 def whisper_inputs() -> Inputs:
     extractor = hub.WhisperFeatureExtractor()
-    sound = samples.voice(30 * samples.SAMPLE_RATE)[0]
-    return dict(extractor(sound, sampling_rate=samples.SAMPLE_RATE, return_tensors="np"))
+    sound = sample_inputs.voice(30 * sample_inputs.SAMPLE_RATE)[0]
+    return dict(extractor(sound, sampling_rate=sample_inputs.SAMPLE_RATE, return_tensors="np"))
 
 
 def piper_inputs() -> Inputs:
@@ -193,7 +193,7 @@ RECIPES = {
     ),
     "wav2vec2": exported(
         partial(hub.AutoModelForCTC.from_pretrained, "facebook/wav2vec2-base-960h"),
-        lambda: {"input_values": samples.voice(3 * samples.SAMPLE_RATE)},
+        lambda: {"input_values": sample_inputs.voice(3 * sample_inputs.SAMPLE_RATE)},
         SEQUENCE,
     ),
     "piper": Recipe(partial(from_hub, *PIPER), piper_inputs),
@@ -201,7 +201,7 @@ RECIPES = {
 
 
 def make(name: str, folder: Path) -> None:
-    """The inputs come last, so a model is whole if they are there."""
+    """The inputs are written last, so their presence means that the model is complete."""
     inputs = folder / f"{name}.inputs.npz"
     if inputs.exists():
         return

@@ -11,9 +11,30 @@ from typing import NamedTuple
 
 import numpy as np
 from harness import print_headings, print_row
-from sparse_tensors import SHAPES, skewed_tensor
 
 import tensorkiln as tk
+
+SHAPES = {3: (30_000, 10_000, 100_000), 4: (20_000, 10_000, 50_000, 500)}
+
+
+def skewed_tensor(shape: tuple[int, ...], nnz: int, seed: int = 1) -> tk.sparse.SparseTensor:
+    """Distinct entries in random order. In each mode, the k-th commonest index has weight 1 / k."""
+    rng = np.random.default_rng(seed)
+    labels = [np.argsort(rng.random(size), kind="stable") for size in shape]
+    cells = np.empty(0, np.int64)
+    while len(cells) < nnz:
+        batch = max(2 * (nnz - len(cells)), nnz // 4, 1024)
+        drawn = [label[_zipf(len(label), rng.random(batch))] for label in labels]
+        cells = np.concatenate([cells, np.ravel_multi_index(drawn, shape)])
+        _, first_seen = np.unique(cells, return_index=True)
+        cells = cells[np.sort(first_seen)[:nnz]]
+    values = (500_000 + np.floor(rng.random(nnz) * 1e6)) / 1e6
+    return tk.sparse.SparseTensor(np.unravel_index(cells, shape), values)
+
+
+def _zipf(size: int, uniform: np.ndarray) -> np.ndarray:
+    totals = np.cumsum(1 / np.arange(1, size + 1))
+    return np.searchsorted(totals / totals[-1], uniform, side="right")
 
 
 class Case(NamedTuple):
@@ -65,7 +86,7 @@ def all_modes(mttkrp: Callable, modes: int) -> tuple[float, list[np.ndarray]]:
 
 
 def measure(case: Case, path: Path, threads: int, with_pyttb: bool) -> list[str]:
-    """Preparing is all that the first calls take beyond later ones, with compiling."""
+    """The preparation time is how much longer the first calls take, compiling included."""
     tensor, rng = tk.sparse.load(path), np.random.default_rng(0)
     factors = [rng.random((size, case.rank), case.dtype) for size in tensor.shape]
 

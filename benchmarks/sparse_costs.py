@@ -22,24 +22,24 @@ class Costs(NamedTuple):
 
 
 def costs(entries: float, used: np.ndarray, occurring: np.ndarray, ranks: int) -> Costs:
-    """For each mode, this rank has `used` so many rows, of those `occurring` on any rank."""
-    modes, borrowed = len(used), used - occurring / ranks
+    """For each mode, `used` counts this rank's rows and `occurring` the non-empty slices."""
+    modes, ghosts = len(used), used - occurring / ranks
     entry_bytes = entries * (4 * modes + 8)
     sorted_bytes = entries * modes * (4 * modes + 4)
     row_bytes = _ROW_BYTES * (used.sum() + used.max())
-    held = sorted_bytes + row_bytes + 16 * used.sum() + 8 * borrowed.sum()
+    held = sorted_bytes + row_bytes + 16 * used.sum() + 8 * ghosts.sum()
     preparing = sorted_bytes + 2 * entry_bytes + 48 * used.sum()
-    exchanging = held + _ROW_BYTES * max(used.max(), 2 * borrowed.max())
+    exchanging = held + _ROW_BYTES * max(used.max(), 2 * ghosts.max())
     return Costs(
         held_while_iterating=held,
         peak=max(preparing, exchanging),
-        sent_once=(entry_bytes + 16 * used.sum()) * (1 - 1 / ranks) + 8 * borrowed.sum(),
-        sent_in_each_iteration=2 * _ROW_BYTES * borrowed.sum(),
+        sent_once=(entry_bytes + 16 * used.sum()) * (1 - 1 / ranks) + 8 * ghosts.sum(),
+        sent_in_each_iteration=2 * _ROW_BYTES * ghosts.sum(),
     )
 
 
 def uniform_costs(shape: tuple[int, ...], nnz: int, ranks: int) -> Costs:
-    """For entries at random places, which use more rows than skewed ones do."""
+    """For uniformly random entries, which use more rows than skewed ones do."""
     sizes = np.array(shape)
     layers = sizes / default_grid(shape, ranks)
     return costs(nnz / ranks, _rows_hit(layers, nnz / ranks), _rows_hit(sizes, nnz), ranks)

@@ -1,4 +1,4 @@
-"""Hold the formulas of docs/sparse.md against measured bytes. Run it under mpiexec."""
+"""Compare the formulas of docs/sparse.md with measured bytes. Run it under mpiexec."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from tensorkiln.distributed.partition import default_grid, distribute_nonzeros
 
 
 class CountingComm(MPI.Intracomm):
-    """Counts the bytes that this rank sends to single others. Its duplicates count too."""
+    """Counts the bytes of this rank's point-to-point sends. Its duplicates count too."""
 
     sent = 0
 

@@ -33,7 +33,7 @@ class Cost(NamedTuple):
 
 
 def cost_of(action: Callable[[], object]) -> Cost:
-    """Without the wait for the disk, which `onnx.save` does not ask for."""
+    """Without fsync, which `onnx.save` does not call."""
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
     before = resident_bytes("VmRSS")
     with mock.patch.object(os, "fsync"):
@@ -74,7 +74,7 @@ def _checked_weight_bytes(case: Case, models: Path, folder: Path) -> int:
 
 
 def print_case(case: Case, models: Path, folder: Path, rounds: int) -> None:
-    """The libraries take turns, so that noise hits them alike."""
+    """The libraries take turns, so that noise affects both."""
     turns = [(library, action) for action in ("save", "load") for library in ("tk", "onnx")]
     costs: dict[tuple[str, str], list[Cost]] = {turn: [] for turn in turns}
     for turn in turns * rounds:
@@ -89,7 +89,7 @@ def print_case(case: Case, models: Path, folder: Path, rounds: int) -> None:
     print_row(cells)
 
 
-def print_huge_trip(folder: Path) -> None:
+def print_huge_round_trip(folder: Path) -> None:
     """One tensor beyond what SQLite's blobs and ONNX's files can hold."""
     _warm_up(folder)
     table = np.random.default_rng(0).random(_HUGE_ELEMENTS, np.float32)
@@ -122,7 +122,7 @@ def main() -> None:
         for case in cases:
             print_case(case, arguments.folder, Path(folder), arguments.rounds)
         if "huge" in names:
-            print_huge_trip(Path(folder))
+            print_huge_round_trip(Path(folder))
 
 
 if __name__ == "__main__":

@@ -67,5 +67,5 @@ SUITES = {
 
 
 def cases_named(name: str) -> list[Case]:
-    """Those of a suite, or else the one of a model."""
+    """The cases of a suite, or the single case of a model."""
     return SUITES.get(name, [Case(name)])

@@ -60,6 +60,6 @@ def test_memory_and_traffic_follow_the_formulas(name, measured):
     np.testing.assert_allclose(measured[name], predicted, rtol=0.02)
 
 
-def test_a_row_that_one_rank_uses_never_travels(measured):
+def test_a_row_that_one_rank_uses_is_never_sent(measured):
     *_, sent_in_each_iteration = measured["diagonal"]
     assert sent_in_each_iteration == 0

@@ -23,7 +23,7 @@ def true_fit(tensor, result):
 
 
 @pytest.mark.parametrize("name", CPD_CASES)
-def test_each_iteration_and_the_stop_are_splatts(name):
+def test_each_iteration_and_the_stopping_rule_match_splatt(name):
     tensor, case = tk.sparse.load(FOLDER / f"{name}.bin"), mathematics(name)
     result = tk.sparse.cpd(tensor, case["rank"], case["factors"], max_iters=10, tol=0)
     np.testing.assert_allclose(result.fits, case["fit_after"], rtol=0, atol=1e-8)
@@ -36,7 +36,7 @@ def test_each_iteration_and_the_stop_are_splatts(name):
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="SPLATT started from glibc's rand")
-def test_from_splatts_start_the_files_are_splatts(tmp_path):
+def test_from_splatts_initial_factors_the_files_match_splatts(tmp_path):
     libc, tensor = ctypes.CDLL(None), tk.sparse.load(FOLDER / "m3_i4_v4.bin")
     libc.srand(1)
     drawn = [3 * libc.rand() / (2**31 - 1) * (libc.rand() % 2 * 2 - 1) for _ in range(57 * 3)]
@@ -105,7 +105,7 @@ def test_the_seed_decides_and_the_threads_do_not():
     assert len({first.fit, other.fit, fresh.fit, fresher.fit}) == 4
 
 
-def test_progress_is_told_of_each_iteration_and_a_result_can_be_taken_further():
+def test_progress_is_called_on_each_iteration_and_a_result_can_be_resumed():
     tensor, seen = random_tensor((20, 30, 10), 500), []
     whole = tk.sparse.cpd(tensor, 3, max_iters=6, tol=0, progress=seen.append)
     assert [(it.number, it.fit) for it in seen] == list(enumerate(whole.fits, 1))

@@ -18,7 +18,7 @@ from tensorkiln.tensor.sparse import kernel_cache
 
 
 @pytest.mark.parametrize("name", MATH_CASES)
-def test_it_is_splatts(name):
+def test_it_matches_splatt(name):
     tensor, case = tk.sparse.load(FOLDER / f"{name}.bin"), mathematics(name)
     for mode, expected in enumerate(case["mttkrp"]):
         result = tk.sparse.mttkrp(tensor, case["factors"], mode)
@@ -39,7 +39,7 @@ def test_it_is_splatts(name):
         ((4, 5), 0, 3, np.float64),
     ],
 )
-def test_it_is_numpys(shape, nnz, rank, dtype):
+def test_it_matches_numpy(shape, nnz, rank, dtype):
     tensor, factors = random_tensor(shape, nnz), random_factors(shape, rank, dtype)
     for mode in range(len(shape)):
         result, expected = (
@@ -69,7 +69,7 @@ def test_neither_threads_nor_other_callers_change_a_bit_of_the_result():
     assert "tensorkiln-2" in [thread.name for thread in threading.enumerate()]
 
 
-def test_factors_may_lie_any_way_and_the_modes_own_is_not_read():
+def test_factors_may_have_any_strides_and_the_modes_own_is_not_read():
     tensor, (_, b, c) = random_tensor((5, 6, 7), 50), random_factors((5, 6, 7), 3)
     expected = plain_mttkrp(tensor, [np.zeros((5, 3)), b, c], 0)
     for factors in ([None, np.asfortranarray(b), c.astype(">f8")], ["", b.tolist(), c[::-1][::-1]]):

@@ -155,7 +155,7 @@ def test_narrow_values_may_be_rounded_but_may_not_overflow(tmp_path):
         ([[0]] * 9, [1], None, "modes, not 9"),
     ],
 )
-def test_a_tensor_checks_what_it_is_made_of(indices, values, shape, message):
+def test_a_tensor_validates_its_arguments(indices, values, shape, message):
     with pytest.raises(tk.Error, match=message):
         tk.sparse.SparseTensor(indices, values, shape)
 
@@ -176,7 +176,7 @@ def test_a_modes_size_has_a_limit(of_size):
         of_size(2**63)
 
 
-def test_a_tensor_never_changes_and_can_be_pickled():
+def test_a_tensor_is_immutable_and_can_be_pickled():
     values = np.ones(2)
     tensor = tk.sparse.SparseTensor([[0, 1]], values)
     values[0] = 5
@@ -187,7 +187,7 @@ def test_a_tensor_never_changes_and_can_be_pickled():
 
 
 @pytest.mark.parametrize("kind", ["coo_array", "csr_array", "csc_matrix", "dok_array"])
-def test_scipys_formats_go_there_and_back(kind):
+def test_scipys_formats_round_trip(kind):
     dense = np.array([[0, 2, 0], [3, 0, 0], [0, 0, 0]])
     tensor = tk.sparse.from_scipy(getattr(scipy.sparse, kind)(dense))
     assert (tensor.shape, tensor.nnz) == ((3, 3), 2)

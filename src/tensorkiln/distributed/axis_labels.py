@@ -1,4 +1,4 @@
-"""Which axes of a primitive's inputs and result go together, in the manner of an einsum."""
+"""Einsum-like labels that say which axes of a primitive's inputs and result correspond."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from tensorkiln.operators.reductions import (
 )
 from tensorkiln.operators.windows import Fold, Unfold
 
-Labels: TypeAlias = list[Hashable]  # None marks an axis whose positions cannot be taken apart
+Labels: TypeAlias = list[Hashable]  # None marks an axis that cannot be sharded
 
 _REDUCTIONS: dict[type[Op], Combination] = {
     ReduceSum: "sum",
@@ -36,7 +36,7 @@ _UPDATES: dict[str, Combination] = {"add": "sum", "mul": "prod", "max": "max", "
 
 
 class Axes(NamedTuple):
-    """Along a label that the result lacks, elements are `combined`."""
+    """`combined` is the reduction over the labels that the result lacks."""
 
     inputs: list[Labels]
     result: Labels
@@ -44,7 +44,7 @@ class Axes(NamedTuple):
 
 
 def axes_of(op: Op, inputs: Sequence[TensorType], result: TensorType) -> Axes | None:
-    """Of an axis that is looked up by index, the label is None."""
+    """None if the operator has no rule. An axis that is indexed by data has the label None."""
     x, rank = inputs[0], result.rank
     match op:
         case Elementwise() | Expand():
@@ -86,8 +86,8 @@ def axes_of(op: Op, inputs: Sequence[TensorType], result: TensorType) -> Axes | 
     return None
 
 
-def looked_up(op: Op, inputs: Sequence[TensorType]) -> dict[int, int]:
-    """For each input that holds indices, the axis of the first input that they are for."""
+def indexed_axes(op: Op, inputs: Sequence[TensorType]) -> dict[int, int]:
+    """For each input that holds indices, the axis of the first input that it indexes."""
     match op:
         case Gather():
             return {1: inputs[0].axis(op.axis)}
@@ -98,12 +98,12 @@ def looked_up(op: Op, inputs: Sequence[TensorType]) -> dict[int, int]:
 
 
 def _broadcast(rank: int) -> Labels:
-    """Counted from the end, as broadcasting lines axes up."""
+    """Labels counted from the end, as broadcasting aligns axes."""
     return list(range(-rank, 0))
 
 
-def _all_but(rank: int, worked: Collection[int]) -> Labels:
-    return [None if axis in worked else axis for axis in range(rank)]
+def _all_but(rank: int, excluded: Collection[int]) -> Labels:
+    return [None if axis in excluded else axis for axis in range(rank)]
 
 
 def _first(count: int, rank: int) -> Labels:

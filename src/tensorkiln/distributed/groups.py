@@ -1,7 +1,7 @@
-"""The ranks behind the `AllReduce` nodes of a graph.
+"""The groups of ranks that the `AllReduce` nodes of a graph refer to by number.
 
-They meet before each reduction and at the end of each step. A rank that has failed comes to the
-next meeting with its error, whichever that is, so nobody waits for it in vain.
+Ranks compare what they are about to do before each reduction and at the end of each step. A rank
+that has failed sends its error to the next such rendezvous, so that no other rank deadlocks.
 """
 
 from __future__ import annotations
@@ -26,16 +26,16 @@ from tensorkiln.tensor.dtypes import Array
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
-_WORLD = 0  # other groups get random numbers, so that no stored program finds the wrong one
+_WORLD = 0  # other groups get random numbers, so that a stored program cannot match one
 
 
 class Group:
     def __init__(self, comm: Intracomm, number: int) -> None:
         self.comm, self.number, self.communicator = comm, number, MpiCommunicator(comm)
-        self._known_to_all: Error | None = None
+        self._shared_error: Error | None = None
 
     def all_reduce(self, x: Array, combine: Combination, label: str) -> Array:
-        self._meet(f"the {combine} of {x.dtype}{list(x.shape)} {label}".strip())
+        self._rendezvous(f"the {combine} of {x.dtype}{list(x.shape)} {label}".strip())
         if x.dtype == bool:
             return self.communicator.allreduce(x.astype(np.int64), combine) > 0
         if x.dtype.kind != "f" or combine in ("sum", "prod"):
@@ -47,7 +47,7 @@ class Group:
 
     def require_same(self, facts: Mapping[str, str]) -> None:
         """Fail on all ranks unless their facts agree. The error names the first difference."""
-        self._meet("the start of a step")
+        self._rendezvous("the start of a step")
         first, *others = self.communicator.allgather(facts)
         for rank, theirs in enumerate(others, 1):
             for name in [*first, *theirs]:
@@ -57,35 +57,35 @@ class Group:
 
     @contextmanager
     def step(self) -> Iterator[None]:
-        """If the block fails on any rank, it fails on all. It may reduce."""
-        self._known_to_all = None
+        """If the block raises on any rank, it raises on all. It may call `all_reduce`."""
+        self._shared_error = None
         try:
             yield
         except (Exception, SystemExit) as error:
-            if self._known_to_all is not None:
-                raise self._known_to_all from None
+            if self._shared_error is not None:
+                raise self._shared_error from None
             if isinstance(error, Error):
-                self._meet(error.at(f"rank {self.communicator.rank}"))
+                self._rendezvous(error.at(f"rank {self.communicator.rank}"))
             self.communicator.allgather(portable_error(error, self.communicator.rank))
             raise
-        self._meet("the end of the step")
+        self._rendezvous("the end of the step")
 
-    def _meet(self, purpose: str | Error) -> None:
-        purposes = self.communicator.allgather(purpose)
-        for error in purposes:
+    def _rendezvous(self, operation: str | Error) -> None:
+        operations = self.communicator.allgather(operation)
+        for error in operations:
             if isinstance(error, Error):
                 self._fail(error)
-        for rank, other in enumerate(purposes):
-            if other != purposes[0]:
-                self._fail(RunError(f"rank 0 is at {purposes[0]}, but rank {rank} at {other}"))
+        for rank, other in enumerate(operations):
+            if other != operations[0]:
+                self._fail(RunError(f"rank 0 is at {operations[0]}, but rank {rank} at {other}"))
 
     def _fail(self, error: Error) -> None:
-        self._known_to_all = error
+        self._shared_error = error
         raise error from None
 
 
 def group_of(comm: Intracomm | None) -> Group:
-    """The one group that a communicator has. By default it is that of all ranks."""
+    """The group of a communicator, created on first use. The default is COMM_WORLD."""
     comm = world() if comm is None else checked_communicator(comm)
     for group in GROUPS.values():
         if isinstance(group, Group) and group.comm == comm:

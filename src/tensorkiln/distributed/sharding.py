@@ -1,4 +1,4 @@
-"""Where the batch lies in a value, of which each rank then holds only its own examples."""
+"""How a value is sharded: which axis holds the batch, of which each rank has its own examples."""
 
 from __future__ import annotations
 
@@ -11,70 +11,74 @@ from tensorkiln.graph import Shape, Size, Symbol, sizes
 BATCH = Symbol("batch")  # the number of examples on this rank
 
 
-class Split(NamedTuple):
-    """Along `axis`, each example has runs of `run` positions; any will do if that is None.
+class Sharding(NamedTuple):
+    """Along `axis`, examples alternate in blocks of `block` positions; None means any size fits.
 
-    The value `counts` if it is `arange` along that axis. As that starts at 0 on every rank, it
-    is right only for picking from the same axis of another value.
+    A value that `is_arange` along that axis starts at 0 on every rank. It is therefore valid only
+    as an index into the batch axis of another value.
     """
 
     axis: int
-    run: Size | None
-    counts: bool = False
+    block: Size | None
+    is_arange: bool = False
 
 
-def refusal(reason: str) -> UnsupportedError:
+def unshardable(reason: str) -> UnsupportedError:
     return UnsupportedError(f"this cannot be divided among ranks: {reason}")
 
 
 def batch_axis(shape: Shape) -> int | None:
     axes = [axis for axis, size in enumerate(shape) if BATCH in sizes.symbols_in([size])]
     if len(axes) > 1:
-        raise refusal("it pairs the examples with one another")
+        raise unshardable("it pairs the examples with one another")
     if axes and _per_example(shape[axes[0]]) * BATCH != shape[axes[0]]:
-        raise refusal(f"its size, {shape[axes[0]]}, is not a multiple of the batch's")
+        raise unshardable(f"its size, {shape[axes[0]]}, is not a multiple of the batch's")
     return axes[0] if axes else None
 
 
-def uniform(shape: Shape) -> Split | None:
-    """The split of a value that is alike for all examples, or that has one position for each."""
+def default_sharding(shape: Shape) -> Sharding | None:
+    """For a value that is the same for all examples, or has one position for each."""
     axis = batch_axis(shape)
-    return None if axis is None else Split(axis, 1 if shape[axis] == BATCH else None)
+    return None if axis is None else Sharding(axis, 1 if shape[axis] == BATCH else None)
 
 
-def settled(split: Split, shape: Shape) -> Split:
-    """If any run will do, each example gets a single one."""
-    if split.run or split.counts:
-        return split
-    return split._replace(run=_per_example(shape[split.axis]))
+def with_fixed_block(sharding: Sharding, shape: Shape) -> Sharding:
+    """If any block size fits, give each example a single block."""
+    if sharding.block or sharding.is_arange:
+        return sharding
+    return sharding._replace(block=_per_example(shape[sharding.axis]))
 
 
-def common_run(splits: Iterable[Split]) -> Size | None:
-    runs = {split.run for split in splits} - {None}
-    if len(runs) > 1:
-        raise refusal("its inputs hold the examples in different orders")
-    return next(iter(runs), None)
+def common_block(shardings: Iterable[Sharding]) -> Size | None:
+    blocks = {sharding.block for sharding in shardings} - {None}
+    if len(blocks) > 1:
+        raise unshardable("its inputs hold the examples in different orders")
+    return next(iter(blocks), None)
 
 
-def reshaped(split: Split, old: Shape, new: Shape) -> Split:
-    """The elements stay in order, so an example's runs of them must stay whole."""
-    fresh = uniform(new)
-    if fresh is not None:
-        old_size = old[split.axis]
-        old_inner = sizes.product(old[split.axis + 1 :])
-        new_size = new[fresh.axis]
-        new_inner = sizes.product(new[fresh.axis + 1 :])
+def after_reshape(sharding: Sharding, old: Shape, new: Shape) -> Sharding:
+    """A reshape keeps the elements in order, so each example's blocks must stay whole."""
+    default = default_sharding(new)
+    if default is not None:
+        old_size = old[sharding.axis]
+        old_inner = sizes.product(old[sharding.axis + 1 :])
+        new_size = new[default.axis]
+        new_inner = sizes.product(new[default.axis + 1 :])
         if (old_size, old_inner) == (new_size, new_inner):
-            return split._replace(axis=fresh.axis)
-        new_spread, old_spread = _per_example(new_size), _per_example(old_size)
+            return sharding._replace(axis=default.axis)
+        new_count, old_count = _per_example(new_size), _per_example(old_size)
         inner_part = _quotient(new_inner, old_inner)
-        if not split.counts:
-            if split.run is None and inner_part and _quotient(old_spread, new_spread * inner_part):
-                return fresh  # a part of an axis along which nothing changes
-            run = _quotient((split.run or old_spread) * old_inner, new_inner)
-            if run and _quotient(new_spread, run):
-                return Split(fresh.axis, run)
-    raise refusal("the new shape does not keep the examples apart")
+        if not sharding.is_arange:
+            if (
+                sharding.block is None
+                and inner_part
+                and _quotient(old_count, new_count * inner_part)
+            ):
+                return default  # a part of an axis along which the value is constant
+            block = _quotient((sharding.block or old_count) * old_inner, new_inner)
+            if block and _quotient(new_count, block):
+                return Sharding(default.axis, block)
+    raise unshardable("the new shape does not keep the examples apart")
 
 
 def _per_example(size: Size) -> Size:

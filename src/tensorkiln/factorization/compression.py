@@ -1,4 +1,4 @@
-"""A tensor in the form that the kernels read: without empty slices, duplicates or disorder."""
+"""A tensor as the kernels read it: sorted, without empty slices, and with duplicates summed."""
 
 from __future__ import annotations
 
@@ -13,19 +13,22 @@ from tensorkiln.factorization.kernels.mttkrp import SortedRows
 from tensorkiln.tensor.dtypes import Array, DType
 from tensorkiln.tensor.sparse import SparseTensor, has_long_mode, kernel_cache, slice_sizes
 
-_MOST_ROWS = 2**32 - 1
+_MAX_ROWS = 2**32 - 1
 
 
 class CompressedTensor:
-    """`rows[mode]` lists the indices that occur there, and entries go by their places in it."""
+    """Like SPLATT's ALLMODE, a sorted copy of the nonzeros for each mode.
+
+    `rows[mode]` lists the indices that occur in a mode, and entries store positions in that list.
+    """
 
     def __init__(
         self, tensor: SparseTensor, rows: Sequence[Array], dtype: DType, threads: int
     ) -> None:
         self.rows, sizes = rows, [len(it) for it in rows]
-        if max(sizes) > _MOST_ROWS:
-            raise LimitError(f"a rank can use {_MOST_ROWS:,} indices of a mode; take more ranks")
-        entries = _merged(_in_order(_renumbered(tensor, rows, dtype), sizes, threads))
+        if max(sizes) > _MAX_ROWS:
+            raise LimitError(f"a rank can use {_MAX_ROWS:,} indices of a mode; take more ranks")
+        entries = _sum_duplicates(_sorted_entries(_renumbered(tensor, rows, dtype), sizes, threads))
         self.squared_norm = float(np.einsum("n,n", entries["value"], entries["value"], dtype="f8"))
         self._sorted = [SortedRows(entries, mode, size, threads) for mode, size in enumerate(sizes)]
 
@@ -38,7 +41,7 @@ class CompressedTensor:
 
 
 def compressed(tensor: SparseTensor, dtype: DType, threads: int) -> CompressedTensor:
-    """The tensor's compressed form, which is made once and kept on the tensor."""
+    """Computed once, and cached on the tensor."""
     forms = kernel_cache(tensor)
     if dtype not in forms:
         forms[dtype] = CompressedTensor(tensor, used_rows(tensor), dtype, threads)
@@ -47,34 +50,34 @@ def compressed(tensor: SparseTensor, dtype: DType, threads: int) -> CompressedTe
 
 
 def used_rows(tensor: SparseTensor) -> list[Array]:
-    """The indices that occur in each mode. Popular ones come first, and so share pages of memory.
+    """The indices that occur in each mode. Frequent ones come first, and so share pages.
 
-    Those of like popularity stay in order, which keeps the copying of their rows quick.
+    Those of similar frequency stay in order, which keeps copying their rows fast.
     """
     modes = (slice_sizes(tensor, mode) for mode in range(tensor.ndim))
     return [rows[np.argsort(-np.frexp(counts)[1], kind="stable")] for rows, counts in modes]
 
 
-def _places(tensor: SparseTensor, mode: int, rows: Array) -> Array:
+def _local_indices(tensor: SparseTensor, mode: int, rows: Array) -> Array:
     if has_long_mode(tensor, mode):
         return np.argsort(rows)[np.unique(tensor.indices[mode], return_inverse=True)[1]]
     table = np.zeros(tensor.shape[mode], np.uint32)
     table[rows] = np.arange(len(rows))
-    places: Array = table[tensor.indices[mode]]
-    return places
+    local: Array = table[tensor.indices[mode]]
+    return local
 
 
 def _renumbered(tensor: SparseTensor, rows: Sequence[Array], dtype: DType) -> Array:
     entries = EntryLayout(tensor.ndim, dtype).allocate(tensor.nnz)
     for mode in range(tensor.ndim):
-        entries["at"][:, mode] = _places(tensor, mode, rows[mode])
+        entries["index"][:, mode] = _local_indices(tensor, mode, rows[mode])
     with np.errstate(over="ignore"):
         entries["value"] = tensor.values
     return entries
 
 
-def _in_order(entries: Array, sizes: Sequence[int], threads: int) -> Array:
-    """Longer modes count for more, so a row's entries go through the largest factor in order."""
+def _sorted_entries(entries: Array, sizes: Sequence[int], threads: int) -> Array:
+    """A radix sort with the longest mode as the major key, so its factor is read in order."""
     spare = np.empty_like(entries)
     for mode in sorted(range(len(sizes)), key=sizes.__getitem__):
         sort_entries(entries, mode, sizes[mode], spare, threads)
@@ -82,10 +85,10 @@ def _in_order(entries: Array, sizes: Sequence[int], threads: int) -> Array:
     return entries
 
 
-def _merged(entries: Array) -> Array:
-    """Entries at one place lie side by side, and become their sum."""
+def _sum_duplicates(entries: Array) -> Array:
+    """The entries must be sorted."""
     is_first = np.arange(len(entries)) == 0
-    for indices in entries["at"].T:
+    for indices in entries["index"].T:
         is_first[1:] |= indices[1:] != indices[:-1]
     if is_first.all():
         return entries

@@ -1,4 +1,4 @@
-"""MTTKRP of a user's matrices."""
+"""MTTKRP with a user's factor matrices, which are copied to and from the kernels' layout."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def compute_mttkrp(
     """The factors have the tensor's sizes and the layout's rank. That of `mode` may be absent."""
     result = zero_factor(tensor, mode, layout)
     form = compressed(tensor, layout.dtype, threads)
-    # Fresh memory would cost a quarter of the time. While it is in use, no other thread finds it.
+    # Reusing the workspace saves a quarter of the time. Popping it keeps other threads out of it.
     kept_layout, maps = kernel_cache(tensor).pop(_WORKSPACE, (None, []))
     if kept_layout != layout:
         maps = [RowMap(rows, layout) for rows in form.rows]
@@ -35,7 +35,7 @@ def compute_mttkrp(
 
 
 def zero_factor(tensor: SparseTensor, mode: int, layout: RowLayout) -> Array:
-    """Pages that hold only the rows of empty slices are never touched, and so cost nothing."""
+    """Pages with only the rows of empty slices are never touched, and so take no memory."""
     size = tensor.shape[mode]
     try:
         return np.zeros((size, layout.rank), layout.dtype.numpy)
@@ -43,5 +43,5 @@ def zero_factor(tensor: SparseTensor, mode: int, layout: RowLayout) -> Array:
         gibibytes = size * layout.rank * layout.dtype.itemsize / 2**30
         raise LimitError(
             f"mode {mode} has size {size:,}, and there is not memory enough for a factor of"
-            f" {gibibytes:,.0f} GiB; if few of its indices occur, number them afresh"
+            f" {gibibytes:,.0f} GiB; if few of its indices occur, renumber them"
         ) from None

@@ -1,4 +1,4 @@
-"""The small, square part of ALS: Gram matrices, and the normal equations that they make."""
+"""The normal equations of ALS, whose matrix is the Hadamard product of Gram matrices."""
 
 from __future__ import annotations
 
@@ -8,22 +8,22 @@ from tensorkiln.tensor.dtypes import Array
 
 
 def inverse_root(normal: Array, epsilon: float) -> Array:
-    """A matrix whose product with its transpose is the inverse, or else a pseudo-inverse.
+    """R such that `R @ R.T` is the inverse or, if the matrix is singular, a pseudo-inverse.
 
-    Applying the two halves in turn is as accurate as a Cholesky solve; the whole inverse is not.
+    Multiplying by R and then R.T is as accurate as a Cholesky solve; an explicit inverse is not.
     """
     scales = reciprocals(column_norms(normal))
-    balanced, noise = normal * np.outer(scales, scales), 8 * epsilon
-    root = _regular_root(balanced, noise)
-    if root is None:  # only then, as from 26 columns on this wakes NumPy's threads
-        values, vectors = np.linalg.eigh(balanced)
+    equilibrated, noise = normal * np.outer(scales, scales), 8 * epsilon
+    root = _cholesky_root(equilibrated, noise)
+    if root is None:  # a last resort, as from 26 columns on `eigh` wakes BLAS's threads
+        values, vectors = np.linalg.eigh(equilibrated)
         root = vectors * reciprocals(np.sqrt(np.where(values > values[-1] * noise, values, 0)))
-    unbalanced: Array = scales[:, np.newaxis] * root
-    return unbalanced
+    rescaled: Array = scales[:, np.newaxis] * root
+    return rescaled
 
 
-def _regular_root(normal: Array, noise: float) -> Array | None:
-    """None if the least eigenvalue may be lost in the `noise` of the largest."""
+def _cholesky_root(normal: Array, noise: float) -> Array | None:
+    """None if the matrix may be numerically singular, at a relative precision of `noise`."""
     try:
         root = np.linalg.inv(np.linalg.cholesky(normal)).T
     except np.linalg.LinAlgError:

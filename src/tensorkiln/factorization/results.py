@@ -1,4 +1,4 @@
-"""What a factorisation reports, on the way and at the end."""
+"""The result of a factorisation, and its progress reports."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Decomposition:
 
     @property
     def fit(self) -> float:
-        """One less the norm of the error over that of the tensor."""
+        """`1 - norm(tensor - model) / norm(tensor)`."""
         return self.fits[-1]
 
     @property
@@ -35,7 +35,7 @@ class Decomposition:
 
 
 class Iteration(NamedTuple):
-    """An iteration that has ended. `number` counts from 1, and `change` is that of the fit."""
+    """A finished iteration. `number` counts from 1, and `change` is the change in the fit."""
 
     number: int
     fit: float

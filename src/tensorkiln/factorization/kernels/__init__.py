@@ -1,1 +1,1 @@
-"""The generated kernels. Each file has a kernel's writer, and the function that runs it."""
+"""The generated kernels. Each file has a kernel's code generator and the function that runs it."""

@@ -15,9 +15,9 @@ _LOOKAHEAD = 24  # entries
 
 
 def sort_entries(entries: Array, mode: int, size: int, into: Array, threads: int) -> Array:
-    """Gives where each of the `size` rows starts in `into`, and where the last ends.
+    """Sort into `into`, and return the `size + 1` row pointers, as in CSR.
 
-    If the records of `into` have one index less, that of `mode` is left out.
+    If the records of `into` have one index fewer, that of `mode` is dropped.
     """
     source, target = EntryLayout.of(entries), EntryLayout.of(into)
     tasks = max(1, min(threads, len(entries) // (_ENTRIES_PER_COUNTER * size + 1)))
@@ -27,35 +27,35 @@ def sort_entries(entries: Array, mode: int, size: int, into: Array, threads: int
     compiled_kernel(_write_count, source)(job, entries=entries, counters=counters, **shared)
     starts = np.concatenate([[0], counters.sum(axis=0).cumsum()])
     counters = starts[:-1] + counters.cumsum(axis=0) - counters
-    move = compiled_kernel(_write_move, source, target)
-    move(job, entries=entries, counters=counters, into=into, **shared)
+    scatter = compiled_kernel(_write_scatter, source, target)
+    scatter(job, entries=entries, counters=counters, into=into, **shared)
     return starts
 
 
 def _write_count(task: Task, layout: EntryLayout) -> None:
     with task.f.loop(*task.own_part()) as number:
-        _advance(_counter(task, layout, number))
+        _post_increment(_counter(task, layout, number))
 
 
-def _write_move(task: Task, source: EntryLayout, target: EntryLayout) -> None:
+def _write_scatter(task: Task, source: EntryLayout, target: EntryLayout) -> None:
     f, into, mode = task.f, task.array("into"), task.integer("mode")
     with f.loop(*task.own_part()) as number:
-        coming = _counter(task, source, (number + _LOOKAHEAD).min(task.integer("count") - 1))
-        f.prefetch(into + f.load(I64, coming) * target.nbytes, level=1)
+        upcoming = _counter(task, source, (number + _LOOKAHEAD).min(task.integer("count") - 1))
+        f.prefetch(into + f.load(I64, upcoming) * target.nbytes, level=1)
         entry = task.array("entries") + number * source.nbytes
-        place = into + _advance(_counter(task, source, number)) * target.nbytes
+        destination = into + _post_increment(_counter(task, source, number)) * target.nbytes
         for word in range(target.nbytes // 4):
-            origin = word if source == target else (mode > word).select(word, word + 1)
-            f.store(f.load(I32, entry.offset(I32, origin)), place.offset(I32, word))
+            source_word = word if source == target else (mode > word).select(word, word + 1)
+            f.store(f.load(I32, entry.offset(I32, source_word)), destination.offset(I32, word))
 
 
 def _counter(task: Task, layout: EntryLayout, number: Val) -> Val:
     """The address of this task's counter for an entry's row."""
-    row = layout.at(task.array("entries") + number * layout.nbytes, task.integer("mode"))
+    row = layout.load_index(task.array("entries") + number * layout.nbytes, task.integer("mode"))
     return task.array("counters").offset(I64, task.number * task.integer("size")).offset(I64, row)
 
 
-def _advance(counter: Val) -> Val:
+def _post_increment(counter: Val) -> Val:
     before = counter.function.load(I64, counter)
     counter.function.store(before + 1, counter)
     return before

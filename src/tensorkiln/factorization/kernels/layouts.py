@@ -1,4 +1,4 @@
-"""How entries and the rows of factors lie in memory, for NumPy and for the kernels."""
+"""The memory layouts of nonzeros and of factor rows, for NumPy and for the kernels."""
 
 from __future__ import annotations
 
@@ -27,11 +27,11 @@ class EntryLayout(NamedTuple):
 
     @staticmethod
     def of(entries: Array) -> EntryLayout:
-        return EntryLayout(entries["at"].shape[1], DType.of(entries["value"].dtype))
+        return EntryLayout(entries["index"].shape[1], DType.of(entries["value"].dtype))
 
     @property
     def record(self) -> np.dtype[Any]:
-        return np.dtype([("at", np.uint32, (self.modes,)), ("value", self.dtype.numpy)])
+        return np.dtype([("index", np.uint32, (self.modes,)), ("value", self.dtype.numpy)])
 
     @property
     def nbytes(self) -> int:
@@ -40,10 +40,10 @@ class EntryLayout(NamedTuple):
     def allocate(self, count: int) -> Array:
         return allocate((count,), self.record)
 
-    def at(self, entry: Val, mode: Operand) -> Val:
+    def load_index(self, entry: Val, mode: Operand) -> Val:
         return entry.function.load(I32, entry.offset(I32, mode)).resized(I64, signed=False)
 
-    def value(self, entry: Val) -> Val:
+    def load_value(self, entry: Val) -> Val:
         """The record may leave it unaligned."""
         type = register_type(self.dtype)
         words = entry.function.load(I32.times(type.bits // 32), entry.offset(I32, self.modes))
@@ -97,7 +97,7 @@ class RowLayout(NamedTuple):
 
     @contextmanager
     def each_panel(self, f: Function) -> Iterator[Operand]:
-        """Gives the panel's offset in a row."""
+        """Loop over the panels of a row, yielding each one's offset in bytes."""
         if self.panels == 1:
             yield 0
             return

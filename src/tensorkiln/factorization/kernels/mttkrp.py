@@ -1,8 +1,8 @@
-"""MTTKRP over entries that are sorted by the row of the result that they add to.
+"""MTTKRP as a segmented sum, over nonzeros that are sorted by their row of the result.
 
-A row's sum stays in registers, and no two threads write one row. Tasks are equal runs of entries,
-however skewed the rows are. A row belongs to the task where it starts, and what later tasks find
-for it is carried over afterwards. So the result does not depend on the number of threads.
+A row's sum stays in registers, and no two threads write one row. Tasks have equally many nonzeros,
+however skewed the rows are. A row belongs to the task in which it starts; a later task's part of it
+is a *carry*, which is added afterwards. So the result does not depend on the number of threads.
 """
 
 from __future__ import annotations
@@ -21,12 +21,12 @@ from tensorkiln.factorization.kernels.layouts import EntryLayout, RowLayout, cei
 from tensorkiln.tensor.dtypes import Array
 
 _ENTRIES_PER_TASK = 2**14
-_LOOKAHEAD = 64  # entries between asking for a factor's row and reading it
-_STREAM_AHEAD = 4096  # bytes
+_LOOKAHEAD = 64  # the prefetch distance for factor rows, in entries
+_ENTRY_PREFETCH_BYTES = 4096
 
 
 class SortedRows:
-    """A tensor's entries, by their index in one mode, which they then do without."""
+    """The nonzeros sorted by one mode, whose index is replaced by row pointers, as in CSR."""
 
     def __init__(self, entries: Array, mode: int, size: int, threads: int) -> None:
         given, self._count = EntryLayout.of(entries), len(entries)
@@ -35,15 +35,15 @@ class SortedRows:
         self._entries[self._count :] = 0
         self._starts = sort_entries(entries, mode, size, self._entries, threads)
         self._tasks = ceildiv(self._count, _ENTRIES_PER_TASK)
-        borders = np.arange(self._tasks + 1) * _ENTRIES_PER_TASK
-        self._first_rows = np.searchsorted(self._starts[:-1], borders)
+        boundaries = np.arange(self._tasks + 1) * _ENTRIES_PER_TASK
+        self._first_rows = np.searchsorted(self._starts[:-1], boundaries)
         owners = self._first_rows[1:-1] - 1
         self._carried_rows, self._first_carries = np.unique(owners, return_index=True)
 
     def multiply(
         self, factors: Sequence[Array], into: Array, rows: RowLayout, threads: int
     ) -> None:
-        """The factors are those of the other modes. No row of `into` may be without entries."""
+        """`factors` are those of the other modes. Every row of `into` must have a nonzero."""
         carries = rows.allocate(self._tasks)
         cycles = self._count * (len(factors) + 1) * rows.width // rows.lanes * 2
         compiled_kernel(_write_mttkrp, self._layout, rows)(
@@ -70,7 +70,7 @@ def _write_mttkrp(task: Task, entries: EntryLayout, rows: RowLayout) -> None:
         start = start.max(first_entry)
         end = end.min(first_entry + _ENTRIES_PER_TASK)
         target = (row < first_row).select(carry, task.array("into") + row * rows.nbytes) + panel
-        # A long row is summed in blocks, or it would drift. An empty carry has one block too.
+        # A long row is summed in blocks, to limit rounding errors. An empty carry has one too.
         with f.loop(start, end.max(start + 1), summation.BLOCK) as first:
             sums = _sums(task, entries, rows, (first, end.min(first + summation.BLOCK)), panel)
             with f.when(first > start):
@@ -88,7 +88,7 @@ def _sums(
         entry = task.array("entries") + offset
         _prefetch(task, entries, rows, entry, panel)
         panels = map(rows.load_panel, _factor_rows(task, entries, rows, entry, panel))
-        _add_product(sums, entries.value(entry), list(panels))
+        _add_product(sums, entries.load_value(entry), list(panels))
     return sums
 
 
@@ -100,8 +100,8 @@ def _pair(array: Val, number: Val) -> tuple[Val, Val]:
 def _prefetch(
     task: Task, entries: EntryLayout, rows: RowLayout, entry: Val, panel: Operand
 ) -> None:
-    """Into the second level of cache, which can wait for more lines at once than the first."""
-    task.f.prefetch(entry + _STREAM_AHEAD, level=2)
+    """Into L2, which allows more outstanding misses than L1."""
+    task.f.prefetch(entry + _ENTRY_PREFETCH_BYTES, level=2)
     for address in _factor_rows(task, entries, rows, entry + _LOOKAHEAD * entries.nbytes, panel):
         for line in range(0, rows.panel_bytes, CACHE_LINE):
             task.f.prefetch(address + line, level=2)
@@ -111,7 +111,7 @@ def _factor_rows(
     task: Task, entries: EntryLayout, rows: RowLayout, entry: Val, panel: Operand
 ) -> list[Val]:
     return [
-        task.array(f"factor{mode}") + panel + entries.at(entry, mode) * rows.nbytes
+        task.array(f"factor{mode}") + panel + entries.load_index(entry, mode) * rows.nbytes
         for mode in range(entries.modes)
     ]
 

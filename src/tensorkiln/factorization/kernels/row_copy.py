@@ -17,33 +17,35 @@ class RowMap:
 
     def __init__(self, rows: Array, layout: RowLayout) -> None:
         self.padded, self._layout = layout.allocate(len(rows)), layout
-        self._places = np.argsort(rows)
-        self._rows = rows[self._places]
+        self._padded_rows = np.argsort(rows)
+        self._rows = rows[self._padded_rows]
 
     def gather(self, matrix: Array, threads: int) -> None:
-        self._move(np.ascontiguousarray(matrix, self._layout.dtype.numpy), threads, gathers=True)
+        self._copy(np.ascontiguousarray(matrix, self._layout.dtype.numpy), threads, gathers=True)
 
     def scatter(self, matrix: Array, threads: int) -> None:
-        self._move(matrix, threads, gathers=False)
+        self._copy(matrix, threads, gathers=False)
 
-    def _move(self, matrix: Array, threads: int, gathers: bool) -> None:
+    def _copy(self, matrix: Array, threads: int, gathers: bool) -> None:
         job = Job(ceildiv(self.padded.nbytes, _BYTES_PER_TASK), self.padded.nbytes // 4, threads)
-        compiled_kernel(_write_move, self._layout, gathers)(
+        compiled_kernel(_write_copy, self._layout, gathers)(
             job,
             matrix=matrix,
             padded=self.padded,
             rows=self._rows,
-            places=self._places,
+            padded_rows=self._padded_rows,
             count=len(self._rows),
         )
 
 
-def _write_move(task: Task, layout: RowLayout, gathers: bool) -> None:
+def _write_copy(task: Task, layout: RowLayout, gathers: bool) -> None:
     f, used_bytes = task.f, layout.rank * layout.dtype.itemsize
     with f.loop(*task.own_part()) as number:
-        row, place = (f.load(I64, task.array(it).offset(I64, number)) for it in ("rows", "places"))
+        row, padded_row = (
+            f.load(I64, task.array(it).offset(I64, number)) for it in ("rows", "padded_rows")
+        )
         plain = task.array("matrix") + row * used_bytes
-        padded = task.array("padded") + place * layout.nbytes
+        padded = task.array("padded") + padded_row * layout.nbytes
         ends = (padded, plain) if gathers else (plain, padded)
         f.invoke("llvm.memcpy.p0.p0.i64", *ends, f.integer(used_bytes), f.constant(I1, 0))
         if gathers:

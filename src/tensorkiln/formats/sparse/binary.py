@@ -17,8 +17,8 @@ from tensorkiln.tensor.sparse import SparseTensor, describe_bad_index, require_m
 _PREAMBLE = struct.Struct("<iQQ")  # the kind, and the widths of an index and of a value
 _COORDINATES = 0
 _WIDTHS = (4, 8)
-_ENTRIES_AT_ONCE = 2**20
-_WORTH_MAPPING = 2**16  # bytes
+_CHUNK_ENTRIES = 2**20
+_MIN_MAPPED_BYTES = 2**16
 
 
 class Header(NamedTuple):
@@ -29,7 +29,7 @@ class Header(NamedTuple):
 
     @property
     def index_dtype(self) -> np.dtype[Any]:
-        """An index too large for int64 reads as negative, and is refused as any stray one is."""
+        """An index too large for int64 reads as negative, and so fails the range check."""
         return np.dtype("<u4" if self.index_width == 4 else "<i8")
 
     @property
@@ -48,18 +48,18 @@ class Header(NamedTuple):
         indices = np.empty((len(self.shape), count), self.index_dtype)
         return indices, np.empty(count, self.value_dtype)
 
-    def require_inside(self, indices: Array, entries: range) -> None:
+    def check_indices(self, indices: Array, entries: range) -> None:
         if complaint := describe_bad_index(indices, self.shape, entries.start):
             raise FormatError(complaint)
 
 
 def read_header(source: SparseFile) -> Header:
-    """The header, which must account for the file's length exactly."""
+    """Parse the header, and check that the file has exactly the length that it implies."""
     if source.is_gzipped():
         raise FormatError("it is gzipped, which only text may be; unpack it first")
     head, length = source.head(HEAD_BYTES), source.nbytes
     try:
-        header = _parsed_header(head)
+        header = _parse_header(head)
     except struct.error:
         raise FormatError(f"it is cut short: its {length} bytes end inside the header") from None
     if length != header.file_bytes:
@@ -69,7 +69,7 @@ def read_header(source: SparseFile) -> Header:
     return header
 
 
-def _parsed_header(head: bytes) -> Header:
+def _parse_header(head: bytes) -> Header:
     kind, index_width, value_width = _PREAMBLE.unpack_from(head)
     if kind != _COORDINATES:
         hint = "" if b"\0" in head[:4] else "; if it is text, its name must not end in .bin"
@@ -86,7 +86,7 @@ def _parsed_header(head: bytes) -> Header:
 
 
 def map_entries(source: SparseFile, header: Header, entries: range) -> tuple[Array, Array]:
-    if source.path is None or source.nbytes < _WORTH_MAPPING:
+    if source.path is None or source.nbytes < _MIN_MAPPED_BYTES:
         return read_entries(source, header, entries)
     with source.opened() as file:
         content = map_file(file)
@@ -95,7 +95,7 @@ def map_entries(source: SparseFile, header: Header, entries: range) -> tuple[Arr
     indices = np.frombuffer(content, header.index_dtype, modes * header.nnz, header.offset(0))
     values = np.frombuffer(content, header.value_dtype, header.nnz, header.offset(modes))
     indices = indices.reshape(modes, header.nnz)[:, part]
-    header.require_inside(indices, entries)
+    header.check_indices(indices, entries)
     return indices, values[part]
 
 
@@ -105,41 +105,41 @@ def read_entries(source: SparseFile, header: Header, entries: range) -> tuple[Ar
         for number, array in enumerate([*indices, values]):
             file.seek(header.offset(number) + entries.start * array.itemsize)
             read_into(file, array.view(np.uint8).data)
-    header.require_inside(indices, entries)
+    header.check_indices(indices, entries)
     return indices, values
 
 
 def header_for(tensor: SparseTensor, index_width: int | None, value_width: int | None) -> Header:
-    """A width that is not given is the least that loses nothing, as SPLATT chooses it."""
+    """A width that is not given is the narrowest lossless one, as in SPLATT."""
     for name, width in (("index_width", index_width), ("value_width", value_width)):
         if width is not None and (not isinstance(width, Integral) or width not in _WIDTHS):
             raise OptionError(f"{name} must be 4 or 8, not {width!r}")
-    least = 4 if max(*tensor.shape, tensor.nnz + 1) < 2**32 else 8
-    if (index_width or least) < least:
+    narrowest = 4 if max(*tensor.shape, tensor.nnz + 1) < 2**32 else 8
+    if (index_width or narrowest) < narrowest:
         raise OptionError(f"index_width=4 is too narrow for {tensor}")
     if value_width == 4 and _overflows_float32(tensor.values):
         raise OptionError("value_width=4 is too narrow: some values would become infinite")
     value_width = value_width or (4 if _fits_float32(tensor.values) else 8)
-    return Header(index_width or least, value_width, tensor.shape, tensor.nnz)
+    return Header(index_width or narrowest, value_width, tensor.shape, tensor.nnz)
 
 
 def write_binary(tensor: SparseTensor, header: Header, file: BinaryIO) -> None:
     file.write(_PREAMBLE.pack(_COORDINATES, header.index_width, header.value_width))
     counts = np.array([tensor.ndim, *tensor.shape, tensor.nnz])
     for array in (counts, *tensor.indices):
-        file.writelines(piece.astype(header.index_dtype).data for piece in _pieces(array))
-    file.writelines(piece.astype(header.value_dtype).data for piece in _pieces(tensor.values))
+        file.writelines(chunk.astype(header.index_dtype).data for chunk in _chunks(array))
+    file.writelines(chunk.astype(header.value_dtype).data for chunk in _chunks(tensor.values))
 
 
 def _fits_float32(values: Array) -> bool:
     with np.errstate(over="ignore"):
-        return all((piece.astype(np.float32) == piece).all() for piece in _pieces(values))
+        return all((chunk.astype(np.float32) == chunk).all() for chunk in _chunks(values))
 
 
 def _overflows_float32(values: Array) -> bool:
     largest = np.finfo(np.float32).max
-    return any((np.isfinite(piece) & (abs(piece) > largest)).any() for piece in _pieces(values))
+    return any((np.isfinite(chunk) & (abs(chunk) > largest)).any() for chunk in _chunks(values))
 
 
-def _pieces(array: Array) -> list[Array]:
-    return np.split(array, range(_ENTRIES_AT_ONCE, len(array), _ENTRIES_AT_ONCE))
+def _chunks(array: Array) -> list[Array]:
+    return np.split(array, range(_CHUNK_ENTRIES, len(array), _CHUNK_ENTRIES))

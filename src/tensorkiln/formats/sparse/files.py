@@ -1,4 +1,4 @@
-"""Where a tensor is read from, and which kind of file that is."""
+"""A file of a sparse tensor, and the detection of its format."""
 
 from __future__ import annotations
 
@@ -41,12 +41,12 @@ class SparseFile(InputFile):
         return self.head(HEAD_BYTES).startswith(_GZIP_MAGIC)
 
     def is_binary(self) -> bool:
-        """SPLATT goes by the name alone. Here a binary file is known under any other name too."""
+        """SPLATT decides by the name alone. Here a binary header is recognised under any name."""
         is_named_so = self.name.lower().removesuffix(".gz").endswith(".bin")
         return is_named_so or bool(_BINARY_HEAD.match(self.head(HEAD_BYTES)))
 
     def looks_like_tensor(self) -> bool:
-        """For telling it from a model. `load` itself takes any file for a tensor."""
+        """For telling a tensor from a model. `load` itself tries any file."""
         head = self.head(HEAD_BYTES)
         if self.is_binary():
             return not _ONNX_HEAD.match(head)
@@ -55,7 +55,7 @@ class SparseFile(InputFile):
 
 
 def identity(given: object) -> Hashable:
-    """The same on ranks that see one and the same file. None for what is not a readable file."""
+    """Equal on ranks that see the same file. None if it is not a readable file."""
     if not isinstance(given, str | os.PathLike) or not os.path.isfile(given):
         return None
     try:
@@ -67,6 +67,6 @@ def identity(given: object) -> Hashable:
 
 @contextmanager
 def named_in_errors(name: str) -> Iterator[None]:
-    """Whatever goes wrong inside, in reading, unpacking or parsing, is told of this file."""
+    """Prefix any error in reading, decompressing or parsing with the file's name."""
     with file_errors(name, EOFError, zlib.error), errors_at(name):
         yield

@@ -22,35 +22,34 @@ from tensorkiln.formats.sparse.text import (
     count_lines,
     decoded,
 )
-from tensorkiln.formats.sparse.text_header import Preamble, read_preamble
+from tensorkiln.formats.sparse.text_header import TextHeader, read_text_header
 from tensorkiln.tensor.dtypes import Array
 from tensorkiln.tensor.sparse import SparseTensor, from_checked, index_dtype
 
 ENTRIES_STREAMED_AT_ONCE = 2**17
-
 PER_MODE = "per-mode"
 
-Base: TypeAlias = int | str | None  # 0, 1, PER_MODE, or None to go by the whole file
-Key: TypeAlias = tuple[int, int]  # they sort in the file's order
-Runs: TypeAlias = dict[Key, Entries]
+Base: TypeAlias = int | str | None  # 0, 1, PER_MODE, or None to detect one for the whole file
+Key: TypeAlias = tuple[int, int]  # a chunk's position; keys sort in the file's order
+Chunks: TypeAlias = dict[Key, Entries]
 
 
 def load_share(given: object, base: Base, mmap: bool, comm: Communicator) -> SparseTensor:
-    """Ranks that all see the root's file read their own parts. Else only the root has a source."""
+    """If all ranks see the root's file, each reads its own part. Otherwise the root scatters it."""
     identities = set(comm.allgather(identity(given)))
     is_shared = comm.size == 1 or (len(identities) == 1 and None not in identities)
     with comm.fail_together():
         source = SparseFile.of(given) if is_shared or comm.rank == 0 else None
         header = _binary_header(source, base) if source and comm.rank == 0 else None
     if (header := comm.bcast(header)) is None:
-        return text_share(source, is_shared, base, comm)
+        return _text_share(source, is_shared, base, comm)
     if is_shared:
         assert source is not None
         with comm.fail_together(first=1), named_in_errors(source.name):
             read = map_entries if mmap else read_entries
             entries = read(source, header, share_of(comm.rank, comm.size, header.nnz))
     else:
-        entries = _streamed(source, header, comm)
+        entries = _stream_from_root(source, header, comm)
     return from_checked(*entries, header.shape, comm.size)
 
 
@@ -63,18 +62,20 @@ def _binary_header(source: SparseFile, base: Base) -> Header | None:
         return read_header(source)
 
 
-def _streamed(source: SparseFile | None, header: Header, comm: Communicator) -> tuple[Array, Array]:
-    """The root holds one piece at a time, besides its own share."""
+def _stream_from_root(
+    source: SparseFile | None, header: Header, comm: Communicator
+) -> tuple[Array, Array]:
+    """Besides its own share, the root holds only one piece at a time."""
     with comm.fail_together():
         indices, values = header.allocate(len(share_of(comm.rank, comm.size, header.nnz)))
-    for taker in [*range(1, comm.size), 0]:
-        share = share_of(taker, comm.size, header.nnz)
+    for receiver in [*range(1, comm.size), 0]:
+        share = share_of(receiver, comm.size, header.nnz)
         for start in range(0, len(share), ENTRIES_STREAMED_AT_ONCE):
             piece = share[start : start + ENTRIES_STREAMED_AT_ONCE]
             with comm.fail_together():
-                outgoing = [(taker, it) for it in _read(source, header, piece)] if source else []
+                outgoing = [(receiver, it) for it in _read(source, header, piece)] if source else []
             incoming = [(0, it[within(piece, share)]) for it in [*indices, values]]
-            comm.sendrecv(outgoing, incoming if comm.rank == taker else [])
+            comm.sendrecv(outgoing, incoming if comm.rank == receiver else [])
     return indices, values
 
 
@@ -84,55 +85,59 @@ def _read(source: SparseFile, header: Header, entries: range) -> list[Array]:
     return [*indices, values]
 
 
-class _Start(NamedTuple):
-    """What the root finds out, and tells the others."""
+class _TextInfo(NamedTuple):
+    """What the root reads from the start of a text file, and broadcasts."""
 
     name: str
-    preamble: Preamble
+    header: TextHeader
     is_gzipped: bool
 
 
-class _Extent(NamedTuple):
-    """What all ranks know of a run of entries."""
+class _ChunkSummary(NamedTuple):
+    """What all ranks learn of a chunk of entries that one `rank` has parsed."""
 
     key: Key
-    holder: int
+    rank: int
     entries: int
     lowest: list[int]
     highest: list[int]
 
     @staticmethod
-    def of(key: Key, holder: int, run: Entries) -> _Extent:
-        lowest, highest = run.indices.min(axis=1).tolist(), run.indices.max(axis=1).tolist()
-        return _Extent(key, holder, len(run.values), lowest, highest)
+    def of(key: Key, rank: int, chunk: Entries) -> _ChunkSummary:
+        lowest, highest = chunk.indices.min(axis=1).tolist(), chunk.indices.max(axis=1).tolist()
+        return _ChunkSummary(key, rank, len(chunk.values), lowest, highest)
 
 
-def text_share(
+def _text_share(
     source: SparseFile | None, is_shared: bool, base: Base, comm: Communicator
 ) -> SparseTensor:
+    """A share's range depends on the number of entries, which is known only after parsing.
+
+    So the ranks first parse chunks of lines, and then send the entries to their owners.
+    """
     on_root = source if comm.rank == 0 else None
     with comm.fail_together():
-        found = _start_of(on_root) if on_root else None
-    start = comm.bcast(found)
-    assert start is not None
-    if start.preamble.shape and not isinstance(base, int):
+        found = _text_info(on_root) if on_root else None
+    info = comm.bcast(found)
+    assert info is not None
+    if info.header.shape and not isinstance(base, int):
         base = 1
-    parser = EntryParser(start.preamble, base if isinstance(base, int) else 0)
-    if source and is_shared and comm.size > 1 and not start.is_gzipped:
-        runs = _own_runs(source, parser, comm)
+    parser = EntryParser(info.header, base if isinstance(base, int) else 0)
+    if source and is_shared and comm.size > 1 and not info.is_gzipped:
+        chunks = _parse_own_bytes(source, parser, comm)
     else:
-        runs = _dealt_runs(on_root, start.name, parser, comm)
-    return _as_share(runs, start, base, comm)
+        chunks = _parse_scattered(on_root, info.name, parser, comm)
+    return _redistribute(chunks, info, base, comm)
 
 
-def _start_of(source: SparseFile) -> _Start:
+def _text_info(source: SparseFile) -> _TextInfo:
     with named_in_errors(source.name), source.unpacked() as file:
         lines = decoded(file)
-        return _Start(source.name, read_preamble(lines), source.is_gzipped())
+        return _TextInfo(source.name, read_text_header(lines), source.is_gzipped())
 
 
-def _own_runs(source: SparseFile, parser: EntryParser, comm: Communicator) -> Runs:
-    """Each rank takes the lines that start in its part of the bytes, and counts them first."""
+def _parse_own_bytes(source: SparseFile, parser: EntryParser, comm: Communicator) -> Chunks:
+    """Each rank takes the lines that start in its range of bytes. It counts them first."""
     with comm.fail_together(), named_in_errors(source.name):
         lines = sum(count_lines(block.content) for block in _own_blocks(source, comm, 1))
     first_line = 1 + sum(comm.allgather(lines)[: comm.rank])
@@ -150,22 +155,22 @@ def _own_blocks(source: SparseFile, comm: Communicator, first_line: int) -> Iter
         yield from blocks_of(file, first_line, stop)
 
 
-def _dealt_runs(
+def _parse_scattered(
     source: SparseFile | None, name: str, parser: EntryParser, comm: Communicator
-) -> Runs:
-    """The root reads the file once, and in each turn deals a block to every rank."""
-    runs: Runs = {}
+) -> Chunks:
+    """The root reads the file once, and in each round scatters one block to every rank."""
+    chunks: Chunks = {}
     with closing(_all_blocks(source)) as blocks:
         for turn in count():
             with comm.fail_together():
-                dealt = [next(blocks, None) for _ in range(comm.size)]
-            block = comm.alltoall(dealt)[0]
+                scattered = [next(blocks, None) for _ in range(comm.size)]
+            block = comm.alltoall(scattered)[0]
             with comm.fail_together(), named_in_errors(name):
                 if block:
-                    runs[turn, comm.rank] = parser.parse(block)
-            if comm.bcast(dealt[-1] is None):
+                    chunks[turn, comm.rank] = parser.parse(block)
+            if comm.bcast(scattered[-1] is None):
                 break
-    return runs
+    return chunks
 
 
 def _all_blocks(source: SparseFile | None) -> Generator[Block, None, None]:
@@ -174,53 +179,54 @@ def _all_blocks(source: SparseFile | None) -> Generator[Block, None, None]:
             yield from blocks_of(file)
 
 
-def _as_share(runs: Runs, start: _Start, base: Base, comm: Communicator) -> SparseTensor:
-    held = [_Extent.of(key, comm.rank, run) for key, run in runs.items() if len(run.values)]
-    extents = sorted(chain.from_iterable(comm.allgather(held)))
-    nnz = sum(extent.entries for extent in extents)
-    if start.preamble.nnz not in (None, nnz):
-        counts = f"its header declares {start.preamble.nnz:,} entries, and it has {nnz:,}"
-        raise FormatError(counts).at(start.name)
-    bases, shape = _bases_and_shape(extents, start, base)
+def _redistribute(chunks: Chunks, info: _TextInfo, base: Base, comm: Communicator) -> SparseTensor:
+    local = [_ChunkSummary.of(key, comm.rank, it) for key, it in chunks.items() if len(it.values)]
+    summaries = sorted(chain.from_iterable(comm.allgather(local)))
+    nnz = sum(summary.entries for summary in summaries)
+    if info.header.nnz not in (None, nnz):
+        counts = f"its header declares {info.header.nnz:,} entries, and it has {nnz:,}"
+        raise FormatError(counts).at(info.name)
+    bases, shape = _bases_and_shape(summaries, info, base)
     share = share_of(comm.rank, comm.size, nnz)
     with comm.fail_together():
-        for key, run in runs.items():
-            indices = np.subtract(run.indices, bases[:, np.newaxis], dtype=np.int64)
-            runs[key] = run._replace(indices=indices.astype(index_dtype(shape)))
+        for key, chunk in chunks.items():
+            indices = np.subtract(chunk.indices, bases[:, np.newaxis], dtype=np.int64)
+            chunks[key] = chunk._replace(indices=indices.astype(index_dtype(shape)))
         own = Entries(np.empty((len(shape), len(share)), index_dtype(shape)), np.empty(len(share)))
-    comm.sendrecv(*_deliveries(runs, extents, own, comm))
+    comm.sendrecv(*_messages(chunks, summaries, own, comm))
     return from_checked(own.indices, own.values, shape, comm.size)
 
 
 def _bases_and_shape(
-    extents: list[_Extent], start: _Start, base: Base
+    summaries: list[_ChunkSummary], info: _TextInfo, base: Base
 ) -> tuple[Array, tuple[int, ...]]:
-    """A file that has an index 0 counts from 0, and any other from 1. SPLATT asks of each mode."""
+    """A file with an index 0 counts from 0, and any other from 1. SPLATT decides for each mode."""
     if isinstance(base, int):
-        bases = np.full(start.preamble.modes, base)
+        bases = np.full(info.header.modes, base)
     else:
-        bases = np.min([extent.lowest for extent in extents], axis=0).clip(max=1)
+        bases = np.min([summary.lowest for summary in summaries], axis=0).clip(max=1)
     if base is None:
         bases[:] = bases.min()
-    if start.preamble.shape:
-        return bases, start.preamble.shape
-    highest = np.max([extent.highest for extent in extents], axis=0)
+    if info.header.shape:
+        return bases, info.header.shape
+    highest = np.max([summary.highest for summary in summaries], axis=0)
     return bases, tuple((highest - bases + 1).tolist())
 
 
-def _deliveries(
-    runs: Runs, extents: list[_Extent], into: Entries, comm: Communicator
+def _messages(
+    chunks: Chunks, summaries: list[_ChunkSummary], into: Entries, comm: Communicator
 ) -> tuple[list[Message], list[Message]]:
-    """What this rank sends of its runs, and where in its share it receives."""
+    """The slices of its chunks that this rank sends, and those of its share that it receives."""
     outgoing: list[Message] = []
     incoming: list[Message] = []
-    nnz, entries = sum(extent.entries for extent in extents), range(0)
+    nnz, entries = sum(summary.entries for summary in summaries), range(0)
     share = share_of(comm.rank, comm.size, nnz)
-    for extent in extents:
-        entries = range(entries.stop, entries.stop + extent.entries)
-        for taker, taken in owners_of(entries, comm.size, nnz):
-            if extent.holder == comm.rank:
-                outgoing += [(taker, it[within(taken, entries)]) for it in runs[extent.key].arrays]
-            if taker == comm.rank:
-                incoming += [(extent.holder, it[within(taken, share)]) for it in into.arrays]
+    for summary in summaries:
+        entries = range(entries.stop, entries.stop + summary.entries)
+        for receiver, overlap in owners_of(entries, comm.size, nnz):
+            if summary.rank == comm.rank:
+                arrays = chunks[summary.key].arrays
+                outgoing += [(receiver, it[within(overlap, entries)]) for it in arrays]
+            if receiver == comm.rank:
+                incoming += [(summary.rank, it[within(overlap, share)]) for it in into.arrays]
     return outgoing, incoming

@@ -15,15 +15,15 @@ from tensorkiln.formats.sparse.text_header import (
     PYTTB_WORD,
     SHAPE_COMMENT,
     Line,
-    Preamble,
-    meaningful,
+    TextHeader,
+    content_lines,
 )
 from tensorkiln.tensor.dtypes import Array
 from tensorkiln.tensor.sparse import MAX_SIZE, SparseTensor, least_shape, require_sizes
 
 BLOCK_BYTES = 2**20
-_LINES_WRITTEN_AT_ONCE = 2**16
-_LARGEST_EXACT = 2**53  # an index that is written as a float is in doubt from here on
+_LINES_PER_WRITE = 2**16
+_LARGEST_EXACT = 2**53  # from here on, an index that is written as a float may be rounded
 
 
 class Block(NamedTuple):
@@ -34,7 +34,7 @@ class Block(NamedTuple):
 
 
 class Entries(NamedTuple):
-    """The indices are as the file has them."""
+    """The indices still have the file's base."""
 
     indices: Array
     values: Array
@@ -50,7 +50,7 @@ def decoded(stream: BinaryIO) -> io.TextIOWrapper:
 
 
 def blocks_of(stream: BinaryIO, first_line: int = 1, stop: int = MAX_SIZE) -> Iterator[Block]:
-    """The lines that start from the stream's position on, and before the byte `stop`."""
+    """Blocks of the lines that start between the stream's position and the byte `stop`."""
     while content := stream.read(max(0, min(BLOCK_BYTES, stop - stream.tell()))):
         if not content.endswith(b"\n"):
             content += stream.readline()
@@ -64,53 +64,53 @@ def count_lines(content: bytes) -> int:
 
 
 class EntryParser:
-    """`base` is the least index that may occur."""
+    """`base` is the lowest valid index."""
 
-    def __init__(self, preamble: Preamble, base: int) -> None:
-        self._preamble, self._base = preamble, base
+    def __init__(self, header: TextHeader, base: int) -> None:
+        self._header, self._base = header, base
 
     def parse(self, block: Block) -> Entries:
-        skipped = max(0, self._preamble.lines + 1 - block.first_line)
+        skipped = max(0, self._header.lines + 1 - block.first_line)
         lines = decoded(io.BytesIO(block.content)).readlines()[skipped:]
-        if entries := self._attempt(lines):
+        if entries := self._try_parse(lines):
             return entries
-        cleaned = list(meaningful(lines, block.first_line + skipped))
-        if entries := self._attempt([line.text for line in cleaned]):
+        cleaned = list(content_lines(lines, block.first_line + skipped))
+        if entries := self._try_parse([line.text for line in cleaned]):
             return entries
-        return self._parse_halves(cleaned)
+        return self._bisect(cleaned)
 
-    def _parse_halves(self, lines: Sequence[Line]) -> Entries:
-        """Narrows a failure down to its line."""
+    def _bisect(self, lines: Sequence[Line]) -> Entries:
+        """Finds the line that fails to parse."""
         if len(lines) == 1:
-            raise lines[0].fault(self._complaint(lines[0]))
+            raise lines[0].error(self._diagnose(lines[0]))
         halves = [
-            self._attempt([line.text for line in half]) or self._parse_halves(half)
+            self._try_parse([line.text for line in half]) or self._bisect(half)
             for half in (lines[: len(lines) // 2], lines[len(lines) // 2 :])
         ]
         return Entries(*map(np.hstack, zip(*halves, strict=True)))
 
-    def _attempt(self, lines: Sequence[str]) -> Entries | None:
+    def _try_parse(self, lines: Sequence[str]) -> Entries | None:
         table = self._table(lines, np.int64)
         if table is None:  # numpy.savetxt, for one, writes the indices as floats
             table = self._table(lines, np.float64)
-            if table is None or not _is_whole(table["at"]).all():
+            if table is None or not _is_whole(table["index"]).all():
                 return None
-        indices = np.ascontiguousarray(table["at"].T, np.int64)
-        if any(map(self._stray, range(len(indices)), indices)):
+        indices = np.ascontiguousarray(table["index"].T, np.int64)
+        if any(map(self._range_error, range(len(indices)), indices)):
             return None
         narrowest = np.uint32 if indices.max(initial=0) < 2**32 else np.int64
         return Entries(indices.astype(narrowest, copy=False), table["value"].copy())
 
     def _table(self, lines: Sequence[str], index_type: type) -> Array | None:
-        record = [("at", index_type, (self._preamble.modes,)), ("value", np.float64)]
-        return _loaded(lines, record, self._preamble.separator)
+        record = [("index", index_type, (self._header.modes,)), ("value", np.float64)]
+        return _loadtxt(lines, record, self._header.separator)
 
-    def _stray(self, mode: int, indices: Array) -> str | None:
+    def _range_error(self, mode: int, indices: Array) -> str | None:
         if not indices.size:
             return None
         lowest = int(indices.min())
         highest = int(indices.max())
-        shape = self._preamble.shape
+        shape = self._header.shape
         if lowest < self._base:
             hint = "; for a file that counts from 0, say base=0" if lowest == 0 else ""
             return f"index {lowest} is less than {self._base}{hint}"
@@ -118,37 +118,37 @@ class EntryParser:
             return f"index {highest} is beyond the size of mode {mode}, which is {size}"
         return None
 
-    def _complaint(self, line: Line) -> str:
-        modes = self._preamble.modes
-        fields = line.split(self._preamble.separator)
+    def _diagnose(self, line: Line) -> str:
+        modes = self._header.modes
+        fields = line.split(self._header.separator)
         if len(fields) != modes + 1:
             return f"the file starts with {modes + 1} columns, and this has {len(fields)}"
         for mode, field in enumerate(fields[:-1]):
             if DIGITS.fullmatch(field):
                 with errors_at(f"line {line.number}"):
                     require_sizes([int(field) + 1 - self._base])
-            index = _index(field)
+            index = _parse_index(field)
             if index is None:
                 return f"the index in mode {mode} is not a whole number that can be read exactly"
-            if complaint := self._stray(mode, index):
+            if complaint := self._range_error(mode, index):
                 return complaint
         hint = " (write a decimal point, and no commas)" if "," in fields[-1] else ""
         return f"the value is not a number{hint}"
 
 
-def _loaded(lines: Sequence[str], dtype: Any, separator: str | None = None) -> Array | None:
+def _loadtxt(lines: Sequence[str], dtype: Any, separator: str | None = None) -> Array | None:
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", UserWarning)  # of lines that hold no entry
-        warnings.simplefilter("error", DeprecationWarning)  # NumPy 2.0 cuts 1.5 down to 1
+        warnings.simplefilter("ignore", UserWarning)  # about lines with no entry
+        warnings.simplefilter("error", DeprecationWarning)  # NumPy 2.0 truncates 1.5 to 1
         try:
             return np.loadtxt(lines, dtype, delimiter=separator, quotechar='"', ndmin=1)
         except (ValueError, DeprecationWarning):
             return None
 
 
-def _index(field: str) -> Array | None:
+def _parse_index(field: str) -> Array | None:
     for dtype in (np.int64, np.float64):
-        number = _loaded([field], dtype)
+        number = _loadtxt([field], dtype)
         if number is not None and number.size == 1 and (dtype is np.int64 or _is_whole(number)):
             return number
     return None
@@ -167,8 +167,8 @@ def write_text(tensor: SparseTensor, file: BinaryIO, header: bool) -> None:
     elif not tensor.nnz or tensor.shape != least_shape(tensor.indices):
         file.write(f"{SHAPE_COMMENT} {sizes}\n".encode())
     pattern = "%d " * tensor.ndim + "%r\n"
-    for start in range(0, tensor.nnz, _LINES_WRITTEN_AT_ONCE):
-        part = slice(start, start + _LINES_WRITTEN_AT_ONCE)
+    for start in range(0, tensor.nnz, _LINES_PER_WRITE):
+        part = slice(start, start + _LINES_PER_WRITE)
         indices = tensor.indices[:, part].astype(np.int64) + 1
         entries = zip(*indices.tolist(), tensor.values[part].tolist(), strict=True)
         file.write("".join([pattern % entry for entry in entries]).encode())

@@ -1,4 +1,4 @@
-"""What the start of a text file says: its separator, its modes, and perhaps its shape."""
+"""The start of a text file: its separator, its number of modes, and perhaps its shape."""
 
 from __future__ import annotations
 
@@ -20,12 +20,12 @@ DIGITS = re.compile("[0-9]{1,99}")  # `int` refuses a text of thousands
 _BLANKS = string.whitespace + "\xa0\ufeff"
 _PADDING = _BLANKS + ',;"'  # spreadsheets pad short and empty rows with separators
 _NUMBER = re.compile(r"[-+]?([.,]?\d[\d.,]*(e[-+]?\d+)?|nan|inf|infinity)", re.IGNORECASE)
-_NAMES_OF_VALUES = {"value", "values", "val", "vals", "rating", "count", "weight"}
-_LONGEST_SHOWN = 60  # characters
+_VALUE_COLUMN_NAMES = {"value", "values", "val", "vals", "rating", "count", "weight"}
+_MAX_SHOWN = 60  # characters
 
 
-class Preamble(NamedTuple):
-    """The entries begin after so many `lines`. A separator of None is any run of blanks."""
+class TextHeader(NamedTuple):
+    """The entries begin after `lines` lines. A separator of None means any whitespace."""
 
     lines: int
     modes: int
@@ -35,7 +35,7 @@ class Preamble(NamedTuple):
 
 
 class Line(NamedTuple):
-    """Its text is without a comment or padding at the end."""
+    """A line of the file, stripped of its comment and trailing separators."""
 
     number: int
     text: str
@@ -57,110 +57,110 @@ class Line(NamedTuple):
         )
         return [field.strip().strip('"') for field in fields]
 
-    def fault(self, complaint: str) -> FormatError:
+    def error(self, complaint: str) -> FormatError:
         if "\0" in self.text:
             return FormatError(f"line {self.number}: this is not text in UTF-8")
-        shown = self.text[:_LONGEST_SHOWN] + "..." * (len(self.text) > _LONGEST_SHOWN)
+        shown = self.text[:_MAX_SHOWN] + "..." * (len(self.text) > _MAX_SHOWN)
         return FormatError(f"line {self.number}: {complaint}: {shown!r}")
 
 
-def meaningful(lines: Iterable[str], first_number: int = 1) -> Iterator[Line]:
-    """Without comments and blank lines. MATLAB's % counts only at the start: 5% is no value."""
+def content_lines(lines: Iterable[str], first_number: int = 1) -> Iterator[Line]:
+    """Skips comments and blank lines. MATLAB's % counts only at the start, so 5% is an error."""
     for number, line in enumerate(lines, first_number):
         text = line.partition("#")[0].strip(_BLANKS)
         if text.strip(_PADDING) and not text.startswith("%"):
             yield Line(number, text.rstrip(",; \t"))
 
 
-def read_preamble(lines: Iterable[str]) -> Preamble:
-    """Takes no more lines than it needs."""
+def read_text_header(lines: Iterable[str]) -> TextHeader:
+    """Consumes no more lines than it needs."""
     shapes: list[Line] = []
-    remaining = meaningful(_heeding_comments(lines, shapes))
+    remaining = content_lines(_scan_comments(lines, shapes))
     first = next(remaining, None)
     if first and first.text.strip('"') == PYTTB_WORD:
-        return _pyttb_preamble(first, remaining)
+        return _pyttb_header(first, remaining)
     if shapes:
         shape = _sizes(shapes[0])
-        return Preamble(shapes[0].number, len(shape), first and first.separator, shape)
-    names = first if first and _is_names(first) else None
+        return TextHeader(shapes[0].number, len(shape), first and first.separator, shape)
+    names = first if first and _is_column_names(first) else None
     entry = next(remaining, None) if names else first
     if entry is None:
         raise FormatError("it has no entries")
-    if names and _is_names(entry):
-        raise names.fault("one line of names may come first, and other text must start with #")
+    if names and _is_column_names(entry):
+        raise names.error("one line of names may come first, and other text must start with #")
     columns = len(entry.split(entry.separator))
     _require_modes(entry, columns - 1)
     if names:
-        _require_fitting_names(names, entry, columns)
-    return Preamble(entry.number - 1, columns - 1, entry.separator)
+        _check_column_names(names, entry, columns)
+    return TextHeader(entry.number - 1, columns - 1, entry.separator)
 
 
-def _heeding_comments(lines: Iterable[str], shapes: list[Line]) -> Iterator[str]:
-    """Passes the lines on, and notes in `shapes` the comments that give a shape.
+def _scan_comments(lines: Iterable[str], shapes: list[Line]) -> Iterator[str]:
+    """Passes the lines through, and appends to `shapes` the comments that declare a shape.
 
-    Matrix Market is refused here, as its line of sizes would pass for an entry.
+    Matrix Market is refused here, since its line of sizes would be read as an entry.
     """
     for number, line in enumerate(lines, 1):
         if line.startswith(SHAPE_COMMENT):
             shapes.append(Line(number, line.removeprefix(SHAPE_COMMENT).strip()))
         if line.lower().startswith("%%matrixmarket"):
             advice = "read Matrix Market files with scipy.io.mmread and sparse.from_scipy"
-            raise Line(number, line.strip()).fault(advice)
+            raise Line(number, line.strip()).error(advice)
         yield line
 
 
-def _pyttb_preamble(word: Line, remaining: Iterator[Line]) -> Preamble:
+def _pyttb_header(word: Line, remaining: Iterator[Line]) -> TextHeader:
     try:
         modes, sizes, count = next(remaining), next(remaining), next(remaining)
     except StopIteration:
-        raise word.fault("the number of modes, the sizes and nnz must follow") from None
+        raise word.error("the number of modes, the sizes and nnz must follow") from None
     shape = _sizes(sizes)
-    if _whole_numbers(modes) != (len(shape),):
-        raise modes.fault(f"line {sizes.number} has the sizes of {len(shape)} modes, not so many")
-    nnz, *others = _whole_numbers(count)
+    if _integers(modes) != (len(shape),):
+        raise modes.error(f"line {sizes.number} has the sizes of {len(shape)} modes, not so many")
+    nnz, *others = _integers(count)
     if others:
-        raise count.fault("this should be the number of entries alone")
+        raise count.error("this should be the number of entries alone")
     entry = next(remaining, None)
-    return Preamble(count.number, len(shape), entry and entry.separator, shape, nnz)
+    return TextHeader(count.number, len(shape), entry and entry.separator, shape, nnz)
 
 
 def _sizes(line: Line) -> tuple[int, ...]:
-    sizes = _whole_numbers(line)
+    sizes = _integers(line)
     _require_modes(line, len(sizes))
     with errors_at(f"line {line.number}"):
         require_sizes(sizes)
     return sizes
 
 
-def _whole_numbers(line: Line) -> tuple[int, ...]:
+def _integers(line: Line) -> tuple[int, ...]:
     fields = line.split(line.separator)
     if not all(DIGITS.fullmatch(it) for it in fields):
-        raise line.fault("the header must have whole numbers here")
+        raise line.error("the header must have whole numbers here")
     return tuple(map(int, fields))
 
 
 def _require_modes(line: Line, count: int) -> None:
     if count == 0:
-        raise line.fault("an entry is indices and a value, between blanks, commas or semicolons")
+        raise line.error("an entry is indices and a value, between blanks, commas or semicolons")
     with errors_at(f"line {line.number}"):
         require_modes(count)
 
 
-def _is_names(line: Line) -> bool:
-    """Whether it names the columns. An entry with a mistyped number must not pass for that."""
+def _is_column_names(line: Line) -> bool:
+    """An entry with a mistyped number must not be mistaken for column names."""
     words = re.split(r'[\s,;"]+', line.text.strip(_PADDING))
     return not _NUMBER.match(words[0][:2]) and not _NUMBER.fullmatch(words[-1])
 
 
-def _require_fitting_names(line: Line, entry: Line, columns: int) -> None:
+def _check_column_names(line: Line, entry: Line, columns: int) -> None:
     """A missing column, or the unnamed row numbers of pandas and R, would change the modes."""
-    readings = (line.split(separator) for separator in (",", ";", "\t", None))
-    names = next((it for it in readings if len(it) == columns), line.split(entry.separator))
+    splits = (line.split(separator) for separator in (",", ";", "\t", None))
+    names = next((it for it in splits if len(it) == columns), line.split(entry.separator))
     if len(names) != columns:
         counts = f"line {line.number} names {len(names)} columns, and this has {columns}"
-        raise entry.fault(f"{counts} (a title must start with #)")
+        raise entry.error(f"{counts} (a title must start with #)")
     if not names[0]:
-        raise line.fault("the first column has no name; if it numbers the rows, leave it out")
-    has_values = [name.lower() in _NAMES_OF_VALUES for name in names]
+        raise line.error("the first column has no name; if it numbers the rows, leave it out")
+    has_values = [name.lower() in _VALUE_COLUMN_NAMES for name in names]
     if any(has_values) and not has_values[-1]:
-        raise line.fault("the values must be the last column")
+        raise line.error("the values must be the last column")

@@ -1,4 +1,4 @@
-"""Writing a tensor in the format that its file's name asks for, and a decomposition's matrices."""
+"""Writing a tensor in the format that the file's name implies, and a decomposition's matrices."""
 
 from __future__ import annotations
 
@@ -35,10 +35,10 @@ def save_tensor(
         return
     if (index_width, value_width) != (None, None):
         raise OptionError(f"widths are for .bin files, and {path} is text")
-    with replacing(path) as file, ExitStack() as packing:
+    with replacing(path) as file, ExitStack() as stack:
         if name.endswith(".gz"):
-            packer = gzip.GzipFile("", "wb", _GZIP_LEVEL, file, mtime=0)
-            file = cast(BinaryIO, packing.enter_context(packer))
+            compressor = gzip.GzipFile("", "wb", _GZIP_LEVEL, file, mtime=0)
+            file = cast(BinaryIO, stack.enter_context(compressor))
         write_text(tensor, file, header)
 
 
@@ -55,9 +55,9 @@ def save_matrices(weights: Array, factors: Sequence[Array], stem: str | None) ->
     """No file is replaced before all are written."""
     paths = matrix_paths(stem, len(factors))
     patterns = ["%e", *["%+.8e " * len(weights)] * len(factors)]
-    with ExitStack() as drafts:
+    with ExitStack() as pending:
         for path, matrix, pattern in zip(paths, [weights, *factors], patterns, strict=True):
-            file = drafts.enter_context(replacing(path))
+            file = pending.enter_context(replacing(path))
             np.savetxt(file, matrix, pattern)
-            file.flush()  # a full disk shows now
+            file.flush()  # so that a full disk fails before any file is replaced
     return paths

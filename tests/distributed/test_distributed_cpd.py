@@ -87,7 +87,7 @@ def factor_in_other_ways(comm):
     return alike, cpd(share, root=1), cpd(share, seed=None).fit, failures
 
 
-def test_other_ways_of_asking_and_of_failing():
+def test_other_options_and_failures():
     expected = tk.sparse.cpd(tk.sparse.load(FOLDER / "m3_i4_v8.bin"), 2, max_iters=3)
     everyones = on_ranks(4, factor_in_other_ways)
     for rank, (alike, for_one, fresh_fit, failures) in enumerate(everyones):
@@ -107,7 +107,7 @@ def test_the_grid_cuts_the_longest_modes():
     assert default_grid((9, 9, 9), 64) == (4, 4, 4)
 
 
-def test_the_command_runs_under_mpiexec_and_speaks_once(tmp_path):
+def test_the_command_runs_under_mpiexec_and_prints_once(tmp_path):
     command = ["-m", "tensorkiln.cli", "cpd", "-r", "2", "-i", "3", "-d", "2x1x2"]
     ended = mpiexec(4, *command, FOLDER / "m3_i4_v8.tns", cwd=tmp_path)
     expected = tk.sparse.cpd(tk.sparse.load(FOLDER / "m3_i4_v8.bin"), 2, max_iters=3)
