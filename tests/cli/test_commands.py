@@ -2,6 +2,7 @@ import io
 import json
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -154,6 +155,15 @@ def test_bytecode_is_inspected_but_not_run(tensorkiln, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(golden.read_bytes())))
     expected = json.loads(golden.with_suffix(".json").read_bytes())
     assert json.loads(tensorkiln("inspect - --json").out) == expected
+
+
+def test_a_warm_run_imports_neither_onnx_nor_the_operators(tensorkiln):
+    line = "run model.onnx -i in.npz"
+    assert tensorkiln(line).status == 0
+    command = [sys.executable, "-X", "importtime", "-m", "tensorkiln.cli", *line.split()]
+    imported = subprocess.run(command, capture_output=True, text=True, check=True).stderr.split()
+    assert "tensorkiln.cli.commands.run" in imported
+    assert {"onnx", "tensorkiln.operators", "tensorkiln.cli.kinds"}.isdisjoint(imported)
 
 
 def test_the_cache_is_shown_and_cleared(tensorkiln, cache_folder):

@@ -21,7 +21,7 @@ def test_profile_prints_a_table_and_writes_three_files(tensorkiln):
     assert "<h1>model.onnx</h1>" in Path("p.html").read_text(encoding="utf-8")
 
 
-def test_check_tells_a_difference_by_its_status(tensorkiln, monkeypatch):
+def test_check_exits_with_1_on_a_difference(tensorkiln, monkeypatch):
     def take_the_first(op, x, indices):
         return x.slice(0, 0, 1)
 
@@ -128,7 +128,7 @@ def test_a_name_that_the_terminal_cannot_encode_is_spelled_out(tensorkiln):
     assert r"Neg '\u5c42'" in tensorkiln("explain wide.onnx").out
 
 
-def test_a_model_whose_inputs_decide_its_form_is_drawn_for_them(tensorkiln):
+def test_a_model_that_must_be_specialised_is_drawn_for_given_inputs(tensorkiln):
     source = model("(float[2, 2] x, int64[1] i) => (y) { y = ReduceSum (x, i) }")
     Path("axes.onnx").write_bytes(source.SerializeToString())
     assert "give them with -i" in tensorkiln("explain axes.onnx --draw a.dot").err

@@ -1,4 +1,4 @@
-"""Commands spare the files that they read, and run only the code that their user expects."""
+"""Commands never overwrite their inputs, and run only the code that their user expects."""
 
 import io
 import os

@@ -79,7 +79,7 @@ def test_inspect_and_verify_know_tensors_by_their_content(tensorkiln):
     assert "Gather" in tensorkiln("inspect model.bin").out
 
 
-def test_convert_goes_round_and_takes_a_base(tensorkiln):
+def test_convert_round_trips_and_takes_a_base(tensorkiln):
     assert tensorkiln("convert m3_i4_v4.bin t.tns.gz").status == 0
     assert tensorkiln("convert t.tns.gz t.bin").status == 0
     assert Path("t.bin").read_bytes() == Path("m3_i4_v4.bin").read_bytes()

@@ -123,7 +123,7 @@ def test_a_pass_that_makes_the_run_fail_is_named():
     assert (verdict.culprit.pass_name, verdict.culprit.value.name) == ("overshoot", "j")
 
 
-def test_a_pass_that_errs_only_once_is_not_taken_for_a_kernel():
+def test_a_nondeterministic_pass_is_not_blamed_on_a_kernel():
     pending = [drop_relus]
     verdict = with_pass(perceptron(), lambda graph: pending and pending.pop()(graph)).check()
     assert "does not always do the same" in verdict.culprit.cause
@@ -169,7 +169,7 @@ def test_a_sum_that_cancels_is_no_fault_but_proves_little(node):
     assert "a fault could hide in what is allowed for 'y'" in str(verdict)
 
 
-def test_a_comparison_with_a_maximum_is_no_excuse():
+def test_a_comparison_with_a_maximum_does_not_widen_the_allowance():
     text = """(float[40, 64] x) => (y) {
         biased = Add (x, b) top = ReduceMax (biased, last) is_top = Equal (biased, top)
         y = Where (is_top, biased, zero)
@@ -179,7 +179,7 @@ def test_a_comparison_with_a_maximum_is_no_excuse():
 
 
 def quantised():
-    """Each layer rounds to coarse steps, so that a last place can grow into several of them."""
+    """Each layer rounds to coarse steps, so that an error of one ULP can grow to several."""
     layer = "p{0} = MatMul (x{0}, w) t{0} = Tanh (p{0}) s{0} = Mul (t{0}, k) x{1} = Round (s{0})"
     layers = " ".join(layer.format(n, n + 1) for n in range(12))
     text = f"(float[512, 128] x0) => (x12) {{ {layers} }}"
@@ -217,12 +217,12 @@ def test_the_first_nan_is_found_with_its_cause():
     assert "outputs with NaN: 'y' (33%)\n" in str(verdict)
 
 
-def test_a_nan_in_an_input_is_told_from_a_new_one():
+def test_a_nan_in_an_input_is_distinguished_from_a_new_one():
     nan = tk.compile(arithmetic()).check({"x": np.full((5, 7), np.nan, np.float32)}).nan
     assert nan.operands[0] == "operand 0, input 'x', holds NaN already"
 
 
-def test_an_agreement_on_nothing_but_nan_is_called_that():
+def test_an_output_that_is_all_nan_gets_a_caveat():
     verdict = tk.compile(
         model("(float[3] x) => (y) { e = Exp (x) n = Neg (e) y = Log (n) }")
     ).check()
@@ -231,7 +231,7 @@ def test_an_agreement_on_nothing_but_nan_is_called_that():
     assert "the made-up inputs may be the cause" in str(verdict)
 
 
-def test_the_round_of_a_nan_is_told():
+def test_the_loop_iteration_of_a_nan_is_reported():
     text = """(float x, int64 trips) => (y) {
         y = Loop <body = body (int64 i, bool go, float s) => (bool on, float t) {
             on = Identity (go) t = Log (s)

@@ -67,7 +67,7 @@ def test_images_and_states():
         ),
     ],
 )
-def test_sizes_are_mended_until_the_guards_hold(text, expected):
+def test_sizes_are_adjusted_until_the_guards_hold(text, expected):
     assert shapes(made_up(model(text, w=floats(2700, 2)))) == expected
 
 
@@ -83,7 +83,7 @@ def test_a_rate_picks_its_branch_and_the_branch_its_sizes():
     assert (inputs["rate"], inputs["audio"].shape) == (22050, (1, 512))
 
 
-def test_what_must_be_positive_is():
+def test_an_input_of_log_is_positive():
     inputs = made_up(model("(float[n] x, float[n] z) => (y) { l = Log (x) y = Add (l, z) }"))
     assert inputs["x"].min() > 0 > inputs["z"].min()
 
@@ -95,7 +95,7 @@ def test_given_inputs_fix_the_sizes_of_the_others():
         made_up(source, {"x": floats(5, 2)}, n=6)
 
 
-def test_they_are_the_same_every_time():
+def test_made_up_inputs_are_deterministic():
     source = declaring("float[n] x")
     np.testing.assert_array_equal(made_up(source)["x"], made_up(source)["x"])
 
@@ -111,7 +111,7 @@ def test_they_are_the_same_every_time():
         ({"z": [1]}, {}, tk.InputError, "there is no input 'z'"),
     ],
 )
-def test_what_cannot_work_is_said(given, sizes, error, message):
+def test_bad_sizes_and_inputs_are_reported(given, sizes, error, message):
     source = model("(float[n, k] x) => (y) { y = MatMul (x, w) }", w=floats(4, 2))
     with pytest.raises(error, match=message):
         made_up(source, given, **sizes)
