@@ -1,4 +1,4 @@
-"""What a picture shows, before anything has a place."""
+"""The boxes and edges of a picture, before layout."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Box:
 
 @dataclass
 class Diagram:
-    """Each link leads to a box that is later in the list."""
+    """The boxes are in topological order."""
 
     boxes: list[Box] = field(default_factory=list)
     links: dict[tuple[Box, Box], None] = field(default_factory=dict)  # an ordered set
@@ -49,14 +49,14 @@ class Diagram:
 def diagram_of(graph: GraphView) -> Diagram:
     """A box for each node. Constants are named in their readers' tooltips."""
     diagram = Diagram()
-    makers: dict[ValueView, Box] = {}
+    boxes: dict[ValueView, Box] = {}
     for number, value in enumerate(graph.inputs):
-        makers[value] = diagram.add(Box("port", value.name or f"input {number}", str(value.type)))
+        boxes[value] = diagram.add(Box("port", value.name or f"input {number}", str(value.type)))
     for node in graph:
-        sources = [makers[value] for value in node.inputs if value in makers]
-        makers |= dict.fromkeys(node.outputs, diagram.add(_box_of(node), *sources))
+        sources = [boxes[value] for value in node.inputs if value in boxes]
+        boxes |= dict.fromkeys(node.outputs, diagram.add(_box_of(node), *sources))
     for number, (name, value) in enumerate(zip(graph.output_names, graph.outputs, strict=True)):
-        sources = [makers[value]] if value in makers else []
+        sources = [boxes[value]] if value in boxes else []
         diagram.add(Box("port", name or f"output {number}", str(value.type)), *sources)
     return diagram
 
