@@ -6,7 +6,7 @@ import pytest
 
 import tensorkiln as tk
 from tensorkiln.backends.gpu.drivers import find_gpu
-from tensorkiln.backends.gpu.kernels.headers import in_dialect
+from tensorkiln.backends.gpu.kernels import in_dialect
 
 ARCHITECTURES = (80, 90)
 

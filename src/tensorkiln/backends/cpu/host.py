@@ -7,7 +7,6 @@ import math
 from collections.abc import Sequence
 from functools import partial
 from itertools import starmap
-from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -27,7 +26,6 @@ if TYPE_CHECKING:
 
 _TIME_SLICE = 2 * 10**8  # cycles: about 50 ms
 _MAX_SLACK = 2**30  # bytes that a block may grow by beyond what is needed
-_SHAPE = attrgetter("shape")
 
 # `_DATA_POINTERS[id(array) >> 3]` is `array.ctypes.data`, some ten times faster. It reads what
 # `PyArray_DATA` reads: NumPy's ABI keeps the data pointer just after Python's object header.
@@ -55,6 +53,8 @@ class CpuFrame(Frame):
         self._blocks: dict[int, Array] = {}  # by the register that holds the address
         self._grown: dict[int, Allocation] = {}  # likewise: the requests since the last trim
         self._output_types: list[tuple[tuple[int, ...], np.dtype[Any]]] = []  # if preallocated
+        outputs = enumerate(executable.outputs)
+        self._copied_outputs = [(at, it.tensor) for at, it in outputs if not it.preallocated]
 
     def run(
         self, inputs: Sequence[Array], cancellation: Cancellation, into: Destinations
@@ -63,23 +63,21 @@ class CpuFrame(Frame):
         if cancellation is not self._cancellation:
             registers[Register.CANCELLATION] = cancellation.address
             self._cancellation = cancellation
-        shapes = list(map(_SHAPE, inputs))
+        shapes = [array.shape for array in inputs]
         if shapes == self._shapes:
-            results = list(starmap(np.empty, self._output_types))
+            results = [*starmap(np.empty, self._output_types)]
         else:
             self._run_prologue(shapes)
             tensors = (it.tensor for it in executable.outputs if it.preallocated)
             self._output_types = [(self._read(it.shape), it.dtype.numpy) for it in tensors]
-            results = list(starmap(allocate, self._output_types))  # this checks the limits too
+            results = [*starmap(allocate, self._output_types)]  # this checks the limits too
         if into:
             results = self._with_destinations(results, into)
-        for register, array in zip(self._arguments, (*inputs, *results)):  # noqa: B905 (slow)
-            registers[register] = _DATA_POINTERS[id(array) >> 3]
+        for number, array in enumerate((*inputs, *results)):  # faster than zip
+            registers[self._arguments[number]] = _DATA_POINTERS[id(array) >> 3]
         self._execute(executable.body)
-        if len(results) < len(executable.outputs):
-            for number, output in enumerate(executable.outputs):
-                if not output.preallocated:
-                    results.insert(number, self._view(output.tensor).copy())
+        for number, tensor in self._copied_outputs:
+            results.insert(number, self._view(tensor).copy())
         return results
 
     def trim(self) -> None:

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 from tensorkiln.backends.gpu.commands import FAULT, SCRATCH, Plan
 from tensorkiln.backends.gpu.drivers.base import Gpu
 from tensorkiln.backends.gpu.kernels.contractions import Product, WeightBuffers, stencil_as_map
+from tensorkiln.backends.gpu.kernels.gemm import plan_product
 from tensorkiln.backends.gpu.kernels.maps import plan_map
-from tensorkiln.backends.gpu.kernels.products import plan_product
 from tensorkiln.backends.gpu.kernels.routine import Module, UnsupportedKernel
 from tensorkiln.backends.gpu.preparation import cut_long_rows
 from tensorkiln.backends.gpu.program import OFFSET_BITS, CommandLayout, DeviceCode

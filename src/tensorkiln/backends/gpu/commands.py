@@ -1,4 +1,4 @@
-"""The commands that a device runs for one kernel of a schedule."""
+"""A device's limits, and the commands that it runs for one kernel of a schedule."""
 
 from __future__ import annotations
 
@@ -10,9 +10,21 @@ from tensorkiln.schedule.buffers import Buffer
 from tensorkiln.tensor.devices import Device, Place
 from tensorkiln.tensor.dtypes import DType
 
+SMALLEST_GROUP, LARGEST_GROUP = 64, 256
+
 # Buffers that every run has in addition to the schedule's.
 SCRATCH = Buffer(TensorType(DType.uint8, ()))  # passes results between the commands of one kernel
 FAULT = Buffer(TensorType(DType.int64, (3,)))  # the failed index check, the index, the size
+
+
+class Limits(NamedTuple):
+    """Local memory is not listed, as no kernel needs more than the 32 KiB that all have."""
+
+    group_size: int  # work items, a power of two
+    units: int  # compute units
+    has_float64: bool
+    has_library: bool  # for large matrix products
+    parameter_bytes: int  # of one kernel
 
 
 class LibraryProduct(NamedTuple):

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from tensorkiln.backends.gpu.commands import Limits
 from tensorkiln.backends.gpu.drivers import find_gpu
 from tensorkiln.backends.gpu.drivers.base import Gpu
 from tensorkiln.backends.gpu.host import GpuFrame
-from tensorkiln.backends.gpu.limits import Limits
 from tensorkiln.backends.gpu.program import DeviceCode, LoadedProgram
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.runtime.cancellation import Cancellation

@@ -7,7 +7,7 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
-from tensorkiln.backends.cpu.system.toolchain import guarded, llvm_target, with_parsed
+from tensorkiln.backends.cpu.system.toolchain import llvm_target, using_llvm, with_parsed
 
 # llvmlite cannot list a named processor's features. So this code, which could use each of them, is
 # compiled for it, and the assembly is searched for their instructions.
@@ -52,16 +52,19 @@ _INSTRUCTIONS = {
 }
 
 
+@using_llvm()
 def host_triple() -> str:
-    return str(guarded(llvm.get_process_triple))
+    return str(llvm.get_process_triple())
 
 
+@using_llvm()
 def host_name() -> str:
-    return str(guarded(llvm.get_host_cpu_name))
+    return str(llvm.get_host_cpu_name())
 
 
+@using_llvm()
 def host_features() -> frozenset[str]:
-    present = guarded(llvm.get_host_cpu_features)
+    present = llvm.get_host_cpu_features()
     return frozenset(name for name in _INSTRUCTIONS if present.get(name))
 
 

@@ -27,40 +27,33 @@ Emit: TypeAlias = Callable[[llvm.TargetMachine, llvm.ModuleRef], Result]
 _MIN_MEMORY, _MEMORY_PER_CHARACTER = 2**23, 32  # bytes
 _THREAD_HEAP = 2**27  # unless it can reserve this, glibc spends a page on each small allocation
 
-_INTERRUPTS: list[int] = [
-    getattr(signal, name) for name in ("SIGINT", "SIGALRM") if hasattr(signal, name)
-]
+_INTERRUPTS = [it for it in signal.Signals if it.name in ("SIGINT", "SIGALRM")]
+
+_lock = threading.RLock()
 
 
-class _Guard:
-    """Keeps llvmlite's internal lock from being left held, which would hang other threads.
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
 
-    A fork would copy it held if another thread were in LLVM, so a fork waits for this guard. And
-    llvmlite takes and releases it in Python code, which a signal's exception could cut short, so
-    signal handlers wait too. They could not have run during LLVM's own work anyway.
-    """
 
-    def __init__(self) -> None:
-        self._reset()
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(
-                before=lambda: self._lock.acquire(),
-                after_in_parent=lambda: self._lock.release(),
-                after_in_child=self._reset,
-            )
-
-    def _reset(self) -> None:
-        self._lock = threading.RLock()
-
-    def run(self, work: Callable[[], Result]) -> Result:
-        """Every use of llvmlite goes through here."""
-        with self._lock, _interrupts_deferred():
-            return work()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=lambda: _lock.acquire(),
+        after_in_parent=lambda: _lock.release(),
+        after_in_child=_renew_lock,
+    )
 
 
 @contextmanager
-def _interrupts_deferred() -> Iterator[None]:
-    handlers = {it: handler for it in _INTERRUPTS if callable(handler := signal.getsignal(it))}
+def using_llvm() -> Iterator[None]:
+    """Surrounds every use of llvmlite, so that its internal lock is never left held.
+
+    A fork would copy that lock held if another thread were in LLVM, so forks wait. And llvmlite
+    takes and releases it in Python code, which an interrupt could cut short, so those wait too.
+    """
+    signals = _INTERRUPTS if _is_main_thread() else []  # handlers run only there
+    handlers = {int(it): handler for it in signals if callable(handler := signal.getsignal(it))}
     pending: list[tuple[int, FrameType | None]] = []
     is_deferring = True
 
@@ -70,25 +63,21 @@ def _interrupts_deferred() -> Iterator[None]:
         else:  # another signal has interrupted the restoring of the handlers
             handlers[number](number, frame)
 
-    if not _is_main_thread():  # handlers run only there
-        handlers.clear()
-    try:
-        for number in handlers:
-            signal.signal(number, defer)
-        yield
-    finally:
-        is_deferring = False
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-        for number, frame in pending:
-            handlers[number](number, frame)
+    with _lock:
+        try:
+            for number in handlers:
+                signal.signal(number, defer)
+            yield
+        finally:
+            is_deferring = False
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+            for number, frame in pending:
+                handlers[number](number, frame)
 
 
 def _is_main_thread() -> bool:
     return threading.get_ident() == threading.main_thread().ident
-
-
-guarded = _Guard().run
 
 
 @cache
@@ -135,36 +124,31 @@ def _optimised(module: Module, emit: Emit[Result]) -> Result:
     return with_parsed(str(module), partial(_machine, module.target), optimise_and_emit)
 
 
+@using_llvm()
 def with_parsed(
     text: str, new_machine: Callable[[], llvm.TargetMachine], emit: Emit[Result]
 ) -> Result:
     """Parse IR, give it to `emit` with a target machine, and free both."""
-
-    def parse_and_emit() -> Result:
-        heap = 0 if _is_main_thread() else _THREAD_HEAP
-        require_memory(_MIN_MEMORY + _MEMORY_PER_CHARACTER * len(text) + heap)
-        context = llvm.create_context()
-        try:
-            with new_machine() as machine, llvm.parse_assembly(text, context) as parsed:
-                result = emit(machine, parsed)
-        except BaseException:
-            context.detach()  # a module that `with` never got is freed later, and must not be twice
-            raise
-        context.close()
-        return result
-
-    return guarded(parse_and_emit)
+    heap = 0 if _is_main_thread() else _THREAD_HEAP
+    require_memory(_MIN_MEMORY + _MEMORY_PER_CHARACTER * len(text) + heap)
+    context = llvm.create_context()
+    try:
+        with new_machine() as machine, llvm.parse_assembly(text, context) as parsed:
+            result = emit(machine, parsed)
+    except BaseException:
+        context.detach()  # a module that `with` never got is freed later, and must not be twice
+        raise
+    context.close()
+    return result
 
 
 class JitLibrary:
     """Object code linked by LLVM's ORC JIT."""
 
+    @using_llvm()
     def __init__(self, code: bytes, names: Iterable[str]) -> None:
-        guarded(partial(self._link, code, names))
-
-    def _link(self, code: bytes, names: Iterable[str]) -> None:
         engine = llvm.create_lljit_compiler(_machine(Target(llvm.get_process_triple(), "")))
-        weakref.finalize(self, guarded, engine.close).atexit = False
+        weakref.finalize(self, using_llvm()(engine.close)).atexit = False
         builder = llvm.JITLibraryBuilder().add_current_process().add_object_img(code)
         for name in names:
             builder.export_symbol(name)

@@ -10,9 +10,8 @@ from contextlib import AbstractContextManager
 from functools import cached_property, partial
 from typing import Any, ClassVar, TypeAlias
 
-from tensorkiln.backends.gpu.commands import LibraryProduct
-from tensorkiln.backends.gpu.kernels.headers import Dialect, header, in_dialect
-from tensorkiln.backends.gpu.limits import Limits
+from tensorkiln.backends.gpu.commands import LibraryProduct, Limits
+from tensorkiln.backends.gpu.kernels import Dialect, header, in_dialect
 from tensorkiln.errors import LimitError, UnsupportedError
 from tensorkiln.runtime.text_format import format_bytes
 from tensorkiln.tensor.devices import Device, DeviceArray, Place

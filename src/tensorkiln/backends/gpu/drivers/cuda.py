@@ -12,10 +12,9 @@ import cupy
 import numpy as np
 from cupy.cuda import cublas, driver, runtime
 
-from tensorkiln.backends.gpu.commands import LibraryProduct
+from tensorkiln.backends.gpu.commands import LARGEST_GROUP, LibraryProduct, Limits
 from tensorkiln.backends.gpu.drivers.base import Gpu, Launcher
 from tensorkiln.backends.gpu.drivers.nvrtc import compile_cuda
-from tensorkiln.backends.gpu.limits import LARGEST_GROUP, Limits
 from tensorkiln.errors import InputError, RunError, UnsupportedError
 from tensorkiln.tensor.devices import DeviceArray, DeviceInfo, Place
 from tensorkiln.tensor.dtypes import Array, DType

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
+from tensorkiln.backends.gpu.commands import LARGEST_GROUP, SMALLEST_GROUP, Limits
 from tensorkiln.backends.gpu.drivers.base import Gpu, Launcher, Work
-from tensorkiln.backends.gpu.limits import LARGEST_GROUP, SMALLEST_GROUP, Limits
 from tensorkiln.errors import InputError, RunError, UnsupportedError
 from tensorkiln.runtime.text_format import format_bytes
 from tensorkiln.tensor.devices import DeviceArray, DeviceInfo, Place

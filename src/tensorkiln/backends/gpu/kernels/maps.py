@@ -1,17 +1,26 @@
-"""Map kernels: elementwise work, copies, pooling, and row kernels such as softmax and the norms."""
+"""Map kernels: elementwise work, copies, pooling, and row kernels such as softmax and the norms.
+
+In a row kernel, a *team* of work items strides through each row and reduces it in local memory.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from tensorkiln.backends.gpu.commands import Command, Plan
-from tensorkiln.backends.gpu.kernels.formulas import each_point, evaluate
+from tensorkiln.backends.gpu.kernels.arithmetic import type_of
+from tensorkiln.backends.gpu.kernels.formulas import combined, each_point, evaluate, reduced
 from tensorkiln.backends.gpu.kernels.points import Point
 from tensorkiln.backends.gpu.kernels.routine import Module, Routine
-from tensorkiln.backends.gpu.kernels.teams import FAN_IN, Team, independent_loops
 from tensorkiln.graph import Size, Symbol, sizes
 from tensorkiln.schedule import indexing
-from tensorkiln.schedule.formulas import Formula, Reduce, invariant_reductions, postorder
+from tensorkiln.schedule.formulas import (
+    Formula,
+    Reduce,
+    dependencies,
+    invariant_reductions,
+    postorder,
+)
 from tensorkiln.schedule.indexing import stride_along
 from tensorkiln.schedule.kernels import Map, loads_in
 
@@ -19,6 +28,8 @@ _ELEMENTS_PER_MEMBER = 8  # beyond this, a dense row gets a larger team
 _SHORT_STRIDED_ROW = 64
 _ROWS_PER_UNIT = 512  # this many keep a device busy even with one work item each
 _ITEMS_PER_UNIT = 2048  # the most that a GPU keeps in flight
+
+FAN_IN = 16  # of each level of a team's reduction tree; also the smallest team
 
 
 def plan_map(module: Module, kernel: Map) -> Plan:
@@ -38,7 +49,7 @@ def write_map(module: Module, kernel: Map, enabled: Size = 1) -> Command:
     if kernel.ordered:
         outer = tuple(loop for loop in kernel.loops if loop not in kernel.ordered)
     else:
-        outer = kernel.loops[: independent_loops(kernel.loops, body, origin)]
+        outer = kernel.loops[: _independent_loops(kernel.loops, body, origin)]
     inner = [loop for loop in kernel.loops if loop not in outer]
     reductions = invariant_reductions(body, outer, inner)
     members, interleaved = _choose_team(routine, reductions, outer, inner)
@@ -100,3 +111,74 @@ def _count_dense(formula: Formula, loop: Symbol) -> int:
 def exceeds(size: Size, bound: Size) -> Size:
     """1 where `size > bound`, and else 0."""
     return sizes.is_negative(bound - size)
+
+
+class Team:
+    """A group holds one team or several. `number` counts them through the whole launch.
+
+    Memory accesses should coalesce. So where a row is not dense,
+    but the rows beside it are, the teams are `interleaved`.
+    """
+
+    def __init__(self, point: Point, size: Size, interleaved: bool) -> None:
+        self._routine = routine = point.routine
+        self._size = point.index(size)
+        teams = routine.let("Index", f"GROUP_SIZE / {self._size}", "teams")
+        if interleaved:
+            place, member, self._step = f"item % {teams}", f"item / {teams}", teams
+        else:
+            place = f"item / {self._size}"
+            member = f"item % {self._size}"
+            self._step = "1"
+        self._member = routine.let("Index", member, "member")
+        self.number = routine.let("Index", f"group * {teams} + {place}", "team")
+
+    def share(self, loops: Sequence[Symbol], body: Formula, point: Point) -> Iterator[Point]:
+        """This member's iterations. Loops that share a reduction stay with one member.
+
+        All members iterate equally often, or else PoCL 3 miscompiles the loops inside.
+        """
+        routine, split = self._routine, _independent_loops(loops, body, point)
+        count = point.index(indexing.trip_count(loops[:split]))
+        with routine.loop(0, count, self._size) as first:
+            position = routine.let("Index", f"{first} + {self._member}", "p")
+            with routine.block(f"if ({position} < {count})"):
+                yield from each_point(loops[split:], body, point.spread(position, loops[:split]))
+
+    def reduce(self, reduction: Reduce, point: Point) -> str:
+        """Gives every member the result. All of the group's work items must reach this code.
+
+        Each array is read between two barriers and written outside them, so the next
+        reduction can use both again at once.
+        """
+        routine, type = self._routine, type_of(reduction.dtype)
+        own = reduced(reduction, point, self.share(reduction.loops, reduction.operands[0], point))
+        parts = routine.shared(type, f"parts_{type}", routine.group_size)
+        pooled = routine.shared(type, f"pooled_{type}", routine.group_size)
+        routine.write(f"{parts}[item] = {own};")
+        routine.write("BARRIER;")
+        with routine.block(f"if ({self._member} < {FAN_IN})"):
+            total = self._gathered(reduction, parts, "item", self._size, FAN_IN)
+            routine.write(f"{pooled}[item] = {total};")
+        routine.write("BARRIER;")
+        leader = f"item - {self._member} * {self._step}"
+        return self._gathered(reduction, pooled, leader, f"least({self._size}, {FAN_IN})", 1)
+
+    def _gathered(self, reduction: Reduce, array: str, first: str, stop: str, step: int) -> str:
+        """Reduce the entries of work item `first` and of every `step`th member after it."""
+        routine, type = self._routine, type_of(reduction.dtype)
+        total = routine.let(type, f"{array}[{first}]")
+        with routine.loop(step, stop, step) as later:
+            entry = routine.let(type, f"{array}[{first} + {later} * {self._step}]")
+            routine.write(f"{total} = {combined(reduction, total, entry)};")
+        return total
+
+
+def _independent_loops(loops: Sequence[Symbol], body: Formula, point: Point) -> int:
+    """How many of the outer loops can run in parallel without computing a reduction twice."""
+    count = len(loops)
+    for part, symbols in dependencies([body]).items():
+        if isinstance(part, Reduce) and part not in point.known:
+            used = [number + 1 for number, loop in enumerate(loops) if loop in symbols]
+            count = min(count, max(used, default=0))
+    return count

@@ -7,8 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tensorkiln.backends.gpu.commands import FAULT, Command
-from tensorkiln.backends.gpu.limits import Limits
+from tensorkiln.backends.gpu.commands import FAULT, Command, Limits
 from tensorkiln.graph import Origin, Size, sizes
 from tensorkiln.schedule.buffers import Buffer
 
