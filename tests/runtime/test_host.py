@@ -15,7 +15,7 @@ NEGATE = "(float[n] x) => (y) { y = Neg(x) }"
 
 
 def runner_of(text, backend="cpu", **constants):
-    return tk.compile(model(text, **constants), backend)._variants.default.runner
+    return tk.compile(model(text, **constants), backend)._compiled.default.runner
 
 
 def test_a_host_needs_no_arrays():
