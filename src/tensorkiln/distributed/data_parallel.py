@@ -11,14 +11,16 @@ import dataclasses
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from tensorkiln.distributed.axis_labels import Axes, axes_of, indexed_axes
 from tensorkiln.distributed.sharding import (
     BATCH,
+    Axes,
     Sharding,
     after_reshape,
+    axes_of,
     batch_axis,
     common_block,
     default_sharding,
+    indexed_axes,
     unshardable,
     with_fixed_block,
 )
@@ -42,9 +44,7 @@ Shardings: TypeAlias = Sequence[Sharding | None]  # None for a replicated value
 Written: TypeAlias = tuple[list[Term], Shardings]
 
 _BINARIES: dict[Combination, Binary] = {"sum": Add(), "prod": Mul(), "max": Max(), "min": Min()}
-_MIXES_EXAMPLES = (
-    "it works across examples, and is not a sum, product, maximum or minimum over them"
-)
+_NO_REDUCTION = "it works across examples, and is not their sum, product, maximum or minimum"
 _BAD_ARANGE = "an example's place in the batch can only be used to pick that example"
 
 
@@ -81,9 +81,7 @@ class _Sharder:
             results, shardings = write(writer, op, operands, given)
             for result, sharding in zip(results, shardings, strict=True):
                 if batch_axis(result.shape) != (sharding.axis if sharding else None):
-                    raise unshardable(
-                        "its shape depends on the batch in a way that ranks cannot share"
-                    )
+                    raise unshardable("its shape depends on the batch in an unsupported way")
                 self._shardings[result.value] = sharding
         except UnsupportedError as error:
             raise error.at(str(writer.origin)) from None
@@ -110,12 +108,10 @@ class _Sharder:
         label = _batch_label(operands, given, axes)
         block = common_block(filter(None, given))
         if label in axes.result:
-            is_arange = (
-                _preserves_arange(op, operands) and given[0] is not None and given[0].is_arange
-            )
+            is_arange = bool(given[0] and given[0].is_arange) and _preserves_arange(op, operands)
             return results, [Sharding(axes.result.index(label), block, is_arange)]
         if axes.combined is None:
-            raise unshardable(_MIXES_EXAMPLES)
+            raise unshardable(_NO_REDUCTION)
         return [self._all_reduced(op, operands, results[0], axes.combined)], [None]
 
     def _all_reduced(self, op: Op, operands: list[Term], partial: Term, how: Combination) -> Term:
@@ -127,9 +123,8 @@ class _Sharder:
 
     def _nested(self, writer: Writer, op: Op, operands: list[Term], given: Shardings) -> Written:
         """A condition is a scalar and so replicated: all ranks take the same path."""
-        taken = [
-            it and with_fixed_block(it, x.shape) for it, x in zip(given, operands, strict=True)
-        ][1:]
+        arguments = zip(given[1:], operands[1:], strict=True)
+        taken = [it and with_fixed_block(it, x.shape) for it, x in arguments]
         graphs = tuple(Graph(graph.name) for graph in op.graphs)
         pairs = zip(op.graphs, graphs, strict=True)
         made = [self.write_graph(old, Writer(new), taken) for old, new in pairs]
@@ -151,15 +146,13 @@ def _may_mention_batch(op: Op) -> bool:
 
 def _generated_sharding(op: Op, operands: list[Term], result: Term) -> Sharding | None:
     """The sharding of a result whose inputs are all replicated."""
-    sharding = (
-        default_sharding(result.shape) if isinstance(op, Expand | Iota | Random | Fail) else None
-    )
+    if not isinstance(op, Expand | Iota | Random | Fail):
+        return None
+    sharding = default_sharding(result.shape)
     if sharding and isinstance(op, Expand):
         _require_broadcast(operands[0], sharding.axis - result.rank)
     if isinstance(op, Random) and (op.seed is None) == (sharding is None):
-        raise unshardable(
-            "numbers drawn for each example must have no seed, and all others need one"
-        )
+        raise unshardable("random numbers for each example must have no seed; others need one")
     return sharding and sharding._replace(is_arange=isinstance(op, Iota))
 
 
@@ -187,7 +180,7 @@ def _link_arange_indices(op: Op, operands: list[Term], given: Shardings, axes: A
 def _batch_label(operands: list[Term], given: Shardings, axes: Axes) -> object:
     labels = {own[it.axis] for own, it in zip(axes.inputs, given, strict=True) if it}
     if None in labels or len(labels) > 1:
-        raise unshardable(_MIXES_EXAMPLES)
+        raise unshardable(_NO_REDUCTION)
     (label,) = labels
     for x, sharding, own in zip(operands, given, axes.inputs, strict=True):
         if not sharding and label in own:

@@ -10,8 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorkiln.distributed.communicator import Communicator, checksum
-from tensorkiln.distributed.factor_rows import SharedRows
-from tensorkiln.distributed.partition import distribute_nonzeros, share_of
+from tensorkiln.distributed.partition import SharedRows, distribute_nonzeros, share_of
 from tensorkiln.errors import InputError, RunError
 from tensorkiln.factorization.compression import CompressedTensor, compressed, used_rows
 from tensorkiln.factorization.kernels.factor_update import gram_matrix, scale_columns, solve_rows

@@ -13,11 +13,9 @@ How it is made; `scheduler` drives the steps from `in_place` to `pipelines`:
     preparation      Rewrites products and convolutions into the operators of `primitives`
     in_place         Finds the updates that can overwrite their input
     layout           Chooses each value's order of axes, and which values must be stored
-    epilogues        Finds the nodes that can be fused after each contraction
-    fusion           Decides for every other node whether it is inlined into its readers
+    fusion           Finds epilogues, and decides whether each node is inlined into its readers
     lowering         Gives the formula for one element of a node that is inlined
-    kernel_builder   Starts a kernel for each node that is not
-    loops            Collapses and splits the loops of each kernel
+    kernel_builder   Builds the loop nest for each node that is not
     pipelines        Fuses chains of contractions, such as attention
     memory           Assigns buffers to slots, by their lifetimes
 

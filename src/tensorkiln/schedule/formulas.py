@@ -14,7 +14,7 @@ from tensorkiln.tensor.dtypes import Array, DType
 
 @dataclass(eq=False)
 class Formula:
-    """A node of an expression DAG. Fusion fills in `operands`, and `loops` edits `indices`."""
+    """A node of an expression DAG. Fusion edits `operands`, and loop collapsing `indices`."""
 
     dtype: DType
     operands: list[Formula] = field(default_factory=list, kw_only=True)

@@ -1,41 +1,38 @@
-"""Producer fusion, from the outputs backwards: a node is inlined into its readers, or is stored.
+"""Fusion: which nodes share a kernel.
 
-It is inlined if that repeats no work. Softmax and the norms become one kernel each by this rule
-alone, because a row's reduction is needed only once for the whole row.
+Elementwise nodes after a contraction become its *epilogue*. The others are visited from the outputs
+backwards, and each is inlined into its readers if that repeats no work, or else stored. Softmax and
+the norms become one kernel each by this rule alone, as a row needs its reduction only once.
 """
 
 from __future__ import annotations
 
+import heapq
 from collections import defaultdict
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from tensorkiln.graph import Graph, Node, Value, sizes
+from tensorkiln.graph import Graph, Node, Symbol, Value, sizes
+from tensorkiln.operators.elementwise import Elementwise
 from tensorkiln.operators.indexing import Put
-from tensorkiln.operators.movement import Concat, Pad, Reshape, View
+from tensorkiln.operators.movement import Concat, Pad, Reshape, Transpose, View
 from tensorkiln.operators.reductions import Cumulative, Reduction
 from tensorkiln.operators.size_ops import Iota, Sizes
 from tensorkiln.operators.windows import Fold
 from tensorkiln.schedule import indexing
 from tensorkiln.schedule.buffers import Buffer, Index, Order, offset_in
-from tensorkiln.schedule.epilogues import Epilogue, find_epilogues
-from tensorkiln.schedule.formulas import Constant, Formula, Load
-from tensorkiln.schedule.layout import Layout
-from tensorkiln.schedule.lowering import (
-    ElementLowering,
-    ElementRef,
-    FusionGroup,
-    Operand,
-    UseSite,
-    zero,
-)
+from tensorkiln.schedule.formulas import Constant, Formula, Load, postorder
+from tensorkiln.schedule.layout import KERNEL_OPERATORS, Layout
+from tensorkiln.schedule.lowering import ElementRef, FusionGroup, UseSite, lower_element, zero
 from tensorkiln.schedule.primitives import Copy, SumOfProducts
 from tensorkiln.tensor.dtypes import Array
 
 _MAX_FORMULAS = 96  # in one kernel
 _MAX_CONCAT_PIECES = 4
 _MAX_REORDERED_BYTES = 2**24
+_MAX_EPILOGUE = 48  # nodes
 
 
 class _PendingUse(NamedTuple):
@@ -57,11 +54,6 @@ class Fusion:
         self._constants: dict[tuple[Value, Order], Buffer] = {}
         self._pending: dict[Value, dict[tuple[FusionGroup, Index], _PendingUse]] = defaultdict(dict)
 
-    @property
-    def lowering(self) -> ElementLowering:
-        """Not kept: a reference cycle would hold the weights until a garbage collection."""
-        return ElementLowering(self.layout.orders, self.set_operands)
-
     def buffer(self, value: Value) -> Buffer:
         if value.is_constant:
             return self._constant(value, self.layout.orders[value])
@@ -70,11 +62,13 @@ class Fusion:
             self._buffers[value] = Buffer(value.type)
         return self._buffers[value]
 
-    def set_operands(self, parent: Formula, *operands: Operand) -> Formula:
-        parent.operands = [parent] * len(operands)  # placeholders, until `_supply` has each one
-        for port, operand in enumerate(operands):
-            self._supply(operand, [(parent, port)])
-        return parent
+    def track(self, root: Formula) -> Formula:
+        """Have the placeholders under a new formula replaced, now or as the walk reaches them."""
+        for parent in postorder([root]):
+            for port, operand in enumerate(parent.operands):
+                if isinstance(operand, ElementRef):
+                    self._supply(operand, [(parent, port)])
+        return root
 
     def visit(self, node: Node) -> bool:
         """Resolve the uses of a node's result. Returns whether it needs a kernel of its own."""
@@ -89,12 +83,8 @@ class Fusion:
             self._supply(self._load(node.output, use.site), use.slots)
         return True
 
-    def lower(self, node: Node, site: UseSite) -> Operand:
-        if isinstance(node.op, SumOfProducts):
-            return self.accumulators[node]
-        if isinstance(node.op, Copy):
-            return ElementRef(node.inputs[0], site)
-        return self.lowering.lower(node, site)
+    def lower(self, node: Node, site: UseSite) -> Formula:
+        return self.accumulators.get(node) or lower_element(node, site, self.layout.orders)
 
     def _obstacle(self, node: Node, sites: list[UseSite]) -> str | None:
         """Why the node cannot be inlined at these sites, if it cannot."""
@@ -118,12 +108,12 @@ class Fusion:
         group = use.site.group
         group.origins.append(node.origin)
         group.formulas += not isinstance(node.op, View)
-        self._supply(self.lower(node, use.site), use.slots)
+        self._supply(self.track(self.lower(node, use.site)), use.slots)
 
-    def _supply(self, operand: Operand, slots: list[tuple[Formula, int]]) -> None:
+    def _supply(self, operand: Formula, slots: list[tuple[Formula, int]]) -> None:
         if isinstance(operand, ElementRef) and not self._is_pending(operand.value):
             operand = self._load(operand.value, operand.site)
-        if isinstance(operand, Formula):
+        if not isinstance(operand, ElementRef):
             for parent, port in slots:
                 parent.operands[port] = operand
             return
@@ -134,7 +124,8 @@ class Fusion:
 
     def _is_pending(self, value: Value) -> bool:
         """Whether its producer is yet to be visited, and so may still be inlined."""
-        return value.type.size != 0 and self.layout.is_computed(value)
+        op = value.producer.op if value.producer else None
+        return value.type.size != 0 and isinstance(op, KERNEL_OPERATORS)
 
     def _load(self, value: Value, site: UseSite) -> Formula:
         if value.type.size == 0:
@@ -186,3 +177,96 @@ def _obstacle_to_computing(node: Node, sites: list[UseSite]) -> str | None:
 def _array(constant: Value) -> Array:
     assert constant.known is not None
     return constant.known
+
+
+# Epilogues
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """A contraction and the nodes fused after it. Only the last one's result is read elsewhere."""
+
+    nodes: tuple[Node, ...]
+    obstacle: str  # why no more nodes were fused
+
+    def last_index(self, index: Index) -> Index:
+        """Maps an index of the contraction's result to one of the last node's result."""
+        indices = {self.nodes[0].output: index}
+        for node in self.nodes[1:]:
+            indices[node.output] = _result_index(node, indices)
+        return indices[self.nodes[-1].output]
+
+
+def find_epilogues(graph: Graph, layout: Layout) -> dict[Node, Epilogue]:
+    """The epilogue of every node that is in one."""
+    positions = {node: number for number, node in enumerate([*graph, graph.end])}
+    claimed: dict[Node, Epilogue] = {}
+    for node in graph:
+        if isinstance(node.op, SumOfProducts):
+            longest = _longest_epilogue(node, layout, positions, claimed)
+            claimed.update(dict.fromkeys(longest.nodes, longest))
+    return claimed
+
+
+def _longest_epilogue(
+    first: Node, layout: Layout, positions: dict[Node, int], claimed: dict[Node, Epilogue]
+) -> Epilogue:
+    """Adds readers in running order until one cannot be fused, and keeps the best prefix."""
+    column = indexing.loop("column", first.output.shape[-1])
+    indices = {first.output: (*indexing.loops_over(first.output.shape[:-1]), column)}
+    nodes, longest = [first], [first]
+    queue: list[tuple[int, Node]] = []
+    while True:
+        value = nodes[-1].output
+        offset = offset_in(value.shape, layout.orders[value], indices[value])
+        is_dense = column.limit == 1 or indexing.stride_along(offset, column) == 1
+        if not queue and is_dense and not isinstance(nodes[-1].op, View):
+            longest = list(nodes)
+        if value in layout.stored:
+            return Epilogue(tuple(longest), layout.why_stored(value))
+        if len(nodes) > _MAX_EPILOGUE:
+            return Epilogue(tuple(longest), f"an epilogue holds at most {_MAX_EPILOGUE} nodes")
+        for reader in value.readers:
+            if (positions[reader], reader) not in queue:
+                heapq.heappush(queue, (positions[reader], reader))
+        if not queue:
+            return Epilogue(tuple(longest), "nothing reads it")
+        _, node = heapq.heappop(queue)
+        is_taken = node in claimed
+        obstacle = (
+            "is in another epilogue" if is_taken else _epilogue_obstacle(node, indices, column)
+        )
+        if obstacle:
+            return Epilogue(tuple(longest), f"{node.origin} {obstacle}")
+        indices[node.output] = _result_index(node, indices)
+        nodes.append(node)
+
+
+def _epilogue_obstacle(node: Node, indices: dict[Value, Index], column: Symbol) -> str | None:
+    """Why the node cannot be part of the epilogue, if it cannot."""
+    if isinstance(node.op, Reshape | Transpose | Copy):
+        return None
+    if not isinstance(node.op, Elementwise):
+        return "is not elementwise, so it cannot be in the epilogue of a product"
+    fused = [value for value in node.inputs if value in indices]
+    index = indices[fused[0]]
+    if any((value.shape, indices[value]) != (node.output.shape, index) for value in fused):
+        return "broadcasts the sums, or pairs different ones"
+    others = [value for value in node.inputs if value not in indices]
+    coords = [indexing.broadcast_index(index, node.output.shape, value.shape) for value in others]
+    is_cheap = all(_is_cheap_to_read(coord, column) for coord in coords)
+    return None if is_cheap else "would read its other input at uneven strides"
+
+
+def _is_cheap_to_read(index: Index, column: Symbol) -> bool:
+    varying = [coord for coord in index if column in sizes.symbols_in([coord])]
+    return all(indexing.stride_along(coord, column) is not None for coord in varying)
+
+
+def _result_index(node: Node, indices: dict[Value, Index]) -> Index:
+    source = next(value for value in node.inputs if value in indices)
+    if isinstance(node.op, Transpose):
+        return tuple(indices[source][axis] for axis in node.op.perm)
+    if isinstance(node.op, Reshape):
+        return indexing.reshaped(indices[source], source.shape, node.op.shape)
+    return indices[source]

@@ -18,9 +18,9 @@ def loop(name: str, extent: Size) -> Symbol:
     return Symbol(f"#{name}", extent)
 
 
-def loops_over(shape: Shape, prefix: str = "i") -> Index:
+def loops_over(shape: Shape) -> Index:
     """A loop for each axis, or 0 where the axis has one element."""
-    return tuple(0 if size == 1 else loop(f"{prefix}{n}", size) for n, size in enumerate(shape))
+    return tuple(0 if size == 1 else loop(f"i{n}", size) for n, size in enumerate(shape))
 
 
 def trip_count(loops: Iterable[Symbol]) -> Size:

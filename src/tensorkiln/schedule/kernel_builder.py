@@ -1,11 +1,13 @@
-"""The kernels for a node whose result is stored. Fusion fills in their operands afterwards."""
+"""Building the kernels for a node whose result is stored: their loops, and their stores."""
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from tensorkiln.graph import Node, Size, Symbol, Value, sizes
+from tensorkiln.graph.sizes import Application
 from tensorkiln.operators import elementwise
 from tensorkiln.operators.absorbing_products import AbsorbingMul
 from tensorkiln.operators.indexing import Put
@@ -13,7 +15,6 @@ from tensorkiln.operators.movement import Concat
 from tensorkiln.operators.reductions import Cumulative
 from tensorkiln.schedule import indexing
 from tensorkiln.schedule.buffers import Index, offset_in, ravel_index
-from tensorkiln.schedule.epilogues import Epilogue
 from tensorkiln.schedule.formulas import (
     Accumulator,
     Apply,
@@ -23,16 +24,17 @@ from tensorkiln.schedule.formulas import (
     RetryIfNaN,
     Select,
     Store,
+    postorder,
 )
-from tensorkiln.schedule.fusion import Fusion
-from tensorkiln.schedule.kernels import Contraction, ImageInput, Kernel, Map, Stencil, Weights
+from tensorkiln.schedule.fusion import Epilogue, Fusion
+from tensorkiln.schedule.kernels import Contraction, ImageInput, LoopNest, Map, Stencil, Weights
 from tensorkiln.schedule.lowering import (
     ElementRef,
     FusionGroup,
-    Operand,
     UseSite,
     advanced_index,
     concat_offsets,
+    with_lookups,
     zero_padded,
 )
 from tensorkiln.schedule.primitives import Contract, Depthwise, SumOfProducts
@@ -46,7 +48,8 @@ _COMBINE = {
 }
 
 
-def build_kernels(fusion: Fusion, node: Node) -> list[Kernel]:
+def build_kernels(fusion: Fusion, node: Node) -> list[LoopNest]:
+    """Their bodies still hold placeholders, for `Fusion.track`."""
     op = node.op
     if node.output.type.size == 0:
         return []
@@ -59,13 +62,11 @@ def build_kernels(fusion: Fusion, node: Node) -> list[Kernel]:
     if isinstance(op, Concat):
         axis = node.output.type.axis(op.axis)
         pieces = zip(node.inputs, concat_offsets(node, axis), strict=True)
-        return [
-            _copy_piece(fusion, node, it, axis, start) for it, start in pieces if it.type.size != 0
-        ]
+        return [_copy(fusion, node, it, axis, start) for it, start in pieces if it.type.size != 0]
     if isinstance(op, Put) and node.output in fusion.layout.in_place.destinations:
         return [_scatter(fusion, node, op)]
     if isinstance(op, Put):
-        return [_copy_piece(fusion, node, node.inputs[0], 0, 0), _scatter(fusion, node, op)]
+        return [_copy(fusion, node, node.inputs[0], 0, 0), _scatter(fusion, node, op)]
     site = _root_site(fusion, node, node.output)
     if isinstance(op, Cumulative):
         return [_scan(fusion, node, op, site)]
@@ -80,9 +81,9 @@ def _root_site(fusion: Fusion, node: Node, iterated: Value) -> UseSite:
     return UseSite(FusionGroup(may_reduce=True, origins=[node.origin]), index, loops)
 
 
-def _store(fusion: Fusion, value: Value, index: Index, operand: Operand) -> Formula:
+def _store(fusion: Fusion, value: Value, index: Index, operand: Formula) -> Formula:
     offset = offset_in(value.shape, fusion.layout.orders[value], index)
-    return fusion.set_operands(Store(value.dtype, fusion.buffer(value), indices=(offset,)), operand)
+    return Store(value.dtype, fusion.buffer(value), operands=[operand], indices=(offset,))
 
 
 def _load(fusion: Fusion, value: Value, index: Index) -> Load:
@@ -93,7 +94,7 @@ def _load(fusion: Fusion, value: Value, index: Index) -> Load:
 # Maps
 
 
-def _copy_piece(fusion: Fusion, node: Node, piece: Value, axis: int, start: Size) -> Map:
+def _copy(fusion: Fusion, node: Node, piece: Value, axis: int, start: Size) -> Map:
     site = _root_site(fusion, node, piece)
     index = indexing.with_coord(site.index, axis, site.index[axis] + start)
     body = _store(fusion, node.output, index, ElementRef(piece, site))
@@ -104,17 +105,15 @@ def _scatter(fusion: Fusion, node: Node, op: Put) -> Map:
     x, updates, *indices = node.inputs
     shape = op.selected_shape(x.type, [it.type for it in indices])
     index = indexing.loops_over(shape)
-    site = UseSite(
-        FusionGroup(may_reduce=False, origins=[node.origin]), index, indexing.only_loops(index)
-    )
+    group = FusionGroup(may_reduce=False, origins=[node.origin])
+    site = UseSite(group, index, indexing.only_loops(index))
     positions, symbols, target = advanced_index(x, indices, site)
-    update: Operand = ElementRef(updates, site.broadcast(shape, updates.shape))
+    update: Formula = ElementRef(updates, site.broadcast(shape, updates.shape))
     if op.combine != "replace":
         old = _load(fusion, node.output, target)
-        update = fusion.set_operands(Apply(x.dtype, _COMBINE[op.combine]), old, update)
+        update = Apply(x.dtype, _COMBINE[op.combine], operands=[old, update])
     store = _store(fusion, node.output, target, update)
-    body = fusion.lowering.with_lookups(node.origin, positions, symbols, store)
-    assert isinstance(body, Formula)
+    body = with_lookups(node.origin, positions, symbols, store)
     sequential = 0 if op.distinct else len(shape) - x.type.rank + len(indices)
     ordered = indexing.only_loops(index[:sequential])
     return Map(body, site.loops, ordered, partial=True, origins=site.group.origins)
@@ -125,8 +124,8 @@ def _scan(fusion: Fusion, node: Node, op: Cumulative, site: UseSite) -> Map:
     coord, element = site.index[axis], ElementRef(x, site)
     site.group.may_reduce = False
     previous = _load(fusion, node.output, indexing.with_coord(site.index, axis, coord - 1))
-    combined = fusion.set_operands(Apply(x.dtype, op.combine), previous, element)
-    total = fusion.set_operands(Select(x.dtype, indices=(coord - 1,)), combined, element)
+    combined = Apply(x.dtype, op.combine, operands=[previous, element])
+    total = Select(x.dtype, operands=[combined, element], indices=(coord - 1,))
     body = _store(fusion, node.output, site.index, total)
     return Map(body, site.loops, indexing.only_loops((coord,)), origins=site.group.origins)
 
@@ -152,23 +151,22 @@ def _contraction(fusion: Fusion, op: Contract, epilogue: Epilogue) -> Contractio
     tap = indexing.loop("tap", math.prod(op.taps))
     inner, column = indexing.loop("inner", w.shape[-2]), indexing.loop("column", shape[-1])
     batches, rows = _unravel(batch, batch_shape), _unravel(row, row_shape)
+    loops = (batch, row, column)
 
     places, margins = _window_index(op, x, (*batches, *rows), tap)
     matrix = indexing.broadcast_index(batches, batch_shape, w.shape[:-3])
     site = UseSite(group, (*matrix, tap, inner, column), (batch, tap, inner, column), overlaps=True)
-    factor = Apply(w.dtype, elementwise.Cast(w.dtype))
-    right: Weights | Formula = fusion.set_operands(factor, ElementRef(w, site))
+    factor = Apply(w.dtype, elementwise.Cast(w.dtype), operands=[ElementRef(w, site)])
+    right: Weights | Formula = fusion.track(factor)
     if w.is_constant and w.known is not None:
         array = w.known.reshape(math.prod(w.known.shape[:-3]), *w.known.shape[-3:])
         right = Weights(array, ravel_index(matrix, w.shape[:-3]))
     fusion.accumulators[node] = Accumulator(op.dtype)
     if op.absorbing:
         term = zero_padded(_load(fusion, x, (*places, inner)), margins), factor
-        fusion.accumulators[node] = _absorbing_accumulator(
-            op.dtype, term, (tap, inner), (batch, row, column)
-        )
+        fusion.accumulators[node] = _absorbing_accumulator(op.dtype, term, (tap, inner), loops)
     return Contraction(
-        _epilogue_body(fusion, epilogue, group, (*batches, *rows, column), (batch, row, column)),
+        _epilogue_body(fusion, epilogue, group, (*batches, *rows, column), loops),
         *(op.dtype, batch, row, column, tap, inner),
         left=_load(fusion, x, (*places, 0)),
         margins=margins,
@@ -207,10 +205,8 @@ def _stencil(fusion: Fusion, op: Depthwise, epilogue: Epilogue) -> Stencil:
 def _window_index(op: SumOfProducts, x: Value, result: Index, tap: Symbol) -> tuple[Index, Index]:
     """The index in `x` that a tap reads, less the channel; and margins, negative in the padding."""
     places, margins = list(result), []
-    first = len(places) - len(op.windows)
-    for axis, (window, at) in enumerate(
-        zip(op.windows, _unravel(tap, op.taps), strict=True), first
-    ):
+    first, taps = len(places) - len(op.windows), _unravel(tap, op.taps)
+    for axis, (window, at) in enumerate(zip(op.windows, taps, strict=True), first):
         places[axis] = places[axis] * window.stride + at * window.dilation - window.before
         margins += [places[axis]] if window.before != 0 else []
         margins += [x.shape[axis] - 1 - places[axis]] if window.after != 0 else []
@@ -230,3 +226,69 @@ def _absorbing_accumulator(
 def _unravel(loop: Symbol, shape: tuple[Size, ...]) -> Index:
     """The index into a shape that one flat loop stands for."""
     return indexing.reshaped((loop,), (loop.limit,), shape)
+
+
+# Loops
+
+
+def simplify_loops(kernel: Map) -> None:
+    """Collapse and split loops, so that the innermost is long and has affine indices."""
+    if kernel.ordered:
+        return
+    nodes = postorder([kernel.body])
+    nests: list[Map | Reduce] = [kernel, *(node for node in nodes if isinstance(node, Reduce))]
+    while _collapse_a_pair(nodes, nests):
+        pass
+    for loop in dict.fromkeys(nest.loops[-1] for nest in nests if nest.loops):
+        _split_if_divided(loop, nodes, nests)
+
+
+def _collapse_a_pair(nodes: list[Formula], nests: list[Map | Reduce]) -> bool:
+    indices = {index for node in nodes for index in node.indices}
+    for outer, inner in [pair for nest in nests for pair in itertools.pairwise(nest.loops)]:
+        involved = [nest.loops for nest in nests if outer in nest.loops or inner in nest.loops]
+        if not all((outer, inner) in itertools.pairwise(loops) for loops in involved):
+            continue
+        collapsed = {outer: 0, inner: outer * inner.limit + inner}
+        if all(sizes.substitute(index, collapsed) == index for index in indices):
+            merged = Symbol(inner.name, outer.limit * inner.limit)
+            _replace(nodes, nests, {outer: 0, inner: merged}, {outer: (), inner: (merged,)})
+            return True
+    return False
+
+
+def _split_if_divided(loop: Symbol, nodes: list[Formula], nests: list[Map | Reduce]) -> None:
+    """Split a loop whose counter an index divides, as when attention heads are concatenated."""
+    divisors = [it for node in nodes for index in node.indices for it in _divisors(index, loop)]
+    for divisor in divisors:
+        count = loop.limit // divisor
+        if count * divisor == loop.limit:
+            outer, inner = (
+                indexing.loop(f"{loop.name}o", count),
+                indexing.loop(f"{loop.name}i", divisor),
+            )
+            _replace(nodes, nests, {loop: outer * divisor + inner}, {loop: (outer, inner)})
+            return
+
+
+def _divisors(index: Size, loop: Symbol) -> Iterator[Size]:
+    for monomial, _ in sizes.terms_of(index):
+        for atom in monomial:
+            if (
+                isinstance(atom, Application)
+                and atom.function == "floordiv"
+                and atom.operands[0] == loop
+            ):
+                yield atom.operands[1]
+
+
+def _replace(
+    nodes: list[Formula],
+    nests: list[Map | Reduce],
+    values: Mapping[Symbol, Size],
+    loops: Mapping[Symbol, tuple[Symbol, ...]],
+) -> None:
+    for node in nodes:
+        node.indices = tuple(sizes.substitute(index, values) for index in node.indices)
+    for nest in nests:
+        nest.loops = tuple(new for old in nest.loops for new in loops.get(old, (old,)))

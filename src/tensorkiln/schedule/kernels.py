@@ -158,10 +158,7 @@ class Pipeline(Kernel):
 
     @property
     def reads(self) -> list[Buffer]:
-        intermediates = self.intermediates
-        return [
-            buffer for stage in self.stages for buffer in stage.reads if buffer not in intermediates
-        ]
+        return [it for stage in self.stages for it in stage.reads if it not in self.intermediates]
 
     @property
     def writes(self) -> list[Buffer]:

@@ -78,11 +78,6 @@ class Layout:
             value, index = view.inputs[0], indexing.source_index(view, index)
         return Location(value, offset_in(value.shape, self.orders[value], index))
 
-    @staticmethod
-    def is_computed(value: Value) -> bool:
-        """Whether a kernel produces the value."""
-        return value.producer is not None and isinstance(value.producer.op, KERNEL_OPERATORS)
-
     def base(self, value: Value) -> Value:
         return self.locate(value, indexing.loops_over(value.shape)).base
 
@@ -191,16 +186,12 @@ def result_order(node: Node, orders: Mapping[Value, Order]) -> Order:
 
 def _elementwise_order(node: Node, orders: Mapping[Value, Order]) -> Order:
     """That of the first input that is neither broadcast nor row-major; else row-major."""
-    rank, long_axes = node.output.type.rank, _long_axes(node.output.shape)
+    rank, long_axes = node.output.type.rank, sum(size != 1 for size in node.output.shape)
     for value in node.inputs:
         long = [axis for axis in orders[value] if value.shape[axis] != 1]
         if len(long) >= long_axes and long != sorted(long):
             return _with_leading_axes(orders[value], rank)
     return natural_order(rank)
-
-
-def _long_axes(shape: Shape) -> int:
-    return sum(size != 1 for size in shape)
 
 
 def _with_leading_axes(order: Order, rank: int) -> Order:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
@@ -29,6 +29,7 @@ from tensorkiln.schedule.formulas import (
     Select,
 )
 from tensorkiln.schedule.layout import Orders
+from tensorkiln.schedule.primitives import Copy
 from tensorkiln.tensor.dtypes import DType
 
 
@@ -95,147 +96,142 @@ class UseSite:
         )
 
 
-class ElementRef(NamedTuple):
-    """An operand that is not lowered yet. Fusion will inline it or load it."""
+class ElementRef(Formula):
+    """A placeholder for an element of a value. Fusion replaces it by inlining or by a load."""
 
-    value: Value
-    site: UseSite
-
-
-Operand: TypeAlias = Formula | ElementRef
-SetOperands: TypeAlias = Callable[..., Formula]  # takes a formula and its operands, and returns it
+    def __init__(self, value: Value, site: UseSite) -> None:
+        super().__init__(value.dtype)
+        self.value, self.site = value, site
 
 
 def zero(dtype: DType) -> Constant:
     return Constant(dtype, np.zeros((), dtype.numpy))
 
 
-class ElementLowering:
-    def __init__(self, orders: Orders, set_operands: SetOperands) -> None:
-        self._orders = orders
-        self._set_operands = set_operands
+def lower_element(node: Node, site: UseSite, orders: Orders) -> Formula:
+    op, dtype = node.op, node.output.dtype
+    match op:
+        case Elementwise():
+            sites = [site.broadcast(node.output.shape, x.shape) for x in node.inputs]
+            return Apply(dtype, op, operands=list(map(ElementRef, node.inputs, sites)))
+        case Iota():
+            return IndexValue(dtype, indices=site.index)
+        case Sizes():
+            options = [IndexValue(dtype, indices=(size,)) for size in op.values]
+            return _select_piece(options, range(len(options)), ravel_index(site.index, op.shape))
+        case Pad():
+            return _pad(node, op, site)
+        case Concat():
+            return _concat(node, op, site)
+        case Gather():
+            return _gather(node, op, site)
+        case Take():
+            return _take(node, site)
+        case Reduction():
+            return _reduce(node, op, site, orders)
+        case Fold():
+            return _fold(node, op, site)
+        case Copy():
+            return ElementRef(node.inputs[0], site)
+    return ElementRef(node.inputs[0], _through_view(node, site))
 
-    def lower(self, node: Node, site: UseSite) -> Operand:
-        op, dtype = node.op, node.output.dtype
-        match op:
-            case Elementwise():
-                sites = [site.broadcast(node.output.shape, x.shape) for x in node.inputs]
-                return self._set_operands(Apply(dtype, op), *map(ElementRef, node.inputs, sites))
-            case Iota():
-                return IndexValue(dtype, indices=site.index)
-            case Sizes():
-                options = [IndexValue(dtype, indices=(size,)) for size in op.values]
-                coord = ravel_index(site.index, op.shape)
-                return self._select_piece(dtype, options, range(len(options)), coord)
-            case Pad():
-                return self._pad(node, op, site)
-            case Concat():
-                return self._concat(node, op, site)
-            case Gather():
-                return self._gather(node, op, site)
-            case Take():
-                return self._take(node, site)
-            case Reduction():
-                return self._reduce(node, op, site)
-            case Fold():
-                return self._fold(node, op, site)
-        return ElementRef(node.inputs[0], _through_view(node, site))
 
-    def with_lookups(
-        self,
-        origin: Origin,
-        positions: Sequence[ElementRef],
-        symbols: Sequence[Symbol],
-        body: Operand,
-    ) -> Operand:
-        dtype = body.dtype if isinstance(body, Formula) else body.value.dtype
-        for position, symbol in reversed(list(zip(positions, symbols, strict=True))):
-            body = self._set_operands(Lookup(dtype, symbol, origin), position, body)
-        return body
+def with_lookups(
+    origin: Origin, positions: Sequence[Formula], symbols: Sequence[Symbol], body: Formula
+) -> Formula:
+    for position, symbol in reversed(list(zip(positions, symbols, strict=True))):
+        body = Lookup(body.dtype, symbol, origin, operands=[position, body])
+    return body
 
-    def _select_piece(
-        self, dtype: DType, options: Sequence[Operand], starts: Sequence[Size], coord: Size
-    ) -> Operand:
-        """A binary search for the last option that starts at or before `coord`."""
-        if len(options) == 1:
-            return options[0]
-        half = len(options) // 2
-        margin = coord - starts[half]
-        if sizes.at_most(0, margin):
-            return self._select_piece(dtype, options[half:], starts[half:], coord)
-        earlier = self._select_piece(dtype, options[:half], starts[:half], coord)
-        if sizes.at_most(margin, -1):
-            return earlier
-        later = self._select_piece(dtype, options[half:], starts[half:], coord)
-        return self._set_operands(Select(dtype, indices=(margin,)), later, earlier)
 
-    def _if_in_bounds(
-        self, value: Value, site: UseSite, margins: Sequence[Size], fill: Operand
-    ) -> Operand:
-        unproved = tuple(margin for margin in margins if not sizes.at_most(0, margin))
-        if not unproved:
-            return ElementRef(value, site)
-        choice = Select(value.dtype, indices=unproved)
-        return self._set_operands(choice, ElementRef(value, site.guarded(site.index)), fill)
+def _select_piece(options: Sequence[Formula], starts: Sequence[Size], coord: Size) -> Formula:
+    """A binary search for the last option that starts at or before `coord`."""
+    if len(options) == 1:
+        return options[0]
+    half = len(options) // 2
+    margin = coord - starts[half]
+    if sizes.at_most(0, margin):
+        return _select_piece(options[half:], starts[half:], coord)
+    earlier = _select_piece(options[:half], starts[:half], coord)
+    if sizes.at_most(margin, -1):
+        return earlier
+    later = _select_piece(options[half:], starts[half:], coord)
+    return Select(later.dtype, operands=[later, earlier], indices=(margin,))
 
-    def _pad(self, node: Node, op: Pad, site: UseSite) -> Operand:
-        x, fill = node.inputs
-        index = tuple(coord - before for coord, before in zip(site.index, op.before, strict=True))
-        margins = [coord for coord, before in zip(index, op.before, strict=True) if before != 0]
-        ends = zip(index, x.shape, op.after, strict=True)
-        margins += [size - 1 - coord for coord, size, after in ends if after != 0]
-        return self._if_in_bounds(x, site.at(index), margins, ElementRef(fill, site.at(())))
 
-    def _concat(self, node: Node, op: Concat, site: UseSite) -> Operand:
-        axis = node.output.type.axis(op.axis)
-        starts, coord = concat_offsets(node, axis), site.index[axis]
-        sites = [site.guarded(indexing.with_coord(site.index, axis, coord - at)) for at in starts]
-        options = list(map(ElementRef, node.inputs, sites))
-        return self._select_piece(node.output.dtype, options, starts, coord)
+def padded(element: Formula, margins: Sequence[Size], fill: Formula) -> Formula:
+    """The element, or `fill` where one of the margins is negative."""
+    unproved = tuple(margin for margin in margins if not sizes.at_most(0, margin))
+    if not unproved:
+        return element
+    if isinstance(element, ElementRef):
+        element = ElementRef(element.value, element.site.guarded(element.site.index))
+    return Select(element.dtype, operands=[element, fill], indices=unproved)
 
-    def _gather(self, node: Node, op: Gather, site: UseSite) -> Operand:
-        x, indices = node.inputs
-        first = x.type.axis(op.axis)
-        last = first + indices.type.rank
-        symbol = site.group.symbol(x.shape[first])
-        index = (*site.index[:first], symbol, *site.index[last:])
-        position = ElementRef(indices, site.at(site.index[first:last]))
-        element = ElementRef(x, site.guarded(index, overlaps=True))
-        return self.with_lookups(node.origin, [position], [symbol], element)
 
-    def _take(self, node: Node, site: UseSite) -> Operand:
-        x, *indices = node.inputs
-        positions, symbols, index = advanced_index(x, indices, site)
-        element = ElementRef(x, site.guarded(index, overlaps=True))
-        return self.with_lookups(node.origin, positions, symbols, element)
+def zero_padded(element: Formula, margins: Sequence[Size]) -> Formula:
+    return padded(element, margins, zero(element.dtype))
 
-    def _reduce(self, node: Node, op: Reduction, site: UseSite) -> Operand:
-        """Reuses the kernel's inner loops if their extents match, so passes can share work."""
-        x = node.inputs[0]
-        axes = x.type.axes(op.axes)
-        long = [axis for axis in self._orders[x] if axis in axes and x.shape[axis] != 1]
-        outer = site.needed_loops
-        loops = site.loops[len(outer) :]
-        if [it.limit for it in loops] != [x.shape[axis] for axis in long]:
-            loops = tuple(site.group.symbol(x.shape[axis]) for axis in long)
-        kept = (at for axis, at in enumerate(site.index) if not op.keepdims or axis not in axes)
-        coords = dict.fromkeys(axes, 0) | dict(zip(long, loops, strict=True))
-        index = tuple(coords[n] if n in coords else next(kept) for n in range(x.type.rank))
-        element = ElementRef(x, dataclasses.replace(site, index=index, loops=outer + loops))
-        return self._set_operands(Reduce(x.dtype, op.combine, loops), element) if loops else element
 
-    def _fold(self, node: Node, op: Fold, site: UseSite) -> Operand:
-        x = node.inputs[0]
-        covering = [
-            _covering_windows(window, coord, count, site)
-            for window, coord, count in zip(op.windows, site.index[2:], x.shape[2:], strict=False)
-        ]
-        loops = tuple(it.loop for it in covering)
-        index = (*site.index[:2], *(it.position for it in covering), *(it.tap for it in covering))
-        inner = dataclasses.replace(site, index=index, loops=site.loops + loops)
-        margins = [margin for it in covering for margin in it.margins]
-        term = self._if_in_bounds(x, inner, margins, zero(x.dtype))
-        return self._set_operands(Reduce(x.dtype, Add(), loops), term)
+def _pad(node: Node, op: Pad, site: UseSite) -> Formula:
+    x, fill = node.inputs
+    index = tuple(coord - before for coord, before in zip(site.index, op.before, strict=True))
+    margins = [coord for coord, before in zip(index, op.before, strict=True) if before != 0]
+    ends = zip(index, x.shape, op.after, strict=True)
+    margins += [size - 1 - coord for coord, size, after in ends if after != 0]
+    return padded(ElementRef(x, site.at(index)), margins, ElementRef(fill, site.at(())))
+
+
+def _concat(node: Node, op: Concat, site: UseSite) -> Formula:
+    axis = node.output.type.axis(op.axis)
+    starts, coord = concat_offsets(node, axis), site.index[axis]
+    sites = [site.guarded(indexing.with_coord(site.index, axis, coord - at)) for at in starts]
+    return _select_piece(list(map(ElementRef, node.inputs, sites)), starts, coord)
+
+
+def _gather(node: Node, op: Gather, site: UseSite) -> Formula:
+    x, indices = node.inputs
+    first = x.type.axis(op.axis)
+    last = first + indices.type.rank
+    symbol = site.group.symbol(x.shape[first])
+    index = (*site.index[:first], symbol, *site.index[last:])
+    position = ElementRef(indices, site.at(site.index[first:last]))
+    element = ElementRef(x, site.guarded(index, overlaps=True))
+    return with_lookups(node.origin, [position], [symbol], element)
+
+
+def _take(node: Node, site: UseSite) -> Formula:
+    x, *indices = node.inputs
+    positions, symbols, index = advanced_index(x, indices, site)
+    element = ElementRef(x, site.guarded(index, overlaps=True))
+    return with_lookups(node.origin, positions, symbols, element)
+
+
+def _reduce(node: Node, op: Reduction, site: UseSite, orders: Orders) -> Formula:
+    """Reuses the kernel's inner loops if their extents match, so that passes can share work."""
+    x = node.inputs[0]
+    axes = x.type.axes(op.axes)
+    long = [axis for axis in orders[x] if axis in axes and x.shape[axis] != 1]
+    outer = site.needed_loops
+    loops = site.loops[len(outer) :]
+    if [it.limit for it in loops] != [x.shape[axis] for axis in long]:
+        loops = tuple(site.group.symbol(x.shape[axis]) for axis in long)
+    kept = (at for axis, at in enumerate(site.index) if not op.keepdims or axis not in axes)
+    coords = dict.fromkeys(axes, 0) | dict(zip(long, loops, strict=True))
+    index = tuple(coords[n] if n in coords else next(kept) for n in range(x.type.rank))
+    element = ElementRef(x, dataclasses.replace(site, index=index, loops=outer + loops))
+    return Reduce(x.dtype, op.combine, loops, operands=[element]) if loops else element
+
+
+def _fold(node: Node, op: Fold, site: UseSite) -> Formula:
+    x = node.inputs[0]
+    axes = zip(op.windows, site.index[2:], x.shape[2:], strict=False)
+    covering = [_covering_windows(*axis, site) for axis in axes]
+    loops = tuple(it.loop for it in covering)
+    index = (*site.index[:2], *(it.position for it in covering), *(it.tap for it in covering))
+    element = ElementRef(x, dataclasses.replace(site, index=index, loops=site.loops + loops))
+    margins = [margin for it in covering for margin in it.margins]
+    return Reduce(x.dtype, Add(), loops, operands=[zero_padded(element, margins)])
 
 
 class _CoveringWindows(NamedTuple):
@@ -265,16 +261,13 @@ def _through_view(node: Node, site: UseSite) -> UseSite:
     op = node.op
     if isinstance(op, Expand):
         return site.broadcast(op.shape, node.inputs[0].shape)
+    overlaps = isinstance(op, Unfold) and any(it.span > it.stride for it in op.windows)
     return dataclasses.replace(
         site,
         index=indexing.source_index(node, site.index),
-        overlaps=site.overlaps or (isinstance(op, Unfold) and _windows_overlap(op)),
+        overlaps=site.overlaps or overlaps,
         reshapes=site.reshapes + isinstance(op, Reshape),
     )
-
-
-def _windows_overlap(op: Unfold) -> bool:
-    return any(window.span > window.stride for window in op.windows)
 
 
 def concat_offsets(concat: Node, axis: int) -> list[Size]:
@@ -288,16 +281,8 @@ def advanced_index(
     x: Value, indices: Sequence[Value], site: UseSite
 ) -> tuple[list[ElementRef], list[Symbol], Index]:
     """For `x[*indices]` at a site: the index elements, their symbols, and the index into `x`."""
-    shape: Shape = broadcast_shapes(*(it.shape for it in indices))
+    shape = broadcast_shapes(*(it.shape for it in indices))
     leading = site.at(site.index[: len(shape)])
     positions = [ElementRef(it, leading.broadcast(shape, it.shape)) for it in indices]
     symbols = [site.group.symbol(size) for size in x.shape[: len(indices)]]
     return positions, symbols, (*symbols, *site.index[len(shape) :])
-
-
-def zero_padded(element: Formula, margins: Sequence[Size]) -> Formula:
-    """The element, or 0 where one of the margins is negative."""
-    unproved = tuple(margin for margin in margins if not sizes.at_most(0, margin))
-    if not unproved:
-        return element
-    return Select(element.dtype, operands=[element, zero(element.dtype)], indices=unproved)

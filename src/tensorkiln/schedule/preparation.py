@@ -6,6 +6,7 @@ import dataclasses
 import math
 
 from tensorkiln.graph import sizes
+from tensorkiln.graph.types import broadcast_shapes
 from tensorkiln.operators import Term
 from tensorkiln.operators.absorbing_products import (
     Absorbing,
@@ -21,7 +22,7 @@ from tensorkiln.operators.reductions import ReduceMax, ReduceMin, ReduceSum, Red
 from tensorkiln.operators.terms import match_producer
 from tensorkiln.operators.windows import Fold, Unfold, Window
 from tensorkiln.passes.rewriter import Outcome, Rewrites, scalar_of
-from tensorkiln.schedule.primitives import Contract, Copy, Depthwise, batch_shape
+from tensorkiln.schedule.primitives import Contract, Copy, Depthwise
 from tensorkiln.tensor.dtypes import DType
 
 _FEW_CHANNELS = 16
@@ -52,7 +53,7 @@ def contract_matrices(op: MatMul, a: Term, b: Term) -> Outcome:
     if set(b.shape[:-2]) <= {1}:
         y = contract(a, b.reshape((1, *b.shape[-2:])))
     else:
-        batch = batch_shape(a.type, b.type)
+        batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
         matrices = b.reshape((*[1] * (len(batch) + 2 - b.rank), *b.shape)).unsqueeze(-3)
         y = contract(a.expand(batch + a.shape[-2:]), matrices)
     return y.reshape(result.shape).astype(result.dtype)

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tensorkiln.graph import Node, Origin, Shape, TensorType, Value
-from tensorkiln.graph.types import broadcast_shapes
 from tensorkiln.operators import Op
 from tensorkiln.operators.absorbing_products import absorbing_sums
 from tensorkiln.operators.windows import Window, Windowed
@@ -81,10 +80,6 @@ class Contract(SumOfProducts):
         left = patches.reshape(*leading, math.prod(rows), taps * depth)
         right = w.reshape(*batch, taps * depth, columns).astype(left.dtype)
         return np.asarray(left @ right).reshape(*leading, *rows, columns)
-
-
-def batch_shape(a: TensorType, b: TensorType) -> Shape:
-    return broadcast_shapes(a.shape[:-2], b.shape[:-2])
 
 
 @dataclass(frozen=True)

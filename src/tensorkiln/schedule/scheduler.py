@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
-from typing import TypeAlias
+from collections.abc import Iterable, Iterator, Sequence
 
 from tensorkiln.graph import Graph, Node, Origin, Size, Symbol, TensorType, Value, guards, sizes
 from tensorkiln.graph.guards import Guard
@@ -17,10 +15,9 @@ from tensorkiln.operators.size_ops import ReadSizes
 from tensorkiln.schedule.buffers import Buffer
 from tensorkiln.schedule.fusion import Fusion
 from tensorkiln.schedule.in_place import Aliases
-from tensorkiln.schedule.kernel_builder import build_kernels
+from tensorkiln.schedule.kernel_builder import build_kernels, simplify_loops
 from tensorkiln.schedule.kernels import Kernel, Map
 from tensorkiln.schedule.layout import KERNEL_OPERATORS, Layout
-from tensorkiln.schedule.loops import simplify_loops
 from tensorkiln.schedule.pipelines import form_pipelines
 from tensorkiln.schedule.steps import (
     Assign,
@@ -34,8 +31,6 @@ from tensorkiln.schedule.steps import (
     Tensor,
     Transfer,
 )
-
-ScheduleGraph: TypeAlias = Callable[[Graph, list[Buffer], Aliases], Schedule]
 
 
 def schedule(
@@ -56,9 +51,10 @@ def schedule(
     for node in reversed(graph):
         steps: list[Step] = []
         if not isinstance(node.op, KERNEL_OPERATORS):
-            steps += _steps_without_kernel(fusion, node, partial(schedule, pipelines=pipelines))
+            steps += _steps_without_kernel(fusion, node, pipelines)
         elif fusion.visit(node):
             for kernel in build_kernels(fusion, node):
+                fusion.track(kernel.body)
                 kernel.unfused = fusion.declined[node]
                 steps.append(kernel)
         backwards += reversed([*steps, *checks[node]])
@@ -104,19 +100,18 @@ def _tensor(fusion: Fusion, value: Value) -> Tensor:
     return Tensor(fusion.buffer(fusion.layout.base(value)), value.type)
 
 
-def _steps_without_kernel(fusion: Fusion, node: Node, nested: ScheduleGraph) -> list[Step]:
+def _steps_without_kernel(fusion: Fusion, node: Node, pipelines: bool) -> list[Step]:
     op = op_of(node)
     inputs = [_tensor(fusion, value) for value in node.inputs]
-    sources, results = [it.buffer for it in inputs], list(map(fusion.buffer, node.outputs))
+    results = list(map(fusion.buffer, node.outputs))
     if isinstance(op, Switch):
-        return list(_branch_steps(op, node.origin, sources, results, nested))
+        return list(_branch_steps(op, node.origin, inputs, results, pipelines))
     if isinstance(op, Loop):
-        types = [it.type for it in inputs]
-        return list(_loop_steps(op, node.origin, types, sources, results, nested))
+        return list(_loop_steps(op, node.origin, inputs, results, pipelines))
     free = (symbol for symbol in op.defines if symbol.low == 0)  # a signed one may be any number
     checks = [Check(guards.within_symbol_limit(symbol), node.origin) for symbol in free]
     if isinstance(op, ReadSizes):
-        return [Read(op.names, sources[0]), *checks]
+        return [Read(op.names, inputs[0].buffer), *checks]
     return [NumpyStep(op, node.origin, inputs, results), *checks]
 
 
@@ -124,17 +119,17 @@ def _steps_without_kernel(fusion: Fusion, node: Node, nested: ScheduleGraph) -> 
 
 
 def _branch_steps(
-    op: Switch, origin: Origin, inputs: list[Buffer], results: list[Buffer], schedule: ScheduleGraph
+    op: Switch, origin: Origin, inputs: list[Tensor], results: list[Buffer], pipelines: bool
 ) -> Iterator[Step]:
     index, end = sizes.fresh_symbol("branch", signed=True), Label()
-    arguments = inputs[1:]
+    selector, *arguments = (it.buffer for it in inputs)
     aliases = {port: arguments.index(it) for port, it in enumerate(results) if it in arguments}
-    yield Read((index,), inputs[0])
+    yield Read((index,), selector)
     for number, branch in enumerate(op.branches):
         next_branch = Label()
         if number + 1 < len(op.branches):
             yield Jump(next_branch, index - number - 1)
-        inner = schedule(branch, arguments, aliases)
+        inner = schedule(branch, arguments, aliases, pipelines)
         bindings = _bindings(op, op.types, [it.type for it in inner.outputs])
         steps = [*inner.steps, *_assignment(bindings, origin)]
         yield from _nested([*steps, *_transfers([it.buffer for it in inner.outputs], results)])
@@ -144,27 +139,23 @@ def _branch_steps(
 
 
 def _loop_steps(
-    op: Loop,
-    origin: Origin,
-    types: list[TensorType],
-    inputs: list[Buffer],
-    results: list[Buffer],
-    schedule: ScheduleGraph,
+    op: Loop, origin: Origin, inputs: list[Tensor], results: list[Buffer], pipelines: bool
 ) -> Iterator[Step]:
     """The loop-carried state is kept in the result buffers from the start."""
     keep_going, start, end = sizes.fresh_symbol("going"), Label(), Label()
+    first_condition, *arguments = (it.buffer for it in inputs)
     state, stacks = results[: op.carried], results[op.carried :]
     state_types = op.result_types()[: op.carried]
-    first_sizes = _bindings(op, state_types, types[1:])
+    first_sizes = _bindings(op, state_types, [it.type for it in inputs[1:]])
     yield from _assignment(dict.fromkeys((*op.varying, op.rounds), 0) | first_sizes, origin)
-    yield from _transfers(inputs[1:], state)
-    yield Read((keep_going,), inputs[0])
+    yield from _transfers(arguments, state)
+    yield Read((keep_going,), first_condition)
     yield start
     yield Jump(end, -keep_going)
 
     has_fixed_shape = [sizes.symbols_in(it.shape).isdisjoint(op.varying) for it in state_types]
     aliases = {1 + port: port for port in range(op.carried) if has_fixed_shape[port]}
-    body = schedule(op.body, state + inputs[op.carried + 1 :], aliases)
+    body = schedule(op.body, state + arguments[op.carried :], aliases, pipelines)
     condition, *outputs = body.outputs
     items = outputs[op.carried :]
     item_sizes = _bindings(op, op.items, [it.type for it in items])
@@ -173,9 +164,7 @@ def _loop_steps(
     steps += [Check(_same_in_every_iteration(op, *pair), origin) for pair in item_sizes.items()]
     rounds = {op.rounds: op.rounds + 1} if op.items else {}
     steps += _assignment(rounds | item_sizes | state_sizes, origin)
-    written = _elide_state_copies(
-        steps, [(outputs[port].buffer, state[port]) for port in aliases.values()]
-    )
+    written = _elide_copies(steps, [(outputs[it].buffer, state[it]) for it in aliases.values()])
     steps += _transfers([written.get(it.buffer, it.buffer) for it in outputs], state)
     for item, type, stack in zip(items, op.items, stacks, strict=True):
         steps.append(Transfer(item.buffer, stack, type.nbytes, (op.rounds - 1) * type.nbytes))
@@ -189,9 +178,7 @@ def _assignment(values: dict[Symbol, Size], origin: Origin) -> list[Step]:
     return [*(Check(guards.within_symbol_limit(size), origin) for size in large), Assign(values)]
 
 
-def _elide_state_copies(
-    steps: list[Step], moves: list[tuple[Buffer, Buffer]]
-) -> dict[Buffer, Buffer]:
+def _elide_copies(steps: list[Step], moves: list[tuple[Buffer, Buffer]]) -> dict[Buffer, Buffer]:
     """Let a Map store the new state directly over the old, if nothing reads that afterwards."""
     last_use = {buffer: step for step in steps for buffer in (*step.reads, *step.produces)}
     positions = {step: number for number, step in enumerate(steps)}

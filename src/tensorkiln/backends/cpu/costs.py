@@ -25,10 +25,15 @@ MAX_INTERLEAVE = 4  # vectors
 
 def cycles(formula: Formula) -> int:
     """The cost of one vector of results, with each reduction's body counted once."""
-    return sum(map(own_cycles, postorder([formula])))
+    return sum(map(_own_cycles, postorder([formula])))
 
 
-def own_cycles(node: Formula) -> int:
+def loop_cycles(formula: Formula) -> int:
+    """Like `cycles`, without the inner reductions."""
+    return sum(map(_own_cycles, same_loop(formula)))
+
+
+def _own_cycles(node: Formula) -> int:
     return arithmetic.cycles(node.op) if isinstance(node, Apply) else 1
 
 
@@ -74,7 +79,7 @@ def interleave_factor(root: Formula, loop: Symbol) -> int:
     has_inner_loop = any(isinstance(it, Reduce) and loop in free[it] for it in free)
     if has_inner_loop or any(isinstance(it, Select | Lookup) for it in nodes):
         return 1
-    is_chained = isinstance(root, Reduce) or _LONG_CHAIN <= sum(map(own_cycles, nodes)) < 100
+    is_chained = isinstance(root, Reduce) or _LONG_CHAIN <= loop_cycles(root) < 100
     return MAX_INTERLEAVE if is_chained and not non_contiguous(root, loop) else 1
 
 

@@ -114,7 +114,9 @@ class _DepthwiseWriter:
             with f.loop(first, (first + block).min(groups)) as group:
                 yield group
             for total, part in zip(totals, sums, strict=True):
-                summation.flush(total, part)
+                new, error = summation.compensated_add(total.get(), part.get())
+                total.set(new)
+                part.set(error)
         for total, part in zip(totals, sums, strict=True):
             part.set(total.get())
 

@@ -140,15 +140,11 @@ def _cache_common_subexpressions(routine: Routine, body: Formula, row: Sequence[
         for part in (it for it in parts if readers[it] == 1):
             for port, operand in enumerate(part.operands):
                 is_shared = readers[operand] > 1 and not needs[operand].isdisjoint(row)
-                if is_shared and _own_cycles(operand) >= _WORTH_CACHING:
+                if is_shared and costs.loop_cycles(operand) >= _WORTH_CACHING:
                     if operand not in cached:
                         cached[operand] = (number, *_row_buffer(routine, operand, row))
                     first, store, load = cached[operand]
                     part.operands[port] = store if number == first else load
-
-
-def _own_cycles(formula: Formula) -> int:
-    return sum(map(costs.own_cycles, costs.same_loop(formula)))
 
 
 def _row_buffer(routine: Routine, formula: Formula, row: Sequence[Symbol]) -> tuple[Store, Load]:

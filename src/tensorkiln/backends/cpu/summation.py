@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 
-from tensorkiln.backends.cpu.llvm import Val, Variable
+from tensorkiln.backends.cpu.llvm import Val
 
 BLOCK = 256  # additions
 
@@ -17,9 +17,3 @@ def compensated_add(total: Val, part: Val) -> tuple[Val, Val]:
     """The new total, and the part of `part` that was rounded away."""
     new = total + part
     return new, (abs(new) < math.inf).select(total - new + part, 0)
-
-
-def flush(total: Variable, part: Variable) -> None:
-    new, error = compensated_add(total.get(), part.get())
-    total.set(new)
-    part.set(error)

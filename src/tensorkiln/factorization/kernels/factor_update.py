@@ -5,13 +5,14 @@ NumPy's products would wake BLAS's thread pool, which then spins against ours.
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from tensorkiln.backends.cpu.llvm import Operand, Val, Variable
 from tensorkiln.backends.cpu.threadpool.launcher import Job, Task, compiled_kernel
-from tensorkiln.factorization.kernels.layouts import RowLayout, ceildiv
+from tensorkiln.factorization.kernels.layouts import RowLayout
 from tensorkiln.tensor.dtypes import Array, DType
 
 _BLOCK = 48  # rows, which stay in the cache from one product to the next
@@ -72,7 +73,7 @@ def scale_columns(rows: Array, scales: Array, layout: RowLayout, threads: int) -
 
 
 def _job(rows: int, cycles_per_vector: int, layout: RowLayout, threads: int) -> Job:
-    tasks = min(ceildiv(rows, max(_ROWS_PER_TASK, 4 * layout.rank)), _MAX_TASKS)
+    tasks = min(math.ceil(rows / max(_ROWS_PER_TASK, 4 * layout.rank)), _MAX_TASKS)
     return Job(tasks, rows * layout.width // layout.lanes * cycles_per_vector, threads)
 
 

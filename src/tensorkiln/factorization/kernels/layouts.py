@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -13,10 +14,6 @@ from tensorkiln.backends.cpu.llvm import I32, I64, Function, Operand, Type, Val
 from tensorkiln.backends.cpu.target import chosen_target
 from tensorkiln.runtime.storage import aligned_bytes, allocate
 from tensorkiln.tensor.dtypes import Array, DType
-
-
-def ceildiv(dividend: int, divisor: int) -> int:
-    return -(-dividend // divisor)
 
 
 class EntryLayout(NamedTuple):
@@ -63,9 +60,9 @@ class RowLayout(NamedTuple):
     def fitting(dtype: DType, rank: int) -> RowLayout:
         target = chosen_target()
         lanes = min(target.vector_bytes // dtype.itemsize, 1 << (rank - 1).bit_length())
-        vectors = ceildiv(rank, lanes)
-        panels = ceildiv(vectors, target.registers // 4)
-        return RowLayout(dtype, rank, lanes, ceildiv(vectors, panels), panels)
+        vectors = math.ceil(rank / lanes)
+        panels = math.ceil(vectors / (target.registers // 4))
+        return RowLayout(dtype, rank, lanes, math.ceil(vectors / panels), panels)
 
     @property
     def element(self) -> Type:

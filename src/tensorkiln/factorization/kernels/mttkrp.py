@@ -17,7 +17,7 @@ from tensorkiln.backends.cpu.llvm import I64, Operand, Val, Variable
 from tensorkiln.backends.cpu.target import CACHE_LINE
 from tensorkiln.backends.cpu.threadpool.launcher import Job, Task, compiled_kernel
 from tensorkiln.factorization.kernels.counting_sort import sort_entries
-from tensorkiln.factorization.kernels.layouts import EntryLayout, RowLayout, ceildiv
+from tensorkiln.factorization.kernels.layouts import EntryLayout, RowLayout
 from tensorkiln.tensor.dtypes import Array
 
 _ENTRIES_PER_TASK = 2**14
@@ -34,7 +34,7 @@ class SortedRows:
         self._entries = self._layout.allocate(self._count + _LOOKAHEAD)
         self._entries[self._count :] = 0
         self._starts = sort_entries(entries, mode, size, self._entries, threads)
-        self._tasks = ceildiv(self._count, _ENTRIES_PER_TASK)
+        self._tasks = math.ceil(self._count / _ENTRIES_PER_TASK)
         boundaries = np.arange(self._tasks + 1) * _ENTRIES_PER_TASK
         self._first_rows = np.searchsorted(self._starts[:-1], boundaries)
         owners = self._first_rows[1:-1] - 1

@@ -18,11 +18,12 @@ from tensorkiln.formats.sparse.text import (
     Block,
     Entries,
     EntryParser,
+    TextHeader,
     blocks_of,
     count_lines,
     decoded,
+    read_text_header,
 )
-from tensorkiln.formats.sparse.text_header import TextHeader, read_text_header
 from tensorkiln.tensor.dtypes import Array
 from tensorkiln.tensor.sparse import SparseTensor, from_checked, index_dtype
 
