@@ -163,7 +163,7 @@ def best_transform(kernel: Contraction, target: Target) -> Transform | None:
 
 
 def _output_shape(images: ImageInput) -> Shape:
-    count, *sides = (position.limit for position in images.places)
+    count, *sides = (it.limit for it in images.places)
     return (count, *(it.positions(side) for it, side in zip(images.windows, sides, strict=True)))
 
 
@@ -176,9 +176,8 @@ def write_winograd(
     patches, panels = writer.patches, writer.direct.panels
     min_blocks = sizes.maximum(ceildiv(patches, writer.max_patches), 1)
     groups = sizes.minimum(ceildiv(THREADS, min_blocks), panels)
-    blocks = sizes.minimum(
-        ceildiv(ceildiv(min_blocks * groups, THREADS) * THREADS, groups), patches
-    )
+    wanted = ceildiv(min_blocks * groups, THREADS) * THREADS  # equally many for each thread
+    blocks = sizes.minimum(ceildiv(wanted, groups), patches)
     first, last, tasks = routine.split(blocks * groups)
     with routine.f.loop(first, last) as item:
         block, group = item // size(groups), item % size(groups)
@@ -210,11 +209,9 @@ class _WinogradWriter:
         self._counts = [ceildiv(side, transform.outputs) for side in self._shape[1:]]
         self.patches = sizes.product([self._shape[0], *self._counts])
 
-        # Strides are padded by a cache line, to avoid conflict misses.
-        self._positions, self._stride = (
-            transform.inputs**2,
-            self._depth + -self._depth % micro.lanes,
-        )
+        self._positions = transform.inputs**2
+        self._stride = self._depth + -self._depth % micro.lanes
+        # Patches and positions are padded by a cache line, to avoid conflict misses.
         self._patch_bytes = self._positions * self._stride * F32.nbytes + CACHE_LINE
         needed = self._patch_bytes + self._positions * micro.step_bytes
         fitting = routine.target.cache_bytes * 2 // 3 // needed
@@ -251,7 +248,7 @@ class _WinogradWriter:
         f, images, side = self._f, self._images, self._transform.inputs
         size, pointers = self._routine.size, f.stack(PTR, self._positions)
         top, left = (size(window.before) for window in images.windows)
-        height, width = (size(position.limit) for position in images.places[1:])
+        height, width = (size(it.limit) for it in images.places[1:])
         with f.loop(0, side) as down, f.loop(0, side) as across:
             y, x = origin.y - top + down, origin.x - left + across
             at = Point(self._routine, dict(zip(images.places, (origin.image, y, x), strict=True)))
@@ -298,6 +295,7 @@ class _WinogradWriter:
         return f
 
     def _multiply(self, indirection: Val, count: Val, panel: Val, acc: Val) -> None:
+        """For each position, a GEMM whose rows are the patches."""
         f, micro = self._f, self._micro
         tiles = (count + (micro.mr - 1)) // micro.mr
         zero, weights = f.integer(0), self._routine.address(self._weights)
