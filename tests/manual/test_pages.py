@@ -13,7 +13,7 @@ from onnx_models import model
 import tensorkiln as tk
 
 ROOT = Path(__file__).parents[2]
-PAGES = {page.name: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+PAGES = {page.name: page for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
 
 
 def code_of(page):
@@ -56,6 +56,14 @@ def test_the_links_lead_somewhere(name):
         target = page.parent / file if file else page
         assert target.exists(), file
         assert not anchor or anchor in anchors_of(target), f"{file}#{anchor}"
+
+
+@pytest.mark.parametrize("name", ["architecture.md", "CONTRIBUTING.md"])
+def test_the_source_files_that_are_named_exist(name):
+    source = [f"/{it.relative_to(ROOT).as_posix()}/" for it in (ROOT / "src").rglob("*")]
+    for path in re.findall(r"`([\w/]+(?:\.py|/))`", PAGES[name].read_text()):
+        is_in_source = any(it.endswith(f"/{path.rstrip('/')}/") for it in source)
+        assert is_in_source or (ROOT / path).exists(), path
 
 
 def test_every_public_name_is_listed():
