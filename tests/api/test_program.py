@@ -111,3 +111,12 @@ def test_weights_are_held_once_and_freed_without_the_collector(backend, tmp_path
         gc.enable()
     assert held < 1.5 * weights.nbytes
     assert left < 0.5 * weights.nbytes
+
+
+def test_saving_a_traced_program_does_not_load_onnx(tmp_path):
+    script = (
+        "import sys, tensorkiln as tk; tk.jit(lambda x: x + 1).program(1.0).save(sys.argv[1]);"
+        "print(*sys.modules)"
+    )
+    loaded = subprocess.check_output([sys.executable, "-c", script, tmp_path / "a.kiln"], text=True)
+    assert "onnx" not in loaded.split()

@@ -126,3 +126,15 @@ def test_a_pinned_size_holds_for_every_input_that_has_it(backend, compiles, edit
     assert program.run({"a": [1, 2], "b": [3, 4]})["y"].tolist() == [4, 6]
     with pytest.raises(tk.InputError, match=r"'b' must be float32\[2\], not float32\[1\]"):
         program.run({"a": [1, 2], "b": [3]})
+
+
+def test_the_error_for_conflicting_sizes_does_not_depend_on_earlier_runs():
+    text = """(float[n] a, float[n] b, int64[1] shape) => (y) {
+        both = Concat <axis = 0> (a, b)
+        y = Reshape (both, shape)
+    }"""
+    program, given = tk.compile(model(text)), {"a": floats(1), "b": floats(2)}
+    for _ in range(2):
+        with pytest.raises(tk.InputError, match="size n is 1 in input 'a', but 2"):
+            program.run(given | {"shape": np.array([4])})
+        assert program.run(given | {"shape": np.array([3])})["y"].shape == (3,)

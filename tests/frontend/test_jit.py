@@ -268,3 +268,9 @@ def test_arithmetic_on_a_free_size_wraps_as_int64_does(backend):
 
     found = tk.jit(lambda x: hashes(x.shape[0]), free={"x": 0}, backend=backend)(np.zeros(300))
     assert list(found) == [it[0] for it in hashes(np.array([300]))]
+
+
+def test_a_compiled_function_can_be_pickled():
+    negate = tk.jit(np.negative)
+    assert negate(np.ones(2)).tolist() == [-1, -1]
+    assert pickle.loads(pickle.dumps(negate))(np.ones(3)).tolist() == [-1, -1, -1]

@@ -10,7 +10,7 @@ from tensorkiln.driver.compiled_model import CompiledModel
 from tensorkiln.driver.compiler import compile_source
 from tensorkiln.driver.options import Shapes, checked_options, checked_progress, require_flags
 from tensorkiln.driver.program_files import restore_program
-from tensorkiln.driver.sources import Loadable, open_source
+from tensorkiln.driver.sources import Loadable, StoreFile, graph_source, open_source
 from tensorkiln.errors import translate_exhaustion
 from tensorkiln.formats.container.content import Readable
 from tensorkiln.formats.container.kiln.programs import ProgramFile
@@ -36,9 +36,12 @@ def load(
         predicates: A function for each loop and branch of an NNC file, by its name or by its
             `(graph, exec)` numbers. It is traced, as by `jit`, on what NNC passes it.
     """
-    from tensorkiln.driver.loader import load_graph, require_predicates  # it imports the operators
+    opened = open_source(source)
+    if outputs is None and predicates is None and not isinstance(opened, StoreFile):
+        return opened.graph()
+    from tensorkiln.driver.loader import load_graph, require_predicates  # it imports the tracer
 
-    graph = load_graph(source, outputs, predicates)
+    graph = load_graph(opened, outputs, predicates)
     require_predicates(graph)
     return graph
 
@@ -75,10 +78,12 @@ def compile(
     options = checked_options(backend, threads, precision, cache, shapes, cpu, engine, seed, mmap)
     progress = checked_progress(progress)
     progress("load", 0, 1)
-    source = open_source(graph_or_source, mmap)
+    if isinstance(graph_or_source, Graph):
+        source, bindings = graph_source(graph_or_source), graph_or_source.meta.get(Bindings)
+    else:
+        source, bindings = open_source(graph_or_source, mmap), None
     file_name = source.path.name if source.path else None
     compiled = CompiledModel(compile_source(source, options, progress), options, file_name)
-    bindings = graph_or_source.meta.get(Bindings) if isinstance(graph_or_source, Graph) else None
     return Program(compiled, bindings)
 
 

@@ -89,7 +89,7 @@ class DataParallel:
     def __init__(self, spec: TraceSpec, options: CompileOptions, group: Group) -> None:
         functools.update_wrapper(self, spec.function, updated=())
         self._spec, self._group, self._has_run = spec, group, False
-        self._function = Function(spec, options, lambda graph: shard_batch(graph, group.number))
+        self._function = Function(spec, options, functools.partial(shard_batch, group=group.number))
         self._outlines: dict[Hashable, _Outline] = {}
 
     def __call__(self, /, *arguments: Any, **named: Any) -> Any:

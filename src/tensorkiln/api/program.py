@@ -114,6 +114,7 @@ class Program:
     ) -> dict[str, Any]:
         bound = self._bindings.outputs
         try:
+            # Finding the device now refuses a bad name before the run.
             resident = device is not None and find_device(device) is not None and not bound
             _, outputs = self._compiled.run(self._with_bound(inputs), cancellation, bound, resident)
             if bound:

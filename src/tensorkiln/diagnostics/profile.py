@@ -38,19 +38,19 @@ def profile(
     finished = original.copy()
     run_passes(finished, program.options)
     plan = schedule(finished)
-    sketch = KernelGraph(original, plan, plan.sizes_for(operands))
+    kernel_graph = KernelGraph(original, plan, plan.sizes_for(operands))
     name = program.file_name or original.name or "model"
     original.dismantle()
     finished.dismantle()
     subject = Subject(plan, variant.runner, operands, name, example.types, example.made_up)
-    return Profile(measure(subject, backend, program.options, seconds, progress), sketch)
+    return Profile(measure(subject, backend, program.options, seconds, progress), kernel_graph)
 
 
 class Profile:
     """What `Program.profile` gives. It prints as a table, and a notebook shows its page."""
 
-    def __init__(self, measured: Measurements, sketch: KernelGraph) -> None:
-        self._measured, self._sketch = measured, sketch
+    def __init__(self, measured: Measurements, kernel_graph: KernelGraph) -> None:
+        self._measured, self._kernel_graph = measured, kernel_graph
 
     @property
     def seconds(self) -> float:
@@ -76,7 +76,7 @@ class Profile:
 
     def to_html(self) -> str:
         """One page that needs nothing else."""
-        return report.to_html(self._measured, self._sketch)
+        return report.to_html(self._measured, self._kernel_graph)
 
     def __repr__(self) -> str:
         return self.to_text()

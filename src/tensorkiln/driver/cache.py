@@ -13,7 +13,6 @@ import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,9 +25,9 @@ from tensorkiln.driver.sources import Source, StoredModel, model_of
 from tensorkiln.errors import Error, FormatError, OptionError
 from tensorkiln.formats.container.content import WORTH_MAPPING
 from tensorkiln.formats.container.kiln.programs import (
-    Compiled,
     Portable,
     ProgramFile,
+    StoredVariant,
     write_program,
 )
 from tensorkiln.formats.readers import map_file
@@ -37,7 +36,7 @@ from tensorkiln.runtime.storage import is_mapped
 
 DEFAULT_MEBIBYTES = 4096
 MAX_ENTRIES = 1000
-MAX_MAPPED_BYTES = 2**28  # of weights that `mmap=True` leaves unread, but an entry would copy
+MAX_MAPPED_BYTES = 2**28  # with `mmap=True`, a model that maps more weights is not cached
 
 _ENTRY_PATTERN = "[0-9a-f]" * 32 + ".kiln"
 _ENTRY_MODE, _FOLDER_MODE = 0o600, 0o700
@@ -61,7 +60,7 @@ def size_limit() -> int:
 
 class Hit(NamedTuple):
     interface: Interface
-    compiled: Compiled
+    compiled: StoredVariant
     model: Source
 
 
@@ -113,7 +112,7 @@ class Entry:
         digests, external = file.info.external_files, self.source.external
         return not digests or (external is not None and external.match(digests))
 
-    def write(self, interface: Interface, compiled: Compiled, model: Portable | None) -> None:
+    def write(self, interface: Interface, compiled: StoredVariant, model: Portable | None) -> None:
         from tensorkiln.formats.output_files import Draft  # a hit does not need it
 
         executable, external = compiled.code.executable, self.source.external
@@ -125,8 +124,9 @@ class Entry:
         with suppress(Error, OSError):
             digests = external.digests() if external else ()
             info = info_of(self.options)._replace(key=self.path.stem, external_files=digests)
-            if (info.compiler, self.source.digest()) != (self.compiler, self.digest):
-                return  # the compiler's source or the model was saved to meanwhile
+            is_stale = self.source.path is not None and self.source.digest() != self.digest
+            if is_stale or info.compiler != self.compiler:
+                return  # the model's file or the compiler's source was saved to meanwhile
             _make_folder(self.path.parent)
             with Draft(self.path.parent, _ENTRY_MODE) as draft:
                 draft.chmod(_ENTRY_MODE)  # whatever the umask has taken
@@ -147,9 +147,13 @@ class _CachedModel(StoredModel):
     def __init__(self, entry: Entry, file: ProgramFile) -> None:
         self._path, self._file, self._digest = entry.path, file, entry.digest
         self._original = entry.source if entry.source.path else None
+        self._model: Portable | None = None
 
-    @cached_property
-    def _portable(self) -> Portable:  # type: ignore[override]
+    def portable(self) -> Portable:
+        self._model = self._model or self._read()
+        return self._model
+
+    def _read(self) -> Portable:
         try:
             return self._file.portable()
         except FormatError as error:

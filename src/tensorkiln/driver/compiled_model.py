@@ -9,12 +9,12 @@ import numpy as np
 
 from tensorkiln.driver.compiler import Compilation
 from tensorkiln.driver.inputs import checked_inputs, size_conflict
-from tensorkiln.driver.lru import Lru
 from tensorkiln.driver.options import CompileOptions
 from tensorkiln.driver.retention import deduplicated, spilled
-from tensorkiln.driver.specialisation import MAX_VARIANTS, Specialiser
+from tensorkiln.driver.specialisation import Specialiser
 from tensorkiln.driver.variants import Variant
 from tensorkiln.errors import InputError, ShapeError
+from tensorkiln.formats.container.kiln.programs import ONNX
 from tensorkiln.graph import Graph
 from tensorkiln.runtime.cancellation import NEVER, Cancellation
 from tensorkiln.tensor.dtypes import Array
@@ -31,8 +31,8 @@ class CompiledModel:
     ) -> None:
         self.interface, self.model, self.default = compilation
         self.options, self.file_name = options, file_name
-        self._specialiser = Specialiser(self.interface, options)
-        self._checked = Lru[Variant](_MAX_CHECKED_TYPES)  # by the input types that it has run on
+        self._checked: dict[Hashable, Variant] = {}  # by the input types that it has run on
+        self._specialiser = Specialiser(self.interface, options, self._checked)
 
     def __setstate__(self, state: dict[str, object]) -> None:
         """The runner has copied its weights, so the model must refer to those copies."""
@@ -60,7 +60,11 @@ class CompiledModel:
         """
         types = _input_types(inputs)
         if variant := self._checked.get(types):
-            return self._execute(variant, inputs, cancellation, into, resident)
+            try:
+                return variant, variant.run(inputs, cancellation, into, resident)
+            except ShapeError:  # with other data, another variant may be the right one
+                if variant is self.default and not variant.signature.guessed:
+                    raise
         arrays = checked_inputs(inputs, self.interface)
         conflict = size_conflict(self.default.signature.inputs, arrays) if self.default else None
         try:
@@ -71,9 +75,8 @@ class CompiledModel:
             if conflict:
                 raise InputError(f"{conflict}, and that does not work: {error}") from None
             raise
-        is_as_given = types is not None and all(arrays[name] is inputs[name] for name in arrays)
-        if is_as_given and self._follows_from_types(variant, arrays):
-            self._checked.put(types, variant)
+        if types is not None and all(arrays[name] is inputs[name] for name in arrays):
+            self._remember(types, variant, arrays)
         return variant, outputs
 
     def graph_of(self, variant: Variant) -> Graph:
@@ -82,7 +85,7 @@ class CompiledModel:
 
         graph: object
         if variant.assumptions and (importer := self.model.importer()):
-            graph = importer.specialised(variant.assumptions)
+            graph = importer.import_with(variant.assumptions)
         else:
             _, graph = pin_shapes(self.model.graph(), self.options.shapes)
         assert isinstance(graph, Graph)
@@ -92,8 +95,8 @@ class CompiledModel:
         default = self.default
         if default and not conflict and arrays.keys() == default.signature.inputs.keys():
             return default
-        if self.model.importer():
-            return self._specialise(arrays, suspect_shapes=bool(conflict))
+        if (portable := self.model.portable()) and portable.tag == ONNX:
+            return self._specialiser.variant_for(self.model, arrays, check_first=bool(conflict))
         if conflict or default is None:
             raise InputError(conflict)
         return default  # the other inputs are optional ones that it does not need
@@ -115,20 +118,14 @@ class CompiledModel:
         except ShapeError:
             if not variant.signature.guessed:
                 raise
-        variant = self._specialise(arrays, exact_shapes=True)
+        variant = self._specialiser.variant_for(self.model, arrays, exact_shapes=True)
         return variant, variant.run(arrays, cancellation, into, resident)
 
-    def _specialise(self, arrays: Mapping[str, Memory], **how: bool) -> Variant:
-        before = self.specialised
-        variant = self._specialiser.variant_for(self.model, arrays, **how)
-        if len(before) == MAX_VARIANTS and variant not in before:
-            self._checked.clear()  # which would keep the evicted variant in use
-        return variant
-
-    def _follows_from_types(self, variant: Variant, arrays: Mapping[str, Memory]) -> bool:
-        """Whether all inputs of these types may go straight to this variant."""
-        takes_all = variant.signature.inputs.keys() == arrays.keys()
-        return takes_all and (variant is self.default or not variant.signature.guessed)
+    def _remember(self, types: Hashable, variant: Variant, arrays: Mapping[str, Memory]) -> None:
+        if len(self._checked) >= _MAX_CHECKED_TYPES:
+            self._checked.clear()
+        if variant.signature.inputs.keys() == arrays.keys():  # no input's value was compiled in
+            self._checked[types] = variant
 
 
 def _input_types(inputs: Mapping[str, Any]) -> Hashable:

@@ -14,7 +14,7 @@ from tensorkiln.runtime.protocol import Progress
 
 
 class Compilation(NamedTuple):
-    """`model` is kept for specialising, saving and checking, and refers to no file of the user's.
+    """`model` is kept for specialising, saving and checking. It outlives the user's files.
 
     `default` is None if the model can be compiled only when the inputs of a run are known.
     """
@@ -28,6 +28,7 @@ def compile_source(
     source: Source, options: CompileOptions, progress: Progress = no_progress
 ) -> Compilation:
     """Take the result from the cache, which parses nothing, or compile it and store it there."""
+    source = source.stable()
     entry = Entry.of(source, options)
     if entry and (hit := entry.read()):
         source.discard()
@@ -44,11 +45,11 @@ def compile_source(
     interface, pinned = pin_shapes(graph, options.shapes)
     default = None if pinned is None else compile_graph(pinned, options, progress)
     compiled = default.compiled if default else None
-    is_from_file = source.retained is None  # so nothing else holds its weights
-    if is_from_file:
+    owns_weights = source.retained is None  # the model was read for this program alone
+    if owns_weights:
         model = deduplicated(model, compiled)
     if entry and compiled:
-        entry.write(interface, compiled, model.portable() if is_from_file else None)
-    if is_from_file:
+        entry.write(interface, compiled, model.portable() if owns_weights else None)
+    if owns_weights:
         model = spilled(model, compiled, options)
     return Compilation(interface, model, default)

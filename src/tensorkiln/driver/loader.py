@@ -7,13 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from tensorkiln.driver.options import checked_names
-from tensorkiln.driver.sources import Loadable, file_source, model_file, open_source
+from tensorkiln.driver.sources import Source, StoreFile
 from tensorkiln.errors import DTypeError, Error, OptionError, ShapeError, UnsupportedError
-from tensorkiln.formats.container.kiln.programs import ProgramFile
 from tensorkiln.formats.nnc.importer.graphs import OriginalRows
 from tensorkiln.formats.nnc.importer.predicates import Site, keys_of
 from tensorkiln.formats.nnc.opaque import opaque_reasons
-from tensorkiln.formats.sqlite_files import SQLITE_MAGIC, magic_of
+from tensorkiln.formats.nnc.store import read_store
 from tensorkiln.frontend.tracing import call_on_terms
 from tensorkiln.graph import Graph, Value
 from tensorkiln.graph.interface import Template
@@ -26,20 +25,16 @@ _CONTROL_COMMANDS = ("WHILE", "CASE_OF")
 
 
 def load_graph(
-    given: Loadable, outputs: Sequence[str] | None, predicates: Predicates | None = None
+    source: Source, outputs: Sequence[str] | None, predicates: Predicates | None = None
 ) -> Graph:
     """A loop or branch that is left without a predicate has an opaque node in its place."""
     names, tracer = checked_names("outputs", outputs), _PredicateTracer(predicates)
     if names is not None and not names:
         raise OptionError("outputs must name at least one tensor")
-    if isinstance(given, ProgramFile):
-        graph = open_source(given).graph()
-    elif magic_of(file := model_file(given)).startswith(SQLITE_MAGIC):
-        from tensorkiln.formats.nnc.store import read_store  # most models are not in stores
-
-        graph = read_store(file, names, tracer)
+    if isinstance(source, StoreFile):
+        graph = read_store(source.file, names, tracer)
     else:
-        graph = file_source(file).graph()
+        graph = source.graph()
     original = OriginalRows.of(graph)
     tracer.refuse_unknown_keys(original)
     if names is not None and not original:  # NNC's importer has chosen them already

@@ -45,6 +45,3 @@ class Lru(Generic[Item]):
         """From the least to the most recently used."""
         ordered = sorted(self._slots.items(), key=lambda pair: pair[1][0])
         return [(key, item) for key, (_, item) in ordered]
-
-    def clear(self) -> None:
-        self._slots = {}

@@ -74,14 +74,15 @@ def save_program(program: CompiledModel, path: str | os.PathLike[str], strip: bo
 
 def _model_to_save(program: CompiledModel, strip: bool) -> Portable:
     """A user's passes cannot be stored, so the graph that they leave is."""
-    from tensorkiln.driver.shapes import pin_shapes
-    from tensorkiln.formats.onnx.skeleton import stripped
-
     portable, engine = program.model.portable(), program.options.engine
     if portable is None:
         raise UnsupportedError("a program with operators that are not tensorkiln's cannot be saved")
     if engine is None and portable.tag == ONNX:
+        from tensorkiln.formats.onnx.skeleton import stripped  # onnx is slow to import
+
         return Portable(ONNX, stripped(portable.document)) if strip else portable
+    from tensorkiln.driver.shapes import pin_shapes  # it imports the passes
+
     _, graph = pin_shapes(program.model.graph(), program.options.shapes)
     if graph is None:
         raise UnsupportedError(

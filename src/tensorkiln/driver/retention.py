@@ -8,13 +8,13 @@ from tensorkiln.driver.options import CompileOptions
 from tensorkiln.driver.sources import Source, StoredModel
 from tensorkiln.formats.container.content import WORTH_MAPPING
 from tensorkiln.formats.container.kiln import layout
-from tensorkiln.formats.container.kiln.programs import Compiled, Portable, weights_of
+from tensorkiln.formats.container.kiln.programs import Portable, StoredVariant, weights_of
 from tensorkiln.formats.container.kiln.shared_weights import with_references
 from tensorkiln.formats.readers import map_file
 from tensorkiln.runtime.storage import is_mapped
 
 
-def deduplicated(model: Source, compiled: Compiled | None) -> Source:
+def deduplicated(model: Source, compiled: StoredVariant | None) -> Source:
     """Each constant that can be rebuilt from a packed weight becomes a reference to that weight."""
     portable = model.portable()
     if portable is None or compiled is None:
@@ -23,7 +23,7 @@ def deduplicated(model: Source, compiled: Compiled | None) -> Source:
     return StoredModel(Portable(portable.tag, document))
 
 
-def spilled(model: Source, compiled: Compiled | None, options: CompileOptions) -> Source:
+def spilled(model: Source, compiled: StoredVariant | None, options: CompileOptions) -> Source:
     """The other constants move to an unnamed temporary file, and take no memory until read.
 
     An example is a filter as it was before a normalisation was folded into it. If the disk has no

@@ -30,7 +30,7 @@ def pin_shapes(graph: Graph, shapes: Shapes | None) -> tuple[Interface, Graph | 
         return interface, graph
     graph.dismantle()  # a new import may resolve ranks and branches that this one could not
     declared = {it.name: it.shape for it in interface.inputs if it.shape is not None}
-    pinned = template.importer.specialised(Assumptions(shapes=declared))
+    pinned = template.importer.import_with(Assumptions(shapes=declared))
     return interface, pinned if isinstance(pinned, Graph) else None
 
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 import dataclasses
 import os
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
@@ -33,11 +32,16 @@ MAX_ONNX_BYTES = 2**31 - 1  # protobuf's own limit; larger models have external 
 
 
 class Source(Protocol):
-    """A model in any form. Only `digest` and `graph` have no default."""
+    """A model in any form. Only `digest` and `graph` have no default.
+
+    A program keeps its model. A source that has one ready offers it as `retained`, and the cache
+    then stores only code. Otherwise the model is taken from the graph and stored in the cache too,
+    and the program shares its weights with the compiled code.
+    """
 
     path: Path | None = None  # of the user's file, if it can be read again
     external: ExternalWeights | None = None  # files of weights, which `digest` leaves out
-    retained: Source | None = None  # the model for a program to keep, if it is in memory already
+    retained: Source | None = None
 
     def digest(self) -> bytes | None:
         """A hash of the content, for the cache's key. None if it cannot be cached."""
@@ -53,30 +57,30 @@ class Source(Protocol):
         """None unless the model can be specialised, as only ONNX's can."""
         return None
 
+    def stable(self) -> Source:
+        """This source or, if it has no digest only because it is in use, a snapshot of it."""
+        return self
+
     def discard(self) -> None:
         """Called in place of `graph` after a cache hit, to free memory at once."""
         return
 
 
-def open_source(given: Graph | Loadable, mmap: bool = False) -> Source:
+def open_source(given: Loadable, mmap: bool = False) -> Source:
     """Files are told apart by their content. Of a program file, only the model is taken."""
-    if isinstance(given, Graph):
-        return ImportedGraph(given.copy()) if Template.of(given) else BuiltGraph(given.copy())
     if isinstance(given, ProgramFile):
         return StoredModel(given.portable())
-    return file_source(model_file(given), mmap)
-
-
-def file_source(file: InputFile, mmap: bool = False) -> Source:
+    file = model_file(given)
     magic = magic_of(file)
     if magic.startswith(KILN_MAGIC):
         return StoredModel(ProgramFile(file.content, mmap).portable())
     if magic.startswith(RITE_MAGICS):
         raise FormatError(f"{file} is mruby bytecode, which can be inspected but not run")
-    if magic.startswith(SQLITE_MAGIC):
-        store = StoreFile(file)
-        return ImportedGraph(store.graph()) if store.is_in_use() else store
-    return OnnxFile(file, mmap)
+    return StoreFile(file) if magic.startswith(SQLITE_MAGIC) else OnnxFile(file, mmap)
+
+
+def graph_source(graph: Graph) -> Source:
+    return ImportedGraph(graph.copy()) if Template.of(graph) else BuiltGraph(graph.copy())
 
 
 def model_file(given: object) -> InputFile:
@@ -130,28 +134,29 @@ class OnnxFile(Source):
 
 
 class StoreFile(Source):
-    """A graph store, which other connections may be using."""
+    """A graph store. While it is in use, its bytes do not tell what SQLite would read."""
 
     def __init__(self, file: InputFile) -> None:
-        self._file, self.path = file, file.path
-
-    def is_in_use(self) -> bool:
-        """If so, the file's bytes do not tell what SQLite would read."""
-        return bool(self.path and (is_open_database(self.path) or pending_log(self.path)))
+        self.file, self.path = file, file.path
 
     def digest(self) -> bytes | None:
         with suppress(FormatError):
-            if not self.is_in_use():
-                return self._file.digest()
+            return None if self._is_in_use() else self.file.digest()
         return None
 
     def graph(self) -> Graph:
         from tensorkiln.formats.nnc.store import read_store
 
-        return read_store(self._file)
+        return read_store(self.file)
+
+    def stable(self) -> Source:
+        return ImportedGraph(self.graph()) if self._is_in_use() else self
+
+    def _is_in_use(self) -> bool:
+        return bool(self.path and (is_open_database(self.path) or pending_log(self.path)))
 
 
-# What programs keep. These refer to no file of the user's.
+# What programs keep
 
 
 def model_of(graph: Graph) -> Source:
@@ -218,6 +223,7 @@ class GraphSource(Source):
 
     def __init__(self, graph: Graph, retained: Source | None = None) -> None:
         self._graph, self.retained = graph, retained
+        self._digest: bytes | None = None
 
     def graph(self) -> Graph:
         return self._graph
@@ -226,22 +232,18 @@ class GraphSource(Source):
         self._graph.dismantle()
 
     def digest(self) -> bytes | None:
+        if self._digest is None:
+            with suppress(UnsupportedError):
+                parts = [*self._content_digests(), _declarations_digest(self._graph)]
+                self._digest = b"".join(filter(None, parts)) if all(parts) else None
         return self._digest
-
-    @cached_property
-    def _digest(self) -> bytes | None:
-        try:
-            parts = [*self._content_digests(), _declarations_digest(self._graph)]
-        except UnsupportedError:
-            return None
-        return None if None in parts else b"".join(filter(None, parts))
 
     def _content_digests(self) -> list[bytes | None]:
         return [encode(self._graph).digest()]
 
 
 class BuiltGraph(GraphSource):
-    """One that was traced, built or edited in Python. The graph itself is the model."""
+    """A graph that was traced, built or edited in Python. It is its own model."""
 
     retained: Source
 
@@ -253,14 +255,17 @@ class BuiltGraph(GraphSource):
 
 
 class ImportedGraph(GraphSource):
-    """One that is as a file gave it. Its cache entry holds that file's model too."""
+    """An unedited import. The key also covers the file's model, which variants are made from."""
 
     def _content_digests(self) -> list[bytes | None]:
         return [*super()._content_digests(), model_of(self._graph).digest()]
 
 
 def _declarations_digest(graph: Graph) -> bytes:
-    """Of what the graph's interface adds to its types, whose symbols have arbitrary names."""
+    """A hit takes its interface from the entry, so the key must cover it.
+
+    Declarations that only repeat the graph's types are left out: their symbols' names vary.
+    """
     declared, own = interface_of(graph), Interface.of(graph)
     if (declared.inputs, declared.outputs) == (own.inputs, own.outputs):
         declared = dataclasses.replace(declared, inputs=(), outputs=())

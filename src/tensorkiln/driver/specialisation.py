@@ -8,7 +8,7 @@ weak as they can, so that one variant serves many runs, and grow by what the imp
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 
 from tensorkiln.driver.compiler import compile_source
 from tensorkiln.driver.lru import Lru
@@ -26,12 +26,17 @@ LARGEST_DECIDING_INPUT = 4096  # elements
 
 
 class Specialiser:
-    """Makes and keeps the variants of one model. Two threads may at worst compile the same one."""
+    """Makes and keeps the variants of one model. Two threads may at worst compile the same one.
 
-    def __init__(self, interface: Interface, options: CompileOptions) -> None:
+    `shortcuts` is the caller's own table of variants, which is emptied when one is evicted.
+    """
+
+    def __init__(
+        self, interface: Interface, options: CompileOptions, shortcuts: dict[Hashable, Variant]
+    ) -> None:
         self._declarations = (*interface.inputs, *interface.optional)
         self._options = dataclasses.replace(options, shapes=None)  # the interface has them
-        self.variants = Lru[Variant](MAX_VARIANTS)
+        self.variants, self._shortcuts = Lru[Variant](MAX_VARIANTS), shortcuts
         self._deciding_inputs: frozenset[str] = frozenset()
         self._shapes_decide = False
 
@@ -41,34 +46,28 @@ class Specialiser:
         arrays: Mapping[str, Memory],
         *,
         exact_shapes: bool = False,
-        suspect_shapes: bool = False,
+        check_first: bool = False,
     ) -> Variant:
-        """With `suspect_shapes`, invalid shapes raise a `ShapeError` before any compile."""
+        """`check_first` imports for the exact shapes too, only to raise if they are invalid."""
         while True:
             assumptions = self._assumptions(arrays, exact_shapes)
             if variant := self.variants.get(assumptions.key):
                 return variant
-            graph = self._import(model, assumptions, arrays if suspect_shapes else None)
-            if isinstance(graph, Graph):
+            importer = model.importer()
+            assert importer is not None
+            if check_first:
+                trial = importer.import_with(self._assumptions(arrays, exact_shapes=True))
+                if isinstance(trial, Graph):
+                    trial.dismantle()
+            if isinstance(graph := importer.import_with(assumptions), Graph):
                 break
             self._assume_more(graph, assumptions, arrays)
         variant = compile_source(GraphSource(graph, retained=model), self._options).default
         assert variant is not None
         variant = dataclasses.replace(variant, assumptions=assumptions)
-        self.variants.put(assumptions.key, variant)
+        if self.variants.put(assumptions.key, variant):
+            self._shortcuts.clear()
         return variant
-
-    def _import(
-        self, model: Source, assumptions: Assumptions, suspect: Mapping[str, Memory] | None
-    ) -> Graph | Undetermined:
-        importer = model.importer()
-        assert importer is not None
-        if suspect is not None:
-            trial = importer.specialised(self._assumptions(suspect, exact_shapes=True))
-            if not isinstance(trial, Graph):
-                return trial
-            trial.dismantle()
-        return importer.specialised(assumptions)
 
     def _assumptions(self, arrays: Mapping[str, Memory], exact_shapes: bool) -> Assumptions:
         deciding = self._deciding_inputs & arrays.keys()

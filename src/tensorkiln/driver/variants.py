@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.backends.cpu.runner import NativeRunner
-from tensorkiln.formats.container.kiln.programs import Compiled, Signature
+from tensorkiln.formats.container.kiln.programs import Signature, StoredVariant
 from tensorkiln.graph.interface import Assumptions
 from tensorkiln.runtime.cancellation import Cancellation
 from tensorkiln.runtime.protocol import DeviceRunner, Options, Runner
@@ -27,15 +27,17 @@ class Variant:
     assumptions: Assumptions | None = None  # what it was specialised on; None for the default
 
     @staticmethod
-    def linked(compiled: Compiled, options: Options) -> Variant:
+    def linked(compiled: StoredVariant, options: Options) -> Variant:
         """From the machine code of a file."""
         return Variant(NativeRunner(compiled.code, options), compiled.signature)
 
     @property
-    def compiled(self) -> Compiled | None:
+    def compiled(self) -> StoredVariant | None:
         """What a file can hold of it. Only the cpu back end's code is stored."""
         runner = self.runner
-        return Compiled(self.signature, runner.code) if isinstance(runner, NativeRunner) else None
+        return (
+            StoredVariant(self.signature, runner.code) if isinstance(runner, NativeRunner) else None
+        )
 
     def placed(self, arrays: Mapping[str, Memory]) -> dict[str, Memory]:
         """The arrays on the host, but for those that are on the runner's own device already."""

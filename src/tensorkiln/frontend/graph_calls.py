@@ -84,7 +84,7 @@ def _specialised(template: Template, interface: Interface, given: Mapping[str, O
         name: tuple(size if isinstance(size, int) else None for size in term.shape)
         for name, term in terms.items()
     }
-    graph = template.importer.specialised(Assumptions(shapes=shapes))
+    graph = template.importer.import_with(Assumptions(shapes=shapes))
     if isinstance(graph, Undetermined):
         deciding = ", ".join(map(repr, sorted(graph.values))) or "free sizes"
         raise UnsupportedError(f"a rank or an axis of the graph depends on {deciding}")

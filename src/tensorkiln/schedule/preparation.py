@@ -36,10 +36,10 @@ def sum_products_of_a_vector(op: MatMul, a: Term, b: Term) -> Outcome:
     """With one row, packing a matrix that is not constant costs more than the product."""
     times = AbsorbingMul() if isinstance(op, Absorbing) else Mul()
     if b.shape[-1] == 1:
-        return times(a, _transposed(b).expand((*b.shape[:-2], 1, a.shape[-1]))).sum([-1], True)
+        return times(a, b.transposed().expand((*b.shape[:-2], 1, a.shape[-1]))).sum([-1], True)
     one_row_each = a.shape[-2] == 1 and (b.rank > 2 or a.type.size == a.shape[-1])
     if one_row_each and not b.value.is_constant:
-        return times(_transposed(a).expand((*a.shape[:-2], b.shape[-2], 1)), b).sum([-2], True)
+        return times(a.transposed().expand((*a.shape[:-2], b.shape[-2], 1)), b).sum([-2], True)
     return None
 
 
@@ -79,7 +79,7 @@ def _depthwise(op: Depthwise, x: Term, w: Term, groups: int) -> Term:
     if w.shape[0] != groups:
         repeated = x.unsqueeze(-1).expand((*x.shape, w.shape[0] // groups))
         x = repeated.reshape((*x.shape[:-1], w.shape[0]))
-    return op(x, _transposed(w.merge_axes(1, w.rank)))
+    return op(x, w.merge_axes(1, w.rank).transposed())
 
 
 def _grouped(op: Contract, x: Term, w: Term, groups: int) -> Term:
@@ -132,10 +132,6 @@ def reduce_rows_first(op: Reduction, x: Term) -> Outcome:
     if len(op.axes) < x.rank or not has_rows:
         return None
     return op(Copy()(type(op)((x.rank - 1,), keepdims=True)(x)))
-
-
-def _transposed(x: Term) -> Term:
-    return x.moveaxis(-1, -2)
 
 
 def _at_least_32_bits(x: Term) -> Term:

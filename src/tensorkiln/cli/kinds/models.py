@@ -73,7 +73,7 @@ class Model(FileKind):
         validate(self.graph())
 
     def convert(self, destination: Path) -> None:
-        graph = load_graph(self.file.content, self.options.keep)
+        graph = load_graph(open_source(self.file.content), self.options.keep)
         strict_nnc = bool(self.options.strict_nnc)
         save(graph, destination, shapes=self.options.shape, strict_nnc=strict_nnc)
 

@@ -31,18 +31,21 @@ _PROGRAMS_PER_SIGNATURE = 8
 _MAX_CHECKED_TYPES = 512
 
 
+def _unchanged(graph: Graph) -> Graph:
+    return graph
+
+
 def compile_traced(
     graph: Graph, options: CompileOptions, earlier: Lru[CompiledModel] | None = None
 ) -> CompiledModel:
     """The graph is used up. If an `earlier` program has the same graph, nothing is compiled."""
     source = BuiltGraph(graph)
-    digest = earlier and source.digest()
-    if earlier and digest and (program := earlier.get(digest)):
+    if earlier is None or not (digest := source.digest()):
+        return CompiledModel(compile_source(source, options), options)
+    if program := earlier.get(digest):
         source.discard()
-        return program
-    program = CompiledModel(compile_source(source, options), options)
-    if earlier and digest:
-        earlier.put(digest, program)
+    else:
+        earlier.put(digest, program := CompiledModel(compile_source(source, options), options))
     return program
 
 
@@ -66,12 +69,12 @@ class JitFunction:
         self,
         spec: TraceSpec,
         options: CompileOptions,
-        transform: Callable[[Graph], Graph] = lambda graph: graph,
+        transform: Callable[[Graph], Graph] = _unchanged,
     ) -> None:
         functools.update_wrapper(self, spec.function, updated=())
         self._spec, self._options, self._transform = spec, options, transform
         self._traces = Lru[CompiledTrace](MAX_SIGNATURES)
-        self._checked = Lru[CompiledTrace](_MAX_CHECKED_TYPES)  # by exact types that have run
+        self._checked: dict[Hashable, CompiledTrace] = {}  # by exact types that have run
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -106,7 +109,9 @@ class JitFunction:
         trace = self._trace_for(arguments)
         _, outputs = trace.program.run(arguments.arrays | trace.lifted)
         if key is not None and all(array.dtype.isnative for array in arguments.arrays.values()):
-            self._checked.put(key, trace)
+            if len(self._checked) >= _MAX_CHECKED_TYPES:
+                self._checked.clear()
+            self._checked[key] = trace
         return trace.results.unflatten(outputs.values())
 
     def _trace_for(self, arguments: Arguments) -> CompiledTrace:
@@ -132,7 +137,8 @@ class JitFunction:
             graph, results = arguments.trace()
         guard = StateGuard(function, objects, before) or None
         programs = earlier.programs if earlier else Lru[CompiledModel](_PROGRAMS_PER_SIGNATURE)
-        program = compile_traced(self._transform(graph), self._options, guard and programs)
+        reusable = programs if guard else None  # without state, there is no second trace
+        program = compile_traced(self._transform(graph), self._options, reusable)
         assert program.default is not None
         mortal = (it for it in objects if is_plain_object(it) and type(it).__weakrefoffset__)
         owners = [weakref.ref(it, self._drop_orphans) for it in mortal]

@@ -42,7 +42,7 @@ class OnnxModel(Document):
         except UndeterminedError:
             return _placeholder(self, proto)
 
-    def specialised(self, assumptions: Assumptions) -> Graph | Undetermined:
+    def import_with(self, assumptions: Assumptions) -> Graph | Undetermined:
         try:
             return _import(self, self._parsed(), assumptions)
         except UndeterminedError as error:

@@ -65,7 +65,7 @@ class Signature(NamedTuple):
     guessed: bool
 
 
-class Compiled(NamedTuple):
+class StoredVariant(NamedTuple):
     signature: Signature
     code: MachineCode
 
@@ -80,7 +80,7 @@ class Portable(NamedTuple):
 _RECORDS = (Info, Signature, *executable.RECORDS)
 
 
-def weights_of(compiled: Compiled | None) -> list[Array]:
+def weights_of(compiled: StoredVariant | None) -> list[Array]:
     """In the order of their numbers in a file."""
     return list(compiled.code.executable.weights.values()) if compiled else []
 
@@ -89,7 +89,7 @@ def write_program(
     file: BinaryIO,
     info: Info,
     interface: Interface,
-    compiled: Compiled | None,
+    compiled: StoredVariant | None,
     portable: Portable | None,
     strip: bool = False,
 ) -> None:
@@ -104,7 +104,7 @@ def write_program(
     layout.write_file(file, {INFO: encode(info, _RECORDS), **documents})
 
 
-def _code_documents(compiled: Compiled, strip: bool) -> dict[bytes, Document]:
+def _code_documents(compiled: StoredVariant, strip: bool) -> dict[bytes, Document]:
     code, whole = compiled.code, compiled.code.executable
     steps = tuple(dataclasses.replace(step, covers=()) for step in whole.steps)
     bare = dataclasses.replace(whole, weights={}, steps=steps)
@@ -142,7 +142,7 @@ class ProgramFile:
         """Only a cache entry may lack one."""
         return ONNX in self.sections or GRAPH in self.sections
 
-    def compiled(self) -> Compiled:
+    def compiled(self) -> StoredVariant:
         signature, bare, registers = self._decoded(STEPS, tuple)
         steps, target = bare.steps, self.info.target
         assert target is not None
@@ -152,7 +152,7 @@ class ProgramFile:
         weights = dict(zip(registers, self._weights, strict=True))
         whole = dataclasses.replace(bare, weights=weights, steps=steps)
         kernels, interpreter = (self._document(tag).text for tag in (KERNELS, INTERPRETER))
-        return Compiled(signature, MachineCode(whole, kernels, interpreter, target))
+        return StoredVariant(signature, MachineCode(whole, kernels, interpreter, target))
 
     def portable(self) -> Portable:
         for tag in ONNX, GRAPH:
