@@ -13,9 +13,9 @@ from tensorkiln.formats.output_files import replacing
 
 KILLED_WRITE = """
 import os, pathlib, sys
-from tensorkiln.formats import writing
-writing._DESCRIPTORS = sys.argv[2]
-with writing.replacing(pathlib.Path(sys.argv[1])) as file:
+from tensorkiln.formats import output_files
+output_files._DESCRIPTORS = sys.argv[2]
+with output_files.replacing(pathlib.Path(sys.argv[1])) as file:
     file.write(bytes(10**5))
     os.kill(os.getpid(), 9)
 """

@@ -113,10 +113,12 @@ class Program:
         self, inputs: Inputs, device: str | None, cancellation: Cancellation
     ) -> dict[str, Any]:
         bound = self._bindings.outputs
+        if inputs is None or self._bindings.inputs:
+            inputs = self._with_bound(inputs)
         try:
             # Finding the device now refuses a bad name before the run.
             resident = device is not None and find_device(device) is not None and not bound
-            _, outputs = self._compiled.run(self._with_bound(inputs), cancellation, bound, resident)
+            _, outputs = self._compiled.run(inputs, cancellation, bound, resident)
             if bound:
                 _copy_to_bound(outputs, bound)
             if device is not None:

@@ -73,8 +73,9 @@ class CpuFrame(Frame):
             results = [*starmap(allocate, self._output_types)]  # this checks the limits too
         if into:
             results = self._with_destinations(results, into)
+        arguments = self._arguments
         for number, array in enumerate((*inputs, *results)):  # faster than zip
-            registers[self._arguments[number]] = _DATA_POINTERS[id(array) >> 3]
+            registers[arguments[number]] = _DATA_POINTERS[id(array) >> 3]
         self._execute(executable.body)
         for number, tensor in self._copied_outputs:
             results.insert(number, self._view(tensor).copy())
