@@ -5,6 +5,7 @@ from tensorkiln.operators import (
     collectives,
     fourier,
     normalization,
+    quantization,
     random_numbers,
     regions,
     scalars,
@@ -17,5 +18,5 @@ from tensorkiln.operators.terms import Term, Writer
 __all__ = ["OPERATORS", "Op", "Sample", "Term", "Writer", "op_of", "operator"]
 
 # Importing these, and the families that they import, registers every operator.
-__all__ += ["activations", "collectives", "fourier", "normalization", "random_numbers"]
-__all__ += ["regions", "scalars", "selection", "size_ops"]
+__all__ += ["activations", "collectives", "fourier", "normalization", "quantization"]
+__all__ += ["random_numbers", "regions", "scalars", "selection", "size_ops"]

@@ -13,6 +13,7 @@ from tensorkiln.graph import TensorType, guards
 from tensorkiln.graph.guards import Guard
 from tensorkiln.graph.types import broadcast_guards, broadcast_shapes
 from tensorkiln.operators.base import Op, Sample, common_dtype, operator, require_dtype
+from tensorkiln.operators.quantization import centred
 from tensorkiln.operators.terms import Gradients, Term
 from tensorkiln.tensor.dtypes import FLOATS, NUMBERS, Array, DType
 
@@ -69,7 +70,7 @@ class MatMul(Op):
 
 @operator
 class ByteMatMul(MatMul):
-    """uint8 by int8, summed exactly in int32. Both inputs have rank 2 or more."""
+    """uint8 by int8, summed exactly in int32, as stored graphs may spell it."""
 
     accepts = frozenset({DType.uint8})
     samples = (
@@ -86,6 +87,9 @@ class ByteMatMul(MatMul):
     def reference(self, a: Array, b: Array) -> Array:
         exact = a.astype(np.float64) @ b.astype(np.float64)  # NumPy's integer product is slow
         return np.asarray(exact.astype(np.int64).astype(np.int32))
+
+    def decompose(self, a: Term, b: Term) -> Term:
+        return centred(a) @ centred(b)
 
 
 @operator
