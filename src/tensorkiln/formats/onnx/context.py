@@ -15,6 +15,7 @@ from tensorkiln.formats.onnx.registry import domain_of
 from tensorkiln.formats.onnx.schemas import OnnxValue
 from tensorkiln.formats.onnx.scopes import Scope
 from tensorkiln.formats.onnx.source import as_text
+from tensorkiln.formats.onnx.tensors import CodeType
 from tensorkiln.graph import Node, Origin, Size, Value, guards, sizes
 from tensorkiln.graph.types import check_rank
 from tensorkiln.operators import Term, Writer, op_of
@@ -70,6 +71,9 @@ class NodeContext:
         if isinstance(value, list):
             return list(map(self.writer.term, value))
         return None if value is None else self.writer.term(value)
+
+    def code_type(self, term: Term) -> CodeType:
+        return self.scope.model.code_type(term.value)
 
     # Reading inputs as constants and sizes
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import onnx
 
 from tensorkiln.errors import Error, FormatError, GraphError, UnsupportedError
+from tensorkiln.formats.onnx import sub_byte
 from tensorkiln.formats.onnx.context import NodeContext, to_values
 from tensorkiln.formats.onnx.limits import NodeCounter, check_length, check_node_count, function_key
 from tensorkiln.formats.onnx.registry import CONVERTERS, Converter, find_schema, opsets_of
@@ -30,8 +31,11 @@ def convert_graph(
     sparse = {tensor.values.name: tensor for tensor in proto.sparse_initializer}
     for name, tensor in (dense | sparse).items():
         if name not in scope.names:
-            scope.names[name] = Value.constant(scope.model.tensors.read(tensor), as_text(name))
-    return _convert_nodes(scope, proto.node, [info.name for info in proto.output])
+            scope.names[name] = sub_byte.stored_value(scope, tensor, name)
+    results = _convert_nodes(scope, proto.node, [info.name for info in proto.output])
+    for info, result in zip(proto.output, results, strict=True):
+        sub_byte.require_whole_bytes(scope, result, f"output {info.name!r}")
+    return results
 
 
 def unroller(
@@ -78,6 +82,7 @@ def _convert_node(scope: Scope, node: onnx.NodeProto) -> Sequence[OnnxValue]:
         if schema is None or not (converter or schema.has_body):
             raise UnsupportedError(f"the operator is not supported at opset {ctx.opset}")
         schema.check(ctx.inputs, node.output, ctx.attributes, ctx.opset)
+        sub_byte.check_inputs(ctx)
         if converter:
             return _call_converter(ctx, converter, schema)
         return _inline(ctx, _standard_body(ctx, schema), schema.defaults.values(), origin)
@@ -104,6 +109,7 @@ def _call_converter(ctx: NodeContext, converter: Converter, schema: Schema) -> l
         check_length(len(sequence))
     if any(ctx.node.output[len(results) :]):
         raise GraphError(f"it gives {len(results)} results, not {len(ctx.node.output)}")
+    sub_byte.pass_on_bits(ctx, results)
     return results
 
 

@@ -11,6 +11,8 @@ import onnx
 from tensorkiln.formats.onnx.schemas import Schema, standard_schema
 from tensorkiln.formats.onnx.source import as_text
 
+MICROSOFT = "com.microsoft"  # the domain of ONNX Runtime's own operators
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 

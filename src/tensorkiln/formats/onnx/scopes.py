@@ -14,9 +14,10 @@ from tensorkiln.errors import FormatError, GraphError
 from tensorkiln.formats.onnx.limits import FunctionKey, check_nesting
 from tensorkiln.formats.onnx.schemas import OnnxValue
 from tensorkiln.formats.onnx.source import as_text
-from tensorkiln.formats.onnx.tensors import TensorReader
+from tensorkiln.formats.onnx.tensors import CodeType, TensorReader
 from tensorkiln.graph import Graph, Origin, Size, Symbol, Value
 from tensorkiln.operators import Writer, op_of
+from tensorkiln.operators.quantization import Unpack
 
 _MAX_ATTEMPTS = 32
 
@@ -31,6 +32,15 @@ class ModelState:
     functions: Mapping[FunctionKey, onnx.FunctionProto]
     guessed: bool = False
     converted: int = 0
+    _bits: dict[Value, int] = field(default_factory=dict)  # of values that are narrower than bytes
+
+    def code_type(self, value: Value) -> CodeType:
+        """The value's element type as ONNX sees it, which may be narrower than a byte."""
+        return CodeType(value.dtype, self._bits.get(value, 0))
+
+    def record_bits(self, value: Value, bits: int) -> None:
+        if bits:
+            self._bits[value] = bits
 
 
 class BranchGuesses:
@@ -142,8 +152,16 @@ class Scope:
 
     def capture(self, outer: Value) -> Value:
         """A value of the surrounding graph, as this graph sees it."""
+        inner = self._capture(outer)
+        self.model.record_bits(inner, self.model.code_type(outer).bits)
+        return inner
+
+    def _capture(self, outer: Value) -> Value:
         if outer.array is not None and _is_computed_float(outer):
             return self._recompute(outer)
+        if (node := outer.producer) and isinstance(node.op, Unpack):  # weights enter it packed
+            writer = Writer(self.graph, origin=node.origin)
+            return node.op(writer.term(self.capture(node.inputs[0]))).value
         if outer.array is not None:
             return Value.constant(outer.array, outer.name)
         if outer.known is not None:

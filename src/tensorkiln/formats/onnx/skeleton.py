@@ -48,11 +48,11 @@ def stripped(skeleton: Document) -> Document:
 
 def _movable(tensor: TensorProto, reader: TensorReader) -> Array | None:
     if tensor.data_location == TensorProto.EXTERNAL:
-        return reader.read(tensor)
+        return reader.read_as_stored(tensor)
     if math.prod(tensor.dims[:64]) * 8 <= _LARGEST_INLINE:  # whatever its element type
         return None
     try:
-        array = reader.read(tensor)
+        array = reader.read_as_stored(tensor)
     except Error:  # it stays as it is, and is an error only where it is used
         return None
     return array if array.nbytes > _LARGEST_INLINE else None

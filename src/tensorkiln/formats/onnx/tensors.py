@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -14,7 +15,7 @@ from tensorkiln.formats.external_weights import ExternalWeights
 from tensorkiln.formats.onnx.source import as_text
 from tensorkiln.formats.readers import errors_at
 from tensorkiln.graph import TensorType
-from tensorkiln.graph.types import check_limits
+from tensorkiln.graph.types import check_limits, format_shape
 from tensorkiln.tensor.dtypes import Array, DType
 from tensorkiln.tensor.memory import raw_bytes
 
@@ -34,6 +35,29 @@ def element_type(code: int) -> DType:
     return _DTYPES[code]
 
 
+class CodeType(NamedTuple):
+    """An element type of quantised data. `bits` is 0 unless the codes are narrower than `dtype`."""
+
+    dtype: DType
+    bits: int = 0
+
+    def __str__(self) -> str:
+        return self.dtype.name.replace("8", str(self.bits)) if self.bits else self.dtype.name
+
+
+SUB_BYTE_TYPES: dict[int, CodeType] = {
+    code: CodeType(dtype, bits)
+    for name, code in TensorProto.DataType.items()
+    for dtype in (DType.int8, DType.uint8)
+    for bits in (2, 4)
+    if name.lower() == str(CodeType(dtype, bits))
+}
+
+
+def code_type(code: int) -> CodeType:
+    return SUB_BYTE_TYPES.get(code) or CodeType(element_type(code))
+
+
 def _is_number(text: str) -> bool:
     return text.isdecimal() and len(text) <= 20
 
@@ -49,6 +73,28 @@ class TensorReader:
             return self._densified(tensor)
         with errors_at(f"tensor {tensor.name!r}"):
             return self._dense(tensor)
+
+    def read_as_stored(self, tensor: TensorProto) -> Array:
+        """As `read`, but codes that are narrower than a byte are given as flat, packed bytes."""
+        if tensor.data_type not in SUB_BYTE_TYPES:
+            return self.read(tensor)
+        with errors_at(f"tensor {tensor.name!r}"):
+            return self._packed(tensor, SUB_BYTE_TYPES[tensor.data_type])
+
+    def _packed(self, tensor: TensorProto, codes: CodeType) -> Array:
+        shape = tuple(tensor.dims)
+        check_limits(TensorType(codes.dtype, shape))
+        nbytes = (math.prod(shape) * codes.bits + 7) // 8
+        if tensor.data_location == TensorProto.EXTERNAL:
+            data: bytes | memoryview = self._external(tensor, nbytes)
+        elif tensor.HasField("raw_data"):
+            data = tensor.raw_data
+        else:  # each entry holds one byte
+            data = np.array(tensor.int32_data, np.int32).astype(np.uint8).tobytes()
+        if len(data) != nbytes:
+            type = f"{codes}{format_shape(shape)}"
+            raise FormatError(f"{type} takes {nbytes} bytes, but {len(data)} are stored")
+        return np.frombuffer(data, codes.dtype.numpy)
 
     def _dense(self, tensor: TensorProto) -> Array:
         dtype, shape = element_type(tensor.data_type), tuple(tensor.dims)

@@ -122,9 +122,12 @@ def _integer_power(x: Term, exponent: Term) -> Term:
 
 @converts("Cast", ignoring=_FLOAT8_ONLY)
 def cast(ctx: NodeContext, x: Term, *, to: int) -> Term:
-    """A cast to half precision rounds, even where the model declares that type already."""
+    """A cast to half precision rounds, even where the model declares that type already.
+
+    One from 4 or 2 bits to bytes changes nothing, but must give a value of its own.
+    """
     dtype = element_type(to)
-    return elementwise.Cast(dtype)(x) if dtype.is_half else x.astype(dtype)
+    return elementwise.Cast(dtype)(x) if dtype.is_half or ctx.code_type(x).bits else x.astype(dtype)
 
 
 @converts("CastLike", ignoring=_FLOAT8_ONLY)

@@ -19,6 +19,9 @@ from tensorkiln.operators.windows import Fold, MaxPool, SumPool, Window
 from tensorkiln.tensor.dtypes import DType
 
 WINDOW_ATTRIBUTES = ("kernel_shape", "strides", "dilations", "pads", "auto_pad")
+WINDOW_SCHEMA = (
+    "kernel_shape?: ints, strides?: ints, dilations?: ints, pads?: ints, auto_pad?: string"
+)
 # The standard's reference counts the part of a window that overhangs the padding. We follow PyTorch
 # and ONNX Runtime, which do not. PyTorch exports no dilated window, so that case has no oracle.
 _DILATED_OVERHANG = (

@@ -1,45 +1,48 @@
-"""Quantised operators."""
+"""From numbers to codes and back: QuantizeLinear, DequantizeLinear and DynamicQuantizeLinear."""
 
 from __future__ import annotations
 
+from tensorkiln.errors import DTypeError
 from tensorkiln.formats.onnx.context import NodeContext
-from tensorkiln.formats.onnx.converters.convolution import WINDOW_ATTRIBUTES, windows_over
-from tensorkiln.formats.onnx.registry import converts
-from tensorkiln.formats.onnx.tensors import element_type
-from tensorkiln.graph.types import broadcast_guards
+from tensorkiln.formats.onnx.converters.granularity import per_axis, per_block
+from tensorkiln.formats.onnx.registry import MICROSOFT, converts
+from tensorkiln.formats.onnx.schemas import Schema
+from tensorkiln.formats.onnx.tensors import CodeType, code_type, element_type
+from tensorkiln.graph import guards
 from tensorkiln.operators import Term
-from tensorkiln.operators.convolution import Conv
-from tensorkiln.operators.elementwise import Bitcast, Max, Min, Round, Xor
-from tensorkiln.operators.linalg import ByteMatMul
-from tensorkiln.tensor.dtypes import DType
+from tensorkiln.operators.base import require_dtype
+from tensorkiln.operators.elementwise import Max, Min, Round
+from tensorkiln.operators.quantization import CODES, Dequantize, Quantize
+from tensorkiln.tensor.dtypes import FLOATS, DType
+
+_MICROSOFT_SCHEMA = Schema.parse("x, scale: float | float16, zero_point?", "y", "axis: int = 1")
 
 
-def _broadcast_parameter(parameter: Term, x: Term, axis: int, block_size: int = 0) -> Term:
-    """A scale or zero point, shaped to broadcast over the tensor that it belongs to."""
-    if block_size:
-        blocks = x.writer.iota(x.shape[x.type.axis(axis)]) / block_size
-        shaped = parameter.gather(blocks, axis)
-    else:
-        shaped = (
-            parameter.reshape(()) if parameter.type.size == 1 else parameter.along(axis, x.rank)
-        )
-    for guard in broadcast_guards([shaped.shape], x.shape):
-        x.writer.require(guard)
-    return shaped
+def check_zero_point(ctx: NodeContext, zero: Term | None, codes: CodeType) -> None:
+    if zero is not None and (given := ctx.code_type(zero)) != codes:
+        raise DTypeError(f"the zero point of {codes} codes cannot be {given}")
 
 
-def _quantized(scaled: Term, zero: Term) -> Term:
-    """Rounded, and shifted by the zero point. The cast to the zero point's type saturates."""
-    rounded = Round()(scaled.widened())
-    return (rounded + zero.astype(rounded.dtype)).astype(zero.dtype)
+def _shaped(
+    x: Term, scale: Term, zero: Term | None, dtype: DType, axis: int, block_size: int
+) -> tuple[Term, Term]:
+    """The scale and the zero point, which broadcast to `x`. The codes are of this `dtype`."""
 
+    def shaped(parameter: Term, role: str) -> Term:
+        if block_size:
+            return per_block(parameter, x, axis, block_size, role)
+        return per_axis(parameter, x, axis, role)
 
-def _minus_zero_point(x: Term, zero: Term | None, axis: int) -> Term:
-    wide = x.astype(DType.int32)
-    return wide if zero is None else wide - _broadcast_parameter(zero, x, axis).astype(DType.int32)
+    if zero is None:
+        return shaped(scale, "the scale"), x.writer.constant(0, dtype)
+    parameters = shaped(scale, "the scale"), shaped(zero, "the zero point")
+    message = "the numbers of scales and of zero points differ: {} and {}"
+    x.writer.require(guards.equal(scale.type.size, zero.type.size, message))
+    return parameters
 
 
 @converts("QuantizeLinear", ignoring=["saturate"])
+@converts("QuantizeLinear", domain=MICROSOFT, schema=_MICROSOFT_SCHEMA)
 def quantize(
     ctx: NodeContext,
     x: Term,
@@ -51,16 +54,23 @@ def quantize(
     output_dtype: int = 0,
     precision: int = 0,
 ) -> Term:
-    working = element_type(precision) if precision else scale.dtype
-    working = working if working.is_float else DType.float64
-    scaled = x.astype(working) / _broadcast_parameter(scale, x, axis, block_size).astype(working)
-    if zero is None:
-        dtype = element_type(output_dtype) if output_dtype else DType.uint8
-        return _quantized(scaled, ctx.scalar(0, dtype))
-    return _quantized(scaled, _broadcast_parameter(zero, x, axis, block_size))
+    for term, role in (x, "the input"), (scale, "the scale"):
+        require_dtype(term.type, FLOATS | {DType.int32}, role)
+    implied = ctx.code_type(zero) if zero else CodeType(DType.uint8)
+    codes = code_type(output_dtype) if output_dtype else implied
+    check_zero_point(ctx, zero, codes)
+    working = (element_type(precision) if precision else scale.dtype).widened
+    scale, zero = _shaped(x, scale, zero, codes.dtype, axis, block_size)
+    if working is not DType.float32:  # float32 holds every rounded quotient that does not saturate
+        x = Round()(x.astype(DType.float64) / scale.astype(DType.float64))
+        scale = ctx.scalar(1, DType.float32)
+    y = Quantize(codes.bits)(x.astype(DType.float32), scale.astype(DType.float32), zero)
+    ctx.scope.model.record_bits(y.value, codes.bits)
+    return y
 
 
 @converts("DequantizeLinear")
+@converts("DequantizeLinear", domain=MICROSOFT, schema=_MICROSOFT_SCHEMA)
 def dequantize(
     ctx: NodeContext,
     x: Term,
@@ -71,85 +81,34 @@ def dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Term:
-    steps = x.astype(DType.int32)
-    if zero is not None:
-        exact = DType.int64 if x.dtype.bits > 16 else DType.int32
-        steps = x.astype(exact) - _broadcast_parameter(zero, x, axis, block_size).astype(exact)
-    wide = _broadcast_parameter(scale, x, axis, block_size).widened()
+    require_dtype(x.type, CODES | {DType.int32}, "the input")
+    require_dtype(scale.type, FLOATS, "the scale")
+    check_zero_point(ctx, zero, ctx.code_type(x))
     dtype = element_type(output_dtype) if output_dtype else scale.dtype
-    return (steps.astype(wide.dtype) * wide).astype(dtype)
+    if not dtype.is_float:
+        raise DTypeError(f"the output cannot be {dtype}")
+    may_wrap = x.dtype is DType.int32 and not _is_zero(zero)
+    scale, zero = _shaped(x, scale.widened(), zero, x.dtype, axis, block_size)
+    if may_wrap or scale.dtype is DType.float64:
+        steps = x.astype(DType.int64) - zero.astype(DType.int64)
+        return (steps.astype(scale.dtype) * scale).astype(dtype)
+    return Dequantize()(x, scale, zero).astype(dtype)
+
+
+def _is_zero(zero: Term | None) -> bool:
+    return zero is None or (zero.value.array is not None and not zero.value.array.any())
 
 
 @converts("DynamicQuantizeLinear")
 def dynamic_quantize(ctx: NodeContext, x: Term) -> tuple[Term, Term, Term]:
+    return dynamically_quantized(x.widened())
+
+
+def dynamically_quantized(x: Term) -> tuple[Term, Term, Term]:
+    """uint8 codes, and the scale and zero point with which they span 0 and all of `x`."""
+    require_dtype(x.type, Quantize.accepts, "the input")
     low = Min()(x.min(range(x.rank)), 0)
     high = Max()(x.max(range(x.rank)), 0)
     scale = high.equals(low).where(1, (high - low) / 255)
     zero = Round()(-low / scale).astype(DType.uint8)
-    return _quantized(x / scale, zero), scale, zero
-
-
-def _as_bytes(x: Term, zero: Term | None, dtype: DType) -> tuple[Term, Term]:
-    """Convert to this 8-bit type, and shift the zero point so that `x - zero` is unchanged."""
-    offset = x.writer.constant(0, DType.int32) if zero is None else zero.astype(DType.int32)
-    offset = offset.reshape(()) if offset.type.size == 1 else offset
-    if x.dtype is dtype:
-        return x, offset
-    flipped = Xor()(Bitcast(DType.uint8)(x), 128)
-    return Bitcast(dtype)(flipped), offset + (128 if dtype is DType.uint8 else -128)
-
-
-@converts("MatMulInteger")
-def matmul_integer(
-    ctx: NodeContext, a: Term, b: Term, a_zero: Term | None = None, b_zero: Term | None = None
-) -> Term:
-    """The zero points are multiplied out, so that the product itself is of plain bytes."""
-    if b.rank == 1:
-        return matmul_integer(ctx, a, b.unsqueeze(1), a_zero, b_zero).squeeze(-1)
-    if a.rank == 1:
-        return matmul_integer(ctx, a.unsqueeze(0), b, a_zero, b_zero).squeeze(-2)
-    a, a_zero = _as_bytes(a, a_zero, DType.uint8)
-    b, b_zero = _as_bytes(b, b_zero, DType.int8)
-    a_zero = a_zero.unsqueeze(1) if a_zero.rank == 1 else a_zero
-    column_sums = b.astype(DType.int32).sum([-2], keepdims=True)
-    product = ByteMatMul()(a, b) - a_zero * (column_sums - b_zero * a.shape[-1])
-    if b_zero.value.array is not None and not b_zero.value.array.any():
-        return product
-    return product - a.astype(DType.int32).sum([-1], keepdims=True) * b_zero
-
-
-@converts("QLinearMatMul")
-def quantized_matmul(ctx: NodeContext, *inputs: Term) -> Term:
-    a, a_scale, a_zero, b, b_scale, b_zero, y_scale, y_zero = inputs
-    total = matmul_integer(ctx, a, b, a_zero, b_zero).astype(DType.float32)
-    a_scale, y_scale, y_zero = (_per_row(it) for it in (a_scale, y_scale, y_zero))
-    return _quantized(total * (a_scale.widened() * b_scale.widened() / y_scale.widened()), y_zero)
-
-
-def _per_row(parameter: Term) -> Term:
-    if parameter.type.size == 1:
-        return parameter.reshape(())
-    return parameter.unsqueeze(1) if parameter.rank == 1 else parameter
-
-
-@converts("ConvInteger", ignoring=WINDOW_ATTRIBUTES)
-def conv_integer(
-    ctx: NodeContext,
-    x: Term,
-    w: Term,
-    x_zero: Term | None = None,
-    w_zero: Term | None = None,
-    *,
-    group: int,
-) -> Term:
-    conv = Conv(windows_over(ctx, x, w.shape[2:]), group)
-    return conv(_minus_zero_point(x, x_zero, 1), _minus_zero_point(w, w_zero, 0))
-
-
-@converts("QLinearConv", ignoring=WINDOW_ATTRIBUTES)
-def quantized_conv(ctx: NodeContext, *inputs: Term, group: int) -> Term:
-    x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, *bias = inputs
-    total = conv_integer(ctx, x, w, x_zero, w_zero, group=group)
-    total = total + bias[0].along(1, x.rank) if any(bias) else total
-    factor = _broadcast_parameter(x_scale * w_scale / y_scale, total, 1)
-    return _quantized(total.astype(DType.float32) * factor, y_zero.reshape(()))
+    return Quantize()(x, scale, zero), scale, zero

@@ -9,6 +9,7 @@ import numpy as np
 from tensorkiln.errors import FormatError, ShapeError
 from tensorkiln.formats.onnx.context import Argument, Integers, NodeContext, choice
 from tensorkiln.formats.onnx.registry import converts
+from tensorkiln.formats.onnx.sub_byte import stored_value
 from tensorkiln.formats.onnx.tensors import element_type
 from tensorkiln.graph import Size, guards, sizes
 from tensorkiln.graph.guards import Guard
@@ -25,11 +26,10 @@ def identity(ctx: NodeContext, x: Argument) -> Argument:
     return x
 
 
-@converts("Constant")
+@converts("Constant", ignoring=["value"])
 def constant(
     ctx: NodeContext,
     *,
-    value: Array | None = None,
     sparse_value: Array | None = None,
     value_float: float | None = None,
     value_floats: list[float] | None = None,
@@ -37,13 +37,15 @@ def constant(
     value_ints: list[int] | None = None,
 ) -> Term:
     forms = {
-        None: (value, sparse_value),
+        None: (sparse_value,),
         DType.float32: (value_float, value_floats),
         DType.int64: (value_int, value_ints),
     }
     given = [(it, dtype) for dtype, pair in forms.items() for it in pair if it is not None]
-    if len(given) != 1:
-        raise FormatError(f"it must have one value, not {len(given)}")
+    if (count := len(given) + ("value" in ctx.attributes)) != 1:
+        raise FormatError(f"it must have one value, not {count}")
+    if not given:
+        return ctx.writer.term(stored_value(ctx.scope, ctx.attributes["value"].t))
     return ctx.writer.constant(*given[0])
 
 

@@ -1,0 +1,71 @@
+"""Scales and zero points, checked and shaped to broadcast over the tensor that they belong to.
+
+`role` names the parameter in errors.
+"""
+
+from __future__ import annotations
+
+from tensorkiln.errors import ShapeError
+from tensorkiln.graph import Shape, guards
+from tensorkiln.graph.types import broadcast_guards, format_shape
+from tensorkiln.operators import Term
+from tensorkiln.operators.quantization import RepeatBlocks
+
+
+def with_shape(parameter: Term, shape: Shape, role: str) -> Term:
+    """The parameter, which must have this shape."""
+    message = f"{role} must have shape {format_shape(shape)}, not {format_shape(parameter.shape)}"
+    if parameter.rank != len(shape):
+        raise ShapeError(message)
+    for size, wanted in zip(parameter.shape, shape, strict=True):
+        parameter.writer.require(guards.equal(size, wanted, message))
+    return parameter.reshape(shape)
+
+
+def broadcasting(parameter: Term, x: Term) -> Term:
+    """The parameter, which must broadcast to `x`. A single number loses its axes."""
+    if parameter.type.size == 1:
+        return parameter.reshape(())
+    for guard in broadcast_guards([parameter.shape], x.shape):
+        x.writer.require(guard)
+    return parameter
+
+
+def per_tensor(parameter: Term, role: str) -> Term:
+    message = f"{role} must be one number, not {{}}"
+    parameter.writer.require(guards.equal(parameter.type.size, 1, message))
+    return parameter.reshape(())
+
+
+def per_axis(parameter: Term, x: Term, axis: int, role: str) -> Term:
+    """One number, or one for each position along an axis."""
+    if parameter.type.size == 1:
+        return parameter.reshape(())
+    parameter.type.require_rank(1, role)
+    return broadcasting(parameter.along(axis, x.rank), x)
+
+
+def per_block(parameter: Term, x: Term, axis: int, block: int, role: str) -> Term:
+    """One number for each `block` of elements along an axis."""
+    axis = x.type.axis(axis)
+    parameter.type.require_rank(x.rank, role)
+    shape = x.type.with_size(axis, parameter.shape[axis]).shape  # RepeatBlocks checks this axis
+    return RepeatBlocks(axis, block, x.shape[axis])(with_shape(parameter, shape, role).widened())
+
+
+def per_row(parameter: Term, matrices: Term, role: str) -> Term:
+    return _per_line(parameter, matrices, -2, -1, role)
+
+
+def per_column(parameter: Term, matrices: Term, role: str) -> Term:
+    return _per_line(parameter, matrices, -1, -2, role)
+
+
+def _per_line(parameter: Term, matrices: Term, axis: int, summed: int, role: str) -> Term:
+    """For an operand of a product: it may vary along any axis but the one that is summed."""
+    if matrices.rank < 2 or parameter.type.size == 1:
+        return per_tensor(parameter, role)
+    if parameter.rank == 1:
+        return per_axis(parameter, matrices, axis, role)
+    shape = parameter.type.with_size(summed, 1).shape
+    return broadcasting(with_shape(parameter, shape, role), matrices)
