@@ -11,6 +11,7 @@ from tensorkiln.formats.onnx.converters.integer_products import biased
 from tensorkiln.formats.onnx.converters.quantization import check_zero_point
 from tensorkiln.formats.onnx.registry import MICROSOFT, converts
 from tensorkiln.formats.onnx.schemas import Schema
+from tensorkiln.formats.onnx.tensors import CodeType
 from tensorkiln.graph import Size, guards, sizes
 from tensorkiln.operators import Term
 from tensorkiln.operators.elementwise import Or, ShiftLeft, ShiftRight
@@ -95,7 +96,8 @@ def matmul_nbits(
     x, blocks = a.widened(), sizes.ceildiv(K, block_size)
     stored = (N, blocks, block_size * bits // 8)
     if b.rank == 3 and 0 in b.shape:  # a projection that is left out, such as an absent adapter
-        with_shape(b, tuple(it and size for it, size in zip(b.shape, stored, strict=True)), "B")
+        emptied = tuple(0 if it == 0 else size for it, size in zip(b.shape, stored, strict=True))
+        with_shape(b, emptied, "the weights")
         return biased(x.coerce(0).expand((*x.shape[:-1], N)), bias).astype(a.dtype)
     rows = with_shape(b, stored, "the weights").merge_axes(1, 3)
     groups = _irregular_groups(ctx, group_index, K, block_size) if group_index else None
@@ -178,10 +180,10 @@ def matmul_bnb4(
     _check_product(a, *((K, N) if transB else (N, K)))
     if quant_type not in _CODEBOOKS:
         raise UnsupportedError(f"quant_type cannot be {quant_type}; it may be 0 (FP4) or 1 (NF4)")
-    count, length = (N, K) if K % block_size == 0 else (1, N * K)
-    b = _table(b.merge_axes(0, b.rank), count, sizes.ceildiv(length, 2), "the weights")
-    scales = scales.merge_axes(0, scales.rank)
-    scales = _table(scales, count, sizes.ceildiv(length, block_size), "the scales").widened()
+    rows, length = (N, K) if K % block_size == 0 else (1, N * K)
+    b, scales = (it.merge_axes(0, it.rank) for it in (b, scales))  # bitsandbytes stores a column
+    b = _table(b, rows, sizes.ceildiv(length, 2), "the weights")
+    scales = _table(scales, rows, sizes.ceildiv(length, block_size), "the scales").widened()
     swapped = Or()(ShiftLeft()(b, 4), ShiftRight()(b, 4))
     codes = Unpack(4, length, _CODEBOOKS[quant_type])(swapped)
     scale = RepeatBlocks(1, block_size, length)(scales)
@@ -218,7 +220,9 @@ def gather_block_quantized(
     check_zero_point(ctx, zeros, type)
     if type.bits == 4 and bits == 4:
         codes, zero = data, data.coerce(0)
-    elif type == (DType.uint8, 0):
+    elif type == CodeType(DType.uint8):
+        if data.type.axis(quantize_axis) != data.rank - 1:
+            raise UnsupportedError("the blocks of uint8 data must lie along its last axis")
         codes = Unpack(bits, data.shape[-1] * 8 // bits)(data)
         zero = data.coerce(2 ** (bits - 1))
     else:

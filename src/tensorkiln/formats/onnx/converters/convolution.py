@@ -133,7 +133,7 @@ def columns_to_image(ctx: NodeContext, x: Term, image_shape: Term, block_shape: 
     return Fold(tuple(exact))(blocks.transpose(*order)).astype(x.dtype)
 
 
-def _pool_windows(ctx: NodeContext, x: Term, ceil_mode: int) -> tuple[Window, ...]:
+def pool_windows(ctx: NodeContext, x: Term, ceil_mode: int) -> tuple[Window, ...]:
     """With `ceil_mode` a last, partial window counts, unless it starts in the padding."""
     windows = windows_over(ctx, x)
     if not ceil_mode or _auto_pad(ctx).startswith("SAME"):
@@ -152,7 +152,7 @@ def _pool_windows(ctx: NodeContext, x: Term, ceil_mode: int) -> tuple[Window, ..
 def max_pool(
     ctx: NodeContext, x: Term, *, ceil_mode: int = 0, storage_order: int = 0
 ) -> tuple[Term, ...]:
-    pool = MaxPool(_pool_windows(ctx, x, ceil_mode))
+    pool = MaxPool(pool_windows(ctx, x, ceil_mode))
     maxima = pool(x)
     if not ctx.has_output(1):
         return (maxima,)
@@ -170,7 +170,7 @@ def max_pool(
 
 @converts("AveragePool", ignoring=WINDOW_ATTRIBUTES)
 def average_pool(ctx: NodeContext, x: Term, *, count_include_pad: int, ceil_mode: int = 0) -> Term:
-    windows, wide = _pool_windows(ctx, x, ceil_mode), x.widened()
+    windows, wide = pool_windows(ctx, x, ceil_mode), x.widened()
     counts = []
     for axis, (window, stated) in enumerate(zip(windows, windows_over(ctx, x), strict=True), 2):
         size = x.shape[axis]
@@ -189,7 +189,7 @@ def average_pool(ctx: NodeContext, x: Term, *, count_include_pad: int, ceil_mode
 
 @converts("LpPool", ignoring=WINDOW_ATTRIBUTES)
 def lp_pool(ctx: NodeContext, x: Term, *, p: int, ceil_mode: int = 0) -> Term:
-    pooled = SumPool(_pool_windows(ctx, x, ceil_mode))(Pow()(abs(x.widened()), p))
+    pooled = SumPool(pool_windows(ctx, x, ceil_mode))(Pow()(abs(x.widened()), p))
     return Pow()(pooled, 1 / p).astype(x.dtype)
 
 

@@ -58,19 +58,21 @@ def _requantized(y: Term, scale: Term, zero: Term) -> Term:
 # Matrix products
 
 
-@converts("MatMulInteger")
-def matmul_integer(
-    ctx: NodeContext, a: Term, b: Term, a_zero: Term | None = None, b_zero: Term | None = None
-) -> Term:
+def _sums(a: Term, b: Term, a_zero: Term | None = None, b_zero: Term | None = None) -> Term:
     a_zero = a_zero and per_row(a_zero, a, "the first zero point")
     b_zero = b_zero and per_column(b_zero, b, "the second zero point")
     return _operand(a, a_zero) @ _operand(b, b_zero)
 
 
+@converts("MatMulInteger")
+def matmul_integer(ctx: NodeContext, *inputs: Term) -> Term:
+    return _sums(*inputs)
+
+
 @converts("QLinearMatMul")
 def qlinear_matmul(ctx: NodeContext, *inputs: Term) -> Term:
     a, a_scale, a_zero, b, b_scale, b_zero, y_scale, y_zero = inputs
-    sums = matmul_integer(ctx, a, b, a_zero, b_zero)
+    sums = _sums(a, b, a_zero, b_zero)
     a_scale = per_row(_scale(a_scale), a, "the first scale")
     b_scale = per_column(_scale(b_scale), b, "the second scale")
     scale = a_scale * b_scale
@@ -114,7 +116,7 @@ def qgemm(
     a.type.require_rank(2, "the first input")
     b.type.require_rank(2, "the second input")
     a, b = a.transposed() if transA else a, b.transposed() if transB else b
-    sums = matmul_integer(ctx, a, b, per_tensor(a_zero, "the first zero point"), b_zero)
+    sums = _sums(a, b, per_tensor(a_zero, "the first zero point"), b_zero)
     a_scale = per_tensor(a_scale, "the first scale")
     a_scale = a_scale if alpha == 1 else a_scale * alpha
     y = _scaled(sums, a_scale * per_column(b_scale, b, "the second scale"), bias)
@@ -142,7 +144,7 @@ def matmul_integer_to_float(
     bias: Term | None = None,
 ) -> Term:
     """Both scales broadcast to the result: ONNX Runtime's fusion gives them in either order."""
-    sums = matmul_integer(ctx, a, b, a_zero and per_tensor(a_zero, "the first zero point"), b_zero)
+    sums = _sums(a, b, a_zero and per_tensor(a_zero, "the first zero point"), b_zero)
     y = _scaled(sums, broadcasting(_scale(a_scale), sums) * broadcasting(_scale(b_scale), sums))
     return biased(y, bias).astype(b_scale.dtype)
 
@@ -164,8 +166,14 @@ def dynamic_quantize_matmul(
     b_zero: Term | None = None,
     bias: Term | None = None,
 ) -> Term:
-    codes, scale, zero = dynamically_quantized(a)
-    return matmul_integer_to_float(ctx, codes, b, scale, b_scale, zero, b_zero, bias)
+    return biased(dynamic_product(a, b, b_scale, b_zero), bias)
+
+
+def dynamic_product(a: Term, b: Term, b_scale: Term, b_zero: Term | None = None) -> Term:
+    """Floats times bytes. The floats are quantised first, with one scale for them all."""
+    codes, a_scale, a_zero = dynamically_quantized(a)
+    sums = _sums(codes, b, a_zero, b_zero)
+    return _scaled(sums, a_scale * broadcasting(b_scale, sums))
 
 
 def biased(y: Term, bias: Term | None) -> Term:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from tensorkiln.errors import FormatError
@@ -12,6 +13,7 @@ from tensorkiln.formats.onnx.converters.convolution import (
     average_pool,
     global_pool,
     max_pool,
+    pool_windows,
 )
 from tensorkiln.formats.onnx.converters.granularity import per_tensor
 from tensorkiln.formats.onnx.converters.quantization import check_zero_point
@@ -22,6 +24,7 @@ from tensorkiln.operators.activations import LeakyRelu, Sigmoid, Softmax
 from tensorkiln.operators.base import require_dtype
 from tensorkiln.operators.quantization import Dequantize, Quantize
 from tensorkiln.operators.terms import concatenate
+from tensorkiln.operators.windows import SumPool
 from tensorkiln.tensor.dtypes import DType
 
 _UNARY = "X: T, X_scale: float, X_zero_point?: T, Y_scale: float, Y_zero_point?: T"
@@ -127,8 +130,11 @@ def average(
     y = _numbers(x.moveaxis(-1, 1) if channels_last else x, *parameters[:2])
     if ctx.op_type == "QLinearGlobalAveragePool":
         y = global_pool(ctx, y)
+    elif count_include_pad:  # unlike AveragePool, it also counts what overhangs the padding
+        pool = SumPool(pool_windows(ctx, y, ceil_mode))
+        y = pool(y) / math.prod(pool.taps)
     else:
-        y = average_pool(ctx, y, count_include_pad=count_include_pad, ceil_mode=ceil_mode)
+        y = average_pool(ctx, y, count_include_pad=0, ceil_mode=ceil_mode)
     y = _codes(y, x, *parameters[2:])
     return y.moveaxis(1, -1) if channels_last else y
 

@@ -9,8 +9,11 @@ from typing import TypeAlias
 from tensorkiln.errors import ShapeError
 from tensorkiln.formats.onnx.context import NodeContext, choice
 from tensorkiln.formats.onnx.converters.control import Capture, emit_counted_loop
+from tensorkiln.formats.onnx.converters.granularity import with_shape
 from tensorkiln.formats.onnx.converters.indexing import reversed_in_time
-from tensorkiln.formats.onnx.registry import converts
+from tensorkiln.formats.onnx.converters.integer_products import dynamic_product
+from tensorkiln.formats.onnx.registry import MICROSOFT, converts
+from tensorkiln.formats.onnx.schemas import Schema
 from tensorkiln.formats.onnx.scopes import Scope
 from tensorkiln.graph import guards
 from tensorkiln.operators import Term, activations
@@ -58,11 +61,37 @@ def _activations(
 
 
 @dataclass(frozen=True)
+class _Weights:
+    """One direction's matrix, `[inputs, gates * hidden]`."""
+
+    matrix: Term
+    quantization: tuple[Term, ...] = ()  # a scale and a zero point, if the matrix is of bytes
+
+    @staticmethod
+    def of_direction(number: int, stored: Term, quantization: Sequence[Term]) -> _Weights:
+        """Floats are stored transposed, and bytes are not."""
+        if not quantization:
+            return _Weights(stored.widened().at(0, number).transposed())
+        (scale, zero), (directions, _, width) = quantization, stored.shape
+        shape = (directions, width) if scale.rank > 1 else (directions,)
+        parameters = with_shape(scale, shape, "a scale"), with_shape(zero, shape, "a zero point")
+        return _Weights(stored, parameters).map(lambda it: it.at(0, number))
+
+    def map(self, change: Callable[[Term], Term]) -> _Weights:
+        return _Weights(change(self.matrix), tuple(map(change, self.quantization)))
+
+    def project(self, x: Term) -> Term:
+        if self.quantization:
+            return dynamic_product(x, self.matrix, *self.quantization)
+        return x @ self.matrix
+
+
+@dataclass(frozen=True)
 class _Cell:
     """One direction's weights and options. A step takes the projected input and the state."""
 
     kind: str
-    recurrence: Term  # [hidden, gates * hidden]
+    recurrence: _Weights
     bias: Term  # the recurrence's
     peepholes: Term | None
     functions: list[Activation]
@@ -76,17 +105,17 @@ class _Cell:
         return (self._gru if self.kind == "GRU" else self._rnn)(capture, projection, *state)
 
     def _gates(self, x: Term, first: int, count: int = 1) -> Term:
-        hidden = self.recurrence.shape[0]
+        hidden = self.recurrence.matrix.shape[0]
         return x.slice(-1, first * hidden, count * hidden)
 
     def _activate(self, number: int, x: Term) -> Term:
         return self.functions[number](x if self.clip is None else x.clip(-self.clip, self.clip))
 
     def _recur(self, capture: Capture, h: Term, first: int, count: int) -> Term:
-        weights, bias = (
-            self._gates(capture(it), first, count) for it in (self.recurrence, self.bias)
-        )
-        return h @ weights + bias
+        weights = self.recurrence.map(capture)
+        if not weights.quantization:  # only an LSTM is quantised, and it takes all gates at once
+            weights = _Weights(self._gates(weights.matrix, first, count))
+        return weights.project(h) + self._gates(capture(self.bias), first, count)
 
     def _rnn(self, capture: Capture, projection: Term, h: Term) -> list[Term]:
         return [self._activate(0, projection + self._recur(capture, h, 0, 1))]
@@ -119,6 +148,20 @@ class _Cell:
 
 
 @converts("RNN", "GRU", "LSTM")
+@converts(
+    "DynamicQuantizeLSTM",
+    domain=MICROSOFT,
+    schema=Schema.parse(
+        inputs="X: float, W: TW, R: TR, B?: float, sequence_lens?: int32, initial_h?: float,"
+        "initial_c?: float, P?: float,"
+        "W_scale: float, W_zero_point: TW, R_scale: float, R_zero_point: TR",
+        outputs="Y?, Y_h?, Y_c?",
+        attributes="direction: string = 'forward', activations?: strings, clip?: float,"
+        "activation_alpha?: floats, activation_beta?: floats, hidden_size?: int,"
+        "input_forget: int = 0",
+        types="TW: uint8 | int8, TR: uint8 | int8",
+    ),
+)
 def recurrent(
     ctx: NodeContext,
     x: Term,
@@ -129,7 +172,7 @@ def recurrent(
     initial_h: Term | None = None,
     initial_c: Term | None = None,
     peepholes: Term | None = None,
-    *,
+    *quantization: Term,
     direction: str,
     activations: Sequence[str] = (),
     activation_alpha: Sequence[float] = (),
@@ -140,15 +183,18 @@ def recurrent(
     input_forget: int = 0,
     linear_before_reset: int = 0,
 ) -> tuple[Term, ...]:
-    kind = ctx.op_type
+    kind = ctx.op_type.removeprefix("DynamicQuantize")
     backwards = choice(_BACKWARDS, direction, "the direction")
     for term, role in (x, "the input"), (w, "the weights"), (r, "the recurrence"):
         term.type.require_rank(3, role)
     steps = (x.transpose(1, 0, 2) if layout else x).widened()
-    hidden, each = r.shape[2], len(_DEFAULT_ACTIVATIONS[kind])
+    hidden, each = r.shape[1 if quantization else 2], len(_DEFAULT_ACTIVATIONS[kind])
     if hidden_size is not None:
         ctx.writer.require(guards.equal(hidden, hidden_size, "the hidden size is {}, not {}"))
     width = _GATES[kind] * hidden
+    if quantization:
+        w = with_shape(w, (len(backwards), w.shape[1], width), "the weights")
+        r = with_shape(r, (len(backwards), hidden, width), "the recurrence")
     names = activations or _DEFAULT_ACTIVATIONS[kind] * len(backwards)
     functions = _activations(names, activation_alpha, activation_beta)
     if len(functions) < each * len(backwards):
@@ -159,7 +205,7 @@ def recurrent(
     for number, backward in enumerate(backwards):
         cell = _Cell(
             kind,
-            r.widened().at(0, number).transpose(1, 0),
+            _Weights.of_direction(number, r, quantization[2:]),
             biases.at(0, number).slice(0, width, width),
             peepholes.widened().at(0, number) if peepholes else None,
             functions[number * each :],
@@ -167,8 +213,8 @@ def recurrent(
             bool(input_forget),
             bool(linear_before_reset),
         )
-        weights = w.widened().at(0, number).transpose(1, 0)
-        projected = steps @ weights + biases.at(0, number).slice(0, 0, width)
+        weights = _Weights.of_direction(number, w, quantization[:2])
+        projected = weights.project(steps) + biases.at(0, number).slice(0, 0, width)
         state = [it.widened().at(layout, number) if it else steps.coerce(0) for it in initial]
         state = [it.expand((steps.shape[1], hidden)) for it in state]
         runs.append(_over_time(ctx, cell, projected, state, lengths, backward))
