@@ -57,6 +57,38 @@ steps.
 |---|---|
 {foreign}
 {others}
+## Quantised operators
+
+Every spelling is imported as an ordinary operator on dequantised operands, and integer sums are
+exact. A scale or zero point of the wrong shape or type is an error that names the node.
+
+| Feature | Supported | Refused |
+|---|---|---|
+| Codes | Integers of 2, 4, 8 and 16 bits; int32 in DequantizeLinear | 8-bit and 4-bit floats |
+| Scales | For a tensor, along an axis, or for each block | |
+| MatMulNBits | 2, 4 and 8 bits; packed or float zero points; `g_idx` | `weight_prepacked` |
+| MatMulBnb4 | FP4 and NF4 | |
+| GatherBlockQuantized | int4, uint4, and uint8 that packs 2, 4 or 8 bits | Float data |
+
+A tensor of int4, uint4, int2 or uint2 is stored in the model, or comes from QuantizeLinear. It may
+be a zero point, be dequantised or cast, be read by Shape, Size or a nested graph, and pass through
+Flatten, Identity, Reshape, Squeeze, Transpose, Unsqueeze and functions. Any other use is refused,
+and so is a graph's input or output of such a type.
+
+### Differences from ONNX Runtime 1.32
+
+A number that is all but halfway between two codes may get the other one. Beyond that:
+
+| Case | tensorkiln | ONNX Runtime on a CPU |
+|---|---|---|
+| uint8 times int8, without VNNI | Exact | Pairs of products may saturate |
+| QLinearSoftmax | Divides by the output's scale | May be one code off |
+| MatMulNBits, `accuracy_level=4` | Rounds at most 128 inputs together | A whole block |
+| MatMulNBits, `g_idx` with uint8 zero points | Subtracts them | Ignores them |
+| MatMulBnb4, `transB=0` | As its schema says | Still transposes |
+| MatMulIntegerToFloat, a scale for each row | Adds the bias last | Scales the bias too |
+| DynamicQuantizeLSTM, `sequence_lens` | Steps past an end count towards the scales | Its scales differ a little |
+
 ## Not supported
 
 {lacking}

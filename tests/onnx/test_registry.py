@@ -109,4 +109,5 @@ def test_a_misspelt_schema_is_refused_at_once(inputs):
 
 def test_the_page_of_operators_lists_them():
     page = operator_table.page()
-    assert "| `ai.onnx` | Gelu |\n| `ai.onnx.ml` | Binarizer |\n| `test` | Relu, Scale |" in page
+    assert "| `ai.onnx` | Gelu |\n| `ai.onnx.ml` | Binarizer |\n" in page
+    assert "| `test` | Relu, Scale |" in page
