@@ -87,7 +87,7 @@ A number that is all but halfway between two codes may get the other one. Beyond
 | MatMulNBits, `g_idx` with uint8 zero points | Subtracts them | Ignores them |
 | MatMulBnb4, `transB=0` | As its schema says | Still transposes |
 | MatMulIntegerToFloat, a scale for each row | Adds the bias last | Scales the bias too |
-| DynamicQuantizeLSTM, `sequence_lens` | Steps past an end count towards the scales | Its scales differ a little |
+| DynamicQuantizeLSTM, `sequence_lens` | Padding counts towards scales | Slightly other scales |
 
 ## Not supported
 
