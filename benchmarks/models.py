@@ -10,7 +10,9 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import narrow_forms
 import numpy as np
+import onnx
 import sample_inputs
 import torch
 import transformers as hub
@@ -197,6 +199,30 @@ RECIPES = {
         SEQUENCE,
     ),
     "piper": Recipe(partial(from_hub, *PIPER), piper_inputs),
+}
+
+
+def derived(name: str, convert: Callable[[onnx.ModelProto, Inputs, Path], None]) -> Recipe:
+    """Another form of a model, with the same inputs."""
+
+    def write(path: Path) -> None:
+        make(name, path.parent)
+        convert(onnx.load(path.with_stem(name)), RECIPES[name].inputs(), path)
+
+    return Recipe(write, RECIPES[name].inputs)
+
+
+RECIPES |= {
+    **{
+        f"{name}_qdq": derived(name, partial(narrow_forms.static_int8, "QDQ"))
+        for name in ("resnet18", "resnet50", "mobilenet_v2", "efficientnet_b0", "convnext_tiny")
+    },
+    **{
+        f"{name}_qop": derived(name, partial(narrow_forms.static_int8, "QOperator"))
+        for name in ("resnet18", "mobilenet_v2")
+    },
+    **{f"{name}_q4": derived(name, narrow_forms.four_bits) for name in ("minilm", "smollm")},
+    "distilgpt2_kv_fp16": derived("distilgpt2_kv", narrow_forms.float16),
 }
 
 

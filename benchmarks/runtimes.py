@@ -31,11 +31,11 @@ def onnxruntime(model: Path, inputs: Inputs, threads: int, precision: str) -> Ru
 
 
 def openvino(model: Path, inputs: Inputs, threads: int, precision: str) -> Run:
-    """Sizes are pinned."""
+    """Sizes are pinned. It cannot quantise as it compiles, so "int8" means float32."""
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     import openvino as ov
 
-    core, element = ov.Core(), {"fp32": "f32"}.get(precision, precision)
+    core, element = ov.Core(), "bf16" if precision == "bf16" else "f32"
     network = core.read_model(model)
     network.reshape({name: list(array.shape) for name, array in inputs.items()})
     settings = {

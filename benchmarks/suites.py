@@ -30,8 +30,11 @@ class Case:
     @property
     def tolerance(self) -> float:
         """A runtime whose error is larger counts as wrong, however fast it is."""
-        is_coarse = self.model.endswith("int8") or self.precision == "bf16"
-        return 6e-2 if is_coarse else 1e-3
+        if self.precision == "int8":
+            return 0.2
+        if self.model.endswith(("_int8", "_qdq", "_qop", "_q4")) or self.precision == "bf16":
+            return 6e-2
+        return 5e-3 if self.model.endswith("_fp16") else 1e-3
 
     def path(self, folder: Path) -> Path:
         return folder / f"{self.model}.onnx"
@@ -53,16 +56,23 @@ _OTHERS = (
     *("distilbert_512", "t5_encoder", "smollm", "dinov2", "whisper_encoder", "wav2vec2", "piper"),
     *("mobilenet_v2", "efficientnet_b0", "convnext_tiny", "ppocr_rec", "ppocr_cls"),
 )
+_NARROW = (
+    *("resnet18_qdq", "resnet50_qdq", "resnet18_qop", "minilm_q4", "distilgpt2_kv_fp16"),
+    *("mobilenet_v2_qdq", "mobilenet_v2_qop", "efficientnet_b0_qdq", "convnext_tiny_qdq"),
+    "smollm_q4",
+)
 
 SUITES = {
     "main": list(map(Case, _MAIN)),
     "others": list(map(Case, _OTHERS)),
+    "quantised": list(map(Case, _NARROW)),
     "sizes": [
         *(Case("minilm", length=length) for length in (8, 32, 512)),
         *(Case("minilm", 8, 128), Case("minilm", 32, 8), Case("minilm", 32, 512)),
         *(Case("resnet50", 8), Case("minilm", threads=1), Case("resnet50", threads=1)),
     ],
     "bf16": [Case(model, precision="bf16") for model in ("minilm", "resnet50", "vit_base")],
+    "int8": [Case(model, precision="int8") for model in ("minilm", "vit_base")],
 }
 
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 MAX_THREADS = 1024
 BACKENDS = ("cpu", "reference", "opencl", "cuda")
-PRECISIONS = ("fp32", "bf16")
+PRECISIONS = ("fp32", "bf16", "int8")
 
 Shapes: TypeAlias = Mapping[str, Sequence[int | None]]
 

@@ -90,7 +90,9 @@ class Dequantize(Affine):
     samples = (
         Sample((3, 37), np.array(0.01, np.float32), np.array(121, np.uint8)),
         Sample((2, 19), np.array([[0.3], [2]], np.float32), np.array([[7.5], [2]], np.float32)),
-        Sample(np.arange(-128, 128, 5, np.int8), np.array(1, np.int32), np.array(-9, np.int8)),
+        Sample(
+            np.arange(-128, 128, 5).astype(np.int8), np.array(1, np.int32), np.array(-9, np.int8)
+        ),
     )
 
     def infer(self, codes: TensorType, scale: TensorType, zero: TensorType) -> TensorType:
@@ -139,7 +141,7 @@ class RepeatBlocks(Op):
         yield guards.equal(sizes.ceildiv(self.size, self.block), x.shape[self.axis], message)
 
     def reference(self, x: Array) -> Array:
-        return x.take(np.arange(*sizes.fixed((self.size,))) // self.block, self.axis)
+        return x.take(np.arange(sizes.evaluate(self.size, {})) // self.block, self.axis)
 
     def decompose(self, x: Term) -> Term:
         repeated = x.repeated(x.type.axis(self.axis), sizes.minimum(self.block, self.size), False)
@@ -161,7 +163,9 @@ class Unpack(Op):
         Sample((3, 9), bits=2, count=33),
         Sample(np.arange(256, dtype=np.uint8).reshape(4, 64), bits=4, count=127),
         Sample(np.arange(-128, 128, dtype=np.int8), bits=4, count=512),
-        Sample(np.arange(0, 256, 7, np.uint8), bits=2, count=33, codebook=(-1.0, -0.25, 0.0, 1.5)),
+        Sample(
+            np.arange(37, dtype=np.uint8) * 7, bits=2, count=33, codebook=(-1.0, -0.25, 0.0, 1.5)
+        ),
     )
 
     def infer(self, x: TensorType) -> TensorType:
@@ -184,7 +188,7 @@ class Unpack(Op):
     def reference(self, x: Array) -> Array:
         shifted = [x << shift >> 8 - self.bits for shift in self._left_shifts.tolist()]
         codes = np.stack(shifted, -1).reshape(*x.shape[:-1], x.shape[-1] * len(shifted))
-        codes = codes[..., : sizes.fixed((self.count,))[0]]
+        codes = codes[..., : sizes.evaluate(self.count, {})]
         return np.array(self.codebook, np.float32)[codes] if self.codebook else codes
 
     def decompose(self, x: Term) -> Term:
@@ -237,10 +241,8 @@ class RoundToBytes(Op):
         return upstream
 
 
-def with_sign(codes: Term, zero: Term, dtype: DType) -> tuple[Term, Term]:
-    """Bytes as int8 or uint8, and the int32 zero point with which they mean the same."""
-    zero = zero.astype(DType.int32)
+def with_sign(codes: Term, dtype: DType) -> Term:
+    """Bytes as int8 or uint8, shifted by 128. If their zero point is too, they mean the same."""
     if codes.dtype is dtype:
-        return codes, zero
-    shift = 128 if dtype is DType.uint8 else -128
-    return Bitcast(dtype)(codes) + shift, zero + shift
+        return codes
+    return Bitcast(dtype)(codes) + (128 if dtype is DType.uint8 else -128)

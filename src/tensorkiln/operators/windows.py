@@ -15,7 +15,7 @@ from tensorkiln.graph import Shape, Size, TensorType, guards, sizes
 from tensorkiln.graph.guards import Guard
 from tensorkiln.operators.base import Op, Sample, operator
 from tensorkiln.operators.movement import View, not_negative
-from tensorkiln.operators.terms import Gradients, Term
+from tensorkiln.operators.terms import Gradients, Operand, Term
 from tensorkiln.tensor.dtypes import FLOATS, NUMBERS, Array, DType
 
 _FEW_TAPS = 16
@@ -95,11 +95,11 @@ class Windowed(Op):
         dilations = [slice(None, None, window.dilation) for window in self.windows]
         return view[:, :, *strides, *dilations]
 
-    def padded(self, x: Term, fill: float) -> Term:
+    def padded(self, x: Term, fill: Operand) -> Term:
         before = (0, 0, *(window.before for window in self.windows))
         return x.pad(before, (0, 0, *(window.after for window in self.windows)), fill)
 
-    def unfolded(self, x: Term, fill: float) -> Term:
+    def unfolded(self, x: Term, fill: Operand) -> Term:
         """`slide`, on terms."""
         return Unfold(tuple(window.unpadded() for window in self.windows))(self.padded(x, fill))
 

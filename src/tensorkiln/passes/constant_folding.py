@@ -9,9 +9,11 @@ from tensorkiln.graph import Graph, Node, Value, sizes
 from tensorkiln.operators import Writer, op_of
 from tensorkiln.operators.control import Loop, Switch
 from tensorkiln.operators.elementwise import Cast
-from tensorkiln.operators.inference import compute
+from tensorkiln.operators.inference import compute, is_small
 from tensorkiln.operators.movement import Expand
+from tensorkiln.operators.quantization import Dequantize, RepeatBlocks, Unpack
 from tensorkiln.operators.size_ops import Sizes
+from tensorkiln.tensor.dtypes import DType
 
 ALWAYS_FOLDED_BYTES = 2**18
 MAX_GROWTH = 16
@@ -24,14 +26,23 @@ class _FoldedFrom:
     nbytes: int
 
 
-def fold_constants(graph: Graph) -> None:
+def fold_constants(graph: Graph, decode: bool = False) -> None:
+    """Narrow weights are widened only if `decode` is set, once products have taken theirs."""
     for node in graph:
         if isinstance(node.op, Switch | Loop):
             _propagate_constants(node)
-        elif op_of(node).is_foldable and node.outputs:
+        elif op_of(node).is_foldable and node.outputs and (decode or not _widens_weights(node)):
             values = _from_contents(node) or _computed(node)
             if values:
                 graph.replace(node, values)
+
+
+def _widens_weights(node: Node) -> bool:
+    result = node.outputs[0].type
+    if isinstance(node.op, Cast):
+        is_widening = node.inputs[0].dtype.is_half and result.dtype is DType.float32
+        return is_widening and result.rank > 1 and not is_small(result)
+    return isinstance(node.op, Dequantize | Unpack | RepeatBlocks) and result.rank > 1
 
 
 def _from_contents(node: Node) -> list[Value] | None:

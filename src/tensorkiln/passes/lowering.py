@@ -9,14 +9,16 @@ from tensorkiln.operators import Op, Term, Writer, op_of
 from tensorkiln.operators.terms import needs_widening
 
 
-def lower(graph: Graph) -> None:
+def lower(graph: Graph, keep: tuple[type[Op], ...] = ()) -> None:
     """Decompose operators into primitives. Afterwards only casts and moves touch half precision."""
     pending = list(reversed(graph))
     while pending:
         node = pending.pop()
         preceding = graph.preceding(node)
         op, inputs = op_of(node), list(map(Writer.replacing(node).term, node.inputs))
-        results = _in_single_precision(op, inputs, node) or op.decompose(*inputs)
+        results = _in_single_precision(op, inputs, node)
+        if results is None and not isinstance(op, keep):
+            results = op.decompose(*inputs)
         if results is None:
             continue
         terms = [results] if isinstance(results, Term) else results

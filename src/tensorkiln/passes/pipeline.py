@@ -2,10 +2,21 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from tensorkiln.graph import Graph
+from tensorkiln.operators import Op
+from tensorkiln.operators.quantization import (
+    Dequantize,
+    Quantize,
+    RepeatBlocks,
+    RoundToBytes,
+    Unpack,
+)
 from tensorkiln.passes.constant_folding import fold_constants
 from tensorkiln.passes.engine import Engine
 from tensorkiln.passes.lowering import lower
+from tensorkiln.passes.quantization import keep_narrow, requantize
 from tensorkiln.passes.redundancy import (
     merge_common_subexpressions,
     remove_dead_code,
@@ -40,17 +51,28 @@ def add_validation(engine: Engine, stage: str) -> None:
     engine.add_pass(stage, infer_shapes)
 
 
-def add_optimisation(engine: Engine, stage: str) -> None:
+def add_optimisation(engine: Engine, stage: str, decode: bool = False) -> None:
     engine.add_stage(stage, repeats=True)
-    engine.add_pass(stage, fold_constants)
+    engine.add_pass(stage, partial(fold_constants, decode=decode), "fold_constants")
     engine.add_pass(stage, simplify, "simplify")
+    if not decode:
+        engine.add_pass(stage, keep_narrow, "keep_narrow")
     engine.add_pass(stage, merge_common_subexpressions)
     engine.add_pass(stage, remove_dead_code)
     engine.add_pass(stage, trim_control_flow)
 
 
-def add_lowering(engine: Engine) -> None:
-    """The stages "lower" and "clean up", for back ends that know only primitives."""
+def add_lowering(engine: Engine, native: tuple[type[Op], ...] = ()) -> None:
+    """The stages from "lower" to "decode", for back ends that know only primitives and `native`.
+
+    Quantisation is lowered last. Before that comes "encode", an empty stage for the back end's
+    passes that make products of narrow operands.
+    """
+    quantisation = (Quantize, Dequantize, RepeatBlocks, RoundToBytes, Unpack)
     engine.add_stage("lower")
-    engine.add_pass("lower", lower)
+    engine.add_pass("lower", partial(lower, keep=quantisation), "lower")
     add_optimisation(engine, "clean up")
+    engine.add_stage("encode")
+    add_optimisation(engine, "decode", decode=True)
+    engine.add_pass("decode", requantize, "requantize")
+    engine.add_pass("decode", partial(lower, keep=native), "lower")

@@ -10,7 +10,9 @@ What the back ends receive:
 
 How it is made; `scheduler` drives the steps from `in_place` to `pipelines`:
 
-    preparation      Rewrites products and convolutions into the operators of `primitives`
+    encodings        Rewrites products of narrow operands into the operators of `primitives`
+    block_weights    Brings block-quantised weights into the one form that kernels read
+    preparation      Rewrites the other products and convolutions likewise
     in_place         Finds the updates that can overwrite their input
     layout           Chooses each value's order of axes, and which values must be stored
     fusion           Finds epilogues, and decides whether each node is inlined into its readers

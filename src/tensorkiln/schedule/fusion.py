@@ -18,6 +18,7 @@ from tensorkiln.graph import Graph, Node, Symbol, Value, sizes
 from tensorkiln.operators.elementwise import Elementwise
 from tensorkiln.operators.indexing import Put
 from tensorkiln.operators.movement import Concat, Pad, Reshape, Transpose, View
+from tensorkiln.operators.quantization import CODES, Dequantize
 from tensorkiln.operators.reductions import Cumulative, Reduction
 from tensorkiln.operators.size_ops import Iota, Sizes
 from tensorkiln.operators.windows import Fold
@@ -102,7 +103,8 @@ class Fusion:
             return "its elements must be written in order"
         if any(site.group.formulas > _MAX_FORMULAS for site in sites):
             return f"the kernel that reads it has over {_MAX_FORMULAS} operations already"
-        return None if isinstance(op, Pad) else _obstacle_to_computing(node, sites)
+        is_cheap = isinstance(op, Pad) or _widens_codes(node)
+        return None if is_cheap else _obstacle_to_computing(node, sites)
 
     def _inline(self, node: Node, use: _PendingUse) -> None:
         group = use.site.group
@@ -174,6 +176,11 @@ def _obstacle_to_computing(node: Node, sites: list[UseSite]) -> str | None:
     return "every thread of its reader would repeat the reduction" if is_invariant else None
 
 
+def _widens_codes(node: Node) -> bool:
+    """Then each reader had better load the narrow codes, and repeat the little work."""
+    return isinstance(node.op, Dequantize) and node.inputs[0].dtype in CODES
+
+
 def _array(constant: Value) -> Array:
     assert constant.known is not None
     return constant.known
@@ -220,7 +227,8 @@ def _longest_epilogue(
         value = nodes[-1].output
         offset = offset_in(value.shape, layout.orders[value], indices[value])
         is_dense = column.limit == 1 or indexing.stride_along(offset, column) == 1
-        if not queue and is_dense and not isinstance(nodes[-1].op, View):
+        is_needless = _widens_codes(nodes[-1]) and value not in layout.stored
+        if not queue and is_dense and not isinstance(nodes[-1].op, View) and not is_needless:
             longest = list(nodes)
         if value in layout.stored:
             return Epilogue(tuple(longest), layout.why_stored(value))

@@ -27,7 +27,15 @@ from tensorkiln.schedule.formulas import (
     postorder,
 )
 from tensorkiln.schedule.fusion import Epilogue, Fusion
-from tensorkiln.schedule.kernels import Contraction, ImageInput, LoopNest, Map, Stencil, Weights
+from tensorkiln.schedule.kernels import (
+    Blocks,
+    Contraction,
+    ImageInput,
+    LoopNest,
+    Map,
+    Stencil,
+    Weights,
+)
 from tensorkiln.schedule.lowering import (
     ElementRef,
     FusionGroup,
@@ -37,7 +45,7 @@ from tensorkiln.schedule.lowering import (
     with_lookups,
     zero_padded,
 )
-from tensorkiln.schedule.primitives import Contract, Depthwise, SumOfProducts
+from tensorkiln.schedule.primitives import BlockContract, Contract, Depthwise, SumOfProducts
 from tensorkiln.tensor.dtypes import DType
 
 _COMBINE = {
@@ -144,23 +152,24 @@ def _epilogue_body(
 
 def _contraction(fusion: Fusion, op: Contract, epilogue: Epilogue) -> Contraction:
     node, group = epilogue.nodes[0], FusionGroup(may_reduce=False)
-    (x, w), shape = node.inputs, node.output.shape
+    (x, w, *others), shape = node.inputs, node.output.shape
     batch_shape, row_shape = shape[: w.type.rank - 3], shape[w.type.rank - 3 : -1]
     batch = indexing.loop("batch", sizes.product(batch_shape))
     row = indexing.loop("row", sizes.product(row_shape))
     tap = indexing.loop("tap", math.prod(op.taps))
-    inner, column = indexing.loop("inner", w.shape[-2]), indexing.loop("column", shape[-1])
+    depth = x.shape[-1] if isinstance(op, BlockContract) else w.shape[-2]
+    inner, column = indexing.loop("inner", depth), indexing.loop("column", shape[-1])
     batches, rows = _unravel(batch, batch_shape), _unravel(row, row_shape)
     loops = (batch, row, column)
 
     places, margins = _window_index(op, x, (*batches, *rows), tap)
     matrix = indexing.broadcast_index(batches, batch_shape, w.shape[:-3])
     site = UseSite(group, (*matrix, tap, inner, column), (batch, tap, inner, column), overlaps=True)
-    factor = Apply(w.dtype, elementwise.Cast(w.dtype), operands=[ElementRef(w, site)])
-    right: Weights | Formula = fusion.track(factor)
+    factor = _operand(fusion, w, site)
+    right: Weights | Formula = factor
     if w.is_constant and w.known is not None:
         array = w.known.reshape(math.prod(w.known.shape[:-3]), *w.known.shape[-3:])
-        right = Weights(array, ravel_index(matrix, w.shape[:-3]))
+        right = Weights(array, ravel_index(matrix, w.shape[:-3]), _blocks(op, others))
     fusion.accumulators[node] = Accumulator(op.dtype)
     if op.absorbing:
         term = zero_padded(_load(fusion, x, (*places, inner)), margins), factor
@@ -172,8 +181,26 @@ def _contraction(fusion: Fusion, op: Contract, epilogue: Epilogue) -> Contractio
         margins=margins,
         right=right,
         images=_image_input(fusion, op, x) if not batch_shape and len(op.windows) == 2 else None,
+        fill=_fill(fusion, group, others) if margins else None,
         origins=group.origins,
     )
+
+
+def _operand(fusion: Fusion, value: Value, site: UseSite) -> Formula:
+    """A formula outside the body. The idle cast gives fusion an operand that it can replace."""
+    element = ElementRef(value, site)
+    return fusion.track(Apply(value.dtype, elementwise.Cast(value.dtype), operands=[element]))
+
+
+def _fill(fusion: Fusion, group: FusionGroup, given: Sequence[Value]) -> Formula | None:
+    return _operand(fusion, given[0], UseSite(group, (), ())) if given else None
+
+
+def _blocks(op: Contract, parameters: Sequence[Value]) -> Blocks | None:
+    if not isinstance(op, BlockContract):
+        return None
+    arrays = tuple(it.known[None] for it in parameters if it.known is not None)
+    return Blocks(op.encoding, op.activation_block, arrays)
 
 
 def _image_input(fusion: Fusion, op: Contract, x: Value) -> ImageInput:
@@ -183,21 +210,22 @@ def _image_input(fusion: Fusion, op: Contract, x: Value) -> ImageInput:
 
 def _stencil(fusion: Fusion, op: Depthwise, epilogue: Epilogue) -> Stencil:
     node, group = epilogue.nodes[0], FusionGroup(may_reduce=False)
-    x, w = node.inputs
+    x, w, *fill = node.inputs
     loops = tuple(indexing.loop(f"i{axis}", size) for axis, size in enumerate(node.output.shape))
     places = tuple(indexing.loop(f"place{axis}", size) for axis, size in enumerate(x.shape[1:-1]))
     tap = indexing.loop("tap", w.shape[0])
     weights = _load(fusion, w, (tap, loops[-1]))
-    fusion.accumulators[node] = Accumulator(x.dtype)
+    fusion.accumulators[node] = Accumulator(op.dtype)
     if op.absorbing:
         read, margins = _window_index(op, x, loops[:-1], tap)
         term = zero_padded(_load(fusion, x, (*read, loops[-1])), margins), weights
         fusion.accumulators[node] = _absorbing_accumulator(x.dtype, term, (tap,), loops)
     return Stencil(
         _epilogue_body(fusion, epilogue, group, loops, loops),
-        *(loops, op.windows, places, tap),
+        *(op.dtype, loops, op.windows, places, tap),
         source=_load(fusion, x, (loops[0], *places, loops[-1])),
         weights=weights,
+        fill=_fill(fusion, group, fill),
         origins=group.origins,
     )
 

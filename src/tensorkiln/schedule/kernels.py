@@ -11,6 +11,7 @@ from tensorkiln.operators.control import Fail
 from tensorkiln.operators.windows import Window
 from tensorkiln.schedule.buffers import Buffer
 from tensorkiln.schedule.formulas import Formula, Load, Store, postorder
+from tensorkiln.schedule.primitives import Encoding
 from tensorkiln.schedule.steps import NumpyStep, Schedule, Step
 from tensorkiln.tensor.dtypes import Array, DType
 
@@ -79,15 +80,32 @@ class Map(LoopNest):
         return [] if self.partial or self.ordered else super().may_overwrite
 
 
+class Blocks(NamedTuple):
+    """What a `BlockContract` has besides its codes. `parameters` are scales, and any zeros."""
+
+    encoding: Encoding
+    activation_block: int
+    parameters: tuple[Array, ...]
+
+
 class Weights(NamedTuple):
-    """A constant right operand, `[matrices, taps, K, N]`, and the matrix that this batch uses."""
+    """A constant right operand, `[matrices, taps, K, N]`, and the matrix that this batch uses.
+
+    With `blocks`, the array holds packed codes, and so has fewer rows than K.
+    """
 
     array: Array
     matrix: Size
+    blocks: Blocks | None = None
 
     @property
     def dtype(self) -> DType:
         return DType.of(self.array.dtype)
+
+    @property
+    def nbytes(self) -> int:
+        parameters = self.blocks.parameters if self.blocks else ()
+        return sum(it.nbytes for it in (self.array, *parameters))
 
 
 class ImageInput(NamedTuple):
@@ -104,7 +122,7 @@ class Contraction(LoopNest):
 
     The Accumulator at (batch, row, column) is the sum of `left * right` over `tap` and `inner`. A
     matrix product has one tap. `left` gives the address for `inner == 0`, and is contiguous along
-    `inner`. It counts as 0 in the padding, which is where one of the `margins` is negative.
+    `inner`. It counts as `fill`, or 0, in the padding: where one of the `margins` is negative.
     """
 
     dtype: DType
@@ -117,10 +135,16 @@ class Contraction(LoopNest):
     margins: tuple[Size, ...]
     right: Weights | Formula
     images: ImageInput | None = None
+    fill: Formula | None = None
+
+    @property
+    def blocks(self) -> Blocks | None:
+        return self.right.blocks if isinstance(self.right, Weights) else None
 
     @property
     def operands(self) -> list[Load]:
-        return [self.left, *([] if isinstance(self.right, Weights) else loads_in(self.right))]
+        formulas = (it for it in (self.right, self.fill) if isinstance(it, Formula))
+        return [self.left, *(load for it in formulas for load in loads_in(it))]
 
 
 @dataclass(eq=False)
@@ -128,19 +152,21 @@ class Stencil(LoopNest):
     """A depthwise convolution, with `body` as its epilogue. `loops` are batch, space and channel.
 
     `source` is indexed by (batch, *places, channel), and `weights` by (tap, channel). Both are
-    contiguous along the channel.
+    contiguous along the channel. The padding holds `fill`, or 0.
     """
 
+    dtype: DType
     loops: tuple[Symbol, ...]
     windows: tuple[Window, ...]
     places: tuple[Symbol, ...]
     tap: Symbol
     source: Load
     weights: Load
+    fill: Formula | None = None
 
     @property
     def operands(self) -> list[Load]:
-        return [self.source, self.weights]
+        return [self.source, self.weights, *(loads_in(self.fill) if self.fill else [])]
 
 
 @dataclass(eq=False)

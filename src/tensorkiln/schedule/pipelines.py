@@ -104,8 +104,10 @@ def _is_row_kernel(kernel: Map) -> bool:
 
 
 def _operands_fit_in_cache(first: Contraction, last: Contraction) -> bool:
+    if first.blocks or last.blocks:
+        return False
     if isinstance(first.right, Weights) and isinstance(last.right, Weights):
-        is_small = first.right.array.nbytes + last.right.array.nbytes <= _MAX_WEIGHT_BYTES
+        is_small = first.right.nbytes + last.right.nbytes <= _MAX_WEIGHT_BYTES
         return is_small and first.tap.limit == 1
     widths = (first.tap.limit * first.inner.limit, last.column.limit)
     return all(sizes.at_most(width, _MAX_HEAD_SIZE) for width in widths)

@@ -16,7 +16,7 @@ from tensorkiln.operators.absorbing_products import (
 )
 from tensorkiln.operators.convolution import Conv
 from tensorkiln.operators.elementwise import Mul
-from tensorkiln.operators.linalg import ByteMatMul, MatMul
+from tensorkiln.operators.linalg import MatMul
 from tensorkiln.operators.movement import Pad
 from tensorkiln.operators.reductions import ReduceMax, ReduceMin, ReduceSum, Reduction
 from tensorkiln.operators.terms import match_producer
@@ -43,74 +43,89 @@ def sum_products_of_a_vector(op: MatMul, a: Term, b: Term) -> Outcome:
     return None
 
 
-@prepare.on(MatMul, ByteMatMul, AbsorbingMatMul)
+@prepare.on(MatMul, AbsorbingMatMul)
 def contract_matrices(op: MatMul, a: Term, b: Term) -> Outcome:
-    result = op.infer(a.type, b.type)
-    if not isinstance(op, ByteMatMul):
-        a, b = _at_least_32_bits(a), _at_least_32_bits(b)
-    dtype = result.dtype if isinstance(op, ByteMatMul) else a.dtype
-    contract = Contract((), dtype, absorbing=isinstance(op, Absorbing))
-    if set(b.shape[:-2]) <= {1}:
-        y = contract(a, b.reshape((1, *b.shape[-2:])))
-    else:
-        batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
-        matrices = b.reshape((*[1] * (len(batch) + 2 - b.rank), *b.shape)).unsqueeze(-3)
-        y = contract(a.expand(batch + a.shape[-2:]), matrices)
-    return y.reshape(result.shape).astype(result.dtype)
+    return product(op, _at_least_32_bits(a), _at_least_32_bits(b)).astype(a.dtype)
 
 
 @prepare.on(Conv, AbsorbingConv)
 def contract_channels(op: Conv, x: Term, w: Term) -> Outcome:
-    dtype = x.dtype
-    x, windows = _absorb_padding(x, op.windows)
-    x, w = _at_least_32_bits(x), _at_least_32_bits(w)
-    contract = Contract(windows, x.dtype, absorbing=isinstance(op, Absorbing))
-    if op.groups > 1 and w.shape[1] == 1:
-        y = _depthwise(Depthwise(windows, absorbing=contract.absorbing), x, w, op.groups)
-    elif op.groups > 1:
-        y = _grouped(contract, x, w, op.groups)
+    return convolution(op, _at_least_32_bits(x), _at_least_32_bits(w)).astype(x.dtype)
+
+
+def product(op: MatMul, a: Term, b: Term) -> Term:
+    """As a Contract. The operands may be narrow, and their types may differ."""
+    contract = Contract((), _sum_type(a), absorbing=isinstance(op, Absorbing))
+    batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    if set(b.shape[:-2]) <= {1}:
+        y = contract(a, b.reshape((1, *b.shape[-2:])))
     else:
-        y = _dense(contract, x, w)
-    return y.moveaxis(-1, 1).astype(dtype)
+        matrices = b.reshape((*[1] * (len(batch) + 2 - b.rank), *b.shape)).unsqueeze(-3)
+        y = contract(a.expand(batch + a.shape[-2:]), matrices)
+    return y.reshape((*batch, a.shape[-2], b.shape[-1]))
 
 
-def _depthwise(op: Depthwise, x: Term, w: Term, groups: int) -> Term:
+def convolution(op: Conv, x: Term, w: Term, *fill: Term) -> Term:
+    """Like `product`, for a convolution whose padding holds 0 or the scalar `fill`."""
+    x, windows = _absorb_padding(x, op.windows, scalar_of(fill[0]) if fill else 0)
+    kind = Depthwise if is_depthwise(op, w) else Contract
+    sums = kind(windows, _sum_type(x), absorbing=isinstance(op, Absorbing))
+    if isinstance(sums, Depthwise):
+        y = _depthwise(sums, x, w, op.groups, *fill)
+    elif op.groups > 1:
+        y = _grouped(sums, x, w, op.groups, *fill)
+    else:
+        y = _dense(sums, x, w, *fill)
+    return y.moveaxis(-1, 1)
+
+
+def is_depthwise(op: Conv, w: Term) -> bool:
+    return op.groups > 1 and w.shape[1] == 1
+
+
+def _depthwise(op: Depthwise, x: Term, w: Term, groups: int, *fill: Term) -> Term:
     x = x.moveaxis(1, -1)
     if w.shape[0] != groups:
-        repeated = x.unsqueeze(-1).expand((*x.shape, w.shape[0] // groups))
-        x = repeated.reshape((*x.shape[:-1], w.shape[0]))
-    return op(x, w.merge_axes(1, w.rank).transposed())
+        x = x.repeated(x.rank - 1, w.shape[0] // groups, whole=False)
+    return op(x, w.merge_axes(1, w.rank).transposed(), *fill)
 
 
-def _grouped(op: Contract, x: Term, w: Term, groups: int) -> Term:
+def _grouped(op: Contract, x: Term, w: Term, groups: int, *fill: Term) -> Term:
     x = x.moveaxis(1, -1).split_axis(-1, (groups, w.shape[1])).moveaxis(-2, 0)
     filters = w.merge_axes(2, w.rank).split_axis(0, (groups, w.shape[0] // groups))
-    y = op(x, filters.transpose(0, 3, 2, 1)).moveaxis(0, -2)
+    y = op(x, filters.transpose(0, 3, 2, 1), *fill).moveaxis(0, -2)
     return y.merge_axes(y.rank - 2, y.rank)
 
 
-def _dense(op: Contract, x: Term, w: Term) -> Term:
-    windows = op.windows
-    filters, last = w.merge_axes(2, w.rank).transpose(2, 1, 0), windows[-1]
-    if not sizes.at_most(w.shape[1], _FEW_CHANNELS - 1) or last.taps == 1 or last.dilation > 1:
-        return op(x.moveaxis(1, -1), filters)
+def _dense(op: Contract, x: Term, w: Term, *fill: Term) -> Term:
+    *outer, last = op.windows
+    channels = w.shape[1]
+    has_few_channels = isinstance(channels, int) and channels < _FEW_CHANNELS
+    if not has_few_channels or last.taps == 1 or last.dilation > 1:
+        return op(x.moveaxis(1, -1), w.merge_axes(2, w.rank).transpose(2, 1, 0), *fill)
     # With few channels, the taps of the last axis are merged into them, for a longer inner loop.
-    padded = Copy()(Unfold(windows).padded(x, 0).moveaxis(1, -1)).moveaxis(-1, 1)
-    pointwise = [Window(1)] * (len(windows) - 1)
-    unfolded = Unfold((*pointwise, last.unpadded()))(padded)
+    # Bytes are multiplied four at a time, so they get more taps, of weight 0, to fill a step.
+    extra = -last.taps % (4 // math.gcd(4, *sizes.fixed([channels]))) if x.dtype.bits == 8 else 0
+    last = last._replace(taps=last.taps + extra, after=last.after + extra)
+    w = w.pad_axis(-1, 0, extra) if extra else w
+    filters = w.merge_axes(2, w.rank).transpose(2, 1, 0)
+    padded = Unfold((*outer, last)).padded(x, fill[0] if fill else 0)
+    padded = Copy()(padded.moveaxis(1, -1)).moveaxis(-1, 1)
+    unfolded = Unfold((*[Window(1)] * len(outer), last.unpadded()))(padded)
     unfolded = unfolded.reshape((*unfolded.shape[: x.rank], last.taps)).moveaxis(1, -1)
-    outer = [window.unpadded() for window in windows[:-1]]
-    shape = (math.prod(window.taps for window in outer), last.taps * w.shape[1], w.shape[0])
-    contract = dataclasses.replace(op, windows=(*outer, Window(1)))
+    shape = (math.prod(window.taps for window in outer), last.taps * channels, w.shape[0])
+    contract = dataclasses.replace(op, windows=(*map(Window.unpadded, outer), Window(1)))
     return contract(unfolded.merge_axes(x.rank - 1, x.rank + 1), filters.reshape(shape))
 
 
-def _absorb_padding(x: Term, windows: tuple[Window, ...]) -> tuple[Term, tuple[Window, ...]]:
-    """Fold an explicit zero Pad into the windows' own padding."""
-    if not (producer := match_producer(x, Pad)):
+def _absorb_padding(
+    x: Term, windows: tuple[Window, ...], fill: float | None
+) -> tuple[Term, tuple[Window, ...]]:
+    """Fold an explicit Pad with the same fill into the windows' own padding."""
+    if fill is None or not (producer := match_producer(x, Pad)):
         return x, windows
-    pad, (source, fill) = producer
-    if scalar_of(fill) != 0 or set(pad.before[:2] + pad.after[:2]) != {0}:
+    pad, (source, given) = producer
+    if scalar_of(given) != fill or set(pad.before[:2] + pad.after[:2]) != {0}:
         return x, windows
     ends = zip(windows, pad.before[2:], pad.after[2:], strict=True)
     return source, tuple(it._replace(before=it.before + a, after=it.after + b) for it, a, b in ends)
@@ -136,4 +151,8 @@ def reduce_rows_first(op: Reduction, x: Term) -> Outcome:
 
 def _at_least_32_bits(x: Term) -> Term:
     """Integer sums wrap around, so their low bits do not depend on the width."""
-    return x.astype(DType.int32) if x.dtype.bits < 32 else x
+    return x.astype(_sum_type(x))
+
+
+def _sum_type(x: Term) -> DType:
+    return DType.int32 if x.dtype.bits < 32 else x.dtype

@@ -62,8 +62,7 @@ class _Tally:
         self._add_products(products, {kernel.left: left})
         self._add_formula(kernel.body, (kernel.batch, kernel.row, kernel.column))
         if isinstance(kernel.right, Weights):
-            weights = kernel.right.array
-            self.packed_bytes += sizes.minimum(products, weights.size) * weights.itemsize
+            self.packed_bytes += sizes.minimum(products, 1) * kernel.right.nbytes
         else:
             self._add_formula(kernel.right, (kernel.batch, kernel.tap, kernel.inner, kernel.column))
 
@@ -99,7 +98,7 @@ def arithmetic_type(step: Kernel | NumpyStep) -> DType:
     """The element type whose peak rate a step is compared with."""
     first = step.stages[0] if isinstance(step, Pipeline) else step
     if isinstance(first, Contraction):
-        return first.left.dtype
+        return DType.int8 if first.blocks and first.blocks.activation_block else first.left.dtype
     is_double = any(it.type.dtype is DType.float64 for it in (*step.reads, *step.writes))
     return DType.float64 if is_double else DType.float32
 

@@ -8,6 +8,7 @@ from tensorkiln.backends.cpu import casts, transcendental
 from tensorkiln.backends.cpu.llvm import Val
 from tensorkiln.operators import elementwise as ops
 from tensorkiln.operators.absorbing_products import AbsorbingDiv, AbsorbingMul
+from tensorkiln.operators.quantization import Dequantize, Quantize
 from tensorkiln.tensor.dtypes import FLOATS, DType
 
 _INTRINSICS = {"Floor": "floor", "Ceil": "ceil", "Round": "rint", "Sqrt": "sqrt"}
@@ -30,7 +31,9 @@ def cycles(op: ops.Elementwise) -> int:
         return 10
     if isinstance(op, ops.Pow | ops.Rem):
         return 100
-    return 5 if isinstance(op, ops.Div | AbsorbingDiv) else 1
+    if isinstance(op, Dequantize):
+        return 3
+    return 5 if isinstance(op, ops.Div | AbsorbingDiv | Quantize) else 1
 
 
 def _unary(op: ops.Elementwise, dtype: DType, x: Val) -> Val:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 
 from tensorkiln.backends.cpu.depthwise import write_depthwise
+from tensorkiln.backends.cpu.gemm.instructions import activation_type
 from tensorkiln.backends.cpu.gemm.packing import WeightPacker
-from tensorkiln.backends.cpu.gemm.rewrites import avoid_subnormals, operand_types
+from tensorkiln.backends.cpu.gemm.rewrites import avoid_subnormals, operand_types, quantize_weights
 from tensorkiln.backends.cpu.gemm.tasks import write_gemm, write_pipeline
 from tensorkiln.backends.cpu.gemm.winograd import best_transform, write_winograd
 from tensorkiln.backends.cpu.interpreter import interpreter_code
@@ -19,13 +21,16 @@ from tensorkiln.backends.cpu.target import chosen_target, with_cpu_name
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.graph import Graph
 from tensorkiln.operators import OPERATORS, Op
+from tensorkiln.operators.quantization import Dequantize, Quantize
 from tensorkiln.passes import Engine
 from tensorkiln.passes.pipeline import add_lowering, add_optimisation
+from tensorkiln.passes.quantization import choose_signs
 from tensorkiln.runtime.assembler import Launch, assemble
 from tensorkiln.runtime.executable import MachineCode
 from tensorkiln.runtime.protocol import Options, Progress
 from tensorkiln.runtime.target import Target
 from tensorkiln.schedule import Schedule, schedule
+from tensorkiln.schedule.encodings import narrow_products
 from tensorkiln.schedule.kernels import Contraction, Kernel, Map, Pipeline, Stencil
 from tensorkiln.schedule.layout import CONTROL_OPERATORS, KERNEL_OPERATORS
 from tensorkiln.schedule.preparation import prepare
@@ -41,14 +46,19 @@ class CpuBackend:
             raise UnsupportedError(
                 f'precision="bf16" needs AVX-512 BF16 instructions, which {target.cpu} lacks'
             )
-        add_lowering(engine)
+        activations = activation_type(target)
+        add_lowering(engine, native=(Quantize, Dequantize))
+        engine.add_pass("encode", partial(choose_signs, dtype=activations), "choose_signs")
+        engine.add_pass("encode", narrow_products(activations), "narrow_products")
         engine.add_stage("prepare")
         engine.add_pass("prepare", prepare, "prepare")
-        add_optimisation(engine, "fold weights")
+        add_optimisation(engine, "fold weights", decode=True)
         engine.add_stage("fit target")
+        if options.precision == "int8":
+            engine.add_pass("fit target", quantize_weights(target), "quantize_weights")
         engine.add_pass("fit target", operand_types(target, options.precision), "operand_types")
         engine.add_pass("fit target", avoid_subnormals, "avoid_subnormals")
-        add_optimisation(engine, "finish")
+        add_optimisation(engine, "finish", decode=True)
 
     def build(self, graph: Graph, options: Options, progress: Progress) -> NativeRunner:
         plan = schedule(graph)

@@ -41,7 +41,7 @@ class _DepthwiseWriter:
 
     def __init__(self, routine: Routine, kernel: Stencil) -> None:
         self._routine, self._kernel, self._f = routine, kernel, routine.f
-        dtype, last = kernel.source.dtype, kernel.windows[-1]
+        dtype, last = kernel.dtype, kernel.windows[-1]
         self._vector = casts.register_type(dtype).times(
             routine.target.vector_bytes // dtype.itemsize
         )
@@ -93,7 +93,8 @@ class _DepthwiseWriter:
         for group in self._tap_groups(sums):
             corner = list(map(point.at({self._tap_group: group}).index, self._corner))
             for tap in range(self._unrolled):
-                weight = point.at({kernel.tap: group * self._unrolled + tap}).load(kernel.weights)
+                at = point.at({kernel.tap: group * self._unrolled + tap})
+                weight = casts.cast(at.load(kernel.weights), kernel.weights.dtype, kernel.dtype)
                 for number, total in enumerate(sums):
                     shift = number * window.stride + tap * window.dilation
                     source = self._load_input(point, [*corner[:-1], corner[-1] + shift], checked)
@@ -121,12 +122,16 @@ class _DepthwiseWriter:
             part.set(total.get())
 
     def _load_input(self, point: Point, places: list[Val], checked: bool) -> Val:
-        symbols = dict(zip(self._kernel.places, places, strict=True))
+        kernel = self._kernel
+        symbols = dict(zip(kernel.places, places, strict=True))
         point = point.at(symbols)
         if checked:  # a load whose condition fails gives zeros
             for symbol, place in symbols.items():
                 point = point.predicated(place.compare("ult", self._routine.size(symbol.limit)))
-        return point.load(self._kernel.source)
+        value = point.load(kernel.source)
+        if point.condition is not None and kernel.fill is not None:
+            value = point.condition.select(value, evaluate(kernel.fill, Point(self._routine)))
+        return casts.cast(value, kernel.source.dtype, kernel.dtype)
 
 
 def _strip_length(extent: Size, registers: int) -> int:

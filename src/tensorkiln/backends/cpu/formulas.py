@@ -7,7 +7,7 @@ from functools import partial, reduce
 
 import numpy as np
 
-from tensorkiln.backends.cpu import arithmetic, casts, summation
+from tensorkiln.backends.cpu import arithmetic, casts, quantization, summation
 from tensorkiln.backends.cpu.costs import interleave_factor, worth_vectorising
 from tensorkiln.backends.cpu.llvm import I64, Operand, Val, Variable
 from tensorkiln.backends.cpu.points import Point
@@ -37,6 +37,9 @@ def _value(formula: Formula, point: Point) -> Val:
             point.store(formula, value)
             return value
         case formulas.Apply():
+            special = quantization.code_for(formula, partial(evaluate, point=point))
+            if special is not None:
+                return special
             operands = [evaluate(operand, point) for operand in formula.operands]
             return arithmetic.apply(formula.op, formula.operands[0].dtype, *operands)
         case formulas.Select():

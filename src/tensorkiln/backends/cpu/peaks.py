@@ -62,9 +62,8 @@ def gauge_for(target: Target, threads: int) -> Gauge:
 
 
 def _operations(target: Target, threads: int, dtype: DType) -> float:
-    total = dtype
-    if dtype.bits < 32:
-        total = DType.float32 if dtype.is_float else DType.int32
+    instruction = instructions.fastest_instruction(target, dtype)
+    total = instruction.acc
     vector = casts.register_type(total).times(target.vector_bytes // total.itemsize)
 
     def write(routine: Routine, memory: Val) -> Val:
@@ -73,7 +72,7 @@ def _operations(target: Target, threads: int, dtype: DType) -> float:
         chains = list(map(Variable, starts))
         with f.loop(0, _ITERATIONS):
             for chain in chains:
-                chain.set(instructions.accumulate(dtype, chain.get(), chain.get(), factor))
+                chain.set(instruction.accumulate(chain.get(), chain.get(), factor))
         return reduce(Val.__add__, (chain.get() for chain in chains))
 
     zeros = _filled((_CHAINS + 1) * target.vector_bytes, 0)

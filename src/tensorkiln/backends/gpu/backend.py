@@ -24,8 +24,10 @@ from tensorkiln.runtime.instructions import Register
 from tensorkiln.runtime.protocol import Options, Progress
 from tensorkiln.schedule import schedule
 from tensorkiln.schedule.buffers import Buffer
+from tensorkiln.schedule.encodings import integer_products
 from tensorkiln.schedule.kernels import Contraction, Kernel, Map, Stencil
 from tensorkiln.schedule.preparation import prepare
+from tensorkiln.tensor.dtypes import DType
 
 _FIXED_ADDRESSES = {SCRATCH: Register.SCRATCH << OFFSET_BITS, FAULT: Register.FAULT << OFFSET_BITS}
 
@@ -38,10 +40,11 @@ class GpuBackend:
         if options.precision != "fp32":
             raise UnsupportedError(f'precision="{options.precision}" is only for the cpu back end')
         add_lowering(engine)
+        engine.add_pass("encode", integer_products(DType.uint8), "integer_products")
         engine.add_stage("prepare")
         engine.add_pass("prepare", prepare, "prepare")
         engine.add_pass("prepare", cut_long_rows, "cut_long_rows")
-        add_optimisation(engine, "fold weights")
+        add_optimisation(engine, "fold weights", decode=True)
 
     def build(self, graph: Graph, options: Options, progress: Progress) -> GpuRunner:
         scheduled = schedule(graph, pipelines=False)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tensorkiln.backends.cpu import costs
+from tensorkiln.backends.cpu import casts, costs
 from tensorkiln.backends.cpu.formulas import evaluate
 from tensorkiln.backends.cpu.gemm.microkernel import Microkernel
 from tensorkiln.backends.cpu.llvm import Val
@@ -45,11 +45,11 @@ class EpilogueWriter:
         """Evaluate the kernel's body for `m` rows of one panel. `acc` has a row stride of NR."""
         f, kernel, micro = point.f, self._kernel, self._micro
         leaves = [node for node in self._nodes if isinstance(node, Accumulator)]
-        element, stop = micro.vector.scalar, column + micro.nr
+        element, stop = casts.register_type(kernel.dtype), column + micro.nr
         if kernel.column.limit % micro.nr != 0:
             stop = stop.min(self._routine.size(kernel.column.limit))
         with f.loop(0, m) as row:
-            acc_row = (acc + row * micro.step_bytes).offset(element, -column)
+            acc_row = (acc + row * micro.row_bytes).offset(element, -column)
             start = point.at({kernel.row: first_row + row})
             for at in start.iterate(kernel.column, column, stop, micro.lanes, self._interleave):
                 address = acc_row.offset(element, at.symbols[kernel.column])

@@ -1,82 +1,128 @@
-"""The multiply-accumulate instruction for each type of operand, and which ones a target has.
-
-| A x B               | Accumulator | KR | Instructions                                           |
-|---------------------|-------------|----|--------------------------------------------------------|
-| uint8 x int8        | int32       | 4  | vpdpbusd; or, for 7-bit weights, pmaddubsw and pmaddwd |
-| int16 x int16       | int32       | 2  | pmaddwd                                                |
-| bfloat16 x bfloat16 | float32     | 2  | vdpbf16ps                                              |
-| any other           | the same    | 1  | a multiplication and an addition, fused where possible |
-"""
+"""The table of multiply-accumulate instructions. A GEMM uses the first row that suits it."""
 
 from __future__ import annotations
 
-from tensorkiln.backends.cpu.llvm import I8, I16, Type, Val
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tensorkiln.backends.cpu.llvm import I8, I16, I32, Type, Val
 from tensorkiln.errors import PassError
 from tensorkiln.runtime.target import Target
-from tensorkiln.schedule.kernels import Contraction, Weights
-from tensorkiln.tensor.dtypes import Array, DType
+from tensorkiln.tensor.dtypes import Array, DType, holds_every_value
 
-_PMADDWD = {
-    16: "llvm.x86.sse2.pmadd.wd",
-    32: "llvm.x86.avx2.pmadd.wd",
-    64: "llvm.x86.avx512.pmaddw.d.512",
-}
-_PMADDUBSW = "llvm.x86.avx2.pmadd.ub.sw"  # saturates at 16 bits
+_PMADDWD = {16: "sse2.pmadd.wd", 32: "avx2.pmadd.wd", 64: "avx512.pmaddw.d.512"}
+_PMADDUBSW = {16: "ssse3.pmadd.ub.sw.128", 32: "avx2.pmadd.ub.sw", 64: "avx512.pmaddubs.w.512"}
 
 
-def accumulate(a_type: DType, acc: Val, a: Val, b: Val) -> Val:
-    """Add to each lane of `acc` the dot product of KR elements of `a` and `b`.
+@dataclass(frozen=True)
+class Instruction:
+    """`accumulate(acc, a, b)` adds to each lane of `acc` the dot product of KR elements.
 
-    Both operands are passed as vectors of the accumulator's type, whatever their bits mean.
+    Both operands are passed as vectors of the accumulator's type, whatever their bits mean. With a
+    `finish`, the accumulator holds narrow partial sums, which that widens after `max_steps`.
     """
-    f, type = acc.function, acc.type
-    if a_type is DType.uint8 and not _has_vnni(f.target):
-        pairs = f.call(_PMADDUBSW, I16.times(16), a.viewed(I8), b.viewed(I8))
-        return acc + f.call(_PMADDWD[type.nbytes], type, pairs, pairs.like(1))
-    if a_type is DType.uint8:
-        name = f"llvm.x86.avx512.vpdpbusd.{type.nbytes * 8}"
-        return f.call(name, type, acc, a.viewed(I8), b.viewed(I8))
-    if a_type is DType.int16:
-        return acc + f.call(_PMADDWD[type.nbytes], type, a.viewed(I16), b.viewed(I16))
-    if a_type is DType.bfloat16:
-        halves = (it.viewed(Type("bfloat")) for it in (a, b))
-        return f.call("llvm.x86.avx512bf16.dpbf16ps.512", type, acc, *halves)
+
+    name: str
+    a: DType
+    b: DType
+    accumulate: Callable[[Val, Val, Val], Val]
+    is_available: Callable[[Target], bool]
+    temporaries: int = 0  # registers that it needs besides its operands
+    largest_b: float = math.inf  # in magnitude; beyond this it would saturate
+    max_steps: int = 2**31
+    finish: Callable[[Val], Val] | None = None
+
+    @property
+    def acc(self) -> DType:
+        if self.a.bits >= 32:
+            return self.a
+        return DType.float32 if self.a.is_float else DType.int32
+
+    @property
+    def kr(self) -> int:
+        """The elements of K in one step."""
+        return self.acc.bits // self.a.bits
+
+
+def _vpdpbusd(acc: Val, unsigned: Val, signed: Val) -> Val:
+    name = f"llvm.x86.avx512.vpdpbusd.{acc.type.nbytes * 8}"
+    return acc.function.call(name, acc.type, acc, unsigned.viewed(I8), signed.viewed(I8))
+
+
+def _vpdpwssd(acc: Val, a: Val, b: Val) -> Val:
+    name = f"llvm.x86.avx512.vpdpwssd.{acc.type.nbytes * 8}"
+    return acc.function.call(name, acc.type, acc, a.viewed(I16), b.viewed(I16))
+
+
+def _sdot(acc: Val, a: Val, b: Val) -> Val:
+    name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
+    return acc.function.call(name, acc.type, acc, b.viewed(I8), a.viewed(I8))
+
+
+def _vdpbf16ps(acc: Val, a: Val, b: Val) -> Val:
+    halves = (it.viewed(Type("bfloat")) for it in (a, b))
+    return acc.function.call("llvm.x86.avx512bf16.dpbf16ps.512", acc.type, acc, *halves)
+
+
+def _pmaddwd(a: Val, b: Val) -> Val:
+    name, type = f"llvm.x86.{_PMADDWD[a.type.nbytes]}", I32.times(a.type.nbytes // 4)
+    return a.function.call(name, type, a.viewed(I16), b.viewed(I16))
+
+
+def _pmaddubsw(unsigned: Val, signed: Val) -> Val:
+    """Sums of two products of bytes, which saturate at 16 bits."""
+    nbytes = signed.type.nbytes
+    name, type = f"llvm.x86.{_PMADDUBSW[nbytes]}", I16.times(nbytes // 2)
+    return signed.function.call(name, type, unsigned.viewed(I8), signed.viewed(I8))
+
+
+def _pair_sums(words: Val) -> Val:
+    return _pmaddwd(words, words.viewed(I16).like(1))
+
+
+def _words(acc: Val, a: Val, b: Val) -> Val:
+    return acc + _pmaddwd(a, b)
+
+
+def _small_bytes(acc: Val, unsigned: Val, signed: Val) -> Val:
+    return acc + _pair_sums(_pmaddubsw(unsigned, signed))
+
+
+def _nibbles(acc: Val, a: Val, b: Val) -> Val:
+    return (acc.viewed(I16) + _pmaddubsw(b, a)).viewed(I32)
+
+
+def _signed_bytes(acc: Val, a: Val, b: Val) -> Val:
+    """`|b| * (a * sign(b))`, whose pairs cannot saturate. No element of `a` may be -128."""
+    a, b = a.viewed(I8), b.viewed(I8)
+    if a.type.nbytes == 32:
+        signed = a.function.call("llvm.x86.avx2.psign.b", a.type, a, b)
+    else:
+        signed = (b < 0).select(-a, a)
+    return _small_bytes(acc, abs(b), signed)
+
+
+def _plain(acc: Val, a: Val, b: Val) -> Val:
     return a.multiply_add(b, acc)
 
 
-def is_fused(target: Target, a_type: DType) -> bool:
-    """Whether one instruction both multiplies and adds."""
-    has_fma = "fma" in target.features or not target.is_x86
-    return _has_vnni(target) if a_type is DType.uint8 else a_type.is_float and has_fma
+def _plain_bytes(acc: Val, unsigned: Val, signed: Val) -> Val:
+    for shift in range(0, 32, 8):
+        acc += (unsigned >> shift & 255) * (signed << 24 - shift).binary("ashr", 24)
+    return acc
 
 
-def temporary_registers(target: Target, a_type: DType) -> int:
-    """One for the broadcast of A, one if the product is unfused, one for pmaddwd's ones."""
-    if is_fused(target, a_type):
-        return 1
-    return 3 if a_type is DType.uint8 else 2
-
-
-def check_operands(target: Target, kernel: Contraction) -> None:
-    """Refuse operands that `accumulate` would misread, in case a custom pass produced them."""
-    a, acc = kernel.left.dtype, kernel.dtype
-    weights = kernel.right.array if isinstance(kernel.right, Weights) else None
-    b = kernel.right.dtype
-    supported = [(acc, acc)]
-    if acc is DType.int32:
-        supported += [byte_operand_types(target, weights)] if a is DType.uint8 else []
-        supported += [(DType.int16, DType.int16)] if _has_pmaddwd(target) else []
-    elif acc is DType.float32 and target.has_bf16:
-        supported += [(DType.bfloat16, DType.bfloat16)]
-    if (a, b) not in supported or kernel.inner.limit % (acc.bits // a.bits) != 0:
-        raise PassError(
-            f"{kernel.origins[-1]}: {target.cpu} cannot multiply these {a} and {b} "
-            f"operands with K = {kernel.inner.limit}"
-        )
+def _swapped(accumulate: Callable[[Val, Val, Val], Val]) -> Callable[[Val, Val, Val], Val]:
+    return lambda acc, a, b: accumulate(acc, b, a)
 
 
 def _has_vnni(target: Target) -> bool:
     return ("avx512vnni" if target.has_avx512 else "avxvnni") in target.features
+
+
+def _has_sdot(target: Target) -> bool:
+    return "dotprod" in target.features
 
 
 def _has_pmaddwd(target: Target) -> bool:
@@ -84,19 +130,72 @@ def _has_pmaddwd(target: Target) -> bool:
     return target.is_x86 and ("avx2" in target.features or "avx" not in target.features)
 
 
-def byte_operand_types(target: Target, weights: Array | None) -> tuple[DType, DType]:
-    """The types of A and B for a product of bytes.
-
-    pmaddubsw saturates, so without VNNI bytes are exact only with constant weights of 7 bits.
-    Otherwise both operands are widened.
-    """
-    has_pmaddubsw = "avx2" in target.features and not target.has_avx512
-    if _has_vnni(target) or (has_pmaddubsw and _has_seven_bits(weights)):
-        return DType.uint8, DType.int8
-    return (DType.int16, DType.int16) if _has_pmaddwd(target) else (DType.int32, DType.int32)
+def _has_pmaddubsw(target: Target) -> bool:
+    return _has_pmaddwd(target) and "sse4.1" in target.features
 
 
-def _has_seven_bits(weights: Array | None) -> bool:
+def _has_fma(target: Target) -> bool:
+    return "fma" in target.features or not target.is_x86
+
+
+def _always(target: Target) -> bool:
+    return True
+
+
+_U8, _S8, _S16, _BF16 = DType.uint8, DType.int8, DType.int16, DType.bfloat16
+_SDOT = Instruction("sdot", _S8, _S8, _sdot, _has_sdot)
+
+INSTRUCTIONS = (
+    Instruction("vpdpbusd", _U8, _S8, _vpdpbusd, _has_vnni),
+    _SDOT,
+    Instruction("pmaddubsw", _U8, _S8, _small_bytes, _has_pmaddubsw, 2, largest_b=64),
+    Instruction("vpdpwssd", _S16, _S16, _vpdpwssd, _has_vnni),
+    Instruction("pmaddwd", _S16, _S16, _words, _has_pmaddwd, 1),
+    Instruction("bytes", _U8, _S8, _plain_bytes, _always, 8),
+    Instruction("vdpbf16ps", _BF16, _BF16, _vdpbf16ps, lambda target: target.has_bf16),
+    *(Instruction("fma", it, it, _plain, _has_fma) for it in (DType.float32, DType.float64)),
+    *(Instruction("mul", it, it, _plain, _always, 1) for it in DType if it.bits >= 32),
+)
+
+# For activations that the kernel has rounded to between -127 and 127, by codes of a block.
+BLOCK_INSTRUCTIONS = (
+    Instruction("vpdpbusd", _S8, _U8, _swapped(_vpdpbusd), _has_vnni),
+    _SDOT,
+    Instruction("nibbles", _S8, _U8, _nibbles, _has_pmaddubsw, 1, 15, 8, _pair_sums),
+    Instruction("pmaddubsw", _S8, _U8, _swapped(_small_bytes), _has_pmaddubsw, 2, largest_b=128),
+    Instruction("psignb", _S8, _S8, _signed_bytes, _has_pmaddubsw, 4),
+    Instruction("bytes", _S8, _U8, _swapped(_plain_bytes), _always, 8),
+)
+
+
+def activation_type(target: Target) -> DType:
+    """The kind of byte that the target multiplies by int8 weights."""
+    return _S8 if _has_sdot(target) else _U8
+
+
+def instruction_for(
+    target: Target, a: DType, b: DType, weights: Array | None = None, widen_a: bool = False
+) -> Instruction:
+    """B may be narrower than the instruction's operand, and with `widen_a` so may A."""
+    for row in INSTRUCTIONS:
+        takes_a = row.a is a or (widen_a and holds_every_value(row.a, a))
+        is_suited = takes_a and holds_every_value(row.b, b) and row.is_available(target)
+        if is_suited and (row.largest_b == math.inf or _largest(weights) <= row.largest_b):
+            return row
+    raise PassError(f"{target.cpu} cannot multiply {a} by {b}")
+
+
+def block_instruction_for(target: Target, highest_code: int) -> Instruction:
+    rows = (it for it in BLOCK_INSTRUCTIONS if it.is_available(target))
+    return next(it for it in rows if highest_code <= it.largest_b)
+
+
+def fastest_instruction(target: Target, a: DType) -> Instruction:
+    rows = (*INSTRUCTIONS, *BLOCK_INSTRUCTIONS)
+    return next(it for it in rows if it.a is a and it.is_available(target))
+
+
+def _largest(weights: Array | None) -> float:
     if weights is None:
-        return False
-    return bool(weights.min(initial=0) >= -64 and weights.max(initial=0) <= 64)
+        return math.inf
+    return max(-int(weights.min(initial=0)), int(weights.max(initial=0)))

@@ -14,16 +14,19 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import reduce
 
-from tensorkiln.backends.cpu import costs
+from tensorkiln.backends.cpu import casts, costs, summation
+from tensorkiln.backends.cpu.formulas import evaluate
 from tensorkiln.backends.cpu.gemm import instructions
 from tensorkiln.backends.cpu.gemm.epilogue import EpilogueWriter
-from tensorkiln.backends.cpu.gemm.microkernel import KBlock, Microkernel
+from tensorkiln.backends.cpu.gemm.microkernel import KBlock, Microkernel, Tile
 from tensorkiln.backends.cpu.gemm.packing import WeightPacker, pack_at_run_time
-from tensorkiln.backends.cpu.llvm import PTR, Val
+from tensorkiln.backends.cpu.llvm import I1, PTR, Function, Module, Type, Val
 from tensorkiln.backends.cpu.points import Point
 from tensorkiln.backends.cpu.routine import Routine
+from tensorkiln.errors import PassError
 from tensorkiln.graph import Size, sizes
 from tensorkiln.graph.sizes import ceildiv
+from tensorkiln.runtime.target import Target
 from tensorkiln.schedule.kernels import Contraction, Weights
 
 _MAX_UNCOMPENSATED_STEPS = 2**13  # with a longer K, rounding errors would add up over the blocks
@@ -32,17 +35,26 @@ _MAX_UNCOMPENSATED_STEPS = 2**13  # with a longer K, rounding errors would add u
 class Macrokernel:
     """Emits the code for a block of C. `work` is an estimate of the whole GEMM's cycles."""
 
-    def __init__(self, routine: Routine, packer: WeightPacker, kernel: Contraction) -> None:
+    packs_a = False  # if so, each task repeats that work for its rows
+
+    def __init__(
+        self,
+        routine: Routine,
+        packer: WeightPacker,
+        kernel: Contraction,
+        micro: Microkernel | None = None,
+        unit: int = 1,
+    ) -> None:
+        """Blocks of K are multiples of `unit` steps."""
         self._routine, self._packer, self._kernel, self._f = routine, packer, kernel, routine.f
-        instructions.check_operands(routine.target, kernel)
         n = kernel.column.limit
-        self.micro = micro = Microkernel.choose(routine.target, kernel.left.dtype, kernel.dtype, n)
+        self.micro = micro = micro or _microkernel_for(routine.target, kernel)
         self.epilogue = EpilogueWriter(routine, kernel, micro)
         self.panels = ceildiv(n, micro.nr)
         self._taps = kernel.tap.limit
         self._steps = kernel.inner.limit // micro.kr  # for each tap
-        max_kc = routine.target.cache_bytes // 4 // micro.step_bytes
-        self._block_steps = _block_size(self._steps, max_kc)
+        max_kc = routine.target.cache_bytes // 4 // micro.row_bytes
+        self._block_steps = _block_size(self._steps // unit, max_kc // unit) * unit
         self._block_taps = _block_size(self._taps, sizes.maximum(max_kc // self._block_steps, 1))
         self._packed_b: Val | None = None
         vectors = kernel.batch.limit * kernel.row.limit * ceildiv(n, micro.lanes)
@@ -65,7 +77,7 @@ class Macrokernel:
         acc_stride = 0 if is_one_block else micro.tile_bytes  # with one block, tiles take turns
         accumulators = self._routine.scratch(micro.tile_bytes + (max_tiles - 1) * acc_stride)
         totals, all_steps = None, self._taps * self._steps
-        if micro.acc_type.is_float and not sizes.at_most(all_steps, _MAX_UNCOMPENSATED_STEPS):
+        if self._kernel.dtype.is_float and not sizes.at_most(all_steps, _MAX_UNCOMPENSATED_STEPS):
             totals = self._routine.scratch(max_tiles * micro.tile_bytes)
             is_compensated = size(all_steps) > _MAX_UNCOMPENSATED_STEPS
         tiles = (end_row - first_row + (micro.mr - 1)) // micro.mr
@@ -82,12 +94,12 @@ class Macrokernel:
                     a = indirection.offset(PTR, tile * size(self._taps) * micro.mr)
                     acc = accumulators + tile * acc_stride
                     n = size(self._kernel.column.limit) - column
-                    micro.call(m, n, a, block, b, acc, tile=tile, tiles=tiles)
+                    self._multiply(Tile(m, n, a, acc, tile, tiles), block, panel, b)
                     if totals is not None:
                         with f.when(is_compensated):
                             total = totals + tile * micro.tile_bytes
                             is_first = (block.first_tap | block.first_step).equals(0)
-                            micro.add_compensated(total, acc, is_first, is_last)
+                            self._add_compensated(total, acc, is_first, is_last)
                     with f.when(is_last):
                         self.epilogue.write(point, row, m, column, acc)
 
@@ -103,21 +115,43 @@ class Macrokernel:
             into = self._packed_b + panel * size(steps * self.micro.step_bytes)
             self._pack(point, panel, KBlock(zero, size(self._taps), zero, size(self._steps)), into)
 
+    def _multiply(self, tile: Tile, block: KBlock, panel: Val, b: Val) -> None:
+        self.micro.call(tile, block, b)
+
+    def _add_compensated(self, totals: Val, acc: Val, is_first: Val, is_last: Val) -> None:
+        f, nbytes = self._f, self.micro.tile_bytes
+        vector = casts.register_type(self._kernel.dtype).times(self.micro.lanes)
+        name = f"carry_{self._kernel.dtype}_{nbytes}"
+        f.module.helper(name, lambda: _write_compensated_add(f.module, vector, nbytes))
+        f.invoke(name, totals, acc, is_first, is_last)
+
     def _indirection_buffer(self, point: Point, first: Val, end: Val, max_tiles: Size) -> Val:
-        """Pointers to the rows of A, as `[tiles, taps, MR]`. Taps in the padding point at zeros."""
+        """Pointers to the rows of A, as `[tiles, taps, MR]`. Those in the padding share one."""
         f, kernel, routine, mr = self._f, self._kernel, self._routine, self.micro.mr
         buffer = routine.scratch(max_tiles * self._taps * mr * PTR.nbytes)
         taps = routine.size(self._taps)
         if kernel.margins:
-            zeros = routine.zeroed_scratch(self._steps * kernel.dtype.itemsize)
+            padding = self.padding_row(kernel.inner.limit)
         with f.loop(0, end - first) as row, f.loop(0, taps) as tap:
             at = point.at({kernel.row: first + row, kernel.tap: tap})
             address = at.address(kernel.left)
             if kernel.margins:
                 is_padding = reduce(Val.__or__, map(at.index, kernel.margins)) < 0
-                address = is_padding.select(zeros, address)
+                address = is_padding.select(padding, address)
             f.store(address, buffer.offset(PTR, row // mr * taps * mr + row % mr + tap * mr))
         return buffer
+
+    def padding_row(self, length: Size) -> Val:
+        """Scratch memory that holds `length` elements of A's padding."""
+        f, routine, fill = self._f, self._routine, self._kernel.fill
+        nbytes = length * self._kernel.left.dtype.itemsize
+        if fill is None:
+            return routine.zeroed_scratch(nbytes)
+        row, width = routine.scratch(nbytes), routine.target.vector_bytes
+        vector = evaluate(fill, Point(routine)).splat(width // fill.dtype.itemsize)
+        with f.loop(0, routine.size(nbytes), width) as offset:
+            f.store(vector, row + offset)
+        return row
 
     def _k_blocks(self) -> Iterator[KBlock]:
         """Loop over the blocks of K. An empty K has one too, which zeroes the accumulators."""
@@ -130,7 +164,9 @@ class Macrokernel:
         """The address of one K block of a panel of B. It is packed here unless it already is."""
         right, size = self._kernel.right, self._routine.size
         if isinstance(right, Weights):
-            packed = self._routine.address(self._packer.pack(right.array, self.micro))
+            packed = self._routine.address(
+                self._packer.pack(right.array, self.micro.nr, self.micro.kr)
+            )
             panel += point.index(right.matrix) * size(self.panels)
         elif self._packed_b is not None:
             packed = self._packed_b
@@ -151,6 +187,40 @@ class Macrokernel:
             at = point.at({kernel.tap: block.first_tap + tap})
             start = into + tap * block.steps * micro.step_bytes
             pack_at_run_time(kernel, micro, at, panel * micro.nr, block, start)
+
+
+def _microkernel_for(target: Target, kernel: Contraction) -> Microkernel:
+    """Refuses operands that it would misread, in case a custom pass produced them."""
+    a, b = kernel.left.dtype, kernel.right.dtype
+    weights = kernel.right.array if isinstance(kernel.right, Weights) else None
+    try:
+        instruction = instructions.instruction_for(target, a, b, weights)
+    except PassError as error:
+        raise error.at(str(kernel.origins[-1])) from None
+    is_packable = weights is not None or b is instruction.b
+    if (
+        instruction.acc is not kernel.dtype
+        or kernel.inner.limit % instruction.kr != 0
+        or not is_packable
+    ):
+        operands = f"these {a} and {b} operands with K = {kernel.inner.limit}"
+        raise PassError(f"{kernel.origins[-1]}: {target.cpu} cannot multiply {operands}")
+    return Microkernel.choose(target, instruction, kernel.column.limit, b)
+
+
+def _write_compensated_add(module: Module, vector: Type, nbytes: int) -> Function:
+    """Add one K block's accumulators to a tile of totals, by Kahan's summation.
+
+    The accumulators are left with the rounding error or, after the last block, with the sums.
+    """
+    f = Function(module, [PTR, PTR, I1, I1])
+    totals, acc, is_first, is_last = f.parameters
+    with f.loop(0, nbytes, vector.nbytes) as offset:
+        total = is_first.select(0, f.load(vector, totals + offset))
+        total, error = summation.compensated_add(total, f.load(vector, acc + offset))
+        f.store(total, totals + offset)
+        f.store(is_last.select(total, error), acc + offset)
+    return f
 
 
 def _block_size(count: Size, limit: Size) -> Size:

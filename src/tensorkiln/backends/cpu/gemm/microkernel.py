@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tensorkiln.backends.cpu import casts, summation
-from tensorkiln.backends.cpu.gemm import instructions
+from tensorkiln.backends.cpu import casts
+from tensorkiln.backends.cpu.gemm.instructions import Instruction
 from tensorkiln.backends.cpu.llvm import I1, I64, PTR, Function, Module, Type, Val, Variable
 from tensorkiln.backends.cpu.target import CACHE_LINE
 from tensorkiln.graph import Size
@@ -21,6 +21,8 @@ from tensorkiln.tensor.dtypes import DType
 
 _MAX_MR = 8  # each row takes a general register for its pointer
 _K_UNROLL = 4
+_FEW_ROWS = 3
+PREFETCH_DISTANCE = 4096  # bytes
 _MAX_CHAIN = 384  # steps that floats are summed for before a restart at 0; about OpenBLAS's KC
 
 
@@ -33,34 +35,75 @@ class KBlock(NamedTuple):
     steps: Val
 
 
+class Tile(NamedTuple):
+    """The part of C that one call of a microkernel computes."""
+
+    m: Val  # rows, at most MR
+    n: Val  # columns from this panel to the end of C; more than NR count as NR
+    a: Val  # pointers to the rows of A, as `[taps, MR]`
+    acc: Val  # the accumulators, as `[MR, NR]`
+    number: Val  # which it is, of the `tiles` that read the same panel in turn
+    tiles: Val
+
+
+class Prefetcher(NamedTuple):
+    """Fetches B into the L2 cache, `stride` bytes for each step.
+
+    Tiles that share a block of B each fetch a part of the next. If they are too few to cover it,
+    memory is the limit, and each fetches every line shortly before reading it.
+    """
+
+    start: Val
+    stride: Val
+
+    @staticmethod
+    def plan(block: Val, steps: Val, step_bytes: int, tile: Tile) -> Prefetcher:
+        stride = (tile.tiles + (step_bytes - 1)) // tile.tiles
+        is_shared = (tile.tiles > 1) & (stride <= CACHE_LINE)
+        distance = is_shared.select(steps * (step_bytes + tile.number * stride), PREFETCH_DISTANCE)
+        return Prefetcher(block + distance, is_shared.select(stride, step_bytes))
+
+    def emit(self, step: Val, step_bytes: int, m: int) -> None:
+        """A tall tile has enough work to hide the misses that one line for each step leaves."""
+        for line in range(0, step_bytes if m <= _FEW_ROWS else 1, CACHE_LINE):
+            step.function.prefetch(self.start + step * self.stride + line, level=2)
+
+
 @dataclass(frozen=True)
 class Microkernel:
-    """The operand types and register blocking of a microkernel, and the code that calls it."""
+    """The instruction and register blocking of a microkernel, and the code that calls it."""
 
-    a_type: DType
-    acc_type: DType
+    instruction: Instruction
+    b_type: DType  # as stored; it is widened on loading if the instruction needs that
     lanes: int  # accumulators in one vector register
     mr: int
     vectors: int  # registers for one row of the tile
     edge_vectors: tuple[int, ...]  # the smaller counts that the last panel may need
 
     @staticmethod
-    def choose(target: Target, a_type: DType, acc_type: DType, n: Size) -> Microkernel:
-        """The blocking that fits the registers and needs the fewest loads for `n` columns."""
-        lanes = target.vector_bytes // acc_type.itemsize
+    def choose(
+        target: Target,
+        instruction: Instruction,
+        n: Size,
+        b_type: DType | None = None,
+        unpacks: bool = False,
+    ) -> Microkernel:
+        """The blocking that fits the registers and needs the fewest loads for `n` columns.
+
+        One that `unpacks` B holds it twice, and a mask.
+        """
+        lanes = target.vector_bytes // instruction.acc.itemsize
         needed = max(math.ceil(n / lanes), 1) if isinstance(n, int) else 4
-        registers = target.registers - instructions.temporary_registers(target, a_type)
-        mr = {vectors: min((registers - vectors) // vectors, _MAX_MR) for vectors in range(1, 6)}
+        registers = target.registers - 1 - instruction.temporaries - unpacks
+        mr = {vectors: min(registers // vectors - 1 - unpacks, _MAX_MR) for vectors in range(1, 6)}
 
         def loads(vectors: int) -> float:
             padding = -needed % vectors
             return math.ceil(needed / vectors) + 1.5 * needed / mr[vectors] + padding / 4
 
-        vectors = min((it for it in mr if mr[it] >= 4), key=loads)
-        edges = [needed % vectors] if isinstance(n, int) else range(vectors)
-        return Microkernel(
-            a_type, acc_type, lanes, mr[vectors], vectors, tuple(filter(None, edges))
-        )
+        vectors = min((it for it in mr if mr[it] >= 4 or it == 1), key=loads)
+        edges = tuple(filter(None, [needed % vectors] if isinstance(n, int) else range(vectors)))
+        return Microkernel(instruction, b_type or instruction.b, lanes, mr[vectors], vectors, edges)
 
     @property
     def nr(self) -> int:
@@ -68,8 +111,11 @@ class Microkernel:
 
     @property
     def kr(self) -> int:
-        """The elements of K in one step."""
-        return self.acc_type.bits // self.a_type.bits
+        return self.instruction.kr
+
+    @property
+    def acc_type(self) -> DType:
+        return self.instruction.acc
 
     @property
     def vector(self) -> Type:
@@ -77,70 +123,40 @@ class Microkernel:
 
     @property
     def step_bytes(self) -> int:
-        """The size of one step of a panel, and also of one row of accumulators."""
+        """The size of one step of a panel."""
+        return self.nr * self.kr * self.b_type.itemsize
+
+    @property
+    def row_bytes(self) -> int:
+        """The size of one row of accumulators."""
         return self.nr * self.acc_type.itemsize
 
     @property
     def tile_bytes(self) -> int:
-        return self.mr * self.step_bytes
+        return self.mr * self.row_bytes
 
-    def call(
-        self,
-        m: Val,
-        n: Val,
-        indirection: Val,
-        block: KBlock,
-        panel: Val,
-        acc: Val,
-        *,
-        tile: Val,
-        tiles: Val,
-        overwrite: bool = False,
-    ) -> None:
-        """Emit `acc += A @ B` over one block of K. The first block overwrites `acc`.
+    def widths(self, n: Val) -> Iterator[int]:
+        """A switch on the vectors that a panel needs, with `n` columns left."""
+        needed = ((n + (self.lanes - 1)) // self.lanes).min(self.vectors)
+        return n.function.cases(needed, [self.vectors, *self.edge_vectors])
 
-        Args:
-            m: The rows of this tile, at most MR.
-            n: The columns from this panel to the end of C; more than NR count as NR.
-            indirection: Pointers to the rows of A, as `[taps, MR]`.
-            panel: This block of the packed panel of B.
-            acc: The tile of accumulators, as `[MR, NR]`.
-            tile: Which of the `tiles` that read this block it is. Each of them prefetches its own
-                part of the next block.
-            overwrite: Treat any block as the first.
+    def call(self, tile: Tile, block: KBlock, panel: Val, overwrite: bool = False) -> None:
+        """Emit `acc += A @ B` over one block of K, whose part of the packed B is at `panel`.
+
+        The first block overwrites the accumulators, and so does any with `overwrite`.
         """
-        f = indirection.function
+        f = panel.function
         resume = f.constant(I1, 0) if overwrite else (block.first_tap | block.first_step) > 0
-        prefetch_stride = ((tiles + (self.step_bytes - 1)) // tiles).min(CACHE_LINE)
-        prefetch = panel + block.taps * block.steps * (self.step_bytes + tile * prefetch_stride)
-        pointers = indirection.offset(PTR, block.first_tap * self.mr)
+        prefetcher = Prefetcher.plan(panel, block.taps * block.steps, self.step_bytes, tile)
+        pointers = tile.a.offset(PTR, block.first_tap * self.mr)
         a_offset = block.first_step * self.acc_type.itemsize
         chain_taps = (f.integer(_MAX_CHAIN) // block.steps.max(1)).max(1)
-        arguments = (m, pointers, block.taps, chain_taps, a_offset, block.steps, panel, acc, resume)
-        needed = ((n + (self.lanes - 1)) // self.lanes).min(self.vectors)
-        for vectors in f.cases(needed, [self.vectors, *self.edge_vectors]):
-            name = f"tile_{self.a_type}_{self.mr}x{vectors}_of_{self.vectors}"
+        arguments = (tile.m, pointers, block.taps, chain_taps, a_offset, block.steps, panel)
+        for vectors in self.widths(tile.n):
+            types = f"{self.instruction.name}_{self.instruction.a}_{self.b_type}"
+            name = f"tile_{types}_{self.mr}x{vectors}_of_{self.vectors}"
             f.module.helper(name, _MicrokernelWriter(f.module, self, vectors).write)
-            f.invoke(name, *arguments, prefetch, prefetch_stride)
-
-    def add_compensated(self, totals: Val, acc: Val, is_first: Val, is_last: Val) -> None:
-        """Add one K block's accumulators to a tile of totals, by Kahan's summation.
-
-        `acc` is left with the rounding error or, after the last block, with the final sums.
-        """
-        f, name = acc.function, f"carry_{self.acc_type}_{self.tile_bytes}"
-        f.module.helper(name, lambda: self._write_compensated_add(f.module))
-        f.invoke(name, totals, acc, is_first, is_last)
-
-    def _write_compensated_add(self, module: Module) -> Function:
-        f, vector = Function(module, [PTR, PTR, I1, I1]), self.vector
-        totals, acc, is_first, is_last = f.parameters
-        with f.loop(0, self.tile_bytes, vector.nbytes) as offset:
-            total = is_first.select(0, f.load(vector, totals + offset))
-            total, error = summation.compensated_add(total, f.load(vector, acc + offset))
-            f.store(total, totals + offset)
-            f.store(is_last.select(total, error), acc + offset)
-        return f
+            f.invoke(name, *arguments, tile.acc, resume, *prefetcher)
 
 
 class _MicrokernelWriter:
@@ -159,9 +175,9 @@ class _MicrokernelWriter:
             self._panel,
             self._acc,
             self._resume,  # whether to add to `acc`, rather than overwrite it
-            self._prefetch,
-            self._prefetch_stride,  # bytes for each step
+            *prefetching,
         ) = self._f.parameters
+        self._prefetcher = Prefetcher(*prefetching)
 
     def write(self) -> Function:
         for chain in self._chains():
@@ -186,14 +202,15 @@ class _MicrokernelWriter:
         addresses = [self._acc.offset(micro.vector, slot) for slot in slots]
         registers = [Variable(f.constant(micro.vector, 0)) for _ in slots]
         # LLVM reassociates unrolled additions that are not fused, and then runs out of registers.
-        is_unrolled = m == micro.mr and instructions.is_fused(f.target, micro.a_type)
+        is_unrolled = m == micro.mr and not micro.instruction.temporaries
         a_offset = self._a_offset + chain.first_step * micro.acc_type.itemsize
         with f.loop(chain.first_tap, chain.first_tap + chain.taps) as tap:
             pointers = self._indirection.offset(PTR, tap * micro.mr)
             a_rows = [f.load(PTR, pointers.offset(PTR, row)) + a_offset for row in range(m)]
             steps_before = tap * self._steps + chain.first_step
             panel = self._panel + steps_before * micro.step_bytes
-            prefetch = self._prefetch + steps_before * self._prefetch_stride
+            start, stride = self._prefetcher
+            prefetch = Prefetcher(start + steps_before * stride, stride)
             unrolled = chain.steps & -_K_UNROLL if is_unrolled else 0
             if is_unrolled:
                 with f.loop(0, unrolled, _K_UNROLL) as first:
@@ -208,15 +225,26 @@ class _MicrokernelWriter:
             f.store(register.get(), address)
 
     def _write_step(
-        self, registers: list[Variable], a_rows: list[Val], panel: Val, prefetch: Val, step: Val
+        self,
+        registers: list[Variable],
+        a_rows: list[Val],
+        panel: Val,
+        prefetch: Prefetcher,
+        step: Val,
     ) -> None:
         """One rank-KR update of the tile."""
         f, micro = self._f, self._micro
-        f.prefetch(prefetch + step * self._prefetch_stride, level=2)
+        prefetch.emit(step, micro.step_bytes, len(a_rows))
         start, element = panel + step * micro.step_bytes, micro.vector.scalar
-        b_row = [f.load(micro.vector, start.offset(micro.vector, n)) for n in range(self._vectors)]
+        b_row = [self._load_b(start, n) for n in range(self._vectors)]
         remaining = iter(registers)
         for a_row in a_rows:
             a = f.load(element, a_row.offset(element, step)).splat(micro.lanes)
             for b, acc in zip(b_row, remaining, strict=False):
-                acc.set(instructions.accumulate(micro.a_type, acc.get(), a, b))
+                acc.set(micro.instruction.accumulate(acc.get(), a, b))
+
+    def _load_b(self, step: Val, number: int) -> Val:
+        micro = self._micro
+        stored = casts.memory_type(micro.b_type).times(micro.lanes * micro.kr)
+        b = self._f.load(stored, step.offset(stored, number))
+        return casts.cast(b, micro.b_type, micro.instruction.b).viewed(micro.vector.scalar)

@@ -28,11 +28,11 @@ class WeightPacker:
         self._store = WeightStore()
         self._packed: dict[object, tuple[Array, Buffer]] = {}
 
-    def pack(self, weights: Array, micro: Microkernel) -> Buffer:
+    def pack(self, weights: Array, nr: int, kr: int) -> Buffer:
         """From `[matrices, taps, K, N]` to `[matrices, panels, *panel]`, padded with zeros."""
-        key = (weights.ctypes.data, weights.shape, weights.strides, weights.dtype, micro.nr)
+        key = (weights.ctypes.data, weights.shape, weights.strides, weights.dtype, nr, kr)
         if key not in self._packed:
-            packed = self._pack(weights, micro.nr, micro.kr)
+            packed = self._pack(weights, nr, kr)
             if packed.dtype.name == "bfloat16":  # a warm start must not import ml_dtypes
                 packed = packed.view("uint16")
             self._packed[key] = (weights, Buffer(TensorType.of(packed), packed))

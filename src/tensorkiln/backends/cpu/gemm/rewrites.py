@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
+import dataclasses
+import math
+
 import numpy as np
 
-from tensorkiln.backends.cpu.gemm.instructions import byte_operand_types
+from tensorkiln.backends.cpu.gemm.instructions import block_instruction_for, instruction_for
 from tensorkiln.graph import sizes
 from tensorkiln.operators import Term
-from tensorkiln.passes.rewriter import Outcome, Rewrites
+from tensorkiln.operators.quantization import BYTES
+from tensorkiln.operators.windows import Unfold, Window
+from tensorkiln.passes.rewriter import Declined, Outcome, Rewrites
 from tensorkiln.runtime.target import Target
-from tensorkiln.schedule.primitives import Contract
+from tensorkiln.schedule.block_weights import BlockWeights
+from tensorkiln.schedule.primitives import BlockContract, Contract
 from tensorkiln.tensor.dtypes import Array, DType
+
+_BLOCK = 64  # elements that share a scale under precision="int8"
+_FEWEST_QUANTISED = 16  # rows and columns
 
 _SMALLEST_NORMAL = 2.0**-126
 _SCALE = 2.0**24  # makes every subnormal number normal
@@ -22,31 +31,73 @@ def operand_types(target: Target, precision: str) -> Rewrites:
     rewrites = Rewrites()
 
     @rewrites.on(Contract)
-    def choose_operand_types(op: Contract, x: Term, w: Term) -> Outcome:
-        if x.dtype is DType.uint8:
-            left, right = byte_operand_types(target, w.value.array if w.value.is_constant else None)
-        elif x.dtype is DType.float32 and precision == "bf16" and w.value.is_constant:
-            left = right = DType.bfloat16
+    def choose_operand_types(op: Contract, x: Term, w: Term, *fill: Term) -> Outcome:
+        weights = w.value.array if w.value.is_constant else None
+        if x.dtype in BYTES:
+            instruction = instruction_for(target, x.dtype, w.dtype, weights, widen_a=True)
+        elif x.dtype is DType.float32 and precision == "bf16" and weights is not None:
+            instruction = instruction_for(target, DType.bfloat16, DType.bfloat16)
         else:
             return None
         # K is taken from the weights: A's may be symbolic, which would block constant folding.
-        depth, kr = w.shape[-2], op.dtype.bits // left.bits
-        padding = sizes.ceildiv(depth, kr) * kr - depth
-        if (left, padding) == (x.dtype, 0):
+        depth = w.shape[-2]
+        padding = sizes.ceildiv(depth, instruction.kr) * instruction.kr - depth
+        if (instruction.a, padding) == (x.dtype, 0):
             return None
-        x, w = x.astype(left), w.astype(right)
+        if weights is None or w.dtype.is_float:  # constant bytes are widened as they are loaded
+            w = w.astype(instruction.b)
+        x, *fills = (it.astype(instruction.a) for it in (x, *fill))
         if padding == 0:
-            return op(x, w)
-        return op(x.pad_axis(-1, 0, padding), w.pad_axis(-2, 0, padding))
+            return op(x, w, *fills)
+        return op(x.pad_axis(-1, 0, padding), w.pad_axis(-2, 0, padding), *fills)
 
     return rewrites
+
+
+def quantize_weights(target: Target) -> Rewrites:
+    """For `precision="int8"`: both operands of a product become bytes, with a scale per block.
+
+    Weights get 7 bits where 8 would need a slower instruction.
+    """
+    rewrites = Rewrites()
+    is_as_fast = block_instruction_for(target, 254) is block_instruction_for(target, 128)
+
+    @rewrites.on(Contract)
+    def quantize_product(op: Contract, x: Term, w: Term, *fill: Term) -> Outcome:
+        weights = w.value.array if w.value.is_constant else None
+        if weights is None or x.dtype is not DType.float32 or op.absorbing:
+            return None
+        if math.prod(weights.shape[:-2]) != 1 or w.rank > 3:
+            return Declined("only products of one tap and one matrix are quantised")
+        if min(weights.shape[-2:]) < _FEWEST_QUANTISED or not np.isfinite(weights).all():
+            return Declined("the weights are too few to gain from it, or not finite")
+        if op.windows:
+            strided = Unfold(tuple(map(Window.unpadded, op.windows)))
+            x = strided(op.padded(x.moveaxis(-1, 1), 0)).squeeze(*op.tap_axes).moveaxis(1, -1)
+        block = _block_for(weights.shape[-2])
+        blocks = BlockWeights.quantized(weights[0], block, 254 if is_as_fast else 128)
+        return blocks.product(x, block)
+
+    @rewrites.on(BlockContract)
+    def round_activations(op: BlockContract, *inputs: Term) -> Outcome:
+        block = math.gcd(op.encoding.block, _BLOCK)
+        if op.activation_block or not op.encoding.takes_bytes(block):
+            return None
+        return dataclasses.replace(op, activation_block=block)(*inputs)
+
+    return rewrites
+
+
+def _block_for(depth: int) -> int:
+    """A smaller block is taken if that spares padding, which would need a copy of A."""
+    return max(math.gcd(depth, _BLOCK), _FEWEST_QUANTISED)
 
 
 avoid_subnormals = Rewrites()
 
 
 @avoid_subnormals.on(Contract)
-def rescale_dead_channels(op: Contract, x: Term, w: Term) -> Outcome:
+def rescale_dead_channels(op: Contract, x: Term, w: Term, *fill: Term) -> Outcome:
     """Keep subnormal weights out of the GEMM: Intel's processors take 100 times as long on them.
 
     Weight decay leaves them in dead channels. Making them 0 would turn an infinite input into NaN,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from tensorkiln.backends.cpu.gemm.blocks import BlockMacrokernel
 from tensorkiln.backends.cpu.gemm.macrokernel import Macrokernel
 from tensorkiln.backends.cpu.gemm.packing import WeightPacker
 from tensorkiln.backends.cpu.llvm import part_of
@@ -26,10 +27,12 @@ def write_gemm(routine: Routine, packer: WeightPacker, kernel: Contraction) -> L
     Each thread starts on a range of consecutive tasks, so their order decides whether threads
     divide M or N.
     """
-    macro, size = Macrokernel(routine, packer, kernel), routine.size
+    macro = (BlockMacrokernel if kernel.blocks else Macrokernel)(routine, packer, kernel)
+    size = routine.size
     batches, rows, mr = kernel.batch.limit, kernel.row.limit, macro.micro.mr
     tiles, panels = ceildiv(rows, mr), macro.panels
-    wanted = ceildiv(THREADS * _TASKS_PER_THREAD, sizes.maximum(batches, 1))
+    per_thread = 1 if macro.packs_a else _TASKS_PER_THREAD
+    wanted = ceildiv(THREADS * per_thread, sizes.maximum(batches, 1))
     by_rows = _should_split_rows(kernel)
     for_threads = sizes.maximum(ceildiv(wanted, sizes.maximum(panels, 1)), by_rows * THREADS)
     for_threads = sizes.minimum(for_threads, tiles // _MIN_TILES)

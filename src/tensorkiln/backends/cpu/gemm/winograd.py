@@ -19,7 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorkiln.backends.cpu.gemm.macrokernel import Macrokernel
-from tensorkiln.backends.cpu.gemm.microkernel import KBlock, Microkernel
+from tensorkiln.backends.cpu.gemm.microkernel import KBlock, Microkernel, Tile
 from tensorkiln.backends.cpu.gemm.packing import WeightPacker
 from tensorkiln.backends.cpu.llvm import (
     F32,
@@ -139,7 +139,12 @@ def _dot(weights: Sequence[float], values: Sequence[Val]) -> Val:
 def best_transform(kernel: Contraction, target: Target) -> Transform | None:
     """The cheapest transform by a cost model, or None if a direct convolution is better."""
     images, right = kernel.images, kernel.right
-    if images is None or not isinstance(right, Weights) or kernel.left.dtype is not DType.float32:
+    if (
+        images is None
+        or not isinstance(right, Weights)
+        or kernel.left.dtype is not DType.float32
+        or right.dtype is not DType.float32
+    ):
         return None
     if any((it.taps, it.stride, it.dilation) != (3, 1, 1) for it in images.windows):
         return None
@@ -203,7 +208,9 @@ class _WinogradWriter:
         self._images, self._batch, self._columns = kernel.images, kernel.batch, kernel.column.limit
         self.direct = Macrokernel(routine, packer, kernel)
         self._micro = micro = self.direct.micro
-        self._weights = packer.pack(transform.transform_filters(kernel.right.array), micro)
+        self._weights = packer.pack(
+            transform.transform_filters(kernel.right.array), micro.nr, micro.kr
+        )
         self._shape = _output_shape(kernel.images)
         self._depth = kernel.right.array.shape[2]
         self._counts = [ceildiv(side, transform.outputs) for side in self._shape[1:]]
@@ -213,10 +220,10 @@ class _WinogradWriter:
         self._stride = self._depth + -self._depth % micro.lanes
         # Patches and positions are padded by a cache line, to avoid conflict misses.
         self._patch_bytes = self._positions * self._stride * F32.nbytes + CACHE_LINE
-        needed = self._patch_bytes + self._positions * micro.step_bytes
+        needed = self._patch_bytes + self._positions * micro.row_bytes
         fitting = routine.target.cache_bytes * 2 // 3 // needed
         self.max_patches = min(max(fitting // micro.mr, 3), 6) * micro.mr
-        self._position_bytes = self.max_patches * micro.step_bytes + CACHE_LINE
+        self._position_bytes = self.max_patches * micro.row_bytes + CACHE_LINE
 
     def write(self, patches: tuple[Val, Val], panels: tuple[Val, Val]) -> None:
         f, routine = self._f, self._routine
@@ -234,7 +241,7 @@ class _WinogradWriter:
             self._multiply(indirection, count, panel, acc)
             with f.loop(0, count) as number:
                 is_safe = f.load(I8, safe + number) > 0
-                tile_acc = acc + number * self._micro.step_bytes
+                tile_acc = acc + number * self._micro.row_bytes
                 self._write_outputs(self._origin(first + number), panel, tile_acc, is_safe)
 
     def _origin(self, patch: Val) -> _PatchOrigin:
@@ -289,9 +296,9 @@ class _WinogradWriter:
             _transform_2d(self._transform.transform_inputs, side, vector, load, store, temporary)
             for position, peak in zip(middle, peaks, strict=True):
                 load(position, peak)
-        smallest_peak = reduce(Val.min, (_reduce_max(peak.get()) for peak in peaks)).viewed(F32)
+        smallest_peak = reduce(Val.min, (peak.get().reduced("smax") for peak in peaks)).viewed(F32)
         bound = (smallest_peak * _MAX_SAFE_RATIO).min(_MAX_SAFE_MAGNITUDE)
-        f.ret(_reduce_max(largest.get()).viewed(F32) <= bound)
+        f.ret(largest.get().reduced("smax").viewed(F32) <= bound)
         return f
 
     def _multiply(self, indirection: Val, count: Val, panel: Val, acc: Val) -> None:
@@ -302,11 +309,11 @@ class _WinogradWriter:
         with f.loop(0, self._positions) as position, f.loop(0, tiles) as number:
             first, last = part_of(number, count, tiles)
             b = weights + (panel * self._positions + position) * (self._depth * micro.step_bytes)
-            tile_acc = acc + position * self._position_bytes + first * micro.step_bytes
+            tile_acc = acc + position * self._position_bytes + first * micro.row_bytes
             block = KBlock(zero, f.integer(1), position * self._stride, f.integer(self._depth))
             a = indirection.offset(PTR, first)
             m, n = last - first, self._routine.size(self._columns) - panel * micro.nr
-            micro.call(m, n, a, block, b, tile_acc, tile=number, tiles=tiles, overwrite=True)
+            micro.call(Tile(m, n, a, tile_acc, number, tiles), block, b, overwrite=True)
 
     def _write_outputs(self, origin: _PatchOrigin, panel: Val, acc: Val, is_safe: Val) -> None:
         f, micro, side = self._f, self._micro, self._transform.outputs
@@ -319,17 +326,12 @@ class _WinogradWriter:
         count = (width - origin.x).min(side)
         with f.loop(0, (height - origin.y).min(side)) as down:
             row = (origin.image * height + origin.y + down) * width + origin.x
-            line = outputs + down * (side * micro.step_bytes)
+            line = outputs + down * (side * micro.row_bytes)
             self.direct.epilogue.prefetch(point, row + side, count, panel * micro.nr)
             with f.when(is_safe):
                 self.direct.epilogue.write(point, row, count, panel * micro.nr, line)
             with f.when(~is_safe):
                 self.direct.write(f.integer(0), (row, row + count), (panel, panel + 1), side)
-
-
-def _reduce_max(vector: Val) -> Val:
-    name = f"llvm.vector.reduce.smax.{vector.type.suffix}"
-    return vector.function.call(name, vector.type.scalar, vector)
 
 
 def _output_function(module: Module, transform: Transform, micro: Microkernel) -> Function:
@@ -342,7 +344,7 @@ def _output_function(module: Module, transform: Transform, micro: Microkernel) -
             return f.load(vector, acc.offset(vector, number) + position * stride)
 
         def store(position: Val, value: Val) -> None:
-            f.store(value, outputs.offset(vector, number) + position * micro.step_bytes)
+            f.store(value, outputs.offset(vector, number) + position * micro.row_bytes)
 
         _transform_2d(transform.transform_outputs, transform.inputs, vector, load, store, temporary)
     return f

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import re
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TypeAlias
@@ -226,6 +226,11 @@ class Val:
         text = f"insertelement {self}, {value}, {place}"
         return self.function.pure(self.type, text, self, value, place)
 
+    def reduced(self, operation: str) -> Val:
+        """Combine a vector's integers by one of LLVM's reductions, such as "add" or "smax"."""
+        name = f"llvm.vector.reduce.{operation}.{self.type.suffix}"
+        return self.function.call(name, self.type.scalar, self)
+
     def any(self) -> Val:
         return self if self.lanes == 1 else self.viewed(Type(f"i{self.lanes}")).compare("ne", 0)
 
@@ -257,7 +262,7 @@ class Module:
         self.target = target
         self._declarations: dict[str, str] = {}
         self._names: dict[str, str] = {}  # of functions, by their text
-        self._helpers: set[str] = set()
+        self._helpers: dict[Hashable, str] = {}
 
     def __str__(self) -> str:
         defined = set(self._names.values())
@@ -290,12 +295,13 @@ class Module:
     def define_numbered(self, function: Function, stem: str) -> str:
         return self.define(function, f"{stem}{len(self._names)}")
 
-    def helper(self, name: str, write: Callable[[], Function]) -> str:
-        """Define a shared function on first use, and return its name."""
-        if name not in self._helpers:
-            self._helpers.add(name)
-            self._names[f"; {name}\n{write()}"] = name
-        return name
+    def helper(self, name: str, write: Callable[[], Function], key: Hashable = None) -> str:
+        """Define a shared function on first use, and return its name. Each `key` gets its own."""
+        if (name, key) not in self._helpers:
+            unique = name if key is None else f"{name}_{len(self._helpers)}"
+            self._helpers[name, key] = unique
+            self._names[f"; {unique}\n{write()}"] = unique
+        return self._helpers[name, key]
 
 
 class Variable:
@@ -340,8 +346,9 @@ class Function:
     def integer(self, operand: Operand) -> Val:
         return operand if isinstance(operand, Val) else self.constant(I64, operand)
 
-    def numbers(self, element: Type, numbers: Sequence[int]) -> Val:
-        listed = ", ".join(f"{element} {number}" for number in numbers)
+    def numbers(self, element: Type, numbers: Sequence[float]) -> Val:
+        spelled = (self.constant(element, it).name if element.is_float else it for it in numbers)
+        listed = ", ".join(f"{element} {number}" for number in spelled)
         return Val(self, element.times(len(numbers)), f"<{listed}>")
 
     # Instructions
