@@ -49,6 +49,7 @@ class SumOfProducts(Windowed):
     dtype: DType
     absorbing: bool = field(default=False, kw_only=True)  # 0 times infinity or NaN is 0
     arity = (2, 3)
+    is_arithmetic = False  # its kernel widens half-precision weights
 
     def sums(self, x: Array, w: Array, fill: float = 0) -> Array:
         raise NotImplementedError

@@ -61,17 +61,22 @@ class _DepthwiseWriter:
         f, kernel, size = self._f, self._kernel, self._routine.size
         position, channel = kernel.loops[-2:]
         totals = [part for part in postorder([kernel.body]) if isinstance(part, Accumulator)]
-        sums = f.stack(self._vector, self.length)
+        lanes, wanted = self._vector.lanes, costs.interleave_factor(kernel.body, channel)
+        interleave = max(n for n in range(1, wanted + 1) if n == 1 or channel.limit % (n * lanes) == 0)
+        sums = f.stack(self._vector, self.length * interleave)
         is_inside = self._is_inside(point)
         count = (size(position.limit) - point.symbols[position]).min(self.length)
-        for at in point.iterate(channel, 0, size(channel.limit), self._vector.lanes):
-            with f.when(is_inside):
-                self._sum(at, sums, checked=False)
-            with f.when(~is_inside):
-                self._sum(at, sums, checked=True)
+        for at in point.iterate(channel, 0, size(channel.limit), lanes, interleave):
+            with f.loop(0, interleave) as number:
+                part = at.vector(channel, at.symbols[channel] + number * lanes, lanes)
+                with f.when(is_inside):
+                    self._sum(part, sums.offset(self._vector, number), interleave, checked=False)
+                with f.when(~is_inside):
+                    self._sum(part, sums.offset(self._vector, number), interleave, checked=True)
             with f.loop(0, count) as number:
                 output = at.at({position: point.symbols[position] + number})
-                total = f.load(self._vector, sums.offset(self._vector, number))
+                address = sums.offset(self._vector, number * interleave)
+                total = f.load(self._vector.times(at.lanes), address)
                 output.values.update(dict.fromkeys(totals, total))
                 evaluate(kernel.body, output)
 
@@ -87,7 +92,7 @@ class _DepthwiseWriter:
             margins += [start, place.limit - start - extra * window.stride - window.span]
         return reduce(Val.__or__, map(point.index, margins)) >= 0
 
-    def _sum(self, point: Point, results: Val, checked: bool) -> None:
+    def _sum(self, point: Point, results: Val, stride: int, checked: bool) -> None:
         f, kernel, window = self._f, self._kernel, self._kernel.windows[-1]
         sums = [Variable(f.constant(self._vector, 0)) for _ in range(self.length)]
         for group in self._tap_groups(sums):
@@ -100,7 +105,7 @@ class _DepthwiseWriter:
                     source = self._load_input(point, [*corner[:-1], corner[-1] + shift], checked)
                     total.set(source.multiply_add(weight, total.get()))
         for number, total in enumerate(sums):
-            f.store(total.get(), results.offset(self._vector, number))
+            f.store(total.get(), results.offset(self._vector, number * stride))
 
     def _tap_groups(self, sums: list[Variable]) -> Iterator[Val]:
         """Loop over the groups of unrolled taps. A long filter gets compensated summation."""

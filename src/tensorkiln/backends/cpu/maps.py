@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 
 from tensorkiln.backends.cpu import costs
 from tensorkiln.backends.cpu.formulas import evaluate, loop_nest
-from tensorkiln.backends.cpu.llvm import Val
+from tensorkiln.backends.cpu.llvm import Val, interleaved
 from tensorkiln.backends.cpu.points import Point
 from tensorkiln.backends.cpu.routine import Routine
 from tensorkiln.graph import Size, Symbol, TensorType, sizes
 from tensorkiln.runtime.assembler import Launch
+from tensorkiln.runtime.target import Target
 from tensorkiln.schedule import indexing
 from tensorkiln.schedule.buffers import Buffer, ravel_index
 from tensorkiln.schedule.formulas import (
@@ -22,11 +23,13 @@ from tensorkiln.schedule.formulas import (
     Store,
     copy_formula,
     dependencies,
+    postorder,
 )
 from tensorkiln.schedule.kernels import Map
+from tensorkiln.tensor.dtypes import DType
 
 _SHORT_ROW = 512  # elements; a longer row may be shared between threads
-
+_FEW_CHANNELS = 4
 _WORTH_CACHING = 8  # cycles
 
 
@@ -43,12 +46,15 @@ class MapWriter:
     def __init__(self, routine: Routine, kernel: Map) -> None:
         self._routine = routine
         self._body = copy_formula(kernel.body)
-        loops = kernel.loops
-        lanes = routine.target.lanes
+        self._channel = _interleaved_loop(kernel)
+        loops = kernel.loops[:-1] if self._channel else kernel.loops
+        lanes = _lanes_for(kernel, routine.target)
         is_parallel = bool(loops) and loops[-1] not in kernel.ordered
-        is_vectorised = is_parallel and costs.worth_vectorising(kernel.body, loops[-1], lanes)
+        is_vectorised = is_parallel and (
+            self._channel is not None or costs.worth_vectorising(kernel.body, loops[-1], lanes)
+        )
         self._lanes = lanes if is_vectorised else 1
-        split = 0 if kernel.ordered else self._outer_loops(kernel)
+        split = 0 if kernel.ordered else self._outer_loops(kernel, loops)
         self._outer, self._inner = loops[:split], loops[split:]
         is_outer_vectorised = bool(self._outer) and not self._inner and self._lanes > 1
         self._interleave = (
@@ -56,7 +62,7 @@ class MapWriter:
         )
         self._step = self._lanes * self._interleave if is_outer_vectorised else 1
         self.kind = "rows" if _row_ranks(kernel) else "map"
-        self.work = costs.trip_count(kernel.body, loops) * costs.cycles(kernel.body) // lanes
+        self.work = costs.trip_count(kernel.body, kernel.loops) * costs.cycles(kernel.body) // lanes
         is_nonempty = sizes.minimum(indexing.trip_count(self._inner), 1)
         self.units = sizes.product(self._extents) * is_nonempty
         routine.mutable.update(kernel.writes)
@@ -68,9 +74,8 @@ class MapWriter:
         return extents[:-1] + [sizes.ceildiv(extent, self._step) for extent in extents[-1:]]
 
     @staticmethod
-    def _outer_loops(kernel: Map) -> int:
+    def _outer_loops(kernel: Map, loops: tuple[Symbol, ...]) -> int:
         """How many loops the tasks divide. A row that shares a reduction stays in one task."""
-        loops = kernel.loops
         if ranks := _row_ranks(kernel):
             return len(loops) - max(ranks)
         if len(loops) > 1 and sizes.at_most(costs.trip_count(kernel.body, loops[-1:]), _SHORT_ROW):
@@ -80,7 +85,18 @@ class MapWriter:
     def write(self, first: Val, last: Val) -> None:
         for row in self._outer_points(first, last):
             for point in loop_nest(self._inner, self._body, row, self._lanes):
-                evaluate(self._body, point)
+                if self._channel is None:
+                    evaluate(self._body, point)
+                else:
+                    self._store_interleaved(point, self._channel)
+
+    def _store_interleaved(self, point: Point, channel: Symbol) -> None:
+        assert isinstance(self._body, Store)
+        f, (operand,), (count,) = point.f, self._body.operands, sizes.fixed([channel.limit])
+        points = [point.at({channel: f.integer(number)}) for number in range(count)]
+        values = interleaved([evaluate(operand, it).splat(point.lanes) for it in points])
+        mask = None if point.mask is None else interleaved([point.mask] * count)
+        f.store(values, points[0].address(self._body), mask)
 
     def _outer_points(self, first: Val, last: Val) -> Iterator[Point]:
         routine, origin = self._routine, Point(self._routine)
@@ -94,6 +110,39 @@ class MapWriter:
             end = (stop * self._step).min(routine.size(loop.limit))
             lanes = self._step // self._interleave
             yield from point.iterate(loop, start * self._step, end, lanes, self._interleave)
+
+
+def _interleaved_loop(kernel: Map) -> Symbol | None:
+    """A last loop of a few channels that are read from separate planes, as an image's colours are.
+
+    It is unrolled, the loop before it is vectorised, and the vectors are interleaved to be stored.
+    """
+    store = kernel.body
+    if len(kernel.loops) < 2 or kernel.ordered or not isinstance(store, Store):
+        return None
+    *_, pixel, channel = kernel.loops
+    if channel.limit not in range(2, _FEW_CHANNELS + 1) or store.dtype is DType.bool:
+        return None
+    (operand,) = store.operands
+    strides = [indexing.stride_along(store.offset, it) for it in (pixel, channel)]
+    if strides != [channel.limit, 1] or any(isinstance(it, Reduce) for it in postorder([operand])):
+        return None
+    is_planar = costs.non_contiguous(operand, channel) and not costs.non_contiguous(operand, pixel)
+    return channel if is_planar else None
+
+
+def _lanes_for(kernel: Map, target: Target) -> int:
+    """More than for float32, if a kernel only streams narrower elements in whole vectors."""
+    if (
+        not kernel.loops
+        or _row_ranks(kernel)
+        or costs.non_contiguous(kernel.body, kernel.loops[-1])
+    ):
+        return target.lanes
+    lanes = target.vector_bytes // max(it.dtype.itemsize for it in postorder([kernel.body]))
+    while lanes > target.lanes and kernel.loops[-1].limit % lanes != 0:
+        lanes //= 2
+    return max(lanes, target.lanes)
 
 
 def row_ranges(

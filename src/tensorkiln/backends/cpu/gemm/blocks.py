@@ -13,9 +13,12 @@ within one block, and each group's sums are scaled and added to the tile.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple
+
+import numpy as np
 
 from tensorkiln.backends.cpu import casts
 from tensorkiln.backends.cpu.gemm import instructions
@@ -42,6 +45,8 @@ from tensorkiln.tensor.dtypes import DType
 _MAX_FLOAT_GROUP = 128
 _UNROLLED_STEPS = 8
 _WORD = 4  # bytes
+_PACKED_AT_ONCE = 256  # elements
+_ROUNDER_BITS = int(np.float32(ROUNDER).view(np.int32))
 
 
 @dataclass(frozen=True)
@@ -76,6 +81,21 @@ class _Layout:
     def shift(self) -> int:
         """What is subtracted from codes that are too high for an instruction on signed bytes."""
         return 128 if self.micro.instruction.b is DType.int8 and self.encoding.highest > 127 else 0
+
+    @property
+    def byte_order(self) -> list[int]:
+        """That of a record's bytes, which is the order in which `_Panel.bytes_of` gives B's."""
+        per_word = self.encoding.per_word
+        steps = per_word // _WORD
+        return [
+            n - n % per_word + n % _WORD * steps + n // _WORD % steps for n in range(self.group)
+        ]
+
+    def correction(self, a_sum: Val) -> Val:
+        """An int32 to add for a fixed zero point, or else a float32 to multiply a block's by."""
+        if self.encoding.zero is None:
+            return (-a_sum).convert("sitofp", F32)
+        return a_sum * (self.shift - self.encoding.zero)
 
     @property
     def word_row_bytes(self) -> int:
@@ -151,8 +171,7 @@ class BlockMacrokernel(Macrokernel):
             instruction = instructions.block_instruction_for(target, encoding.highest)
         else:
             instruction = instructions.instruction_for(target, DType.float32, DType.float32)
-        is_packed = encoding.bits < 8 and activation_block > 0
-        micro = Microkernel.choose(target, instruction, kernel.column.limit, unpacks=is_packed)
+        micro = Microkernel.choose(target, instruction, kernel.column.limit, by_blocks=activation_block > 0)
         types = tuple(DType.of(it.dtype) for it in parameters)
         self._layout = _Layout(micro, encoding, activation_block, types)
         super().__init__(routine, packer, kernel, micro, self._layout.group // micro.kr)
@@ -232,18 +251,25 @@ class _BlockMicrokernelWriter:
         self._panel = _Panel(layout, rest[2], rest[3:])
 
     def write(self) -> Function:
-        f, layout = self._f, self._layout
-        with f.when(~self._resume):
-            f.clear(self._acc, self._m * self._micro.row_bytes)
+        f, micro, group = self._f, self._micro, self._layout.group
+        vector = F32.times(micro.lanes)
         for m in f.cases(self._m, range(self._micro.mr, 0, -1)):
             rows = [f.load(PTR, self._indirection.offset(PTR, row)) for row in range(m)]
-            with f.loop(
-                self._first // layout.group, (self._first + self._count) // layout.group
-            ) as n:
-                self._write_group(n * layout.group, [it + n * layout.record_bytes for it in rows])
+            slots = [row * micro.vectors + n for row in range(m) for n in range(self._vectors)]
+            addresses = [self._acc.offset(vector, slot) for slot in slots]
+            totals = [Variable(f.constant(vector, 0)) for _ in slots]
+            with f.when(self._resume):
+                for total, address in zip(totals, addresses, strict=True):
+                    total.set(f.load(vector, address))
+            with f.loop(self._first // group, (self._first + self._count) // group) as number:
+                records = [row + number * self._layout.record_bytes for row in rows]
+                self._add_scaled(totals, self._sums(number * group, records), number * group, records)
+            for total, address in zip(totals, addresses, strict=True):
+                f.store(total.get(), address)
         return f
 
-    def _write_group(self, k: Val, records: list[Val]) -> None:
+    def _sums(self, k: Val, records: list[Val]) -> list[list[Variable]]:
+        """Those of the group that starts at `k`."""
         f, layout, micro, panel = self._f, self._layout, self._micro, self._panel
         instruction, per_word = micro.instruction, layout.encoding.per_word
         zeros = [] if layout.activation_block else [panel.zero(k, n) for n in range(self._vectors)]
@@ -267,7 +293,7 @@ class _BlockMicrokernelWriter:
                         a = f.load(micro.vector.scalar, address).splat(micro.lanes)
                         for b, total in zip(b_row, row, strict=True):
                             total.set(instruction.accumulate(total.get(), a, b))
-        self._add_to_tile(k, records, sums)
+        return sums
 
     def _initial(self, record: Val) -> Val:
         """A fixed zero point costs nothing, if the sums can start from its correction."""
@@ -277,17 +303,17 @@ class _BlockMicrokernelWriter:
             return self._f.load(I32, record + (layout.group + _WORD)).splat(vector.lanes)
         return self._f.constant(vector, 0)
 
-    def _add_to_tile(self, k: Val, records: list[Val], sums: list[list[Variable]]) -> None:
-        f, micro, vector = self._f, self._micro, F32.times(self._micro.lanes)
+    def _add_scaled(
+        self, totals: list[Variable], sums: list[list[Variable]], k: Val, records: list[Val]
+    ) -> None:
         scales = [self._panel.scale(k, n) for n in range(self._vectors)]
         for row, record in enumerate(records):
             for n, scale in enumerate(scales):
-                total = sums[row][n].get()
+                part, total = sums[row][n].get(), totals[row * self._vectors + n]
                 if self._layout.activation_block:
-                    total = self._centred(total, record, k, n)
-                    scale = scale * f.load(F32, record + self._layout.group)
-                address = self._acc.offset(vector, row * micro.vectors + n)
-                f.store(total.multiply_add(scale, f.load(vector, address)), address)
+                    part = self._centred(part, record, k, n)
+                    scale = scale * self._f.load(F32, record + self._layout.group)
+                total.set(part.multiply_add(scale, total.get()))
 
     def _centred(self, total: Val, record: Val, k: Val, vector: int) -> Val:
         """An integer sum as a float, with the zero point taken out."""
@@ -323,25 +349,46 @@ def _write_decoder(module: Module, layout: _Layout) -> Function:
 
 
 def _write_row_packer(module: Module, layout: _Layout) -> Function:
-    """`RoundToBytes` of one row of A, as records. The bytes are ordered as `bytes_of` gives B's."""
+    """`RoundToBytes` of one row of A, as records.
+
+    Several blocks are done at once, to share the horizontal reductions. At the end of the row the
+    last block stands in for the missing ones.
+    """
     f = Function(module, [PTR, I64, PTR])
     source, depth, packed = f.parameters
-    block, group, encoding = layout.activation_block, layout.group, layout.encoding
-    steps = encoding.per_word // 4
-    order = [n - n % (4 * steps) + n % 4 * steps + n // 4 % steps for n in range(group)]
-    with f.loop(0, depth // block) as number:
-        x = f.load(F32.times(block), source.offset(F32, number * block))
-        peak = abs(x).viewed(I32).reduced("smax").viewed(F32)  # as bits, NaN is the largest
-        peak = peak.max(SMALLEST_PEAK) + (peak - peak)  # infinity becomes NaN
-        rounded = x * (peak.like(LARGEST_BYTE) / peak) + ROUNDER
-        whole = rounded.viewed(I32) - rounded.like(ROUNDER).viewed(I32)
-        for part, codes in enumerate(whole.pieces(group)):
-            record = packed + (number * (block // group) + part) * layout.record_bytes
-            narrow, total = codes.resized(I8), codes.reduced("add")
-            f.store(narrow.shuffle(narrow, order), record)
-            f.store(peak / LARGEST_BYTE, record + group)
-            if encoding.zero is None:
-                f.store((-total).convert("sitofp", F32), record + (group + _WORD))
-            else:
-                f.store(total * (layout.shift - encoding.zero), record + (group + _WORD))
+    block, group, lanes = layout.activation_block, layout.group, module.target.lanes
+    width, at_once = math.gcd(group, lanes), max(min(_PACKED_AT_ONCE // block, 4), 1)
+    at_once = 1 << at_once.bit_length() - 1
+    with f.loop(0, depth // block, at_once) as first:
+        numbers = [(first + n).min(depth // block - 1) for n in range(at_once)]
+        blocks = [f.load(F32.times(block), source.offset(F32, it * block)) for it in numbers]
+        magnitudes = [abs(it).viewed(I32) for it in blocks]  # as bits, NaN is the largest
+        peaks = _reduce_each(Val.max, magnitudes, width).viewed(F32)
+        peaks = peaks.max(SMALLEST_PEAK) + (peaks - peaks)  # infinity becomes NaN
+        factors, scales = peaks.like(LARGEST_BYTE) / peaks, peaks / LARGEST_BYTE
+        rounded = [it * factors.lane(n * width // at_once) + ROUNDER for n, it in enumerate(blocks)]
+        groups = [(it.viewed(I32) - _ROUNDER_BITS).pieces(group) for it in rounded]
+        for part, codes in enumerate(zip(*groups, strict=True)):
+            sums = layout.correction(_reduce_each(Val.__add__, codes, width))
+            for n, number in enumerate(numbers):
+                record = packed + (number * (block // group) + part) * layout.record_bytes
+                narrow = codes[n].resized(I8)
+                f.store(narrow.shuffle(narrow, layout.byte_order), record)
+                f.store(scales.lane(n * width // at_once), record + group)
+                f.store(sums.lane(n * width // at_once), record + (group + _WORD))
     return f
+
+
+def _reduce_each(combine: Callable[[Val, Val], Val], vectors: Sequence[Val], width: int) -> Val:
+    """A vector of `width` lanes, each equal part of which holds the reduction of one vector."""
+    vectors, span = [reduce(combine, it.pieces(width)) for it in vectors], width
+    while len(vectors) > 1:
+        span //= 2
+        lower = [lane for lane in range(2 * width) if not lane & span]
+        upper = [lane + span for lane in lower]
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [combine(a.shuffle(b, lower), a.shuffle(b, upper)) for a, b in pairs]
+    (result,) = vectors
+    while span := span // 2:
+        result = combine(result, result.shuffle(result, [lane ^ span for lane in range(width)]))
+    return result

@@ -185,6 +185,11 @@ def instruction_for(
     raise PassError(f"{target.cpu} cannot multiply {a} by {b}")
 
 
+def word_instruction(target: Target) -> Instruction | None:
+    """The one for int16, if the target has one."""
+    return next((it for it in INSTRUCTIONS if it.a is _S16 and it.is_available(target)), None)
+
+
 def block_instruction_for(target: Target, highest_code: int) -> Instruction:
     rows = (it for it in BLOCK_INSTRUCTIONS if it.is_available(target))
     return next(it for it in rows if highest_code <= it.largest_b)

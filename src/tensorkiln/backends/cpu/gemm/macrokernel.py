@@ -29,6 +29,7 @@ from tensorkiln.graph.sizes import ceildiv
 from tensorkiln.runtime.target import Target
 from tensorkiln.schedule.kernels import Contraction, Weights
 
+_MAX_UNROLLED_TAPS = 9
 _MAX_UNCOMPENSATED_STEPS = 2**13  # with a longer K, rounding errors would add up over the blocks
 
 
@@ -48,7 +49,7 @@ class Macrokernel:
         """Blocks of K are multiples of `unit` steps."""
         self._routine, self._packer, self._kernel, self._f = routine, packer, kernel, routine.f
         n = kernel.column.limit
-        self.micro = micro = micro or _microkernel_for(routine.target, kernel)
+        self.micro = micro = micro or microkernel_for(routine.target, kernel)
         self.epilogue = EpilogueWriter(routine, kernel, micro)
         self.panels = ceildiv(n, micro.nr)
         self._taps = kernel.tap.limit
@@ -132,14 +133,24 @@ class Macrokernel:
         taps = routine.size(self._taps)
         if kernel.margins:
             padding = self.padding_row(kernel.inner.limit)
-        with f.loop(0, end - first) as row, f.loop(0, taps) as tap:
-            at = point.at({kernel.row: first + row, kernel.tap: tap})
-            address = at.address(kernel.left)
-            if kernel.margins:
-                is_padding = reduce(Val.__or__, map(at.index, kernel.margins)) < 0
-                address = is_padding.select(padding, address)
-            f.store(address, buffer.offset(PTR, row // mr * taps * mr + row % mr + tap * mr))
+        with f.loop(0, end - first) as row:
+            pointers = buffer.offset(PTR, row // mr * taps * mr + row % mr)
+            for tap in self._each_tap():
+                at = point.at({kernel.row: first + row, kernel.tap: tap})
+                address = at.address(kernel.left)
+                if kernel.margins:
+                    is_padding = reduce(Val.__or__, map(at.index, kernel.margins)) < 0
+                    address = is_padding.select(padding, address)
+                f.store(address, pointers.offset(PTR, tap * mr))
         return buffer
+
+    def _each_tap(self) -> Iterator[Val]:
+        """A few are unrolled, so that their offsets are constants."""
+        if isinstance(self._taps, int) and self._taps <= _MAX_UNROLLED_TAPS:
+            yield from map(self._f.integer, range(self._taps))
+            return
+        with self._f.loop(0, self._routine.size(self._taps)) as tap:
+            yield tap
 
     def padding_row(self, length: Size) -> Val:
         """Scratch memory that holds `length` elements of A's padding."""
@@ -189,7 +200,7 @@ class Macrokernel:
             pack_at_run_time(kernel, micro, at, panel * micro.nr, block, start)
 
 
-def _microkernel_for(target: Target, kernel: Contraction) -> Microkernel:
+def microkernel_for(target: Target, kernel: Contraction) -> Microkernel:
     """Refuses operands that it would misread, in case a custom pass produced them."""
     a, b = kernel.left.dtype, kernel.right.dtype
     weights = kernel.right.array if isinstance(kernel.right, Weights) else None

@@ -47,7 +47,7 @@ class Tile(NamedTuple):
 
 
 class Prefetcher(NamedTuple):
-    """Fetches B into the L2 cache, `stride` bytes for each step.
+    """Fetches B into the cache, `stride` bytes for each step.
 
     Tiles that share a block of B each fetch a part of the next. If they are too few to cover it,
     memory is the limit, and each fetches every line shortly before reading it.
@@ -65,8 +65,12 @@ class Prefetcher(NamedTuple):
 
     def emit(self, step: Val, step_bytes: int, m: int) -> None:
         """A tall tile has enough work to hide the misses that one line for each step leaves."""
-        for line in range(0, step_bytes if m <= _FEW_ROWS else 1, CACHE_LINE):
-            step.function.prefetch(self.start + step * self.stride + line, level=2)
+        address = self.start + step * self.stride
+        if m > _FEW_ROWS:
+            step.function.prefetch(address, level=2)
+            return
+        for line in range(0, step_bytes, CACHE_LINE):
+            step.function.prefetch(address + line, level=1)
 
 
 @dataclass(frozen=True)
@@ -86,16 +90,18 @@ class Microkernel:
         instruction: Instruction,
         n: Size,
         b_type: DType | None = None,
-        unpacks: bool = False,
+        by_blocks: bool = False,
     ) -> Microkernel:
         """The blocking that fits the registers and needs the fewest loads for `n` columns.
 
-        One that `unpacks` B holds it twice, and a mask.
+        One that sums `by_blocks` holds B both packed and unpacked, and a tile of totals too. With few
+        registers, the totals are left to spill.
         """
         lanes = target.vector_bytes // instruction.acc.itemsize
         needed = max(math.ceil(n / lanes), 1) if isinstance(n, int) else 4
-        registers = target.registers - 1 - instruction.temporaries - unpacks
-        mr = {vectors: min(registers // vectors - 1 - unpacks, _MAX_MR) for vectors in range(1, 6)}
+        registers = target.registers - 1 - instruction.temporaries - by_blocks
+        tiles = 2 if by_blocks and registers > 24 else 1
+        mr = {n: min((registers // n - 1 - by_blocks) // tiles, _MAX_MR) for n in range(1, 6)}
 
         def loads(vectors: int) -> float:
             padding = -needed % vectors

@@ -11,7 +11,7 @@ import math
 from tensorkiln.backends.cpu import costs
 from tensorkiln.backends.cpu.formulas import evaluate
 from tensorkiln.backends.cpu.gemm.microkernel import KBlock, Microkernel
-from tensorkiln.backends.cpu.llvm import Val
+from tensorkiln.backends.cpu.llvm import Val, interleaved
 from tensorkiln.backends.cpu.points import Point
 from tensorkiln.graph import TensorType
 from tensorkiln.runtime.storage import WeightStore
@@ -68,7 +68,7 @@ def pack_at_run_time(
                     at = at.predicated(at.lanes_before(columns))
                     parts.append(evaluate(right, at).splat(micro.lanes))
                 address = panel.offset(micro.vector, step * micro.vectors + vector)
-                f.store(_interleave(parts), address)
+                f.store(interleaved(parts), address)
         return
     # B is contiguous along K, as the keys of attention are: load along K and transpose.
     with f.loop(0, micro.vectors) as number, f.loop(0, steps, micro.lanes) as step:
@@ -81,14 +81,6 @@ def pack_at_run_time(
             rows.append(row.viewed(micro.vector.scalar))
         for lane, row in enumerate(_transpose(rows)):
             f.store(row, panel.offset(micro.vector, (step + lane) * micro.vectors + number))
-
-
-def _interleave(vectors: list[Val]) -> Val:
-    """The first lane of each vector, then the second of each, and so on."""
-    if len(vectors) == 1:
-        return vectors[0]
-    even, odd = _interleave(vectors[::2]), _interleave(vectors[1::2])
-    return even.shuffle(odd, [n // 2 + n % 2 * even.lanes for n in range(2 * even.lanes)])
 
 
 def _transpose(rows: list[Val]) -> list[Val]:

@@ -31,13 +31,11 @@ def write_gemm(routine: Routine, packer: WeightPacker, kernel: Contraction) -> L
     size = routine.size
     batches, rows, mr = kernel.batch.limit, kernel.row.limit, macro.micro.mr
     tiles, panels = ceildiv(rows, mr), macro.panels
-    per_thread = 1 if macro.packs_a else _TASKS_PER_THREAD
-    wanted = ceildiv(THREADS * per_thread, sizes.maximum(batches, 1))
-    by_rows = _should_split_rows(kernel)
-    for_threads = sizes.maximum(ceildiv(wanted, sizes.maximum(panels, 1)), by_rows * THREADS)
-    for_threads = sizes.minimum(for_threads, tiles // _MIN_TILES)
-    blocks = sizes.maximum(ceildiv(tiles, _MAX_TILES), for_threads, sizes.minimum(tiles, 1))
-    groups = sizes.minimum(ceildiv(wanted, sizes.maximum(blocks, 1)), panels)
+    by_rows = 1 if macro.packs_a else _should_split_rows(kernel)
+    if macro.packs_a:
+        blocks, groups = _parts_for_packed_rows(tiles, panels)
+    else:
+        blocks, groups = _parts(tiles, panels, batches, by_rows)
 
     first, last, tasks = routine.split(batches * blocks * groups)
     with routine.f.loop(first, last) as item:
@@ -51,6 +49,22 @@ def write_gemm(routine: Routine, packer: WeightPacker, kernel: Contraction) -> L
         macro.write(batch, row_range, panel_range, sizes.minimum(tiles, _MAX_TILES) * mr)
     kind = "product" if kernel.tap.limit == 1 else "convolution"
     return routine.launch(kind, tasks, macro.work)
+
+
+def _parts(tiles: Size, panels: Size, batches: Size, by_rows: Size) -> tuple[Size, Size]:
+    """How many blocks of rows, and how many groups of panels."""
+    wanted = ceildiv(THREADS * _TASKS_PER_THREAD, sizes.maximum(batches, 1))
+    for_threads = sizes.maximum(ceildiv(wanted, sizes.maximum(panels, 1)), by_rows * THREADS)
+    for_threads = sizes.minimum(for_threads, tiles // _MIN_TILES)
+    blocks = sizes.maximum(ceildiv(tiles, _MAX_TILES), for_threads, sizes.minimum(tiles, 1))
+    return blocks, sizes.minimum(ceildiv(wanted, sizes.maximum(blocks, 1)), panels)
+
+
+def _parts_for_packed_rows(tiles: Size, panels: Size) -> tuple[Size, Size]:
+    """Like `_parts`. Each group would pack the rows again, so N is split only for idle threads."""
+    sharing = sizes.clamp(tiles // _MIN_TILES, 1, THREADS)  # threads that have rows of their own
+    blocks = ceildiv(ceildiv(tiles, _MAX_TILES), sharing) * sharing
+    return blocks, sizes.minimum(ceildiv(THREADS, sharing), panels)
 
 
 def _should_split_rows(kernel: Contraction) -> Size:

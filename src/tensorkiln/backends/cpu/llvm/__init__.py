@@ -1,6 +1,14 @@
 """A small typed builder for LLVM IR."""
 
-from tensorkiln.backends.cpu.llvm.builder import Function, Module, Operand, Val, Variable, part_of
+from tensorkiln.backends.cpu.llvm.builder import (
+    Function,
+    Module,
+    Operand,
+    Val,
+    Variable,
+    interleaved,
+    part_of,
+)
 from tensorkiln.backends.cpu.llvm.types import F32, F64, I1, I8, I16, I32, I64, PTR, Type
 
 __all__ = [
@@ -18,5 +26,6 @@ __all__ = [
     "Type",
     "Val",
     "Variable",
+    "interleaved",
     "part_of",
 ]

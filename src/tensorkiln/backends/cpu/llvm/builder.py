@@ -12,6 +12,7 @@ import struct
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import TypeAlias
 
 import numpy as np
@@ -241,6 +242,15 @@ class Val:
         steps = self.function.integer(count)
         text = f"getelementptr {element}, {self}, {steps}"
         return self.function.pure(PTR.times(steps.lanes), text, self, steps)
+
+
+def interleaved(vectors: Sequence[Val]) -> Val:
+    """The first lane of each vector, then the second of each, and so on."""
+    if len(vectors) == 1:
+        return vectors[0]
+    joined, lanes = reduce(Val.followed_by, vectors), vectors[0].lanes
+    order = [number * lanes + lane for lane in range(lanes) for number in range(len(vectors))]
+    return joined.shuffle(joined, order)
 
 
 def part_of(number: Val, count: Val, parts: Val) -> tuple[Val, Val]:
