@@ -252,8 +252,8 @@ def test_a_record_with_a_checksum_but_of_the_wrong_form_is_refused(tag, old, new
 
 
 def test_a_newer_format_is_named(path):
-    data = saved(LAYER, path).read_bytes().replace(b"KILN0001", b"KILN0002")
-    with pytest.raises(tk.UnsupportedError, match="version 0002 needs a newer tensorkiln"):
+    data = saved(LAYER, path).read_bytes().replace(b"KILN0002", b"KILN0003")
+    with pytest.raises(tk.UnsupportedError, match="version 0003 needs a newer tensorkiln"):
         tk.load_program(data)
 
 

@@ -21,7 +21,9 @@ def test_samples(name, cpu):
     assert bool(program.explain().fallbacks) == (OPERATORS[name] in numpy_operators())
 
 
-@pytest.mark.parametrize("name", sorted(set(ELEMENTWISE) - {"Where", "Bitcast"}))
+@pytest.mark.parametrize(
+    "name", sorted(set(ELEMENTWISE) - {"Where", "Bitcast", "Quantize", "Dequantize"})
+)
 def test_edge_values(name, cpu):
     kind = OPERATORS[name]
     ops = [kind(to) for to in DType] if name == "Cast" else [kind()]

@@ -5,7 +5,7 @@ import pytest
 from native import assert_close, check, graph_of, kinds, random, run
 
 import tensorkiln as tk
-from tensorkiln.backends.cpu.gemm.winograd import TRANSFORMS
+from tensorkiln.backends.cpu.gemm.transforms import FLOAT_TRANSFORMS
 from tensorkiln.graph import Symbol
 from tensorkiln.operators.activations import Relu, Softmax
 from tensorkiln.operators.convolution import Conv, ConvTranspose
@@ -154,10 +154,10 @@ def test_two_small_layers(hidden_is_output, expected, cpu):
     assert kinds(assert_matches_reference(graph, *cases)) == expected
 
 
-@pytest.mark.parametrize("transform", TRANSFORMS, ids=["2x2", "4x4"])
+@pytest.mark.parametrize("transform", FLOAT_TRANSFORMS, ids=["2x2", "4x4"])
 @pytest.mark.parametrize("odd", [np.nan, np.inf, 3e37, -1e9, 1e4, 1])
 def test_winograd_confines_an_outlier_to_its_own_outputs(transform, odd, cpu, monkeypatch):
-    monkeypatch.setattr("tensorkiln.backends.cpu.gemm.winograd.TRANSFORMS", [transform])
+    monkeypatch.setattr("tensorkiln.backends.cpu.gemm.winograd.FLOAT_TRANSFORMS", [transform])
     x, weights = random((2, 100, 27, 26)), random((70, 100, 3, 3)) / 30
     x[1, 99, 5, 2] = odd
     conv = Conv((same(3), Window(3, 1, 1, 2, 0)))
@@ -169,9 +169,9 @@ def test_winograd_confines_an_outlier_to_its_own_outputs(transform, odd, cpu, mo
     np.testing.assert_allclose(got, expected, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("transform", TRANSFORMS, ids=["2x2", "4x4"])
+@pytest.mark.parametrize("transform", FLOAT_TRANSFORMS, ids=["2x2", "4x4"])
 def test_winograd_keeps_zeros_and_integer_sums_exact(transform, monkeypatch):
-    monkeypatch.setattr("tensorkiln.backends.cpu.gemm.winograd.TRANSFORMS", [transform])
+    monkeypatch.setattr("tensorkiln.backends.cpu.gemm.winograd.FLOAT_TRANSFORMS", [transform])
     holes = np.random.default_rng(0).random((1, 1, 27, 26)) < 0.9
     mask, conv = np.where(holes, 0, np.ones((1, 100, 27, 26), np.float32)), Conv((same(3),) * 2)
     weights, ones = abs(random((70, 100, 3, 3))), np.ones((70, 100, 3, 3), np.float32)
@@ -203,9 +203,8 @@ def test_bytes_with_a_free_depth_meet_constant_weights(depth, largest, cpu):
 @pytest.mark.parametrize("as_bytes", [False, True])
 def test_bytes_are_packed_in_groups_during_the_run(transposed, as_bytes, cpu, monkeypatch):
     """Without VNNI, only constants are known to be small enough to be multiplied as bytes."""
-    monkeypatch.setattr(
-        "tensorkiln.backends.cpu.gemm.instructions._has_seven_bits", lambda _: as_bytes
-    )
+    largest = 64 if as_bytes else 128
+    monkeypatch.setattr("tensorkiln.backends.cpu.gemm.instructions._largest", lambda _: largest)
     cases = [
         (random((m, k), DType.uint8), random((n, k) if transposed else (k, n), DType.int8) // 2)
         for m, k, n in [(7, 71, 19), (1, 1, 1), (3, 0, 2), (2, 64, 48), (9, 9001, 17)]
@@ -218,10 +217,9 @@ def test_bytes_are_packed_in_groups_during_the_run(transposed, as_bytes, cpu, mo
     assert_matches_reference(graph, *cases)
 
 
-@pytest.mark.parametrize(("depth", "weight"), [(7, 1), (8, 127)], ids=["ragged", "saturating"])
-def test_operands_that_the_microkernel_would_misread_are_refused(depth, weight, monkeypatch):
+def test_operands_that_the_microkernel_would_misread_are_refused(monkeypatch):
     monkeypatch.setattr("tensorkiln.backends.cpu.backend.operand_types", lambda *_: Rewrites())
-    x, weights = random((3, depth), DType.uint8), np.full((depth, 5), weight, np.int8)
+    x, weights = random((3, 7), DType.uint8), np.ones((7, 5), np.int8)
     graph = graph_of(lambda x: ByteMatMul()(x, x.writer.constant(weights)), x)
     with pytest.raises(tk.PassError, match="haswell cannot multiply these uint8 and int8"):
         tk.compile(graph, cpu="haswell")

@@ -67,7 +67,8 @@ def compile(
         backend: "cpu" for native code, "reference" for unoptimised NumPy, "opencl" or "cuda".
         threads: How many threads a run may use; by default, all that the process may.
         shapes: Pins free sizes, as in `{"x": (1, None, 3)}`. None leaves a size free.
-        precision: "bf16" lets the back end multiply float32 matrices in bfloat16.
+        precision: "bf16" lets the back end multiply float32 matrices in bfloat16. "int8" lets it
+            quantise products with constant weights, in blocks and with no calibration.
         cache: Whether to look for the machine code in the compile cache, and to keep it there.
         cpu: Another processor to compile for, by LLVM's name, so as to `save` the program.
         engine: Passes to run in place of the standard ones, before the back end's own.

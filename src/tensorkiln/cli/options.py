@@ -51,7 +51,7 @@ Threads = Annotated[
 ]
 Precision = Annotated[
     str | None,
-    typer.Option(metavar="fp32|bf16", help="bf16 makes matrix products faster, and less exact."),
+    typer.Option(metavar="fp32|bf16|int8", help="bf16 and int8 make products faster, less exact."),
 ]
 Seed = Annotated[int | None, typer.Option(metavar="N", help="Make random operators repeatable.")]
 Cache = Annotated[

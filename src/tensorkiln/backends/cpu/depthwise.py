@@ -62,7 +62,9 @@ class _DepthwiseWriter:
         position, channel = kernel.loops[-2:]
         totals = [part for part in postorder([kernel.body]) if isinstance(part, Accumulator)]
         lanes, wanted = self._vector.lanes, costs.interleave_factor(kernel.body, channel)
-        interleave = max(n for n in range(1, wanted + 1) if n == 1 or channel.limit % (n * lanes) == 0)
+        interleave = max(
+            n for n in range(1, wanted + 1) if n == 1 or channel.limit % (n * lanes) == 0
+        )
         sums = f.stack(self._vector, self.length * interleave)
         is_inside = self._is_inside(point)
         count = (size(position.limit) - point.symbols[position]).min(self.length)

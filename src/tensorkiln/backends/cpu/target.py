@@ -55,16 +55,16 @@ def chosen_target(name: str | None = None) -> Target:
 
 
 def _target_called(name: str, option: str) -> Target:
-    """The target of that name, on this operating system. All AArch64 ones get the same code."""
+    """The target of that name, on this operating system. AArch64 ones differ only in features."""
     from tensorkiln.backends.cpu.system import llvm_features
 
-    if not re.fullmatch(r"[\w.-]+", name, re.ASCII):
+    if not re.fullmatch(r"[\w.-]+(\+dotprod)?", name, re.ASCII):
         raise OptionError(f"{option} is not the name of a processor")
     system = host_target().triple.partition("-")[2]
-    if name in ("aarch64", "arm64"):
-        return Target(
-            f"aarch64-{system}" if host_target().is_x86 else host_target().triple, "generic"
-        )
+    architecture, *extensions = name.split("+")
+    if architecture in ("aarch64", "arm64"):
+        triple = f"aarch64-{system}" if host_target().is_x86 else host_target().triple
+        return Target(triple, "generic", frozenset(extensions))
     if "sse2" not in (features := llvm_features.features_of(name)):
         raise OptionError(f"{option} is neither aarch64 nor an x86-64 processor that LLVM knows")
     return Target(f"x86_64-{system}", name, features)

@@ -32,7 +32,7 @@ def check(
 
     The reference is the unoptimised graph, run in NumPy. If the two differ, the status is 1, and
     the first wrong value and the rewrite or kernel that made it are named. It also finds the
-    first NaN, and says what bf16 would cost. Inputs that are not given are made up.
+    first NaN, and says what bf16 and int8 cost. Inputs that are not given are made up.
     """
     arrays, free_sizes = read_arrays(inputs), options.parse_sizes(sizes)
     file = FileArgument.open(model)

@@ -17,7 +17,8 @@ def compile(
     model: options.Model,
     output: Annotated[Path, typer.Option("--output", "-o", help="A .kiln file.")],
     cpu: Annotated[
-        str | None, typer.Option(help="Another processor: LLVM's name for it, or aarch64.")
+        str | None,
+        typer.Option(help="Another processor: LLVM's name for it, aarch64 or aarch64+dotprod."),
     ] = None,
     shapes: options.PinnedShapes = None,
     strip: Annotated[bool, typer.Option("--strip", help="Leave out the debug data.")] = False,

@@ -8,12 +8,12 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from tensorkiln.diagnostics.check.bisection import find_faulty_kernel, find_faulty_pass
-from tensorkiln.diagnostics.check.metrics import Loss, distance, loss
+from tensorkiln.diagnostics.check.metrics import distance, loss
 from tensorkiln.diagnostics.check.oracle import RUN_ERRORS, Oracle, Outcome
-from tensorkiln.diagnostics.check.verdict import Comparison, Context, Culprit, Verdict
+from tensorkiln.diagnostics.check.verdict import Comparison, Context, Cost, Culprit, Verdict
 from tensorkiln.diagnostics.example_inputs import run_on_example
 from tensorkiln.driver.compiled_model import CompiledModel
-from tensorkiln.driver.options import CompileOptions, checked_progress, require_amount
+from tensorkiln.driver.options import PRECISIONS, CompileOptions, checked_progress, require_amount
 from tensorkiln.driver.variants import Variant
 from tensorkiln.errors import Error, UnsupportedError
 from tensorkiln.graph import Graph, TensorType
@@ -31,7 +31,7 @@ def check(
     tolerance: float | None,
     progress: Progress | None,
 ) -> Verdict:
-    """Without an explicit tolerance, a bf16 program is recompiled and judged in fp32."""
+    """Without an explicit tolerance, a bf16 or int8 program is recompiled and judged in fp32."""
     if tolerance is not None:
         require_amount("tolerance", tolerance)
     model, options, progress = program.model, program.options, checked_progress(progress)
@@ -52,22 +52,21 @@ def check(
     variant, oracle, outcome = example.result
     progress("comparing", 1, 3)
     culprit, pinned_error = _judge(oracle, outcome, options, variant.runner.explain().steps)
-    progress("trying bf16", 2, 3)
-    losses, why_no_bf16 = ((), "") if culprit else _cost_of_bf16(oracle, options, outcome)
+    progress("trying lower precisions", 2, 3)
+    costs = {it: _cost_of(it, oracle, options, outcome) for it in PRECISIONS[1:] if not culprit}
     context = Context(
         subject=f"the {options.backend} program, in {options.precision},",
         inputs=example.describe(),
         made_up=bool(example.made_up),
-        judged_in_fp32=options != program.options,
+        unjudged=program.options.precision if options != program.options else "",
         pinned_error=pinned_error,
-        why_no_bf16=why_no_bf16,
+        costs=costs,
     )
     return Verdict(
         outputs=() if isinstance(outcome, Error) else _comparisons(oracle, outcome),
         failure=str(outcome) if isinstance(outcome, Error) else None,
         culprit=culprit,
         nan=oracle.nan,
-        bf16=losses,
         _context=context,
     )
 
@@ -130,21 +129,16 @@ def _comparisons(oracle: Oracle, outputs: list[Array]) -> tuple[Comparison, ...]
     )
 
 
-def _cost_of_bf16(
-    oracle: Oracle, options: CompileOptions, outcome: Outcome
-) -> tuple[tuple[Loss, ...], str]:
-    """The loss of each output, or else the reason why there is none to report."""
+def _cost_of(precision: str, oracle: Oracle, options: CompileOptions, outcome: Outcome) -> Cost:
+    """`outcome` is that of the program with these options."""
+    is_other = options.precision != precision
     try:
-        is_exact = options.precision != "bf16"
-        in_bf16 = (
-            oracle.compile_and_run(dataclasses.replace(options, precision="bf16"))
-            if is_exact
-            else outcome
-        )
+        lowered = dataclasses.replace(options, precision=precision)
+        rough = oracle.compile_and_run(lowered) if is_other else outcome
     except UnsupportedError as error:
-        return (), str(error)
-    if isinstance(in_bf16, Error) or isinstance(outcome, Error):
-        return (), f"the run fails with: {in_bf16}"
-    if is_exact and not any(error for error, _ in map(distance, in_bf16, outcome)):
-        return (), "it changes no result of this program"
-    return tuple(map(loss, oracle.graph.output_names, in_bf16, oracle.expected)), ""
+        return Cost(why_none=str(error))
+    if isinstance(rough, Error) or isinstance(outcome, Error):
+        return Cost(why_none=f"the run fails with: {rough}")
+    if is_other and not any(error for error, _ in map(distance, rough, outcome)):
+        return Cost(why_none="it changes no result of this program")
+    return Cost(tuple(map(loss, oracle.graph.output_names, rough, oracle.expected)))

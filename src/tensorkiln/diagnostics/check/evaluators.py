@@ -15,6 +15,7 @@ from tensorkiln.operators.convolution import Convolution
 from tensorkiln.operators.elementwise import Abs, MinMax, Neg
 from tensorkiln.operators.evaluator import Evaluator
 from tensorkiln.operators.linalg import Gemm, MatMul
+from tensorkiln.operators.quantization import Quantize
 from tensorkiln.operators.reductions import CumSum, MinMaxReduction, ReduceMean, ReduceSum
 from tensorkiln.operators.windows import MaxPool, SumPool
 from tensorkiln.runtime.cancellation import NEVER
@@ -118,6 +119,11 @@ class RoundingNoise(Evaluator):
         op, results = op_of(node), super().run_node(node, inputs, symbols, poll)
         if not op.computes or isinstance(op, _NEVER_ROUND):
             return results
+        if isinstance(op, Quantize) and not node.inputs[0].is_constant:  # its division rounds too
+            x, scale, zero = inputs
+            with np.errstate(all="ignore"):
+                steps = self._perturbed(np.asarray(x / scale))
+            return super().run_node(node, [steps, np.ones_like(scale), zero], symbols, poll)
         if isinstance(op, _SUMS) and any(_is_inexact(it).any() for it in inputs):
             (magnitudes,) = super().run_node(node, list(map(np.abs, inputs)), symbols, poll)
             results = [self._reordered(results[0], magnitudes)]

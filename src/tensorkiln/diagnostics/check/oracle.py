@@ -17,9 +17,11 @@ from tensorkiln.errors import Error, GraphError, RunError
 from tensorkiln.graph import Graph, Node, sizes
 from tensorkiln.operators.elementwise import Ceil, Floor, Round
 from tensorkiln.operators.evaluator import Evaluator
+from tensorkiln.operators.quantization import Quantize, RoundToBytes
 from tensorkiln.runtime.cancellation import NEVER
 from tensorkiln.tensor.dtypes import Array
 
+_ROUNDINGS = (Ceil, Floor, Quantize, Round, RoundToBytes)
 _MAX_NOISY_RUNS = 12
 _NOISE_MARGIN = 4  # times the error that the noisy runs show
 
@@ -93,13 +95,17 @@ class Oracle:
         roundings.run(graph, self.inputs, {})
         for number, node in enumerate(roundings.results):
             graph.add_output(f"#before rounding {number}", node.inputs[0])
-            graph.replace(node, [graph.add_input(f"#after rounding {number}", node.output.type)])
+            pinned = graph.add_input(f"#after rounding {number}", node.output.type)
+            if isinstance(node.op, RoundToBytes):  # it changes nothing now, but keeps its kernel
+                graph.relink(node, 0, pinned)
+            else:
+                graph.replace(node, [pinned])
         return Oracle(graph, [*self.inputs, *roundings.results.values()], self.tolerance)
 
 
 def _rounds_data(node: Node) -> bool:
     """The result is to become an input, so its sizes must follow from the graph's inputs."""
-    if not isinstance(node.op, Round | Floor | Ceil) or node.inputs[0].known is not None:
+    if not isinstance(node.op, _ROUNDINGS) or node.inputs[0].known is not None:
         return False
     assert node.graph is not None
     given = sizes.symbols_in(size for value in node.graph.inputs for size in value.shape)

@@ -82,44 +82,61 @@ class FirstNan:
         return "\n  ".join(map(printable, lines))
 
 
+class Cost(NamedTuple):
+    """What each output loses in a lower precision, or else why there is nothing to report."""
+
+    losses: tuple[Loss, ...] = ()
+    why_none: str = ""
+
+
 class Context(NamedTuple):
     """The facts that a verdict prints but has no attribute for.
 
     `pinned_error` is the largest error that remains under `Oracle.with_pinned_roundings`.
+    `unjudged` is the program's own precision, if fp32 was judged in its place.
     """
 
     subject: str
     inputs: dict[str, str]
     made_up: bool
-    judged_in_fp32: bool
+    unjudged: str
     pinned_error: float | None
-    why_no_bf16: str
+    costs: dict[str, Cost]  # by precision
 
 
 @dataclass(frozen=True, repr=False)
 class Verdict:
     """True if the program agrees with the reference.
 
-    `failure` is the error of a program that did not finish. `bf16` is the accuracy that each output
-    loses in that precision. It is empty if nothing is lost, or if bf16 cannot be tried.
+    `failure` is the error of a program that did not finish.
     """
 
     outputs: tuple[Comparison, ...]
     failure: str | None
     culprit: Culprit | None
     nan: FirstNan | None
-    bf16: tuple[Loss, ...]
     _context: Context
 
     @property
     def ok(self) -> bool:
         return self.culprit is None
 
+    @property
+    def bf16(self) -> tuple[Loss, ...]:
+        """What each output loses in bf16. Empty if nothing is lost, or if it cannot be tried."""
+        return self._context.costs.get("bf16", Cost()).losses
+
+    @property
+    def int8(self) -> tuple[Loss, ...]:
+        """Like `bf16`, for `precision="int8"`."""
+        return self._context.costs.get("int8", Cost()).losses
+
     def __bool__(self) -> bool:
         return self.ok
 
     def __repr__(self) -> str:
-        parts = (self._inputs(), self._outputs(), self._bf16(), self._nan(), self._conclusion())
+        costs = map(self._cost, self._context.costs)
+        parts = (self._inputs(), self._outputs(), *costs, self._nan(), self._conclusion())
         paragraphs = ("\n".join(map(printable, lines)) for lines in parts)
         return "\n\n".join(filter(None, paragraphs))
 
@@ -140,16 +157,17 @@ class Verdict:
         headings = ("output", "type", "error", "allowed", "")
         yield from format_table([headings, *rows], "<<>><").split("\n")
 
-    def _bf16(self) -> Iterator[str]:
+    def _cost(self, precision: str) -> Iterator[str]:
+        losses, why_none = self._context.costs[precision]
         rows = [
             (it.name, f"{it.error:.1e}", f"{it.rms:.1e}", f"{it.cosine:.6f}", f"{it.same_top:.1%}")
-            for it in self.bf16
+            for it in losses
         ]
         if rows:
-            headings = ("in bf16", "error", "rms", "cosine", "same top")
+            headings = (f"in {precision}", "error", "rms", "cosine", "same top")
             yield from format_table([headings, *rows], "<>>>>").split("\n")
-        elif reason := self._context.why_no_bf16:
-            yield f"bf16: {reason}"
+        elif why_none:
+            yield f"{precision}: {why_none}"
 
     def _nan(self) -> Iterator[str]:
         if self.nan is None:
@@ -172,8 +190,8 @@ class Verdict:
 
     def _caveats(self) -> Iterator[str]:
         """The reasons why an agreement may prove less than it seems to."""
-        if self._context.judged_in_fp32:
-            yield "the bf16 program is judged only if a tolerance is given; its errors are above"
+        if unjudged := self._context.unjudged:
+            yield f"the {unjudged} program is judged only if a tolerance is given; its errors are above"
         if blank := [repr(it.name) for it in self.outputs if it.nan_share == 1]:
             yield f"nothing but NaN was compared in {', '.join(blank)}"
         if all(it.error <= it.tolerance for it in self.outputs):

@@ -171,7 +171,9 @@ class BlockMacrokernel(Macrokernel):
             instruction = instructions.block_instruction_for(target, encoding.highest)
         else:
             instruction = instructions.instruction_for(target, DType.float32, DType.float32)
-        micro = Microkernel.choose(target, instruction, kernel.column.limit, by_blocks=activation_block > 0)
+        micro = Microkernel.choose(
+            target, instruction, kernel.column.limit, by_blocks=activation_block > 0
+        )
         types = tuple(DType.of(it.dtype) for it in parameters)
         self._layout = _Layout(micro, encoding, activation_block, types)
         super().__init__(routine, packer, kernel, micro, self._layout.group // micro.kr)
@@ -263,7 +265,9 @@ class _BlockMicrokernelWriter:
                     total.set(f.load(vector, address))
             with f.loop(self._first // group, (self._first + self._count) // group) as number:
                 records = [row + number * self._layout.record_bytes for row in rows]
-                self._add_scaled(totals, self._sums(number * group, records), number * group, records)
+                self._add_scaled(
+                    totals, self._sums(number * group, records), number * group, records
+                )
             for total, address in zip(totals, addresses, strict=True):
                 f.store(total.get(), address)
         return f

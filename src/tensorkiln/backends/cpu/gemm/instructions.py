@@ -131,7 +131,7 @@ def _has_pmaddwd(target: Target) -> bool:
 
 
 def _has_pmaddubsw(target: Target) -> bool:
-    return _has_pmaddwd(target) and "sse4.1" in target.features
+    return _has_pmaddwd(target) and not target.features.isdisjoint({"sse4.1", "avx2"})
 
 
 def _has_fma(target: Target) -> bool:

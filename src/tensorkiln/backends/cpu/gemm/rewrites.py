@@ -18,7 +18,7 @@ from tensorkiln.schedule.block_weights import BlockWeights
 from tensorkiln.schedule.primitives import BlockContract, Contract
 from tensorkiln.tensor.dtypes import Array, DType
 
-_BLOCK = int(__import__('os').environ.get('B',64))  # elements that share a scale under precision="int8"
+_BLOCK = 64  # elements that share a scale under precision="int8"
 _FEWEST_QUANTISED = 16  # rows and columns
 
 _SMALLEST_NORMAL = 2.0**-126

@@ -61,7 +61,10 @@ _MAX_SAFE_RATIO = 64.0
 # Costs in multiply-adds of float32: of fetching 4 bytes of weights, and of transforming an element.
 _FETCH_COST = 8
 _TRANSFORM_COST = 14
-_INTEGER_TRANSFORM_COST = float(__import__("os").environ.get("TC", 6))
+_INTEGER_TRANSFORM_COST = 6
+_DIRECT_DISCOUNT = 0.85  # for being more accurate
+_DIRECT_BYTES_DISCOUNT = 0.9  # for keeping the weights narrow
+_MAX_INTEGER_FILTERS = 2**22  # elements; transformed, they take up to eight times the memory
 _TYPICAL_SIDE = 32  # of an image whose size is symbolic
 
 
@@ -73,12 +76,12 @@ def best_transform(kernel: Contraction, target: Target) -> Transform | None:
     if any((it.taps, it.stride, it.dilation) != (3, 1, 1) for it in images.windows):
         return None
     direct = microkernel_for(target, kernel).instruction
-    if direct.a is DType.float32:  # a direct convolution is more accurate, so it gets a discount
+    if direct.a is DType.float32:
         candidates, inner = _float_transforms(right.array), direct
-        discount, transform_cost = 0.85, float(_TRANSFORM_COST)
+        discount, transform_cost = _DIRECT_DISCOUNT, _TRANSFORM_COST
     elif right.dtype is DType.int8 and (words := word_instruction(target)):
         candidates, inner = _integer_transforms(right.array), words
-        discount, transform_cost = 1.0, _INTEGER_TRANSFORM_COST
+        discount, transform_cost = _DIRECT_BYTES_DISCOUNT, _INTEGER_TRANSFORM_COST
     else:
         return None
     sides = [it if isinstance(it, int) else _TYPICAL_SIDE for it in _output_shape(images)[1:]]
@@ -87,17 +90,15 @@ def best_transform(kernel: Contraction, target: Target) -> Transform | None:
 
     def products(instruction: Instruction, rows: int) -> float:
         speed = 1 if instruction.acc.is_float else 1 + instruction.temporaries / 2
-        return depth * padded_columns / instruction.kr * (rows * speed + _FETCH_COST)
+        return float(depth * padded_columns / instruction.kr * (rows * speed + _FETCH_COST))
 
     def cost(transform: Transform | None) -> float:
         if transform is None:
             return discount * 9 * products(direct, math.prod(sides))
         patches = math.prod(math.ceil(side / transform.outputs) for side in sides)
         transforming = patches * (padded_depth + padded_columns) * transform_cost
-        return transform.inputs**2 * (products(inner, patches) + transforming)
+        return float(transform.inputs**2 * (products(inner, patches) + transforming))
 
-    if (f := __import__("os").environ.get("FORCE")) and depth >= int(f.split(",")[0]):
-        return candidates[int(f.split(",")[1])] if f.split(",")[1] != "n" else None
     return min((None, *candidates), key=cost)
 
 
@@ -112,7 +113,8 @@ def _integer_transforms(filters: Array) -> Sequence[Transform]:
     """The inputs are unsigned bytes, perhaps widened, which bounds the sums."""
     halves = (np.maximum(filters, 0), np.minimum(filters, 0))
     largest = 255 * max(np.abs(it.sum((0, 1, 2), np.int64)).max(initial=0) for it in halves)
-    return [it for it in INTEGER_TRANSFORMS if largest <= it.largest_output]
+    exact = (it for it in INTEGER_TRANSFORMS if largest <= it.largest_output)
+    return [it for it in exact if filters.size // 9 * it.inputs**2 <= _MAX_INTEGER_FILTERS]
 
 
 def _output_shape(images: ImageInput) -> Shape:

@@ -65,7 +65,7 @@ def host_name() -> str:
 @using_llvm()
 def host_features() -> frozenset[str]:
     present = llvm.get_host_cpu_features()
-    return frozenset(name for name in _INSTRUCTIONS if present.get(name))
+    return frozenset(name for name in (*_INSTRUCTIONS, "dotprod") if present.get(name))
 
 
 @cache

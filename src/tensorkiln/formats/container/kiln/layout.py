@@ -21,9 +21,11 @@ from tensorkiln.formats.documents import Document
 from tensorkiln.tensor.dtypes import Array, DType
 from tensorkiln.tensor.memory import ALIGNMENT, raw_bytes
 
-VERSION = "0001"
+VERSION = "0002"
+_READABLE = ("0001", VERSION)  # 0002 only adds the `offset` of a reference to a weight
 
 _FRAMING = Framing(header_bytes=16, size_layout="Q", after_section_size=8)
+_BYTES = (DType.int8, DType.uint8)
 _CHECKSUM_AT = 12  # in a section's head
 
 
@@ -36,7 +38,7 @@ def framing_of(start: bytes) -> Framing:
     if len(version) == 4 and version.isdecimal() and version > VERSION:
         reason = f"format version {version} needs a newer tensorkiln; this one reads {VERSION}"
         raise UnsupportedError(str(fault(4, reason)))
-    if version != VERSION:
+    if version not in _READABLE:
         raise fault(4, f"there is no format version {version!r}")
     return _FRAMING
 
@@ -71,7 +73,7 @@ def _pieces(document: Document, offset: int) -> Iterator[bytes | memoryview]:
 
 def _described(array: ArrayLike) -> dict[str, Any]:
     if isinstance(array, WeightReference):
-        reference = {"weight": array.number, "form": array.form}
+        reference = {"weight": array.number, "form": array.form, "offset": array.offset}
         return {"dtype": array.dtype.name, "shape": array.shape, **reference}
     return {"dtype": np.asarray(array).dtype.name, "shape": np.shape(array)}
 
@@ -115,10 +117,10 @@ def _array(
     if any(size < 0 for size in shape):
         raise ValueError(f"the shape {shape} is negative")
     if reference:
-        number = reference["weight"]
-        return WeightReference(
-            weights[number], number, reference["form"], DType[dtype], tuple(shape)
-        )
+        number, form, offset = reference["weight"], reference["form"], reference.get("offset", 0)
+        if offset not in range(256 if DType[dtype] in _BYTES else 1):
+            raise ValueError(f"{dtype} cannot have the offset {offset}")
+        return WeightReference(weights[number], number, form, DType[dtype], tuple(shape), offset)
     cursor.align(ALIGNMENT)
     elements = cursor.take(math.prod(shape) * DType[dtype].itemsize, "an array")
     return np.frombuffer(elements.toreadonly(), DType[dtype].numpy).reshape(shape)

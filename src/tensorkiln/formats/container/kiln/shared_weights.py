@@ -22,23 +22,27 @@ _PLAIN_PIECE = 2**16  # elements
 
 @dataclass(frozen=True)
 class WeightReference:
-    """A lazy array, which `np.asarray` unpacks from the program's weight of this `number`."""
+    """A lazy array, which `np.asarray` unpacks from the program's weight of this `number`.
+
+    Bytes get an `offset` added, modulo 256: a kernel may have needed another zero point or sign.
+    """
 
     weight: Array
     number: int
     form: str
     dtype: DType
     shape: tuple[int, ...]
+    offset: int = 0
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         try:
             if self.form == "plain":
-                return _converted(_numbers(self.weight).reshape(self.shape), self.dtype)
+                return self._converted(_numbers(self.weight).reshape(self.shape))
             if self.form not in _FORMS or math.prod(self.shape) > self.weight.size:
                 raise ValueError
             array = np.empty(self.shape, self.dtype.numpy)
             for packed, part in self._pieces(array):
-                part[...] = _converted(packed, self.dtype)
+                part[...] = self._converted(packed)
             return array
         except (TypeError, ValueError, ZeroDivisionError):
             raise FormatError(f"weight {self.number} is not in the form {self.form!r}") from None
@@ -48,9 +52,14 @@ class WeightReference:
         bits = np.dtype(f"u{array.itemsize}")
         return all(
             _is_same_view(packed, part)
-            or np.array_equal(_converted(packed, self.dtype).view(bits), part.view(bits))
+            or np.array_equal(self._converted(packed).view(bits), part.view(bits))
             for packed, part in self._pieces(array)
         )
+
+    def _converted(self, part: Array) -> Array:
+        with np.errstate(all="ignore"):  # a candidate that does not match may overflow
+            shifted = part.astype(np.uint8) + np.uint8(self.offset) if self.offset else part
+            return shifted.astype(self.dtype.numpy, copy=False)
 
     def _pieces(self, array: Array) -> Iterator[tuple[Array, Array]]:
         """Views of the weight, each with the view of the array that has the same elements.
@@ -85,6 +94,15 @@ def with_references(document: Document, weights: Sequence[Array]) -> Document:
     for number, weight in enumerate(numbers):
         if weight.size:
             by_first_element[weight.item(0)].append(number)
+    byte_panels = [n for n, it in enumerate(numbers) if it.ndim == 6 and it.size and _is_bytes(it)]
+
+    def candidates(array: Array) -> Iterator[tuple[int, int]]:
+        """Weights that start as the array does, each with the offset that it needs."""
+        for number in by_first_element[array.item(0)]:
+            if holds_every_value(DType.of(numbers[number].dtype), DType.of(array.dtype)):
+                yield number, 0
+        for number in byte_panels if _is_bytes(array) else ():
+            yield number, (array.item(0) - numbers[number].item(0)) % 256
 
     def shared(given: ArrayLike) -> ArrayLike:
         if isinstance(given, WeightReference) and _is_among(given, weights):
@@ -92,10 +110,10 @@ def with_references(document: Document, weights: Sequence[Array]) -> Document:
         array = np.asarray(given)
         if array.nbytes <= _LARGEST_UNSHARED:
             return array
-        for number in by_first_element[array.item(0)]:
+        for number, offset in candidates(array):
             for form in _possible_forms(array, numbers[number]):
                 reference = WeightReference(
-                    weights[number], number, form, DType.of(array.dtype), array.shape
+                    weights[number], number, form, DType.of(array.dtype), array.shape, offset
                 )
                 if reference.equals(np.ascontiguousarray(array, reference.dtype.numpy)):
                     return reference
@@ -113,9 +131,8 @@ def _is_same_view(one: Array, other: Array) -> bool:
     return one.dtype == other.dtype and one.__array_interface__ == other.__array_interface__
 
 
-def _converted(weight: Array, dtype: DType) -> Array:
-    with np.errstate(all="ignore"):  # a candidate that does not match may overflow
-        return weight.astype(dtype.numpy, copy=False)
+def _is_bytes(array: Array) -> bool:
+    return array.dtype in (np.int8, np.uint8)
 
 
 def _numbers(weight: Array) -> Array:
@@ -125,8 +142,6 @@ def _numbers(weight: Array) -> Array:
 
 
 def _possible_forms(array: Array, weight: Array) -> Sequence[str]:
-    if not holds_every_value(DType.of(weight.dtype), DType.of(array.dtype)):
-        return ()
     if weight.ndim == 6:
         _, panels, _, _, width, _ = weight.shape
         columns, rest = divmod(array.size, weight.size // (panels * width))
