@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import reduce
 
 from tensorkiln.backends.cpu import casts, costs, summation
-from tensorkiln.backends.cpu.formulas import evaluate
-from tensorkiln.backends.cpu.llvm import Val, Variable
+from tensorkiln.backends.cpu.formulas import evaluate, filled_row
+from tensorkiln.backends.cpu.llvm import PTR, Val, Variable
 from tensorkiln.backends.cpu.maps import row_ranges
 from tensorkiln.backends.cpu.points import Point
 from tensorkiln.backends.cpu.routine import Routine
@@ -56,25 +56,39 @@ class _DepthwiseWriter:
                 kernel.windows, kernel.loops[1:], offsets, strict=False
             )
         ]
+        starts = range(0, self.length * last.stride, last.stride)
+        self._shifts = sorted(
+            {at + tap * last.dilation for at in starts for tap in range(self._unrolled)}
+        )
+        self._pointers = routine.scratch(self._tap_group.limit * len(self._shifts) * PTR.nbytes)
+        channel, lanes = kernel.loops[-1], self._vector.lanes
+        self._padding = filled_row(
+            routine, kernel.fill, channel.limit * kernel.source.dtype.itemsize
+        )
+        wanted = costs.interleave_factor(
+            kernel.body, channel
+        )  # vectors of channels in the epilogue
+        self._interleave = max(
+            n for n in range(1, wanted + 1) if n == 1 or channel.limit % (n * lanes) == 0
+        )
 
     def write_strip(self, point: Point) -> None:
         f, kernel, size = self._f, self._kernel, self._routine.size
         position, channel = kernel.loops[-2:]
         totals = [part for part in postorder([kernel.body]) if isinstance(part, Accumulator)]
-        lanes, wanted = self._vector.lanes, costs.interleave_factor(kernel.body, channel)
-        interleave = max(
-            n for n in range(1, wanted + 1) if n == 1 or channel.limit % (n * lanes) == 0
-        )
+        lanes, interleave = self._vector.lanes, self._interleave
         sums = f.stack(self._vector, self.length * interleave)
         is_inside = self._is_inside(point)
+        with f.when(~is_inside):
+            self._write_pointers(point)
         count = (size(position.limit) - point.symbols[position]).min(self.length)
         for at in point.iterate(channel, 0, size(channel.limit), lanes, interleave):
             with f.loop(0, interleave) as number:
                 part = at.vector(channel, at.symbols[channel] + number * lanes, lanes)
                 with f.when(is_inside):
-                    self._sum(part, sums.offset(self._vector, number), interleave, checked=False)
+                    self._sum(part, sums.offset(self._vector, number), self._direct_inputs)
                 with f.when(~is_inside):
-                    self._sum(part, sums.offset(self._vector, number), interleave, checked=True)
+                    self._sum(part, sums.offset(self._vector, number), self._indirect_inputs)
             with f.loop(0, count) as number:
                 output = at.at({position: point.symbols[position] + number})
                 address = sums.offset(self._vector, number * interleave)
@@ -94,20 +108,49 @@ class _DepthwiseWriter:
             margins += [start, place.limit - start - extra * window.stride - window.span]
         return reduce(Val.__or__, map(point.index, margins)) >= 0
 
-    def _sum(self, point: Point, results: Val, stride: int, checked: bool) -> None:
+    def _pixels(self, point: Point, group: Val) -> Iterator[Point]:
+        """The inputs that a strip reads for one group of taps."""
+        *outer, last = map(point.at({self._tap_group: group}).index, self._corner)
+        for shift in self._shifts:
+            yield point.at(dict(zip(self._kernel.places, [*outer, last + shift], strict=True)))
+
+    def _write_pointers(self, point: Point) -> None:
+        """A strip at an edge gets an indirection buffer, which all its channels share."""
+        f, kernel, size = self._f, self._kernel, self._routine.size
+        with f.loop(0, size(self._tap_group.limit)) as group:
+            pointers = self._pointers.offset(PTR, group * len(self._shifts))
+            pixels = self._pixels(point.at({kernel.loops[-1]: f.integer(0)}), group)
+            for number, pixel in enumerate(pixels):
+                tests = (pixel.symbols[it].compare("ult", size(it.limit)) for it in kernel.places)
+                address = reduce(Val.__and__, tests).select(
+                    pixel.address(kernel.source), self._padding
+                )
+                f.store(address, pointers.offset(PTR, number))
+
+    def _direct_inputs(self, point: Point, group: Val) -> list[Val]:
+        return [pixel.load(self._kernel.source) for pixel in self._pixels(point, group)]
+
+    def _indirect_inputs(self, point: Point, group: Val) -> list[Val]:
+        f, element = self._f, casts.memory_type(self._kernel.source.dtype)
+        pointers = self._pointers.offset(PTR, group * len(self._shifts))
+        rows = (f.load(PTR, pointers.offset(PTR, n)) for n in range(len(self._shifts)))
+        channel, vector = point.symbols[self._kernel.loops[-1]], element.times(point.lanes)
+        return [f.load(vector, row.offset(element, channel), point.mask) for row in rows]
+
+    def _sum(self, point: Point, results: Val, read: Callable[[Point, Val], list[Val]]) -> None:
         f, kernel, window = self._f, self._kernel, self._kernel.windows[-1]
         sums = [Variable(f.constant(self._vector, 0)) for _ in range(self.length)]
         for group in self._tap_groups(sums):
-            corner = list(map(point.at({self._tap_group: group}).index, self._corner))
+            inputs = dict(zip(self._shifts, read(point, group), strict=True))
             for tap in range(self._unrolled):
                 at = point.at({kernel.tap: group * self._unrolled + tap})
                 weight = casts.cast(at.load(kernel.weights), kernel.weights.dtype, kernel.dtype)
                 for number, total in enumerate(sums):
-                    shift = number * window.stride + tap * window.dilation
-                    source = self._load_input(point, [*corner[:-1], corner[-1] + shift], checked)
-                    total.set(source.multiply_add(weight, total.get()))
+                    x = inputs[number * window.stride + tap * window.dilation]
+                    x = casts.cast(x, kernel.source.dtype, kernel.dtype)
+                    total.set(x.multiply_add(weight, total.get()))
         for number, total in enumerate(sums):
-            f.store(total.get(), results.offset(self._vector, number * stride))
+            f.store(total.get(), results.offset(self._vector, number * self._interleave))
 
     def _tap_groups(self, sums: list[Variable]) -> Iterator[Val]:
         """Loop over the groups of unrolled taps. A long filter gets compensated summation."""
@@ -127,18 +170,6 @@ class _DepthwiseWriter:
                 part.set(error)
         for total, part in zip(totals, sums, strict=True):
             part.set(total.get())
-
-    def _load_input(self, point: Point, places: list[Val], checked: bool) -> Val:
-        kernel = self._kernel
-        symbols = dict(zip(kernel.places, places, strict=True))
-        point = point.at(symbols)
-        if checked:  # a load whose condition fails gives zeros
-            for symbol, place in symbols.items():
-                point = point.predicated(place.compare("ult", self._routine.size(symbol.limit)))
-        value = point.load(kernel.source)
-        if point.condition is not None and kernel.fill is not None:
-            value = point.condition.select(value, evaluate(kernel.fill, Point(self._routine)))
-        return casts.cast(value, kernel.source.dtype, kernel.dtype)
 
 
 def _strip_length(extent: Size, registers: int) -> int:

@@ -11,7 +11,8 @@ from tensorkiln.backends.cpu import arithmetic, casts, quantization, summation
 from tensorkiln.backends.cpu.costs import interleave_factor, worth_vectorising
 from tensorkiln.backends.cpu.llvm import I64, Operand, Val, Variable
 from tensorkiln.backends.cpu.points import Point
-from tensorkiln.graph import Symbol, sizes
+from tensorkiln.backends.cpu.routine import Routine
+from tensorkiln.graph import Size, Symbol, sizes
 from tensorkiln.operators.elementwise import Add, Mul
 from tensorkiln.operators.reductions import neutral_element
 from tensorkiln.schedule import formulas, indexing
@@ -22,6 +23,15 @@ def evaluate(formula: Formula, point: Point) -> Val:
     if formula not in point.values:
         point.values[formula] = _value(formula, point)
     return point.values[formula]
+
+
+def filled_row(routine: Routine, fill: Formula | None, nbytes: Size) -> Val:
+    """Scratch memory that holds a convolution's padding: the scalar `fill`, or zeros."""
+    f, row, width = routine.f, routine.scratch(nbytes), routine.target.vector_bytes
+    element = f.constant(I64, 0) if fill is None else evaluate(fill, Point(routine))
+    with f.loop(0, routine.size(nbytes), width) as offset:
+        f.store(element.splat(width // element.type.nbytes), row + offset)
+    return row
 
 
 def _value(formula: Formula, point: Point) -> Val:

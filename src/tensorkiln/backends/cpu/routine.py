@@ -47,11 +47,6 @@ class Routine:
             memory = self.f.load(PTR, self._register(Register.SCRATCH), fixed=True)
             return memory + stride * self._thread + self.size(start)
 
-    def zeroed_scratch(self, nbytes: Size) -> Val:
-        address = self.scratch(nbytes)
-        self.f.clear(address, self.size(nbytes))
-        return address
-
     @cached_property
     def zeros(self) -> Val:
         """A safe address for a predicated load whose condition is false."""

@@ -191,7 +191,7 @@ class Verdict:
     def _caveats(self) -> Iterator[str]:
         """The reasons why an agreement may prove less than it seems to."""
         if unjudged := self._context.unjudged:
-            yield f"the {unjudged} program is judged only if a tolerance is given; its errors are above"
+            yield f"the {unjudged} program is judged only if a tolerance is given; see its errors"
         if blank := [repr(it.name) for it in self.outputs if it.nan_share == 1]:
             yield f"nothing but NaN was compared in {', '.join(blank)}"
         if all(it.error <= it.tolerance for it in self.outputs):

@@ -25,9 +25,11 @@ class EpilogueWriter:
     def prefetch(self, point: Point, first_row: Val, m: Val, column: Val) -> None:
         """Prefetch what `write` will load and store, so that it arrives during the microkernel."""
         f, kernel = point.f, self._kernel
+        if not (accesses := list(filter(self._is_worth_prefetching, self._nodes))):
+            return
         with f.loop(first_row, first_row + m) as row:
             at = point.at({kernel.row: row, kernel.column: column})
-            for access in filter(self._is_worth_prefetching, self._nodes):
+            for access in accesses:
                 assert isinstance(access, Access)
                 for offset in range(0, self._micro.nr * access.dtype.itemsize, CACHE_LINE):
                     f.prefetch(at.address(access) + offset, level=2)

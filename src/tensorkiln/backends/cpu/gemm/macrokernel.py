@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from functools import reduce
 
 from tensorkiln.backends.cpu import casts, costs, summation
-from tensorkiln.backends.cpu.formulas import evaluate
+from tensorkiln.backends.cpu.formulas import filled_row
 from tensorkiln.backends.cpu.gemm import instructions
 from tensorkiln.backends.cpu.gemm.epilogue import EpilogueWriter
 from tensorkiln.backends.cpu.gemm.microkernel import KBlock, Microkernel, Tile
@@ -57,6 +57,7 @@ class Macrokernel:
         max_kc = routine.target.cache_bytes // 4 // micro.row_bytes
         self._block_steps = _block_size(self._steps // unit, max_kc // unit) * unit
         self._block_taps = _block_size(self._taps, sizes.maximum(max_kc // self._block_steps, 1))
+        self._is_one_block = (self._block_taps, self._block_steps) == (self._taps, self._steps)
         self._packed_b: Val | None = None
         vectors = kernel.batch.limit * kernel.row.limit * ceildiv(n, micro.lanes)
         self.work = vectors * (self._taps * self._steps // 2 + costs.cycles(kernel.body))
@@ -74,8 +75,9 @@ class Macrokernel:
         first_row, end_row = rows
         max_tiles = ceildiv(max_rows, micro.mr)
         indirection = self._indirection_buffer(point, first_row, end_row, max_tiles)
-        is_one_block = self._block_taps == self._taps and self._block_steps == self._steps
-        acc_stride = 0 if is_one_block else micro.tile_bytes  # with one block, tiles take turns
+        acc_stride = (
+            0 if self._is_one_block else micro.tile_bytes
+        )  # with one block, tiles take turns
         accumulators = self._routine.scratch(micro.tile_bytes + (max_tiles - 1) * acc_stride)
         totals, all_steps = None, self._taps * self._steps
         if self._kernel.dtype.is_float and not sizes.at_most(all_steps, _MAX_UNCOMPENSATED_STEPS):
@@ -132,7 +134,9 @@ class Macrokernel:
         buffer = routine.scratch(max_tiles * self._taps * mr * PTR.nbytes)
         taps = routine.size(self._taps)
         if kernel.margins:
-            padding = self.padding_row(kernel.inner.limit)
+            padding = filled_row(
+                routine, kernel.fill, kernel.inner.limit * kernel.left.dtype.itemsize
+            )
         with f.loop(0, end - first) as row:
             pointers = buffer.offset(PTR, row // mr * taps * mr + row % mr)
             for tap in self._each_tap():
@@ -152,22 +156,13 @@ class Macrokernel:
         with self._f.loop(0, self._routine.size(self._taps)) as tap:
             yield tap
 
-    def padding_row(self, length: Size) -> Val:
-        """Scratch memory that holds `length` elements of A's padding."""
-        f, routine, fill = self._f, self._routine, self._kernel.fill
-        nbytes = length * self._kernel.left.dtype.itemsize
-        if fill is None:
-            return routine.zeroed_scratch(nbytes)
-        row, width = routine.scratch(nbytes), routine.target.vector_bytes
-        vector = evaluate(fill, Point(routine)).splat(width // fill.dtype.itemsize)
-        with f.loop(0, routine.size(nbytes), width) as offset:
-            f.store(vector, row + offset)
-        return row
-
     def _k_blocks(self) -> Iterator[KBlock]:
         """Loop over the blocks of K. An empty K has one too, which zeroes the accumulators."""
         f, counts = self._f, (self._taps, self._block_taps, self._steps, self._block_steps)
         taps, block_taps, steps, block_steps = map(self._routine.size, counts)
+        if self._is_one_block:
+            yield KBlock(f.integer(0), taps, f.integer(0), steps)
+            return
         with f.loop(0, taps, block_taps) as tap, f.loop(0, steps.max(1), block_steps) as step:
             yield KBlock(tap, block_taps.min(taps - tap), step, block_steps.min(steps - step))
 

@@ -94,8 +94,8 @@ class Microkernel:
     ) -> Microkernel:
         """The blocking that fits the registers and needs the fewest loads for `n` columns.
 
-        One that sums `by_blocks` holds B both packed and unpacked, and a tile of totals too. With few
-        registers, the totals are left to spill.
+        One that sums `by_blocks` holds B both packed and unpacked, and a tile of totals too. With
+        few registers, the totals are left to spill.
         """
         lanes = target.vector_bytes // instruction.acc.itemsize
         needed = max(math.ceil(n / lanes), 1) if isinstance(n, int) else 4

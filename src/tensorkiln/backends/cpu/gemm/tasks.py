@@ -13,12 +13,13 @@ from tensorkiln.backends.cpu.routine import Routine
 from tensorkiln.graph import Size, sizes
 from tensorkiln.graph.sizes import ceildiv
 from tensorkiln.runtime.assembler import THREADS, Launch
-from tensorkiln.schedule.kernels import Contraction, Map, Pipeline
+from tensorkiln.schedule.kernels import Contraction, Map, Pipeline, Weights
 
 _MAX_TILES = 40  # in a block of rows; MC is this times MR
 _MIN_TILES = 4  # with fewer, a panel is not reused enough to pay for fetching it
 _TASKS_PER_THREAD = 6
 _PIPELINE_TASKS_PER_THREAD = 4
+_MIN_PIPELINE_BLOCKS, _MAX_PIPELINE_TILES = 32, 4
 
 
 def write_gemm(routine: Routine, packer: WeightPacker, kernel: Contraction) -> Launch:
@@ -83,7 +84,9 @@ def write_pipeline(routine: Routine, packer: WeightPacker, kernel: Pipeline) -> 
     first_gemm, last_gemm = (Macrokernel(routine, packer, stage) for stage in (head, tail))
     row_writers = [MapWriter(routine, stage) for stage in middle if isinstance(stage, Map)]
     batches, rows = head.batch.limit, head.row.limit
-    height = math.lcm(first_gemm.micro.mr, last_gemm.micro.mr)
+    height: Size = math.lcm(first_gemm.micro.mr, last_gemm.micro.mr)
+    if isinstance(head.right, Weights):  # such layers are small, so a block's overhead would show
+        height *= sizes.clamp(rows // (height * _MIN_PIPELINE_BLOCKS), 1, _MAX_PIPELINE_TILES)
     blocks = ceildiv(rows, height)
     wanted = ceildiv(THREADS * _PIPELINE_TASKS_PER_THREAD, sizes.maximum(batches, 1))
     parts = sizes.minimum(wanted, blocks)
@@ -96,7 +99,7 @@ def write_pipeline(routine: Routine, packer: WeightPacker, kernel: Pipeline) -> 
         first_gemm.prepack(batch)
         last_gemm.prepack(batch)
         with f.loop(*part_of(part, size(blocks), size(parts))) as block:
-            start, stop = block * height, ((block + 1) * height).min(size(rows))
+            start, stop = block * size(height), ((block + 1) * size(height)).min(size(rows))
             batch_start = batch * size(rows)
             # The stages index whole tensors, so the base addresses are moved back to row 0.
             for buffer, nbytes in row_bytes.items():

@@ -20,6 +20,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorkiln.backends.cpu import casts
+from tensorkiln.backends.cpu.formulas import filled_row
 from tensorkiln.backends.cpu.gemm.instructions import Instruction, word_instruction
 from tensorkiln.backends.cpu.gemm.macrokernel import Macrokernel, microkernel_for
 from tensorkiln.backends.cpu.gemm.microkernel import KBlock, Microkernel, Tile
@@ -156,6 +157,7 @@ class _WinogradWriter:
         assert isinstance(kernel.right, Weights)
         self._routine, self._f, self._transform = routine, routine.f, transform
         self._images, self._batch, self._columns = kernel.images, kernel.batch, kernel.column.limit
+        self._fill = kernel.fill
         self._is_exact = isinstance(transform, IntegerTransform)
         words = word_instruction(routine.target) if self._is_exact else None
         own = Microkernel.choose(routine.target, words, self._columns) if words else None
@@ -183,7 +185,7 @@ class _WinogradWriter:
         first, count = patches[0], patches[1] - patches[0]
         indirection, safe = f.stack(PTR, self.max_patches), f.stack(I1, self.max_patches)
         inputs = routine.scratch(self.max_patches * self._patch_bytes)
-        padding = self.direct.padding_row(self._stride)
+        padding = filled_row(routine, self._fill, self._stride * self._images.source.dtype.itemsize)
         acc = routine.scratch(self._positions * self._position_bytes)
         with f.loop(0, count) as number:
             target = inputs + number * self._patch_bytes
