@@ -293,3 +293,45 @@ def test_saving_over_a_running_programs_file_does_not_disturb_it(path):
     np.testing.assert_allclose(result(program, x=X), X @ wide, atol=1e-4)
     assert path.stat().st_mode & 0o777 == 0o600
     assert run(tk.load_program(path), X[:1])[0].tolist() == (-X[:1]).tolist()
+
+
+def quantised_layers():
+    """Weights that kernels read with another sign, another zero point, and in blocks."""
+    w = (np.arange(256 * 96).reshape(256, 96) * 37 % 256).astype(np.uint8)
+    text = """(uint8[n, 256] x) => (flipped, shifted, blocks) {
+        flipped = MatMulInteger (x, w, , three)
+        shifted = MatMulInteger (x, halves, , middle)
+        f = Cast <to = 1> (x)
+        blocks = com.microsoft.MatMulNBits <K = 256, N = 96, bits = 4, block_size = 32> (f, b, s)
+    }"""
+    weights = {"w": w, "halves": w // 2, "b": w[:128].reshape(96, 8, 16) ^ 5}
+    constants = {"three": np.uint8(3), "middle": np.uint8(64), "s": np.ones((96, 8), np.float32)}
+    source = model(text, **weights, **constants)
+    source.opset_import.add(domain="com.microsoft", version=1)
+    return source, weights
+
+
+def assert_are_quantised_layers(program):
+    _, weights = quantised_layers()
+    x, (w, halves, b) = (
+        np.arange(512).reshape(2, 256) % 11,
+        (it.astype(int) for it in weights.values()),
+    )
+    nibbles = np.stack([b & 15, b >> 4], -1).reshape(96, 256)
+    expected = [x @ (w - 3), x @ (halves - 64), x @ (nibbles - 8).T]
+    for got, wanted in zip(program.run({"x": x.astype(np.uint8)}).values(), expected, strict=True):
+        assert got.tolist() == wanted.tolist()
+
+
+def test_quantised_weights_are_stored_once_and_narrow(path):
+    source, weights = quantised_layers()
+    sections = ProgramFile(saved(source, path)).sections
+    sizes = {tag: it.body.end - it.body.offset for tag, it in sections.items()}
+    assert sizes[b"WGTS"] < 1.4 * sum(it.nbytes for it in weights.values())
+    assert sizes[b"ONNX"] < 6000
+    for machine_code in True, False:
+        assert_are_quantised_layers(tk.load_program(path, machine_code=machine_code))
+
+
+def test_the_quantised_file_of_version_0002_opens():
+    assert_are_quantised_layers(tk.load_program(DATA / "0002-quantised.kiln", machine_code=False))

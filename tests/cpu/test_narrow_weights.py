@@ -167,6 +167,16 @@ def test_int8_precision_is_not_upset_by_outliers(depth, byte_cpu):
     )
 
 
+def test_int8_precision_never_overflows_a_sum(byte_cpu):
+    """Activations and weights of one size and sign give the largest sums there are."""
+    signs = np.sign(random((30, 128)))
+    signs[0], signs[1] = 1, -1
+    weights = (signs * np.linspace(0.9, 1, 128, dtype=np.float32)).T
+    graph = graph_of(lambda x: x @ x.writer.constant(weights), signs)
+    (got,) = run(tk.compile(graph, precision="int8"), signs)
+    np.testing.assert_allclose(got, signs @ weights, atol=2)
+
+
 @pytest.mark.parametrize("window", [Window(1), Window(1, 2, 1, 1, 2)])
 def test_int8_precision_takes_pointwise_convolutions_and_leaves_the_rest(window):
     x, odd = random((2, 32, 9, 8)), random((32, 32, 1, 1))

@@ -286,3 +286,16 @@ def test_inputs_that_the_model_cannot_take_are_an_error_not_a_verdict():
 )
 def test_distances(actual, expected, error):
     assert distance(np.array(actual), np.array(expected)).error == error
+
+
+def test_the_cost_of_int8_is_what_its_program_loses():
+    inputs = {"x": floats(9, 256)}
+    exact, rough = (tk.compile(perceptron(), precision=it) for it in ("fp32", "int8"))
+    y, rough_y = exact.run(inputs)["y"], rough.run(inputs)["y"]
+    for program in exact, rough:
+        verdict = program.check(inputs)
+        (loss,) = verdict.int8
+        assert verdict
+        assert ("the int8 program is judged only if" in str(verdict)) == (program is rough)
+        assert loss.rms == pytest.approx(np.linalg.norm(rough_y - y) / np.linalg.norm(y), 0.01)
+    assert rough.check(inputs, tolerance=1e-4).culprit.rewrite == "quantize_product"

@@ -30,7 +30,7 @@ BYTES = frozenset({DType.int8, DType.uint8})
 CODES = BYTES | {DType.int16, DType.uint16}
 
 LARGEST_BYTE = 127  # -128 is left out, so that a code can be negated
-SMALLEST_PEAK = 2.0**-100  # keeps the reciprocal of a block's scale finite
+SMALLEST_PEAK = 2.0**-80  # keeps a block's scale, and its product with a weight's, normal
 
 
 class Affine(Elementwise):

@@ -16,6 +16,7 @@ from tensorkiln.operators.elementwise import Cast
 from tensorkiln.operators.inference import compute
 from tensorkiln.operators.movement import Reshape, Slice, Transpose
 from tensorkiln.operators.quantization import (
+    LARGEST_BYTE,
     Dequantize,
     Quantize,
     RepeatBlocks,
@@ -28,6 +29,8 @@ from tensorkiln.tensor.dtypes import Array, DType
 
 _DECODING = (Cast, Dequantize, Quantize, RepeatBlocks, Reshape, Slice, Transpose, Unpack)
 _MAX_CHAIN = 8  # nodes between a weight and its stored form
+_SHORT_TERMS = 16  # codes in one short sum
+_MAX_SHORT_SUM = DType.int16.highest // LARGEST_BYTE  # of their magnitudes
 _UNIT = 32  # codes; whole-column blocks are padded to a multiple of this
 
 
@@ -72,16 +75,25 @@ class BlockWeights(NamedTuple):
         return stored.with_parameters(block, scales, zeros)
 
     @staticmethod
-    def quantized(weights: Array, block: int, highest: int) -> BlockWeights:
-        """From finite `[K, N]` weights, to symmetric codes that go from 0 to `highest`."""
+    def quantized(weights: Array, block: int, short_sums: bool) -> BlockWeights:
+        """From finite `[K, N]` weights, to symmetric codes of 8 bits, or of 7 for short sums.
+
+        Those also bound the total of the codes' magnitudes, and need blocks of at most 32.
+        """
         depth, columns = weights.shape
         padded = np.zeros((columns, depth + -depth % block), np.float32)
         padded[:, :depth] = weights.T
-        split, zero = padded.reshape(columns, -1, block), highest // 2
-        scales = np.abs(split).max(-1) / np.float32(zero)
-        np.divide(split, scales[..., None], out=split, where=scales[..., None] > 0)
-        codes = (np.rint(padded).clip(-zero, zero) + zero).astype(np.uint8)
-        return BlockWeights(Encoding(8, block, zero, highest), codes, (scales,))
+        split, zero = padded.reshape(columns, -1, block), 64 if short_sums else LARGEST_BYTE
+        magnitudes = np.abs(split)
+        scales = magnitudes.max(-1) / np.float32(zero)
+        if short_sums:
+            magnitudes /= _MAX_SHORT_SUM - _SHORT_TERMS / 2  # rounding may add half to each
+            halves = np.einsum("nbsht->nbh", magnitudes.reshape(columns, -1, block // 4, 2, 2))
+            scales = np.maximum(scales, halves.max(-1))
+        scales = np.maximum(scales, np.finfo(np.float32).smallest_normal)
+        split /= scales[..., None]
+        codes = (np.rint(padded) + zero).astype(np.uint8)
+        return BlockWeights(Encoding(8, block, zero, 2 * zero, short_sums), codes, (scales,))
 
     def product(self, x: Term, activation_block: int = 0) -> Term:
         depth = self.parameters[0].shape[1] * self.encoding.block
@@ -103,7 +115,9 @@ class _Codes(NamedTuple):
         zeros = zeros.astype(np.float32) + self.shift
         is_whole = np.array_equal(zeros, zeros.round().clip(0, 255))
         zero = int(zeros.flat[0]) if is_whole and (zeros == zeros.flat[0]).all() else None
-        encoding = Encoding(self.bits, block, zero, self.highest, self.codebook)
+        largest = max(self.highest - (zero or 0), zero or 0)
+        short_sums = _SHORT_TERMS * largest <= _MAX_SHORT_SUM
+        encoding = Encoding(self.bits, block, zero, self.highest, short_sums, self.codebook)
         is_finite = np.isfinite(scales).all() and np.isfinite(zeros).all()
         if block % encoding.per_word or (self.codebook and zero != 0) or not is_finite:
             return None

@@ -96,12 +96,16 @@ class Encoding:
 
     Each `block` of a column has a scale. A weight is `(code - zero) * scale`, or with a `codebook`
     its entry times the scale. `zero` is None if each block has its own.
+
+    With `short_sums`, 32 codes less a fixed zero point can be multiplied by bytes and summed in two
+    int16: one for the even pairs of bytes, and one for the odd pairs.
     """
 
     bits: int
     block: int
     zero: int | None
     highest: int  # code
+    short_sums: bool
     codebook: tuple[float, ...] = ()
 
     @property

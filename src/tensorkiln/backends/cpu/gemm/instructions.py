@@ -20,7 +20,7 @@ class Instruction:
     """`accumulate(acc, a, b)` adds to each lane of `acc` the dot product of KR elements.
 
     Both operands are passed as vectors of the accumulator's type, whatever their bits mean. With a
-    `finish`, the accumulator holds narrow partial sums, which that widens after `max_steps`.
+    `finish`, each lane of the accumulator holds two int16 sums, which that adds up.
     """
 
     name: str
@@ -30,7 +30,6 @@ class Instruction:
     is_available: Callable[[Target], bool]
     temporaries: int = 0  # registers that it needs besides its operands
     largest_b: float = math.inf  # in magnitude; beyond this it would saturate
-    max_steps: int = 2**31
     finish: Callable[[Val], Val] | None = None
 
     @property
@@ -38,6 +37,15 @@ class Instruction:
         if self.a.bits >= 32:
             return self.a
         return DType.float32 if self.a.is_float else DType.int32
+
+    def step(self, acc: Val, a: Val, b: Val) -> Val:
+        """Unless they are fenced, LLVM reassociates unrolled additions and spills registers."""
+        total = self.accumulate(acc, a, b)
+        return total.fenced() if self.temporaries and self.acc is DType.int32 else total
+
+    @property
+    def can_unroll(self) -> bool:
+        return not self.temporaries or self.acc is DType.int32
 
     @property
     def kr(self) -> int:
@@ -89,7 +97,7 @@ def _small_bytes(acc: Val, unsigned: Val, signed: Val) -> Val:
     return acc + _pair_sums(_pmaddubsw(unsigned, signed))
 
 
-def _nibbles(acc: Val, a: Val, b: Val) -> Val:
+def _short_sums(acc: Val, a: Val, b: Val) -> Val:
     return (acc.viewed(I16) + _pmaddubsw(b, a)).viewed(I32)
 
 
@@ -161,7 +169,9 @@ INSTRUCTIONS = (
 BLOCK_INSTRUCTIONS = (
     Instruction("vpdpbusd", _S8, _U8, _swapped(_vpdpbusd), _has_vnni),
     _SDOT,
-    Instruction("nibbles", _S8, _U8, _nibbles, _has_pmaddubsw, 1, 15, 8, _pair_sums),
+    Instruction(
+        "paddw", _S8, _U8, _short_sums, _has_pmaddubsw, 1, largest_b=128, finish=_pair_sums
+    ),
     Instruction("pmaddubsw", _S8, _U8, _swapped(_small_bytes), _has_pmaddubsw, 2, largest_b=128),
     Instruction("psignb", _S8, _S8, _signed_bytes, _has_pmaddubsw, 4),
     Instruction("bytes", _S8, _U8, _swapped(_plain_bytes), _always, 8),
@@ -190,9 +200,9 @@ def word_instruction(target: Target) -> Instruction | None:
     return next((it for it in INSTRUCTIONS if it.a is _S16 and it.is_available(target)), None)
 
 
-def block_instruction_for(target: Target, highest_code: int) -> Instruction:
+def block_instruction_for(target: Target, highest_code: int, short_sums: bool) -> Instruction:
     rows = (it for it in BLOCK_INSTRUCTIONS if it.is_available(target))
-    return next(it for it in rows if highest_code <= it.largest_b)
+    return next(it for it in rows if highest_code <= it.largest_b and (short_sums or not it.finish))
 
 
 def fastest_instruction(target: Target, a: DType) -> Instruction:

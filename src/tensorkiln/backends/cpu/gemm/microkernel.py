@@ -21,7 +21,7 @@ from tensorkiln.tensor.dtypes import DType
 
 _MAX_MR = 8  # each row takes a general register for its pointer
 _K_UNROLL = 4
-_FEW_ROWS = 3
+FEW_ROWS = 3
 PREFETCH_DISTANCE = 4096  # bytes
 _MAX_CHAIN = 384  # steps that floats are summed for before a restart at 0; about OpenBLAS's KC
 
@@ -66,7 +66,7 @@ class Prefetcher(NamedTuple):
     def emit(self, step: Val, step_bytes: int, m: int) -> None:
         """A tall tile has enough work to hide the misses that one line for each step leaves."""
         address = self.start + step * self.stride
-        if m > _FEW_ROWS:
+        if m > FEW_ROWS:
             step.function.prefetch(address, level=2)
             return
         for line in range(0, step_bytes, CACHE_LINE):
@@ -207,8 +207,7 @@ class _MicrokernelWriter:
         slots = [row * micro.vectors + n for row in range(m) for n in range(self._vectors)]
         addresses = [self._acc.offset(micro.vector, slot) for slot in slots]
         registers = [Variable(f.constant(micro.vector, 0)) for _ in slots]
-        # LLVM reassociates unrolled additions that are not fused, and then runs out of registers.
-        is_unrolled = m == micro.mr and not micro.instruction.temporaries
+        is_unrolled = m == micro.mr and micro.instruction.can_unroll
         a_offset = self._a_offset + chain.first_step * micro.acc_type.itemsize
         with f.loop(chain.first_tap, chain.first_tap + chain.taps) as tap:
             pointers = self._indirection.offset(PTR, tap * micro.mr)
@@ -247,7 +246,7 @@ class _MicrokernelWriter:
         for a_row in a_rows:
             a = f.load(element, a_row.offset(element, step)).splat(micro.lanes)
             for b, acc in zip(b_row, remaining, strict=False):
-                acc.set(micro.instruction.accumulate(acc.get(), a, b))
+                acc.set(micro.instruction.step(acc.get(), a, b))
 
     def _load_b(self, step: Val, number: int) -> Val:
         micro = self._micro

@@ -7,6 +7,7 @@ import math
 
 import numpy as np
 
+from tensorkiln.backends.cpu.gemm.blocks.layout import SHORT_GROUP
 from tensorkiln.backends.cpu.gemm.instructions import block_instruction_for, instruction_for
 from tensorkiln.graph import sizes
 from tensorkiln.operators import Term
@@ -57,10 +58,11 @@ def operand_types(target: Target, precision: str) -> Rewrites:
 def quantize_weights(target: Target) -> Rewrites:
     """For `precision="int8"`: both operands of a product become bytes, with a scale per block.
 
-    Weights get 7 bits where 8 would need a slower instruction.
+    Without a dot product of bytes, weights are made small enough for the faster short sums.
     """
     rewrites = Rewrites()
-    is_as_fast = block_instruction_for(target, 254) is block_instruction_for(target, 128)
+    short_sums = block_instruction_for(target, 0, short_sums=True).finish is not None
+    largest_block = SHORT_GROUP if short_sums else _BLOCK
 
     @rewrites.on(Contract)
     def quantize_product(op: Contract, x: Term, w: Term, *fill: Term) -> Outcome:
@@ -74,9 +76,9 @@ def quantize_weights(target: Target) -> Rewrites:
         if op.windows:
             strided = Unfold(tuple(map(Window.unpadded, op.windows)))
             x = strided(op.padded(x.moveaxis(-1, 1), 0)).squeeze(*op.tap_axes).moveaxis(1, -1)
-        block = _block_for(weights.shape[-2])
-        blocks = BlockWeights.quantized(weights[0], block, 254 if is_as_fast else 128)
-        return blocks.product(x, block)
+        # A smaller block is taken if that spares padding, which would need a copy of A.
+        block = max(math.gcd(weights.shape[-2], largest_block), _FEWEST_QUANTISED)
+        return BlockWeights.quantized(weights[0], block, short_sums).product(x, block)
 
     @rewrites.on(BlockContract)
     def round_activations(op: BlockContract, *inputs: Term) -> Outcome:
@@ -86,11 +88,6 @@ def quantize_weights(target: Target) -> Rewrites:
         return dataclasses.replace(op, activation_block=block)(*inputs)
 
     return rewrites
-
-
-def _block_for(depth: int) -> int:
-    """A smaller block is taken if that spares padding, which would need a copy of A."""
-    return max(math.gcd(depth, _BLOCK), _FEWEST_QUANTISED)
 
 
 avoid_subnormals = Rewrites()

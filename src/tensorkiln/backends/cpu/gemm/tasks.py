@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from tensorkiln.backends.cpu.gemm.blocks import BlockMacrokernel
+from tensorkiln.backends.cpu.gemm.blocks.macrokernel import BlockMacrokernel
 from tensorkiln.backends.cpu.gemm.macrokernel import Macrokernel
 from tensorkiln.backends.cpu.gemm.packing import WeightPacker
 from tensorkiln.backends.cpu.llvm import part_of

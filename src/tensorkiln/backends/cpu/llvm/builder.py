@@ -227,6 +227,10 @@ class Val:
         text = f"insertelement {self}, {value}, {place}"
         return self.function.pure(self.type, text, self, value, place)
 
+    def fenced(self) -> Val:
+        """The same vector, across which LLVM will not reorder additions."""
+        return self.viewed(F32).intrinsic("arithmetic.fence").viewed(self.type.scalar)
+
     def reduced(self, operation: str) -> Val:
         """Combine a vector's integers by one of LLVM's reductions, such as "add" or "smax"."""
         name = f"llvm.vector.reduce.{operation}.{self.type.suffix}"

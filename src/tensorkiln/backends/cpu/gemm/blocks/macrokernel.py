@@ -1,0 +1,90 @@
+"""The loops around the microkernels for block-quantised weights."""
+
+from __future__ import annotations
+
+from tensorkiln.backends.cpu.gemm.blocks.layout import WORD, Layout
+from tensorkiln.backends.cpu.gemm.blocks.microkernel import BlockMicrokernelWriter
+from tensorkiln.backends.cpu.gemm.blocks.packing import write_decoder, write_row_packer
+from tensorkiln.backends.cpu.gemm.instructions import block_instruction_for, instruction_for
+from tensorkiln.backends.cpu.gemm.macrokernel import Macrokernel
+from tensorkiln.backends.cpu.gemm.microkernel import KBlock, Microkernel, Prefetcher, Tile
+from tensorkiln.backends.cpu.gemm.packing import WeightPacker
+from tensorkiln.backends.cpu.llvm import PTR, Val
+from tensorkiln.backends.cpu.points import Point
+from tensorkiln.backends.cpu.routine import Routine
+from tensorkiln.graph import Size
+from tensorkiln.schedule.kernels import Contraction, Weights
+from tensorkiln.tensor.dtypes import DType
+
+
+class BlockMacrokernel(Macrokernel):
+    def __init__(self, routine: Routine, packer: WeightPacker, kernel: Contraction) -> None:
+        assert isinstance(kernel.right, Weights)
+        assert kernel.blocks is not None
+        (encoding, activation_block, parameters), target = kernel.blocks, routine.target
+        if activation_block:
+            instruction = block_instruction_for(target, encoding.highest, encoding.short_sums)
+        else:
+            instruction = instruction_for(target, DType.float32, DType.float32)
+        columns = kernel.column.limit
+        micro = Microkernel.choose(target, instruction, columns, by_blocks=activation_block > 0)
+        types = tuple(DType.of(it.dtype) for it in parameters)
+        self._layout = Layout(micro, encoding, activation_block, types)
+        super().__init__(routine, packer, kernel, micro, self._layout.group // micro.kr)
+        self.packs_a = activation_block > 0
+        self._planes = [packer.pack(kernel.right.array, micro.nr, WORD)]
+        self._planes += [packer.pack(it, micro.nr, 1) for it in parameters]
+
+    def _indirection_buffer(self, point: Point, first: Val, end: Val, max_tiles: Size) -> Val:
+        buffer = super()._indirection_buffer(point, first, end, max_tiles)
+        f, layout, size = self._f, self._layout, self._routine.size
+        if not layout.activation_block:
+            return buffer
+        depth = self._kernel.inner.limit
+        row_bytes = depth // layout.group * layout.record_bytes
+        rows = self._routine.scratch(max_tiles * self.micro.mr * row_bytes)
+        name = f.module.helper("pack_row", lambda: write_row_packer(f.module, layout), layout)
+        with f.loop(0, end - first) as row:
+            pointer, packed = buffer.offset(PTR, row), rows + row * size(row_bytes)
+            f.invoke(name, f.load(PTR, pointer), size(depth), packed)
+            f.store(packed, pointer)
+        return buffer
+
+    def _panel_block(self, point: Point, panel: Val, block: KBlock) -> Val:
+        f, layout = self._f, self._layout
+        if layout.activation_block:
+            return self._panel(panel)[0]
+        floats = self._packing_buffer(self._block_steps)
+        name = f.module.helper("decode_panel", lambda: write_decoder(f.module, layout), layout)
+        with f.when(self._has_many_rows):
+            f.invoke(name, block.first_step, block.steps, floats, *self._panel(panel))
+        return floats
+
+    def _multiply(self, tile: Tile, block: KBlock, panel: Val, b: Val) -> None:
+        if self._layout.activation_block:
+            self._multiply_packed(tile, block, panel)
+            return
+        with self._f.when(self._has_many_rows):
+            super()._multiply(tile, block, panel, b)
+        with self._f.when(~self._has_many_rows):
+            self._multiply_packed(tile, block, panel)
+
+    @property
+    def _has_many_rows(self) -> Val:
+        """In the whole product, so that results do not depend on how it is divided into tasks."""
+        return self._routine.size(self._kernel.row.limit) > self.micro.mr
+
+    def _panel(self, panel: Val) -> list[Val]:
+        address, size = self._routine.address, self._routine.size
+        return [address(it) + panel * size(it.type.nbytes // self.panels) for it in self._planes]
+
+    def _multiply_packed(self, tile: Tile, block: KBlock, panel: Val) -> None:
+        f, layout, micro = self._f, self._layout, self.micro
+        first, count = block.first_step * micro.kr, block.steps * micro.kr
+        planes, per_word = self._panel(panel), layout.encoding.per_word
+        start = planes[0] + first // per_word * layout.word_row_bytes
+        ahead = Prefetcher.plan(start, count // per_word, layout.word_row_bytes, tile)
+        for vectors in micro.widths(tile.n):
+            writer = BlockMicrokernelWriter(f.module, layout, vectors)
+            name = f.module.helper("block_tile", writer.write, (layout, vectors))
+            f.invoke(name, tile.m, tile.a, first, count, tile.acc, first > 0, *ahead, *planes)
