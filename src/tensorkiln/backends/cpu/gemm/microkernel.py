@@ -49,8 +49,8 @@ class Tile(NamedTuple):
 class Prefetcher(NamedTuple):
     """Fetches B into the cache, `stride` bytes for each step.
 
-    Tiles that share a block of B each fetch a part of the next. If they are too few to cover it,
-    memory is the limit, and each fetches every line shortly before reading it.
+    Tiles that share a block of B each fetch a part of the next. For a single tile memory is
+    the limit, and it fetches each line shortly before reading it.
     """
 
     start: Val
@@ -58,8 +58,8 @@ class Prefetcher(NamedTuple):
 
     @staticmethod
     def plan(block: Val, steps: Val, step_bytes: int, tile: Tile) -> Prefetcher:
-        stride = (tile.tiles + (step_bytes - 1)) // tile.tiles
-        is_shared = (tile.tiles > 1) & (stride <= CACHE_LINE)
+        stride = ((tile.tiles + (step_bytes - 1)) // tile.tiles).min(CACHE_LINE)
+        is_shared = tile.tiles > 1
         distance = is_shared.select(steps * (step_bytes + tile.number * stride), PREFETCH_DISTANCE)
         return Prefetcher(block + distance, is_shared.select(stride, step_bytes))
 
