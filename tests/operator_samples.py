@@ -4,11 +4,16 @@ import numpy as np
 from native import random
 
 from tensorkiln.graph import Graph
-from tensorkiln.operators import OPERATORS, Writer, elementwise
+from tensorkiln.operators import OPERATORS, Writer, elementwise, quantization
 from tensorkiln.tensor.dtypes import DType
 
 SAMPLED = [name for name, kind in OPERATORS.items() if kind.samples]
-ELEMENTWISE = [name for name in SAMPLED if issubclass(OPERATORS[name], elementwise.Elementwise)]
+ELEMENTWISE = [  # those whose inputs all have one type
+    name
+    for name in SAMPLED
+    if issubclass(OPERATORS[name], elementwise.Elementwise)
+    and not issubclass(OPERATORS[name], quantization.Affine)
+]
 COMMON = [DType.float32, DType.float64, DType.float16, DType.int64, DType.uint8, DType.bool]
 
 

@@ -31,7 +31,9 @@ def sdot_in_plain_code(acc, a, b):
     return acc
 
 
-@pytest.fixture(params=["", "alderlake", "skylake-avx512", "haswell", "sandybridge", "x86-64", "sdot"])
+@pytest.fixture(
+    params=["", "alderlake", "skylake-avx512", "haswell", "sandybridge", "x86-64", "sdot"]
+)
 def byte_cpu(request, monkeypatch):
     """Runs a test for each way of multiplying bytes. Arm's rows are imitated on this processor."""
     if request.param != "sdot":

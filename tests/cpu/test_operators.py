@@ -21,9 +21,7 @@ def test_samples(name, cpu):
     assert bool(program.explain().fallbacks) == (OPERATORS[name] in numpy_operators())
 
 
-@pytest.mark.parametrize(
-    "name", sorted(set(ELEMENTWISE) - {"Where", "Bitcast", "Quantize", "Dequantize"})
-)
+@pytest.mark.parametrize("name", sorted(set(ELEMENTWISE) - {"Where", "Bitcast"}))
 def test_edge_values(name, cpu):
     kind = OPERATORS[name]
     ops = [kind(to) for to in DType] if name == "Cast" else [kind()]

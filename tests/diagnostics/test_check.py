@@ -241,18 +241,21 @@ def test_the_loop_iteration_of_a_nan_is_reported():
     assert (nan.value, nan.round) == ("t", 3)  # 2.3, 0.83, -0.18, and then NaN
 
 
-@needs_bf16
-def test_the_cost_of_bf16_is_what_its_program_loses():
+@pytest.mark.parametrize(
+    ("precision", "rewrite"),
+    [pytest.param("bf16", "choose_operand_types", marks=needs_bf16), ("int8", "quantize_product")],
+)
+def test_the_cost_of_a_precision_is_what_its_program_loses(precision, rewrite):
     inputs = {"x": floats(9, 256)}
-    exact, rough = (tk.compile(perceptron(), precision=it) for it in ("fp32", "bf16"))
+    exact, rough = (tk.compile(perceptron(), precision=it) for it in ("fp32", precision))
     y, rough_y = exact.run(inputs)["y"], rough.run(inputs)["y"]
     for program in exact, rough:
         verdict = program.check(inputs)
-        (loss,) = verdict.bf16
+        (loss,) = getattr(verdict, precision)
         assert verdict
         assert ("judged only if a tolerance is given" in str(verdict)) == (program is rough)
         assert loss.rms == pytest.approx(np.linalg.norm(rough_y - y) / np.linalg.norm(y), 0.01)
-    assert rough.check(inputs, tolerance=1e-4).culprit.rewrite == "choose_operand_types"
+    assert rough.check(inputs, tolerance=1e-4).culprit.rewrite == rewrite
     assert "changes no result" in str(tk.compile(arithmetic()).check())
 
 
@@ -286,16 +289,3 @@ def test_inputs_that_the_model_cannot_take_are_an_error_not_a_verdict():
 )
 def test_distances(actual, expected, error):
     assert distance(np.array(actual), np.array(expected)).error == error
-
-
-def test_the_cost_of_int8_is_what_its_program_loses():
-    inputs = {"x": floats(9, 256)}
-    exact, rough = (tk.compile(perceptron(), precision=it) for it in ("fp32", "int8"))
-    y, rough_y = exact.run(inputs)["y"], rough.run(inputs)["y"]
-    for program in exact, rough:
-        verdict = program.check(inputs)
-        (loss,) = verdict.int8
-        assert verdict
-        assert ("the int8 program is judged only if" in str(verdict)) == (program is rough)
-        assert loss.rms == pytest.approx(np.linalg.norm(rough_y - y) / np.linalg.norm(y), 0.01)
-    assert rough.check(inputs, tolerance=1e-4).culprit.rewrite == "quantize_product"
