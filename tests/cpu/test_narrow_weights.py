@@ -7,7 +7,13 @@ from native import assert_close, check, graph_of, kinds, random, run, scheduled
 import tensorkiln as tk
 from tensorkiln.graph import Symbol
 from tensorkiln.operators.convolution import Conv
-from tensorkiln.operators.quantization import Dequantize, RepeatBlocks, RoundToBytes, Unpack
+from tensorkiln.operators.inference import compute
+from tensorkiln.operators.quantization import (
+    Dequantize,
+    RepeatBlocks,
+    RoundToBytes,
+    Unpack,
+)
 from tensorkiln.operators.windows import Window
 from tensorkiln.schedule.kernels import compute_steps
 from tensorkiln.schedule.workload import workload_of
@@ -147,6 +153,22 @@ def test_half_precision_weights_are_widened_in_the_kernel(dtype, cpu):
     assert_matches_reference(layer, 130)
     assert weight_bytes(graph_of(layer, random((1, 130)))) == weights.nbytes
     assert {"winograd", "convolution"} <= set(kinds(check(convolutions, random((1, 64, 28, 28)))))
+
+
+def test_weights_that_stay_narrow_are_not_widened_while_compiling(monkeypatch):
+    folded = []
+
+    def recording(*arguments):
+        folded.extend(results := compute(*arguments))
+        return results
+
+    def layers(x):
+        x = x @ block_weights(x.writer, (256, 256), 4, 32).transposed()
+        return x @ x.writer.constant(random((256, 256), DType.float16)).widened()
+
+    monkeypatch.setattr("tensorkiln.passes.constant_folding.compute", recording)
+    scheduled(graph_of(layers, random((2, 256))))
+    assert {it.dtype.name for it in folded if it.size >= 256 * 256} <= {"float16"}
 
 
 def cosine(a, b):

@@ -53,6 +53,8 @@ def add_validation(engine: Engine, stage: str) -> None:
 
 def add_optimisation(engine: Engine, stage: str, decode: bool = False) -> None:
     engine.add_stage(stage, repeats=True)
+    if decode:  # or folding would widen the weights that a product has just taken narrow
+        engine.add_pass(stage, remove_dead_code, "remove_replaced_code")
     engine.add_pass(stage, partial(fold_constants, decode=decode), "fold_constants")
     engine.add_pass(stage, simplify, "simplify")
     if not decode:
