@@ -10,12 +10,13 @@ from tensorkiln.operators.convolution import Conv
 from tensorkiln.operators.inference import compute
 from tensorkiln.operators.quantization import (
     Dequantize,
+    Quantize,
     RepeatBlocks,
     RoundToBytes,
     Unpack,
 )
 from tensorkiln.operators.windows import Window
-from tensorkiln.schedule.kernels import compute_steps
+from tensorkiln.schedule.kernels import Weights, compute_steps
 from tensorkiln.schedule.workload import workload_of
 from tensorkiln.tensor.dtypes import DType
 
@@ -223,3 +224,21 @@ def test_int8_precision_rounds_the_activations_of_block_weights():
     graph = graph_of(lambda x: x @ block_weights(x.writer, (40, 128), 4, 32).transposed(), x)
     (rough,), (exact,) = (run(tk.compile(graph, precision=it), x) for it in ("int8", "fp32"))
     assert 0.9995 < cosine(rough, exact) < 0.999999
+
+
+@pytest.mark.parametrize("is_rounded_by_the_graph", [False, True])
+def test_blocks_that_no_kernel_reads_are_decoded_once(is_rounded_by_the_graph):
+    """They run along N. Decoding them in every run would cost more than the product."""
+
+    def layer(x):
+        constant = x.writer.constant
+        scales, zero = RepeatBlocks(1, 64, 512)(constant(random((256, 8)))), constant(np.int8(1))
+        codes = constant(random((256, 512), DType.int8))
+        if is_rounded_by_the_graph:
+            codes = Quantize()(constant(random((256, 512))), scales, zero)
+        return x @ Dequantize()(codes, scales, zero)
+
+    x = random((3, 256))
+    check(layer, x)
+    (product,) = compute_steps(scheduled(graph_of(layer, x)))
+    assert isinstance(product.right, Weights)

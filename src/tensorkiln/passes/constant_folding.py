@@ -11,9 +11,9 @@ from tensorkiln.operators.control import Loop, Switch
 from tensorkiln.operators.elementwise import Cast
 from tensorkiln.operators.inference import compute, is_small
 from tensorkiln.operators.movement import Expand
-from tensorkiln.operators.quantization import Dequantize, RepeatBlocks, Unpack
+from tensorkiln.operators.quantization import Affine, Dequantize, RepeatBlocks, Unpack
 from tensorkiln.operators.size_ops import Sizes
-from tensorkiln.tensor.dtypes import DType
+from tensorkiln.tensor.dtypes import Array, DType
 
 ALWAYS_FOLDED_BYTES = 2**18
 MAX_GROWTH = 16
@@ -60,21 +60,40 @@ def _from_contents(node: Node) -> list[Value] | None:
 
 def _computed(node: Node) -> list[Value] | None:
     """The size budget follows the stored constants, so a small file cannot fold into a huge one."""
-    arrays = [value.known for value in node.inputs if value.is_constant and value.known is not None]
-    if len(arrays) < len(node.inputs) or node.op.symbols or isinstance(node.op, Expand):
+    sources = [_before_repeating(it) if isinstance(node.op, Affine) else it for it in node.inputs]
+    if not all(it.is_constant for it in sources) or node.op.symbols or isinstance(node.op, Expand):
         return None
-    stored = max(map(_stored_bytes, node.inputs), default=0)
+    stored = max(map(_stored_bytes, sources), default=0)
     result_bytes = sizes.total(value.type.nbytes for value in node.outputs)
     if not sizes.at_most(result_bytes, max(ALWAYS_FOLDED_BYTES, MAX_GROWTH * stored)):
         return None
     try:
-        results = compute(op_of(node), arrays, [value.dtype for value in node.outputs])
+        results = _results(node)
     except RunError:
         return None  # it is an error only if the node runs
     values = list(map(Value.constant, results))
     for value in values:
         value.meta.set(_FoldedFrom(stored))
     return values
+
+
+def _before_repeating(parameter: Value) -> Value:
+    """Repeated scales outgrow their own budget, so they are folded along with their weights."""
+    node = parameter.producer
+    if node is None or not isinstance(node.op, RepeatBlocks) or node.op.symbols:
+        return parameter
+    return node.inputs[0]
+
+
+def _results(node: Node) -> list[Array]:
+    return compute(op_of(node), list(map(_array, node.inputs)), [it.dtype for it in node.outputs])
+
+
+def _array(value: Value) -> Array:
+    if value.producer is not None:
+        return _results(value.producer)[0]
+    assert value.known is not None
+    return value.known
 
 
 def _stored_bytes(constant: Value) -> int:
