@@ -226,6 +226,35 @@ def test_int8_precision_rounds_the_activations_of_block_weights():
     assert 0.9995 < cosine(rough, exact) < 0.999999
 
 
+@pytest.mark.parametrize("kind", ["int8 precision", "floats by bytes", "bytes by bytes"])
+def test_layers_that_share_weights_share_their_converted_form(kind, tmp_path):
+    x, codes = random((2, 512)), random((512, 512), DType.uint8)
+    codes = codes.view(np.int8) if kind == "floats by bytes" else codes  # needs another sign
+
+    def layers(x):
+        constant, step = x.writer.constant, x.coerce(1 / 32)
+        weights, zero = constant(codes / np.float32(999)), constant(np.uint8(120))
+        if kind != "int8 precision":
+            weights = Dequantize()(constant(codes), x.coerce(1e-3), constant(codes[0, 0]))
+        for _ in range(6):
+            if kind == "bytes by bytes":
+                x = Dequantize()(Quantize()(x, step, zero), step, zero)
+            x = x @ weights
+        return x
+
+    precision = "int8" if kind == "int8 precision" else "fp32"
+    tk.compile(graph_of(layers, x), precision=precision).save(tmp_path / "shared.kiln")
+    stored = codes.size * (4 if precision == "int8" else 1)
+    assert (tmp_path / "shared.kiln").stat().st_size < stored + 2 * codes.size
+
+
+def test_weights_that_differ_in_one_element_are_not_shared():
+    x, weights = random((2, 200)), random((200, 200))
+    other = weights.copy()
+    other[77, 3] = 99
+    check(lambda x: [x @ x.writer.constant(it) for it in (weights, other)], x)
+
+
 @pytest.mark.parametrize("is_rounded_by_the_graph", [False, True])
 def test_blocks_that_no_kernel_reads_are_decoded_once(is_rounded_by_the_graph):
     """They run along N. Decoding them in every run would cost more than the product."""

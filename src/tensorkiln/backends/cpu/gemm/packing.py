@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from tensorkiln.backends.cpu import costs
 from tensorkiln.backends.cpu.formulas import evaluate
 from tensorkiln.backends.cpu.gemm.microkernel import KBlock, Microkernel
@@ -20,6 +22,8 @@ from tensorkiln.schedule.formulas import Formula
 from tensorkiln.schedule.kernels import Contraction
 from tensorkiln.tensor.dtypes import Array
 
+_SAMPLES = 61  # elements that tell most weights apart; a prime, to fall in many columns
+
 
 class WeightPacker:
     """Packs constant B operands at compile time. Layers that share weights share the panels."""
@@ -29,14 +33,23 @@ class WeightPacker:
         self._packed: dict[object, tuple[Array, Buffer]] = {}
 
     def pack(self, weights: Array, nr: int, kr: int) -> Buffer:
-        """From `[matrices, taps, K, N]` to `[matrices, panels, *panel]`, padded with zeros."""
-        key = (weights.ctypes.data, weights.shape, weights.strides, weights.dtype, nr, kr)
-        if key not in self._packed:
-            packed = self._pack(weights, nr, kr)
-            if packed.dtype.name == "bfloat16":  # a warm start must not import ml_dtypes
-                packed = packed.view("uint16")
-            self._packed[key] = (weights, Buffer(TensorType.of(packed), packed))
-        return self._packed[key][1]
+        """From `[matrices, taps, K, N]` to `[matrices, panels, *panel]`, padded with zeros.
+
+        Rewrites convert shared weights once for each layer, so equal copies are looked for too.
+        """
+        form = (weights.shape, weights.dtype, nr, kr)
+        by_address = (form, weights.ctypes.data, weights.strides)
+        if by_address in self._packed:
+            return self._packed[by_address][1]
+        by_sample = (form, weights.flat[:: weights.size // _SAMPLES + 1].tobytes())
+        if (similar := self._packed.get(by_sample)) and _have_same_bits(similar[0], weights):
+            return similar[1]
+        packed = self._pack(weights, nr, kr)
+        if packed.dtype.name == "bfloat16":  # a warm start must not import ml_dtypes
+            packed = packed.view("uint16")
+        buffer = Buffer(TensorType.of(packed), packed)
+        self._packed[by_address] = self._packed[by_sample] = (weights, buffer)
+        return buffer
 
     def _pack(self, weights: Array, nr: int, kr: int) -> Array:
         matrices, taps, k, n = weights.shape
@@ -47,6 +60,11 @@ class WeightPacker:
         for panel, first in enumerate(range(0, n, nr)):
             packed[:, panel, ..., : n - first, :] = grouped[..., first : first + nr, :]
         return packed
+
+
+def _have_same_bits(one: Array, other: Array) -> bool:
+    bits = f"u{one.itemsize}"
+    return np.array_equal(one.view(bits), other.view(bits))
 
 
 def pack_at_run_time(
