@@ -12,6 +12,7 @@ from tensorkiln.operators.convolution import Conv
 from tensorkiln.operators.quantization import Dequantize, Quantize, centred
 from tensorkiln.operators.terms import concatenate
 from tensorkiln.operators.windows import MaxPool, Window
+from tensorkiln.passes.pipeline import add_lowering
 from tensorkiln.schedule.kernels import Contraction, Pipeline, Stencil, compute_steps
 from tensorkiln.tensor.dtypes import DType
 
@@ -194,6 +195,19 @@ def test_merged_scales_move_a_result_by_one_code_at_most(cpu):
     errors = abs(got.astype(int) - expected)
     assert errors.max() <= 1
     assert errors.mean() < 0.002
+
+
+def test_a_division_that_cannot_be_merged_does_not_keep_the_passes_running():
+    def layer(x, y):
+        return Quantize()(
+            Dequantize()(x, y.coerce(0.3), x.coerce(1)) + y, y.coerce(0.7), x.coerce(2)
+        )
+
+    engine, passes = tk.Engine(), []
+    add_lowering(engine, native=(Quantize, Dequantize))
+    engine.add_callbacks(before=lambda stage, name, graph: passes.append(name))
+    engine.run(graph_of(layer, codes((9,), U8), random((9,))))
+    assert passes.count("requantize") == 1
 
 
 @pytest.mark.parametrize("zero", [np.uint8(3), np.int8(-128), np.int16(-5), np.uint16(65535)])

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
 from tensorkiln.graph import Graph, Value, sizes
@@ -24,7 +26,7 @@ from tensorkiln.operators.windows import MaxPool
 from tensorkiln.passes.rewriter import Declined, Outcome, Rewrites, scalar_of
 from tensorkiln.tensor.dtypes import DType
 
-_MAX_SCALE = 2.0**60  # with scales between its reciprocal and it, no product or ratio overflows
+MAX_SCALE = 2.0**60  # with scales between its reciprocal and it, no product or ratio overflows
 _MAX_DEPTH = 6  # of an expression that a scale is divided into
 
 # Exact rules: codes are moved first and dequantised last, where a product can find them.
@@ -34,7 +36,7 @@ keep_narrow = Rewrites()
 def _is_ordinary(scale: Term) -> bool:
     """Whether it is constant, positive, and far from overflow."""
     array = scale.value.array
-    return array is not None and bool(((array > 1 / _MAX_SCALE) & (array < _MAX_SCALE)).all())
+    return array is not None and bool(((array > 1 / MAX_SCALE) & (array < MAX_SCALE)).all())
 
 
 def _per_tensor(x: Term) -> list[Term] | None:
@@ -181,26 +183,43 @@ def divide_scales(op: Quantize, x: Term, scale: Term, zero: Term) -> Outcome:
     number, lone = scalar_of(scale), match_producer(x, Dequantize)
     if number in (None, 1) or not _is_ordinary(scale) or (lone and lone[1][0].dtype in CODES):
         return None
-    divided = _divided(x, scale.reshape(()), _MAX_DEPTH)
-    return None if divided is None else op(divided, scale.coerce(1), zero)
+    if not _can_divide(x, _MAX_DEPTH):
+        return None
+    return op(_divided(x, scale.reshape(()), _MAX_DEPTH), scale.coerce(1), zero)
 
 
-def _divided(x: Term, divisor: Term, depth: int) -> Term | None:
-    """`x / divisor`, if that costs no more than `x` does."""
+def _can_divide(x: Term, depth: int) -> bool:
+    """Whether a quotient of `x` costs no more than `x` does.
+
+    It adds no node: that would count as an edit, and the stage would never settle.
+    """
     if (array := x.value.array) is not None:
-        return x / divisor if np.abs(array).max(initial=0) < _MAX_SCALE else None
+        return bool(np.abs(array).max(initial=0) < MAX_SCALE)
     if found := match_producer(x, Dequantize):
-        codes, scale, zero = found[1]
-        return Dequantize()(codes, scale / divisor, zero) if _is_ordinary(scale) else None
+        return _is_ordinary(found[1][1])
     node = x.value.producer
-    if node is None or not isinstance(node.op, Add | Sub | Max | Min | Mul):
-        return None
-    if depth == 0 or len(x.value.uses) > 1:
-        return None
-    a, b = map(x.writer.term, node.inputs)
-    left, right = (_divided(it, divisor, depth - 1) for it in (a, b))
-    if not isinstance(node.op, Mul):
-        return left and right and node.op(left, right)
-    if left and a.value.array is None:
-        return left * b
-    return a * right if right and b.value.array is None else None
+    if node is None or depth == 0 or len(x.value.uses) > 1:
+        return False
+    operands = map(x.writer.term, node.inputs)
+    if isinstance(node.op, Mul):
+        return any(_can_divide_factor(it, depth - 1) for it in operands)
+    is_homogeneous = isinstance(node.op, Add | Sub | Max | Min)
+    return is_homogeneous and all(_can_divide(it, depth - 1) for it in operands)
+
+
+def _can_divide_factor(x: Term, depth: int) -> bool:
+    return x.value.array is None and _can_divide(x, depth)
+
+
+def _divided(x: Term, divisor: Term, depth: int) -> Term:
+    """`x / divisor`, for an `x` that `_can_divide`."""
+    node = x.value.producer
+    if node is None or x.value.array is not None:
+        return x / divisor
+    op, (a, b, *rest) = op_of(node), map(x.writer.term, node.inputs)
+    if isinstance(op, Dequantize):
+        return op(a, b / divisor, *rest)
+    divided = partial(_divided, divisor=divisor, depth=depth - 1)
+    if not isinstance(op, Mul):
+        return op(divided(a), divided(b))
+    return divided(a) * b if _can_divide_factor(a, depth - 1) else a * divided(b)
