@@ -128,6 +128,18 @@ def test_a_float_sum_that_may_overflow_int32_stays_in_float():
     assert run(check(layer, x), x)[0].max() < -(2**31)
 
 
+@pytest.mark.parametrize("scales", [(1e30, 1e30), (0.1, np.inf)])
+def test_scales_whose_product_is_not_finite_are_not_merged(scales):
+    x, weights = np.uint8([[0, 0, 0], [1, 2, 3]]), np.int8([[1, 2], [0, 2], [1, 2]])
+
+    def layer(x):
+        left, right = (x.writer.constant(np.float32(it)) for it in scales)
+        w = x.writer.constant(weights)
+        return Dequantize()(x, left, x.coerce(0)) @ Dequantize()(w, right, w.coerce(0))
+
+    check(layer, x)
+
+
 def network(dtype, scale):
     """A QDQ graph with the usual joints. With a power of two as `scale`, all of it is exact."""
 

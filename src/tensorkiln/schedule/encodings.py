@@ -22,6 +22,7 @@ from tensorkiln.operators.elementwise import Cast
 from tensorkiln.operators.linalg import MatMul
 from tensorkiln.operators.quantization import BYTES, Dequantize, RoundToBytes, with_sign
 from tensorkiln.operators.terms import match_producer
+from tensorkiln.passes.quantization import MAX_SCALE
 from tensorkiln.passes.rewriter import Declined, Outcome, Rewrites
 from tensorkiln.schedule.block_weights import BlockWeights, constant_behind
 from tensorkiln.schedule.preparation import convolution, is_depthwise, product
@@ -40,14 +41,15 @@ class _Bytes(NamedTuple):
 
     @staticmethod
     def behind(x: Term) -> _Bytes | None:
-        found = match_producer(x, Dequantize)
-        if (
-            not found
-            or found[1][0].dtype not in BYTES
-            or found[1][2].dtype is not found[1][0].dtype
-        ):
+        """None too for a scale whose product with another may overflow: sums of 0 would be NaN."""
+        if not (found := match_producer(x, Dequantize)):
             return None
-        return _Bytes(*found[1])
+        codes, scale, zero = found[1]
+        if codes.dtype not in BYTES or zero.dtype is not codes.dtype:
+            return None
+        if scale.value.array is not None and not (np.abs(scale.value.array) < MAX_SCALE).all():
+            return None
+        return _Bytes(codes, scale, zero)
 
     def is_uniform_along(self, *axes: int) -> bool:
         """Whether one scale and one zero point serve these axes, which count from the end."""
