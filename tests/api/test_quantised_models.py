@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import TensorProto, helper
 from onnx_models import floats, model, result
 
 import tensorkiln as tk
@@ -73,3 +74,21 @@ def test_the_profile_counts_narrow_weights(name):
     *_, product = tk.compile(layer(name)).profile({"x": X}, seconds=0.01).kernels
     data_bytes = X.size * (1 if name == "qdq" else 4) + 5 * 48 * 4
     assert (product.step.kind, product.nbytes) == ("product", data_bytes + LAYERS[name][2])
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_branch_keeps_the_weights_that_it_captures_narrow(name):
+    source, other = layer(name), model("() => (y) { y = Neg (x) }").graph
+    branch = helper.make_graph(source.graph.node, "layer", [], source.graph.output)
+    del source.graph.node[:]
+    source.graph.node.append(
+        helper.make_node("If", ["go"], ["z"], then_branch=branch, else_branch=other)
+    )
+    source.graph.input.append(helper.make_tensor_value_info("go", TensorProto.BOOL, []))
+    source.graph.output[0].name = "z"
+    program, inputs = tk.compile(source), {"x": X, "go": True}
+    np.testing.assert_array_equal(result(program, **inputs), result(tk.compile(layer(name)), x=X))
+    (product,) = (
+        it for it in program.profile(inputs, seconds=0.01).kernels if it.step.kind == "product"
+    )
+    assert product.nbytes <= X.nbytes + 5 * 48 * 4 + LAYERS[name][2]
