@@ -10,13 +10,16 @@ from tensorkiln.operators import Writer, op_of
 from tensorkiln.operators.control import Loop, Switch
 from tensorkiln.operators.elementwise import Cast
 from tensorkiln.operators.inference import compute, is_small
-from tensorkiln.operators.movement import Expand
-from tensorkiln.operators.quantization import Affine, Dequantize, RepeatBlocks, Unpack
+from tensorkiln.operators.movement import Expand, Reshape, Slice, Transpose
+from tensorkiln.operators.quantization import Affine, Dequantize, Quantize, RepeatBlocks, Unpack
 from tensorkiln.operators.size_ops import Sizes
 from tensorkiln.tensor.dtypes import Array, DType
 
 ALWAYS_FOLDED_BYTES = 2**18
 MAX_GROWTH = 16
+
+_DECODING = (Cast, Dequantize, Quantize, RepeatBlocks, Reshape, Slice, Transpose, Unpack)
+_MAX_CHAIN = 8  # nodes between a weight and its stored form
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,8 @@ def _computed(node: Node) -> list[Value] | None:
     if not sizes.at_most(result_bytes, max(ALWAYS_FOLDED_BYTES, MAX_GROWTH * stored)):
         return None
     try:
-        results = _results(node)
+        arrays = [array for array in map(constant_behind, node.inputs) if array is not None]
+        results = compute(op_of(node), arrays, [value.dtype for value in node.outputs])
     except RunError:
         return None  # it is an error only if the node runs
     values = list(map(Value.constant, results))
@@ -85,15 +89,19 @@ def _before_repeating(parameter: Value) -> Value:
     return node.inputs[0]
 
 
-def _results(node: Node) -> list[Array]:
-    return compute(op_of(node), list(map(_array, node.inputs)), [it.dtype for it in node.outputs])
-
-
-def _array(value: Value) -> Array:
-    if value.producer is not None:
-        return _results(value.producer)[0]
-    assert value.known is not None
-    return value.known
+def constant_behind(value: Value, depth: int = _MAX_CHAIN) -> Array | None:
+    """The elements of a constant, also of one that folding has left narrow."""
+    node = value.producer
+    if value.array is not None or node is None:
+        return value.array
+    if depth == 0 or not isinstance(node.op, _DECODING) or node.op.symbols:
+        return None
+    inputs = []
+    for operand in node.inputs:
+        if (array := constant_behind(operand, depth - 1)) is None:
+            return None
+        inputs.append(array)
+    return compute(op_of(node), inputs, [value.dtype])[0]
 
 
 def _stored_bytes(constant: Value) -> int:

@@ -11,42 +11,23 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorkiln.graph import sizes
-from tensorkiln.operators import Term, op_of
-from tensorkiln.operators.elementwise import Cast
-from tensorkiln.operators.inference import compute
-from tensorkiln.operators.movement import Reshape, Slice, Transpose
+from tensorkiln.operators import Term
+from tensorkiln.operators.movement import Transpose
 from tensorkiln.operators.quantization import (
     LARGEST_BYTE,
     Dequantize,
-    Quantize,
     RepeatBlocks,
     Unpack,
     packed,
 )
 from tensorkiln.operators.terms import match_producer
-from tensorkiln.schedule.primitives import BlockContract, Encoding
+from tensorkiln.passes.constant_folding import constant_behind
+from tensorkiln.schedule.primitives import SHORT_GROUP, BlockContract, Encoding
 from tensorkiln.tensor.dtypes import Array, DType
 
-_DECODING = (Cast, Dequantize, Quantize, RepeatBlocks, Reshape, Slice, Transpose, Unpack)
-_MAX_CHAIN = 8  # nodes between a weight and its stored form
-_SHORT_TERMS = 16  # codes in one short sum
+_SHORT_TERMS = SHORT_GROUP // 2  # codes in one short sum
 _MAX_SHORT_SUM = DType.int16.highest // LARGEST_BYTE  # of their magnitudes
 _UNIT = 32  # codes; whole-column blocks are padded to a multiple of this
-
-
-def constant_behind(x: Term, depth: int = _MAX_CHAIN) -> Array | None:
-    """The elements of a constant, also of one that folding has left narrow."""
-    node = x.value.producer
-    if x.value.array is not None or node is None:
-        return x.value.array
-    if depth == 0 or not isinstance(node.op, _DECODING) or node.op.symbols:
-        return None
-    inputs = []
-    for value in node.inputs:
-        if (array := constant_behind(x.writer.term(value), depth - 1)) is None:
-            return None
-        inputs.append(array)
-    return compute(op_of(node), inputs, [x.dtype])[0]
 
 
 class BlockWeights(NamedTuple):
@@ -78,7 +59,7 @@ class BlockWeights(NamedTuple):
     def quantized(weights: Array, block: int, short_sums: bool) -> BlockWeights:
         """From finite `[K, N]` weights, to symmetric codes of 8 bits, or of 7 for short sums.
 
-        Those also bound the total of the codes' magnitudes, and need blocks of at most 32.
+        Those also bound the total of the codes' magnitudes, so blocks are at most `SHORT_GROUP`.
         """
         depth, columns = weights.shape
         padded = np.zeros((columns, depth + -depth % block), np.float32)
@@ -134,7 +115,7 @@ def _stored(codes: Term, k_axis: int) -> _Codes | None:
         op, rows = found[0], found[1][0].value.array
         if rows is not None and rows.dtype == np.uint8:
             return _Codes(rows, op.bits, 2**op.bits - 1, codebook=op.codebook)
-    array = constant_behind(codes)
+    array = constant_behind(codes.value)
     if array is None or array.itemsize > 1:
         return None
     lowest, highest = int(array.min()), int(array.max())
@@ -151,7 +132,7 @@ def _per_block(parameter: Term, k_axis: int) -> tuple[Array, int] | None:
     block, found = 0, match_producer(parameter, RepeatBlocks)
     if found and parameter.rank == 2 and parameter.type.axis(found[0].axis) == k_axis:
         block, (parameter,) = found[0].block, found[1]
-    if (array := constant_behind(parameter)) is None:
+    if (array := constant_behind(parameter.value)) is None:
         return None
     array = np.moveaxis(np.atleast_2d(array), k_axis, 1)
     return (array, block) if block or array.shape[1] == 1 else None

@@ -22,9 +22,10 @@ from tensorkiln.operators.elementwise import Cast
 from tensorkiln.operators.linalg import MatMul
 from tensorkiln.operators.quantization import BYTES, Dequantize, RoundToBytes, with_sign
 from tensorkiln.operators.terms import match_producer
+from tensorkiln.passes.constant_folding import constant_behind
 from tensorkiln.passes.quantization import MAX_SCALE
 from tensorkiln.passes.rewriter import Declined, Outcome, Rewrites
-from tensorkiln.schedule.block_weights import BlockWeights, constant_behind
+from tensorkiln.schedule.block_weights import BlockWeights
 from tensorkiln.schedule.preparation import convolution, is_depthwise, product
 from tensorkiln.tensor.dtypes import DType
 
@@ -58,7 +59,7 @@ class _Bytes(NamedTuple):
 
     @property
     def is_centred(self) -> bool:
-        zero = constant_behind(self.zero)
+        zero = constant_behind(self.zero.value)
         return zero is not None and not zero.any()
 
     def with_sign(self, dtype: DType) -> _Bytes:
@@ -66,7 +67,7 @@ class _Bytes(NamedTuple):
 
     def as_weights(self) -> _Bytes:
         """As int8. Constants lose their zero point if they still fit, which spares `sum(x)`."""
-        codes, zero = constant_behind(self.codes), constant_behind(self.zero)
+        codes, zero = constant_behind(self.codes.value), constant_behind(self.zero.value)
         if codes is None or zero is None:
             return self.with_sign(DType.int8)
         constant = self.codes.writer.constant
@@ -109,7 +110,7 @@ def _byte_product(activations: DType, op: MatMul, a: Term, b: Term) -> Outcome:
     x, w, depth = _Bytes.behind(a), _Bytes.behind(b), b.shape[-2]
     if not x or not w or not x.is_uniform_along(-1) or not w.is_uniform_along(-2):
         return None
-    if a.dtype.is_float and constant_behind(w.codes) is None:
+    if a.dtype.is_float and constant_behind(w.codes.value) is None:
         return Declined("packing a second operand of bytes at run time gains nothing")
     if a.dtype.is_float and not sizes.at_most(depth, _MAX_DEPTH):
         return _TOO_DEEP

@@ -14,6 +14,7 @@ from tensorkiln.operators.quantization import RoundToBytes, Unpack
 from tensorkiln.operators.windows import Window, Windowed
 from tensorkiln.tensor.dtypes import Array, DType
 
+SHORT_GROUP = 32  # codes; see `Encoding.short_sums`
 _MAX_ACTIVATION_BLOCK = 256
 
 
@@ -97,8 +98,8 @@ class Encoding:
     Each `block` of a column has a scale. A weight is `(code - zero) * scale`, or with a `codebook`
     its entry times the scale. `zero` is None if each block has its own.
 
-    With `short_sums`, 32 codes less a fixed zero point can be multiplied by bytes and summed in two
-    int16: one for the even pairs of bytes, and one for the odd pairs.
+    With `short_sums`, `SHORT_GROUP` codes less a fixed zero point can be multiplied by bytes and
+    summed in two int16: one for the even pairs of bytes, and one for the odd pairs.
     """
 
     bits: int

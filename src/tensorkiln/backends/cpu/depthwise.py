@@ -61,16 +61,9 @@ class _DepthwiseWriter:
             {at + tap * last.dilation for at in starts for tap in range(self._unrolled)}
         )
         self._pointers = routine.scratch(self._tap_group.limit * len(self._shifts) * PTR.nbytes)
-        channel, lanes = kernel.loops[-1], self._vector.lanes
-        self._padding = filled_row(
-            routine, kernel.fill, channel.limit * kernel.source.dtype.itemsize
-        )
-        wanted = costs.interleave_factor(
-            kernel.body, channel
-        )  # vectors of channels in the epilogue
-        self._interleave = max(
-            n for n in range(1, wanted + 1) if n == 1 or channel.limit % (n * lanes) == 0
-        )
+        row_bytes = kernel.loops[-1].limit * kernel.source.dtype.itemsize
+        self._padding = filled_row(routine, kernel.fill, row_bytes)
+        self._interleave = _epilogue_vectors(kernel, self._vector.lanes)
 
     def write_strip(self, point: Point) -> None:
         f, kernel, size = self._f, self._kernel, self._routine.size
@@ -170,6 +163,13 @@ class _DepthwiseWriter:
                 part.set(error)
         for total, part in zip(totals, sums, strict=True):
             part.set(total.get())
+
+
+def _epilogue_vectors(kernel: Stencil, lanes: int) -> int:
+    """How many vectors of channels the epilogue takes at once. They must leave no remainder."""
+    channel = kernel.loops[-1]
+    counts = range(2, costs.interleave_factor(kernel.body, channel) + 1)
+    return max((n for n in counts if channel.limit % (n * lanes) == 0), default=1)
 
 
 def _strip_length(extent: Size, registers: int) -> int:

@@ -62,6 +62,12 @@ def _is_number(text: str) -> bool:
     return text.isdecimal() and len(text) <= 20
 
 
+def _elements(data: bytes | memoryview, nbytes: int, dtype: DType, type: str) -> Array:
+    if len(data) != nbytes:
+        raise FormatError(f"{type} takes {nbytes} bytes, but {len(data)} are stored")
+    return np.frombuffer(data, dtype.numpy)
+
+
 class TensorReader:
     """Reads stored tensors. External ones are a skeleton's arrays, or are in the user's files."""
 
@@ -85,34 +91,27 @@ class TensorReader:
         shape = tuple(tensor.dims)
         check_limits(TensorType(codes.dtype, shape))
         nbytes = (math.prod(shape) * codes.bits + 7) // 8
-        if tensor.data_location == TensorProto.EXTERNAL:
-            data: bytes | memoryview = self._external(tensor, nbytes)
-        elif tensor.HasField("raw_data"):
-            data = tensor.raw_data
-        else:  # each entry holds one byte
+        if (data := self._raw(tensor, nbytes)) is None:  # each entry holds one byte
             data = np.array(tensor.int32_data, np.int32).astype(np.uint8).tobytes()
-        if len(data) != nbytes:
-            type = f"{codes}{format_shape(shape)}"
-            raise FormatError(f"{type} takes {nbytes} bytes, but {len(data)} are stored")
-        return np.frombuffer(data, codes.dtype.numpy)
+        return _elements(data, nbytes, codes.dtype, f"{codes}{format_shape(shape)}")
 
     def _dense(self, tensor: TensorProto) -> Array:
         dtype, shape = element_type(tensor.data_type), tuple(tensor.dims)
         type = TensorType(dtype, shape)
         check_limits(type)
         nbytes = math.prod(shape) * dtype.itemsize
+        if (data := self._raw(tensor, nbytes)) is not None:
+            return _elements(data, nbytes, dtype, str(type)).reshape(shape)
+        try:
+            return onnx.numpy_helper.to_array(tensor)
+        except ValueError:
+            raise FormatError(f"its stored elements do not fill {type}") from None
+
+    def _raw(self, tensor: TensorProto, nbytes: int) -> bytes | memoryview | None:
+        """None if the elements are in one of the typed fields."""
         if tensor.data_location == TensorProto.EXTERNAL:
-            data: bytes | memoryview = self._external(tensor, nbytes)
-        elif tensor.HasField("raw_data"):
-            data = tensor.raw_data
-        else:
-            try:
-                return onnx.numpy_helper.to_array(tensor)
-            except ValueError:
-                raise FormatError(f"its stored elements do not fill {type}") from None
-        if len(data) != nbytes:
-            raise FormatError(f"{type} takes {nbytes} bytes, but {len(data)} are stored")
-        return np.frombuffer(data, dtype.numpy).reshape(shape)
+            return self._external(tensor, nbytes)
+        return tensor.raw_data if tensor.HasField("raw_data") else None
 
     def _external(self, tensor: TensorProto, nbytes: int) -> memoryview:
         entries = {entry.key: as_text(entry.value) for entry in tensor.external_data}

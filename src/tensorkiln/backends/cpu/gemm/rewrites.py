@@ -7,7 +7,6 @@ import math
 
 import numpy as np
 
-from tensorkiln.backends.cpu.gemm.blocks.layout import SHORT_GROUP
 from tensorkiln.backends.cpu.gemm.instructions import block_instruction_for, instruction_for
 from tensorkiln.graph import sizes
 from tensorkiln.operators import Term
@@ -16,7 +15,7 @@ from tensorkiln.operators.windows import Unfold, Window
 from tensorkiln.passes.rewriter import Declined, Outcome, Rewrites
 from tensorkiln.runtime.target import Target
 from tensorkiln.schedule.block_weights import BlockWeights
-from tensorkiln.schedule.primitives import BlockContract, Contract
+from tensorkiln.schedule.primitives import SHORT_GROUP, BlockContract, Contract
 from tensorkiln.tensor.dtypes import Array, DType
 
 _BLOCK = 64  # elements that share a scale under precision="int8"

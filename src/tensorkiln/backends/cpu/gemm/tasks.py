@@ -32,10 +32,11 @@ def write_gemm(routine: Routine, packer: WeightPacker, kernel: Contraction) -> L
     size = routine.size
     batches, rows, mr = kernel.batch.limit, kernel.row.limit, macro.micro.mr
     tiles, panels = ceildiv(rows, mr), macro.panels
-    by_rows = 1 if macro.packs_a else _should_split_rows(kernel)
     if macro.packs_a:
+        by_rows: Size = 1
         blocks, groups = _parts_for_packed_rows(tiles, panels)
     else:
+        by_rows = _should_split_rows(kernel)
         blocks, groups = _parts(tiles, panels, batches, by_rows)
 
     first, last, tasks = routine.split(batches * blocks * groups)

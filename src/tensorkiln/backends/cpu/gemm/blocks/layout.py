@@ -12,10 +12,9 @@ import numpy as np
 from tensorkiln.backends.cpu import casts
 from tensorkiln.backends.cpu.gemm.microkernel import Microkernel
 from tensorkiln.backends.cpu.llvm import F32, I32, Val
-from tensorkiln.schedule.primitives import Encoding
+from tensorkiln.schedule.primitives import SHORT_GROUP, Encoding
 from tensorkiln.tensor.dtypes import DType
 
-SHORT_GROUP = 32  # for an instruction with short sums
 WORD = 4  # bytes
 _MAX_FLOAT_GROUP = 128
 
