@@ -68,8 +68,9 @@ def in_a_process(body, folder):
                 print("limit")
         def limit(kind, most):
             resource.setrlimit(kind, (most, resource.getrlimit(kind)[1]))
+        x = np.zeros((400, 256), np.float32)  # made now, since a limit may leave no room for it
         def run(program):
-            assert program.run({"x": np.zeros((400, 256), np.float32)})["y"].shape == (400, 256)
+            assert program.run({"x": x})["y"].shape == (400, 256)
     """
     (folder / "a.onnx").write_bytes(PRODUCT.SerializeToString())
     script = textwrap.dedent(preamble) + textwrap.dedent(body)
