@@ -11,6 +11,7 @@ from tensorkiln.formats.onnx.converters import (  # noqa: F401
     indexing,
     integer_products,
     losses,
+    ml,
     ngrams,
     normalization,
     qlinear,
