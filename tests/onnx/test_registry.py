@@ -1,5 +1,7 @@
 """Converters of other domains, and converters that bring their own schemas."""
 
+import re
+
 import numpy as np
 import onnx.parser
 import operator_table
@@ -93,7 +95,7 @@ def test_the_standards_schema_is_used_where_there_is_one():
         ("y = ai.onnx.ml.Binarizer (x, x)", {}, "at most 1 inputs, not 2"),
         ("y = test.Scale <times = 1> (x)", {"test": 1}, "operators: test.Scale at opset 1"),
         ("y = ai.onnx.ml.Binarizer (x)", {"ml": 99}, "ai.onnx.ml.Binarizer at opset 99"),
-        ("a = Scale (x) y = test.Neg (a)", {}, "operators: Scale, test.Neg"),
+        ("a = Shift (x) y = test.Neg (a)", {}, "operators: Shift, test.Neg"),
     ],
 )
 def test_an_invalid_node_is_refused_as_a_standard_one_is(body, opsets, message):
@@ -109,5 +111,5 @@ def test_a_misspelt_schema_is_refused_at_once(inputs):
 
 def test_the_page_of_operators_lists_them():
     page = operator_table.page()
-    assert "| `ai.onnx` | Gelu |\n| `ai.onnx.ml` | Binarizer |\n" in page
+    assert re.search(r"\| `ai.onnx` \|.* Gelu\b.*\n\| `ai.onnx.ml` \|.* Binarizer\b", page)
     assert "| `test` | Relu, Scale |" in page

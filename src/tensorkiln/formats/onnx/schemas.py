@@ -134,6 +134,12 @@ class Schema(NamedTuple):
         return function
 
 
+def float_schema(inputs: str, attributes: str = "", outputs: str = "Y") -> Schema:
+    """A schema in which `T` and `V` each stand for a floating-point type."""
+    floats = "float | double | float16 | bfloat16"
+    return Schema.parse(inputs, outputs, attributes, f"T: {floats}, V: {floats}")
+
+
 def _declarations(text: str) -> list[tuple[str, ...]]:
     """The name, mark, type and default of each entry of a list."""
     entries = re.findall(r"""(?:\[.*?\]|'.*?'|".*?"|[^,])+""", text.strip())

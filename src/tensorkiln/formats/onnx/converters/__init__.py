@@ -8,6 +8,7 @@ from tensorkiln.formats.onnx.converters import (  # noqa: F401
     control,
     convolution,
     detection,
+    fused_layers,
     indexing,
     integer_products,
     losses,

@@ -6,7 +6,9 @@ The standard defines many as functions, but those round the attributes to the in
 from __future__ import annotations
 
 from tensorkiln.formats.onnx.context import NodeContext, choice
-from tensorkiln.formats.onnx.registry import converts
+from tensorkiln.formats.onnx.converters.granularity import biased
+from tensorkiln.formats.onnx.registry import MICROSOFT, converts
+from tensorkiln.formats.onnx.schemas import float_schema
 from tensorkiln.operators import Term, activations
 from tensorkiln.operators.elementwise import Exp, Expm1, Min
 from tensorkiln.operators.reductions import ArgExtreme
@@ -36,6 +38,7 @@ def shrink(ctx: NodeContext, x: Term, *, bias: float, lambd: float) -> Term:
 
 
 @converts("Swish")
+@converts("QuickGelu", domain=MICROSOFT, schema=float_schema("X: T", "alpha: float = 1.702"))
 def swish(ctx: NodeContext, x: Term, *, alpha: float) -> Term:
     wide = x.widened()
     return (wide * activations.Sigmoid()(wide * alpha)).astype(x.dtype)
@@ -72,6 +75,13 @@ def mish(ctx: NodeContext, x: Term) -> Term:
 @converts("Gelu")
 def gelu(ctx: NodeContext, x: Term, *, approximate: str) -> Term:
     return activations.Gelu(choice({"none": False, "tanh": True}, approximate, "approximate"))(x)
+
+
+@converts("Gelu", domain=MICROSOFT, schema=float_schema("X: T"))
+@converts("BiasGelu", domain=MICROSOFT, schema=float_schema("A: T, B: T"))
+@converts("FastGelu", domain=MICROSOFT, schema=float_schema("X: T, bias?: T"))
+def bias_gelu(ctx: NodeContext, x: Term, bias: Term | None = None) -> Term:
+    return activations.Gelu(approximate=ctx.op_type == "FastGelu")(biased(x, bias) if bias else x)
 
 
 @converts("Softmax", "LogSoftmax", "Hardmax")

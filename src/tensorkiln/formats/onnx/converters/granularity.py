@@ -1,4 +1,4 @@
-"""Scales and zero points, checked and shaped to broadcast over the tensor that they belong to.
+"""Scales, zero points and biases, checked and shaped to broadcast over their tensor.
 
 `role` names the parameter in errors.
 """
@@ -20,6 +20,12 @@ def with_shape(parameter: Term, shape: Shape, role: str) -> Term:
     for size, wanted in zip(parameter.shape, shape, strict=True):
         parameter.writer.require(guards.equal(size, wanted, message))
     return parameter.reshape(shape)
+
+
+def biased(x: Term, bias: Term | None) -> Term:
+    """`x`, plus a number for each position along its last axis."""
+    x.type.require_rank(1, or_more=True)
+    return x + with_shape(bias, x.shape[-1:], "the bias") if bias else x
 
 
 def broadcasting(parameter: Term, x: Term) -> Term:

@@ -4,40 +4,83 @@ from __future__ import annotations
 
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.formats.onnx.context import NodeContext
-from tensorkiln.formats.onnx.registry import converts
+from tensorkiln.formats.onnx.converters.granularity import biased, with_shape
+from tensorkiln.formats.onnx.registry import MICROSOFT, converts
+from tensorkiln.formats.onnx.schemas import float_schema
 from tensorkiln.formats.onnx.tensors import element_type
 from tensorkiln.graph import sizes
 from tensorkiln.operators import Term
 from tensorkiln.operators.elementwise import Pow, Sqrt
 from tensorkiln.operators.normalization import BatchNorm, Normalize, moments
 from tensorkiln.operators.windows import SumPool, Window
+from tensorkiln.tensor.dtypes import DType
+
+_LAYER = "axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1"
+_LAYER_NORM = float_schema("X: T, Scale: V, B?: V", _LAYER, "Y, Mean?, InvStdDev?")
+_SIMPLIFIED = float_schema("X: T, scale: V", _LAYER, "Y, inv_std_var?")
+_SKIP = "epsilon: float = 1e-12", "output, mean?, inv_std_var?, input_skip_bias_sum?"
+_SKIP_LAYER_NORM = float_schema("input: T, skip: T, gamma: T, beta?: T, bias?: T", *_SKIP)
+_SKIP_SIMPLIFIED = float_schema("input: T, skip: T, gamma: T, bias?: T", *_SKIP)
 
 
-@converts("LayerNormalization")
+def _normalized(norm: Normalize, x: Term, scale: Term, bias: Term | None = None) -> Term:
+    """The result has the scale's type, which need not be the input's."""
+    wide = x.widened()
+    parameters = (it.astype(wide.dtype) for it in (scale, bias) if it)
+    return norm(wide, *parameters).astype(scale.dtype)
+
+
+def _statistics(norm: Normalize, x: Term, dtype: DType) -> tuple[Term, Term]:
+    """The mean that a norm subtracts, and the factor that it then applies."""
+    wide = x.widened()
+    if norm.center:
+        mean, variance = moments(wide, norm.axes)
+    else:
+        variance = (wide * wide).mean(norm.axes, keepdims=True)
+        mean = variance.zeros()
+    return mean.astype(dtype), (1 / Sqrt()(variance + norm.epsilon)).astype(dtype)
+
+
+@converts("LayerNormalization", schema=_LAYER_NORM)
+@converts("SimplifiedLayerNormalization", schema=_SIMPLIFIED)
+@converts("RMSNormalization")
 def layer_norm(
-    ctx: NodeContext,
-    x: Term,
-    scale: Term,
-    bias: Term | None = None,
-    *,
-    axis: int,
-    epsilon: float,
-    stash_type: int,
+    ctx: NodeContext, x: Term, *parameters: Term, axis: int, epsilon: float, stash_type: int
 ) -> tuple[Term, ...]:
     axes = tuple(range(x.type.axis(axis), x.rank))
-    y = Normalize(axes, epsilon)(x, scale, *([bias] if bias else []))
-    if not ctx.has_output(1) and not ctx.has_output(2):
+    norm = Normalize(axes, epsilon, center=ctx.op_type == "LayerNormalization")
+    y = _normalized(norm, x, *parameters)
+    if not any(ctx.node.output[1:]):
         return (y,)
-    mean, variance = moments(x.widened(), axes)
-    stash = element_type(stash_type)
-    return y, mean.astype(stash), (1 / Sqrt()(variance + epsilon)).astype(stash)
+    mean, factor = _statistics(norm, x, element_type(stash_type))
+    return (y, mean, factor) if norm.center else (y, factor)
 
 
-@converts("RMSNormalization", ignoring=["stash_type"])
-def rms_norm(ctx: NodeContext, x: Term, scale: Term, *, axis: int, epsilon: float) -> Term:
-    axes, wide = tuple(range(x.type.axis(axis), x.rank)), x.widened()
-    normalize = Normalize(axes, epsilon, center=False)
-    return normalize(wide, scale.astype(wide.dtype)).astype(scale.dtype)
+@converts("SkipLayerNormalization", domain=MICROSOFT, schema=_SKIP_LAYER_NORM)
+def skip_layer_norm(
+    ctx: NodeContext,
+    x: Term,
+    skip: Term,
+    scale: Term,
+    shift: Term | None = None,
+    bias: Term | None = None,
+    *,
+    epsilon: float,
+    center: bool = True,
+) -> tuple[Term, ...]:
+    """The norm of `x + bias + skip`. That sum is an output too, for the next layer's skip."""
+    total = biased(x, bias) + skip.expand(x.shape)
+    norm = Normalize((x.type.axis(-1),), epsilon, center)
+    parameters = (with_shape(it, x.shape[-1:], "gamma and beta") for it in (scale, shift) if it)
+    y = _normalized(norm, total, *parameters)
+    return y, *_statistics(norm, total, DType.float32), total
+
+
+@converts("SkipSimplifiedLayerNormalization", domain=MICROSOFT, schema=_SKIP_SIMPLIFIED)
+def skip_rms_norm(
+    ctx: NodeContext, x: Term, skip: Term, scale: Term, bias: Term | None = None, *, epsilon: float
+) -> tuple[Term, ...]:
+    return skip_layer_norm(ctx, x, skip, scale, None, bias, epsilon=epsilon, center=False)
 
 
 @converts("InstanceNormalization")
