@@ -34,7 +34,7 @@ def all_samples(name, dtypes=COMMON):
                 arrays.append(random(given, dtype, len(arrays)) if is_free else given)
                 array = arrays[-1]
                 terms.append(
-                    writer.input(f"x{len(arrays) - 1}", DType.of(array.dtype), array.shape)
+                    writer.input(f"x{len(arrays) - 1}", DType.of_result(array), array.shape)
                 )
             for term in writer.apply(kind(**sample.attributes), *terms):
                 graph.add_output(f"y{len(graph.outputs)}", term.value)

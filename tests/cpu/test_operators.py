@@ -10,7 +10,7 @@ from tensorkiln.backends.cpu.backend import CpuBackend, numpy_operators
 from tensorkiln.operators import OPERATORS
 from tensorkiln.runtime.protocol import Options
 from tensorkiln.runtime.target import Target
-from tensorkiln.tensor.dtypes import DType
+from tensorkiln.tensor.dtypes import NUMERIC, DType
 
 
 @pytest.mark.parametrize("name", SAMPLED)
@@ -24,7 +24,7 @@ def test_samples(name, cpu):
 @pytest.mark.parametrize("name", sorted(set(ELEMENTWISE) - {"Where", "Bitcast"}))
 def test_edge_values(name, cpu):
     kind = OPERATORS[name]
-    ops = [kind(to) for to in DType] if name == "Cast" else [kind()]
+    ops = [kind(to) for to in NUMERIC] if name == "Cast" else [kind()]
     arity, dtypes = kind.arity[0], [it for it in DType if it in kind.accepts]
     arrays = [
         grid.ravel() for dtype in dtypes for grid in np.meshgrid(*[edge_values(dtype)] * arity)

@@ -9,7 +9,7 @@ import tensorkiln as tk
 from tensorkiln.backends.cpu.backend import numpy_operators
 from tensorkiln.operators import OPERATORS
 from tensorkiln.operators.elementwise import Bitcast, Cast, Comparison
-from tensorkiln.tensor.dtypes import DType
+from tensorkiln.tensor.dtypes import NUMERIC, DType
 
 PLAIN = [OPERATORS[name] for name in ELEMENTWISE if name not in ("Where", "Cast", "Bitcast")]
 
@@ -66,9 +66,9 @@ def test_edge_values(dtype, gpu):
             np.testing.assert_allclose(got, expected, tolerance, 2e-45, err_msg=kind.__name__)
 
 
-@pytest.mark.parametrize("target", DType)
+@pytest.mark.parametrize("target", NUMERIC)
 def test_casts_from_every_type(target, gpu):
-    arrays = [np.resize(edge_values(source), (len(DType), 37)) for source in DType]
+    arrays = [np.resize(edge_values(source), (len(NUMERIC), 37)) for source in NUMERIC]
     results = on_both(gpu, lambda *xs: by_row([Cast(target)(x) for x in xs]), *arrays)
     np.testing.assert_array_equal(*results)
 

@@ -39,7 +39,7 @@ def arrays_for(sample, dtype):
 def graph_of(op, arrays):
     graph = Graph()
     writer = Writer(graph)
-    inputs = [writer.input(f"x{n}", DType.of(x.dtype), x.shape) for n, x in enumerate(arrays)]
+    inputs = [writer.input(f"x{n}", DType.of_result(x), x.shape) for n, x in enumerate(arrays)]
     for number, term in enumerate(writer.apply(op, *inputs)):
         graph.add_output(f"y{number}", term.value)
     return graph
@@ -62,4 +62,7 @@ def test_type_rule_and_decomposition(op, sample, dtype):
     for got, wanted in zip(lowered.values(), expected, strict=True):
         tolerance = TOLERANCES.get(wanted.dtype.name, 0)
         assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape)
+        if wanted.dtype == object:
+            assert got.tolist() == wanted.tolist()
+            continue
         np.testing.assert_allclose(got.astype(float), wanted.astype(float), tolerance, tolerance)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.driver.compiler import Compilation
-from tensorkiln.driver.inputs import checked_inputs, size_conflict
+from tensorkiln.driver.inputs import checked_inputs, size_conflict, with_strings
 from tensorkiln.driver.options import CompileOptions
 from tensorkiln.driver.retention import deduplicated, spilled
 from tensorkiln.driver.specialisation import Specialiser
@@ -17,7 +17,7 @@ from tensorkiln.errors import InputError, ShapeError
 from tensorkiln.formats.container.kiln.programs import ONNX
 from tensorkiln.graph import Graph
 from tensorkiln.runtime.cancellation import NEVER, Cancellation
-from tensorkiln.tensor.dtypes import Array
+from tensorkiln.tensor.dtypes import Array, DType
 from tensorkiln.tensor.memory import Memory
 
 _MAX_CHECKED_TYPES = 512
@@ -31,6 +31,8 @@ class CompiledModel:
     ) -> None:
         self.interface, self.model, self.default = compilation
         self.options, self.file_name = options, file_name
+        declared = (*self.interface.inputs, *self.interface.optional)
+        self._string_inputs = [it.name for it in declared if it.dtype is DType.string]
         self._checked: dict[Hashable, Variant] = {}  # by the input types that it has run on
         self._specialiser = Specialiser(self.interface, options, self._checked)
 
@@ -58,6 +60,8 @@ class CompiledModel:
             into: Arrays that the outputs of these names may be written to, in place of new ones.
             resident: Leaves the outputs on the device that computed them.
         """
+        if self._string_inputs:
+            inputs = with_strings(inputs, self._string_inputs)
         types = _input_types(inputs)
         if variant := self._checked.get(types):
             try:

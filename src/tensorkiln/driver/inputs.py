@@ -16,7 +16,7 @@ from tensorkiln.tensor import dlpack
 from tensorkiln.tensor.arguments import host_array
 from tensorkiln.tensor.dense import DenseTensor, unpacked
 from tensorkiln.tensor.devices import HOST, Device, DeviceArray, on_host
-from tensorkiln.tensor.dtypes import Array, DType
+from tensorkiln.tensor.dtypes import ANY, Array, DType
 from tensorkiln.tensor.layouts import Form, Layout
 from tensorkiln.tensor.memory import Memory
 
@@ -40,8 +40,8 @@ def checked_inputs(inputs: Mapping[str, object], interface: Interface) -> dict[s
 
 def _array(given: object, declared: Declaration) -> Memory:
     role, dtype = f"input {declared.name!r}", declared.dtype or DType.float32
-    array = _elements(given, role)
-    if isinstance(array, np.ndarray) and not _has_element_type(given):
+    array = string_array(given, role) if dtype is DType.string else _elements(given, role)
+    if isinstance(array, np.ndarray) and not _has_element_type(given) and dtype in ANY:
         array = _converted(array, dtype, role)
     if array.dtype != dtype.numpy and array.dtype.name != dtype.name:  # names are slow to get
         raise InputError(f"{role} must be {dtype}, not {array.dtype.name}")
@@ -52,6 +52,33 @@ def _array(given: object, declared: Declaration) -> Memory:
     if isinstance(array, DeviceArray):
         return array
     return np.require(array, dtype.numpy, ["C_CONTIGUOUS", "ALIGNED"])
+
+
+def with_strings(inputs: Mapping[str, Any], names: list[str]) -> Mapping[str, Any]:
+    """These inputs as arrays of `str`. Unlike numbers, that takes a look at each element."""
+    if not isinstance(inputs, Mapping):
+        return inputs
+    strings = {it: string_array(inputs[it], f"input {it!r}") for it in names if it in inputs}
+    return {**inputs, **strings}
+
+
+def string_array(given: object, role: str) -> Array:
+    """An array of `str`. Other objects among them, such as a table's NaN, go through `str`."""
+    if type(given) is np.ndarray and given.dtype == object and {*map(type, given.flat)} <= {str}:
+        return given
+    array = host_array(given, role) if _has_element_type(given) else np.array(given, object)
+    if array.dtype.kind not in "OSTU":
+        raise InputError(f"{role} must be string, not {array.dtype.name}")
+    try:
+        return np.array(list(map(_text, array.flat)), object).reshape(array.shape)
+    except ValueError as error:
+        raise InputError(f"{role} must be string: {error}") from None
+
+
+def _text(element: object) -> str:
+    if isinstance(element, list | tuple | np.ndarray):
+        raise ValueError("its rows differ in length")
+    return element.decode() if isinstance(element, bytes) else str(element)
 
 
 def _check_limits(array: Memory, role: str) -> None:

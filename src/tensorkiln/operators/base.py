@@ -57,6 +57,7 @@ class Op(Operator):
 
     accepts: ClassVar[frozenset[DType]] = ANY  # element types of the first input
     computes: ClassVar[bool] = True  # False for operators that only move elements
+    takes_strings: ClassVar[bool] = False
     pure: ClassVar[bool] = True  # equal inputs give equal results
     samples: ClassVar[Sequence[Sample]] = ()
     arity: ClassVar[tuple[int, float]]

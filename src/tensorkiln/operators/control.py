@@ -19,6 +19,7 @@ UNEVEN_ITEMS = "a loop's rounds give items of different sizes, {} and {}"
 
 class ControlFlow(Op):
     computes = False
+    takes_strings = True
 
     def run(self, call: RunGraph, symbols: Mapping[Symbol, int], *inputs: Array) -> list[Array]:
         """The reference, given a way to run the nested graphs."""

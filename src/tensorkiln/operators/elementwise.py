@@ -12,9 +12,9 @@ from tensorkiln.errors import DTypeError
 from tensorkiln.graph import Size, TensorType, sizes
 from tensorkiln.graph.guards import Guard
 from tensorkiln.graph.types import broadcast_guards, broadcast_shapes
-from tensorkiln.operators.base import Op, Sample, common_dtype, operator
+from tensorkiln.operators.base import Op, Sample, common_dtype, operator, require_dtype
 from tensorkiln.operators.terms import Gradients, Term
-from tensorkiln.tensor.dtypes import ANY, BOOL, FLOATS, INTEGERS, NUMBERS, Array, DType
+from tensorkiln.tensor.dtypes import ANY, BOOL, FLOATS, INTEGERS, NUMBERS, NUMERIC, Array, DType
 
 
 class Elementwise(Op):
@@ -401,6 +401,7 @@ class ShiftRight(Binary):
 @operator
 class Equal(Comparison):
     accepts = ANY
+    takes_strings = True
     function = np.equal
     on_sizes = staticmethod(lambda a, b: sizes.is_zero(a - b))
 
@@ -421,6 +422,7 @@ class LessOrEqual(Comparison):
 class Where(Elementwise):
     accepts = BOOL
     computes = False
+    takes_strings = True
     function = np.where
     on_sizes = staticmethod(lambda condition, a, b: b + condition * (a - b))
     samples = (Sample(np.arange(37) % 3 == 0, (2, 37), ()), Sample(np.array(True), (5,), (2, 1)))
@@ -438,10 +440,11 @@ class Cast(Elementwise):
 
     to: DType
     is_arithmetic = False
-    samples = tuple(Sample((37,), to=dtype) for dtype in DType)
+    samples = tuple(Sample((37,), to=dtype) for dtype in NUMERIC)
 
     def infer(self, x: TensorType) -> TensorType:
-        return x.with_dtype(self.to)
+        require_dtype(result := x.with_dtype(self.to), ANY, "the result")
+        return result
 
     def reference(self, x: Array) -> Array:
         if x.dtype.kind != "f" or not self.to.is_integer:
@@ -470,7 +473,7 @@ class Bitcast(Elementwise):
     samples = (Sample(np.array([1.5, -2, np.inf], np.float32), to=DType.int32),)
 
     def infer(self, x: TensorType) -> TensorType:
-        if x.dtype.bits != self.to.bits or self.to is DType.bool:
+        if x.dtype.bits != self.to.bits or self.to not in NUMBERS:
             raise DTypeError(f"{x.dtype} cannot be read as {self.to}")
         return x.with_dtype(self.to)
 

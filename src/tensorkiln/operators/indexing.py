@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tensorkiln.errors import GraphError, RunError
+from tensorkiln.errors import DTypeError, GraphError, RunError
 from tensorkiln.graph import Shape, TensorType, sizes
 from tensorkiln.graph.guards import Guard
 from tensorkiln.graph.types import MAX_TENSOR_BYTES, broadcast_guards, broadcast_shapes
@@ -57,6 +57,7 @@ class Gather(Op):
 
     axis: int = 0
     computes = False
+    takes_strings = True
     samples = (
         Sample((9, 37), np.array([[0, 8, -1], [3, 3, -9]], np.int64)),
         Sample((3, 11), np.arange(37, dtype=np.int32) % 11, axis=1),
@@ -91,6 +92,7 @@ class Take(Op):
     """`x[i, j, ...]`: one tensor of indices for each leading axis, broadcast together."""
 
     computes = False
+    takes_strings = True
     samples = (
         Sample((4, 5, 19), np.array([[3], [-4]], np.int64), np.array([0, 4, 2], np.int64)),
         Sample((4, 5), np.arange(37, dtype=np.int32) % 4, np.arange(37, dtype=np.int64) % 5),
@@ -103,7 +105,7 @@ class Take(Op):
         return _index_guards(indices)
 
     def reference(self, x: Array, *indices: Array) -> Array:
-        return np.asarray(x[_checked_together(indices, x)])
+        return np.asarray(x[_checked_together(indices, x)], x.dtype)
 
     def gradient(self, upstream: Term, y: Term, x: Term, *indices: Term) -> Gradients:
         return Put("add")(x.zeros(), upstream, *indices)
@@ -118,6 +120,7 @@ class Put(Op):
 
     combine: Literal["replace", "add", "mul", "max", "min"] = "replace"
     distinct: bool = False
+    takes_strings = True
     samples = (
         Sample((4, 37), (3, 37), np.array([3, -4, 3], np.int64)),
         Sample((41, 2), (37,), np.arange(37) * 7 % 41, np.array(1), distinct=True),
@@ -133,7 +136,8 @@ class Put(Op):
     ) -> TensorType:
         if self.combine != "replace" and self.combine not in _COMBINE:
             raise GraphError(f"{self.combine!r} is not a way to combine updates")
-        common_dtype(x, updates)
+        if common_dtype(x, updates) is DType.string and self.combine != "replace":
+            raise DTypeError(f"strings cannot be combined by {self.combine}")
         return x
 
     def guards(self, x: TensorType, updates: TensorType, *indices: TensorType) -> Iterator[Guard]:
@@ -143,7 +147,7 @@ class Put(Op):
     def reference(self, x: Array, updates: Array, *indices: Array) -> Array:
         result, positions = x.copy(), _checked_together(indices, x)
         if self.combine == "replace":
-            result[positions] = updates
+            result[positions] = updates[()]  # NumPy would store an array of rank 0 as an object
         else:
             _COMBINE[self.combine].at(result, positions, updates)
         return result

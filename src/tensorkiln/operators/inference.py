@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorkiln.errors import Error, GraphError, RunError
+from tensorkiln.errors import DTypeError, Error, GraphError, RunError
 from tensorkiln.graph import Origin, Size, TensorType, Value, guards, sizes
 from tensorkiln.graph.guards import Guard
 from tensorkiln.graph.types import check_limits, format_shape
 from tensorkiln.operators.base import Op, require_dtype
-from tensorkiln.tensor.dtypes import Array, DType
+from tensorkiln.tensor.dtypes import ANY, Array, DType
 
 LARGEST_TRACKED_TENSOR = 128  # elements; enough for any shape, and for its pads
 _LONGEST_FLOAT32_SUM = 4096  # terms; NumPy's longer float32 sums can drift, so those use float64
@@ -42,7 +42,10 @@ def _infer(op: Op, inputs: Sequence[Value]) -> Inference:
         raise GraphError(f"{op.name} takes {wanted} inputs, not {len(inputs)}")
     given = [value.type for value in inputs]
     if given:
-        require_dtype(given[0], op.accepts, "the input")
+        accepted = frozenset(DType) if op.takes_strings and op.accepts is ANY else op.accepts
+        require_dtype(given[0], accepted, "the input")
+    if not op.takes_strings and any(type.dtype is DType.string for type in given):
+        raise DTypeError("it takes no strings")
     types = _as_list(op.infer(*given))
     open_guards = unproved(list(op.guards(*given)))
     for type in types:
@@ -101,7 +104,8 @@ def contents_of(op: Op, arrays: Sequence[Array]) -> Array | None:
 
 def is_small(type: TensorType) -> bool:
     fixed = [size for size in type.shape if isinstance(size, int)]
-    return len(fixed) == type.rank and sizes.at_most(type.size, LARGEST_TRACKED_TENSOR)
+    is_fixed = len(fixed) == type.rank and type.dtype is not DType.string
+    return is_fixed and sizes.at_most(type.size, LARGEST_TRACKED_TENSOR)
 
 
 def may_wrap(contents: Array, dtype: DType, held: Sequence[Array]) -> list[Size]:
@@ -121,7 +125,7 @@ def may_wrap(contents: Array, dtype: DType, held: Sequence[Array]) -> list[Size]
 def compute(op: Op, inputs: Sequence[Array], dtypes: Sequence[DType]) -> list[Array]:
     """Evaluate an operator whose attributes hold no symbol, by its NumPy reference."""
     if op.computes:
-        inputs = [x.astype(DType.of(x.dtype).widened.numpy, copy=False) for x in inputs]
+        inputs = [x.astype(DType.of_result(x).widened.numpy, copy=False) for x in inputs]
     if op.longest_sum(*inputs) > _LONGEST_FLOAT32_SUM:
         inputs = [x.astype(np.float64) if x.dtype == np.float32 else x for x in inputs]
     with np.errstate(all="ignore"):

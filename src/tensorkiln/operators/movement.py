@@ -19,6 +19,7 @@ from tensorkiln.tensor.dtypes import Array
 
 class Movement(Op):
     computes = False
+    takes_strings = True
 
     def contents(self, *inputs: Array) -> Array | None:
         if self.symbols:
@@ -165,7 +166,7 @@ class Pad(Movement):
 
     def reference(self, x: Array, fill: Array) -> Array:
         before, after = sizes.fixed(self.before), sizes.fixed(self.after)
-        result = np.full(tuple(map(sum, zip(before, x.shape, after, strict=True))), fill)
+        result = np.full(tuple(map(sum, zip(before, x.shape, after, strict=True))), fill, x.dtype)
         result[tuple(slice(n, n + size) for n, size in zip(before, x.shape, strict=True))] = x
         return result
 

@@ -76,6 +76,9 @@ class Writer:
     def constant(self, data: ArrayLike, dtype: DType | None = None) -> Term:
         with np.errstate(over="ignore"):
             array = np.asarray(data) if dtype is None else np.asarray(data, dtype.numpy)
+        if array.dtype.kind == "U" or (array.dtype == object and dtype in (None, DType.string)):
+            strings = tuple(text or "" for text in array.ravel().tolist())  # their zero is ""
+            return self.apply(_op("Strings", strings, array.shape))[0]
         return Term(self, Value.constant(array))
 
     def sizes(self, values: Iterable[Size], shape: tuple[int, ...] | None = None) -> Term:

@@ -66,6 +66,8 @@ def _computed(node: Node) -> list[Value] | None:
     sources = [_before_repeating(it) if isinstance(node.op, Affine) else it for it in node.inputs]
     if not all(it.is_constant for it in sources) or node.op.symbols or isinstance(node.op, Expand):
         return None
+    if any(value.dtype is DType.string for value in node.outputs):
+        return None
     stored = max(map(_stored_bytes, sources), default=0)
     result_bytes = sizes.total(value.type.nbytes for value in node.outputs)
     if not sizes.at_most(result_bytes, max(ALWAYS_FOLDED_BYTES, MAX_GROWTH * stored)):

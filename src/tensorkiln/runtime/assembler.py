@@ -181,7 +181,7 @@ class _Assembler:
         arena_bytes = self._lay_out_arena()
         for section in (emitter.prologue, emitter.body):
             section.emit(Opcode.YIELD, Stop.DONE)
-        start = len(emitter.prologue.words)
+        start, vocabulary = len(emitter.prologue.words), schedule.vocabulary
         constants = [(it.data, at) for it, at in self._addresses.items() if it.data is not None]
         return Executable(
             code=np.array(emitter.prologue.words + emitter.body.placed_at(start), np.int64),
@@ -196,6 +196,8 @@ class _Assembler:
             weights={register: store.keep(data) for data, register in constants},
             index_checks={start + word: it for word, it in self._index_checks.items()},
             steps=tuple(self._explained),
+            strings=vocabulary.strings if vocabulary else None,
+            string_inputs=vocabulary.inputs if vocabulary else (),
         )
 
     # Memory
@@ -298,7 +300,7 @@ class _Assembler:
         inputs = tuple(map(self._tensor, step.inputs))
         symbols = {symbol: emitter.size(symbol) for symbol in op.symbols - set(op.defines)}
         symbols |= {symbol: emitter.define(symbol) for symbol in op.defines}
-        results = tuple((self._addresses[it], it.type.dtype) for it in step.results)
+        results = tuple((self._addresses[it.buffer], it.type.dtype) for it in step.results)
         call = executable.NumpyCall(op, step.origin, inputs, results, symbols)
         emitter.request(emitter.body, call)
         if not isinstance(op, Fail):
@@ -321,5 +323,5 @@ def _aligned(nbytes: Size) -> Size:
     return sizes.ceildiv(nbytes, ALIGNMENT) * ALIGNMENT
 
 
-def _describe(buffers: list[Buffer]) -> str:
+def _describe(buffers: list[Buffer] | list[steps.Tensor]) -> str:
     return ", ".join(str(buffer.type) for buffer in buffers)

@@ -105,6 +105,8 @@ class Executable:
     weights: dict[int, Array]  # likewise
     index_checks: dict[int, tuple[Origin, ...]]  # of each CALL, by the word that follows it
     steps: tuple[Step, ...]
+    strings: tuple[str, ...] | None  # its own, by handle; None if it handles no strings at all
+    string_inputs: tuple[int, ...]
 
     @property
     def arguments(self) -> tuple[int, ...]:

@@ -16,6 +16,8 @@ To run an `Executable`, a host:
 3. Stores the addresses of dense inputs and outputs in `arguments`, and executes from `body`.
 4. Copies out the outputs that were not preallocated.
 
+Only a Python host has strings: it gives the program handles for them (`runtime.string_table`).
+
 To execute, it sets NEXT and resumes the interpreter until that returns DONE. For other results:
 
 | Result         | The host                                                                     |

@@ -8,11 +8,12 @@ What the back ends receive:
     buffers          Tensors in memory
     indexing         Loop symbols, and the index maps of views
 
-How it is made; `scheduler` drives the steps from `in_place` to `pipelines`:
+How it is made; `scheduler` drives the steps from `interning` to `pipelines`:
 
     encodings        Rewrites products of narrow operands into the operators of `primitives`
     block_weights    Brings block-quantised weights into the one form that kernels read
     preparation      Rewrites the other products and convolutions likewise
+    interning        Turns strings into numbers
     in_place         Finds the updates that can overwrite their input
     layout           Chooses each value's order of axes, and which values must be stored
     fusion           Finds epilogues, and decides whether each node is inlined into its readers

@@ -24,6 +24,7 @@ class Copy(Op):
 
     arity = (1, 1)
     computes = False
+    takes_strings = True
 
     def infer(self, x: TensorType) -> TensorType:
         return x

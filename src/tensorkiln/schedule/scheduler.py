@@ -15,6 +15,7 @@ from tensorkiln.operators.size_ops import ReadSizes
 from tensorkiln.schedule.buffers import Buffer
 from tensorkiln.schedule.fusion import Fusion
 from tensorkiln.schedule.in_place import Aliases
+from tensorkiln.schedule.interning import StringPorts, intern_strings
 from tensorkiln.schedule.kernel_builder import build_kernels, simplify_loops
 from tensorkiln.schedule.kernels import Kernel, Map
 from tensorkiln.schedule.layout import KERNEL_OPERATORS, Layout
@@ -31,6 +32,7 @@ from tensorkiln.schedule.steps import (
     Tensor,
     Transfer,
 )
+from tensorkiln.tensor.dtypes import DType
 
 
 def schedule(
@@ -44,7 +46,9 @@ def schedule(
     A nested graph gets its `inputs` and `aliases` from the graph around it. `pipelines` keep rows
     in one core's cache, which is of no use to a GPU.
     """
+    vocabulary = None
     if inputs is None:
+        vocabulary = intern_strings(graph)
         inputs = [Buffer(value.type) for value in graph.inputs]
     fusion, checks = Fusion(graph, Layout(graph, aliases or {}), inputs), _checks_after(graph)
     backwards: list[Step] = []
@@ -66,7 +70,9 @@ def schedule(
     if pipelines:
         steps = form_pipelines(steps, [it.buffer for it in outputs])
     _assign_covers(graph, [it for it in steps if isinstance(it, Kernel) and it.depth == 0])
-    return Schedule(inputs, outputs, steps)
+    if vocabulary:
+        outputs = _as_strings(outputs, StringPorts.of(graph.end).inputs)
+    return Schedule(inputs, outputs, steps, vocabulary)
 
 
 def _assign_covers(graph: Graph, kernels: list[Kernel]) -> None:
@@ -112,7 +118,16 @@ def _steps_without_kernel(fusion: Fusion, node: Node, pipelines: bool) -> list[S
     checks = [Check(guards.within_symbol_limit(symbol), node.origin) for symbol in free]
     if isinstance(op, ReadSizes):
         return [Read(op.names, inputs[0].buffer), *checks]
-    return [NumpyStep(op, node.origin, inputs, results), *checks]
+    ports, made = StringPorts.of(node), [Tensor(it, it.type) for it in results]
+    inputs, made = _as_strings(inputs, ports.inputs), _as_strings(made, ports.results)
+    return [NumpyStep(op, node.origin, inputs, made), *checks]
+
+
+def _as_strings(tensors: list[Tensor], ports: tuple[int, ...]) -> list[Tensor]:
+    return [
+        Tensor(it.buffer, it.type.with_dtype(DType.string)) if port in ports else it
+        for port, it in enumerate(tensors)
+    ]
 
 
 # Control flow

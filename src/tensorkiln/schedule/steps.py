@@ -10,11 +10,12 @@ from tensorkiln.graph import Origin, Size, Symbol, TensorType, sizes
 from tensorkiln.graph.guards import Guard
 from tensorkiln.operators import Op
 from tensorkiln.schedule.buffers import Buffer
-from tensorkiln.tensor.dtypes import Array
+from tensorkiln.schedule.interning import Vocabulary
+from tensorkiln.tensor.dtypes import Array, DType
 
 
 class Tensor(NamedTuple):
-    """A buffer, viewed as a dense row-major tensor of this type."""
+    """A buffer, viewed as a dense row-major tensor of this type. Of strings, it holds handles."""
 
     buffer: Buffer
     type: TensorType
@@ -104,7 +105,7 @@ class NumpyStep(Step):
     op: Op
     origin: Origin
     inputs: list[Tensor]
-    results: list[Buffer]
+    results: list[Tensor]
 
     @property
     def reads(self) -> list[Buffer]:
@@ -112,7 +113,7 @@ class NumpyStep(Step):
 
     @property
     def produces(self) -> list[Buffer]:
-        return self.results
+        return [tensor.buffer for tensor in self.results]
 
 
 @dataclass(eq=False)
@@ -120,6 +121,7 @@ class Schedule:
     inputs: list[Buffer]
     outputs: list[Tensor]
     steps: list[Step]
+    vocabulary: Vocabulary | None = None
 
     @property
     def input_symbols(self) -> dict[Symbol, tuple[int, int]]:
@@ -138,4 +140,5 @@ class Schedule:
     def preallocated_outputs(self) -> list[Buffer]:
         """The outputs whose sizes follow from the inputs', so kernels can write them directly."""
         known = self.input_symbols.keys()
-        return [it.buffer for it in self.outputs if sizes.symbols_in(it.type.shape) <= known]
+        numbers = (it for it in self.outputs if it.type.dtype is not DType.string)
+        return [it.buffer for it in numbers if sizes.symbols_in(it.type.shape) <= known]

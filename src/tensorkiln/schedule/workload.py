@@ -83,7 +83,7 @@ def workload_of(step: Kernel | NumpyStep) -> Workload:
     """The arithmetic of a NumPy step is unknown, and counts as 0."""
     tally = _Tally()
     if isinstance(step, NumpyStep):
-        tally.accesses.update({it: it.type.size for it in (*step.reads, *step.results)})
+        tally.accesses.update({it: it.type.size for it in (*step.reads, *step.produces)})
     else:
         tally.add_kernel(step)
     data: list[Size] = []

@@ -15,7 +15,7 @@ Array: TypeAlias = NDArray[Any]
 
 
 class DType(Enum):
-    """An element type. Members carry NumPy's names."""
+    """An element type. Numbers carry NumPy's names. Only a graph's values may be strings."""
 
     bool = ("bool", 8, 1)
     int8 = ("signed", 8, 7)
@@ -30,6 +30,7 @@ class DType(Enum):
     bfloat16 = ("float", 16, 8)
     float32 = ("float", 32, 24)
     float64 = ("float", 64, 53)
+    string = ("string", 64, 0)
 
     def __init__(self, kind: str, bits: int, precision: int) -> None:
         self.kind = kind
@@ -47,10 +48,10 @@ class DType(Enum):
 
     @staticmethod
     def of(dtype: DType | DTypeLike) -> DType:
-        """The member for a name or a NumPy type, whatever its byte order."""
+        """The member for a name or a NumPy type of numbers, whatever its byte order."""
         if isinstance(dtype, DType):
             return dtype
-        if isinstance(dtype, str) and dtype in DType.__members__:
+        if isinstance(dtype, str) and dtype in DType.__members__ and dtype != "string":
             return DType[dtype]  # NumPy knows "bfloat16" only once that has been imported
         try:
             name = _name_of(np.dtype(dtype))
@@ -60,6 +61,11 @@ class DType(Enum):
             raise UnsupportedError(f"element type {name} is not supported")
         return DType[name]
 
+    @staticmethod
+    def of_result(array: Array) -> DType:
+        """As `of`, for an array that a graph takes or gives, whose objects are strings."""
+        return DType.string if array.dtype == object else DType.of(array.dtype)
+
     @cached_property
     def numpy(self) -> np.dtype[Any]:
         if self is DType.bfloat16:
@@ -67,7 +73,7 @@ class DType(Enum):
 
             brain_float: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
             return brain_float
-        return np.dtype(self.name)
+        return np.dtype(object if self is DType.string else self.name)
 
     @property
     def lowest(self) -> int | float:
@@ -100,7 +106,8 @@ def holds_every_value(wide: DType, narrow: DType) -> bool:
     return wide.precision >= narrow.precision and wide.lowest <= narrow.lowest
 
 
-ANY = frozenset(DType)
+NUMERIC = tuple(dtype for dtype in DType if dtype is not DType.string)
+ANY = frozenset(NUMERIC)
 BOOL = frozenset({DType.bool})
 FLOATS = frozenset(dtype for dtype in DType if dtype.is_float)
 INTEGERS = frozenset(dtype for dtype in DType if dtype.is_integer)

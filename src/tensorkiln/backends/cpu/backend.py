@@ -22,6 +22,7 @@ from tensorkiln.errors import UnsupportedError
 from tensorkiln.graph import Graph
 from tensorkiln.operators import OPERATORS, Op
 from tensorkiln.operators.quantization import Dequantize, Quantize
+from tensorkiln.operators.strings import IndexOf, Strings
 from tensorkiln.passes import Engine
 from tensorkiln.passes.pipeline import add_lowering, add_optimisation
 from tensorkiln.passes.quantization import choose_signs
@@ -85,7 +86,7 @@ def machine_code(plan: Schedule, module: Module, launches: Mapping[Kernel, Launc
 
 def numpy_operators() -> set[type[Op]]:
     """The primitives that have no kernel, and so run in NumPy."""
-    native = (*KERNEL_OPERATORS, *CONTROL_OPERATORS)
+    native = (*KERNEL_OPERATORS, *CONTROL_OPERATORS, Strings, IndexOf)
     primitives = (kind for kind in OPERATORS.values() if kind.decompose is Op.decompose)
     return {kind for kind in primitives if not issubclass(kind, native)}
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import starmap
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +18,8 @@ from tensorkiln.runtime.host import Frame
 from tensorkiln.runtime.instructions import Register
 from tensorkiln.runtime.protocol import Destinations
 from tensorkiln.runtime.storage import allocate, allocate_block
-from tensorkiln.tensor.dtypes import Array
+from tensorkiln.runtime.string_table import StringTable
+from tensorkiln.tensor.dtypes import Array, DType
 from tensorkiln.tensor.memory import ALIGNMENT
 
 if TYPE_CHECKING:
@@ -113,7 +114,7 @@ class CpuFrame(Frame):
         assert self._evaluator is not None
         inputs = list(map(self._view, call.inputs))
         for address, result in call.run(self._evaluator, inputs, self._registers):
-            self._set_block(address, np.array(result, order="C"))
+            self._set_block(address, self._stored(result))
 
     def _check_fault(self) -> None:
         if check := self._registers[Register.FAULT]:
@@ -146,6 +147,9 @@ class CpuFrame(Frame):
         self._blocks[address] = block
         self._registers[address] = block.ctypes.data
 
+    def _stored(self, result: Array) -> Array:
+        return np.array(result, order="C")
+
     def _view(self, tensor: TensorRegisters) -> Array:
         shape, dtype = self._read(tensor.shape), tensor.dtype.numpy
         if 0 in shape:
@@ -153,6 +157,32 @@ class CpuFrame(Frame):
         nbytes = math.prod(shape) * dtype.itemsize
         memory = (ctypes.c_char * nbytes).from_address(self._registers[tensor.address])
         return np.frombuffer(memoryview(memory), dtype).reshape(shape)
+
+
+class StringFrame(CpuFrame):
+    """For a program with strings, which become handles on their way in, and back on the way out."""
+
+    @cached_property
+    def _table(self) -> StringTable:
+        return StringTable(self._executable.strings or ())
+
+    def run(
+        self, inputs: Sequence[Array], cancellation: Cancellation, into: Destinations
+    ) -> list[Array]:
+        encoded = list(inputs)
+        for number in self._executable.string_inputs:
+            encoded[number] = self._table.encode(inputs[number])
+        results = super().run(encoded, cancellation, into)
+        self._table.forget_run()
+        return results
+
+    def _stored(self, result: Array) -> Array:
+        return self._table.encode(result) if result.dtype == object else super()._stored(result)
+
+    def _view(self, tensor: TensorRegisters) -> Array:
+        if tensor.dtype is not DType.string:
+            return super()._view(tensor)
+        return self._table.decode(super()._view(tensor._replace(dtype=DType.int64)))
 
 
 def _can_replace(array: Array, result: Array) -> bool:

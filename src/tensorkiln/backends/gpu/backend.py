@@ -48,6 +48,8 @@ class GpuBackend:
 
     def build(self, graph: Graph, options: Options, progress: Progress) -> GpuRunner:
         scheduled = schedule(graph, pipelines=False)
+        if scheduled.vocabulary:
+            raise UnsupportedError("a model with strings needs the cpu back end")
         module = Module(self._gpu.limits)
         weights = WeightBuffers()
         graph.dismantle()

@@ -47,6 +47,8 @@ def stripped(skeleton: Document) -> Document:
 
 
 def _movable(tensor: TensorProto, reader: TensorReader) -> Array | None:
+    if tensor.data_type == TensorProto.STRING:
+        return None
     if tensor.data_location == TensorProto.EXTERNAL:
         return reader.read_as_stored(tensor)
     if math.prod(tensor.dims[:64]) * 8 <= _LARGEST_INLINE:  # whatever its element type

@@ -42,7 +42,10 @@ def stored_value(
     """A constant, or else the codes that are unpacked from one."""
     reader, name = scope.model.tensors, as_text(name)
     if isinstance(tensor, onnx.SparseTensorProto) or tensor.data_type not in SUB_BYTE_TYPES:
-        return Value.constant(reader.read(tensor), name)
+        writer = Writer(scope.graph, origin=Origin("Constant", name))
+        value = writer.constant(reader.read(tensor)).value
+        value.name = name
+        return value
     data, shape = reader.read_as_stored(tensor), tuple(tensor.dims)
     bits = SUB_BYTE_TYPES[tensor.data_type].bits
     if shape and shape[-1] * bits % 8 == 0:

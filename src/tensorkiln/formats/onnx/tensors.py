@@ -68,6 +68,12 @@ def _elements(data: bytes | memoryview, nbytes: int, dtype: DType, type: str) ->
     return np.frombuffer(data, dtype.numpy)
 
 
+def _strings(tensor: TensorProto, type: TensorType) -> Array:
+    if len(tensor.string_data) != type.size:
+        raise FormatError(f"its stored elements do not fill {type}")
+    return np.array(list(map(as_text, tensor.string_data)), object).reshape(tuple(tensor.dims))
+
+
 class TensorReader:
     """Reads stored tensors. External ones are a skeleton's arrays, or are in the user's files."""
 
@@ -99,6 +105,8 @@ class TensorReader:
         dtype, shape = element_type(tensor.data_type), tuple(tensor.dims)
         type = TensorType(dtype, shape)
         check_limits(type)
+        if dtype is DType.string:
+            return _strings(tensor, type)
         nbytes = math.prod(shape) * dtype.itemsize
         if (data := self._raw(tensor, nbytes)) is not None:
             return _elements(data, nbytes, dtype, str(type)).reshape(shape)

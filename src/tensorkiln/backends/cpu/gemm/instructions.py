@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tensorkiln.backends.cpu.llvm import I8, I16, I32, Type, Val
 from tensorkiln.errors import PassError
 from tensorkiln.runtime.target import Target
-from tensorkiln.tensor.dtypes import Array, DType, holds_every_value
+from tensorkiln.tensor.dtypes import NUMERIC, Array, DType, holds_every_value
 
 _PMADDWD = {16: "sse2.pmadd.wd", 32: "avx2.pmadd.wd", 64: "avx512.pmaddw.d.512"}
 _PMADDUBSW = {16: "ssse3.pmadd.ub.sw.128", 32: "avx2.pmadd.ub.sw", 64: "avx512.pmaddubs.w.512"}
@@ -162,7 +162,7 @@ INSTRUCTIONS = (
     Instruction("bytes", _U8, _S8, _plain_bytes, _always, 8),
     Instruction("vdpbf16ps", _BF16, _BF16, _vdpbf16ps, lambda target: target.has_bf16),
     *(Instruction("fma", it, it, _plain, _has_fma) for it in (DType.float32, DType.float64)),
-    *(Instruction("mul", it, it, _plain, _always, 1) for it in DType if it.bits >= 32),
+    *(Instruction("mul", it, it, _plain, _always, 1) for it in NUMERIC if it.bits >= 32),
 )
 
 # For activations that the kernel has rounded to between -127 and 127, by codes of a block.

@@ -35,11 +35,14 @@ def constant(
     value_floats: list[float] | None = None,
     value_int: int | None = None,
     value_ints: list[int] | None = None,
+    value_string: str | None = None,
+    value_strings: list[str] | None = None,
 ) -> Term:
     forms = {
         None: (sparse_value,),
         DType.float32: (value_float, value_floats),
         DType.int64: (value_int, value_ints),
+        DType.string: (value_string, value_strings),
     }
     given = [(it, dtype) for dtype, pair in forms.items() for it in pair if it is not None]
     if (count := len(given) + ("value" in ctx.attributes)) != 1:
