@@ -18,6 +18,7 @@ class Unique(Op):
     count: Symbol
     axis: int = 0
     sorted: bool = True
+    takes_strings = True
     samples = (Sample(np.array([2, 1, 1, 3, 2], np.int32), count=Symbol("found"), sorted=False),)
 
     @property
@@ -29,6 +30,8 @@ class Unique(Op):
         return [TensorType(DType.int64, (length,)) for length in lengths]
 
     def reference(self, x: Array) -> Sequence[Array]:
+        if x.dtype == object:  # NumPy compares slices only of numbers
+            x = np.unique(x, return_inverse=True)[1].reshape(x.shape)
         axis = self.axis if x.ndim > 1 else None
         _, first, inverse, counts = np.unique(x, True, True, True, axis)
         order = np.arange(len(first)) if self.sorted else np.argsort(first)

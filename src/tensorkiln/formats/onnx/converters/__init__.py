@@ -9,6 +9,7 @@ from tensorkiln.formats.onnx.converters import (  # noqa: F401
     convolution,
     detection,
     fused_layers,
+    hashing,
     indexing,
     integer_products,
     losses,
@@ -24,4 +25,5 @@ from tensorkiln.formats.onnx.converters import (  # noqa: F401
     sequences,
     shapes,
     signal,
+    text,
 )

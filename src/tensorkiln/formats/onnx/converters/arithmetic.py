@@ -9,6 +9,7 @@ import numpy as np
 
 from tensorkiln.formats.onnx.context import NodeContext, choice
 from tensorkiln.formats.onnx.converters.reductions import integer_mean
+from tensorkiln.formats.onnx.converters.text import cast_with_text
 from tensorkiln.formats.onnx.registry import converts
 from tensorkiln.formats.onnx.tensors import element_type
 from tensorkiln.graph import Size, sizes
@@ -127,12 +128,14 @@ def cast(ctx: NodeContext, x: Term, *, to: int) -> Term:
     One from 4 or 2 bits to bytes changes nothing, but must give a value of its own.
     """
     dtype = element_type(to)
+    if DType.string in (x.dtype, dtype):
+        return cast_with_text(x, dtype)
     return elementwise.Cast(dtype)(x) if dtype.is_half or ctx.code_type(x).bits else x.astype(dtype)
 
 
 @converts("CastLike", ignoring=_FLOAT8_ONLY)
 def cast_like(ctx: NodeContext, x: Term, like: Term) -> Term:
-    return x.astype(like.dtype)
+    return cast_with_text(x, like.dtype)
 
 
 @converts("BitCast")

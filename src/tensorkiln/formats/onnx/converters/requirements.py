@@ -1,0 +1,26 @@
+"""Requirements on an input's rank and elements, which several families of operators share."""
+
+from __future__ import annotations
+
+from tensorkiln.errors import ShapeError
+from tensorkiln.graph import sizes
+from tensorkiln.graph.guards import Guard
+from tensorkiln.operators import Term
+from tensorkiln.operators.size_ops import ReadSizes
+from tensorkiln.tensor.dtypes import DType
+
+
+def as_rows(x: Term) -> Term:
+    """A matrix as it is, and a vector as one row."""
+    if x.rank not in (1, 2):
+        raise ShapeError(f"the input must have rank 1 or 2, not {x.rank}")
+    return x if x.rank == 2 else x.unsqueeze(0)
+
+
+def forbid(found: Term, message: str) -> None:
+    """End the run with an error if any element is true."""
+    if found.value.array is not None and not found.value.array.any():
+        return
+    happened = sizes.fresh_symbol("forbidden")
+    ReadSizes((happened,)).results(found.max(range(found.rank)).astype(DType.int64))
+    found.writer.require(Guard(-happened, message, ()))
