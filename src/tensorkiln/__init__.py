@@ -84,9 +84,9 @@ _NAMES_BY_HOME = {
     "api.jit": ["jit"],
     "api.parallel": ["all_reduce", "data_parallel"],
     "api.program": ["Program"],
-    "compat.onnxruntime.session": ["InferenceSession"],
-    "compat.onnxruntime.options": [
-        *("ExecutionMode", "GraphOptimizationLevel", "RunOptions", "SessionOptions"),
+    "compat.onnxruntime": [
+        *("InferenceSession", "RunOptions", "SessionOptions"),
+        *("ExecutionMode", "GraphOptimizationLevel"),
         *("get_available_providers", "get_device", "set_default_logger_severity"),
     ],
     "api.stores": ["load_checkpoint", "save", "save_checkpoint"],
@@ -114,16 +114,16 @@ if TYPE_CHECKING:
     from tensorkiln.api.tensors import Tensor
     from tensorkiln.api.transformations import grad, switch, value_and_grad, while_loop
     from tensorkiln.backends.delegation import Backend
-    from tensorkiln.compat.onnxruntime.options import (
+    from tensorkiln.compat.onnxruntime import (
         ExecutionMode,
         GraphOptimizationLevel,
+        InferenceSession,
         RunOptions,
         SessionOptions,
         get_available_providers,
         get_device,
         set_default_logger_severity,
     )
-    from tensorkiln.compat.onnxruntime.session import InferenceSession
     from tensorkiln.formats.container.rite import load_rite
     from tensorkiln.frontend.builder import Builder
     from tensorkiln.frontend.extensions import operator, rewrite

@@ -1,7 +1,17 @@
+"""Making sessions and running them. Most tests hold for ONNX Runtime too, and run on it."""
+
+import pickle
+import threading
+from collections import UserDict
+from importlib import import_module
+from queue import SimpleQueue
+
 import numpy as np
 import onnx
 import pytest
 from onnx_models import model
+from onnx_runtime import assert_same
+from stand_in import RUNTIMES, assert_fails, listed, on_both, options_of, session_of, stand_in
 
 import tensorkiln as tk
 
@@ -19,7 +29,8 @@ def session():
     onnx.helper.set_model_props(source, {"labels": "cat,dog"})
     options.intra_op_num_threads = 1
     providers = [("CUDAExecutionProvider", {"device_id": 0}), "CPUExecutionProvider"]
-    return tk.InferenceSession(source.SerializeToString(), options, providers=providers)
+    with pytest.warns(tk.Notice, match="in place of 'CUDAExecutionProvider'"):
+        return tk.InferenceSession(source.SerializeToString(), options, providers=providers)
 
 
 def test_outputs_come_in_the_order_asked_for(session):
@@ -36,21 +47,13 @@ def test_the_model_is_described_in_the_words_of_onnx_runtime(session):
     assert [(it.name, it.type, it.shape) for it in arguments] == [
         ("x", "tensor(float)", ["batch", 2]),
         ("w", "tensor(float)", []),
-        ("y", "tensor(float)", [None, 2]),
+        ("y", "tensor(float)", ["batch", 2]),
         ("shape", "tensor(int64)", [2]),
     ]
     meta = session.get_modelmeta()
     assert (meta.producer_name, meta.graph_name, meta.version) == ("maker", "test", 3)
     assert meta.custom_metadata_map == {"labels": "cat,dog"}
     assert session.get_providers() == ["CPUExecutionProvider"]
-
-
-def test_options_that_cannot_be_met_are_refused():
-    source = model("(float x) => (y) { y = Neg (x) }")
-    with pytest.raises(tk.OptionError, match="includes 'CPUExecutionProvider'"):
-        tk.InferenceSession(source, providers=["CUDAExecutionProvider"])
-    with pytest.raises(tk.OptionError, match="threads must be"):
-        tk.InferenceSession(source, tk.SessionOptions(intra_op_num_threads=-2))
 
 
 def test_a_typical_set_up_runs_unchanged():
@@ -64,3 +67,162 @@ def test_a_typical_set_up_runs_unchanged():
     assert session.run(["y"], {"x": X}, tk.RunOptions())[0].tolist() == [[-1, 2]]
     with pytest.raises(tk.InputError, match=r"must be a list, such as \['y'\]"):
         session.run("y", {"x": X})
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "(float[n, 3] x) => (y) { y = Neg (x) }",
+        "(float[n, 3] x) => (float[a, b] y, float[?, ?] z) { y = Neg (x)  z = Abs (x) }",
+        "(float[?, 3] x) => (int64[] y) { y = ArgMax <axis = 1> (x) }",
+        "(string[n] x) => (y) { y = Identity (x) }",
+    ],
+)
+def test_outputs_are_described_as_they_are_inferred(text):
+    theirs, ours = ([str(it) for it in session_of(ort, text).get_outputs()] for ort in RUNTIMES)
+    assert ours == theirs
+
+
+@pytest.mark.filterwarnings("ignore")
+@on_both
+def test_absent_providers_fall_back_to_the_cpu(ort):
+    for arguments in (
+        {"providers": ["CUDAExecutionProvider"], "provider_options": [{"device_id": 0}]},
+        {"providers": (("CPUExecutionProvider", {"arena_extend_strategy": 1}),)},
+        {"providers": "CPUExecutionProvider"},
+        {"providers": ["Misspelt"], "disabled_optimizers": ["NchwcTransformer"]},
+        {"providers": []},
+    ):
+        session = session_of(ort, **arguments)
+        assert session.get_providers() == ["CPUExecutionProvider"]
+    session.set_providers(["CUDAExecutionProvider"])
+    session.disable_fallback()
+    assert session.get_provider_options() == {"CPUExecutionProvider": {}}
+
+
+@on_both
+def test_a_session_remembers_where_its_model_is(ort, tmp_path):
+    onnx.save(source := model("(float x) => (y) { y = Neg (x) }"), tmp_path / "m.onnx")
+    assert ort.InferenceSession(tmp_path / "m.onnx")._model_path == str(tmp_path / "m.onnx")
+    session = session_of(ort, source)
+    assert (session._model_path, session._model_bytes) == (None, source.SerializeToString())
+
+
+@pytest.mark.parametrize(
+    ("type", "feeds"),
+    [
+        ("float[n]", [[1, 2], [True, 0.1], [], np.arange(6, dtype=np.float32)[::-2]]),
+        ("float[n, m]", [[X[0], X[0].astype(np.float64)], np.float32([[1, 2], [3, 4]]).T]),
+        ("int64[n]", [[1.7, True]]),
+        ("bool[n]", [[0, 2]]),
+        ("int64", [np.array(3), np.int64([3]), [[3, 4]], np.int64([5]), np.array(6)]),
+        ("string[n]", [["a", "é"], np.array(["a", "bc"])]),
+    ],
+)
+def test_inputs_are_taken_as_leniently(type, feeds):
+    theirs, ours = (
+        session_of(ort, f"({type} x) => (y) {{ y = Identity (x) }}") for ort in RUNTIMES
+    )
+    for x in feeds:
+        feed = UserDict(x=x, absent=None)
+        assert_same(ours.run(None, feed), theirs.run(None, feed))
+
+
+@on_both
+def test_outputs_may_be_named_by_any_collection(ort):
+    session, feed = session_of(ort), {"x": X[0]}
+    for names in ("z",), {"z"}, {"z": 0}.keys(), (name for name in "z"):
+        assert listed(session.run(names, feed)) == [[1, 2]]
+    assert listed(session.run(["y", "y"], feed)) == [[-1, 2], [-1, 2]]
+    assert listed(session.run([], feed)) == [[-1, 2], [1, 2]]
+
+
+@on_both
+def test_runs_fail_with_the_classes_of_both(ort):
+    text = "(float[n] x, float[n] w, int64 i) => (y) { s = Add (x, w)  y = Gather (s, i) }"
+    session, good = session_of(ort, text), {"x": X[0], "w": X[0], "i": np.array(0)}
+    for name, ours, names, feed in (
+        ("ValueError", tk.InputError, None, {"x": X[0]}),
+        ("InvalidArgument", tk.InputError, None, good | {"extra": X}),
+        ("InvalidArgument", tk.InputError, None, good | {"x": X}),
+        ("InvalidArgument", tk.InputError, None, good | {"x": np.ones(2)}),
+        ("InvalidArgument", tk.InputError, ["q"], good),
+        ("InvalidArgument", tk.RunError, None, good | {"i": np.array(2)}),
+        ("Fail", tk.InputError, None, good | {"x": np.ones(3, np.float32)}),
+        ("RuntimeError", tk.InputError, None, good | {"x": [[1], [1, 2]]}),
+        ("TypeError", tk.InputError, "y", good),
+        ("TypeError", tk.InputError, [["y"]], good),
+    ):
+        assert_fails(ort, name, ours, lambda names=names, feed=feed: session.run(names, feed))
+
+
+@on_both
+def test_loads_fail_with_the_classes_of_both(ort, tmp_path):
+    clash = model("(float[2] x, float[3] w) => (y) { y = Add (x, w) }").SerializeToString()
+    for name, ours, arguments in (
+        ("NoSuchFile", tk.FormatError, [tmp_path / "absent.onnx"]),
+        ("InvalidProtobuf", tk.FormatError, [tmp_path]),
+        ("InvalidProtobuf", tk.FormatError, [b"no model at all"]),
+        ("Fail", tk.ShapeError, [clash]),
+        ("TypeError", tk.FormatError, [5]),
+        ("TypeError", tk.OptionError, [clash, 5]),
+    ):
+        assert_fails(ort, name, ours, lambda given=arguments: ort.InferenceSession(*given))
+
+
+@on_both
+def test_run_async_calls_back_from_another_thread(ort):
+    session, calls = session_of(ort, options=options_of(ort, intra_op_num_threads=2)), SimpleQueue()
+
+    def callback(*arguments):
+        calls.put((*arguments, threading.get_ident()))
+
+    session.run_async(["z"], {"x": X[0]}, callback, "mine")
+    outputs, data, fault, thread = calls.get(timeout=60)
+    assert (listed(outputs), data, fault) == ([[1, 2]], "mine", "")
+    assert thread != threading.get_ident()
+    session.run_async(None, {"x": X}, callback, None)
+    outputs, _, fault, _ = calls.get(timeout=60)
+    assert (outputs, bool(fault)) == ([], True)
+    assert_fails(ort, "ValueError", tk.InputError, lambda: session.run_async(None, {}, callback, 0))
+
+
+COUNTING = """(int64 rounds, float x) => (y) {
+    y = Loop (rounds, "", x) <body = body (int64 i, bool go, float a) => (bool on, float b) {
+        on = Identity (go)
+        b = Cos (a)
+    }>
+}"""
+
+
+@on_both
+def test_terminate_stops_runs_until_it_is_reset(ort):
+    session, options = session_of(ort, COUNTING), ort.RunOptions()
+
+    def run(rounds):
+        return session.run(None, {"rounds": np.array(rounds), "x": np.zeros((), "f")}, options)
+
+    assert run(1) == [1]
+    threading.Timer(0.05, setattr, (options, "terminate", True)).start()
+    assert_fails(ort, "Fail", tk.Cancelled, lambda: run(2**62))
+    assert_fails(ort, "Fail", tk.Cancelled, lambda: run(1))
+    options.terminate = False
+    assert run(1) == [1]
+
+
+def test_a_session_and_its_options_can_be_pickled():
+    session, options = pickle.loads(pickle.dumps((session_of(stand_in, COUNTING), tk.RunOptions())))
+    threading.Timer(0.05, setattr, (options, "terminate", True)).start()
+    with pytest.raises(tk.Cancelled):
+        session.run(None, {"rounds": 2**62, "x": 0}, options)
+    assert session.run(None, {"rounds": 1, "x": 0}) == [1]
+
+
+@on_both
+def test_the_backend_module_runs_a_model(ort):
+    backend = import_module(f"{ort.__name__}.backend")
+    source = model("(float[n] x) => (float[n] y) { y = Neg (x) }").SerializeToString()
+    prepared = backend.prepare(source, "CPU", intra_op_num_threads=1)
+    assert listed(prepared.run(X[0]) + backend.run(source, [X[0]])) == [[-1, 2], [-1, 2]]
+    assert backend.is_compatible(source)
+    assert not backend.supports_device("CUDA")

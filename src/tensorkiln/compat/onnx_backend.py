@@ -32,7 +32,7 @@ class PreparedModel(BackendRep):
     def run(self, inputs: Inputs, **_: Any) -> tuple[Array, ...]:
         """The outputs, which can be read by position or by name."""
         names = [declared.name for declared in self._program.interface.inputs]
-        outputs = self._program.run(_by_name(inputs, names))
+        outputs = self._program.run(by_name(inputs, names))
         return self._outputs(*(outputs[name] for name in self._names))
 
 
@@ -63,7 +63,7 @@ def run_node(
     **options: Any,
 ) -> tuple[Array, ...]:
     """Run one node, at the newest opset unless another is given."""
-    given = _by_name(inputs, [name for name in node.input if name])
+    given = by_name(inputs, [name for name in node.input if name])
     arrays = {name: np.asarray(array) for name, array in given.items()}
     declared = [
         onnx.helper.make_tensor_value_info(name, TYPE_CODES[DType.of(array.dtype)], array.shape)
@@ -77,10 +77,10 @@ def run_node(
     )
 
 
-def _by_name(inputs: Inputs, names: Sequence[str]) -> Mapping[str, ArrayLike]:
+def by_name(inputs: Inputs, names: Sequence[str]) -> Mapping[str, ArrayLike]:
     if isinstance(inputs, Mapping):
         return inputs
-    listed = [inputs] if isinstance(inputs, np.ndarray) else inputs
+    listed = [inputs] if isinstance(inputs, np.ndarray | np.generic) else inputs
     if len(listed) != len(names):
         raise InputError(f"expected {len(names)} inputs ({', '.join(names)}), not {len(listed)}")
     return dict(zip(names, listed, strict=True))

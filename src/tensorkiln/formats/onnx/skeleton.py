@@ -21,7 +21,7 @@ _LARGEST_INLINE = 1024  # bytes
 
 def split_weights(model: ModelProto, file: InputFile, external: ExternalWeights) -> Document:
     """Each large tensor becomes an external one, whose location is the number of an array."""
-    tensors, reader = list(_tensors_in(model)), TensorReader(external)
+    tensors, reader = list(tensors_in(model)), TensorReader(external)
     has_external = any(it.data_location == TensorProto.EXTERNAL for it in tensors)
     if has_external:
         check_support(model)  # before gigabytes are read in vain
@@ -83,7 +83,7 @@ def _parts_of(model: ModelProto) -> Iterator[GraphProto | NodeProto]:
                 pending.append(attribute.g)
 
 
-def _tensors_in(model: ModelProto) -> Iterator[TensorProto]:
+def tensors_in(model: ModelProto) -> Iterator[TensorProto]:
     """In the order of the file, which is usually that of its external weights too."""
     sparse: list[SparseTensorProto] = []
     attributes = [it for function in model.functions for it in function.attribute_proto]

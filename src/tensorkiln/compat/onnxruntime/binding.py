@@ -1,0 +1,141 @@
+"""`IOBinding`: inputs and outputs that stay in the caller's memory from run to run."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from tensorkiln.compat.onnxruntime.devices import require_cpu
+from tensorkiln.compat.onnxruntime.metadata import NodeArg
+from tensorkiln.compat.onnxruntime.values import OrtValue, array_at, describe, misuse
+from tensorkiln.errors import InputError
+from tensorkiln.tensor.dtypes import Array
+
+# From the outputs' names, the inputs and arrays to write to, to the outputs.
+Execute: TypeAlias = Callable[[list[str], dict[str, Any], dict[str, Array]], list[Any]]
+
+
+class Described(Protocol):
+    def get_inputs(self) -> list[NodeArg]: ...
+
+    def get_overridable_initializers(self) -> list[NodeArg]: ...
+
+    def get_outputs(self) -> list[NodeArg]: ...
+
+
+class IOBinding:
+    """An output that is bound without memory gets some, and keeps it while its shape stays."""
+
+    def __init__(self, session: Described) -> None:
+        self._session = session
+        self._input_names = {it.name for it in session.get_inputs()}
+        self._input_names |= {it.name for it in session.get_overridable_initializers()}
+        self._types = {it.name: it.type for it in session.get_outputs()}
+        self._inputs: dict[str, Any] = {}
+        self._outputs: dict[str, Any] = {}  # None until a run, if bound without memory
+        self._given: dict[str, Array] = {}  # the outputs that are in the caller's memory
+        self._offered: dict[str, Array] | None = None  # those of them that kernels may write
+
+    def bind_cpu_input(self, name: str, arr_on_cpu: Array) -> None:
+        if name not in self._input_names:
+            raise misuse(f"there is no input {name!r} to bind")
+        self._inputs[name] = arr_on_cpu
+
+    def bind_input(
+        self,
+        name: str,
+        device_type: str,
+        device_id: int,
+        element_type: DTypeLike | int,
+        shape: Sequence[int],
+        buffer_ptr: int,
+    ) -> None:
+        require_cpu(device_type)
+        self.bind_cpu_input(name, array_at(buffer_ptr, shape, element_type))
+
+    def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
+        self.bind_cpu_input(name, ortvalue._content)
+
+    def bind_output(
+        self,
+        name: str,
+        device_type: str = "cpu",
+        device_id: int = 0,
+        element_type: DTypeLike | int | None = None,
+        shape: Sequence[int] | None = None,
+        buffer_ptr: int | None = None,
+    ) -> None:
+        require_cpu(device_type)
+        if buffer_ptr is None:
+            self._bind(name, None)
+        elif element_type is None or shape is None:
+            raise InputError(f"output {name!r} needs an element_type and a shape with its address")
+        else:
+            self._bind(name, array_at(buffer_ptr, shape, element_type))
+
+    def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
+        self._bind(name, ortvalue.numpy() if ortvalue.has_value() else None)
+
+    def get_outputs(self) -> list[OrtValue]:
+        """In the order in which they were first bound."""
+        return [OrtValue(it, self._types.get(name, "")) for name, it in self._outputs.items()]
+
+    def copy_outputs_to_cpu(self) -> list[Any]:
+        return [copy.deepcopy(it) for it in self._outputs.values()]
+
+    def clear_binding_inputs(self) -> None:
+        self._inputs.clear()
+
+    def clear_binding_outputs(self) -> None:
+        self._outputs, self._given, self._offered = {}, {}, None
+
+    def synchronize_inputs(self) -> None:
+        """The CPU's memory is always up to date."""
+
+    synchronize_outputs = synchronize_inputs
+    get_outputs_as_ortvaluevector = get_outputs
+
+    def _bind(self, name: str, array: Array | None) -> None:
+        if array is None:
+            self._given.pop(name, None)
+        elif array.flags.writeable:
+            self._given[name] = array
+        else:
+            raise misuse(f"output {name!r} cannot be bound to an array that is read-only")
+        self._outputs[name], self._offered = array, None
+
+    def _run(self, execute: Execute) -> None:
+        """What the kernels cannot write in place, such as over an input, is copied afterwards."""
+        if not self._outputs:
+            raise InputError("no output is bound")
+        if self._offered is None:
+            self._offered = _unless_overlapping(self._given)
+        results = execute(list(self._outputs), self._inputs, self._offered)
+        for (name, bound), result in zip(self._outputs.items(), results, strict=True):
+            if result is bound:
+                continue
+            if _fits(result, bound):
+                bound[...] = result
+            elif name in self._given:
+                found = describe(result) if isinstance(result, np.ndarray) else "no tensor"
+                raise InputError(f"output {name!r} is {found}, but is bound to {describe(bound)}")
+            else:
+                self._outputs[name] = result
+
+
+def _fits(result: object, bound: object) -> bool:
+    if not isinstance(result, np.ndarray) or not isinstance(bound, np.ndarray):
+        return False
+    return (result.shape, result.dtype) == (bound.shape, bound.dtype)
+
+
+def _unless_overlapping(arrays: Mapping[str, Array]) -> dict[str, Array]:
+    """All of these contiguous arrays, or none. A kernel may read an output that another wrote."""
+    spans = sorted((it.ctypes.data, it.nbytes) for it in arrays.values() if it.size)
+    overlap = any(start + nbytes > following for (start, nbytes), (following, _) in pairwise(spans))
+    return {} if overlap else dict(arrays)
