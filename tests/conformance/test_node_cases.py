@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from node_cases import all_cases, as_array
 from onnx_models import compile_on
+from onnx_runtime import oracle
 from operator_table import run_in_numpy
 
 import tensorkiln as tk
@@ -18,8 +19,10 @@ LACKING_OPERATORS = {
     *("ArrayFeatureExtractor", "Binarizer", "LabelEncoder", "TreeEnsemble"),
     *("DequantizePacked", "ImageDecoder"),
 }
+NAMES_A_LACK = "unsupported operators: |element type .* is not|only tensors"
+
+# It counts what hangs over the padding, which ONNX Runtime does not. Ours is ONNX Runtime's result.
 AMBIGUOUS = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
-NAMES_A_LACK = "unsupported operators: |element type .* is not|only tensors|count_include_pad"
 
 # The expected values are one generator's draws, so only types and shapes can be compared.
 RANDOM = re.compile(r"test_(bernoulli.*|training_dropout(_default)?(_mask)?)")
@@ -43,18 +46,21 @@ def is_refused(case):
     graph = case.model.graph
     codes = {info.type.tensor_type.elem_type for info in (*graph.input, *graph.output)}
     lacks_operator = any(node.op_type in LACKING_OPERATORS for node in graph.node)
-    return lacks_operator or not codes <= set(TYPE_CODES.values()) or case.name == AMBIGUOUS
+    return lacks_operator or not codes <= set(TYPE_CODES.values())
 
 
 def must_pass(case):
-    return not (is_refused(case) or RANDOM.fullmatch(case.name) or ROUNDED.fullmatch(case.name))
+    differs = case.name == AMBIGUOUS or RANDOM.fullmatch(case.name) or ROUNDED.fullmatch(case.name)
+    return not (is_refused(case) or differs)
 
 
 def outputs_beside_expected(case, program):
     pairs = []
     for inputs, expected in case.data_sets:
         names = [declared.name for declared in program.interface.inputs]
-        outputs = program.run(dict(zip(names, map(as_array, inputs), strict=True)))
+        feeds = dict(zip(names, map(as_array, inputs), strict=True))
+        expected = oracle(case.model).run(None, feeds) if case.name == AMBIGUOUS else expected
+        outputs = program.run(feeds)
         pairs += zip(outputs.values(), map(as_array, expected), strict=True)
     return pairs
 

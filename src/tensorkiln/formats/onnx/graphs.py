@@ -56,7 +56,7 @@ def unroller(
 def _convert_nodes(
     scope: Scope, nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]
 ) -> list[OnnxValue]:
-    for node in _topological_order(nodes):
+    for node in topological_order(nodes):
         scope.model.converted += 1
         check_node_count(scope.model.converted)  # loops and guesses may convert a node again
         for name, result in zip(node.output, _convert_node(scope, node), strict=False):
@@ -137,7 +137,7 @@ def _inline(
     return _convert_nodes(scope, function.node, [inner if outer else "" for inner, outer in used])
 
 
-def _topological_order(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+def topological_order(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
     """A stable sort. The standard demands sorted nodes, but graph editors often ignore that."""
     producers = {name: number for number, node in enumerate(nodes) for name in node.output if name}
     readers: dict[int, list[int]] = defaultdict(list)

@@ -6,6 +6,7 @@ import onnx
 
 from tensorkiln.errors import FormatError, ShapeError, UnsupportedError
 from tensorkiln.formats.documents import Document
+from tensorkiln.formats.onnx.channel_blocks import channel_block
 from tensorkiln.formats.onnx.context import UndeterminedError
 from tensorkiln.formats.onnx.graphs import convert_graph
 from tensorkiln.formats.onnx.half_precision import widen_intermediates
@@ -69,7 +70,8 @@ def _import_as_declared(source: OnnxModel, proto: onnx.ModelProto) -> Graph:
 
 def _import(source: OnnxModel, proto: onnx.ModelProto, assumptions: Assumptions) -> Graph:
     interface = _read_interface(proto)
-    model = ModelState(TensorReader(source), functions_of(proto))
+    tensors = TensorReader(source)
+    model = ModelState(tensors, functions_of(proto), channel_block(proto, tensors))
 
     def build(guesses: BranchGuesses) -> Graph:
         scope = Scope(model, Graph(as_text(proto.graph.name)), opsets_of(proto), guesses)

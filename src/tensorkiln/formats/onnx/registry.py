@@ -12,6 +12,7 @@ from tensorkiln.formats.onnx.schemas import Schema, standard_schema
 from tensorkiln.formats.onnx.source import as_text
 
 MICROSOFT = "com.microsoft"  # the domain of ONNX Runtime's own operators
+NCHWC = "com.microsoft.nchwc"  # those of them whose channels are stored in blocks
 ML = "ai.onnx.ml"  # the domain of classical machine learning
 
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -30,8 +30,10 @@ class ModelState:
 
     tensors: TensorReader
     functions: Mapping[FunctionKey, onnx.FunctionProto]
+    channel_block: int  # of the NCHWc layout
     guessed: bool = False
     converted: int = 0
+    unblocked: dict[Value, Value] = field(default_factory=dict)  # NCHWc values, as NCHW
     _bits: dict[Value, int] = field(default_factory=dict)  # of values that are narrower than bytes
 
     def code_type(self, value: Value) -> CodeType:

@@ -13,6 +13,7 @@ from tensorkiln.formats.onnx.registry import CONVERTERS, domain_of, find_schema,
 from tensorkiln.formats.onnx.source import as_text
 
 OLDEST_OPSET = 7  # of the default domain
+_AT_ANY_OPSET = {"Reshape"}  # others are taken at older opsets only if they have not changed since
 NEWEST_OPSETS = {
     "": onnx.defs.onnx_opset_version(),
     "ai.onnx.ml": onnx.defs.onnx_ml_opset_version(),
@@ -52,7 +53,7 @@ def unsupported(domain: str, op_type: str, opset: int) -> str | None:
         return name
     if schema is None or (domain and opset > NEWEST_OPSETS.get(domain, opset)):
         return f"{name} at opset {opset}"
-    if not domain and opset < OLDEST_OPSET and schema.standard:
+    if not domain and opset < OLDEST_OPSET and schema.standard and op_type not in _AT_ANY_OPSET:
         oldest = find_schema(domain, op_type, OLDEST_OPSET)
         if oldest is None or oldest.standard.since_version != schema.standard.since_version:
             return f"{name} at opset {opset} (it changed by opset {OLDEST_OPSET})"

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import reduce
 
 import numpy as np
 
 from tensorkiln.formats.onnx.context import NodeContext, choice
+from tensorkiln.formats.onnx.converters.granularity import biased, with_shape
 from tensorkiln.formats.onnx.converters.reductions import integer_mean
 from tensorkiln.formats.onnx.converters.text import cast_with_text
-from tensorkiln.formats.onnx.registry import converts
+from tensorkiln.formats.onnx.registry import MICROSOFT, converts
+from tensorkiln.formats.onnx.schemas import float_schema
 from tensorkiln.formats.onnx.tensors import element_type
 from tensorkiln.graph import Size, sizes
 from tensorkiln.graph.guards import DIVISION_BY_ZERO, Guard
 from tensorkiln.operators import OPERATORS, Term, composites, elementwise
+from tensorkiln.operators.activations import Sigmoid
 from tensorkiln.operators.base import common_dtype
 from tensorkiln.operators.einsum import einsum
 from tensorkiln.operators.elementwise import Max, Min, Rem
@@ -62,6 +66,27 @@ def mean(ctx: NodeContext, *inputs: Term) -> Term:
         return integer_mean(inputs, (), len(inputs))
     total = reduce(elementwise.Add(), (x.widened() for x in inputs))
     return (total / len(inputs)).astype(inputs[0].dtype)
+
+
+@converts("Scale", schema=float_schema("input: T", "scale: float = 1"))
+@converts("ImageScaler", schema=float_schema("input: T", "scale: float = 1, bias?: floats"))
+def scale_image(ctx: NodeContext, x: Term, *, scale: float, bias: Sequence[float] = ()) -> Term:
+    y = x.widened() * scale
+    if bias:
+        x.type.require_rank(4)
+        y += with_shape(ctx.writer.constant(bias, y.dtype), x.shape[1:2], "the bias").along(1, 4)
+    return y.astype(x.dtype)
+
+
+@converts("BiasAdd", domain=MICROSOFT, schema=float_schema("X: T, bias: T, skip: T"))
+def bias_add(ctx: NodeContext, x: Term, bias: Term, skip: Term) -> Term:
+    return biased(x, bias) + with_shape(skip, x.shape, "the skip")
+
+
+@converts("GatedAdd", domain=MICROSOFT, schema=float_schema("X: T, Y: T, gate: T, weight?: T"))
+def gated_add(ctx: NodeContext, x: Term, y: Term, gate: Term, weight: Term | None = None) -> Term:
+    gate = Sigmoid()(gate @ weight) if weight else gate
+    return x + with_shape(y, x.shape, "Y") * with_shape(gate, (*x.shape[:-1], 1), "the gate")
 
 
 @converts("Reciprocal")

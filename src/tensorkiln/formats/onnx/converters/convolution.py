@@ -5,15 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import reduce
 
+import numpy as np
+
 from tensorkiln.errors import ShapeError
 from tensorkiln.formats.onnx.context import NodeContext, choice
-from tensorkiln.formats.onnx.registry import converts
-from tensorkiln.graph import Size, guards, sizes
+from tensorkiln.formats.onnx.registry import MICROSOFT, converts
+from tensorkiln.formats.onnx.schemas import float_schema
+from tensorkiln.graph import Size, sizes
 from tensorkiln.operators import Term
 from tensorkiln.operators.activations import Sigmoid
 from tensorkiln.operators.convolution import Conv, ConvTranspose
-from tensorkiln.operators.elementwise import Mul, Pow
+from tensorkiln.operators.elementwise import Add, Mul, Pow
 from tensorkiln.operators.indexing import Put
+from tensorkiln.operators.reductions import CumSum
 from tensorkiln.operators.terms import concatenate
 from tensorkiln.operators.windows import Fold, MaxPool, SumPool, Window
 from tensorkiln.tensor.dtypes import DType
@@ -22,11 +26,10 @@ WINDOW_ATTRIBUTES = ("kernel_shape", "strides", "dilations", "pads", "auto_pad")
 WINDOW_SCHEMA = (
     "kernel_shape?: ints, strides?: ints, dilations?: ints, pads?: ints, auto_pad?: string"
 )
-# The standard's reference counts the part of a window that overhangs the padding. We follow PyTorch
-# and ONNX Runtime, which do not. PyTorch exports no dilated window, so that case has no oracle.
-_DILATED_OVERHANG = (
-    "count_include_pad is not supported where ceil_mode lets a dilated window overhang the padding"
+_DYNAMIC_PADS = float_schema(
+    "X: T, W: T, Pads?: int64, B?: T", f"{WINDOW_SCHEMA}, group: int = 1, output_padding?: ints"
 )
+_MASKED_POOL = float_schema("X: T, M: int32", f"{WINDOW_SCHEMA}, storage_order?: int")
 
 
 def _declared_windows(ctx: NodeContext, taps: Sequence[Size] = ()) -> list[Window]:
@@ -78,8 +81,9 @@ def conv_transpose(
     group: int,
     output_padding: Sequence[int] = (),
     output_shape: Sequence[int] = (),
+    windows: Sequence[Window] = (),
 ) -> Term:
-    windows, mode = _declared_windows(ctx, w.shape[2:]), _auto_pad(ctx)
+    windows, mode = list(windows or _declared_windows(ctx, w.shape[2:])), _auto_pad(ctx)
     x.type.require_rank(len(windows) + 2)
     for axis, (window, size) in enumerate(zip(windows, x.shape[2:], strict=True)):
         extra: Size = output_padding[axis] if output_padding else 0
@@ -92,6 +96,35 @@ def conv_transpose(
             window = window.unpadded()
         windows[axis] = window._replace(after=window.after - extra)
     return ConvTranspose(tuple(windows), group)(x, w, *([bias] if bias else []))
+
+
+@converts(
+    "ConvTransposeWithDynamicPads",
+    domain=MICROSOFT,
+    schema=_DYNAMIC_PADS,
+    ignoring=WINDOW_ATTRIBUTES,
+)
+def conv_transpose_with_pads(
+    ctx: NodeContext,
+    x: Term,
+    w: Term,
+    pads: Term | None = None,
+    bias: Term | None = None,
+    *,
+    group: int,
+    output_padding: Sequence[int] = (),
+) -> Term:
+    windows = _declared_windows(ctx, w.shape[2:])
+    if pads is not None:
+        ends, rank = ctx.lengths(pads), len(windows)
+        if len(ends) != 2 * rank:
+            raise ShapeError(f"there are {len(ends)} pads for {rank} axes")
+        windows = [
+            it._replace(before=ends[n], after=ends[n + rank]) for n, it in enumerate(windows)
+        ]
+    return conv_transpose(
+        ctx, x, w, bias, group=group, output_padding=output_padding, windows=windows
+    )
 
 
 @converts("CausalConvWithState")
@@ -168,8 +201,27 @@ def max_pool(
     return maxima, first
 
 
+@converts(
+    "MaxpoolWithMask",
+    domain=MICROSOFT,
+    schema=_MASKED_POOL,
+    ignoring=[*WINDOW_ATTRIBUTES, "storage_order"],
+)
+def masked_max_pool(ctx: NodeContext, x: Term, mask: Term) -> Term:
+    """Each row of a window ends at the mask's first 0. An image's first pixel always counts."""
+    pool, lowest = MaxPool(windows_over(ctx, x)), float(np.finfo(np.float32).min)
+    mask.type.require_rank(x.rank, "the mask")
+    is_open = ~mask.equals(0).expand((*mask.shape[:2], *x.shape[2:]))
+    if x.rank > 3:
+        is_open |= reduce(Add(), map(x.positions, range(2, x.rank))).equals(0)
+    stops = CumSum(x.rank + len(pool.taps) - 1)(pool.unfolded((~is_open).astype(DType.int32), 0))
+    values = pool.unfolded(x, lowest)
+    return (stops > 0).expand(values.shape).where(lowest, values).max(pool.tap_axes)
+
+
 @converts("AveragePool", ignoring=WINDOW_ATTRIBUTES)
 def average_pool(ctx: NodeContext, x: Term, *, count_include_pad: int, ceil_mode: int = 0) -> Term:
+    """What `ceil_mode` lets hang over the padding never counts, as in PyTorch and ONNX Runtime."""
     windows, wide = pool_windows(ctx, x, ceil_mode), x.widened()
     counts = []
     for axis, (window, stated) in enumerate(zip(windows, windows_over(ctx, x), strict=True), 2):
@@ -177,8 +229,6 @@ def average_pool(ctx: NodeContext, x: Term, *, count_include_pad: int, ceil_mode
         if count_include_pad:
             size += stated.before + stated.after
             window = window._replace(before=0, after=sizes.maximum(window.after - stated.after, 0))
-            if window.dilation > 1:
-                ctx.writer.require(guards.at_most(window.after, 0, _DILATED_OVERHANG))
         if window == window.unpadded():
             counts.append(wide.coerce(window.taps))
         else:

@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 from tensorkiln.errors import ShapeError
 from tensorkiln.formats.onnx.context import NodeContext, choice
-from tensorkiln.formats.onnx.registry import converts
+from tensorkiln.formats.onnx.registry import MICROSOFT, converts
+from tensorkiln.formats.onnx.schemas import Schema
 from tensorkiln.graph import guards, sizes
 from tensorkiln.graph.types import normalise_axis
 from tensorkiln.operators import Term
@@ -76,6 +77,7 @@ def _coordinates(ctx: NodeContext, indices: Term) -> list[Term]:
 
 
 @converts("GatherND")
+@converts("GatherND", domain=MICROSOFT, schema=Schema.parse("data, indices: int32 | int64", "Y"))
 def gather_nd(ctx: NodeContext, x: Term, indices: Term, *, batch_dims: int = 0) -> Term:
     coordinates = _coordinates(ctx, indices)
     if not coordinates:
@@ -162,3 +164,10 @@ def unique(ctx: NodeContext, x: Term, *, sorted: int, axis: int | None = None) -
     x, axis = (x.reshape([x.type.size]), 0) if axis is None else (x, x.type.axis(axis))
     first, inverse, counts = Unique(sizes.fresh_symbol("unique"), axis, bool(sorted)).results(x)
     return x.gather(first, axis), first, inverse, counts
+
+
+@converts("Unique", domain=MICROSOFT, schema=Schema.parse("x", "y, idx, counts"))
+def unique_in_order(ctx: NodeContext, x: Term) -> tuple[Term, ...]:
+    x.type.require_rank(1)
+    values, _, inverse, counts = unique(ctx, x, sorted=False)
+    return values, inverse, counts

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from tensorkiln.errors import UnsupportedError
-from tensorkiln.formats.onnx.context import NodeContext
+from collections.abc import Sequence
+
+from tensorkiln.errors import ShapeError, UnsupportedError
+from tensorkiln.formats.onnx.context import NodeContext, choice
+from tensorkiln.formats.onnx.converters.activations import named_activation
 from tensorkiln.formats.onnx.converters.granularity import biased, with_shape
 from tensorkiln.formats.onnx.registry import MICROSOFT, converts
 from tensorkiln.formats.onnx.schemas import float_schema
@@ -21,6 +24,12 @@ _SIMPLIFIED = float_schema("X: T, scale: V", _LAYER, "Y, inv_std_var?")
 _SKIP = "epsilon: float = 1e-12", "output, mean?, inv_std_var?, input_skip_bias_sum?"
 _SKIP_LAYER_NORM = float_schema("input: T, skip: T, gamma: T, beta?: T, bias?: T", *_SKIP)
 _SKIP_SIMPLIFIED = float_schema("input: T, skip: T, gamma: T, bias?: T", *_SKIP)
+_GROUPS = "groups: int, activation: int, channels_last: int = 1, epsilon: float = 1e-5"
+_SKIP_GROUP_NORM = float_schema("X: T, gamma: V, beta: V, skip: T, bias?: T", _GROUPS, "Y, S?")
+_GATED_RMS_NORM = float_schema(
+    "X: T, scale: T, gate: T", "activation: string = 'silu', epsilon: float = 1e-5"
+)
+_OLD_MEAN_VARIANCE = float_schema("input: T", "across_channels?: int, normalize_variance?: int")
 
 
 def _normalized(norm: Normalize, x: Term, scale: Term, bias: Term | None = None) -> Term:
@@ -89,15 +98,70 @@ def instance_norm(ctx: NodeContext, x: Term, scale: Term, bias: Term, *, epsilon
     return normalize(x, scale.along(1, x.rank), bias.along(1, x.rank))
 
 
+def _grouped_norm(x: Term, scale: Term, bias: Term, groups: int, epsilon: float) -> Term:
+    """The parameters are per channel."""
+    x.type.require_rank(2, or_more=True)
+    if groups < 1:
+        raise ShapeError(f"there cannot be {groups} groups")
+    grouped = x.split_axis(1, (groups, x.shape[1] // groups))
+    shape = (*grouped.shape[1:3], *[1] * (x.rank - 2))
+    normalize = Normalize(tuple(range(2, grouped.rank)), epsilon)
+    return normalize(grouped, scale.reshape(shape), bias.reshape(shape)).reshape(x.shape)
+
+
 @converts("GroupNormalization", ignoring=["stash_type"])
 def group_norm(
     ctx: NodeContext, x: Term, scale: Term, bias: Term, *, num_groups: int, epsilon: float
 ) -> Term:
     """Parameters are per group before opset 21, and per channel since."""
-    grouped = x.split_axis(1, (num_groups, x.shape[1] // num_groups))
-    shape = (num_groups, 1 if ctx.opset < 21 else grouped.shape[2], *[1] * (x.rank - 2))
-    normalize = Normalize(tuple(range(2, grouped.rank)), epsilon)
-    return normalize(grouped, scale.reshape(shape), bias.reshape(shape)).reshape(x.shape)
+    if ctx.opset < 21:
+        width = x.shape[1] // num_groups
+        scale, bias = (it.repeated(0, width, whole=False) for it in (scale, bias))
+    return _grouped_norm(x, scale, bias, num_groups, epsilon)
+
+
+@converts("GroupNorm", domain=MICROSOFT, schema=float_schema("X: T, gamma: V, beta: V", _GROUPS))
+@converts("SkipGroupNorm", domain=MICROSOFT, schema=_SKIP_GROUP_NORM)
+def fused_group_norm(
+    ctx: NodeContext,
+    x: Term,
+    scale: Term,
+    shift: Term,
+    skip: Term | None = None,
+    bias: Term | None = None,
+    *,
+    groups: int,
+    activation: int,
+    channels_last: int,
+    epsilon: float,
+) -> tuple[Term, Term]:
+    """The norm of `x + bias + skip`, with SiLU if `activation` is 1, and that sum."""
+    if activation not in (0, 1):
+        raise UnsupportedError(f"the activation must be 0 or 1, not {activation}")
+    x.type.require_rank(3, or_more=True)
+    channels = x.rank - 1 if channels_last else 1
+    total = biased(x.moveaxis(channels, -1), bias).moveaxis(-1, channels) if bias else x
+    if skip is not None:
+        if skip.rank == 2:  # [batch, channels]
+            skip = skip.unsqueeze(*range(2, x.rank)).moveaxis(1, channels)
+        total = total + skip.expand(x.shape)
+    wide = total.widened().moveaxis(channels, 1)
+    y = _grouped_norm(wide, scale.astype(wide.dtype), shift.astype(wide.dtype), groups, epsilon)
+    y = named_activation("silu")(y) if activation else y
+    return y.moveaxis(1, channels).astype(x.dtype), total
+
+
+@converts("GatedRMSNorm", domain=MICROSOFT, schema=_GATED_RMS_NORM)
+def gated_rms_norm(
+    ctx: NodeContext, x: Term, scale: Term, gate: Term, *, activation: str, epsilon: float
+) -> Term:
+    """The last axis may hold several heads, each as long as the scale."""
+    names = {"silu": "silu", "swish": "silu", "sigmoid": "sigmoid"}
+    activate = named_activation(choice(names, activation, "the activation"))
+    scale.type.require_rank(1, "the scale")
+    heads = x.split_axis(-1, (x.shape[-1] // scale.shape[0], scale.shape[0]))
+    normalized = Normalize((x.rank,), epsilon, center=False)(heads, scale).reshape(x.shape)
+    return normalized * activate(with_shape(gate, x.shape, "the gate"))
 
 
 @converts("BatchNormalization")
@@ -122,12 +186,23 @@ def batch_norm(
     return BatchNorm(epsilon)(wide, scale, bias, *used).astype(x.dtype).reshape(x.shape), *updated
 
 
-@converts("MeanVarianceNormalization")
+@converts("MeanVarianceNormalization", schema=_OLD_MEAN_VARIANCE)
 def mean_variance_norm(
-    ctx: NodeContext, x: Term, *, axes: list[int], epsilon: float = 1e-9
+    ctx: NodeContext,
+    x: Term,
+    *,
+    axes: Sequence[int] = (),
+    epsilon: float = 1e-9,
+    across_channels: int = 0,
+    normalize_variance: int = 1,
 ) -> Term:
+    if ctx.opset < 9:
+        axes, epsilon = [it for it in range(min(x.rank, 4)) if across_channels or it != 1], 0
     mean, variance = moments(x.widened(), x.type.axes(axes or range(x.rank)))
-    return ((x.widened() - mean) / (Sqrt()(variance) + epsilon)).astype(x.dtype)
+    centred = x.widened() - mean
+    return (centred / (Sqrt()(variance) + epsilon) if normalize_variance else centred).astype(
+        x.dtype
+    )
 
 
 @converts("LpNormalization")

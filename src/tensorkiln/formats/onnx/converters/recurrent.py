@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 from tensorkiln.errors import ShapeError
 from tensorkiln.formats.onnx.context import NodeContext, choice
+from tensorkiln.formats.onnx.converters.activations import named_activation
 from tensorkiln.formats.onnx.converters.control import Capture, emit_counted_loop
 from tensorkiln.formats.onnx.converters.granularity import with_shape
 from tensorkiln.formats.onnx.converters.indexing import reversed_in_time
@@ -16,8 +17,7 @@ from tensorkiln.formats.onnx.registry import MICROSOFT, converts
 from tensorkiln.formats.onnx.schemas import Schema
 from tensorkiln.formats.onnx.scopes import Scope
 from tensorkiln.graph import guards
-from tensorkiln.operators import Term, activations
-from tensorkiln.operators.elementwise import Expm1, Tanh
+from tensorkiln.operators import Term
 from tensorkiln.operators.terms import stack
 from tensorkiln.tensor.dtypes import DType
 
@@ -31,21 +31,6 @@ _DEFAULT_ACTIVATIONS = {
 }
 _BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
-# Each with the defaults of the parameters that it takes: alpha, then beta.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Term], tuple[float, ...]]] = {
-    "relu": (activations.Relu(), ()),
-    "tanh": (Tanh(), ()),
-    "sigmoid": (activations.Sigmoid(), ()),
-    "softplus": (activations.Softplus(), ()),
-    "softsign": (lambda x: x / (1 + abs(x)), ()),
-    "affine": (lambda x, alpha, beta: x * alpha + beta, (1.0, 0.0)),
-    "leakyrelu": (lambda x, alpha: activations.LeakyRelu(alpha)(x), (0.01,)),
-    "thresholdedrelu": (lambda x, alpha: (x > alpha).where(x, 0), (1.0,)),
-    "scaledtanh": (lambda x, alpha, beta: Tanh()(x * beta) * alpha, (1.0, 1.0)),
-    "hardsigmoid": (lambda x, alpha, beta: activations.HardSigmoid(alpha, beta)(x), (0.2, 0.5)),
-    "elu": (lambda x, alpha: (x < 0).where(Expm1()(x) * alpha, x), (1.0,)),
-}
-
 
 def _activations(
     names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]
@@ -53,7 +38,7 @@ def _activations(
     remaining = (iter(alphas), iter(betas))
 
     def bound(name: str) -> Activation:
-        function, defaults = choice(_ACTIVATIONS, name.lower(), "an activation")
+        function, defaults = named_activation(name)
         parameters = list(map(next, remaining, defaults))
         return lambda x: function(x, *parameters)
 

@@ -14,7 +14,9 @@ import numpy as np
 from tensorkiln.errors import ShapeError
 from tensorkiln.formats.onnx.context import NodeContext, choice, list_pieces
 from tensorkiln.formats.onnx.converters.convolution import WINDOW_ATTRIBUTES, windows_over
-from tensorkiln.formats.onnx.registry import converts
+from tensorkiln.formats.onnx.converters.granularity import with_shape
+from tensorkiln.formats.onnx.registry import MICROSOFT, converts
+from tensorkiln.formats.onnx.schemas import float_schema
 from tensorkiln.graph import Size, sizes
 from tensorkiln.operators import Term
 from tensorkiln.operators.elementwise import Add, And, Ceil, Floor, Max, Min, Mul, Round
@@ -31,6 +33,14 @@ _ROUNDINGS: dict[str, Callable[[Term], Term]] = {
     "round_prefer_ceil": lambda x: Floor()(x + (0.5 + _TIE)),
 }
 _RADIUS = {"nearest": 0, "linear": 1, "bilinear": 1, "cubic": 2}
+_GRID_SAMPLE = float_schema(
+    "X: T, Grid: T",
+    "mode: string = 'bilinear', padding_mode: string = 'zeros', align_corners: int = 0",
+)
+_CROP_AND_RESIZE = float_schema(
+    "X: T, rois: T, batch_indices: int32, crop_size: int32",
+    "mode: string = 'bilinear', extrapolation_value: float = 0",
+)
 Taps: TypeAlias = list[tuple[Term, Term]]  # positions along one axis, with their weights
 
 
@@ -259,6 +269,7 @@ def _sample(images: Term, which: Sequence[Term], taps: Sequence[Taps]) -> Term:
 
 
 @converts("GridSample")
+@converts("GridSample", domain=MICROSOFT, schema=_GRID_SAMPLE)
 def grid_sample(
     ctx: NodeContext, x: Term, grid: Term, *, mode: str, padding_mode: str, align_corners: int
 ) -> Term:
@@ -286,6 +297,39 @@ def grid_sample(
             taps.append(taps_at(apply_padding(place, size)))
     batch = grid.at(-1, 0).positions(0)
     return _sample(images.moveaxis(1, -1), [batch], taps).moveaxis(-1, 1).astype(x.dtype)
+
+
+@converts("CropAndResize", domain=MICROSOFT, schema=_CROP_AND_RESIZE)
+def crop_and_resize(
+    ctx: NodeContext,
+    x: Term,
+    boxes: Term,
+    batch: Term,
+    crop_size: Term,
+    *,
+    mode: str,
+    extrapolation_value: float,
+) -> Term:
+    """A box is top, left, bottom and right, where 0 and 1 are the outermost pixels."""
+    is_nearest = choice({"bilinear": False, "nearest": True}, mode.lower(), "the mode")
+    x.type.require_rank(4)
+    batch.type.require_rank(1, "the batch indices")
+    corners = with_shape(boxes, (*batch.shape, 4), "the boxes").widened()
+    taps, inside = [], []
+    for axis, count in enumerate(ctx.shape(with_shape(crop_size, (2,), "the crop size"))):
+        start, end = (corners.at(1, column).along(0, 3) for column in (axis, axis + 2))
+        steps, last = ctx.writer.iota(count).along(1 + axis, 3), x.shape[2 + axis] - 1
+        stride = (end - start) * last / sizes.maximum(count - 1, 1)
+        place = start * last + steps.astype(start.dtype) * stride
+        place = steps.equals(count - 1).where(
+            end * last, place
+        )  # rounding must not push it outside
+        place = (steps.coerce(count) > 1).where(place, (start + end) / 2 * last)
+        taps.append(_nearest_taps(Floor()(place + 0.5)) if is_nearest else _linear_taps(place))
+        inside.append((place >= 0) & (place <= last))
+    pixels = _sample(x.widened().moveaxis(1, -1), [batch.along(0, 3)], taps)
+    crops = reduce(And(), inside).unsqueeze(-1).where(pixels, extrapolation_value)
+    return crops.moveaxis(-1, 1).astype(x.dtype)
 
 
 @converts("AffineGrid")

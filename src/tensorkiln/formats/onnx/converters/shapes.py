@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 
 import numpy as np
 
 from tensorkiln.errors import FormatError, ShapeError
 from tensorkiln.formats.onnx.context import Argument, Integers, NodeContext, choice
-from tensorkiln.formats.onnx.registry import converts
+from tensorkiln.formats.onnx.registry import MICROSOFT, converts
+from tensorkiln.formats.onnx.schemas import Schema, standard_schema
 from tensorkiln.formats.onnx.sub_byte import stored_value
 from tensorkiln.formats.onnx.tensors import element_type
 from tensorkiln.graph import Size, guards, sizes
@@ -18,10 +20,21 @@ from tensorkiln.operators import Term
 from tensorkiln.operators.composites import pad_with_copies
 from tensorkiln.operators.elementwise import Ceil, Min
 from tensorkiln.operators.terms import concatenate
+from tensorkiln.operators.windows import Unfold, Window
 from tensorkiln.tensor.dtypes import Array, DType
+
+_ANY_VALUE = standard_schema("", "Identity", 16)
+_RANGE = Schema.parse(
+    "start: T, limit: T, delta?: T", "Y", types="T: float | double | int16 | int32 | int64"
+)
+_TRILU = Schema.parse("X, k?: int64", "Y", "upper: int = 1")
+_DYNAMIC_SLICE = Schema.parse("data, starts: I, ends: I, axes?: I", "Y", types="I: int32 | int64")
+_PAD = Schema.parse("data, pads: int64, value?", "output", "mode: string = 'constant'")
+_UNFOLD = Schema.parse("input", "output", "size: int, dim: int = -1, step: int = 1")
 
 
 @converts("Identity")
+@converts("MemcpyFromHost", "MemcpyToHost", schema=_ANY_VALUE)
 def identity(ctx: NodeContext, x: Argument) -> Argument:
     return x
 
@@ -69,8 +82,9 @@ def size_of(ctx: NodeContext, x: Term) -> Term:
 
 
 @converts("Range", ignoring=["stash_type"])
-def range_of(ctx: NodeContext, start: Term, limit: Term, delta: Term) -> Term:
-    dtype = start.dtype
+@converts("Range", domain=MICROSOFT, schema=_RANGE)
+def range_of(ctx: NodeContext, start: Term, limit: Term, delta: Term | None = None) -> Term:
+    dtype, delta = start.dtype, delta or start.coerce(1)
     start, limit, delta = (x.reshape(()).widened() for x in (start, limit, delta))
     if dtype.is_float:
         span = limit.astype(DType.float64) - start.astype(DType.float64)
@@ -101,14 +115,19 @@ def eye_like(ctx: NodeContext, x: Term, *, k: int, dtype: int | None = None) -> 
 
 
 @converts("Trilu")
+@converts("Trilu", domain=MICROSOFT, schema=_TRILU)
 def trilu(ctx: NodeContext, x: Term, k: Term | None = None, *, upper: int) -> Term:
     offset = x.positions(-1) - x.positions(-2)
     diagonal = 0 if k is None else k.reshape(())
     return (offset >= diagonal if upper else offset <= diagonal).where(x, 0)
 
 
-@converts("Reshape")
-def reshape(ctx: NodeContext, x: Term, shape: Term, *, allowzero: int = 0) -> Term:
+@converts("Reshape", ignoring=["consumed_inputs"])
+def reshape(
+    ctx: NodeContext, x: Term, shape: Integers | None = None, *, allowzero: int = 0
+) -> Term:
+    if shape is None:  # before opset 5 it is an attribute, which the schema leaves optional
+        raise FormatError("its attribute 'shape' is missing")
     entries = ctx.sizes_of_axes(shape)
     if entries.count(-1) > 1:
         raise ShapeError("more than one size is -1")
@@ -160,6 +179,7 @@ def squeeze(ctx: NodeContext, x: Term, axes: Integers | None = None) -> Term:
 
 
 @converts("Unsqueeze")
+@converts("ExpandDims", domain=MICROSOFT, schema=Schema.parse("X, axis: int32", "Y"))
 def unsqueeze(ctx: NodeContext, x: Term, axes: Integers) -> Term:
     return x.unsqueeze(*ctx.integers(axes))
 
@@ -223,6 +243,7 @@ def split_into(ctx: NodeContext, x: Term, axis: int, lengths: list[Size]) -> lis
 
 
 @converts("Slice")
+@converts("DynamicSlice", schema=_DYNAMIC_SLICE)
 def slice_of(
     ctx: NodeContext,
     x: Term,
@@ -256,6 +277,7 @@ def _clamped_index(index: Size, size: Size, low: Size, high: Size) -> Size:
 
 
 @converts("Pad")
+@converts("Pad", domain=MICROSOFT, schema=_PAD)
 def pad(
     ctx: NodeContext,
     x: Term,
@@ -302,6 +324,26 @@ def center_crop_pad(
         x = x.slice(axis, (x.shape[axis] - kept) // 2, kept)
         x = x.pad_axis(axis, before, size - kept - before)
     return x
+
+
+@converts("Crop", schema=Schema.parse("input", "output", "border: ints, scale?: ints"))
+def crop(ctx: NodeContext, x: Term, *, border: list[int], scale: Sequence[int] = ()) -> Term:
+    """`border` is left, top, right and bottom. `scale` is the result's height and width."""
+    x.type.require_rank(4)
+    if len(border) != 4 or len(scale) not in (0, 2) or min([*border, *scale]) < 0:
+        raise ShapeError(f"it cannot crop by a border of {border} and a scale of {list(scale)}")
+    left, top, right, bottom = border
+    height, width = scale or (x.shape[2] - top - bottom, x.shape[3] - left - right)
+    return x.slice(2, top, height).slice(3, left, width)
+
+
+@converts("UnfoldTensor", domain=MICROSOFT, schema=_UNFOLD)
+def unfold(ctx: NodeContext, x: Term, *, dim: int, size: int, step: int) -> Term:
+    """PyTorch's `unfold`: the axis counts windows, and a new last one runs through each."""
+    rows = x.moveaxis(dim, -1)
+    leading, window = rows.shape[:-1], Window(size, step)
+    windows = Unfold((window,))(rows.reshape((sizes.product(leading), 1, rows.shape[-1])))
+    return windows.reshape((*leading, *windows.shape[2:])).moveaxis(-2, x.type.axis(dim))
 
 
 @converts("DepthToSpace")
