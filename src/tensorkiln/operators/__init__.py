@@ -13,6 +13,7 @@ from tensorkiln.operators import (
     size_ops,
     strings,
     text,
+    trees,
 )
 from tensorkiln.operators.base import OPERATORS, Op, Sample, op_of, operator
 from tensorkiln.operators.terms import Term, Writer
@@ -22,3 +23,4 @@ __all__ = ["OPERATORS", "Op", "Sample", "Term", "Writer", "op_of", "operator"]
 # Importing these, and the families that they import, registers every operator.
 __all__ += ["activations", "collectives", "fourier", "normalization", "quantization"]
 __all__ += ["random_numbers", "regions", "scalars", "selection", "size_ops", "strings", "text"]
+__all__ += ["trees"]

@@ -30,8 +30,9 @@ from tensorkiln.schedule.fusion import Epilogue, Fusion
 from tensorkiln.schedule.kernels import (
     Blocks,
     Contraction,
+    Ensemble,
     ImageInput,
-    LoopNest,
+    Kernel,
     Map,
     Stencil,
     Weights,
@@ -45,7 +46,13 @@ from tensorkiln.schedule.lowering import (
     with_lookups,
     zero_padded,
 )
-from tensorkiln.schedule.primitives import BlockContract, Contract, Depthwise, SumOfProducts
+from tensorkiln.schedule.primitives import (
+    BlockContract,
+    ConstantTrees,
+    Contract,
+    Depthwise,
+    SumOfProducts,
+)
 from tensorkiln.tensor.dtypes import DType
 
 _COMBINE = {
@@ -56,7 +63,7 @@ _COMBINE = {
 }
 
 
-def build_kernels(fusion: Fusion, node: Node) -> list[LoopNest]:
+def build_kernels(fusion: Fusion, node: Node) -> list[Kernel]:
     """Their bodies still hold placeholders, for `Fusion.track`."""
     op = node.op
     if node.output.type.size == 0:
@@ -67,6 +74,8 @@ def build_kernels(fusion: Fusion, node: Node) -> list[LoopNest]:
             return [_contraction(fusion, first, epilogue)]
         assert isinstance(first, Depthwise)
         return [_stencil(fusion, first, epilogue)]
+    if isinstance(op, ConstantTrees):
+        return [_ensemble(fusion, node, op)]
     if isinstance(op, Concat):
         axis = node.output.type.axis(op.axis)
         pieces = zip(node.inputs, concat_offsets(node, axis), strict=True)
@@ -97,6 +106,13 @@ def _store(fusion: Fusion, value: Value, index: Index, operand: Formula) -> Form
 def _load(fusion: Fusion, value: Value, index: Index) -> Load:
     base, offset = fusion.layout.locate(value, index)
     return Load(value.dtype, fusion.buffer(base), indices=(offset,))
+
+
+def _ensemble(fusion: Fusion, node: Node, op: ConstantTrees) -> Ensemble:
+    x, *tables = node.inputs
+    trees = op.checked(*(table.known for table in tables if table.known is not None))
+    source, result = fusion.buffer(fusion.layout.base(x)), fusion.buffer(node.output)
+    return Ensemble(op, trees, x.shape[0], x.shape[1], source, result, origins=[node.origin])
 
 
 # Maps

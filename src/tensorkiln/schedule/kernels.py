@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from tensorkiln.graph import Origin, Size, Symbol
 from tensorkiln.operators.control import Fail
+from tensorkiln.operators.trees import TreeEnsemble, Trees
 from tensorkiln.operators.windows import Window
 from tensorkiln.schedule.buffers import Buffer
 from tensorkiln.schedule.formulas import Formula, Load, Store, postorder
@@ -189,6 +190,30 @@ class Pipeline(Kernel):
     @property
     def writes(self) -> list[Buffer]:
         return self.stages[-1].writes
+
+
+@dataclass(eq=False)
+class Ensemble(Kernel):
+    """Decision trees, applied to the `rows` by `columns` features in `source`."""
+
+    op: TreeEnsemble
+    trees: Trees
+    rows: Size
+    columns: Size
+    source: Buffer
+    result: Buffer
+
+    @property
+    def dtype(self) -> DType:
+        return self.result.type.dtype
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [self.source]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [self.result]
 
 
 def compute_steps(schedule: Schedule) -> list[Kernel | NumpyStep]:

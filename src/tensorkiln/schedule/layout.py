@@ -31,11 +31,18 @@ from tensorkiln.schedule import indexing
 from tensorkiln.schedule.buffers import Index, Order, natural_order, offset_in, ravel_index
 from tensorkiln.schedule.in_place import Aliases, InPlaceUpdates
 from tensorkiln.schedule.indexing import matching_axes
-from tensorkiln.schedule.primitives import Contract, Copy, Depthwise, SumOfProducts, copy_before
+from tensorkiln.schedule.primitives import (
+    ConstantTrees,
+    Contract,
+    Copy,
+    Depthwise,
+    SumOfProducts,
+    copy_before,
+)
 
 KERNEL_OPERATORS: tuple[type[Op], ...] = (
     *(Elementwise, Movement, Iota, Sizes, Gather, Take, Put),
-    *(Reduction, Cumulative, Fold, Copy, SumOfProducts),
+    *(Reduction, Cumulative, Fold, Copy, SumOfProducts, ConstantTrees),
 )
 CONTROL_OPERATORS: tuple[type[Op], ...] = (ControlFlow, ReadSizes, Fail)
 
@@ -92,6 +99,8 @@ class Layout:
                 return f"{reader.origin} needs it laid out in memory"
             case SumOfProducts():
                 return f"{reader.origin} multiplies each element many times, and so reads memory"
+            case ConstantTrees():
+                return f"{reader.origin} has a kernel of its own, which reads and writes memory"
             case ControlFlow() | ReadSizes():
                 return f"{reader.origin} needs it as a size, a condition or an argument"
         return f"{reader.origin} runs outside the kernels, and so reads memory"
@@ -104,7 +113,9 @@ class Layout:
             if isinstance(node.op, SumOfProducts):
                 for port in (0, 1) if isinstance(node.op, Depthwise) else (0,):
                     self._store_input(node, port, self._has_dense_rows(node.inputs[port]))
-            if isinstance(node.op, Copy):
+            if isinstance(node.op, ConstantTrees):
+                self._store_input(node, 0, self._is_dense(node.inputs[0]))
+            if isinstance(node.op, Copy | ConstantTrees):
                 self.stored.setdefault(node.output, node)
             self.orders[node.output] = result_order(node, self.orders)
         else:
@@ -148,7 +159,8 @@ class Layout:
 
 
 def _may_fuse(node: Node) -> bool:
-    return isinstance(node.op, KERNEL_OPERATORS) and not isinstance(node.op, Copy | Put)
+    is_alone = isinstance(node.op, Copy | Put | ConstantTrees)
+    return isinstance(node.op, KERNEL_OPERATORS) and not is_alone
 
 
 def result_order(node: Node, orders: Mapping[Value, Order]) -> Order:

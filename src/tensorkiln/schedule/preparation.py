@@ -20,15 +20,17 @@ from tensorkiln.operators.linalg import MatMul
 from tensorkiln.operators.movement import Pad
 from tensorkiln.operators.reductions import ReduceMax, ReduceMin, ReduceSum, Reduction
 from tensorkiln.operators.terms import match_producer
+from tensorkiln.operators.trees import TreeEnsemble
 from tensorkiln.operators.windows import Fold, Unfold, Window
 from tensorkiln.passes.rewriter import Outcome, Rewrites, scalar_of
-from tensorkiln.schedule.primitives import Contract, Copy, Depthwise
+from tensorkiln.schedule.primitives import ConstantTrees, Contract, Copy, Depthwise
 from tensorkiln.tensor.dtypes import DType
 
 _FEW_CHANNELS = 16
 _LONG_ROW = 64
 
 prepare = Rewrites()
+constant_trees = Rewrites()  # for a back end that has their kernel
 
 
 @prepare.on(MatMul, AbsorbingMatMul)
@@ -147,6 +149,12 @@ def reduce_rows_first(op: Reduction, x: Term) -> Outcome:
     if len(op.axes) < x.rank or not has_rows:
         return None
     return op(Copy()(type(op)((x.rank - 1,), keepdims=True)(x)))
+
+
+@constant_trees.on(TreeEnsemble)
+def bind_tables(op: TreeEnsemble, x: Term, *tables: Term) -> Outcome:
+    is_constant = all(table.value.is_constant for table in tables)
+    return ConstantTrees(**op.attributes)(x, *tables) if is_constant else None
 
 
 def _at_least_32_bits(x: Term) -> Term:

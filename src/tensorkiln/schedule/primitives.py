@@ -11,6 +11,7 @@ from tensorkiln.graph import Node, Origin, Shape, TensorType, Value
 from tensorkiln.operators import Op
 from tensorkiln.operators.absorbing_products import absorbing_sums
 from tensorkiln.operators.quantization import RoundToBytes, Unpack
+from tensorkiln.operators.trees import TreeEnsemble
 from tensorkiln.operators.windows import Window, Windowed
 from tensorkiln.tensor.dtypes import Array, DType
 
@@ -150,3 +151,8 @@ class Depthwise(SumOfProducts):
 
     def sums(self, x: Array, w: Array, fill: float = 0) -> Array:
         return np.asarray((self.patches(x, fill) * w).sum(-2))
+
+
+@dataclass(frozen=True)
+class ConstantTrees(TreeEnsemble):
+    """An ensemble whose tables are constants, which a kernel can lay out as it likes."""

@@ -17,7 +17,7 @@ from tensorkiln.schedule.fusion import Fusion
 from tensorkiln.schedule.in_place import Aliases
 from tensorkiln.schedule.interning import StringPorts, intern_strings
 from tensorkiln.schedule.kernel_builder import build_kernels, simplify_loops
-from tensorkiln.schedule.kernels import Kernel, Map
+from tensorkiln.schedule.kernels import Kernel, LoopNest, Map
 from tensorkiln.schedule.layout import KERNEL_OPERATORS, Layout
 from tensorkiln.schedule.pipelines import form_pipelines
 from tensorkiln.schedule.steps import (
@@ -58,7 +58,8 @@ def schedule(
             steps += _steps_without_kernel(fusion, node, pipelines)
         elif fusion.visit(node):
             for kernel in build_kernels(fusion, node):
-                fusion.track(kernel.body)
+                if isinstance(kernel, LoopNest):
+                    fusion.track(kernel.body)
                 kernel.unfused = fusion.declined[node]
                 steps.append(kernel)
         backwards += reversed([*steps, *checks[node]])

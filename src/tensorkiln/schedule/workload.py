@@ -23,7 +23,15 @@ from tensorkiln.schedule.formulas import (
     Reduce,
     postorder,
 )
-from tensorkiln.schedule.kernels import Contraction, Kernel, Map, Pipeline, Stencil, Weights
+from tensorkiln.schedule.kernels import (
+    Contraction,
+    Ensemble,
+    Kernel,
+    Map,
+    Pipeline,
+    Stencil,
+    Weights,
+)
 from tensorkiln.schedule.steps import NumpyStep
 from tensorkiln.tensor.dtypes import DType
 
@@ -50,6 +58,8 @@ class _Tally:
                 self._add_formula(kernel.body, kernel.loops)
             case Contraction():
                 self._add_contraction(kernel)
+            case Ensemble():
+                self._add_ensemble(kernel)
             case Pipeline():
                 for stage in kernel.stages:
                     self.add_kernel(stage)
@@ -65,6 +75,13 @@ class _Tally:
             self.packed_bytes += sizes.minimum(products, 1) * kernel.right.nbytes
         else:
             self._add_formula(kernel.right, (kernel.batch, kernel.tap, kernel.inner, kernel.column))
+
+    def _add_ensemble(self, kernel: Ensemble) -> None:
+        trees, rows = kernel.trees, kernel.rows
+        self.operations += rows * (trees.tests_per_row + len(trees.roots) * trees.width)
+        self.accesses[kernel.source] += rows * trees.tests_per_row
+        self.accesses[kernel.result] += kernel.result.type.size
+        self.packed_bytes += sizes.minimum(rows, 1) * sum(table.nbytes for table in trees.tables)
 
     def _add_products(self, count: Size, loads: dict[Access, Size]) -> None:
         self.operations += 2 * count

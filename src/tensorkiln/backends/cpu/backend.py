@@ -18,6 +18,7 @@ from tensorkiln.backends.cpu.routine import Routine
 from tensorkiln.backends.cpu.runner import NativeRunner
 from tensorkiln.backends.cpu.system.toolchain import object_code
 from tensorkiln.backends.cpu.target import chosen_target, with_cpu_name
+from tensorkiln.backends.cpu.trees.tasks import write_ensemble
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.graph import Graph
 from tensorkiln.operators import OPERATORS, Op
@@ -32,9 +33,9 @@ from tensorkiln.runtime.protocol import Options, Progress
 from tensorkiln.runtime.target import Target
 from tensorkiln.schedule import Schedule, schedule
 from tensorkiln.schedule.encodings import narrow_products
-from tensorkiln.schedule.kernels import Contraction, Kernel, Map, Pipeline, Stencil
+from tensorkiln.schedule.kernels import Contraction, Ensemble, Kernel, Map, Pipeline, Stencil
 from tensorkiln.schedule.layout import CONTROL_OPERATORS, KERNEL_OPERATORS
-from tensorkiln.schedule.preparation import prepare
+from tensorkiln.schedule.preparation import constant_trees, prepare
 
 
 class CpuBackend:
@@ -53,6 +54,7 @@ class CpuBackend:
         engine.add_pass("encode", narrow_products(activations), "narrow_products")
         engine.add_stage("prepare")
         engine.add_pass("prepare", prepare, "prepare")
+        engine.add_pass("prepare", constant_trees, "constant_trees")
         add_optimisation(engine, "fold weights", decode=True)
         engine.add_stage("fit target")
         if options.precision == "int8":
@@ -97,6 +99,8 @@ def _write(routine: Routine, packer: WeightPacker, kernel: Kernel) -> Launch:
             return write_map(routine, kernel)
         case Stencil():
             return write_depthwise(routine, kernel)
+        case Ensemble():
+            return write_ensemble(routine, kernel)
         case Pipeline():
             return write_pipeline(routine, packer, kernel)
     assert isinstance(kernel, Contraction)

@@ -7,10 +7,11 @@ from functools import cached_property
 from tensorkiln.backends.cpu import costs
 from tensorkiln.backends.cpu.llvm import I64, PTR, Function, Module, Val, part_of
 from tensorkiln.backends.cpu.llvm.atomics import Atomic
-from tensorkiln.graph import Origin, Size, sizes
+from tensorkiln.graph import Origin, Size, TensorType, sizes
 from tensorkiln.runtime.assembler import THREADS, Launch
 from tensorkiln.runtime.instructions import Register
 from tensorkiln.schedule.buffers import Buffer
+from tensorkiln.tensor.dtypes import Array
 from tensorkiln.tensor.memory import ALIGNMENT
 
 _TASKS_PER_THREAD = 4  # so that work can be stolen from a slow thread
@@ -37,6 +38,10 @@ class Routine:
 
     def address(self, buffer: Buffer) -> Val:
         return self.thread_local[buffer] if buffer in self.thread_local else self._argument(buffer)
+
+    def table(self, array: Array) -> Val:
+        """The address of constant data, which becomes one of the program's weights."""
+        return self._argument(Buffer(TensorType.of(array), array))
 
     def scratch(self, nbytes: Size) -> Val:
         """Aligned memory that only this thread uses."""

@@ -1,0 +1,14 @@
+"""Tree ensembles. The trees are tables, so the code is the same size for any ensemble.
+
+Both strategies combine a row's leaves in the order of the trees, and so give the same bits.
+
+    keys       Floats as integers with the same order, which is all that is ever compared
+    totals     Combining the leaves' values, and writing the result
+
+    walk       From the root to a leaf without branching, eight walks at once. It takes any trees
+    circuit    All the tests of small trees, on the bytes of 64 rows at once
+    ranks      The circuit's inputs: each feature's rank among its thresholds
+    lookup     Reading a small table at a vector of indices
+
+    tasks      The division of rows among threads, and the choice of strategy
+"""

@@ -1,0 +1,97 @@
+"""Ranks: features as bytes, on which the trees' tests give the same answers.
+
+A *column* stands for one feature, negated or not, and at most 255 of its thresholds. A row's rank
+in it is the number of those that the row passes, so it passes the i-th if its rank exceeds i.
+"""
+
+from __future__ import annotations
+
+from functools import reduce
+
+import numpy as np
+
+from tensorkiln.backends.cpu.llvm import I8, I64, Val, Variable
+from tensorkiln.backends.cpu.routine import Routine
+from tensorkiln.backends.cpu.trees.keys import input_keys, key_type, threshold_keys
+from tensorkiln.backends.cpu.trees.lookup import lookup, lookup_cycles, padded
+from tensorkiln.runtime.target import Target
+from tensorkiln.schedule.kernels import Ensemble
+from tensorkiln.tensor.dtypes import Array
+
+ROWS = 64  # in a block, whose ranks in one column fill a cache line
+_MAX_LEVELS = 8
+_CAPACITY = 2**_MAX_LEVELS - 1
+_BIAS = -128  # x86 compares only signed bytes
+_SEARCHES = 4  # vectors in flight
+
+
+class Ranks:
+    """Branch `b` passes if the byte of column `columns[b]` exceeds `limits[b]`."""
+
+    def __init__(self, kernel: Ensemble) -> None:
+        self._kernel, self._key, trees = kernel, key_type(kernel.dtype), kernel.trees
+        keys, key_numbers = np.unique(threshold_keys(trees.thresholds), return_inverse=True)
+        inputs = 2 * trees.features.astype(np.int64) + trees.negated
+        tests, test_numbers = np.unique(inputs * len(keys) + key_numbers, return_inverse=True)
+        inputs, self._thresholds = tests // len(keys), keys[tests % len(keys)]
+        self._places = (np.arange(len(tests)) - np.searchsorted(inputs, inputs)) % _CAPACITY
+        self._test_columns = np.cumsum(self._places == 0) - 1
+        self._inputs = inputs[self._places == 0]
+        self._levels = np.frexp(np.bincount(self._test_columns))[1]
+        self.columns = self._test_columns[test_numbers]
+        self.limits = (self._places[test_numbers] + _BIAS).astype(np.int8)
+
+    def __len__(self) -> int:
+        return len(self._inputs)
+
+    def cycles_per_row(self, target: Target) -> float:
+        compare = 1.5 * self._key.nbytes / target.vector_bytes
+        levels = [lookup_cycles(target, self._key, 2**it) + compare for it in range(_MAX_LEVELS)]
+        return float(np.cumsum(levels)[self._levels - 1].sum() + 1.5 * len(self))
+
+    def write(self, routine: Routine, first: Val, count: Val, ranks: Val) -> None:
+        """Those of `count` rows. The rest of the block gets arbitrary ranks, which do no harm."""
+        f, key = routine.f, self._key
+        heaps, starts = self._heaps()
+        records = np.stack([*np.divmod(self._inputs, 2), self._levels, starts], 1)
+        table, staged = routine.table(records), routine.scratch(ROWS * key.nbytes)
+        stride = routine.size(self._kernel.columns)
+        source = routine.address(self._kernel.source).offset(key, first * stride)
+        staged_feature = Variable(f.integer(-1))
+        with f.loop(0, len(self)) as column:
+            record = f.load(I64.times(4), table.offset(I64, 4 * column))
+            feature, negated, levels, start = map(record.lane, range(4))
+            with f.when(~feature.equals(staged_feature.get())), f.loop(0, count) as row:
+                bits = f.load(key, source.offset(key, row * stride + feature))
+                f.store(bits, staged.offset(key, row))
+            staged_feature.set(feature)
+            heap, lanes = (
+                routine.table(heaps).offset(key, start),
+                f.target.vector_bytes // key.nbytes,
+            )
+            with f.loop(0, count, _SEARCHES * lanes) as row:
+                keys = input_keys(f.load(key.times(_SEARCHES * lanes), staged.offset(key, row)))
+                found = self._search(heap, levels, negated.equals(1).select(-keys, keys))
+                f.store(found.resized(I8) + _BIAS, ranks + column * ROWS + row)
+
+    def _heaps(self) -> tuple[Array, Array]:
+        """Each column's thresholds as a binary search tree, with level `k` from entry `2**k` on."""
+        ends = np.cumsum(1 << self._levels.astype(np.int64))
+        starts = np.append(0, ends[:-1])
+        heaps = np.full(ends[-1], np.iinfo(self._thresholds.dtype).max, self._thresholds.dtype)
+        in_order = self._places + 1 + (1 << self._levels[self._test_columns])
+        entries = in_order // (2 * (in_order & -in_order))
+        heaps[starts[self._test_columns] + entries] = self._thresholds
+        return padded(heaps), starts
+
+    def _search(self, heap: Val, levels: Val, keys: Val) -> Val:
+        """Each level gives one bit of the rank."""
+        f, pieces = heap.function, keys.pieces(keys.lanes // _SEARCHES)
+        ranks = [Variable(f.constant(it.type, 0)) for it in pieces]
+        for level in range(self._levels.max()):
+            with f.when(levels > level):
+                for piece, rank in zip(pieces, ranks, strict=True):
+                    table, so_far = heap.offset(self._key, 2**level), rank.get()
+                    passes = piece >= lookup(table, 2**level, so_far)
+                    rank.set(so_far + so_far + passes.resized(self._key, signed=False))
+        return reduce(Val.followed_by, (rank.get() for rank in ranks))
