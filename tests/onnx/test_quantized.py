@@ -26,6 +26,7 @@ def changed(case, **changes):
 
 def test_every_contributed_operator_has_cases():
     names = {name for domain, name in CONVERTERS if domain == MICROSOFT}
+    names -= {"QAttention", "QEmbedLayerNormalization", "QMoE", "QuickGelu"}  # tested elsewhere
     assert {name for name in names if name.startswith("Q") or "Quantize" in name} <= CASES.keys()
 
 

@@ -19,6 +19,8 @@ from tensorkiln.graph import Value
 
 OnnxValue: TypeAlias = Value | list[Value] | None  # a tensor, a sequence, or an absent input
 
+FLOAT_TYPES = "T: float | float16 | bfloat16"  # a declaration that many schemas share
+
 _DECLARATION = re.compile(r"(\w+)([?*+]?)(?:\s*:\s*([^=]+?))?(?:\s*=\s*(.+))?")
 
 

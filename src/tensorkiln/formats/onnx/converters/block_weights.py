@@ -10,7 +10,7 @@ from tensorkiln.formats.onnx.converters.granularity import per_block, with_shape
 from tensorkiln.formats.onnx.converters.integer_products import biased
 from tensorkiln.formats.onnx.converters.quantization import check_zero_point
 from tensorkiln.formats.onnx.registry import MICROSOFT, converts
-from tensorkiln.formats.onnx.schemas import Schema
+from tensorkiln.formats.onnx.schemas import FLOAT_TYPES, Schema
 from tensorkiln.formats.onnx.tensors import CodeType
 from tensorkiln.graph import Size, guards, sizes
 from tensorkiln.operators import Term
@@ -24,7 +24,6 @@ from tensorkiln.operators.quantization import (
 )
 from tensorkiln.tensor.dtypes import Array, DType
 
-_FLOAT_TYPES = "T: float | float16 | bfloat16"
 _INT8_ACCURACY = 4  # the `accuracy_level` that lets activations be rounded to bytes
 _LONGEST_ROUNDED_BLOCK = 128
 
@@ -40,7 +39,7 @@ _NF4 = (
 _CODEBOOKS = {0: _FP4, 1: _NF4}
 
 
-def _check_blocks(bits: int, block_size: int) -> None:
+def check_blocks(bits: int, block_size: int) -> None:
     if bits not in (2, 4, 8):
         raise UnsupportedError(f"codes cannot have {bits} bits; they may have 2, 4 or 8")
     if block_size < 16 or block_size.bit_count() != 1:
@@ -70,7 +69,7 @@ def _table(parameter: Term, rows: Size, columns: Size, role: str) -> Term:
         outputs="Y",
         attributes="K: int, N: int, block_size: int, bits: int = 4, accuracy_level: int = 0,"
         "weight_prepacked: int = 0",
-        types=_FLOAT_TYPES,
+        types=FLOAT_TYPES,
     ),
 )
 def matmul_nbits(
@@ -89,7 +88,7 @@ def matmul_nbits(
     accuracy_level: int,
     weight_prepacked: int,
 ) -> Term:
-    _check_blocks(bits, block_size)
+    check_blocks(bits, block_size)
     _check_product(a, K, N)
     if weight_prepacked:
         raise UnsupportedError("weights that are prepacked for CUDA are not supported")
@@ -119,10 +118,16 @@ def matmul_nbits(
     else:
         table = _table(zeros, N, sizes.ceildiv(blocks * bits, 8), "the zero points")
         zero = spread(Unpack(bits, blocks)(table))
-    if accuracy_level == _INT8_ACCURACY:
-        x = RoundToBytes(min(block_size, _LONGEST_ROUNDED_BLOCK))(x)
     weights = Dequantize()(Unpack(bits, K)(rows), scale, zero)
+    x = at_accuracy(x, accuracy_level, block_size)
     return biased(x @ weights.transposed(), bias).astype(a.dtype)
+
+
+def at_accuracy(x: Term, level: int, block_size: int) -> Term:
+    """The activations that multiply blocks of weights, rounded to bytes if the level allows it."""
+    if level != _INT8_ACCURACY:
+        return x
+    return RoundToBytes(min(block_size, _LONGEST_ROUNDED_BLOCK))(x)
 
 
 def _irregular_groups(ctx: NodeContext, index: Term, depth: int, block_size: int) -> Array | None:
@@ -159,7 +164,7 @@ def _reordered(weights: Array, bits: int, order: Array) -> Array:
         outputs="Y",
         attributes="K: int, N: int, block_size: int, quant_type: int, transB: int = 1,"
         "training_mode: int = 0",
-        types=_FLOAT_TYPES,
+        types=FLOAT_TYPES,
     ),
     ignoring=["training_mode"],
 )
@@ -176,7 +181,7 @@ def matmul_bnb4(
     transB: int,
 ) -> Term:
     """Blocks run over the flattened weights, and each byte has its first code in the high half."""
-    _check_blocks(4, block_size)
+    check_blocks(4, block_size)
     _check_product(a, *((K, N) if transB else (N, K)))
     if quant_type not in _CODEBOOKS:
         raise UnsupportedError(f"quant_type cannot be {quant_type}; it may be 0 (FP4) or 1 (NF4)")
@@ -199,7 +204,7 @@ def matmul_bnb4(
         outputs="output",
         attributes="bits: int = 4, block_size: int = 128, gather_axis: int = 0,"
         "quantize_axis: int = 1",
-        types=_FLOAT_TYPES,
+        types=FLOAT_TYPES,
     ),
 )
 def gather_block_quantized(
@@ -215,7 +220,7 @@ def gather_block_quantized(
     quantize_axis: int,
 ) -> Term:
     """An index that is out of range gives zeros."""
-    _check_blocks(bits, block_size)
+    check_blocks(bits, block_size)
     type, axis = ctx.code_type(data), data.type.axis(gather_axis)
     check_zero_point(ctx, zeros, type)
     if type.bits == 4 and bits == 4:
