@@ -34,15 +34,15 @@ class ModelState:
     guessed: bool = False
     converted: int = 0
     unblocked: dict[Value, Value] = field(default_factory=dict)  # NCHWc values, as NCHW
-    _bits: dict[Value, int] = field(default_factory=dict)  # of values that are narrower than bytes
+    _codes: dict[Value, CodeType] = field(default_factory=dict)  # where a DType cannot tell
 
     def code_type(self, value: Value) -> CodeType:
-        """The value's element type as ONNX sees it, which may be narrower than a byte."""
-        return CodeType(value.dtype, self._bits.get(value, 0))
+        """The value's element type as ONNX sees it, which may be one of the `NARROW_TYPES`."""
+        return self._codes.get(value) or CodeType(value.dtype)
 
-    def record_bits(self, value: Value, bits: int) -> None:
-        if bits:
-            self._bits[value] = bits
+    def record_type(self, value: Value, codes: CodeType) -> None:
+        if codes.bits:
+            self._codes[value] = codes
 
 
 class BranchGuesses:
@@ -155,7 +155,7 @@ class Scope:
     def capture(self, outer: Value) -> Value:
         """A value of the surrounding graph, as this graph sees it."""
         inner = self._capture(outer)
-        self.model.record_bits(inner, self.model.code_type(outer).bits)
+        self.model.record_type(inner, self.model.code_type(outer))
         return inner
 
     def _capture(self, outer: Value) -> Value:

@@ -1,7 +1,8 @@
-"""ONNX's integers of 4 and 2 bits. A graph stores them packed, and computes with one to a byte.
+"""ONNX's integers of 4 and 2 bits, and its 8-bit floats, which a graph holds as bytes.
 
-Nothing in a value's type tells it from int8 or uint8, so the import records its bits, and lets it
-reach only the operators that are known to treat it rightly.
+The integers are stored packed, and computed with one to a byte. Nothing in a value's type tells any
+of these from int8 or uint8, so the import records what it is, and lets it reach only the operators
+that are known to treat it rightly.
 """
 
 from __future__ import annotations
@@ -17,17 +18,17 @@ from tensorkiln.formats.onnx.registry import MICROSOFT
 from tensorkiln.formats.onnx.schemas import OnnxValue
 from tensorkiln.formats.onnx.scopes import Scope
 from tensorkiln.formats.onnx.source import as_text
-from tensorkiln.formats.onnx.tensors import SUB_BYTE_TYPES
+from tensorkiln.formats.onnx.tensors import NARROW_TYPES
 from tensorkiln.graph import Origin, Value
 from tensorkiln.operators import Writer
 from tensorkiln.operators.quantization import Unpack
 
-# These pass their first input's elements on, and so its bits.
+# These pass their first input's elements on, and so its type.
 _MOVERS = {
     ("", name) for name in ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 }
 
-# The inputs of each operator that may be narrower than a byte.
+# The inputs of each operator that may be of such a type.
 _PORTS = {
     **dict.fromkeys([*_MOVERS, ("", "Cast"), ("", "Shape"), ("", "Size")], (0,)),
     **{(domain, "QuantizeLinear"): (2,) for domain in ("", MICROSOFT)},
@@ -41,20 +42,22 @@ def stored_value(
 ) -> Value:
     """A constant, or else the codes that are unpacked from one."""
     reader, name = scope.model.tensors, as_text(name)
-    if isinstance(tensor, onnx.SparseTensorProto) or tensor.data_type not in SUB_BYTE_TYPES:
+    if isinstance(tensor, onnx.SparseTensorProto) or tensor.data_type not in NARROW_TYPES:
         writer = Writer(scope.graph, origin=Origin("Constant", name))
         value = writer.constant(reader.read(tensor)).value
         value.name = name
         return value
     data, shape = reader.read_as_stored(tensor), tuple(tensor.dims)
-    bits = SUB_BYTE_TYPES[tensor.data_type].bits
+    type = NARROW_TYPES[tensor.data_type]
+    bits = type.bits
     if shape and shape[-1] * bits % 8 == 0:
         data, count = data.reshape(*shape[:-1], shape[-1] * bits // 8), shape[-1]
     else:  # rows share bytes
         count = math.prod(shape)
     writer = Writer(scope.graph, origin=Origin("Constant", name or as_text(tensor.name)))
-    codes = Unpack(bits, count)(writer.term(Value.constant(data, name))).reshape(shape).value
-    scope.model.record_bits(codes, bits)
+    stored = writer.term(Value.constant(data, name))
+    codes = (stored if type.float8 else Unpack(bits, count)(stored)).reshape(shape).value
+    scope.model.record_type(codes, type)
     return codes
 
 
@@ -73,4 +76,4 @@ def pass_on_bits(ctx: NodeContext, results: Sequence[OnnxValue]) -> None:
     if (ctx.domain, ctx.op_type) in _MOVERS:
         source, result = ctx.inputs[0], results[0]
         if isinstance(source, Value) and isinstance(result, Value):
-            ctx.scope.model.record_bits(result, ctx.scope.model.code_type(source).bits)
+            ctx.scope.model.record_type(result, ctx.scope.model.code_type(source))

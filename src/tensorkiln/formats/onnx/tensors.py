@@ -36,26 +36,33 @@ def element_type(code: int) -> DType:
 
 
 class CodeType(NamedTuple):
-    """An element type of quantised data. `bits` is 0 unless the codes are narrower than `dtype`."""
+    """An element type of quantised data. `bits` is 0 unless the codes are only held in `dtype`."""
 
     dtype: DType
     bits: int = 0
+    float8: int = 0  # ONNX's number for the type, if the codes are the bits of 8-bit floats
 
     def __str__(self) -> str:
+        if self.float8:
+            return str(TensorProto.DataType.Name(self.float8)).lower()
         return self.dtype.name.replace("8", str(self.bits)) if self.bits else self.dtype.name
 
 
-SUB_BYTE_TYPES: dict[int, CodeType] = {
+NARROW_TYPES: dict[int, CodeType] = {
     code: CodeType(dtype, bits)
     for name, code in TensorProto.DataType.items()
     for dtype in (DType.int8, DType.uint8)
     for bits in (2, 4)
     if name.lower() == str(CodeType(dtype, bits))
+} | {
+    code: CodeType(DType.uint8, 8, code)
+    for name, code in TensorProto.DataType.items()
+    if name.startswith(("FLOAT8E4M3", "FLOAT8E5M2"))
 }
 
 
 def code_type(code: int) -> CodeType:
-    return SUB_BYTE_TYPES.get(code) or CodeType(element_type(code))
+    return NARROW_TYPES.get(code) or CodeType(element_type(code))
 
 
 def _is_number(text: str) -> bool:
@@ -87,11 +94,11 @@ class TensorReader:
             return self._dense(tensor)
 
     def read_as_stored(self, tensor: TensorProto) -> Array:
-        """As `read`, but codes that are narrower than a byte are given as flat, packed bytes."""
-        if tensor.data_type not in SUB_BYTE_TYPES:
+        """As `read`, but codes of the `NARROW_TYPES` are given as flat, packed bytes."""
+        if tensor.data_type not in NARROW_TYPES:
             return self.read(tensor)
         with errors_at(f"tensor {tensor.name!r}"):
-            return self._packed(tensor, SUB_BYTE_TYPES[tensor.data_type])
+            return self._packed(tensor, NARROW_TYPES[tensor.data_type])
 
     def _packed(self, tensor: TensorProto, codes: CodeType) -> Array:
         shape = tuple(tensor.dims)

@@ -9,12 +9,13 @@ from functools import reduce
 import numpy as np
 
 from tensorkiln.formats.onnx.context import NodeContext, choice
+from tensorkiln.formats.onnx.converters.float8 import from_float8, to_float8
 from tensorkiln.formats.onnx.converters.granularity import biased, with_shape
 from tensorkiln.formats.onnx.converters.reductions import integer_mean
 from tensorkiln.formats.onnx.converters.text import cast_with_text
 from tensorkiln.formats.onnx.registry import MICROSOFT, converts
 from tensorkiln.formats.onnx.schemas import float_schema
-from tensorkiln.formats.onnx.tensors import element_type
+from tensorkiln.formats.onnx.tensors import code_type, element_type
 from tensorkiln.graph import Size, sizes
 from tensorkiln.graph.guards import DIVISION_BY_ZERO, Guard
 from tensorkiln.operators import OPERATORS, Term, composites, elementwise
@@ -147,11 +148,14 @@ def _integer_power(x: Term, exponent: Term) -> Term:
 
 
 @converts("Cast", ignoring=_FLOAT8_ONLY)
-def cast(ctx: NodeContext, x: Term, *, to: int) -> Term:
+def cast(ctx: NodeContext, x: Term, *, to: int, saturate: int = 1) -> Term:
     """A cast to half precision rounds, even where the model declares that type already.
 
     One from 4 or 2 bits to bytes changes nothing, but must give a value of its own.
     """
+    x = from_float8(x, ctx.code_type(x))
+    if code_type(to).float8:
+        return to_float8(ctx, x, code_type(to), saturate)
     dtype = element_type(to)
     if DType.string in (x.dtype, dtype):
         return cast_with_text(x, dtype)

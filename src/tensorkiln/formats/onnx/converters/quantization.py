@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from tensorkiln.errors import DTypeError
 from tensorkiln.formats.onnx.context import NodeContext
+from tensorkiln.formats.onnx.converters.float8 import from_float8, to_float8
 from tensorkiln.formats.onnx.converters.granularity import per_axis, per_block
 from tensorkiln.formats.onnx.registry import MICROSOFT, converts
 from tensorkiln.formats.onnx.schemas import Schema
@@ -41,7 +42,7 @@ def _shaped(
     return parameters
 
 
-@converts("QuantizeLinear", ignoring=["saturate"])
+@converts("QuantizeLinear")
 @converts("QuantizeLinear", domain=MICROSOFT, schema=_MICROSOFT_SCHEMA)
 def quantize(
     ctx: NodeContext,
@@ -53,6 +54,7 @@ def quantize(
     block_size: int = 0,
     output_dtype: int = 0,
     precision: int = 0,
+    saturate: int = 1,
 ) -> Term:
     for term, role in (x, "the input"), (scale, "the scale"):
         require_dtype(term.type, FLOATS | {DType.int32}, role)
@@ -61,11 +63,14 @@ def quantize(
     check_zero_point(ctx, zero, codes)
     working = (element_type(precision) if precision else scale.dtype).widened
     scale, zero = _shaped(x, scale, zero, codes.dtype, axis, block_size)
+    if codes.float8:
+        steps = x.astype(working) / scale.astype(working)
+        return to_float8(ctx, steps + from_float8(zero, codes).astype(working), codes, saturate)
     if working is not DType.float32:  # float32 holds every rounded quotient that does not saturate
         x = Round()(x.astype(DType.float64) / scale.astype(DType.float64))
         scale = ctx.scalar(1, DType.float32)
     y = Quantize(codes.bits)(x.astype(DType.float32), scale.astype(DType.float32), zero)
-    ctx.scope.model.record_bits(y.value, codes.bits)
+    ctx.scope.model.record_type(y.value, codes)
     return y
 
 
@@ -83,12 +88,16 @@ def dequantize(
 ) -> Term:
     require_dtype(x.type, CODES | {DType.int32}, "the input")
     require_dtype(scale.type, FLOATS, "the scale")
-    check_zero_point(ctx, zero, ctx.code_type(x))
+    codes = ctx.code_type(x)
+    check_zero_point(ctx, zero, codes)
     dtype = element_type(output_dtype) if output_dtype else scale.dtype
     if not dtype.is_float:
         raise DTypeError(f"the output cannot be {dtype}")
     may_wrap = x.dtype is DType.int32 and not _is_zero(zero)
     scale, zero = _shaped(x, scale.widened(), zero, x.dtype, axis, block_size)
+    if codes.float8:
+        steps = from_float8(x, codes) - from_float8(zero, codes)
+        return (steps.astype(scale.dtype) * scale).astype(dtype)
     if may_wrap or scale.dtype is DType.float64:
         steps = x.astype(DType.int64) - zero.astype(DType.int64)
         return (steps.astype(scale.dtype) * scale).astype(dtype)
