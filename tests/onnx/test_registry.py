@@ -32,11 +32,11 @@ def calls():
         y = x * times * gain + (bias or shift)
         return y, -y
 
+    del CONVERTERS["ai.onnx.ml", "Binarizer"], CONVERTERS["", "Gelu"]
+
     @converts("Binarizer", domain="ai.onnx.ml")
     def binarizer(ctx, x, *, threshold):
         return (x > threshold).astype(x.dtype)
-
-    del CONVERTERS["", "Gelu"]
 
     @converts("Gelu", schema=Schema.parse("X", "Y", "old: int = 1"), ignoring=["approximate"])
     def gelu(ctx, x, *, old=0):
