@@ -144,7 +144,7 @@ def test_a_function_that_calls_itself_meets_the_nesting_limit():
         ("y = Neg (x) y = Abs (x)", 18, "'y' is assigned twice"),
         ("y = Add (x)", 18, "Add 'y': its input 'B' is missing"),
         ("y = Softmax <axes = 0> (x)", 18, "no attribute 'axes' at opset 18"),
-        ("y = Cast <to = 8> (x)", 18, "element type string is not supported"),
+        ("y = Cast <to = 14> (x)", 18, "element type complex64 is not supported"),
     ],
 )
 def test_an_invalid_or_unsupported_model_says_why(body, opset, message):

@@ -1,5 +1,6 @@
 """Quantised operators: their results, the one form that they are imported to, and damaged data."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -27,7 +28,7 @@ def changed(case, **changes):
 def test_every_contributed_operator_has_cases():
     names = {name for domain, name in CONVERTERS if domain == MICROSOFT}
     names -= {"QAttention", "QEmbedLayerNormalization", "QMoE", "QuickGelu"}  # tested elsewhere
-    assert {name for name in names if name.startswith("Q") or "Quantize" in name} <= CASES.keys()
+    assert {name for name in names if re.match("Q[A-Z]|.*Quantize", name)} <= CASES.keys()
 
 
 @pytest.mark.parametrize("op_type", CASES)
