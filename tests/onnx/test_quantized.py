@@ -27,7 +27,7 @@ def changed(case, **changes):
 
 def test_every_contributed_operator_has_cases():
     names = {name for domain, name in CONVERTERS if domain == MICROSOFT}
-    names -= {"QAttention", "QEmbedLayerNormalization", "QMoE", "QuickGelu"}  # tested elsewhere
+    names -= {"QAttention", "QEmbedLayerNormalization", "QMoE"}  # tested elsewhere
     assert {name for name in names if re.match("Q[A-Z]|.*Quantize", name)} <= CASES.keys()
 
 
