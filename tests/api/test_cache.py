@@ -260,3 +260,36 @@ def test_processes_fill_it_at_once_and_then_start_without_the_compiler(path, wei
         assert float(output.split()[0]) == pytest.approx(weights[:, 0].sum(), abs=1e-5)
     assert len(list(cache_folder.iterdir())) == 1
     assert {"onnx", "ml_dtypes", "tensorkiln.operators"}.isdisjoint(printed[-1].split())
+
+
+SPECIALISED = {
+    "one name for two sizes": ("(float[n] x, float[n] b) => (y) { y = Add(x, b) }", {"b": [1]}),
+    "an axis": ("(float[n] x, int64[1] b) => (y) { y = Unsqueeze(x, b) }", {"b": [1]}),
+    "a rank from data": ("(float[n] x) => (y) { i = NonZero(x) y = Squeeze(i) }", {}),
+}
+
+
+@pytest.mark.parametrize("name", SPECIALISED)
+def test_variants_start_without_an_import(name, tmp_path):
+    text, others = SPECIALISED[name]
+    onnx.save(model(text), tmp_path / "m.onnx")
+    feeds = {"x": [0, 2], **others}
+    expected = result(tk.compile(tmp_path / "m.onnx"), **feeds)
+    script = f"""import sys, tensorkiln as tk
+print(tk.compile(sys.argv[1]).run({feeds})["y"].tolist(), *sys.modules, sep="|")"""
+    command = [sys.executable, "-c", script, tmp_path / "m.onnx"]
+    printed, *modules = subprocess.check_output(command, text=True).strip().split("|")
+    assert printed == str(expected.tolist())
+    assert {"onnx", "tensorkiln.operators"}.isdisjoint(modules)
+
+
+def test_a_variant_is_known_by_its_external_weights_too(tmp_path):
+    text = "(float[] x) => (y) { y = MatMul (x, w) }"
+    for seed in 0, 1, 0:
+        (tmp_path / "w").unlink(missing_ok=True)
+        source = model(text, w=floats(40, 24, seed=seed))
+        onnx.save(source, tmp_path / "m.onnx", save_as_external_data=True, location="w")
+        source = onnx.load(tmp_path / "m.onnx", load_external_data=False)
+        source.graph.input[0].type.tensor_type.ClearField("shape")
+        onnx.save(source, tmp_path / "m.onnx")
+        compiles(tmp_path / "m.onnx", floats(40, 24, seed=seed))

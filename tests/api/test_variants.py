@@ -47,10 +47,10 @@ def test_an_input_that_decides_an_axis_is_compiled_in_once_for_each_value(backen
 
 
 def test_only_the_variants_used_last_are_kept(compiles):
-    source = model("(float[?] x) => (y) { y = Squeeze (x) }")
+    source = model("(float[] x) => (y) { y = Neg (x) }")
     program = tk.compile(source, "reference", engine=compiles.engine)
     for n in [*range(1, MAX_VARIANTS + 2), MAX_VARIANTS, 1]:
-        assert result(program, x=floats(n)).shape == floats(n).squeeze().shape
+        assert result(program, x=floats(*[1] * n)).ndim == n
     assert len(compiles) == MAX_VARIANTS + 2
 
 

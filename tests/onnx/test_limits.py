@@ -104,8 +104,11 @@ def copies(count):
 
 
 APPEND = "r = SequenceInsert(s, x)"
-MAP_IN_A_MAP = """q = SequenceMap(p) <body = b (v) => (w) {
-    g = SequenceMap(p) <body = c (t) => (u) { u = Sin(t) }> w = SequenceAt(g, first) }>"""
+MIXED = "m = SequenceConstruct(x, n)"  # of two ranks, so a loop that appends to it is unrolled
+
+
+def unrolled(body, condition="Identity(c)", **stored):
+    return sequence(f"{MIXED} {loop(body, condition, 'm')}", **stored)
 
 
 @pytest.mark.parametrize(
@@ -113,19 +116,28 @@ MAP_IN_A_MAP = """q = SequenceMap(p) <body = b (v) => (w) {
     [
         sequence(f"q = SequenceConstruct({copies(4097)})"),
         sequence(f"p = SequenceConstruct({copies(4096)}) q = SequenceInsert(p, x)"),
-        sequence("a = Expand(x, n) q = SplitToSequence(a)", n=[2**30]),
-        sequence("a = Expand(x, n) q = SplitToSequence(a, k)", n=[4097], k=[1] * 4097),
-        sequence(f"p = SequenceConstruct({copies(2000)}) {MAP_IN_A_MAP}", first=0),
-        sequence(loop(APPEND), n=4097),
-        sequence(loop(APPEND, "Identity(yes)"), n=10**9, yes=True),
-        sequence(loop(APPEND, "Constant<value = bool {1}>()"), n=10**9),
-        sequence(loop(" ".join(f"z{n} = Sin(x)" for n in range(300)) + f" {APPEND}"), n=4000),
-        sequence(loop(loop("r = Identity(s)", given="s", made="t") + " r = Identity(t)"), n=2000),
+        unrolled(APPEND, n=4097),
+        unrolled(APPEND, "Identity(yes)", n=10**9, yes=True),
+        unrolled(APPEND, "Constant<value = bool {1}>()", n=10**9),
+        unrolled(
+            f"{APPEND} z = If(yes) <then_branch = t () => (x) {{}}, else_branch = f () => (u) {{"
+            + " ".join(f"u{n or ''} = Sin(x)" for n in range(300))
+            + "}>",
+            n=4000,
+            yes=True,
+        ),
     ],
 )
 def test_sequences_and_the_loops_that_are_unrolled_for_them(made, converted):
     with pytest.raises(tk.LimitError, match=r"4096|1048576 nodes"):
         tk.load(made)
+
+
+@pytest.mark.parametrize(
+    "nodes", ["k = Unsqueeze(n, first) a = Expand(x, k) q = SplitToSequence(a)", loop(APPEND)]
+)
+def test_a_long_sequence_of_one_rank_is_not_unrolled(nodes, converted):
+    assert result(tk.compile(sequence(nodes, n=10**5, first=[0])), x=[1]) == 10**5
 
 
 def test_a_loop_that_breaks_is_not_held_to_its_trip_count():

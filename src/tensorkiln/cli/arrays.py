@@ -5,13 +5,16 @@ from __future__ import annotations
 import os
 import zipfile
 from collections.abc import Mapping, Sequence
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from tensorkiln.errors import FormatError, InputError, OptionError
 from tensorkiln.formats.input_files import InputFile
+from tensorkiln.graph.parts import KEYS, VALUES, part
 from tensorkiln.tensor.dtypes import Array
+
+_STORED_AS = {"bfloat16": "float32", "object": "U"}  # NumPy would have to pickle these
 
 
 def read_arrays(arguments: Sequence[str] | None) -> dict[str, Array]:
@@ -53,10 +56,26 @@ def _read_file(path: str) -> Array | dict[str, Array]:
     return content if isinstance(content, np.ndarray) else arrays
 
 
+def as_arrays(outputs: Mapping[str, Any]) -> dict[str, Array]:
+    """A sequence gives its items, and a sequence of maps its keys and a table of their values."""
+    arrays = {}
+    for name, output in outputs.items():
+        maps = [output] if isinstance(output, dict) else output
+        if isinstance(output, np.ndarray):
+            arrays[name] = output
+        elif maps and isinstance(maps[0], dict):
+            keys = list(maps[0])
+            arrays[part(name, KEYS)] = np.array(keys, object if str in map(type, keys) else None)
+            arrays[part(name, VALUES)] = np.array([[*it.values()] for it in maps])
+        else:
+            arrays |= {part(name, number): item for number, item in enumerate(output or ())}
+    return arrays
+
+
 def write_arrays(file: BinaryIO, arrays: Mapping[str, Array]) -> None:
     """`np.savez` would mistake arrays named "file" or "allow_pickle" for its own arguments."""
     with zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
-            storable = array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+            storable = array.astype(_STORED_AS.get(array.dtype.name, array.dtype), copy=False)
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, storable)

@@ -17,7 +17,14 @@ from typing import Generic, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 from tensorkiln.driver.inputs import host_inputs
-from tensorkiln.errors import InputError, OptionError, OptionLimitError, RunError, ShapeError
+from tensorkiln.errors import (
+    InputError,
+    OptionError,
+    OptionLimitError,
+    RunError,
+    ShapeError,
+    UnsupportedError,
+)
 from tensorkiln.graph import Graph, Node, Symbol, TensorType, Value, sizes
 from tensorkiln.graph.guards import Guard
 from tensorkiln.graph.interface import Declaration, Interface, is_size_name
@@ -56,7 +63,7 @@ class Example(NamedTuple, Generic[Result]):
 
     @property
     def types(self) -> dict[str, str]:
-        return {name: str(TensorType.of(array)) for name, array in self.inputs.items()}
+        return {name: str(TensorType.of_result(array)) for name, array in self.inputs.items()}
 
     def describe(self) -> dict[str, str]:
         return format_inputs(self.types, self.made_up)
@@ -93,6 +100,8 @@ def _given_arrays(given: Mapping[str, object], interface: Interface) -> dict[str
     if not isinstance(given, Mapping):
         raise InputError(f"inputs must be a dict of arrays by name, not {type(given).__name__}")
     declared = (*interface.inputs, *interface.optional)
+    for container in (it for it in declared if it.is_container):
+        raise UnsupportedError(f"input {container.name!r} is not a tensor, so it can only be run")
     if given.keys() - {it.name for it in declared}:
         host_inputs(dict.fromkeys(it.name for it in interface.inputs) | dict(given), interface)
     return host_inputs(given, Interface((), interface.outputs, optional=declared))
@@ -259,6 +268,8 @@ def _make_up_array(
     uses = [use for value in graph.inputs if value.name == declared.name for use in _uses(value)]
     if "mask" in name or dtype is DType.bool:
         return np.ones(shape, dtype.numpy)
+    if dtype is DType.string:
+        return np.full(shape, "some text", object)
     if dtype.is_integer:
         limits = [limit for use in uses if (limit := _index_limit(*use, symbols))]
         limit = min(*limits, int(dtype.highest) + 1) if limits else None

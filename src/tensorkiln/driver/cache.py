@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import xxhash
 
 from tensorkiln.backends.cpu.target import chosen_target
@@ -25,13 +26,15 @@ from tensorkiln.driver.sources import Source, StoredModel, model_of
 from tensorkiln.errors import Error, FormatError, OptionError
 from tensorkiln.formats.container.content import WORTH_MAPPING
 from tensorkiln.formats.container.kiln.programs import (
+    Info,
     Portable,
     ProgramFile,
     StoredVariant,
+    weights_of,
     write_program,
 )
 from tensorkiln.formats.readers import map_file
-from tensorkiln.graph.interface import Interface
+from tensorkiln.graph.interface import Interface, Undetermined
 from tensorkiln.runtime.storage import is_mapped
 
 DEFAULT_MEBIBYTES = 4096
@@ -59,9 +62,13 @@ def size_limit() -> int:
 
 
 class Hit(NamedTuple):
+    """`digest` covers the external weights too. Without `compiled`, there may be `needs`."""
+
     interface: Interface
-    compiled: StoredVariant
+    compiled: StoredVariant | None
     model: Source
+    digest: bytes
+    needs: Undetermined | None
 
 
 @dataclass(frozen=True)
@@ -92,7 +99,9 @@ class Entry:
             if file and self._matches(file):
                 self._mark_used()
                 model = self.source.retained or _CachedModel(self, file)
-                return Hit(file.interface, file.compiled(), model)
+                info, compiled = file.info, file.compiled() if file.info.target else None
+                needs = info.needs and Undetermined(frozenset(info.needs[0]), info.needs[1])
+                return Hit(file.interface, compiled, model, self._whole_digest(info), needs)
         return None
 
     def _open(self) -> ProgramFile | None:
@@ -112,21 +121,35 @@ class Entry:
         digests, external = file.info.external_files, self.source.external
         return not digests or (external is not None and external.match(digests))
 
-    def write(self, interface: Interface, compiled: StoredVariant, model: Portable | None) -> None:
+    def write(
+        self,
+        interface: Interface,
+        compiled: StoredVariant | None,
+        model: Portable | None,
+        needs: Undetermined | None = None,
+    ) -> bytes | None:
+        """Gives the digest that a hit will, if the entry was written."""
         from tensorkiln.formats.output_files import Draft  # a hit does not need it
 
-        executable, external = compiled.code.executable, self.source.external
-        mapped = sum(it.nbytes for it in executable.weights.values() if is_mapped(it))
-        if executable.weight_bytes > size_limit():
-            return
-        if self.options.mmap and mapped > MAX_MAPPED_BYTES:
-            return
+        external = self.source.external
+        uncompiled = model.document.arrays if model and not compiled else ()
+        weights = [*weights_of(compiled), *map(np.asarray, uncompiled)]
+        if sum(it.nbytes for it in weights) > size_limit():
+            return None
+        if (
+            self.options.mmap
+            and sum(it.nbytes for it in weights if is_mapped(it)) > MAX_MAPPED_BYTES
+        ):
+            return None
         with suppress(Error, OSError):
-            digests = external.digests() if external else ()
-            info = info_of(self.options)._replace(key=self.path.stem, external_files=digests)
+            info = info_of(self.options)._replace(
+                key=self.path.stem,
+                external_files=external.digests() if external else (),
+                needs=needs and (tuple(needs.values), needs.shapes),
+            )
             is_stale = self.source.path is not None and self.source.digest() != self.digest
             if is_stale or info.compiler != self.compiler:
-                return  # the model's file or the compiler's source was saved to meanwhile
+                return None  # the model's file or the compiler's source was saved to meanwhile
             _make_folder(self.path.parent)
             with Draft(self.path.parent, _ENTRY_MODE) as draft:
                 draft.chmod(_ENTRY_MODE)  # whatever the umask has taken
@@ -134,6 +157,11 @@ class Entry:
                 draft.rename(self.path)
             self._mark_used()
             trim(size_limit())
+            return self._whole_digest(info)
+        return None
+
+    def _whole_digest(self, info: Info) -> bytes:
+        return xxhash.xxh3_128_digest(self.digest + ascii(info.external_files).encode())
 
     def _mark_used(self) -> None:
         """The file system's own clock is too coarse to order uses that follow closely."""
@@ -148,6 +176,9 @@ class _CachedModel(StoredModel):
         self._path, self._file, self._digest = entry.path, file, entry.digest
         self._original = entry.source if entry.source.path else None
         self._model: Portable | None = None
+
+    def can_be_specialised(self) -> bool:
+        return self._file.is_onnx
 
     def portable(self) -> Portable:
         self._model = self._model or self._read()

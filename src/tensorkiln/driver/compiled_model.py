@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from tensorkiln.driver.compiler import Compilation
+from tensorkiln.driver.containers import assembled
 from tensorkiln.driver.inputs import checked_inputs, size_conflict, with_strings
 from tensorkiln.driver.options import CompileOptions
 from tensorkiln.driver.retention import deduplicated, spilled
 from tensorkiln.driver.specialisation import Specialiser
 from tensorkiln.driver.variants import Variant
-from tensorkiln.errors import InputError, ShapeError
-from tensorkiln.formats.container.kiln.programs import ONNX
-from tensorkiln.graph import Graph
+from tensorkiln.errors import InputError, ShapeError, UnsupportedError
+from tensorkiln.graph import Graph, guards
 from tensorkiln.runtime.cancellation import NEVER, Cancellation
 from tensorkiln.tensor.dtypes import Array, DType
 from tensorkiln.tensor.memory import Memory
 
 _MAX_CHECKED_TYPES = 512
+MAX_WRONG_GUESSES = 32  # in one run
+
+
+_Run: TypeAlias = Callable[[Variant, Mapping[str, Any]], dict[str, Any]]
 
 
 class CompiledModel:
@@ -29,12 +33,15 @@ class CompiledModel:
     def __init__(
         self, compilation: Compilation, options: CompileOptions, file_name: str | None = None
     ) -> None:
-        self.interface, self.model, self.default = compilation
+        self.interface, self.model, self.default, _ = compilation
         self.options, self.file_name = options, file_name
         declared = (*self.interface.inputs, *self.interface.optional)
-        self._string_inputs = [it.name for it in declared if it.dtype is DType.string]
+        self._string_inputs = [
+            it.name for it in declared if it.dtype is DType.string and not it.is_container
+        ]
+        self._output_names = tuple(dict.fromkeys(it.name for it in self.interface.outputs))
         self._checked: dict[Hashable, Variant] = {}  # by the input types that it has run on
-        self._specialiser = Specialiser(self.interface, options, self._checked)
+        self._specialiser = Specialiser(compilation, options, self._checked)
 
     def __setstate__(self, state: dict[str, object]) -> None:
         """The runner has copied its weights, so the model must refer to those copies."""
@@ -53,35 +60,52 @@ class CompiledModel:
         cancellation: Cancellation = NEVER,
         into: Mapping[str, Array] | None = None,
         resident: bool = False,
+        outputs: tuple[str, ...] | None = None,
+        as_parts: bool = False,
     ) -> tuple[Variant, dict[str, Any]]:
         """Check the inputs, choose a variant and run it. Gives that variant and its outputs.
 
         Args:
             into: Arrays that the outputs of these names may be written to, in place of new ones.
             resident: Leaves the outputs on the device that computed them.
+            outputs: The names of those to compute, of the model's. The others' entries are junk.
+            as_parts: Gives the graph's own tensors, in place of sequences and maps.
         """
         if self._string_inputs:
             inputs = with_strings(inputs, self._string_inputs)
-        types = _input_types(inputs)
+        types, results = _input_types(inputs), None
         if variant := self._checked.get(types):
             try:
-                return variant, variant.run(inputs, cancellation, into, resident)
-            except ShapeError:  # with other data, another variant may be the right one
-                if variant is self.default and not variant.signature.guessed:
+                results = variant.run(inputs, cancellation, into, resident, outputs)
+            except ShapeError as error:  # with other data, another variant may be the right one
+                is_certain = variant is self.default and not variant.signature.guessed
+                if is_certain and not guards.wrong_guess(error):
                     raise
+        if variant is None or results is None:
+            variant, results = self._check_and_run(
+                inputs,
+                types,
+                lambda it, arrays: it.run(arrays, cancellation, into, resident, outputs),
+            )
+        if variant.signature.outputs == self._output_names or as_parts:
+            return variant, results
+        return variant, {name: assembled(name, results) for name in outputs or self._output_names}
+
+    def _check_and_run(
+        self, inputs: Mapping[str, Any], types: Hashable, run: _Run
+    ) -> tuple[Variant, dict[str, Any]]:
         arrays = checked_inputs(inputs, self.interface)
         conflict = size_conflict(self.default.signature.inputs, arrays) if self.default else None
         try:
             variant = self._select(arrays, conflict)
-            placed = variant.placed(arrays)
-            variant, outputs = self._execute(variant, placed, cancellation, into, resident)
+            variant, results = self._execute(variant, variant.placed(arrays), run)
         except ShapeError as error:
             if conflict:
                 raise InputError(f"{conflict}, and that does not work: {error}") from None
             raise
-        if types is not None and all(arrays[name] is inputs[name] for name in arrays):
+        if types is not None and all(arrays[name] is inputs.get(name) for name in arrays):
             self._remember(types, variant, arrays)
-        return variant, outputs
+        return variant, results
 
     def graph_of(self, variant: Variant) -> Graph:
         """A new copy of the graph that the variant was compiled from, before any pass."""
@@ -99,31 +123,37 @@ class CompiledModel:
         default = self.default
         if default and not conflict and arrays.keys() == default.signature.inputs.keys():
             return default
-        if (portable := self.model.portable()) and portable.tag == ONNX:
-            return self._specialiser.variant_for(self.model, arrays, check_first=bool(conflict))
+        if self.model.can_be_specialised():
+            return self._specialiser.variant_for(self.model, arrays, {}, check_first=bool(conflict))
         if conflict or default is None:
             raise InputError(conflict)
         return default  # the other inputs are optional ones that it does not need
 
     def _execute(
-        self,
-        variant: Variant,
-        arrays: Mapping[str, Any],
-        cancellation: Cancellation,
-        into: Mapping[str, Array] | None,
-        resident: bool,
+        self, variant: Variant, arrays: Mapping[str, Any], run: _Run
     ) -> tuple[Variant, dict[str, Any]]:
-        """A variant that guessed a branch guards that guess, and only a run can tell if it holds.
+        """Only a run can tell if a variant's guesses hold. Where one fails, the run starts again.
 
-        Where it does not, the run starts again on a variant for these very shapes.
+        A wrong guess of a rank may make another guard fail before its own does. The variant for
+        these very shapes has no such guards.
         """
-        try:
-            return variant, variant.run(arrays, cancellation, into, resident)
-        except ShapeError:
-            if not variant.signature.guessed:
-                raise
-        variant = self._specialiser.variant_for(self.model, arrays, exact_shapes=True)
-        return variant, variant.run(arrays, cancellation, into, resident)
+        outcomes: dict[str, int] = {}
+        exact_shapes = False
+        while True:
+            try:
+                return variant, run(variant, arrays)
+            except ShapeError as error:
+                wrong = guards.wrong_guess(error)
+                may_retry = wrong or (variant.signature.guessed and not exact_shapes)
+                if not (may_retry and self.model.can_be_specialised()):
+                    raise
+                if wrong and (wrong[0] in outcomes or len(outcomes) == MAX_WRONG_GUESSES):
+                    raise UnsupportedError(f"{error}, and it changes as the run goes on") from None
+                outcomes |= [wrong] if wrong else []
+                exact_shapes |= not wrong
+            variant = self._specialiser.variant_for(
+                self.model, arrays, outcomes, exact_shapes=exact_shapes
+            )
 
     def _remember(self, types: Hashable, variant: Variant, arrays: Mapping[str, Memory]) -> None:
         if len(self._checked) >= _MAX_CHECKED_TYPES:

@@ -22,6 +22,7 @@ class Compilation(NamedTuple):
     interface: Interface
     model: Source
     default: Variant | None
+    digest: bytes | None = None  # of the model, if the cache has worked that out
 
 
 def compile_source(
@@ -32,7 +33,8 @@ def compile_source(
     entry = Entry.of(source, options)
     if entry and (hit := entry.read()):
         source.discard()
-        return Compilation(hit.interface, hit.model, Variant.linked(hit.compiled, options))
+        default = hit.compiled and Variant.linked(hit.compiled, options)
+        return Compilation(hit.interface, hit.model, default, hit.digest)
 
     # Imported only now, so that a warm start does without the compiler.
     from tensorkiln.driver.pipeline import compile_graph
@@ -48,8 +50,8 @@ def compile_source(
     owns_weights = source.retained is None  # the model was read for this program alone
     if owns_weights:
         model = deduplicated(model, compiled)
-    if entry and compiled:
-        entry.write(interface, compiled, model.portable() if owns_weights else None)
+    stored = model.portable() if owns_weights else None
+    digest = entry.write(interface, compiled, stored) if entry else None
     if owns_weights:
         model = spilled(model, compiled, options)
-    return Compilation(interface, model, default)
+    return Compilation(interface, model, default, digest)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorkiln.driver.containers import parts_of
 from tensorkiln.errors import Error, InputError, LimitError
 from tensorkiln.graph import Size, Symbol, TensorType, sizes
 from tensorkiln.graph.interface import Declaration, Interface
@@ -26,16 +27,27 @@ def host_inputs(inputs: Mapping[str, object], interface: Interface) -> dict[str,
 
 
 def checked_inputs(inputs: Mapping[str, object], interface: Interface) -> dict[str, Memory]:
-    """The inputs, dense and native, each still on its own device."""
+    """The inputs, dense and native, each still on its own device. A container gives its parts."""
     if not isinstance(inputs, Mapping):
         raise InputError(f"inputs must be a dict of arrays by name, not {type(inputs).__name__}")
     declarations = {it.name: it for it in (*interface.inputs, *interface.optional)}
     faults = [f"there is no input {name!r}" for name in inputs if name not in declarations]
-    faults += [f"input {it.name!r} is missing" for it in interface.inputs if it.name not in inputs]
+    faults += [
+        f"input {it.name!r} is missing"
+        for it in interface.inputs
+        if it.name not in inputs and not it.nullable
+    ]
     if faults:
         wanted = ", ".join(f"{it.name!r}: {it}" for it in interface.inputs) or "no inputs"
         raise InputError(f"{'; '.join(faults)}; the model takes {wanted}")
-    return {name: _array(inputs[name], it) for name, it in declarations.items() if name in inputs}
+    arrays: dict[str, Memory] = {}
+    for name, declared in declarations.items():
+        if name in inputs and not (declared.nullable and inputs[name] is None):
+            if declared.is_container:
+                arrays |= parts_of(inputs[name], declared, lambda *it: on_host(_array(*it)))
+            else:
+                arrays[name] = _array(inputs[name], declared)
+    return arrays
 
 
 def _array(given: object, declared: Declaration) -> Memory:
@@ -58,7 +70,9 @@ def with_strings(inputs: Mapping[str, Any], names: list[str]) -> Mapping[str, An
     """These inputs as arrays of `str`. Unlike numbers, that takes a look at each element."""
     if not isinstance(inputs, Mapping):
         return inputs
-    strings = {it: string_array(inputs[it], f"input {it!r}") for it in names if it in inputs}
+    strings = {
+        it: string_array(inputs[it], f"input {it!r}") for it in names if inputs.get(it) is not None
+    }
     return {**inputs, **strings}
 
 

@@ -19,7 +19,8 @@ def compile_graph(
     """The graph is used up."""
     template = Template.of(graph)
     inputs = {value.name: value.type for value in graph.inputs}
-    signature = Signature(inputs, tuple(graph.output_names), bool(template and template.guessed))
+    guesses = (template.guessed, dict(template.outcomes)) if template else (False, {})
+    signature = Signature(inputs, tuple(graph.output_names), *guesses)
     backend, engine = backend_and_engine(options)
     stages = list(engine.stages)
     engine.add_callbacks(lambda stage, *_: progress(stage, stages.index(stage), len(stages)))

@@ -53,8 +53,12 @@ class Source(Protocol):
         """The model as a program file stores it, if it is in that form."""
         return None
 
+    def can_be_specialised(self) -> bool:
+        """Only ONNX's models can."""
+        return bool((portable := self.portable()) and portable.tag == ONNX)
+
     def importer(self) -> Importer | None:
-        """None unless the model can be specialised, as only ONNX's can."""
+        """None unless the model can be specialised."""
         return None
 
     def stable(self) -> Source:

@@ -3,26 +3,57 @@
 That happens when inputs decide a rank or an axis, override a stored value, or differ in sizes that
 the file gives one name. The model is then imported under `Assumptions` about them. These start as
 weak as they can, so that one variant serves many runs, and grow by what the importer asks for.
+The cache recalls those requests too, so a process that finds its variants there imports nothing.
 """
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
+from functools import partial
 
-from tensorkiln.driver.compiler import compile_source
+import xxhash
+
+from tensorkiln.driver.cache import Entry
+from tensorkiln.driver.compiler import Compilation
 from tensorkiln.driver.lru import Lru
 from tensorkiln.driver.options import CompileOptions
-from tensorkiln.driver.sources import GraphSource, Source
+from tensorkiln.driver.sources import Source
 from tensorkiln.driver.variants import Variant
 from tensorkiln.errors import UnsupportedError, UnsupportedSizeError
 from tensorkiln.graph import Graph
-from tensorkiln.graph.interface import Assumptions, Interface, Undetermined
+from tensorkiln.graph.interface import Assumptions, DeclaredShape, Interface, Undetermined
+from tensorkiln.graph.parts import LAYOUT, part
 from tensorkiln.tensor.devices import on_host
 from tensorkiln.tensor.memory import Memory
 
 MAX_VARIANTS = 16
 LARGEST_DECIDING_INPUT = 4096  # elements
+
+
+class _Specialisation(Source):
+    """A model under assumptions. The cache knows it without importing it."""
+
+    retained: Source
+
+    def __init__(
+        self, model: Source, digest: Callable[[], bytes | None], assumptions: Assumptions
+    ) -> None:
+        self.retained, self._model_digest, self._assumptions = model, digest, assumptions
+
+    def digest(self) -> bytes | None:
+        digest = self._model_digest()
+        return digest and xxhash.xxh3_128_digest(digest + ascii(self._assumptions.key).encode())
+
+    def imported(self) -> Graph | Undetermined:
+        importer = self.retained.importer()
+        assert importer is not None
+        return importer.import_with(self._assumptions)
+
+    def graph(self) -> Graph:
+        graph = self.imported()
+        assert isinstance(graph, Graph)
+        return graph
 
 
 class Specialiser:
@@ -32,9 +63,10 @@ class Specialiser:
     """
 
     def __init__(
-        self, interface: Interface, options: CompileOptions, shortcuts: dict[Hashable, Variant]
+        self, compilation: Compilation, options: CompileOptions, shortcuts: dict[Hashable, Variant]
     ) -> None:
-        self._declarations = (*interface.inputs, *interface.optional)
+        interface, self._digest = compilation.interface, compilation.digest
+        self._declarations = {it.name: it for it in (*interface.inputs, *interface.optional)}
         self._options = dataclasses.replace(options, shapes=None)  # the interface has them
         self.variants, self._shortcuts = Lru[Variant](MAX_VARIANTS), shortcuts
         self._deciding_inputs: frozenset[str] = frozenset()
@@ -44,38 +76,74 @@ class Specialiser:
         self,
         model: Source,
         arrays: Mapping[str, Memory],
+        outcomes: Mapping[str, int],
         *,
         exact_shapes: bool = False,
         check_first: bool = False,
     ) -> Variant:
-        """`check_first` imports for the exact shapes too, only to raise if they are invalid."""
+        """`check_first` precedes a compile by an import for the exact shapes, which may raise."""
+
+        def specialisation(assumptions: Assumptions) -> _Specialisation:
+            return _Specialisation(model, partial(self._digest_of, model), assumptions)
+
         while True:
-            assumptions = self._assumptions(arrays, exact_shapes)
+            assumptions = self._assumptions(arrays, outcomes, exact_shapes)
             if variant := self.variants.get(assumptions.key):
                 return variant
-            importer = model.importer()
-            assert importer is not None
-            if check_first:
-                trial = importer.import_with(self._assumptions(arrays, exact_shapes=True))
-                if isinstance(trial, Graph):
-                    trial.dismantle()
-            if isinstance(graph := importer.import_with(assumptions), Graph):
+            trial = (
+                specialisation(self._assumptions(arrays, outcomes, True)) if check_first else None
+            )
+            if isinstance(found := self._compile(specialisation(assumptions), trial), Variant):
                 break
-            self._assume_more(graph, assumptions, arrays)
-        variant = compile_source(GraphSource(graph, retained=model), self._options).default
-        assert variant is not None
-        variant = dataclasses.replace(variant, assumptions=assumptions)
+            self._assume_more(found, assumptions, arrays)
+        as_guessed = dataclasses.replace(assumptions, outcomes=found.signature.outcomes)
+        variant = dataclasses.replace(found, assumptions=as_guessed)
         if self.variants.put(assumptions.key, variant):
             self._shortcuts.clear()
         return variant
 
-    def _assumptions(self, arrays: Mapping[str, Memory], exact_shapes: bool) -> Assumptions:
+    def _compile(
+        self, source: _Specialisation, trial: _Specialisation | None
+    ) -> Variant | Undetermined:
+        entry = Entry.of(source, self._options)
+        if entry and (hit := entry.read()):
+            if hit.compiled:
+                return Variant.linked(hit.compiled, self._options)
+            if hit.needs:
+                return hit.needs
+        from tensorkiln.driver.pipeline import compile_graph  # a warm start does without it
+
+        if trial and isinstance(graph := trial.imported(), Graph):
+            graph.dismantle()
+        if isinstance(graph := source.imported(), Undetermined):
+            if entry:
+                entry.write(Interface((), ()), None, None, needs=graph)
+            return graph
+        variant = compile_graph(graph, self._options)
+        if entry:
+            entry.write(Interface((), ()), variant.compiled, None)
+        return variant
+
+    def _digest_of(self, model: Source) -> bytes | None:
+        self._digest = self._digest or model.digest()
+        return self._digest
+
+    def _assumptions(
+        self, arrays: Mapping[str, Memory], outcomes: Mapping[str, int], exact_shapes: bool
+    ) -> Assumptions:
         deciding = self._deciding_inputs & arrays.keys()
         values = {name: on_host(arrays[name]).copy() for name in deciding}
+        example = {name: array.shape for name, array in arrays.items()}
         if exact_shapes or self._shapes_decide:
-            return Assumptions(values, {name: array.shape for name, array in arrays.items()})
-        given = (it for it in self._declarations if it.name in arrays)
-        return Assumptions(values, {it.name: it.untied(arrays[it.name].ndim) for it in given})
+            return Assumptions(values, example, dict(outcomes), example)
+        shapes = {name: self._untied(name, shape) for name, shape in example.items()}
+        return Assumptions(values, shapes, dict(outcomes), example)
+
+    def _untied(self, name: str, shape: tuple[int, ...]) -> DeclaredShape:
+        if name in self._declarations:
+            return self._declarations[name].untied(len(shape))
+        is_layout = name.endswith(part("", LAYOUT))  # whose width gives the items' rank
+        return (None, shape[1]) if is_layout else (None,) * len(shape)
 
     def _assume_more(
         self, needed: Undetermined, tried: Assumptions, arrays: Mapping[str, Memory]

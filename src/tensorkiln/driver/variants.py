@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from tensorkiln.backends.cpu.runner import NativeRunner
+from tensorkiln.driver.containers import part_numbers
 from tensorkiln.formats.container.kiln.programs import Signature, StoredVariant
 from tensorkiln.graph.interface import Assumptions
 from tensorkiln.runtime.cancellation import Cancellation
@@ -50,17 +52,26 @@ class Variant:
         cancellation: Cancellation,
         into: Mapping[str, Array] | None,
         resident: bool,
+        outputs: tuple[str, ...] | None,
     ) -> dict[str, Any]:
         """See `CompiledModel.run`. The arrays have been checked, and `placed`."""
-        runner, (input_names, output_names, _) = self.runner, self.signature
+        runner, (input_names, output_names, _, _) = self.runner, self.signature
         inputs = [arrays[name] for name in input_names]
         results: list[Any]
         if resident and isinstance(runner, DeviceRunner):
             results = runner.run_on_device(inputs, cancellation, resident)
         else:
             offered = [_if_apart(into.get(name), inputs) for name in output_names] if into else ()
-            results = runner.run(inputs, cancellation, offered)
+            if outputs and isinstance(runner, NativeRunner):
+                results = runner.run(inputs, cancellation, offered, _wanted(outputs, output_names))
+            else:
+                results = runner.run(inputs, cancellation, offered)
         return dict(zip(output_names, results))  # noqa: B905 - a tiny run would notice `strict`
+
+
+@lru_cache(maxsize=256)
+def _wanted(names: tuple[str, ...], tensors: tuple[str, ...]) -> frozenset[int]:
+    return part_numbers(names, tensors)
 
 
 def _if_apart(destination: Array | None, inputs: list[Memory]) -> Array | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -11,6 +12,7 @@ from tensorkiln.graph.sizes import Size, Symbol
 
 DIVISION_BY_ZERO = "an integer is divided by 0"
 BEYOND = "is beyond"  # marks the message of a guard that enforces a documented limit
+_WRONG_GUESS = re.compile(r"\(guess (\w+) comes out as (-?\d+)\)")
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,18 @@ def error_for(message: str) -> Error:
     if BEYOND in message:
         return LimitError(message)
     return RunError(message) if message == DIVISION_BY_ZERO else ShapeError(message)
+
+
+def guessed(name: str, size: Size, outcome: int, message: str) -> Guard:
+    """That a guess holds. If it does not, `wrong_guess` reads the truth from the error."""
+    message = f"{message} (guess {name} comes out as {{}})"
+    return Guard(_equality_margin(size, outcome), message, (size,))
+
+
+def wrong_guess(error: Error) -> tuple[str, int] | None:
+    """The name and the true outcome of the guess that caused this error, if one did."""
+    found = _WRONG_GUESS.search(str(error))
+    return (found[1], int(found[2])) if found else None
 
 
 def _equality_margin(a: Size, b: Size) -> Size:

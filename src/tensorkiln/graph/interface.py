@@ -15,6 +15,7 @@ from tensorkiln.tensor.dtypes import Array, DType
 DeclaredShape: TypeAlias = tuple[int | str | None, ...]
 
 _PLACEHOLDER = re.compile(r"\W*|-\d+|none|null|unk|unknown|dynamic|.*#.*", re.IGNORECASE)
+_ONNX_NAMES = {DType.float32: "float", DType.float64: "double", None: "undefined"}
 
 
 def is_size_name(text: str) -> bool:
@@ -24,15 +25,39 @@ def is_size_name(text: str) -> bool:
 
 @dataclass(frozen=True)
 class Declaration:
-    """An input or output as a file declares it. A size is a number, a name, or unknown."""
+    """An input or output as a file declares it. A size is a number, a name, or unknown.
+
+    It is a tensor of `dtype`, unless it is a map from `keys` to that type, or a `sequence` of
+    either; those have no shape. If it is `nullable`, it may also be None.
+    """
 
     name: str
     dtype: DType | None
     shape: DeclaredShape | None
+    keys: DType | None = None
+    sequence: bool = False
+    nullable: bool = False
+    denotations: tuple[str, ...] = ()  # of the axes, such as "DATA_BATCH"
 
     def __str__(self) -> str:
         sizes = ["..."] if self.shape is None else ["?" if n is None else n for n in self.shape]
-        return f"{self.dtype or '?'}[{', '.join(map(str, sizes))}]"
+        tensor = f"{self.dtype or '?'}[{', '.join(map(str, sizes))}]"
+        return self._wrapped(f"map({self.keys}, {self.dtype})" if self.keys else tensor)
+
+    @property
+    def onnx_type(self) -> str:
+        """As ONNX spells it, such as "seq(tensor(float))"."""
+        tensor = f"tensor({_ONNX_NAMES.get(self.dtype, self.dtype)})"
+        return self._wrapped(f"map({self.keys},{tensor})" if self.keys else tensor)
+
+    @property
+    def is_container(self) -> bool:
+        """Whether a graph has `parts` in its place."""
+        return self.sequence or self.keys is not None
+
+    def _wrapped(self, type: str) -> str:
+        type = f"seq({type})" if self.sequence else type
+        return f"optional({type})" if self.nullable else type
 
     def admits(self, shape: Sequence[int | None]) -> bool:
         """Whether a shape has the declared rank and fixed sizes. None matches any size."""
@@ -90,15 +115,24 @@ class Unneeded:
 
 @dataclass(frozen=True)
 class Assumptions:
-    """The input values and shapes that one specialisation assumes. None is a free size."""
+    """The input values and shapes that one specialisation assumes. None is a free size.
+
+    `outcomes` are given in place of the importer's guesses of these names. `example` has the shapes
+    of the run that needs the specialisation; they are not assumed, but make the other guesses good.
+    """
 
     values: Mapping[str, Array] = field(default_factory=dict)
     shapes: Mapping[str, DeclaredShape] = field(default_factory=dict)
+    outcomes: Mapping[str, int] = field(default_factory=dict)
+    example: Mapping[str, tuple[int, ...]] | None = None
 
     @property
     def key(self) -> Hashable:
+        """Its `repr` is the same in every process."""
         values = ((name, array.shape, array.tobytes()) for name, array in self.values.items())
-        return frozenset(values), frozenset(self.shapes.items())
+        return tuple(
+            tuple(sorted(it)) for it in (values, self.shapes.items(), self.outcomes.items())
+        )
 
 
 class Undetermined(NamedTuple):
@@ -127,13 +161,15 @@ class Template:
     """Metadata: how to specialise an imported graph. An edit changes its `revision` and voids this.
 
     A graph that is not `complete` is only a placeholder, and must be specialised to run. One that
-    `guessed` has chosen a branch under a guard, so other shapes may need another import.
+    `guessed` a rank has a guard on that, so other inputs may need another import. `outcomes` are
+    those of all its guesses, by name.
     """
 
     importer: Importer
     revision: int
     complete: bool = True
     guessed: bool = False
+    outcomes: Mapping[str, int] = field(default_factory=dict)
 
     @staticmethod
     def of(graph: Graph) -> Template | None:

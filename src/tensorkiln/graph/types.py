@@ -27,6 +27,11 @@ class TensorType:
     def of(array: Array) -> TensorType:
         return TensorType(DType.of(array.dtype), array.shape)
 
+    @staticmethod
+    def of_result(array: Array) -> TensorType:
+        """As `of`, but objects are strings."""
+        return TensorType(DType.of_result(array), array.shape)
+
     def __repr__(self) -> str:
         return f"{self.dtype}{format_shape(self.shape)}"
 

@@ -8,7 +8,7 @@ from itertools import accumulate
 import numpy as np
 
 from tensorkiln.errors import ShapeError
-from tensorkiln.graph import Shape, Size, TensorType, guards, sizes
+from tensorkiln.graph import Shape, Size, TensorType, Value, guards, sizes
 from tensorkiln.graph.guards import Guard
 from tensorkiln.graph.types import broadcast_guards
 from tensorkiln.operators.base import Op, Sample, common_dtype, operator
@@ -205,3 +205,11 @@ class Concat(Movement):
         counts = [x.shape[self.axis] for x in inputs]
         spans = zip(accumulate(counts, initial=0), counts, strict=False)
         return [upstream.slice(self.axis, start, count) for start, count in spans]
+
+
+def appended_pieces(value: Value) -> list[Value]:
+    """The value that a chain of concatenations on axis 0 starts from, and then what they add."""
+    added: list[Value] = []
+    while (node := value.producer) and node.op == Concat(0):
+        value, added = node.inputs[0], [*node.inputs[1:], *added]
+    return [value, *added]

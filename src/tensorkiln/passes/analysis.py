@@ -36,6 +36,10 @@ def free_symbols(graph: Graph) -> frozenset[Symbol]:
     return frozenset(needed)
 
 
+def defined_symbols(graph: Graph) -> set[Symbol]:
+    return {symbol for node in graph for symbol in node.op.defines}
+
+
 def symbols_at_edges(graph: Graph) -> frozenset[Symbol]:
     """The symbols in a graph's guards, and in the shapes of its inputs and outputs."""
     shapes = (size for value in (*graph.inputs, *graph.outputs) for size in value.shape)

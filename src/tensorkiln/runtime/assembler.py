@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
+from itertools import groupby
 
 import numpy as np
 
@@ -158,6 +159,7 @@ class _Assembler:
         self._addresses: dict[Buffer, int] = defaultdict(emitter.register)
         self._kernels: dict[str, int] = defaultdict(emitter.register)
         self._capacities: dict[Slot, int] = defaultdict(emitter.register)
+        self._switches: dict[tuple[int, ...], int] = defaultdict(lambda: emitter.register(1))
         self._labels: dict[steps.Label, int] = {}
         self._jumps: dict[steps.Label, list[int]] = defaultdict(list)
         self._index_checks: dict[int, tuple[Origin, ...]] = {}
@@ -171,9 +173,11 @@ class _Assembler:
         emitter, schedule, store = self._emitter, self._schedule, WeightStore()
         inputs = tuple(self._addresses[buffer] for buffer in schedule.inputs)
         _require_every_buffer_written(schedule)
-        for step in schedule.steps:
-            self._reserve_for(step)
-            self._step(step)
+        for needed_by, run in groupby(schedule.steps, lambda step: step.needed_by):
+            with self._if_wanted(needed_by):
+                for step in run:
+                    self._reserve_for(step)
+                    self._step(step)
         outputs = [
             executable.Output(self._tensor(it), it.buffer in self._preallocated)
             for it in schedule.outputs
@@ -196,6 +200,7 @@ class _Assembler:
             weights={register: store.keep(data) for data, register in constants},
             index_checks={start + word: it for word, it in self._index_checks.items()},
             steps=tuple(self._explained),
+            switches={register: outputs for outputs, register in self._switches.items()},
             strings=vocabulary.strings if vocabulary else None,
             string_inputs=vocabulary.inputs if vocabulary else (),
         )
@@ -236,6 +241,15 @@ class _Assembler:
             self._emitter.request(section, block)
 
     # Steps
+
+    @contextmanager
+    def _if_wanted(self, outputs: tuple[int, ...] | None) -> Iterator[None]:
+        if outputs is None:
+            yield
+            return
+        with self._emitter.body.unless_at_most(self._switches[outputs], self._emitter.size(0)):
+            yield
+        self._emitter.forget_sizes()
 
     def _step(self, step: steps.Step) -> None:
         emitter, body = self._emitter, self._emitter.body

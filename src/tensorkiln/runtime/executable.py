@@ -105,6 +105,7 @@ class Executable:
     weights: dict[int, Array]  # likewise
     index_checks: dict[int, tuple[Origin, ...]]  # of each CALL, by the word that follows it
     steps: tuple[Step, ...]
+    switches: dict[int, tuple[int, ...]]  # by register: the outputs whose steps a 0 in it skips
     strings: tuple[str, ...] | None  # its own, by handle; None if it handles no strings at all
     string_inputs: tuple[int, ...]
 

@@ -10,7 +10,8 @@ and sizes. They never allocate, raise, start a thread or call back. The interpre
 To run an `Executable`, a host:
 
 1. Copies `registers`, and stores the addresses of `kernels` and `weights` in the copy. It also sets
-   CODE, POOL, THREADS, TIME_SLICE and CANCELLATION.
+   CODE, POOL, THREADS, TIME_SLICE and CANCELLATION. It may clear the `switches` of outputs that it
+   does not want.
 2. If the inputs' shapes are new, stores `free_sizes` and executes the prologue, from word 0. That
    checks the shapes, lays out the arena and computes the shapes of the preallocated outputs.
 3. Stores the addresses of dense inputs and outputs in `arguments`, and executes from `body`.

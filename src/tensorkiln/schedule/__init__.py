@@ -15,6 +15,7 @@ How it is made; `scheduler` drives the steps from `interning` to `pipelines`:
     preparation      Rewrites the other products and convolutions likewise
     interning        Turns strings into numbers
     in_place         Finds the updates that can overwrite their input
+    demand           Finds the outputs that need each node, so that a run can skip the rest
     layout           Chooses each value's order of axes, and which values must be stored
     fusion           Finds epilogues, and decides whether each node is inlined into its readers
     lowering         Gives the formula for one element of a node that is inlined

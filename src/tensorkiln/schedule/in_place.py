@@ -10,9 +10,11 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeAlias
 
 from tensorkiln.graph import Graph, Node, Value, sizes
+from tensorkiln.operators import Writer
 from tensorkiln.operators.control import Loop, Switch
 from tensorkiln.operators.indexing import Put
-from tensorkiln.operators.movement import Reshape
+from tensorkiln.operators.movement import Concat, Reshape, appended_pieces
+from tensorkiln.passes.redundancy import remove_dead_code
 from tensorkiln.schedule.primitives import copy_before
 
 Aliases: TypeAlias = Mapping[
@@ -87,6 +89,22 @@ class InPlaceUpdates:
         self._positions[copy] = self._positions[before] - 1
         for reader, port in uses:
             self._graph.relink(reader, port, copy.output)
+
+
+def give_only_appended(loop: Loop) -> list[int]:
+    """Where a body only appends to a state, make it give just the new rows. Lists those states."""
+    body, appended = loop.body, []
+    for port, old in enumerate(body.inputs[: loop.carried]):
+        new = body.outputs[1 + port]
+        start, *added = appended_pieces(new)
+        if start is old and added and old.shape[1:] == new.shape[1:] and new.producer:
+            writer = Writer(body, origin=new.producer.origin)
+            rows = Concat(0)(*map(writer.term, added)).value if len(added) > 1 else added[0]
+            body.relink(body.end, 1 + port, rows)
+            appended.append(port)
+    if appended:
+        remove_dead_code(body)
+    return appended
 
 
 def _update_chain(value: Value) -> tuple[Value, list[_Update]]:

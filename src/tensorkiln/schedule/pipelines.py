@@ -47,6 +47,7 @@ def form_pipelines(steps: list[Step], outputs: Collection[Buffer]) -> list[Step]
         if stages and fused.keys().isdisjoint(stages) and can_be_delayed(stages):
             origins = [origin for stage in reversed(stages) for origin in stage.origins]
             pipeline = Pipeline(stages, origins=origins, unfused=stages[-1].unfused)
+            pipeline.needed_by = stages[-1].needed_by
             fused |= dict.fromkeys(stages) | {stages[-1]: pipeline}
     return [kept for step in steps if (kept := fused.get(step, step))]
 

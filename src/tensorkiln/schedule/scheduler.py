@@ -13,8 +13,9 @@ from tensorkiln.operators.control import UNEVEN_ITEMS, ControlFlow, Loop, Switch
 from tensorkiln.operators.movement import View
 from tensorkiln.operators.size_ops import ReadSizes
 from tensorkiln.schedule.buffers import Buffer
+from tensorkiln.schedule.demand import outputs_needing
 from tensorkiln.schedule.fusion import Fusion
-from tensorkiln.schedule.in_place import Aliases
+from tensorkiln.schedule.in_place import Aliases, give_only_appended
 from tensorkiln.schedule.interning import StringPorts, intern_strings
 from tensorkiln.schedule.kernel_builder import build_kernels, simplify_loops
 from tensorkiln.schedule.kernels import Kernel, LoopNest, Map
@@ -46,11 +47,12 @@ def schedule(
     A nested graph gets its `inputs` and `aliases` from the graph around it. `pipelines` keep rows
     in one core's cache, which is of no use to a GPU.
     """
-    vocabulary = None
+    vocabulary, is_outermost = None, inputs is None
     if inputs is None:
         vocabulary = intern_strings(graph)
         inputs = [Buffer(value.type) for value in graph.inputs]
     fusion, checks = Fusion(graph, Layout(graph, aliases or {}), inputs), _checks_after(graph)
+    needed_by = outputs_needing(graph) if is_outermost else {}
     backwards: list[Step] = []
     for node in reversed(graph):
         steps: list[Step] = []
@@ -62,6 +64,8 @@ def schedule(
                     fusion.track(kernel.body)
                 kernel.unfused = fusion.declined[node]
                 steps.append(kernel)
+        for step in steps:
+            step.needed_by = needed_by.get(node)
         backwards += reversed([*steps, *checks[node]])
     for step in backwards:
         if isinstance(step, Map) and step.depth == 0:
@@ -171,17 +175,24 @@ def _loop_steps(
 
     has_fixed_shape = [sizes.symbols_in(it.shape).isdisjoint(op.varying) for it in state_types]
     aliases = {1 + port: port for port in range(op.carried) if has_fixed_shape[port]}
+    made_types = [value.type for value in op.body.outputs[1:]]
+    appended = give_only_appended(op)
     body = schedule(op.body, state + arguments[op.carried :], aliases, pipelines)
     condition, *outputs = body.outputs
     items = outputs[op.carried :]
     item_sizes = _bindings(op, op.items, [it.type for it in items])
-    state_sizes = _bindings(op, state_types, [it.type for it in outputs])
+    state_sizes = _bindings(op, state_types, made_types)
     steps = [*body.steps, Read((keep_going,), condition.buffer)]
     steps += [Check(_same_in_every_iteration(op, *pair), origin) for pair in item_sizes.items()]
     rounds = {op.rounds: op.rounds + 1} if op.items else {}
-    steps += _assignment(rounds | item_sizes | state_sizes, origin)
+    kept = {port: sizes.fresh_symbol("kept") for port in appended}
+    old_lengths = {kept[port]: state_types[port].shape[0] for port in appended}
+    steps += _assignment(rounds | item_sizes | state_sizes | old_lengths, origin)
     written = _elide_copies(steps, [(outputs[it].buffer, state[it]) for it in aliases.values()])
-    steps += _transfers([written.get(it.buffer, it.buffer) for it in outputs], state)
+    for port, (output, target) in enumerate(zip(outputs, state, strict=False)):
+        if (source := written.get(output.buffer, output.buffer)) is not target:
+            offset = target.type.with_size(0, kept[port]).nbytes if port in kept else 0
+            steps.append(Transfer(source, target, target.type.nbytes - offset, offset))
     for item, type, stack in zip(items, op.items, stacks, strict=True):
         steps.append(Transfer(item.buffer, stack, type.nbytes, (op.rounds - 1) * type.nbytes))
     yield from _nested(steps)

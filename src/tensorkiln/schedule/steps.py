@@ -24,6 +24,7 @@ class Tensor(NamedTuple):
 @dataclass(eq=False)
 class Step:
     depth: int = field(default=0, kw_only=True)  # how many loops and branches it is nested in
+    needed_by: tuple[int, ...] | None = field(default=None, kw_only=True)  # outputs; None for all
 
     @property
     def reads(self) -> list[Buffer]:

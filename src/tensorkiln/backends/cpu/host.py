@@ -54,8 +54,19 @@ class CpuFrame(Frame):
         self._blocks: dict[int, Array] = {}  # by the register that holds the address
         self._grown: dict[int, Allocation] = {}  # likewise: the requests since the last trim
         self._output_types: list[tuple[tuple[int, ...], np.dtype[Any]]] = []  # if preallocated
-        outputs = enumerate(executable.outputs)
-        self._copied_outputs = [(at, it.tensor) for at, it in outputs if not it.preallocated]
+        self.select(None)
+
+    def select(self, wanted: frozenset[int] | None) -> None:
+        """From now on, compute only the outputs of these numbers; or all."""
+        self.wanted, outputs = wanted, self._executable.outputs
+        numbers = range(len(outputs)) if wanted is None else wanted
+        for register, needed_by in self._executable.switches.items():
+            self._registers[register] = any(number in numbers for number in needed_by)
+        self._copied_outputs = [
+            (number, it.tensor if number in numbers else None)
+            for number, it in enumerate(outputs)
+            if not it.preallocated
+        ]
 
     def run(
         self, inputs: Sequence[Array], cancellation: Cancellation, into: Destinations
@@ -79,7 +90,7 @@ class CpuFrame(Frame):
             registers[arguments[number]] = _DATA_POINTERS[id(array) >> 3]
         self._execute(executable.body)
         for number, tensor in self._copied_outputs:
-            results.insert(number, self._view(tensor).copy())
+            results.insert(number, self._view(tensor).copy() if tensor else np.empty(0))
         return results
 
     def trim(self) -> None:

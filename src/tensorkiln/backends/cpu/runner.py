@@ -54,8 +54,12 @@ class NativeRunner:
         inputs: Sequence[Array],
         cancellation: Cancellation = NEVER,
         into: Destinations = (),
+        wanted: frozenset[int] | None = None,
     ) -> list[Array]:
+        """If only the outputs of these numbers are `wanted`, the others' arrays hold anything."""
         frame = self._frames.take() or self._new_frame()
+        if wanted is not frame.wanted:
+            frame.select(wanted)
         results = frame.run(inputs, cancellation, into)
         self._frames.put_back(frame)
         return results

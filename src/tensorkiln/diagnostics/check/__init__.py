@@ -74,7 +74,7 @@ def check(
 def _run(program: CompiledModel, arrays: dict[str, Array]) -> tuple[Variant, Outcome]:
     """A failure is returned, not raised: if the inputs are at fault, the reference will raise."""
     try:
-        variant, outputs = program.run(arrays)
+        variant, outputs = program.run(arrays, as_parts=True)
     except RUN_ERRORS as error:
         if program.default is None or program.specialised:
             raise
@@ -119,11 +119,11 @@ def _comparisons(oracle: Oracle, outputs: list[Array]) -> tuple[Comparison, ...]
     return tuple(
         Comparison(
             name,
-            TensorType.of(expected),
+            TensorType.of_result(expected),
             distance(actual, expected).error,
             oracle.tolerance_for(expected),
             allowed,
-            nan_share=np.count_nonzero(np.isnan(expected)) / max(expected.size, 1),
+            nan_share=np.count_nonzero(expected != expected) / max(expected.size, 1),
         )
         for name, actual, expected, allowed in rows
     )

@@ -150,7 +150,7 @@ class RoundingNoise(Evaluator):
 
 def _is_inexact(array: Array) -> Array:
     """A number whose low mantissa bits are 0, such as a count or a power of two, is exact."""
-    dtype = DType.of(array.dtype)
+    dtype = DType.of_result(array)
     if not dtype.is_float:
         return np.zeros((), bool)
     low_bits = _bits(array) & (1 << dtype.precision // 3) - 1

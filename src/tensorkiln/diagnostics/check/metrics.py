@@ -27,7 +27,7 @@ class Distance(NamedTuple):
 
 
 def default_tolerance(array: Array) -> float:
-    return _TOLERANCES.get(DType.of(array.dtype), 0.0)
+    return _TOLERANCES.get(DType.of_result(array), 0.0)
 
 
 def distance(actual: Array, expected: Array) -> Distance:
@@ -36,14 +36,16 @@ def distance(actual: Array, expected: Array) -> Distance:
     An unmatched NaN or infinity makes it infinite. For other types, it is the fraction of the
     elements that differ.
     """
-    if TensorType.of(actual) != TensorType.of(expected):
-        return Distance(math.inf, f"it is {TensorType.of(actual)}, not {TensorType.of(expected)}")
-    is_float = DType.of(expected.dtype).is_float
+    if TensorType.of_result(actual) != TensorType.of_result(expected):
+        return Distance(
+            math.inf, f"it is {TensorType.of_result(actual)}, not {TensorType.of_result(expected)}"
+        )
+    is_float = DType.of_result(expected).is_float
     errors = _float_errors(actual, expected) if is_float else np.asarray(actual != expected)
     if not errors.any():
         return Distance(0.0)
     index = np.unravel_index(errors.argmax(), errors.shape)
-    got, wanted = (_format(array[index].item()) for array in (actual, expected))
+    got, wanted = (_format(array.item(index)) for array in (actual, expected))
     worst = f"element {list(map(int, index))} is {got}, not {wanted}"
     return Distance(float(errors.max() if is_float else errors.mean()), worst)
 
@@ -91,7 +93,7 @@ def loss(name: str, actual: Array, expected: Array) -> Loss:
     error = distance(actual, expected).error
     if error == 0:
         return Loss(name, 0.0, 0.0, 1.0, 1.0)
-    if actual.shape != expected.shape:
+    if actual.shape != expected.shape or expected.dtype == object:
         return Loss(name, error, math.nan, math.nan, math.nan)
     actual, expected = (np.atleast_1d(it).astype(np.float64) for it in (actual, expected))
     same_top = np.mean(actual.argmax(-1) == expected.argmax(-1))

@@ -12,7 +12,14 @@ from functools import cache
 from typing import Any
 
 from tensorkiln.errors import FormatError
-from tensorkiln.formats.documents import Decoder, Encoder
+from tensorkiln.formats.documents import (
+    Decoder,
+    Document,
+    Encoder,
+    decode,
+    encode,
+    require_instances,
+)
 from tensorkiln.formats.nnc.database import Table
 from tensorkiln.formats.nnc.opaque import Opaque
 from tensorkiln.formats.readers import errors_at, well_formed
@@ -181,6 +188,8 @@ def encode_description(graph: Graph) -> str:
         "inputs": {it.name: it.shape for it in interface.inputs},
         "outputs": {it.name: it.shape for it in interface.outputs},
     }
+    if wrapped := [it for it in interface.outputs if it.is_container or it.nullable]:
+        description["containers"] = json.loads(encode(wrapped).text)
     return json.dumps(description)
 
 
@@ -193,6 +202,13 @@ def apply_description(graph: Graph, text: str) -> None:
         facts=dict(description["facts"]),
         properties=dict(description["properties"]),
     )
+    if "containers" in description:
+        wrapped = decode(Document(json.dumps(description["containers"]).encode()))
+        require_instances(Declaration, *wrapped)
+        by_name = {it.name: it for it in (*interface.outputs, *wrapped)}
+        interface = dataclasses.replace(
+            interface, outputs=tuple(by_name[it] for it in description["outputs"])
+        )
     graph.meta.set(interface)
     graph.meta.set(Declared(graph.revision))
 

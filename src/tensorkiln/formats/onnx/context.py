@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import onnx
+import xxhash
 from onnx import AttributeProto
 
 from tensorkiln.errors import LimitError, ShapeError, UnsupportedError
 from tensorkiln.formats.onnx.limits import MAX_LIST_LENGTH
 from tensorkiln.formats.onnx.registry import domain_of
-from tensorkiln.formats.onnx.schemas import OnnxValue
 from tensorkiln.formats.onnx.scopes import Scope
 from tensorkiln.formats.onnx.source import as_text
 from tensorkiln.formats.onnx.tensors import CodeType
-from tensorkiln.graph import Node, Origin, Size, Value, guards, sizes
+from tensorkiln.formats.onnx.values import Argument, OnnxValue, mapped
+from tensorkiln.graph import Node, Origin, Size, Symbol, Value, guards, sizes
 from tensorkiln.graph.types import check_rank
 from tensorkiln.operators import Term, Writer, op_of
 from tensorkiln.operators.elementwise import Cast
@@ -25,19 +27,25 @@ from tensorkiln.operators.movement import Concat, Reshape
 from tensorkiln.operators.shape_code import assumed_sizes
 from tensorkiln.operators.size_ops import ReadSizes
 from tensorkiln.passes.analysis import free_symbols
-from tensorkiln.tensor.dtypes import Array, DType, holds_every_value
+from tensorkiln.tensor.dtypes import INTEGERS, Array, DType, holds_every_value
 
 Option = TypeVar("Option")
-Argument: TypeAlias = Term | list[Term] | None
 Integers: TypeAlias = Term | Sequence[int]  # an input in new opsets, an attribute in old ones
 
 _MAX_SIZE_LENGTH = 32  # symbols
 _MAX_COMPUTED_BYTES = 2**26
 _DATA_DEPENDENT = "a rank or an axis depends on values that are only known during the run"
+_OTHER_RANK = "a rank or an axis is not the one that the graph was made for"
+_MAX_GUESSED_ELEMENTS = 8
+_LIKELY_INTEGERS = (1, 0, 2, 3, 4)
 
 
 class UndeterminedError(Exception):
     """Abandons an import. Its arguments are those of the `Undetermined` that the caller gets."""
+
+
+class _DataDependent(Exception):
+    """No specialisation on the inputs would make a value constant."""
 
 
 class NodeContext:
@@ -50,11 +58,17 @@ class NodeContext:
         self.opset = scope.opsets.get(self.domain, 0)
         self.writer = Writer(scope.graph, origin=origin)
         self.inputs = list(map(scope.lookup, node.input))
+        self._guesses = 0
         self.attributes: dict[str, AttributeProto] = {}
         for attribute in node.attribute:
             ref = attribute.ref_attr_name
             if not ref or ref in scope.attributes:
                 self.attributes[attribute.name] = scope.attributes[ref] if ref else attribute
+
+    @property
+    def place(self) -> str:
+        """What tells this node from the others of its graph."""
+        return ascii(list(self.node.output))
 
     def has_output(self, port: int) -> bool:
         return port < len(self.node.output) and bool(self.node.output[port])
@@ -68,9 +82,7 @@ class NodeContext:
         return as_text(value) if isinstance(value, bytes) else value
 
     def to_terms(self, value: OnnxValue) -> Argument:
-        if isinstance(value, list):
-            return list(map(self.writer.term, value))
-        return None if value is None else self.writer.term(value)
+        return mapped(self.writer.term, value)
 
     def code_type(self, term: Term) -> CodeType:
         return self.scope.model.code_type(term.value)
@@ -85,7 +97,53 @@ class NodeContext:
         known = None if term.value.known is not None else self.assumed_sizes(term)
         if known is not None and not sizes.symbols_in(known):
             return np.array(known, term.dtype.numpy).reshape(sizes.fixed(term.shape))
-        return _constant_value(self.scope, term.value)
+        if term.value.array is not None:
+            return term.value.array
+        try:
+            return _constant_value(self.scope, term.value)
+        except _DataDependent:
+            if term.dtype not in (*INTEGERS, DType.bool):
+                raise UnsupportedError(_DATA_DEPENDENT) from None
+        shape = [self.fixed(size) for size in term.shape]
+        if math.prod(shape) > _MAX_GUESSED_ELEMENTS:
+            raise UnsupportedError(_DATA_DEPENDENT)
+        likely = (0, 1) if term.dtype is DType.bool else _LIKELY_INTEGERS
+        guessed = [self.guess(size, likely) for size in self.sizes(term)]
+        return np.array(guessed, term.dtype.numpy).reshape(shape)
+
+    def guess(self, size: Size, likely: Sequence[int], instead_of: str = "") -> int:
+        """A size as a number, under a guard. A run that finds another has the model specialised.
+
+        The `likely` outcomes are tried in turn, until the graph is valid.
+
+        Args:
+            instead_of: For a guess that seldom fails and decides no rank: the error to give where
+                it does and the model cannot be specialised.
+        """
+        if isinstance(size, int):
+            return size
+        model, self._guesses = self.scope.model, self._guesses + 1
+        name = xxhash.xxh32_hexdigest(ascii((self.scope.path, self.place, self._guesses)).encode())
+        if name in model.assumed:
+            likely = [model.assumed[name]]
+        elif model.example is not None and size.symbols <= model.example.keys():
+            likely = [sizes.evaluate(size, model.example), *likely]
+        model.outcomes[name] = outcome = self.scope.guesses.next(list(dict.fromkeys(likely)))
+        model.guessed |= not instead_of
+        self.writer.require(guards.guessed(name, size, outcome, instead_of or _OTHER_RANK))
+        return outcome
+
+    def is_one(self, size: Size) -> bool:
+        """Whether a size is 1, at import time. An input's is guessed only once a run shows it."""
+        if not sizes.may_be_one(size):
+            return False
+        if self.scope.model.example is None and sizes.symbols_in([size]) <= self._input_symbols():
+            return self.fixed(size) == 1
+        return bool(self.guess(sizes.is_zero(size - 1), (0, 1)))
+
+    def _input_symbols(self) -> frozenset[Symbol]:
+        inputs = _enclosing(self.scope)[-1].graph.inputs
+        return sizes.symbols_in(size for value in inputs for size in value.shape)
 
     def integers(self, given: Integers) -> list[int]:
         if not isinstance(given, Term):
@@ -167,12 +225,6 @@ def choice(options: Mapping[str, Option], name: str, role: str) -> Option:
     return options[name]
 
 
-def to_values(argument: Argument) -> OnnxValue:
-    if isinstance(argument, list):
-        return [term.value for term in argument]
-    return None if argument is None else argument.value
-
-
 def list_pieces(term: Term) -> list[Term]:
     """Look through Concat, Reshape and Cast, so that the known parts of a list stay known."""
     found, pending = [], [term]
@@ -193,18 +245,26 @@ def _keeps_order_and_values(node: Node) -> bool:
 
 
 def _constant_value(scope: Scope, value: Value) -> Array:
-    if value.array is not None:
-        return value.array
     nodes, inputs, uses_shapes = _dependencies(scope, value)
+    if _is_measured(value, nodes, inputs):
+        raise _DataDependent
     if inputs or uses_shapes:
-        raise UndeterminedError(frozenset(inputs), uses_shapes)
+        raise UndeterminedError(frozenset(x.name for x in inputs), uses_shapes)
     arrays: dict[Value, Array] = {}
     for node in scope.graph:
         if node in nodes:
             _evaluate(node, arrays)
     if value not in arrays:
-        raise UnsupportedError(_DATA_DEPENDENT)
+        raise _DataDependent
     return arrays[value]
+
+
+def _is_measured(value: Value, nodes: set[Node], inputs: set[Value]) -> bool:
+    """Whether a value comes from a run's data, and not from inputs that only configure it."""
+    if any(x.dtype is DType.string for x in inputs):
+        return True
+    has_floats = any(x.dtype.is_float for x in inputs)
+    return not value.dtype.is_float and (has_floats or any(node.op.defines for node in nodes))
 
 
 def _evaluate(node: Node, arrays: dict[Value, Array]) -> None:
@@ -235,7 +295,7 @@ def _outer_values(scope: Scope) -> dict[Value, Value]:
     return {inner: source for it in _enclosing(scope) for source, inner in it.captured.items()}
 
 
-def _dependencies(scope: Scope, value: Value) -> tuple[set[Node], set[str], bool]:
+def _dependencies(scope: Scope, value: Value) -> tuple[set[Node], set[Value], bool]:
     """The nodes and model inputs that a value depends on, and whether it depends on free sizes."""
     outer = _outer_values(scope)
     graphs = dict.fromkeys(it.graph for it in _enclosing(scope))
@@ -256,7 +316,7 @@ def _dependencies(scope: Scope, value: Value) -> tuple[set[Node], set[str], bool
             if source is not None:
                 pending.append(source)
             elif item.name:
-                inputs.add(item.name)
+                inputs.add(item)
             else:
-                raise UnsupportedError(_DATA_DEPENDENT)
+                raise _DataDependent
     return nodes, inputs, uses_shapes

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -10,12 +11,13 @@ import onnx
 
 from tensorkiln.errors import Error, FormatError, GraphError, UnsupportedError
 from tensorkiln.formats.onnx import sub_byte
-from tensorkiln.formats.onnx.context import NodeContext, to_values
+from tensorkiln.formats.onnx.context import NodeContext
 from tensorkiln.formats.onnx.limits import NodeCounter, check_length, check_node_count, function_key
 from tensorkiln.formats.onnx.registry import CONVERTERS, Converter, find_schema, opsets_of
-from tensorkiln.formats.onnx.schemas import OnnxValue, Schema, type_proto
+from tensorkiln.formats.onnx.schemas import Schema, type_proto
 from tensorkiln.formats.onnx.scopes import Scope
 from tensorkiln.formats.onnx.source import as_text, source_line
+from tensorkiln.formats.onnx.values import OnnxValue, to_values
 from tensorkiln.graph import Origin, Value
 
 
@@ -39,14 +41,15 @@ def convert_graph(
 
 
 def unroller(
-    scope: Scope, body: onnx.GraphProto, times: int
+    ctx: NodeContext, body: onnx.GraphProto, times: int
 ) -> Callable[[list[OnnxValue]], list[OnnxValue]]:
     """A function that inlines one iteration. The node limit is checked now, for `times` of them."""
+    scope, iterations = ctx.scope, itertools.count()
     nodes = times * NodeCounter(scope.model.functions, scope.opsets).count(body.node).nodes
     check_node_count(max(scope.copies * nodes, scope.model.converted + nodes))
 
     def inline_iteration(arguments: list[OnnxValue]) -> list[OnnxValue]:
-        inner = scope.inlined()
+        inner = scope.inlined(f"{ctx.place} {next(iterations)}")
         inner.copies *= times
         return convert_graph(inner, body, arguments)
 
@@ -127,7 +130,7 @@ def _inline(
     defaults: Iterable[onnx.AttributeProto],
     origin: Origin | None,
 ) -> list[OnnxValue]:
-    scope = ctx.scope.inlined()
+    scope = ctx.scope.inlined(ctx.place)
     scope.parent, scope.origin = None, origin
     scope.opsets = {**scope.opsets, **opsets_of(function)}
     scope.attributes = {**{it.name: it for it in defaults}, **ctx.attributes}

@@ -14,6 +14,7 @@ from tensorkiln.formats.onnx.source import as_text
 MICROSOFT = "com.microsoft"  # the domain of ONNX Runtime's own operators
 NCHWC = "com.microsoft.nchwc"  # those of them whose channels are stored in blocks
 ML = "ai.onnx.ml"  # the domain of classical machine learning
+_IMPLIED_OPSETS = {MICROSOFT: 1, ML: onnx.defs.onnx_ml_opset_version()}
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -71,4 +72,6 @@ def domain_of(item: onnx.NodeProto | onnx.OperatorSetIdProto) -> str:
 
 
 def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
-    return {domain_of(entry): entry.version for entry in owner.opset_import}
+    """As in ONNX Runtime, a model may use a known domain that it does not import."""
+    implied = _IMPLIED_OPSETS if isinstance(owner, onnx.ModelProto) else {}
+    return implied | {domain_of(entry): entry.version for entry in owner.opset_import}

@@ -7,7 +7,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import onnx
 from onnx import AttributeProto
@@ -15,9 +15,8 @@ from onnx.defs import OpSchema
 
 from tensorkiln.errors import DTypeError, FormatError, GraphError, UnsupportedError
 from tensorkiln.formats.onnx.tensors import TYPE_CODES, TYPE_NAMES
+from tensorkiln.formats.onnx.values import Map, OnnxValue, Ragged, kind_of
 from tensorkiln.graph import Value
-
-OnnxValue: TypeAlias = Value | list[Value] | None  # a tensor, a sequence, or an absent input
 
 FLOAT_TYPES = "T: float | float16 | bfloat16"  # a declaration that many schemas share
 
@@ -29,7 +28,7 @@ class Parameter(NamedTuple):
 
     name: str
     optional: bool
-    kinds: frozenset[str] = frozenset(["tensor"])  # of "tensor", "seq" and "optional"
+    kinds: frozenset[str] = frozenset(["tensor"])  # of "tensor", "seq", "map" and "optional"
     types: tuple[str, ...] = ()
     type_variable: str = ""
 
@@ -160,7 +159,7 @@ def _check_input(formal: Parameter, given: OnnxValue, bound: dict[str, str]) -> 
     if given is None:
         if not formal.optional and "optional" not in formal.kinds:
             raise FormatError(f"its input {formal.name!r} is missing")
-    elif (kind := "seq" if isinstance(given, list) else "tensor") not in formal.kinds:
+    elif (kind := kind_of(given)) not in formal.kinds:
         raise FormatError(f"its input {formal.name!r} is of the wrong kind: {kind}")
     elif formal.types and isinstance(given, Value):
         type = TYPE_NAMES[given.dtype]
@@ -205,7 +204,10 @@ def standard_schema(domain: str, op_type: str, opset: int) -> Schema | None:
 def type_proto(value: OnnxValue) -> onnx.TypeProto:
     if isinstance(value, list):
         return onnx.helper.make_sequence_type_proto(type_proto(value[0] if value else None))
-    if value is None:
+    if isinstance(value, Ragged):
+        item = onnx.helper.make_tensor_type_proto(TYPE_CODES[value.elements.dtype], None)
+        return onnx.helper.make_sequence_type_proto(item)
+    if value is None or isinstance(value, Map):
         return onnx.TypeProto()
     shape = [size if isinstance(size, int) else None for size in value.shape]
     return onnx.helper.make_tensor_type_proto(TYPE_CODES[value.dtype], shape)

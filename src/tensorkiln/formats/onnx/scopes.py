@@ -4,24 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 import onnx
 
-from tensorkiln.errors import FormatError, GraphError
+from tensorkiln.errors import FormatError
+from tensorkiln.formats.onnx.guesses import Guesses
 from tensorkiln.formats.onnx.limits import FunctionKey, check_nesting
-from tensorkiln.formats.onnx.schemas import OnnxValue
 from tensorkiln.formats.onnx.source import as_text
 from tensorkiln.formats.onnx.tensors import CodeType, TensorReader
+from tensorkiln.formats.onnx.values import OnnxValue, mapped
 from tensorkiln.graph import Graph, Origin, Size, Symbol, Value
 from tensorkiln.operators import Writer, op_of
 from tensorkiln.operators.quantization import Unpack
-
-_MAX_ATTEMPTS = 32
-
-Result = TypeVar("Result")
 
 
 @dataclass
@@ -31,7 +27,10 @@ class ModelState:
     tensors: TensorReader
     functions: Mapping[FunctionKey, onnx.FunctionProto]
     channel_block: int  # of the NCHWc layout
-    guessed: bool = False
+    assumed: Mapping[str, int]  # the outcomes that take the place of guesses
+    outcomes: dict[str, int] = field(default_factory=dict)  # of all guesses so far
+    example: dict[Symbol, int] | None = None  # the free sizes of a run, which guesses follow
+    guessed: bool = False  # a rank
     converted: int = 0
     unblocked: dict[Value, Value] = field(default_factory=dict)  # NCHWc values, as NCHW
     _codes: dict[Value, CodeType] = field(default_factory=dict)  # where a DType cannot tell
@@ -43,43 +42,6 @@ class ModelState:
     def record_type(self, value: Value, codes: CodeType) -> None:
         if codes.bits:
             self._codes[value] = codes
-
-
-class BranchGuesses:
-    """The assumed outcome of each If whose branches differ in rank. A guard checks each."""
-
-    def __init__(self) -> None:
-        self._choices: list[bool] = []
-        self._used = 0
-
-    def next(self) -> bool:
-        if self._used == len(self._choices):
-            self._choices.append(True)
-        self._used += 1
-        return self._choices[self._used - 1]
-
-    def backtrack(self) -> bool:
-        """Reverse the last guess that has not been reversed, if there is one."""
-        del self._choices[self._used :]
-        while self._choices and not self._choices[-1]:
-            self._choices.pop()
-        if self._choices:
-            self._choices[-1] = False
-        self._used = 0
-        return bool(self._choices)
-
-
-def with_guesses(build: Callable[[BranchGuesses], Result]) -> Result:
-    """Backtrack over the guesses until `build` gives a valid graph."""
-    guesses, errors = BranchGuesses(), []
-    for _ in range(_MAX_ATTEMPTS):
-        try:
-            return build(guesses)
-        except GraphError as error:
-            errors.append(error)
-            if not guesses.backtrack():
-                break
-    raise errors[0]
 
 
 class VaryingAxes:
@@ -114,11 +76,12 @@ class Scope:
     model: ModelState
     graph: Graph
     opsets: Mapping[str, int]
-    guesses: BranchGuesses
+    guesses: Guesses
     parent: Scope | None = None
     attributes: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)
     origin: Origin | None = None  # of the standard operator that is being expanded
     depth: int = 0
+    path: tuple[str, ...] = ()  # the calls and iterations that lead here; it names guesses
     copies: int = 1  # how many times enclosing loops will unroll it
     varying_axes: VaryingAxes = field(default_factory=VaryingAxes)  # of the enclosing loop
     names: dict[str, OnnxValue] = field(default_factory=dict)
@@ -126,14 +89,17 @@ class Scope:
     sizes_read: dict[Value, list[Size]] = field(default_factory=dict)
     named_sizes: dict[Size, Symbol] = field(default_factory=dict)
 
-    def inlined(self) -> Scope:
+    def inlined(self, place: str = "") -> Scope:
         """A scope for a sub-graph whose nodes join this graph."""
         check_nesting(self.depth + 1)
-        return dataclasses.replace(self, parent=self, depth=self.depth + 1, names={})
+        path = (*self.path, place) if place else self.path
+        return dataclasses.replace(self, parent=self, depth=self.depth + 1, path=path, names={})
 
-    def nested(self, name: str, guesses: BranchGuesses) -> Scope:
+    def nested(self, name: str, place: str, guesses: Guesses) -> Scope:
         """A scope with a graph of its own, which captures outer values as inputs."""
-        scope = dataclasses.replace(self.inlined(), graph=Graph(as_text(name)), guesses=guesses)
+        scope = dataclasses.replace(
+            self.inlined(place), graph=Graph(as_text(name)), guesses=guesses
+        )
         scope.captured, scope.sizes_read, scope.named_sizes = {}, {}, {}
         return scope
 
@@ -146,10 +112,7 @@ class Scope:
             outer = self.parent.lookup(name)
             if self.parent.graph is self.graph or outer is None:
                 return outer
-            if isinstance(outer, list):
-                self.names[name] = list(map(self.capture, outer))
-            else:
-                self.names[name] = self.capture(outer)
+            self.names[name] = mapped(self.capture, outer)
         return self.names[name]
 
     def capture(self, outer: Value) -> Value:

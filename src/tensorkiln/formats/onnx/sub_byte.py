@@ -15,10 +15,10 @@ import onnx
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.formats.onnx.context import NodeContext
 from tensorkiln.formats.onnx.registry import MICROSOFT
-from tensorkiln.formats.onnx.schemas import OnnxValue
 from tensorkiln.formats.onnx.scopes import Scope
 from tensorkiln.formats.onnx.source import as_text
 from tensorkiln.formats.onnx.tensors import NARROW_TYPES
+from tensorkiln.formats.onnx.values import OnnxValue
 from tensorkiln.graph import Origin, Value
 from tensorkiln.operators import Writer
 from tensorkiln.operators.quantization import Unpack

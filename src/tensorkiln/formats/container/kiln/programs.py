@@ -37,7 +37,10 @@ DEBUG, ONNX, GRAPH = b"DBG\0", b"ONNX", b"GRPH"
 
 
 class Info(NamedTuple):
-    """How the program was made. A cache entry adds its `key`, and its external weights' hashes."""
+    """How the program was made. A cache entry adds its `key`, and its external weights' hashes.
+
+    An entry that `needs` something has no program: it recalls the `Undetermined` of an import.
+    """
 
     version: str
     compiler: str
@@ -50,6 +53,7 @@ class Info(NamedTuple):
     features: tuple[str, ...] = ()
     key: str = ""
     external_files: tuple[Digest, ...] = ()
+    needs: tuple[tuple[str, ...], bool] | None = None
 
     @property
     def target(self) -> Target | None:
@@ -58,11 +62,12 @@ class Info(NamedTuple):
 
 
 class Signature(NamedTuple):
-    """What a compiled graph takes and gives, and whether its import `guessed` a branch."""
+    """What a compiled graph takes and gives, and what its import guessed, as in a `Template`."""
 
     inputs: Mapping[str, TensorType]
     outputs: tuple[str, ...]
     guessed: bool
+    outcomes: Mapping[str, int]
 
 
 class StoredVariant(NamedTuple):
@@ -136,6 +141,10 @@ class ProgramFile:
             with well_formed():
                 _check_info(self.info)
                 _check_interface(self.interface)
+
+    @property
+    def is_onnx(self) -> bool:
+        return ONNX in self.sections
 
     @property
     def has_model(self) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tensorkiln.formats.onnx.context import NodeContext
-from tensorkiln.formats.onnx.converters.control import Capture, emit_loop
+from tensorkiln.formats.onnx.converters.loops import Capture, emit_loop
 from tensorkiln.formats.onnx.registry import MICROSOFT, converts
 from tensorkiln.formats.onnx.schemas import Schema
 from tensorkiln.formats.onnx.scopes import Scope

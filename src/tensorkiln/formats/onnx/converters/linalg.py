@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tensorkiln.formats.onnx.context import NodeContext, choice
-from tensorkiln.formats.onnx.converters.control import Capture, emit_counted_loop
+from tensorkiln.formats.onnx.converters.loops import Capture, emit_counted_loop
 from tensorkiln.formats.onnx.registry import MICROSOFT, converts
 from tensorkiln.formats.onnx.schemas import Schema, float_schema
 from tensorkiln.formats.onnx.scopes import Scope

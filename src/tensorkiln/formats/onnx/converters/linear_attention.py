@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tensorkiln.errors import ShapeError
 from tensorkiln.formats.onnx.context import NodeContext, choice
 from tensorkiln.formats.onnx.converters.attention import group_size, head_size, require_together
-from tensorkiln.formats.onnx.converters.control import Capture, emit_counted_loop
+from tensorkiln.formats.onnx.converters.loops import Capture, emit_counted_loop
 from tensorkiln.formats.onnx.converters.fused_attention import (
     refuse_gpu_options,
     split_features,

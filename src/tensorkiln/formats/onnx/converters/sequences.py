@@ -1,25 +1,47 @@
-"""Sequences and optional values. Inside a model they are lists whose length is known on import."""
+"""Sequences and optional values. A short sequence whose length is known costs nothing in a run."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
 import onnx
 
-from tensorkiln.errors import GraphError
-from tensorkiln.formats.onnx.context import Argument, NodeContext
+from tensorkiln.errors import GraphError, ShapeError, UnsupportedError
+from tensorkiln.formats.onnx import ragged
+from tensorkiln.formats.onnx.context import NodeContext
+from tensorkiln.formats.onnx.converters.loops import MAX_UNROLLED, Capture, emit_structured_loop
 from tensorkiln.formats.onnx.converters.shapes import split_into
-from tensorkiln.formats.onnx.graphs import unroller
-from tensorkiln.formats.onnx.limits import check_length
+from tensorkiln.formats.onnx.graphs import convert_graph, unroller
+from tensorkiln.formats.onnx.limits import MAX_LIST_LENGTH
+from tensorkiln.formats.onnx.ragged import MixedItems, TermSequence, as_ragged
 from tensorkiln.formats.onnx.registry import converts
+from tensorkiln.formats.onnx.scopes import Scope
+from tensorkiln.formats.onnx.values import Argument, Map, Ragged, mapped
+from tensorkiln.graph import Size, guards, sizes
+from tensorkiln.graph.guards import Guard
 from tensorkiln.operators import Term
+from tensorkiln.operators.elementwise import Min
 from tensorkiln.operators.terms import concatenate, stack
 from tensorkiln.tensor.dtypes import DType
 
 
-def _position(ctx: NodeContext, position: Term, length: int, inserts: bool = False) -> int:
-    index = ctx.integer(position)
-    if not -length <= index < length + inserts:
-        raise GraphError(f"position {index} is out of range for a sequence of {length}")
-    return index + length if index < 0 else index
+def _length(items: TermSequence) -> Size:
+    if isinstance(items, Map):
+        raise UnsupportedError("a sequence of maps can only be an output")
+    return len(items) if isinstance(items, list) else items.length
+
+
+def _index(ctx: NodeContext, items: TermSequence, position: Term | int, inserts: bool) -> Size:
+    """Counted from the front. In a list whose items differ in rank, it is a number."""
+    index, length = ctx.size(position), _length(items)
+    if isinstance(items, list) and len({item.rank for item in items}) > 1:
+        index = ctx.integer(position)
+    margin = sizes.minimum(index + length, length - 1 + inserts - index)
+    message = "position {} is out of range for a sequence of {}"
+    ctx.writer.require(Guard(margin, message, (index, length)))
+    return ctx.dimension(index + sizes.is_negative(index) * length)
 
 
 @converts("SequenceEmpty", "SequenceConstruct", ignoring=["dtype"])
@@ -28,64 +50,132 @@ def construct(ctx: NodeContext, *items: Term) -> list[Term]:
 
 
 @converts("SequenceAt")
-def item_at(ctx: NodeContext, items: list[Term], position: Term) -> Term:
-    if position.value.array is None and len({item.type for item in items}) == 1:
-        return stack(items, 0).gather(position.reshape(()))
-    return items[_position(ctx, position, len(items))]
+def item_at(ctx: NodeContext, items: TermSequence, position: Term) -> Term:
+    index = _index(ctx, items, position, inserts=False)
+    if isinstance(items, list) and isinstance(index, int):
+        return items[index]
+    if isinstance(items, list) and len({item.type for item in items}) == 1:
+        return stack(items, 0).at(0, index)
+    return ragged.item_at(ctx, as_ragged(ctx.writer, items), index)
 
 
 @converts("SequenceInsert")
 def insert(
-    ctx: NodeContext, items: list[Term], item: Term, position: Term | None = None
-) -> list[Term]:
-    index = len(items) if position is None else _position(ctx, position, len(items), True)
-    return [*items[:index], item, *items[index:]]
+    ctx: NodeContext, items: TermSequence, item: Term, position: Term | None = None
+) -> TermSequence:
+    index = _length(items) if position is None else _index(ctx, items, position, inserts=True)
+    if isinstance(items, list) and isinstance(index, int):
+        return [*items[:index], item, *items[index:]]
+    type = ragged.item_type(items, [item])
+    return ragged.inserted(ctx, as_ragged(ctx.writer, items, type), item, index)
 
 
 @converts("SequenceErase")
-def erase(ctx: NodeContext, items: list[Term], position: Term | None = None) -> list[Term]:
-    index = _position(ctx, position or ctx.scalar(-1, DType.int64), len(items))
-    return items[:index] + items[index + 1 :]
+def erase(ctx: NodeContext, items: TermSequence, position: Term | None = None) -> TermSequence:
+    index = _index(ctx, items, position or -1, inserts=False)
+    if isinstance(items, list) and isinstance(index, int):
+        return items[:index] + items[index + 1 :]
+    return ragged.erased(as_ragged(ctx.writer, items), index)
 
 
 @converts("SequenceLength")
-def length_of(ctx: NodeContext, items: list[Term]) -> Term:
-    return ctx.scalar(len(items), DType.int64)
+def length_of(ctx: NodeContext, items: TermSequence) -> Term:
+    return ctx.writer.sizes([_length(items)], ())
 
 
 @converts("ConcatFromSequence")
-def concat_from_sequence(ctx: NodeContext, items: list[Term], *, axis: int, new_axis: int) -> Term:
+def concat_from_sequence(
+    ctx: NodeContext, items: TermSequence, *, axis: int, new_axis: int
+) -> Term:
+    if _length(items) == 0:
+        raise ShapeError("there is nothing to concatenate")
+    if isinstance(items, Ragged):
+        return ragged.joined(ctx, items, axis, bool(new_axis))
     return stack(items, axis) if new_axis else concatenate(items, axis)
 
 
 @converts("SplitToSequence")
 def split_to_sequence(
     ctx: NodeContext, x: Term, split: Term | None = None, *, axis: int, keepdims: int
-) -> list[Term]:
+) -> TermSequence:
+    axis = x.type.axis(axis)
     if split is not None and split.rank:
-        return split_into(ctx, x, axis, ctx.lengths(split))
-    size = ctx.fixed(x.shape[x.type.axis(axis)])
-    step = ctx.integer(split or 1)
-    check_length(size // step)
-    parts = [x.slice(axis, start, min(step, size - start)) for start in range(0, size, step)]
-    return parts if keepdims or split else [part.squeeze(axis) for part in parts]
+        return _split_by_lengths(ctx, x, split, axis)
+    size, step = x.shape[axis], ctx.size(split or 1)
+    ctx.writer.require(guards.at_most(1, step, "it cannot split into parts of {1}"))
+    count, keeps_axis = (
+        ctx.dimension(sizes.ceildiv(size, sizes.maximum(step, 1))),
+        keepdims or split,
+    )
+    if isinstance(size, int) and isinstance(step, int) and size <= step * MAX_UNROLLED:
+        parts = [x.slice(axis, start, min(step, size - start)) for start in range(0, size, step)]
+        return parts if keeps_axis else [part.squeeze(axis) for part in parts]
+    if step == 1:
+        slices = x.moveaxis(axis, 0)
+        return ragged.unstacked(slices.unsqueeze(axis + 1) if keeps_axis else slices)
+    return ragged.split(x, Min()(ctx.writer.iota(count) * -step + size, step), axis)
+
+
+def _split_by_lengths(ctx: NodeContext, x: Term, lengths: Term, axis: int) -> TermSequence:
+    lengths.type.require_rank(1, "the lengths")
+    if isinstance(count := lengths.shape[0], int) and count <= MAX_LIST_LENGTH:
+        return split_into(ctx, x, axis, ctx.lengths(lengths))
+    lengths = lengths.astype(DType.int64)
+    clipped = lengths.clip(0, x.shape[axis])  # so that their sum cannot wrap
+    total = ctx.size(clipped.equals(lengths).where(lengths, x.shape[axis] + 1).sum([0]))
+    message = "its lengths must not be negative, and must add up to {1}"
+    ctx.writer.require(guards.equal(total, x.shape[axis], message))
+    return ragged.split(x, clipped, axis)
 
 
 @converts("SequenceMap")
 def sequence_map(
-    ctx: NodeContext, items: list[Term], *others: Term | list[Term], body: onnx.GraphProto
-) -> tuple[list[Term], ...]:
+    ctx: NodeContext, items: TermSequence, *others: Term | TermSequence, body: onnx.GraphProto
+) -> tuple[Argument, ...]:
     """The standard's function is not used, since it would hide outer values from the body."""
-    columns = [it if isinstance(it, list) else [it] * len(items) for it in others]
-    mapped: list[list[Term]] = [[] for _ in body.output]
-    inline_iteration = unroller(ctx.scope, body, len(items))
-    for row in zip(items, *columns, strict=True):
-        results = inline_iteration([x.value for x in row])
-        for sequence, result in zip(mapped, map(ctx.to_terms, results), strict=True):
-            if not isinstance(result, Term):
-                raise GraphError("its body must give tensors")
-            sequence.append(result)
-    return tuple(mapped)
+    arguments, length = [items, *others], _length(items)
+    for other in (it for it in others if not isinstance(it, Term)):
+        ctx.writer.require(guards.equal(length, _length(other), "lengths {} and {} differ"))
+    lists = [it for it in arguments if isinstance(it, list)]
+    if not lists or len(lists[0]) > MAX_UNROLLED:
+        with suppress(*[MixedItems] if lists else []):
+            return _mapped_in_a_loop(ctx, arguments, length, body)
+    results: list[list[Term]] = [[] for _ in body.output]
+    inline_iteration = unroller(ctx, body, len(lists[0]))
+    for number in range(len(lists[0])):
+        row = _items_at(ctx, arguments, ctx.scalar(number, DType.int64))
+        made = map(ctx.to_terms, inline_iteration([x.value for x in row]))
+        for sequence, result in zip(results, made, strict=True):
+            sequence.append(_tensor(result))
+    return tuple(results)
+
+
+def _mapped_in_a_loop(
+    ctx: NodeContext, arguments: list[Term | TermSequence], length: Size, body: onnx.GraphProto
+) -> tuple[Argument, ...]:
+    packed = [it if isinstance(it, Term) else as_ragged(ctx.writer, it) for it in arguments]
+
+    def step(
+        scope: Scope, capture: Capture, counter: Term, state: list[TermSequence]
+    ) -> list[Argument]:
+        inner = NodeContext(scope, onnx.NodeProto(), ctx.origin)
+        row = _items_at(inner, [mapped(capture, it) for it in packed], counter)
+        made = map(inner.to_terms, convert_graph(scope, body, [x.value for x in row]))
+        grown = [insert(inner, it, _tensor(x)) for it, x in zip(state, made, strict=True)]
+        return [counter + 1 < length, *grown]
+
+    has_items = ctx.writer.sizes([length], ()) > 0
+    return tuple(emit_structured_loop(ctx, has_items, [[] for _ in body.output], step))
+
+
+def _items_at(ctx: NodeContext, arguments: Sequence[Any], position: Term) -> list[Term]:
+    return [it if isinstance(it, Term) else item_at(ctx, it, position) for it in arguments]
+
+
+def _tensor(result: Argument) -> Term:
+    if not isinstance(result, Term):
+        raise GraphError("its body must give tensors")
+    return result
 
 
 @converts("Optional", ignoring=["type"])

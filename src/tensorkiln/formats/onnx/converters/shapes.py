@@ -8,11 +8,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from tensorkiln.errors import FormatError, ShapeError
-from tensorkiln.formats.onnx.context import Argument, Integers, NodeContext, choice
+from tensorkiln.formats.onnx.context import Integers, NodeContext, choice
 from tensorkiln.formats.onnx.registry import MICROSOFT, converts
 from tensorkiln.formats.onnx.schemas import Schema, standard_schema
 from tensorkiln.formats.onnx.sub_byte import stored_value
 from tensorkiln.formats.onnx.tensors import element_type
+from tensorkiln.formats.onnx.values import Argument
 from tensorkiln.graph import Size, guards, sizes
 from tensorkiln.graph.guards import Guard
 from tensorkiln.graph.types import broadcast_guards, broadcast_shapes
@@ -171,8 +172,7 @@ def flatten(ctx: NodeContext, x: Term, *, axis: int) -> Term:
 def squeeze(ctx: NodeContext, x: Term, axes: Integers | None = None) -> Term:
     chosen = [] if axes is None else ctx.integers(axes)
     if not chosen and not isinstance(axes, Term):
-        ones = (sizes.may_be_one(size) and ctx.fixed(size) == 1 for size in x.shape)
-        chosen = list(itertools.compress(range(x.rank), ones))
+        chosen = [axis for axis, size in enumerate(x.shape) if ctx.is_one(size)]
     for axis in x.type.axes(chosen):
         ctx.writer.require(guards.equal(x.shape[axis], 1, f"axis {axis} has size {{}}, not {{}}"))
     return x.squeeze(*chosen)
@@ -212,7 +212,26 @@ def tile(ctx: NodeContext, x: Term, repeats: Term) -> Term:
 @converts("Concat")
 def concat(ctx: NodeContext, *inputs: Term, axis: int) -> Term:
     """Exporters write an empty list as an input of shape [0], whatever the others' rank is."""
-    return concatenate([x for x in inputs if x.shape != (0,)] or inputs, axis)
+    pieces = [x for x in inputs if x.shape != (0,)] or list(inputs)
+    if len({x.rank for x in pieces}) == 1:
+        pieces = _without_empty_misfits(ctx, pieces, pieces[0].type.axis(axis))
+    return concatenate(pieces, axis)
+
+
+def _without_empty_misfits(ctx: NodeContext, pieces: list[Term], axis: int) -> list[Term]:
+    """As in ONNX Runtime, a piece that adds nothing need not have the others' sizes."""
+    lengths = [x.shape[axis] for x in pieces]
+    columns = [
+        {*it} for n, it in enumerate(zip(*(x.shape for x in pieces), strict=True)) if n != axis
+    ]
+    spreads = [sizes.maximum(*it) - sizes.minimum(*it) for it in columns if len(it) > 1]
+    if not spreads or all(sizes.at_most(1, length) for length in lengths):
+        return pieces
+    has_misfit = sizes.minimum(1 - sizes.minimum(1, *lengths), sizes.maximum(*spreads))
+    if not ctx.guess(has_misfit, [0], instead_of="an empty piece has other sizes than the rest"):
+        return pieces
+    empty = [ctx.guess(sizes.is_zero(it), [0], instead_of="a piece is empty") for it in lengths]
+    return [x for x, is_empty in zip(pieces, empty, strict=True) if not is_empty] or pieces[:1]
 
 
 @converts("Split")

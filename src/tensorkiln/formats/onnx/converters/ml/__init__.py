@@ -1,3 +1,3 @@
 """Converters for ai.onnx.ml: classical models, and the steps that prepare their features."""
 
-from tensorkiln.formats.onnx.converters.ml import categories, features, linear, svm, trees  # noqa: F401
+from tensorkiln.formats.onnx.converters.ml import categories, features, linear, maps, svm, trees  # noqa: F401

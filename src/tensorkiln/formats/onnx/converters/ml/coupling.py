@@ -10,7 +10,7 @@ from __future__ import annotations
 import numpy as np
 
 from tensorkiln.formats.onnx.context import NodeContext
-from tensorkiln.formats.onnx.converters.control import Capture, emit_loop
+from tensorkiln.formats.onnx.converters.loops import Capture, emit_loop
 from tensorkiln.formats.onnx.scopes import Scope
 from tensorkiln.operators import Term
 from tensorkiln.operators.elementwise import Rem
