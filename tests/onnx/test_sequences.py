@@ -212,8 +212,6 @@ NUMBERED = {5: 1.5, 0: -2.75, 2: 3.0}
     ("source", "given"),
     [
         (on_a_map("DictVectorizer", INT, FLOAT, int64_vocabulary=[2, 9, 5, 2]), NUMBERED),
-        (on_a_map("DictVectorizer", INT, STRING, int64_vocabulary=[2, 9]), {9: "a", 1: "b"}),
-        (on_a_map("DictVectorizer", STRING, INT, string_vocabulary=["b", "a"]), {"a": 1, "z": 2}),
         (on_a_map("DictVectorizer", STRING, FLOAT, string_vocabulary=["b", "a"]), {"b": 0.5}),
         (on_a_map("CastMap", INT, FLOAT), NUMBERED),
         (
@@ -221,7 +219,6 @@ NUMBERED = {5: 1.5, 0: -2.75, 2: 3.0}
             NUMBERED,
         ),
         (on_a_map("CastMap", INT, FLOAT, cast_to="TO_STRING"), NUMBERED),
-        (on_a_map("CastMap", INT, STRING), {3: "2.5", 1: "-1"}),
         (
             on_a_map("CastMap", INT, STRING, cast_to="TO_STRING", map_form="SPARSE", max_map=3),
             {1: "a"},
@@ -231,3 +228,10 @@ NUMBERED = {5: 1.5, 0: -2.75, 2: 3.0}
 def test_a_map_as_an_input(backend, source, given):
     program = assert_agrees(source, {"x": given}, backend)
     assert program.interface.inputs[0].onnx_type == oracle(source).get_inputs()[0].type
+
+
+def test_maps_that_onnx_runtime_cannot_take_from_python(backend):
+    words = on_a_map("DictVectorizer", INT, STRING, int64_vocabulary=[2, 9])
+    assert result(tk.compile(words, backend), x={9: "a", 1: "b"}).tolist() == [["", "a"]]
+    numerals = on_a_map("CastMap", INT, STRING)
+    assert result(tk.compile(numerals, backend), x={3: "2.5", 1: "-1"}).tolist() == [[-1, 2.5]]

@@ -50,13 +50,14 @@ class _Mapping(TextOp):
 
 @operator
 class FormatNumbers(_Mapping):
-    """Integers in full, and floats to 8 digits."""
+    """Integers in full, and floats to 8 digits; or else with so many `decimals`."""
 
+    decimals: int | None = None
     reads = ANY
     samples = (Sample((2, 3)),)
 
     def function(self) -> Callable[[Any], object]:
-        return numerals.formatted
+        return numerals.formatted if self.decimals is None else f"{{:.{self.decimals:d}f}}".format
 
 
 @operator

@@ -17,6 +17,7 @@ from tensorkiln.graph import guards
 from tensorkiln.operators import Term
 from tensorkiln.operators.elementwise import Min
 from tensorkiln.operators.indexing import Put
+from tensorkiln.operators.text import FormatNumbers
 from tensorkiln.tensor.dtypes import DType
 
 _CASTS = {"TO_FLOAT": DType.float32, "TO_INT64": DType.int64, "TO_STRING": DType.string}
@@ -64,7 +65,9 @@ def vectorize(
 @converts("CastMap", domain=ML)
 def cast_map(ctx: NodeContext, x: Map[Term], *, cast_to: str, map_form: str, max_map: int) -> Term:
     """A sparse map's keys are positions, and those beyond `max_map` are dropped."""
-    values = cast_with_text(x.values, dtype := choice(_CASTS, cast_to, "cast_to"))
+    dtype = choice(_CASTS, cast_to, "cast_to")
+    is_printed = dtype is DType.string and x.values.dtype.is_float
+    values = FormatNumbers(decimals=6)(x.values) if is_printed else cast_with_text(x.values, dtype)
     if choice({"DENSE": True, "SPARSE": False}, map_form, "map_form"):
         return values.unsqueeze(0)
     if x.keys.dtype is not DType.int64:
