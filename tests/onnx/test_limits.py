@@ -105,6 +105,8 @@ def copies(count):
 
 APPEND = "r = SequenceInsert(s, x)"
 MIXED = "m = SequenceConstruct(x, n)"  # of two ranks, so a loop that appends to it is unrolled
+UNTAKEN = f"""z = If(yes) <then_branch = t () => (x) {{}}, else_branch = f () => (u0) {{
+    {" ".join(f"u{n} = Sin(x)" for n in range(300))} }}>"""
 
 
 def unrolled(body, condition="Identity(c)", **stored):
@@ -119,13 +121,7 @@ def unrolled(body, condition="Identity(c)", **stored):
         unrolled(APPEND, n=4097),
         unrolled(APPEND, "Identity(yes)", n=10**9, yes=True),
         unrolled(APPEND, "Constant<value = bool {1}>()", n=10**9),
-        unrolled(
-            f"{APPEND} z = If(yes) <then_branch = t () => (x) {{}}, else_branch = f () => (u) {{"
-            + " ".join(f"u{n or ''} = Sin(x)" for n in range(300))
-            + "}>",
-            n=4000,
-            yes=True,
-        ),
+        unrolled(f"{APPEND} {UNTAKEN}", n=4000, yes=True),
     ],
 )
 def test_sequences_and_the_loops_that_are_unrolled_for_them(made, converted):

@@ -220,8 +220,8 @@ NUMBERED = {5: 1.5, 0: -2.75, 2: 3.0}
         ),
         (on_a_map("CastMap", INT, FLOAT, cast_to="TO_STRING"), NUMBERED),
         (
-            on_a_map("CastMap", INT, STRING, cast_to="TO_STRING", map_form="SPARSE", max_map=3),
-            {1: "a"},
+            on_a_map("CastMap", INT, FLOAT, cast_to="TO_STRING", map_form="SPARSE", max_map=3),
+            {1: 0.5},
         ),
     ],
 )

@@ -8,12 +8,12 @@ from typing import NamedTuple
 from tensorkiln.errors import ShapeError
 from tensorkiln.formats.onnx.context import NodeContext, choice
 from tensorkiln.formats.onnx.converters.attention import group_size, head_size, require_together
-from tensorkiln.formats.onnx.converters.loops import Capture, emit_counted_loop
 from tensorkiln.formats.onnx.converters.fused_attention import (
     refuse_gpu_options,
     split_features,
 )
 from tensorkiln.formats.onnx.converters.granularity import with_shape
+from tensorkiln.formats.onnx.converters.loops import Capture, emit_counted_loop
 from tensorkiln.formats.onnx.converters.ragged import Ragged, first_tokens
 from tensorkiln.formats.onnx.registry import MICROSOFT, converts
 from tensorkiln.formats.onnx.schemas import FLOAT_TYPES, Schema
