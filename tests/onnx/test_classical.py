@@ -223,7 +223,7 @@ def test_svm_is_native_at_any_batch_size():
     assert np.isnan(scores).all(1).tolist() == [True, False]
 
 
-@pytest.mark.parametrize("spread", [1, 1000])
+@pytest.mark.parametrize("spread", [1, 1000, 1e6])
 def test_radial_kernel_of_unscaled_features(spread):
     vectors = 5000 + spread * normal(12, 4)
     attributes = machine([6, 6], support_vectors=vectors.ravel().tolist())
@@ -234,8 +234,7 @@ def test_radial_kernel_of_unscaled_features(spread):
 
 ROWS = normal(2, 4)
 REFUSED = [
-    ("ArrayFeatureExtractor", [ROWS, [-1]], {}, "negative"),
-    ("ArrayFeatureExtractor", [ROWS, [4]], {}, "out of range"),
+    ("ArrayFeatureExtractor", [ROWS, [-5]], {}, "out of range"),
     ("FeatureVectorizer", [ROWS], {"inputdimensions": [1, 2]}, "widths of 1 inputs"),
     ("FeatureVectorizer", [ROWS, normal(3, 1)], {"inputdimensions": [1, 2]}, "2.* 3|3.* 2"),
     ("Imputer", [ROWS], {"imputed_value_floats": [1.0, 2.0]}, "2 features, not 4"),

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from tensorkiln.errors import DTypeError, FormatError, ShapeError
 from tensorkiln.formats.onnx.context import NodeContext, choice
-from tensorkiln.formats.onnx.converters.requirements import as_rows, forbid
+from tensorkiln.formats.onnx.converters.requirements import as_rows
 from tensorkiln.formats.onnx.registry import ML, converts
 from tensorkiln.graph import guards, sizes
 from tensorkiln.operators import Term
@@ -43,8 +43,8 @@ def _per_feature(x: Term, values: Sequence[float]) -> Term:
 
 @converts("ArrayFeatureExtractor", domain=ML)
 def extract_features(ctx: NodeContext, x: Term, indices: Term) -> Term:
+    """A negative index counts from the end. skl2onnx's radius neighbours rely on that."""
     x.type.require_rank(1, or_more=True)
-    forbid(indices < 0, "an index is negative")
     rows = x.unsqueeze(0) if x.rank == 1 else x
     return rows.gather(indices.reshape([indices.type.size]), -1)
 

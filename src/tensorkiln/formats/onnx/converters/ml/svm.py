@@ -32,10 +32,11 @@ from tensorkiln.operators.reductions import ArgExtreme
 from tensorkiln.operators.terms import concatenate
 from tensorkiln.tensor.dtypes import Array, DType
 
-_MAX_EXPANDED_EXPONENT = 16  # its rounding error is then about 1e-6
+_MAX_EXPONENTS = {DType.float32: 2**4, DType.float64: 2**33}  # for rounding errors of about 1e-6
 _MAX_MULTIPLIED_DEGREE = 8
 _COLUMNS_PER_PRODUCT = 32
-_MAX_PRODUCTS = 16
+_FEW_PRODUCTS = 16  # each takes time to compile
+_MAX_WEIGHTS = 2**24  # with the zeros
 
 
 class _Kernel(NamedTuple):
@@ -60,18 +61,21 @@ class _Kernel(NamedTuple):
     def radial(self, x: Term, vectors: Array) -> Term:
         """Expanding the squared distance gives a matrix product, but its terms cancel.
 
-        So that is done about the vectors' centre, and only if the terms are small there.
+        So that is done about the vectors' centre, in a type that is precise enough for them.
         """
         constant = x.writer.constant
         with np.errstate(all="ignore"):
             centre = vectors.sum(0) / len(vectors)
-            exponents = self.gamma * np.square(vectors - centre).sum(1)
-        if not 0 < exponents.max(initial=0) <= _MAX_EXPANDED_EXPONENT:
+            centred = vectors.astype(np.float64) - centre
+            exponents = self.gamma * np.square(centred).sum(1)
+        fitting = (it for it, most in _MAX_EXPONENTS.items() if 0 < exponents.max(initial=0) < most)
+        if (dtype := next(fitting, None)) is None:
             gaps = x.unsqueeze(1) - constant(vectors)
             return Exp()((gaps * gaps).sum([2]) * -self.gamma)
-        x = x - constant(centre)
+        x = x.astype(dtype) - constant(centre, dtype)
         own = (x * x).sum([1], keepdims=True) * self.gamma
-        exponent = self.linear(x, 2 * self.gamma * (vectors - centre)) - constant(exponents) - own
+        cross = x @ constant(2 * self.gamma * centred.T, dtype)
+        exponent = _single(cross - constant(exponents, dtype) - own)
         return own.equals(math.inf).where(0, Exp()(exponent))
 
 
@@ -198,7 +202,8 @@ def _blocks(weights: Array, counts: Sequence[int]) -> list[tuple[slice, Array]]:
     give each class's sum against each other class. One matrix for all would be mostly zeros.
     """
     rivals, starts = len(weights), [0, *itertools.accumulate(counts)]
-    step = max(_COLUMNS_PER_PRODUCT // rivals, math.ceil(len(counts) / _MAX_PRODUCTS))
+    step = max(_COLUMNS_PER_PRODUCT // rivals, math.ceil(len(counts) / _FEW_PRODUCTS))
+    step = max(min(step, _MAX_WEIGHTS // weights.size), 1)  # classes in one block
     owners, blocks = np.repeat(np.arange(len(counts)), counts), []
     for first in range(0, len(counts), step):
         stop = min(first + step, len(counts))
