@@ -88,7 +88,7 @@ class Evaluator:
             results = [op.substitute(symbols).draw(self._stream(op))]
         else:
             try:
-                results = compute(op.substitute(symbols), inputs, dtypes)
+                results = compute(op.substitute(symbols) if symbols else op, inputs, dtypes)
             except RunError as error:
                 raise error.at(str(origin)) from None
         symbols.update(zip(op.defines, op.measure(inputs, results), strict=True))

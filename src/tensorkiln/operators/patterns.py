@@ -58,12 +58,19 @@ def finder(pattern: str, shortest: int) -> Cutter:
 
 
 @lru_cache
-def splitter(pattern: str, shortest: int) -> Cutter:
-    """Gives the pieces between a text's longest matches, if they have `shortest` characters."""
-    if _CHARACTER.fullmatch(pattern):
-        return _Runs(compiled(pattern), False, shortest).cut
-    regex = compiled(pattern, longest=True)
-    return lambda text: [it for it in _pieces(regex, utf8(text)) if len(it) >= shortest]
+def splitter(separators: tuple[str, ...], shortest: int) -> Cutter:
+    """Cuts a text at each pattern's longest matches in turn. Shorter pieces are dropped."""
+    regexes = [compiled(it, longest=True) for it in separators]
+    if all(map(_CHARACTER.fullmatch, separators)):
+        return _Runs(compiled("|".join(separators)), False, shortest).cut
+
+    def cut(text: str) -> list[str]:
+        row = [text]
+        for regex in regexes:
+            row = [it for piece in row for it in _pieces(regex, utf8(piece)) if len(it) >= shortest]
+        return row
+
+    return cut
 
 
 class _Runs(dict[int, str]):
@@ -90,13 +97,14 @@ class _Runs(dict[int, str]):
 
 
 def _matches(regex: Any, shortest: int, text: str) -> list[str]:
-    data, start, tokens = utf8(text), 0, []
-    while start < len(data) and (match := regex.search(data, start)):
-        first, start = match.span()
-        if len(token := _decoded(data[first:start])) >= shortest:
+    data, tokens = utf8(text), []
+    matches = regex.finditer(data)
+    while match := next(matches, None):
+        first, stop = match.span()
+        if len(token := _decoded(data[first:stop])) >= shortest:
             tokens.append(token)
-        else:
-            start = _next_character(data, first)
+        elif first < len(data):  # a longer match may start inside this one
+            matches = regex.finditer(data, _next_character(data, first))
     return tokens
 
 

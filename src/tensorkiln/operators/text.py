@@ -139,50 +139,51 @@ class JoinText(TextOp):
 
 
 @dataclass(frozen=True)
-class _Cutting(TextOp):
-    """Gives each string's pieces along a new last axis, padded to the most; and their counts."""
+class Ragged(TextOp):
+    """Gives the parts of all strings as one vector, and how many each string has."""
 
-    width: Symbol
-    padding: str
+    total: Symbol
+    part_type: ClassVar[DType] = DType.string
 
     @property
     def defines(self) -> tuple[Symbol, ...]:
-        return (self.width,)
+        return (self.total,)
 
-    def pieces(self, texts: list[str]) -> list[list[str]]:
+    def parts(self, texts: list[str]) -> tuple[Array, Iterable[int]]:
         raise NotImplementedError
 
     def infer(self, x: TensorType) -> Sequence[TensorType]:
         require_dtype(x, STRINGS, "the input")
-        self.pieces([])  # which checks the attributes
-        return x.with_shape((*x.shape, self.width)), x.with_dtype(DType.int64)
+        self.parts([])  # which checks the attributes
+        return TensorType(self.part_type, (self.total,)), x.with_dtype(DType.int64)
 
     def reference(self, x: Array) -> Sequence[Array]:
-        rows = self.pieces(x.ravel().tolist())
-        counts = list(map(len, rows))
-        width = max(counts, default=0)
-        padded = (row + [self.padding] * (width - len(row)) for row in rows)
-        pieces = np.fromiter(itertools.chain.from_iterable(padded), object, x.size * width)
-        return pieces.reshape(*x.shape, width), np.array(counts, np.int64).reshape(x.shape)
+        parts, counts = self.parts(x.ravel().tolist())
+        return parts, np.fromiter(counts, np.int64, x.size).reshape(x.shape)
 
     def measure(self, inputs: Sequence[Array], results: Sequence[Array]) -> Sequence[int]:
-        return (results[0].shape[-1],)
+        return (len(results[0]),)
+
+
+def _flattened(rows: list[list[str]]) -> tuple[Array, Iterable[int]]:
+    counts = list(map(len, rows))
+    return np.fromiter(itertools.chain.from_iterable(rows), object, sum(counts)), counts
 
 
 @operator
-class SplitText(_Cutting):
+class SplitText(Ragged):
     """Splits at a delimiter, or else at runs of spaces. An empty string has no pieces."""
 
     delimiter: str = ""
     max_splits: int = -1
-    samples = (Sample(_TEXTS, width=Symbol("pieces"), padding=""),)
+    samples = (Sample(_TEXTS, total=Symbol("pieces")),)
 
-    def pieces(self, texts: list[str]) -> list[list[str]]:
+    def parts(self, texts: list[str]) -> tuple[Array, Iterable[int]]:
+        return _flattened([self._pieces(text) if text else [] for text in texts])
+
+    def _pieces(self, text: str) -> list[str]:
         if self.delimiter:
-            return [text.split(self.delimiter, self.max_splits) if text else [] for text in texts]
-        return list(map(self._words, texts))
-
-    def _words(self, text: str) -> list[str]:
+            return text.split(self.delimiter, self.max_splits)
         words = [*filter(None, text.split(" "))]
         if not 0 <= self.max_splits < len(words):
             return words
@@ -193,7 +194,7 @@ class SplitText(_Cutting):
 
 
 @operator
-class Tokenize(_Cutting):
+class Tokenize(Ragged):
     """The tokens are a pattern's matches, or what the separators leave, or else the characters.
 
     Those with fewer than `shortest` characters are dropped. `marked` puts STX and ETX around each
@@ -204,45 +205,30 @@ class Tokenize(_Cutting):
     separators: tuple[str, ...] = ()
     shortest: int = 1
     marked: bool = False
-    samples = (Sample(_TEXTS, width=Symbol("tokens"), padding="#", pattern=r"\w+", marked=True),)
+    samples = (Sample(_TEXTS, total=Symbol("tokens"), pattern=r"\w+", marked=True),)
 
-    def pieces(self, texts: list[str]) -> list[list[str]]:
+    def parts(self, texts: list[str]) -> tuple[Array, Iterable[int]]:
         if self.shortest < 1 or (self.shortest > 1 and not self.pattern and not self.separators):
             raise GraphError(f"the shortest token cannot have {self.shortest} characters")
+        cut: patterns.Cutter = list
         if self.separators:
-            rows = [[text] for text in texts]
-            for split in (patterns.splitter(it, self.shortest) for it in self.separators):
-                rows = [[part for piece in row for part in split(piece)] for row in rows]
-        else:
-            cut: patterns.Cutter = list
-            cut = patterns.finder(self.pattern, self.shortest) if self.pattern else cut
-            rows = list(map(cut, texts))
-        return [[_START, *row, _END] for row in rows] if self.marked and any(rows) else rows
+            cut = patterns.splitter(self.separators, self.shortest)
+        elif self.pattern:
+            cut = patterns.finder(self.pattern, self.shortest)
+        rows = list(map(cut, texts))
+        if self.marked and any(rows):
+            rows = [[_START, *row, _END] for row in rows]
+        return _flattened(rows)
 
 
 @operator
-class EncodeText(TextOp):
-    """All strings in UTF-8, as one vector of little-endian words; and their lengths in bytes.
+class EncodeText(Ragged):
+    """The parts are the bytes of UTF-8."""
 
-    Each is followed by one to four zeros, which fill its last word.
-    """
+    part_type = DType.uint8
+    samples = (Sample(_TEXTS, total=Symbol("bytes")),)
 
-    words: Symbol
-    samples = (Sample(_TEXTS, words=Symbol("words")),)
-
-    @property
-    def defines(self) -> tuple[Symbol, ...]:
-        return (self.words,)
-
-    def infer(self, x: TensorType) -> Sequence[TensorType]:
-        require_dtype(x, STRINGS, "the input")
-        return TensorType(DType.uint32, (self.words,)), x.with_dtype(DType.int64)
-
-    def reference(self, x: Array) -> Sequence[Array]:
-        encoded = list(map(patterns.utf8, x.ravel().tolist()))
-        words = b"".join([data + bytes(4 - len(data) % 4) for data in encoded])
-        lengths = np.fromiter(map(len, encoded), np.int64, x.size)
-        return np.frombuffer(words, "<u4"), lengths.reshape(x.shape)
-
-    def measure(self, inputs: Sequence[Array], results: Sequence[Array]) -> Sequence[int]:
-        return (len(results[0]),)
+    def parts(self, texts: list[str]) -> tuple[Array, Iterable[int]]:
+        data = patterns.utf8("".join(texts))
+        lengths = map(len, texts) if data.isascii() else map(len, map(str.encode, texts))
+        return np.frombuffer(data, np.uint8), lengths

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import reduce
+
 from tensorkiln.formats.onnx.context import NodeContext
 from tensorkiln.formats.onnx.converters.loops import Capture, emit_loop
 from tensorkiln.formats.onnx.registry import MICROSOFT, converts
@@ -9,7 +11,7 @@ from tensorkiln.formats.onnx.schemas import Schema
 from tensorkiln.formats.onnx.scopes import Scope
 from tensorkiln.graph import sizes
 from tensorkiln.operators import Term
-from tensorkiln.operators.elementwise import Bitcast, Min, ShiftLeft, ShiftRight, Xor
+from tensorkiln.operators.elementwise import Bitcast, Min, Or, ShiftLeft, ShiftRight, Xor
 from tensorkiln.operators.reductions import CumSum
 from tensorkiln.operators.text import EncodeText
 from tensorkiln.tensor.dtypes import DType
@@ -44,19 +46,22 @@ def _absorb_numbers(state: Term, x: Term) -> Term:
 
 def _absorb_text(ctx: NodeContext, start: Term, texts: Term) -> Term:
     """Each iteration takes one word of every string that still has a whole one."""
-    words, lengths = EncodeText(sizes.fresh_symbol("words")).results(texts)
-    counts = ShiftRight()(lengths, 2)
-    tails = CumSum(0)(counts + 1) - 1
-    firsts, most = tails - counts, counts.max([0])
+    data, lengths = EncodeText(sizes.fresh_symbol("bytes")).results(texts)
+    (total,), padded = data.shape, data.astype(DType.uint32).pad_axis(0, 0, 4)
+    shifted = (ShiftLeft()(padded.slice(0, it, total + 1), 8 * it) for it in range(4))
+    words = reduce(Or(), shifted)  # the little-endian word that starts at each byte
+    ends, extra, longest = CumSum(0)(lengths), lengths & 3, lengths.max([0])
+    firsts, tails = ends - lengths, ends - extra
 
     def step(scope: Scope, capture: Capture, counter: Term, state: list[Term]) -> list[Term]:
-        place = counter + capture(firsts)
+        place = 4 * counter + capture(firsts)
         word = capture(words).gather(Min()(place, capture(tails)))
         absorbed = (place < capture(tails)).where(_absorb(state[0], word), state[0])
-        return [counter + 1 < capture(most), absorbed]
+        return [4 * counter + 8 <= capture(longest), absorbed]
 
-    (state,) = emit_loop(ctx, most > 0, [start.expand(texts.shape)], step)
-    return Xor()(Xor()(state, _scrambled(words.gather(tails))), lengths.astype(DType.uint32))
+    (state,) = emit_loop(ctx, longest >= 4, [start.expand(texts.shape)], step)
+    tail = words.gather(tails) & (ShiftLeft()(1, 8 * extra.astype(DType.uint32)) - 1)
+    return Xor()(Xor()(state, _scrambled(tail)), lengths.astype(DType.uint32))
 
 
 def _absorb(state: Term, word: Term) -> Term:

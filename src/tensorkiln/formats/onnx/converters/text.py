@@ -14,7 +14,9 @@ from tensorkiln.formats.onnx.schemas import Schema
 from tensorkiln.graph import guards, sizes
 from tensorkiln.operators import Term, text
 from tensorkiln.operators.base import require_dtype
-from tensorkiln.operators.size_ops import NonZero
+from tensorkiln.operators.elementwise import Max
+from tensorkiln.operators.reductions import CumSum
+from tensorkiln.operators.size_ops import NonZero, ReadSizes
 from tensorkiln.operators.strings import STRINGS, IndexOf
 from tensorkiln.tensor.dtypes import DType
 
@@ -43,7 +45,8 @@ def join(ctx: NodeContext, a: Term, b: Term) -> Term:
 def split(
     ctx: NodeContext, x: Term, *, delimiter: str = "", maxsplit: int = -1
 ) -> tuple[Term, ...]:
-    return tuple(text.SplitText(sizes.fresh_symbol("pieces"), "", delimiter, maxsplit).results(x))
+    pieces, counts = text.SplitText(sizes.fresh_symbol("pieces"), delimiter, maxsplit).results(x)
+    return _padded_rows(ctx, pieces, counts, ""), counts
 
 
 @converts("RegexFullMatch")
@@ -105,6 +108,16 @@ def tokenize(
         raise FormatError("it needs separators or tokenexp")
     pattern = "" if separators or tokenexp == "." else tokenexp
     cuts = () if separators == [""] else tuple(separators)
-    width = sizes.fresh_symbol("tokens")
-    tokenizer = text.Tokenize(width, pad_value, pattern, cuts, mincharnum, bool(mark))
-    return tokenizer.results(as_rows(x))[0].reshape((*x.shape, width))
+    tokenizer = text.Tokenize(sizes.fresh_symbol("tokens"), pattern, cuts, mincharnum, bool(mark))
+    tokens, counts = tokenizer.results(as_rows(x))
+    return _padded_rows(ctx, tokens, counts.reshape(x.shape), pad_value)
+
+
+def _padded_rows(ctx: NodeContext, pieces: Term, counts: Term, padding: str) -> Term:
+    """Each string's pieces along a new last axis. Kernels pad them much faster than Python."""
+    width, lengths = sizes.fresh_symbol("width"), counts.reshape([counts.type.size, 1])
+    ReadSizes((width,)).results(Max()(lengths.max([0, 1]), 0))
+    places = ctx.writer.iota(width)
+    sources = (places < lengths).where(CumSum(0)(lengths) - lengths + places, -1)
+    padded = pieces.pad_axis(0, 0, 1, ctx.writer.constant(np.array(padding, object)))
+    return padded.gather(sources).reshape((*counts.shape, width))
