@@ -1,11 +1,13 @@
 """What becomes one kernel, and what must not."""
 
+import numpy as np
 import pytest
 from native import check, kinds, random
 
 from tensorkiln.operators.activations import Gelu, Relu, Softmax
 from tensorkiln.operators.convolution import Conv
 from tensorkiln.operators.elementwise import Exp
+from tensorkiln.operators.indexing import Put
 from tensorkiln.operators.normalization import Normalize
 from tensorkiln.operators.windows import Window
 
@@ -45,3 +47,11 @@ def test_convolutions_propagate_their_layout():
 
     program = check(function, random((1, 16, 5, 5)))
     assert kinds(program) == ["map", "convolution", "depthwise", "convolution"]
+
+
+def test_a_scatter_of_single_elements_leaves_its_gathers_to_a_vector_kernel():
+    def count(x, table, places):
+        return Put("add")(x, x.coerce(1), table.gather(places))
+
+    program = check(count, random((9,)), np.arange(40) % 9, np.arange(37))
+    assert len(kinds(program)) == 3  # the gather, the copy of x, and the scatter

@@ -207,7 +207,10 @@ class ArgSort(Op):
     axis: int
     descending: bool = False
     accepts = NUMBERS
-    samples = (Sample((3, 19), axis=1), Sample((7, 2), axis=0, descending=True))
+    samples: ClassVar[Sequence[Sample]] = (
+        Sample((3, 19), axis=1),
+        Sample((7, 2), axis=0, descending=True),
+    )
 
     def infer(self, x: TensorType) -> TensorType:
         x.axis(self.axis)

@@ -1,14 +1,40 @@
-"""Finding the distinct slices of a tensor."""
+"""Finding a tensor's top elements, and its distinct slices."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import field
 
 import numpy as np
 
-from tensorkiln.graph import Symbol, TensorType
+from tensorkiln.graph import Size, Symbol, TensorType, guards, sizes
+from tensorkiln.graph.guards import Guard
 from tensorkiln.operators.base import Op, Sample, operator
+from tensorkiln.operators.movement import not_negative
+from tensorkiln.operators.reductions import ArgSort
 from tensorkiln.tensor.dtypes import Array, DType
+
+
+@operator
+class ArgTop(ArgSort):
+    """The first `count` results of `ArgSort`."""
+
+    count: Size = field(kw_only=True)
+    samples = (
+        Sample((3, 83), axis=1, count=5, descending=True),
+        Sample((7, 2), axis=0, count=7),
+        Sample((2, 3), axis=-1, count=0),
+    )
+
+    def infer(self, x: TensorType) -> TensorType:
+        return super().infer(x).with_size(self.axis, self.count)
+
+    def guards(self, x: TensorType) -> Iterator[Guard]:
+        yield from not_negative([self.count])
+        yield guards.at_most(self.count, x.shape[self.axis], "cannot take the top {} of {}")
+
+    def reference(self, x: Array) -> Array:
+        return super().reference(x).take(np.arange(*sizes.fixed([self.count])), self.axis)
 
 
 @operator

@@ -3,7 +3,7 @@
 What the back ends receive:
 
     steps            The `Schedule`: kernels, guards, jumps and copies, in running order
-    kernels          The kinds of kernel: loop nests, contractions, stencils, pipelines, trees
+    kernels          The kinds of kernel: loop nests, contractions, stencils, pipelines and others
     formulas         A kernel's body: a scalar expression whose loads and stores have index maps
     buffers          Tensors in memory
     indexing         Loop symbols, and the index maps of views
@@ -13,6 +13,7 @@ How it is made; `scheduler` drives the steps from `interning` to `pipelines`:
     encodings        Rewrites products of narrow operands into the operators of `primitives`
     block_weights    Brings block-quantised weights into the one form that kernels read
     preparation      Rewrites the other products and convolutions likewise
+    short_rows       Has a product's few columns stored apart, if its rows are to be reduced
     interning        Turns strings into numbers
     in_place         Finds the updates that can overwrite their input
     demand           Finds the outputs that need each node, so that a run can skip the rest

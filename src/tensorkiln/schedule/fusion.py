@@ -16,7 +16,7 @@ import numpy as np
 
 from tensorkiln.graph import Graph, Node, Symbol, Value, sizes
 from tensorkiln.operators.elementwise import Elementwise
-from tensorkiln.operators.indexing import Put
+from tensorkiln.operators.indexing import Gather, Put, Take
 from tensorkiln.operators.movement import Concat, Pad, Reshape, Transpose, View
 from tensorkiln.operators.quantization import CODES, Dequantize
 from tensorkiln.operators.reductions import Cumulative, Reduction
@@ -166,6 +166,8 @@ def _obstacle_to_computing(node: Node, sites: list[UseSite]) -> str | None:
         return "its reader would compute each element several times"
     if isinstance(node.op, Concat) and len(node.inputs) > _MAX_CONCAT_PIECES:
         return f"it concatenates more than {_MAX_CONCAT_PIECES} pieces"
+    if site.group.is_serial and isinstance(node.op, Concat | Gather | Take):
+        return "the scatter that reads it takes one element at a time, and it needs vectors"
     if not isinstance(node.op, Reduction | Fold):
         return None
     if not site.group.may_reduce:

@@ -34,6 +34,8 @@ from tensorkiln.schedule.kernels import (
     ImageInput,
     Kernel,
     Map,
+    RowKernel,
+    Selection,
     Stencil,
     Weights,
 )
@@ -51,6 +53,8 @@ from tensorkiln.schedule.primitives import (
     ConstantTrees,
     Contract,
     Depthwise,
+    SmallestKeys,
+    Standalone,
     SumOfProducts,
 )
 from tensorkiln.tensor.dtypes import DType
@@ -74,8 +78,8 @@ def build_kernels(fusion: Fusion, node: Node) -> list[Kernel]:
             return [_contraction(fusion, first, epilogue)]
         assert isinstance(first, Depthwise)
         return [_stencil(fusion, first, epilogue)]
-    if isinstance(op, ConstantTrees):
-        return [_ensemble(fusion, node, op)]
+    if isinstance(op, Standalone):
+        return [_standalone(fusion, node)]
     if isinstance(op, Concat):
         axis = node.output.type.axis(op.axis)
         pieces = zip(node.inputs, concat_offsets(node, axis), strict=True)
@@ -108,11 +112,15 @@ def _load(fusion: Fusion, value: Value, index: Index) -> Load:
     return Load(value.dtype, fusion.buffer(base), indices=(offset,))
 
 
-def _ensemble(fusion: Fusion, node: Node, op: ConstantTrees) -> Ensemble:
-    x, *tables = node.inputs
-    trees = op.checked(*(table.known for table in tables if table.known is not None))
+def _standalone(fusion: Fusion, node: Node) -> RowKernel:
+    op, (x, *tables) = node.op, node.inputs
     source, result = fusion.buffer(fusion.layout.base(x)), fusion.buffer(node.output)
-    return Ensemble(op, trees, x.shape[0], x.shape[1], source, result, origins=[node.origin])
+    operands = sizes.product(x.shape[:-1]), x.shape[-1], source, result
+    if isinstance(op, SmallestKeys):
+        return Selection(*operands, op.count, origins=[node.origin])
+    assert isinstance(op, ConstantTrees)
+    trees = op.checked(*(table.known for table in tables if table.known is not None))
+    return Ensemble(*operands, op, trees, origins=[node.origin])
 
 
 # Maps
@@ -140,6 +148,7 @@ def _scatter(fusion: Fusion, node: Node, op: Put) -> Map:
     body = with_lookups(node.origin, positions, symbols, store)
     sequential = 0 if op.distinct else len(shape) - x.type.rank + len(indices)
     ordered = indexing.only_loops(index[:sequential])
+    group.is_serial = bool(ordered) and ordered == site.loops
     return Map(body, site.loops, ordered, partial=True, origins=site.group.origins)
 
 

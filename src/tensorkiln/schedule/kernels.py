@@ -193,19 +193,13 @@ class Pipeline(Kernel):
 
 
 @dataclass(eq=False)
-class Ensemble(Kernel):
-    """Decision trees, applied to the `rows` by `columns` features in `source`."""
+class RowKernel(Kernel):
+    """The kernel of a `Standalone` operator, whose `source` has `rows` by `columns` elements."""
 
-    op: TreeEnsemble
-    trees: Trees
     rows: Size
     columns: Size
     source: Buffer
     result: Buffer
-
-    @property
-    def dtype(self) -> DType:
-        return self.result.type.dtype
 
     @property
     def reads(self) -> list[Buffer]:
@@ -214,6 +208,25 @@ class Ensemble(Kernel):
     @property
     def writes(self) -> list[Buffer]:
         return [self.result]
+
+
+@dataclass(eq=False)
+class Ensemble(RowKernel):
+    """Decision trees, applied to rows of features."""
+
+    op: TreeEnsemble
+    trees: Trees
+
+    @property
+    def dtype(self) -> DType:
+        return self.result.type.dtype
+
+
+@dataclass(eq=False)
+class Selection(RowKernel):
+    """The positions of each row's `count` smallest keys, in order."""
+
+    count: Size
 
 
 def compute_steps(schedule: Schedule) -> list[Kernel | NumpyStep]:

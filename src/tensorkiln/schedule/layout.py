@@ -32,17 +32,17 @@ from tensorkiln.schedule.buffers import Index, Order, natural_order, offset_in, 
 from tensorkiln.schedule.in_place import Aliases, InPlaceUpdates
 from tensorkiln.schedule.indexing import matching_axes
 from tensorkiln.schedule.primitives import (
-    ConstantTrees,
     Contract,
     Copy,
     Depthwise,
+    Standalone,
     SumOfProducts,
     copy_before,
 )
 
 KERNEL_OPERATORS: tuple[type[Op], ...] = (
     *(Elementwise, Movement, Iota, Sizes, Gather, Take, Put),
-    *(Reduction, Cumulative, Fold, Copy, SumOfProducts, ConstantTrees),
+    *(Reduction, Cumulative, Fold, Copy, SumOfProducts, Standalone),
 )
 CONTROL_OPERATORS: tuple[type[Op], ...] = (ControlFlow, ReadSizes, Fail)
 
@@ -99,7 +99,7 @@ class Layout:
                 return f"{reader.origin} needs it laid out in memory"
             case SumOfProducts():
                 return f"{reader.origin} multiplies each element many times, and so reads memory"
-            case ConstantTrees():
+            case Standalone():
                 return f"{reader.origin} has a kernel of its own, which reads and writes memory"
             case ControlFlow() | ReadSizes():
                 return f"{reader.origin} needs it as a size, a condition or an argument"
@@ -113,9 +113,9 @@ class Layout:
             if isinstance(node.op, SumOfProducts):
                 for port in (0, 1) if isinstance(node.op, Depthwise) else (0,):
                     self._store_input(node, port, self._has_dense_rows(node.inputs[port]))
-            if isinstance(node.op, ConstantTrees):
+            if isinstance(node.op, Standalone):
                 self._store_input(node, 0, self._is_dense(node.inputs[0]))
-            if isinstance(node.op, Copy | ConstantTrees):
+            if isinstance(node.op, Copy | Standalone):
                 self.stored.setdefault(node.output, node)
             self.orders[node.output] = result_order(node, self.orders)
         else:
@@ -159,7 +159,7 @@ class Layout:
 
 
 def _may_fuse(node: Node) -> bool:
-    is_alone = isinstance(node.op, Copy | Put | ConstantTrees)
+    is_alone = isinstance(node.op, Copy | Put | Standalone)
     return isinstance(node.op, KERNEL_OPERATORS) and not is_alone
 
 

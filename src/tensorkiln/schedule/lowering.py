@@ -41,6 +41,7 @@ class FusionGroup:
     origins: list[Origin] = field(default_factory=list)
     formulas: int = 0
     symbols: int = 0
+    is_serial: bool = False  # a scatter of single elements, which cannot use vectors
 
     def symbol(self, limit: Size) -> Symbol:
         self.symbols += 1

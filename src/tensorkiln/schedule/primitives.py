@@ -11,6 +11,7 @@ from tensorkiln.graph import Node, Origin, Shape, TensorType, Value
 from tensorkiln.operators import Op
 from tensorkiln.operators.absorbing_products import absorbing_sums
 from tensorkiln.operators.quantization import RoundToBytes, Unpack
+from tensorkiln.operators.selection import ArgTop
 from tensorkiln.operators.trees import TreeEnsemble
 from tensorkiln.operators.windows import Window, Windowed
 from tensorkiln.tensor.dtypes import Array, DType
@@ -153,6 +154,15 @@ class Depthwise(SumOfProducts):
         return np.asarray((self.patches(x, fill) * w).sum(-2))
 
 
+class Standalone(Op):
+    """It has a kernel of its own, which reads its first input densely and fuses with nothing."""
+
+
 @dataclass(frozen=True)
-class ConstantTrees(TreeEnsemble):
+class SmallestKeys(ArgTop, Standalone):
+    """An ascending `ArgTop` of the last axis, for int64, or for int32 in rows below 2**31."""
+
+
+@dataclass(frozen=True)
+class ConstantTrees(TreeEnsemble, Standalone):
     """An ensemble whose tables are constants, which a kernel can lay out as it likes."""

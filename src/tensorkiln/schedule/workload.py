@@ -29,6 +29,7 @@ from tensorkiln.schedule.kernels import (
     Kernel,
     Map,
     Pipeline,
+    RowKernel,
     Stencil,
     Weights,
 )
@@ -60,6 +61,9 @@ class _Tally:
                 self._add_contraction(kernel)
             case Ensemble():
                 self._add_ensemble(kernel)
+            case RowKernel():
+                self.operations += kernel.source.type.size
+                self.accesses.update({it: it.type.size for it in (kernel.source, kernel.result)})
             case Pipeline():
                 for stage in kernel.stages:
                     self.add_kernel(stage)

@@ -16,6 +16,7 @@ from tensorkiln.backends.cpu.llvm import Module
 from tensorkiln.backends.cpu.maps import write_map
 from tensorkiln.backends.cpu.routine import Routine
 from tensorkiln.backends.cpu.runner import NativeRunner
+from tensorkiln.backends.cpu.selection import write_selection
 from tensorkiln.backends.cpu.system.toolchain import object_code
 from tensorkiln.backends.cpu.target import chosen_target, with_cpu_name
 from tensorkiln.backends.cpu.trees.tasks import write_ensemble
@@ -23,6 +24,7 @@ from tensorkiln.errors import UnsupportedError
 from tensorkiln.graph import Graph
 from tensorkiln.operators import OPERATORS, Op
 from tensorkiln.operators.quantization import Dequantize, Quantize
+from tensorkiln.operators.selection import ArgTop
 from tensorkiln.operators.strings import IndexOf, Strings
 from tensorkiln.passes import Engine
 from tensorkiln.passes.pipeline import add_lowering, add_optimisation
@@ -33,9 +35,18 @@ from tensorkiln.runtime.protocol import Options, Progress
 from tensorkiln.runtime.target import Target
 from tensorkiln.schedule import Schedule, schedule
 from tensorkiln.schedule.encodings import narrow_products
-from tensorkiln.schedule.kernels import Contraction, Ensemble, Kernel, Map, Pipeline, Stencil
+from tensorkiln.schedule.kernels import (
+    Contraction,
+    Ensemble,
+    Kernel,
+    Map,
+    Pipeline,
+    Selection,
+    Stencil,
+)
 from tensorkiln.schedule.layout import CONTROL_OPERATORS, KERNEL_OPERATORS
-from tensorkiln.schedule.preparation import constant_trees, prepare
+from tensorkiln.schedule.preparation import own_kernels, prepare
+from tensorkiln.schedule.short_rows import transpose_short_rows
 
 
 class CpuBackend:
@@ -54,13 +65,14 @@ class CpuBackend:
         engine.add_pass("encode", narrow_products(activations), "narrow_products")
         engine.add_stage("prepare")
         engine.add_pass("prepare", prepare, "prepare")
-        engine.add_pass("prepare", constant_trees, "constant_trees")
+        engine.add_pass("prepare", own_kernels, "own_kernels")
         add_optimisation(engine, "fold weights", decode=True)
         engine.add_stage("fit target")
         if options.precision == "int8":
             engine.add_pass("fit target", quantize_weights(target), "quantize_weights")
         engine.add_pass("fit target", operand_types(target, options.precision), "operand_types")
         engine.add_pass("fit target", avoid_subnormals, "avoid_subnormals")
+        engine.add_pass("fit target", transpose_short_rows, "transpose_short_rows")
         add_optimisation(engine, "finish", decode=True)
 
     def build(self, graph: Graph, options: Options, progress: Progress) -> NativeRunner:
@@ -88,7 +100,7 @@ def machine_code(plan: Schedule, module: Module, launches: Mapping[Kernel, Launc
 
 def numpy_operators() -> set[type[Op]]:
     """The primitives that have no kernel, and so run in NumPy."""
-    native = (*KERNEL_OPERATORS, *CONTROL_OPERATORS, Strings, IndexOf)
+    native = (*KERNEL_OPERATORS, *CONTROL_OPERATORS, Strings, IndexOf, ArgTop)
     primitives = (kind for kind in OPERATORS.values() if kind.decompose is Op.decompose)
     return {kind for kind in primitives if not issubclass(kind, native)}
 
@@ -101,6 +113,8 @@ def _write(routine: Routine, packer: WeightPacker, kernel: Kernel) -> Launch:
             return write_depthwise(routine, kernel)
         case Ensemble():
             return write_ensemble(routine, kernel)
+        case Selection():
+            return write_selection(routine, kernel)
         case Pipeline():
             return write_pipeline(routine, packer, kernel)
     assert isinstance(kernel, Contraction)

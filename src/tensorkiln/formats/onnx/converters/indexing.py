@@ -13,8 +13,7 @@ from tensorkiln.graph.types import normalise_axis
 from tensorkiln.operators import Term
 from tensorkiln.operators.elementwise import Rem
 from tensorkiln.operators.indexing import Put, Take
-from tensorkiln.operators.reductions import ArgSort
-from tensorkiln.operators.selection import Unique
+from tensorkiln.operators.selection import ArgTop, Unique
 from tensorkiln.operators.size_ops import NonZero
 from tensorkiln.tensor.dtypes import DType
 
@@ -167,8 +166,7 @@ def top_k(
     ctx: NodeContext, x: Term, k: Term | int, *, axis: int, largest: int = 1
 ) -> tuple[Term, Term]:
     count, axis = ctx.dimension(ctx.size(k)), x.type.axis(axis)
-    ctx.writer.require(guards.at_most(count, x.shape[axis], "cannot take the top {} of {}"))
-    indices = ArgSort(axis, descending=bool(largest))(x).slice(axis, 0, count)
+    indices = ArgTop(axis, descending=bool(largest), count=count)(x)
     return Take()(x, *_along_axis(x, indices, axis)), indices
 
 
