@@ -12,14 +12,10 @@ from operator_table import run_in_numpy
 import tensorkiln as tk
 from tensorkiln.formats.onnx.tensors import TYPE_CODES
 
-FEWEST_PASSING = 1951
+FEWEST_PASSING = 2000
 
-LACKING_OPERATORS = {
-    *("Adagrad", "Adam", "Momentum"),
-    *("ArrayFeatureExtractor", "Binarizer", "LabelEncoder", "TreeEnsemble"),
-    *("DequantizePacked", "ImageDecoder"),
-}
-NAMES_A_LACK = "unsupported operators: |element type .* is not|only tensors"
+LACKING_OPERATORS = {"DequantizePacked", "ImageDecoder"}
+NAMES_A_LACK = "unsupported operators: |element type .* is not"
 
 # It counts what hangs over the padding, which ONNX Runtime does not. Ours is ONNX Runtime's result.
 AMBIGUOUS = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
@@ -44,7 +40,7 @@ def pytest_generate_tests(metafunc):
 
 def is_refused(case):
     graph = case.model.graph
-    codes = {info.type.tensor_type.elem_type for info in (*graph.input, *graph.output)}
+    codes = {info.type.tensor_type.elem_type for info in (*graph.input, *graph.output)} - {0}
     lacks_operator = any(node.op_type in LACKING_OPERATORS for node in graph.node)
     return lacks_operator or not codes <= set(TYPE_CODES.values())
 
@@ -52,6 +48,13 @@ def is_refused(case):
 def must_pass(case):
     differs = case.name == AMBIGUOUS or RANDOM.fullmatch(case.name) or ROUNDED.fullmatch(case.name)
     return not (is_refused(case) or differs)
+
+
+def as_value(data):
+    """A tensor, a sequence of them, or an empty optional."""
+    if isinstance(data, list):
+        return list(map(as_array, data))
+    return None if data is None else as_array(data)
 
 
 def outputs_beside_expected(case, program):
@@ -81,6 +84,8 @@ def test_node_case(name, backend):
         if ROUNDED.fullmatch(name):
             last_places = 2 * np.finfo(got.dtype).eps * np.abs(expected).max()
             np.testing.assert_allclose(got, expected, rtol=0, atol=last_places)
+        elif got.dtype == object:
+            assert got.tolist() == expected.tolist()
         elif got.dtype.name == "bfloat16":  # by the rule of ONNX's own runner
             wide = got.astype(np.float32), expected.astype(np.float32)
             np.testing.assert_allclose(*wide, rtol=max(case.rtol, 2**-6), atol=case.atol)
