@@ -12,7 +12,7 @@ from operator_table import run_in_numpy
 import tensorkiln as tk
 from tensorkiln.formats.onnx.tensors import TYPE_CODES
 
-FEWEST_PASSING = 2000
+FEWEST_PASSING = 2024
 
 LACKING_OPERATORS = {"DequantizePacked", "ImageDecoder"}
 NAMES_A_LACK = "unsupported operators: |element type .* is not"
@@ -26,8 +26,8 @@ RANDOM = re.compile(r"test_(bernoulli.*|training_dropout(_default)?(_mask)?)")
 # These expect digits that the written-out graph rounds away, or the rounding of their own oracle.
 # They do not count as passing, and must be right to a few units in the last place.
 ROUNDED = re.compile(
-    r"test_(logsoftmax_small_log_probability_.*_expanded(_ver18)?"
-    r"|attention_4d_causal_fp16.*|dft_inverse(_opset19)?)"
+    r"test_(logsoftmax_small_log_probability_float(32|64).*_expanded(_ver18)?"
+    r"|attention_4d_causal_fp16_expanded|dft_inverse(_opset19)?)"
 )
 
 
@@ -61,10 +61,13 @@ def outputs_beside_expected(case, program):
     pairs = []
     for inputs, expected in case.data_sets:
         names = [declared.name for declared in program.interface.inputs]
-        feeds = dict(zip(names, map(as_array, inputs), strict=True))
+        feeds = dict(zip(names, map(as_value, inputs), strict=True))
         expected = oracle(case.model).run(None, feeds) if case.name == AMBIGUOUS else expected
         outputs = program.run(feeds)
-        pairs += zip(outputs.values(), map(as_array, expected), strict=True)
+        for got, wanted in zip(outputs.values(), map(as_value, expected), strict=True):
+            assert type(got) is type(wanted)
+            is_tensor = isinstance(got, np.ndarray)
+            pairs += [(got, wanted)] if is_tensor else zip(got or (), wanted or (), strict=True)
     return pairs
 
 
