@@ -176,7 +176,7 @@ def zip_map(x, **labels):
     return source, feeds
 
 
-@pytest.mark.parametrize("shape", [(2, 3), (3,), (0, 3)])
+@pytest.mark.parametrize("shape", [(2, 3), (3,), (0, 3), (20, 3)])
 @pytest.mark.parametrize(
     "labels", [{"classlabels_int64s": [7, -1, 3]}, {"classlabels_strings": ["é", "b", "a"]}]
 )

@@ -89,7 +89,7 @@ class CompiledModel:
             )
         if variant.signature.outputs == self._output_names or as_parts:
             return variant, results
-        return variant, {name: assembled(name, results) for name in outputs or self._output_names}
+        return variant, assembled(outputs or self._output_names, results)
 
     def _check_and_run(
         self, inputs: Mapping[str, Any], types: Hashable, run: _Run

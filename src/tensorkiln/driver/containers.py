@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import repeat
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,6 +15,7 @@ from tensorkiln.graph.parts import ELEMENTS, KEYS, LAYOUT, VALUES, numbered_part
 from tensorkiln.tensor.dtypes import Array
 
 MAX_MIXED_ITEMS = 4096  # of a sequence whose items differ in rank; each is an input of the graph
+_FEW_ROWS = 8
 
 Checker: TypeAlias = Callable[[object, Declaration], Array]
 
@@ -63,17 +65,30 @@ def part_numbers(names: Iterable[str], tensors: Sequence[str]) -> frozenset[int]
     return frozenset(numbers[label] for label in labels if label in numbers)
 
 
-def assembled(name: str, tensors: Mapping[str, Any]) -> Any:
-    """An output from its parts. It is None if it has none."""
-    if name in tensors:
-        return tensors[name]
+def assembled(names: Iterable[str], tensors: dict[str, Any]) -> dict[str, Any]:
+    """These outputs, from their parts."""
+    return {name: tensors[name] if name in tensors else _container(name, tensors) for name in names}
+
+
+def _container(name: str, tensors: dict[str, Any]) -> object:
+    """None if it has no parts."""
     if (values := tensors.get(part(name, VALUES))) is not None:
         keys = tensors[part(name, KEYS)].tolist()
-        maps = [dict(zip(keys, row)) for row in np.atleast_2d(values).tolist()]  # noqa: B905
-        return maps if values.ndim > 1 else maps[0]
+        return _maps(keys, values) if values.ndim > 1 else _maps(keys, values[None])[0]
     if (layout := tensors.get(part(name, LAYOUT))) is not None:
         elements = tensors.get(part(name, ELEMENTS), layout)
         return [
             elements[at : at + math.prod(shape)].reshape(shape) for at, *shape in layout.tolist()
         ]
     return [tensors[label] for label in numbered_parts(name, tensors)] or None
+
+
+def _maps(keys: list[Any], rows: Array) -> list[dict[Any, Any]]:
+    """Many are filled a column at a time, which takes under half as long."""
+    if len(rows) <= _FEW_ROWS:
+        return [dict(zip(keys, row)) for row in rows.tolist()]  # noqa: B905 - `strict` is slow
+    maps = list(map(dict.copy, repeat(dict.fromkeys(keys), len(rows))))
+    for key, column in zip(keys, rows.T.tolist(), strict=True):
+        for row, value in zip(maps, column, strict=True):
+            row[key] = value
+    return maps

@@ -63,7 +63,9 @@ def _array(given: object, declared: Declaration) -> Memory:
     _check_limits(array, role)
     if isinstance(array, DeviceArray):
         return array
-    return np.require(array, dtype.numpy, ["C_CONTIGUOUS", "ALIGNED"])
+    # A type that is only equal, as after pickling, would give a view, which runs do not remember.
+    wanted = None if array.dtype == dtype.numpy else dtype.numpy
+    return np.require(array, wanted, ["C_CONTIGUOUS", "ALIGNED"])
 
 
 def with_strings(inputs: Mapping[str, Any], names: list[str]) -> Mapping[str, Any]:

@@ -203,6 +203,7 @@ class _Assembler:
             switches={register: outputs for outputs, register in self._switches.items()},
             strings=vocabulary.strings if vocabulary else None,
             string_inputs=vocabulary.inputs if vocabulary else (),
+            string_outputs=vocabulary.outputs if vocabulary else (),
         )
 
     # Memory

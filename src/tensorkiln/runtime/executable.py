@@ -108,6 +108,7 @@ class Executable:
     switches: dict[int, tuple[int, ...]]  # by register: the outputs whose steps a 0 in it skips
     strings: tuple[str, ...] | None  # its own, by handle; None if it handles no strings at all
     string_inputs: tuple[int, ...]
+    string_outputs: tuple[int, ...]
 
     @property
     def arguments(self) -> tuple[int, ...]:

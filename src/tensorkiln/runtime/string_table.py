@@ -36,11 +36,10 @@ class StringTable:
 
     def decode(self, handles: Array) -> Array:
         if len(self._strings) == len(self._own):  # as with a classifier's labels
-            return self._own.take(handles.ravel()).reshape(handles.shape)
+            return self._own[handles] if handles.ndim else self._own[handles[None]].reshape(())
         texts = map(self._strings.__getitem__, handles.ravel().tolist())
         return np.fromiter(texts, object, handles.size).reshape(handles.shape)
 
     def forget_run(self) -> None:
-        for text in self._strings[len(self._own) :]:
-            del self._handles[text]
-        del self._strings[len(self._own) :]
+        while len(self._strings) > len(self._own):
+            del self._handles[self._strings.pop()]

@@ -6,6 +6,7 @@ and in the results of NumPy's steps, and gives equal strings the same handle.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ from tensorkiln.tensor.dtypes import DType
 
 
 class StringPorts(NamedTuple):
-    """Metadata: which inputs and results of a node are handles. A graph's `end` has it too."""
+    """Metadata: which inputs and results of a node are handles."""
 
     inputs: tuple[int, ...] = ()
     results: tuple[int, ...] = ()
@@ -29,20 +30,24 @@ class StringPorts(NamedTuple):
 
 
 class Vocabulary(NamedTuple):
-    """A program's own strings, by handle, and the numbers of the inputs that hold strings."""
+    """A program's own strings, by handle, and the numbers of its inputs and outputs of strings."""
 
     strings: tuple[str, ...]
     inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
 
 
 def intern_strings(graph: Graph) -> Vocabulary | None:
     """Turn all strings into handles. None if the graph has no strings."""
-    nodes = [node for part in graph.walk() for node in (*part, part.end)]
+    nodes = [node for part in graph.walk() for node in part]
     values = [x for part in graph.walk() for x in part.inputs]
     values += [x for node in nodes for x in node.outputs]
     if not (strings := [x for x in values if x.dtype is DType.string]):
         return None
-    inputs, handles = _string_ports(graph.inputs), _handles(nodes)
+    handles = _handles(nodes)
+    vocabulary = Vocabulary(
+        tuple(handles), _string_ports(graph.inputs), _string_ports(graph.outputs)
+    )
     for node in nodes:
         node.meta.set(StringPorts(_string_ports(node.inputs), _string_ports(node.outputs)))
         if node.op.graphs:
@@ -52,10 +57,10 @@ def intern_strings(graph: Graph) -> Vocabulary | None:
     for node in nodes:
         if isinstance(node.op, Strings | IndexOf) and node.graph:
             node.graph.replace(node, [_on_handles(node, node.op, handles).value])
-    return Vocabulary(tuple(handles), inputs)
+    return vocabulary
 
 
-def _string_ports(values: list[Value] | tuple[Value, ...]) -> tuple[int, ...]:
+def _string_ports(values: Sequence[Value]) -> tuple[int, ...]:
     return tuple(port for port, x in enumerate(values) if x.dtype is DType.string)
 
 

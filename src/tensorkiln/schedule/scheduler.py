@@ -75,8 +75,6 @@ def schedule(
     if pipelines:
         steps = form_pipelines(steps, [it.buffer for it in outputs])
     _assign_covers(graph, [it for it in steps if isinstance(it, Kernel) and it.depth == 0])
-    if vocabulary:
-        outputs = _as_strings(outputs, StringPorts.of(graph.end).inputs)
     return Schedule(inputs, outputs, steps, vocabulary)
 
 

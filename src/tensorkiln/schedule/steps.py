@@ -11,7 +11,7 @@ from tensorkiln.graph.guards import Guard
 from tensorkiln.operators import Op
 from tensorkiln.schedule.buffers import Buffer
 from tensorkiln.schedule.interning import Vocabulary
-from tensorkiln.tensor.dtypes import Array, DType
+from tensorkiln.tensor.dtypes import Array
 
 
 class Tensor(NamedTuple):
@@ -141,5 +141,4 @@ class Schedule:
     def preallocated_outputs(self) -> list[Buffer]:
         """The outputs whose sizes follow from the inputs', so kernels can write them directly."""
         known = self.input_symbols.keys()
-        numbers = (it for it in self.outputs if it.type.dtype is not DType.string)
-        return [it.buffer for it in numbers if sizes.symbols_in(it.type.shape) <= known]
+        return [it.buffer for it in self.outputs if sizes.symbols_in(it.type.shape) <= known]

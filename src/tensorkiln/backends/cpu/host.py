@@ -180,11 +180,14 @@ class StringFrame(CpuFrame):
     def run(
         self, inputs: Sequence[Array], cancellation: Cancellation, into: Destinations
     ) -> list[Array]:
-        encoded = list(inputs)
+        encoded, table, wanted = list(inputs), self._table, self.wanted
         for number in self._executable.string_inputs:
-            encoded[number] = self._table.encode(inputs[number])
+            encoded[number] = table.encode(inputs[number])
         results = super().run(encoded, cancellation, into)
-        self._table.forget_run()
+        for number in self._executable.string_outputs:
+            if wanted is None or number in wanted:
+                results[number] = table.decode(results[number])
+        table.forget_run()
         return results
 
     def _stored(self, result: Array) -> Array:
