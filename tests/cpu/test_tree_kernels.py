@@ -1,5 +1,7 @@
 """The kernels of tree ensembles give the reference's bits, by either strategy."""
 
+import re
+
 import numpy as np
 import pytest
 from native import graph_of, run
@@ -8,6 +10,7 @@ from random_trees import MODES, RandomTrees, boosted, dense, edge_values, scatte
 import tensorkiln as tk
 from tensorkiln.backends.cpu.trees.circuit import Circuit
 from tensorkiln.operators.trees import TreeEnsemble
+from tensorkiln.runtime.target import Target
 
 MANY = np.random.default_rng(0).standard_normal(900)
 ENSEMBLES = {  # the trees, and the attributes
@@ -29,7 +32,7 @@ def kinds(program):
     return [step.kind for step in program.explain().steps if step.kind.startswith("tree")]
 
 
-def assert_exact(model, x, counts=(1, 7, 8, 64, 67, 300), **options):
+def assert_exact(model, x, counts=(1, 9, 10, 64, 67, 300), **options):
     program = tk.compile(model, cache=False, **options)
     (expected,) = tk.compile(model, "reference").run({"x": x}).values()
     for count in (0, *counts):
@@ -58,6 +61,13 @@ def test_trees_of_one_leaf_and_deep_ones_are_walked(leaves):
     trees = RandomTrees(2, leaves, lean=0.99, modes=["NEQ"] if leaves < 999 else ["LT"])
     model, feeds = trees.regressor(trees.rows(300))
     assert kinds(assert_exact(model, feeds["x"])) == ["tree walk"]
+
+
+def test_large_ensembles_are_prefetched(monkeypatch):
+    monkeypatch.setattr(Target, "cache_bytes", 2**12)
+    trees = RandomTrees(5, [300, 1, 40])
+    model, feeds = trees.regressor(trees.rows(300))
+    assert re.search("prefetch|prfm", assert_exact(model, feeds["x"]).explain().assembly(0))
 
 
 def test_aarch64_code_is_generated(monkeypatch):

@@ -120,7 +120,9 @@ def _standalone(fusion: Fusion, node: Node) -> RowKernel:
         return Selection(*operands, op.count, origins=[node.origin])
     assert isinstance(op, ConstantTrees)
     trees = op.checked(*(table.known for table in tables if table.known is not None))
-    return Ensemble(*operands, op, trees, origins=[node.origin])
+    order = fusion.layout.orders[node.output]
+    strides = tuple(offset_in(node.output.shape, order, step) for step in [(1, 0), (0, 1)])
+    return Ensemble(*operands, op, trees, strides, origins=[node.origin])
 
 
 # Maps

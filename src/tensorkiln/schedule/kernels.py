@@ -216,6 +216,7 @@ class Ensemble(RowKernel):
 
     op: TreeEnsemble
     trees: Trees
+    strides: tuple[Size, ...]  # of a row and of a target, in the result
 
     @property
     def dtype(self) -> DType:

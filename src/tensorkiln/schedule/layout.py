@@ -32,6 +32,7 @@ from tensorkiln.schedule.buffers import Index, Order, natural_order, offset_in, 
 from tensorkiln.schedule.in_place import Aliases, InPlaceUpdates
 from tensorkiln.schedule.indexing import matching_axes
 from tensorkiln.schedule.primitives import (
+    ConstantTrees,
     Contract,
     Copy,
     Depthwise,
@@ -45,6 +46,7 @@ KERNEL_OPERATORS: tuple[type[Op], ...] = (
     *(Reduction, Cumulative, Fold, Copy, SumOfProducts, Standalone),
 )
 CONTROL_OPERATORS: tuple[type[Op], ...] = (ControlFlow, ReadSizes, Fail)
+_FEW_TARGETS = 16
 
 
 class Location(NamedTuple):
@@ -190,6 +192,8 @@ def result_order(node: Node, orders: Mapping[Value, Order]) -> Order:
             return tuple(axis for axis in order if axis < rank)
         case Gather() if node.inputs[1].type.rank == 1:
             return order
+        case ConstantTrees() if op.targets < _FEW_TARGETS:  # so that readers vectorise over rows
+            return 1, 0
         case Contract() if op.windows:
             groups = node.inputs[1].type.rank - 3
             return (*range(groups, rank - 1), *range(groups), rank - 1)

@@ -68,9 +68,11 @@ class Routine:
             self.f.store(index, self._register(Register.FAULT_INDEX))
             self.f.store(size, self._register(Register.FAULT_SIZE))
 
-    def split_by_work(self, units: Size, work: Size) -> tuple[Val, Val, Size]:
+    def split_by_work(
+        self, units: Size, work: Size, per_thread: int = _TASKS_PER_THREAD
+    ) -> tuple[Val, Val, Size]:
         """Like `split`, with no more tasks than `work` cycles are worth."""
-        wanted = sizes.clamp(work // _CYCLES_PER_TASK, 1, THREADS * _TASKS_PER_THREAD)
+        wanted = sizes.clamp(work // _CYCLES_PER_TASK, 1, THREADS * per_thread)
         return self.split(units, wanted)
 
     def split(self, units: Size, most_tasks: Size = _MAX_TASKS) -> tuple[Val, Val, Size]:

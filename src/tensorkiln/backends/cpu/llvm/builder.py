@@ -22,6 +22,8 @@ from tensorkiln.runtime.target import Target
 
 Operand: TypeAlias = "Val | int | float"
 
+_MAX_UNROLLED = 8  # iterations
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Val:
@@ -465,6 +467,14 @@ class Function:
             counter.set(index + step)
             self._branch(index + step < stop, body, after)
         self.do(f"{after}:")
+
+    def unrolled(self, stop: int, step: int = 1) -> Iterator[Operand]:
+        """Like `loop` from 0, but a few iterations are written out, which LLVM would not do."""
+        if stop <= _MAX_UNROLLED * step:
+            yield from range(0, stop, step)
+            return
+        with self.loop(0, stop, step) as index:
+            yield index
 
     @contextmanager
     def repeat(self) -> Iterator[Callable[[Val], None]]:

@@ -5,7 +5,8 @@ Both strategies combine a row's leaves in the order of the trees, and so give th
     keys       Floats as integers with the same order, which is all that is ever compared
     totals     Combining the leaves' values, and writing the result
 
-    walk       From the root to a leaf without branching, eight walks at once. It takes any trees
+    walk       From the root to a leaf without branching, ten walks at once. It takes any trees
+    nodes      The trees as a walk reads them, and prefetching them
     circuit    All the tests of small trees, on the bytes of 64 rows at once
     ranks      The circuit's inputs: each feature's rank among its thresholds
     lookup     Reading a small table at a vector of indices

@@ -4,7 +4,7 @@ A *wire* has a byte for each row: the number of the leaf that the row would reac
 leaf's wire is constant. A branch is a *gate*, which compares a column of ranks and selects between
 its children's wires. So the root's wire has each row's leaf, whose values are then looked up.
 
-This does every test for every row, but 64 rows take about as long as one step of a walk.
+This does every test for every row, but a gate takes 64 rows in the time of two steps of a walk.
 """
 
 from __future__ import annotations
@@ -55,7 +55,7 @@ class Circuit:
 
     def cycles_per_row(self, target: Target) -> float:
         key, outlets = key_type(self._kernel.dtype), len(np.unique(self._values[0]))
-        gate = 0.5 + 1.5 * ROWS / target.vector_bytes
+        gate = 2 + ROWS / target.vector_bytes
         outlet = lookup_cycles(target, key, self._entries) + key.nbytes / target.vector_bytes
         others = self._ranks.cycles_per_row(target) + 2 * self._kernel.op.targets
         return len(self._owners) * gate / ROWS + outlets * outlet + others
@@ -74,7 +74,13 @@ class Circuit:
         return codes, self._numbers[pairs], trees.values[leaves, columns]
 
     def _packed(self) -> tuple[list[Array], int]:
-        """The tables of groups, gates, outlets and values, and the number of wires."""
+        """Four tables, and the number of wires. Columns and wires are given by byte offsets.
+
+        groups    The first gate and the first outlet of each, and then their ends
+        gates     The column, the limit, and the wires for failing and for passing
+        outlets   The root's wire, and the target
+        values    For each outlet, those of its leaves
+        """
         op, count = self._kernel.op, len(self._owners)
         sizes = np.bincount(self._owners, minlength=len(self._kernel.trees.roots))
         groups = np.unique((np.cumsum(sizes) - sizes) // _GROUP, return_inverse=True)[1]
@@ -84,21 +90,18 @@ class Circuit:
         edges = wires[self._heads.clip(0)] * ROWS
         edges[self._heads < 0] = self._numbers[self._edge_leaves] * ROWS
         limits = self._ranks.limits.repeat(4).view(np.int32)  # to be broadcast as a word
-        gates = np.column_stack(
-            [self._ranks.columns * ROWS, limits, edges[: 2 * count].reshape(-1, 2)]
-        )
+        inputs, roots = edges[: 2 * count].reshape(-1, 2), edges[2 * count :]
+        gates = np.column_stack([self._ranks.columns * ROWS, limits, inputs])
 
         codes, numbers, given = self._values
         codes, rows = np.unique(codes, return_inverse=True)
         trees, targets = np.divmod(codes, op.targets)
-        outlets = np.column_stack([edges[2 * count :][trees], targets])
+        outlets = np.column_stack([roots[trees], targets])
         values = np.full((len(codes), self._entries), op.neutral, given.dtype)
         values[rows, numbers] = given
 
         bounds = np.arange(groups[-1] + 2)
-        starts = np.column_stack(
-            [np.searchsorted(it, bounds) for it in (gate_groups, groups[trees])]
-        )
+        starts = np.column_stack([it.searchsorted(bounds) for it in (gate_groups, groups[trees])])
         tables = (it.astype(np.int32, order="C") for it in (starts, gates[order], outlets))
         return [*tables, padded(values)], int(wires.max()) + 1
 
@@ -131,11 +134,11 @@ class Circuit:
     def _combine(self, leaves: Val, table: Val, totals: Totals, target: Val) -> None:
         f, key = leaves.function, key_type(self._kernel.dtype)
         lanes = f.target.vector_bytes // key.nbytes
-        with f.loop(0, ROWS, 4 * lanes) as strip:
-            for row in (strip + number * lanes for number in range(4)):
-                indices = f.load(I8.times(lanes), leaves + row).resized(key, signed=False)
-                found = lookup(table, self._entries, indices).viewed(totals.element)
-                totals.combine(totals.address(row, target), [found])
+        cells = totals.address(0, target)
+        for row in f.unrolled(ROWS, lanes):
+            indices = f.load(I8.times(lanes), leaves + row).resized(key, signed=False)
+            found = lookup(table, self._entries, indices).viewed(totals.element)
+            totals.combine(cells.offset(key, row), [found])
 
 
 def _numbered_within(runs: Array) -> Array:

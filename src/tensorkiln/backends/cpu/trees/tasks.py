@@ -2,38 +2,44 @@
 
 from __future__ import annotations
 
-import math
-
+from tensorkiln.backends.cpu.llvm import Val
 from tensorkiln.backends.cpu.routine import Routine
 from tensorkiln.backends.cpu.trees.circuit import Circuit
 from tensorkiln.backends.cpu.trees.ranks import ROWS
 from tensorkiln.backends.cpu.trees.walk import WALKS, Walk, cycles_per_row
-from tensorkiln.graph import sizes
-from tensorkiln.runtime.assembler import Launch
+from tensorkiln.graph import Size, sizes
+from tensorkiln.runtime.assembler import THREADS, Launch
 from tensorkiln.schedule.kernels import Ensemble
+
+_TASKS_PER_THREAD = 2  # few, since each reads all the trees
 
 
 def write_ensemble(routine: Routine, kernel: Ensemble) -> Launch:
     """A circuit takes as long for one row as for a block, so a few rows are walked even then."""
     f, rows, circuit = routine.f, kernel.rows, Circuit(kernel)
-    walk_cycles = cycles_per_row(kernel)
-    block_cycles = (
-        ROWS * circuit.cycles_per_row(routine.target) if circuit.is_possible else math.inf
-    )
-    break_even = block_cycles / walk_cycles  # rows
-    if break_even >= ROWS or sizes.at_most(rows, int(break_even)):
-        work = rows * walk_cycles
-        first, last, tasks = routine.split_by_work(sizes.ceildiv(rows, WALKS), work)
-        Walk(routine, kernel).write(first * WALKS, (last * WALKS).min(routine.size(rows)))
+    row_cycles = cycles_per_row(kernel)
+    few = ROWS  # the most rows that are quicker to walk
+    if circuit.is_possible:
+        few = int(ROWS * circuit.cycles_per_row(routine.target) / row_cycles)
+    if few >= ROWS or sizes.at_most(rows, few):
+        work = rows * row_cycles
+        start, stop, tasks = _split(routine, rows, WALKS, WALKS, work)
+        Walk(routine, kernel).write(start, stop)
         return routine.launch("tree walk", tasks, work)
 
-    blocks = sizes.ceildiv(rows, ROWS)
-    work = sizes.minimum(blocks * int(block_cycles), rows * walk_cycles)
-    first, last, tasks = routine.split_by_work(blocks, work)
-    with f.loop(first * ROWS, last * ROWS, ROWS) as start:
-        count = (routine.size(rows) - start).min(ROWS)
-        with f.when(count > int(break_even)):
-            circuit.write(routine, start, count)
-        with f.when(count <= int(break_even)):
-            Walk(routine, kernel).write(start, start + count)
+    work = sizes.minimum(rows, sizes.ceildiv(rows, ROWS) * (few + 1)) * row_cycles
+    start, stop, tasks = _split(routine, rows, ROWS, few, work)
+    with f.loop(start, stop, ROWS) as first:
+        count = (stop - first).min(ROWS)
+        with f.when(count > few):
+            circuit.write(routine, first, count)
+        with f.when(count <= few):
+            Walk(routine, kernel).write(first, first + count)
     return routine.launch("tree circuit", tasks, work)
+
+
+def _split(routine: Routine, rows: Size, block: int, few: int, work: Size) -> tuple[Val, Val, Size]:
+    """Tasks get whole blocks of rows, unless there are only a few rows for each thread."""
+    unit = 1 + (block - 1) * sizes.clamp(rows - few * THREADS, 0, 1)
+    first, last, tasks = routine.split_by_work(sizes.ceildiv(rows, unit), work, _TASKS_PER_THREAD)
+    return first * routine.size(unit), (last * routine.size(unit)).min(routine.size(rows)), tasks

@@ -39,6 +39,9 @@ class Totals:
     def write_result(self, first: Val, count: Val) -> None:
         f, targets = self._f, self._kernel.op.targets
         result = self._routine.address(self._kernel.result)
-        with f.loop(0, count) as row, f.loop(0, targets) as target:
-            total = f.load(self.element, self.address(row, target))
-            f.store(total, result.offset(self.element, (first + row) * targets + target))
+        row_stride, target_stride = map(self._routine.size, self._kernel.strides)
+        with f.loop(0, count) as row:
+            cells = result.offset(self.element, (first + row) * row_stride)
+            for target in f.unrolled(targets):
+                total = f.load(self.element, self.address(row, target))
+                f.store(total, cells.offset(self.element, target_stride * target))

@@ -14,17 +14,14 @@ import numpy as np
 
 from tensorkiln.backends.cpu.llvm import I32, I64, Operand, Val, Variable
 from tensorkiln.backends.cpu.routine import Routine
-from tensorkiln.backends.cpu.trees.keys import input_keys, key_type, threshold_keys
+from tensorkiln.backends.cpu.trees.keys import input_keys, key_type
+from tensorkiln.backends.cpu.trees.nodes import CHILDREN, COLUMN, THRESHOLD, Nodes
 from tensorkiln.backends.cpu.trees.totals import Totals
-from tensorkiln.errors import LimitError
 from tensorkiln.schedule.kernels import Ensemble
-from tensorkiln.tensor.dtypes import Array
 
-WALKS = 8  # in flight; x86-64 has no registers for more
+WALKS = 10  # in flight; x86-64 has no registers for more
 _STEPS = 2  # between two checks for the end
-_MAX_ROWS = 256
-_LEAVES = 2**31  # a cursor is a node's byte offset, with the leaves from here on
-_CHILDREN, _COLUMN, _THRESHOLD = 0, 8, 12  # a node's fields, as byte offsets
+_MAX_ROWS = 500  # in a block, which walks one tree after another
 
 
 def cycles_per_row(kernel: Ensemble) -> int:
@@ -34,10 +31,7 @@ def cycles_per_row(kernel: Ensemble) -> int:
 
 
 class Walk:
-    """Each row's keys lie together: those of its features, and then their negations.
-
-    A leaf is laid out as a branch, with its first target for a threshold, and then has its values.
-    """
+    """Each row's keys lie together: those of its features, and then their negations."""
 
     def __init__(self, routine: Routine, kernel: Ensemble) -> None:
         self._routine, self._kernel, self._f = routine, kernel, routine.f
@@ -57,39 +51,9 @@ class Walk:
         self._rows = min(max(fitting, WALKS), _MAX_ROWS)
         self._keys = routine.scratch(self._rows * self._row_bytes)
         self._totals = Totals(routine, kernel, self._rows * self._stride, (self._stride, 1))
-        nodes, roots, first_leaf = self._packed()
-        with self._f.at_entry():
-            self._nodes = routine.table(nodes) + (first_leaf - _LEAVES)
-        self._roots = routine.table(roots)
-
-    def _packed(self) -> tuple[Array, Array, int]:
-        """The nodes' bytes, the roots' cursors, and the offset of the first leaf.
-
-        The roots are padded to whole groups with one more leaf, whose values are neutral.
-        """
-        trees, size = self._kernel.trees, self._key.nbytes
-        fields = [("children", "u4", 2), ("column", "u4"), ("threshold", f"i{size}")]
-        branches = np.zeros(len(trees.children), fields)
-        leaves = np.zeros(len(trees.values) + 1, [*fields, ("values", f"f{size}", (self._width,))])
-        if max(branches.nbytes, leaves.nbytes) > _LEAVES:
-            raise LimitError("the trees' branches, or their leaves, take more than 2 GiB")
-
-        def cursors(nodes: Array) -> Array:
-            wide = nodes.astype(np.int64)
-            offsets = wide * branches.itemsize - branches.nbytes, ~wide * leaves.itemsize
-            return (_LEAVES + np.where(wide >= 0, *offsets)).astype(np.uint32)
-
         columns = np.searchsorted(self._features, trees.features)
         columns += np.searchsorted(self._signs, trees.negated) * self._padded
-        branches["children"], branches["column"] = cursors(trees.children), columns * size
-        branches["threshold"] = threshold_keys(trees.thresholds)
-        leaves["children"] = cursors(~np.arange(len(leaves)))[:, None]
-        leaves["threshold"][:-1] = trees.first_targets
-        leaves["values"] = self._kernel.op.neutral
-        leaves["values"][:-1, : trees.width] = trees.values
-        roots = np.append(trees.roots, [~len(trees.values)] * WALKS)
-        nodes = np.concatenate([branches.view(np.uint8), leaves.view(np.uint8)])
-        return nodes, cursors(roots), branches.nbytes
+        self._nodes = Nodes(routine, kernel, columns * self._key.nbytes, self._width, WALKS)
 
     def write(self, start: Val, stop: Val) -> None:
         """The result's rows in this range."""
@@ -100,12 +64,14 @@ class Walk:
                 self._write_keys(first + row, self._keys + row * self._row_bytes)
             self._totals.reset(count * self._stride)
             grouped = count // WALKS * WALKS
+            # The test keeps a division by `grouped` from being hoisted above it.
             with f.when(grouped > 0), f.loop(0, trees) as tree, f.loop(0, grouped, WALKS) as row:
-                leaves = self._descend([self._root(tree)] * WALKS, row, self._row_bytes)
+                self._nodes.prefetch_after(tree, row, WALKS, grouped)
+                leaves = self._descend([self._nodes.root(tree)] * WALKS, row, self._row_bytes)
                 for number, leaf in enumerate(leaves):
                     self._combine(row + number, [leaf])
             with f.loop(0, trees, WALKS) as tree, f.loop(grouped, count) as row:
-                roots = [self._root(tree + number) for number in range(WALKS)]
+                roots = [self._nodes.root(tree + number) for number in range(WALKS)]
                 self._combine(row, self._descend(roots, row, 0))
             self._totals.write_result(first, count)
 
@@ -131,9 +97,6 @@ class Walk:
         if count % lanes:
             convert(count - count % lanes, f.numbers(I32, range(lanes)) < count % lanes)
 
-    def _root(self, tree: Val) -> Val:
-        return self._f.load(I32, self._roots.offset(I32, tree), fixed=True)
-
     def _descend(self, roots: Sequence[Val], row: Val, apart: int) -> list[Val]:
         """The leaves' addresses. Each walk's keys are `apart` bytes after those of the last."""
         f, cursors = self._f, list(map(Variable, roots))
@@ -141,18 +104,17 @@ class Walk:
         with f.repeat() as leave_if:
             for _ in range(_STEPS):
                 for number, cursor in enumerate(cursors):
-                    cursor.set(self._step(self._node(cursor), keys, number * apart))
+                    cursor.set(self._step(cursor.get(), keys, number * apart))
             leave_if(reduce(Val.__and__, (cursor.get() for cursor in cursors)) < 0)
-        return list(map(self._node, cursors))
+        return [self._nodes.address(cursor.get()) for cursor in cursors]
 
-    def _node(self, cursor: Variable) -> Val:
-        return self._nodes + cursor.get().resized(I64, signed=False)
-
-    def _step(self, node: Val, keys: Val, offset: int) -> Val:
-        f = self._f
-        column = f.load(I32, node + _COLUMN).resized(I64, signed=False)
-        passes = f.load(self._key, keys + column + offset) >= f.load(self._key, node + _THRESHOLD)
-        first, second = (f.load(I32, node + (_CHILDREN + 4 * number)) for number in (0, 1))
+    def _step(self, cursor: Val, keys: Val, offset: int) -> Val:
+        f, node = self._f, self._nodes.address(cursor)
+        column = f.load(I32, node + COLUMN).resized(I64, signed=False)
+        passes = f.load(self._key, keys + column + offset) >= f.load(self._key, node + THRESHOLD)
+        # Left to itself, LLVM would branch, or select an address and only then load a child.
+        children = (f.load(I32, (node + CHILDREN).offset(I32, number)) for number in (0, 1))
+        first, second = (f.effect(I32, f"freeze {child}") for child in children)
         return f.effect(I32, f"select {passes}, {second}, {first}, !unpredictable !{{}}")
 
     def _combine(self, row: Val, leaves: Sequence[Val]) -> None:
@@ -161,9 +123,9 @@ class Walk:
         vector = totals.element.times(min(self._width, self._lanes))
         is_aligned = not self._kernel.trees.first_targets.any()
         for run in [leaves] if is_aligned else [[leaf] for leaf in leaves]:
-            target = 0 if is_aligned else f.load(self._key, run[0] + _THRESHOLD).resized(I64)
-            with f.loop(0, self._width, vector.lanes) as column:
-                offset = column * self._key.nbytes + (_THRESHOLD + self._key.nbytes)
+            target = 0 if is_aligned else f.load(self._key, run[0] + THRESHOLD).resized(I64)
+            for column in f.unrolled(self._width, vector.lanes):
+                offset = column * self._key.nbytes + (THRESHOLD + self._key.nbytes)
                 values = [f.load(vector, leaf + offset) for leaf in run]
                 totals.combine(totals.address(row, column + target), values)
 

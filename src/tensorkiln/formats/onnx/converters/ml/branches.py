@@ -125,8 +125,8 @@ def _sets(branches: Branches, is_set: Array) -> _Sets:
 def _cuts(sets: _Sets, dtype: DType) -> tuple[Array, Array]:
     """The numbers at which one enters or leaves each set, in order, and the branch of each.
 
-    NaN fails every test, and so counts as below minus infinity. Each set ends in a cut at NaN,
-    which is never passed, if it would otherwise have none.
+    NaN fails every test, and so counts as below minus infinity. An empty set gets one cut at NaN,
+    which nothing passes.
     """
     is_exact = sets.members.astype(dtype.numpy) == sets.members
     pairs = np.unique(np.column_stack([sets.owners, sets.members + 0.0])[is_exact], axis=0)

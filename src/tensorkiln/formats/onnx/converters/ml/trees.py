@@ -33,21 +33,12 @@ _AGGREGATES = {"AVERAGE": "add", "SUM": "add", "MIN": "min", "MAX": "max"}  # in
 _MAX_VALUES = 2**28  # in the table of leaves
 
 # The long lists are read as arrays, and not passed as arguments. Hit rates are only hints.
+_TWINS = ["nodes_values", "nodes_hitrates", "base_values", "target_weights", "class_weights"]
 _LISTS = [
+    *(f"{name}{form}" for name in _TWINS for form in ("", "_as_tensor")),
     *(f"nodes_{it}" for it in ("treeids", "nodeids", "featureids", "modes", "splits")),
     *(f"nodes_{side}{it}" for side in ("true", "false") for it in ("nodeids", "leafs")),
     *(f"{kind}_{it}ids" for kind in ("target", "class") for it in ("", "tree", "node")),
-    *(
-        f"{name}{form}"
-        for name in (
-            "nodes_values",
-            "nodes_hitrates",
-            "base_values",
-            "target_weights",
-            "class_weights",
-        )
-        for form in ("", "_as_tensor")
-    ),
     *("nodes_missing_value_tracks_true", "tree_roots", "membership_values"),
     *("leaf_targetids", "leaf_weights"),
 ]
@@ -127,10 +118,10 @@ def _two_classes(
         score = _has_vote(x, ensemble).where(score + base[0], 0) if len(base) else score
         return label_for(score), from_one(score)
 
+    # In the rare other forms, each row goes by which of the classes it has votes for.
     scores, voted = _scores(x, ensemble), _has_vote(x, ensemble)
-    first, second, has_first, has_second = (
-        it.slice(1, n, 1) for it in (scores, voted) for n in (0, 1)
-    )
+    first, second = scores.slice(1, 0, 1), scores.slice(1, 1, 1)
+    has_first, has_second = voted.slice(1, 0, 1), voted.slice(1, 1, 1)
     if len(base) == 2:
         second = first + base[1]
         first = has_second.where(-second, first + base[0])
@@ -189,13 +180,20 @@ def _has_vote(x: Term, ensemble: Ensemble) -> Term:
 def _combined(x: Term, ensemble: Ensemble, votes: Votes, combine: str) -> Term:
     roots, tests = normalised(ensemble.branches, x.dtype)
     first_targets, values = _leaf_rows(ensemble, votes, combine, x.dtype)
-    # A forest's leaves are mostly alike, and sharing them keeps them in the cache.
-    records = np.column_stack([first_targets, values.view(np.int32)])
-    _, distinct, leaves = np.unique(records.view(f"V{records.strides[0]}").ravel(), True, True)
+    distinct, leaves = _distinct_rows(np.column_stack([first_targets, values.view(np.int32)]))
     roots, children = (~renumbered(~it, leaves) for it in (roots, tests.children))
     tables = (roots, *tests._replace(children=children), first_targets[distinct], values[distinct])
     op = TreeEnsemble(int(tests.features.max(initial=-1)) + 1, ensemble.targets, combine)
     return op(x, *map(x.writer.constant, tables))
+
+
+def _distinct_rows(table: Array) -> tuple[Array, Array]:
+    """Where each distinct row first occurs, and which of them each row is.
+
+    A forest's leaves are mostly alike, so sharing them saves cache. So does keeping their order.
+    """
+    _, firsts, inverse = np.unique(table.view(f"V{table.strides[0]}").ravel(), True, True)
+    return np.unique(firsts[inverse], return_inverse=True)
 
 
 def _leaf_rows(ensemble: Ensemble, votes: Votes, combine: str, dtype: DType) -> tuple[Array, Array]:
