@@ -16,6 +16,7 @@ import onnx
 import sample_inputs
 import torch
 import transformers as hub
+import tree_models
 from huggingface_hub import hf_hub_download
 from onnx_files import DecodingStep, FirstOutput, FreeAxes, Inputs, export, from_hub, from_wheel
 from safetensors.torch import load_file
@@ -198,6 +199,9 @@ RECIPES = {
         lambda: {"input_values": sample_inputs.voice(3 * sample_inputs.SAMPLE_RATE)},
         SEQUENCE,
     ),
+    "lightgbm": Recipe(tree_models.boosted, partial(tree_models.rows, 1000)),
+    "lightgbm_one_row": Recipe(tree_models.boosted, partial(tree_models.rows, 1)),
+    "forest": Recipe(tree_models.forest, partial(tree_models.rows, 1000)),
     "piper": Recipe(partial(from_hub, *PIPER), piper_inputs),
 }
 

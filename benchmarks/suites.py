@@ -66,6 +66,7 @@ SUITES = {
     "main": list(map(Case, _MAIN)),
     "others": list(map(Case, _OTHERS)),
     "quantised": list(map(Case, _NARROW)),
+    "trees": list(map(Case, ("lightgbm", "lightgbm_one_row", "forest"))),
     "sizes": [
         *(Case("minilm", length=length) for length in (8, 32, 512)),
         *(Case("minilm", 8, 128), Case("minilm", 32, 8), Case("minilm", 32, 512)),
