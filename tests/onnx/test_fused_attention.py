@@ -194,6 +194,7 @@ def test_packed_inputs_give_what_separate_ones_do():
         (ATTENTION.but(qkv_hidden_sizes=[12, 12]), "three positive sizes"),
         (ATTENTION.but(do_rotary=1), "do_rotary"),
         (ATTENTION.but(mask=ints([1, 2, 3])), "for 2 sequences cannot list 3 positions"),
+        (ATTENTION.but(mask=ints([1, -1])), "negative position"),
         (ATTENTION.but(mask=FLAGS[:, :4]), "do not broadcast"),
         (ATTENTION.but(mask=np.ones((2, 1, 5, 5), np.int32)), "cannot have 4 axes"),
         (ATTENTION.but(2, past=PAST[:, :1]), "the past must have shape"),

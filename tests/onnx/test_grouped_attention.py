@@ -205,6 +205,10 @@ def test_sparse_attention(tokens, ends):
         (TOKEN.but(counts=ints([2, 1])), "count of queries must be at most 1"),
         (TOKEN.but(causal=0, local_window_size=2), "local_window_size cannot be 2"),
         (TOKEN.but(sliding_window_cache=1, local_window_size=8), "window of 8 does not fit"),
+        (
+            CASES["another layer's cache"].but(sliding_window_cache=1, local_window_size=3),
+            "3 queries cannot have 0 new keys",
+        ),
         (TOKEN.but(qk_output=1), "qk_output is 1"),
         (TOKEN.but(q_norm=normal("n", SIZE)), "q_norm_weight"),
         (CASES["bytes"].but(k_scale=None), "needs its scales"),

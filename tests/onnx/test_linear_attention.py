@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx_runtime import assert_agrees, assert_same, oracle
 from transformer_cases import Node, cases, ints, normal
 
 LINEAR = Node(
@@ -53,11 +54,21 @@ RAGGED_CONV = Node(
 )
 
 COMPILED = {
-    "gated delta": LINEAR,
-    "ragged": RAGGED.but(gate_activation="softplus", beta_activation="sigmoid", **ACTIVATED),
     "ragged convolution": RAGGED_CONV.but(activation="silu"),
 }
 CASES = COMPILED | {
+    "gated delta": LINEAR,
+    "several chunks": delta_net(2, 37).but(qk_l2_norm=1),
+    "one token by column": delta_net(2, 1).but(decay=-abs(normal("decay", 2, 1, 4, 3))),
+    "one token": LINEAR.but(**{n: x[:, :1] for n, x in LINEAR.inputs.items() if n != "past"}),
+    "equal keys": delta_net(2, 32).but(
+        k=np.ones((2, 32, 2, 3), np.float32),
+        beta=np.full((2, 32, 4), 1.9, np.float32),
+        decay=None,
+        update_rule="delta",
+        qk_l2_norm=1,
+    ),
+    "total decay": LINEAR.but(decay=np.where(normal("d", 2, 5, 4) > 0, -np.inf, np.float32(-0.01))),
     "linear": LINEAR.but(update_rule="linear", past=None, decay=None, beta=None, scale=0.3),
     "gated by feature": LINEAR.but(update_rule="gated", decay=normal("d", 2, 5, 12), beta=None),
     "one rate": LINEAR.but(update_rule="delta", decay=None, beta=normal("beta", 2, 5, 1)),
@@ -68,6 +79,7 @@ CASES = COMPILED | {
     "gate": GATE,
     "decay alone": GATE.but(1, b=None),
     "batched": BATCHED,
+    "ragged": RAGGED.but(gate_activation="softplus", beta_activation="sigmoid", **ACTIVATED),
     "no state": BATCHED.but(state=None, update_rule="delta", decay=None, scale=0.5),
     "equal lengths": FLAT.but(update_rule="gated", beta=None),
     "an empty sequence": FLAT.but(offsets=ints([0, 0, 10])),
@@ -99,6 +111,17 @@ def test_compiled_results(node):
 @cases({name: CASES[name] for name in ["ragged", "gate", "ragged convolution"]})
 def test_half_precision(node):
     node.halved("state", "a_log", "dt_bias", "bias", "scale").agrees(tolerance=4e-3)
+
+
+def test_one_program_serves_prompts_and_single_tokens():
+    source, feeds = delta_net(2, 1).but(qk_l2_norm=1).model()
+    for info in source.graph.input:
+        for axis, size in enumerate(info.type.tensor_type.shape.dim):
+            if axis != 1 or info.name == "state":
+                size.dim_value = feeds[info.name].shape[axis]
+    program = assert_agrees(source, feeds)
+    _, feeds = delta_net(2, 37).model()
+    assert_same(list(program.run(feeds).values()), oracle(source).run(None, feeds))
 
 
 def test_no_tokens_leave_the_state_as_it_is():

@@ -1,9 +1,9 @@
-"""If."""
+"""If, and the branches that other converters emit."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
@@ -51,6 +51,28 @@ def branch(
     chosen = bool(ctx.integer(condition) if known is None else ctx.guess(known[0], (1, 0)))
     scope = ctx.scope.inlined(f"{ctx.place} {chosen}")
     return tuple(map(ctx.to_terms, convert_graph(scope, protos[chosen])))
+
+
+def emit_branches(
+    ctx: NodeContext,
+    condition: Term,
+    if_true: Callable[..., Sequence[Term]],
+    if_false: Callable[..., Sequence[Term]],
+    *arguments: Term | None,
+) -> Sequence[Term]:
+    """Each function takes a context and the arguments. Their results must have the same types."""
+    if condition.value.array is not None:
+        return (if_true if condition.value.array else if_false)(ctx, *arguments)
+
+    def graph_of(function: Callable[..., Sequence[Term]]) -> Graph:
+        scope = ctx.scope.nested("branch", ctx.place, ctx.scope.guesses)
+        inner = NodeContext(scope, onnx.NodeProto(), ctx.origin)
+        inputs = [it and inner.writer.input("", it.dtype, it.shape) for it in arguments]
+        return inner.writer.finish(function(inner, *inputs))
+
+    graphs = graph_of(if_false), graph_of(if_true)
+    switch = Switch(graphs, tuple(it.type for it in graphs[0].outputs))
+    return ctx.writer.apply(switch, condition, *filter(None, arguments))
 
 
 def _switch(

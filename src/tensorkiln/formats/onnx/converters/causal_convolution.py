@@ -7,7 +7,7 @@ from tensorkiln.formats.onnx.converters.convolution import causal_conv
 from tensorkiln.formats.onnx.converters.fused_attention import (
     refuse_gpu_options,
 )
-from tensorkiln.formats.onnx.converters.ragged import Ragged, first_tokens
+from tensorkiln.formats.onnx.converters.packed_sequences import PackedSequences, first_tokens
 from tensorkiln.formats.onnx.registry import MICROSOFT, converts
 from tensorkiln.formats.onnx.schemas import FLOAT_TYPES, Schema
 from tensorkiln.operators import Term
@@ -78,7 +78,7 @@ def causal_conv_in_either_layout(
     ),
     ignoring=["delta_offset", "group_size"],
 )
-def ragged_causal_conv(
+def packed_causal_conv(
     ctx: NodeContext,
     x: Term,
     w: Term,
@@ -93,12 +93,12 @@ def ragged_causal_conv(
 ) -> tuple[Term, ...]:
     refuse_gpu_options(kernel_delta=any(dynamic_taps))
     x.type.require_rank(2, "the input")
-    ragged = Ragged.of(ctx, offsets, x.shape[0])
-    batch = ragged.padded(x)
+    sequences = PackedSequences.of(ctx, offsets, x.shape[0])
+    batch = sequences.padded(x)
     rows = batch.transposed()
     y, latest = causal_conv(ctx, rows, w, bias, past, activation=activation, dilation=dilation)
     history = concatenate([past.ensure_shape(latest.shape), rows], 2)
-    times = latest.positions(2) + ragged.lengths.along(0, 3)
+    times = latest.positions(2) + sequences.lengths.along(0, 3)
     state = Take()(history, latest.positions(0), latest.positions(1), times)
-    captured = first_tokens(batch, counts, ragged.lengths, state_update_capacity)
-    return ragged.packed(y.transposed()), state, captured
+    captured = first_tokens(batch, counts, sequences.lengths, state_update_capacity)
+    return sequences.packed(y.transposed()), state, captured

@@ -20,8 +20,8 @@ from tensorkiln.formats.onnx.converters.attention import (
     with_past,
 )
 from tensorkiln.formats.onnx.converters.granularity import per_tensor, with_shape
-from tensorkiln.formats.onnx.converters.indexing import require_within
 from tensorkiln.formats.onnx.converters.integer_products import biased, matmul_integer_to_float
+from tensorkiln.formats.onnx.converters.requirements import forbid, require_within
 from tensorkiln.formats.onnx.registry import MICROSOFT, converts
 from tensorkiln.formats.onnx.schemas import FLOAT_TYPES, Schema
 from tensorkiln.graph import Shape, Size, guards, sizes
@@ -136,6 +136,7 @@ def _between_listed_positions(mask: Term, scores: Term) -> Term:
     margins = (guards.equal(count, it, "").margin for it in (batch, 2 * batch, 3 * batch + 2))
     message = "a mask for {} sequences cannot list {} positions"
     mask.writer.require(Guard(sizes.maximum(*margins), message, (batch, count)))
+    forbid(mask < 0, "the mask lists a negative position")
     is_before_end = keys < mask.slice(0, 0, batch).along(0, 4)
     if count == batch:
         return is_before_end

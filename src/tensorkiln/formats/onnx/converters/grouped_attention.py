@@ -30,8 +30,8 @@ from tensorkiln.formats.onnx.converters.fused_attention import (
     split_features,
 )
 from tensorkiln.formats.onnx.converters.granularity import with_shape
-from tensorkiln.formats.onnx.converters.indexing import require_within
 from tensorkiln.formats.onnx.converters.kv_cache import CacheCodec, appended, evicted, shifted
+from tensorkiln.formats.onnx.converters.requirements import require_within
 from tensorkiln.formats.onnx.converters.rotary import Rotation
 from tensorkiln.formats.onnx.registry import MICROSOFT, converts
 from tensorkiln.formats.onnx.schemas import FLOAT_TYPES, Schema
@@ -111,6 +111,8 @@ class _Cache(NamedTuple):
             )
             entries = present.slice(2, 0, step.longest)
             return _Cache(present, codec.decode(entries), entries.positions(2).squeeze(1))
+        message = "with a sliding cache, {} queries cannot have {} new keys"
+        ctx.writer.require(guards.equal(step.queries, new.shape[2], message))
         before, after = (evicted(it, capacity, window) for it in (step.cached, step.ends))
         entries = appended(past, step.cached - before, new, step.added, capacity + new.shape[2])
         present = shifted(entries, after - before, step.ends - before, capacity)

@@ -8,7 +8,7 @@ from tensorkiln.errors import ShapeError
 from tensorkiln.formats.onnx.context import NodeContext, choice
 from tensorkiln.formats.onnx.registry import MICROSOFT, converts
 from tensorkiln.formats.onnx.schemas import Schema
-from tensorkiln.graph import Size, guards, sizes
+from tensorkiln.graph import sizes
 from tensorkiln.graph.types import normalise_axis
 from tensorkiln.operators import Term
 from tensorkiln.operators.elementwise import Rem
@@ -43,19 +43,6 @@ _SCATTERS: dict[str, Callable[..., Term]] = {
     "min": Put("min"),
     "mean": _put_mean,
 }
-
-
-def require_within(
-    ctx: NodeContext, x: Term, role: str, low: Size | None = 0, high: Size | None = None
-) -> None:
-    """Guard that each integer of `x` is between these bounds, inclusive."""
-    axes = range(x.rank)
-    if low is not None:
-        message = f"{role} must be at least {{}}, not {{}}"
-        ctx.writer.require(guards.at_most(low, ctx.size(x.min(axes)), message))
-    if high is not None:
-        message = f"{role} must be at most {{1}}, not {{0}}"
-        ctx.writer.require(guards.at_most(ctx.size(x.max(axes)), high, message))
 
 
 @converts("Gather")

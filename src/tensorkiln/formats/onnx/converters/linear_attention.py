@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from tensorkiln.errors import ShapeError
 from tensorkiln.formats.onnx.context import NodeContext, choice
-from tensorkiln.formats.onnx.converters.attention import group_size, head_size, require_together
+from tensorkiln.formats.onnx.converters.attention import head_size, require_together
+from tensorkiln.formats.onnx.converters.delta_rule import Tokens, delta_rule
 from tensorkiln.formats.onnx.converters.fused_attention import (
     refuse_gpu_options,
     split_features,
 )
 from tensorkiln.formats.onnx.converters.granularity import with_shape
-from tensorkiln.formats.onnx.converters.loops import Capture, emit_counted_loop
-from tensorkiln.formats.onnx.converters.ragged import Ragged, first_tokens
+from tensorkiln.formats.onnx.converters.packed_sequences import PackedSequences, first_tokens
 from tensorkiln.formats.onnx.registry import MICROSOFT, converts
 from tensorkiln.formats.onnx.schemas import FLOAT_TYPES, Schema
-from tensorkiln.formats.onnx.scopes import Scope
 from tensorkiln.graph import Size, sizes
 from tensorkiln.operators import Term
 from tensorkiln.operators.activations import Sigmoid, Softplus
@@ -33,46 +31,8 @@ _RULES = {  # whether each takes a decay, and a rate
 }
 
 
-class _Tokens(NamedTuple):
-    """What the recurrence reads, each `[batch, length, heads, size]`, where a size may be 1."""
-
-    query: Term
-    key: Term
-    value: Term
-    retention: Term | None  # the factor by which the state decays
-    rate: Term | None  # of the delta rule
-
-
-def _recurrence(
-    ctx: NodeContext, tokens: _Tokens, state: Term, scale: float, key_axis: int
-) -> tuple[Term, Term, Term]:
-    """The outputs, the last state, and what each token wrote under its key.
-
-    A head's state is a matrix, which has the keys' features along `key_axis`, -1 or -2.
-    """
-    heads, value_axis = state.shape[1], -3 - key_axis
-    factor = scale or 1 / Sqrt()(state.coerce(tokens.query.shape[3]))
-    query = _for_heads(tokens.query * factor, sizes.maximum(heads, tokens.query.shape[2]))
-    query = query.split_axis(2, (heads, group_size(ctx.writer, query.shape[2], heads)))
-    inputs = (query, _for_heads(tokens.key, heads), *tokens[2:])
-
-    def step(scope: Scope, capture: Capture, time: Term, carried: list[Term]) -> list[Term]:
-        q, k, written = (capture(it).gather(time, 1) for it in inputs[:3] if it)
-        retention, rate = (it and capture(it).gather(time, 1) for it in inputs[3:])
-        (memory,), k = carried, k.unsqueeze(value_axis)
-        memory = memory * retention.unsqueeze(value_axis) if retention else memory
-        written = rate * (written - (memory * k).sum([key_axis])) if rate else written
-        memory += k * written.unsqueeze(key_axis)
-        return [memory, (memory.unsqueeze(2) * q.unsqueeze(value_axis)).sum([key_axis]), written]
-
-    state, y, written = emit_counted_loop(ctx, query.shape[1], [state], step)
-    return y.moveaxis(0, 1).merge_axes(2, 4), state, written.moveaxis(0, 1)
-
-
-def _for_heads(x: Term, heads: Size) -> Term:
-    """With each head repeated for the adjacent ones that share it."""
-    group = group_size(x.writer, heads, x.shape[2])
-    return x.repeated(2, group, whole=False).reshape(x.type.with_size(2, heads).shape)
+def _no_decay(value: Term) -> Term:
+    return value.coerce(0).expand(value.type.with_size(-1, 1).shape)
 
 
 def _gates_of(rule: str, decay: Term | None, rate: Term | None) -> tuple[Term | None, Term | None]:
@@ -125,14 +85,14 @@ def linear_attention(
     depth = query.shape[3]
     key = split(k, sizes.floordiv(k.shape[2], depth), "the keys")
     key = with_shape(key, (*key.shape[:3], depth), "the keys")
-    retention = decay and Exp()(split(decay, kv_num_heads, "the decay")).expand(
-        (*value.shape[:3], depth)
-    )
+    decay = split(decay, kv_num_heads, "the decay") if decay else _no_decay(value)
+    if decay.shape[3] != 1:
+        decay = decay.expand((*value.shape[:3], depth))
     rate = rate and split(rate, 1, "beta").transposed().expand((*value.shape[:3], 1))
     shape = (q.shape[0], kv_num_heads, depth, value.shape[3])
     state = with_shape(past, shape, "the past state") if past else q.coerce(0).expand(shape)
-    tokens = _Tokens(query, key, value, retention, rate)
-    y, last, _ = _recurrence(ctx, tokens, state.widened(), scale, key_axis=-2)
+    tokens = Tokens(query, key, value, decay, rate)
+    y, last, _ = delta_rule(ctx, tokens, state.widened(), scale, is_transposed=False)
     return y.merge_axes(2, 4).astype(q.dtype), last.astype(state.dtype)
 
 
@@ -206,28 +166,29 @@ def gated_delta_net(
         decay = with_shape(decay, shape, "the decay").widened()
         decay = decay if has_features else decay.unsqueeze(-1)
         decay = _log_decay(decay, gate, gate_lower_bound, a_log, dt_bias)
+    else:
+        decay = _no_decay(value)
     if rate:
         rate = with_shape(rate, (*leading, heads), "beta").widened().unsqueeze(-1)
         is_squashed = choice({"none": False, "sigmoid": True}, beta_activation, "beta_activation")
         rate = Sigmoid()(rate) if is_squashed else rate
 
-    ragged = _packing(ctx, leading, offsets, state)
-    if ragged:
-        query, key, value = map(ragged.padded, (query, key, value))
-        decay, rate = (it and ragged.padded(it) for it in (decay, rate))
+    sequences = _packing(ctx, leading, offsets, state)
+    if sequences:
+        query, key, value, decay = map(sequences.padded, (query, key, value, decay))
+        rate = rate and sequences.padded(rate)
     shape = (value.shape[0], heads, width, key.shape[3])
     state = with_shape(state, shape, "the state") if state else value.coerce(0).expand(shape)
-    tokens = _Tokens(query, key, value, decay and Exp()(decay), rate)
-    y, state, written = _recurrence(ctx, tokens, state, scale, key_axis=-1)
-    y = (ragged.packed(y) if ragged else y).reshape((*leading, heads, width))
+    tokens = Tokens(query, key, value, decay, rate)
+    y, state, written = delta_rule(ctx, tokens, state, scale, is_transposed=True)
+    y = (sequences.packed(y) if sequences else y).reshape((*leading, heads, width))
 
     if counts and is_capturing:
         counts = with_shape(is_capturing, (1,), "state_update_active").equals(0).where(0, counts)
-    lengths = ragged.lengths if ragged else ctx.writer.sizes(value.shape[1:2])
-    retention = tokens.retention or value.coerce(1).expand(value.shape[:3])
+    lengths = sequences.lengths if sequences else ctx.writer.sizes(value.shape[1:2])
     factors = [
         first_tokens(it, counts, lengths, state_update_capacity).merge_axes(1, it.rank)
-        for it in (retention, key, written)
+        for it in (Exp()(decay), key, written)
     ]
     return y.astype(q.dtype), state, concatenate(factors, 1)
 
@@ -266,7 +227,7 @@ def _log_decay(
 
 def _packing(
     ctx: NodeContext, leading: Sequence[Size], offsets: Term | None, state: Term | None
-) -> Ragged | None:
+) -> PackedSequences | None:
     """None for tokens that have a batch axis. Without offsets, all sequences are equally long."""
     if len(leading) == 2:
         if offsets:
@@ -278,4 +239,4 @@ def _packing(
         state.type.require_rank(4, "the state")
         batch = state.shape[0]
         offsets = ctx.writer.iota(batch + 1) * sizes.floordiv(leading[0], sizes.maximum(batch, 1))
-    return Ragged.of(ctx, offsets, leading[0])
+    return PackedSequences.of(ctx, offsets, leading[0])

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from tensorkiln.errors import ShapeError
-from tensorkiln.graph import sizes
+from tensorkiln.formats.onnx.context import NodeContext
+from tensorkiln.graph import Size, guards, sizes
 from tensorkiln.graph.guards import Guard
 from tensorkiln.operators import Term
 from tensorkiln.operators.size_ops import ReadSizes
@@ -15,6 +16,19 @@ def as_rows(x: Term) -> Term:
     if x.rank not in (1, 2):
         raise ShapeError(f"the input must have rank 1 or 2, not {x.rank}")
     return x if x.rank == 2 else x.unsqueeze(0)
+
+
+def require_within(
+    ctx: NodeContext, x: Term, role: str, low: Size | None = 0, high: Size | None = None
+) -> None:
+    """Guard that each integer of `x` is between these bounds, inclusive."""
+    axes = range(x.rank)
+    if low is not None:
+        message = f"{role} must be at least {{}}, not {{}}"
+        ctx.writer.require(guards.at_most(low, ctx.size(x.min(axes)), message))
+    if high is not None:
+        message = f"{role} must be at most {{1}}, not {{0}}"
+        ctx.writer.require(guards.at_most(ctx.size(x.max(axes)), high, message))
 
 
 def forbid(found: Term, message: str) -> None:

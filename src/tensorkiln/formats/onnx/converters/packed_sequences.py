@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tensorkiln.errors import ShapeError
 from tensorkiln.formats.onnx.context import NodeContext
 from tensorkiln.formats.onnx.converters.granularity import with_shape
-from tensorkiln.formats.onnx.converters.indexing import require_within
+from tensorkiln.formats.onnx.converters.requirements import require_within
 from tensorkiln.graph import Size, guards
 from tensorkiln.operators import Term
 from tensorkiln.operators.elementwise import Min
@@ -17,7 +17,7 @@ from tensorkiln.tensor.dtypes import DType
 _MAX_CAPTURED = 8
 
 
-class Ragged(NamedTuple):
+class PackedSequences(NamedTuple):
     """Converts between tokens that lie end to end and a batch that is padded with zeros."""
 
     offsets: Term
@@ -26,7 +26,7 @@ class Ragged(NamedTuple):
     total: Size
 
     @staticmethod
-    def of(ctx: NodeContext, offsets: Term, total: Size) -> Ragged:
+    def of(ctx: NodeContext, offsets: Term, total: Size) -> PackedSequences:
         offsets.type.require_rank(1, "the sequences' offsets")
         offsets, batch = offsets.astype(DType.int64), offsets.shape[0] - 1
         ctx.writer.require(guards.at_most(1, batch, "the offsets must be of one sequence or more"))
@@ -35,14 +35,14 @@ class Ragged(NamedTuple):
         require_within(ctx, offsets.at(0, batch), "the last offset", total, total)
         require_within(ctx, lengths, "a sequence's length")
         longest = ctx.dimension(ctx.size(lengths.max([0])))
-        return Ragged(offsets.slice(0, 0, batch), lengths, longest, total)
+        return PackedSequences(offsets.slice(0, 0, batch), lengths, longest, total)
 
-    def padded(self, x: Term, fill: float = 0) -> Term:
+    def padded(self, x: Term) -> Term:
         times = x.writer.iota(self.longest)
         rows = (times < self.lengths.unsqueeze(1)).where(
             self.offsets.unsqueeze(1) + times, self.total
         )
-        return x.pad_axis(0, 0, 1, fill).gather(rows)
+        return x.pad_axis(0, 0, 1).gather(rows)
 
     def packed(self, x: Term) -> Term:
         tokens = x.writer.iota(self.total)
