@@ -73,7 +73,20 @@ def stft(
     unfold = Unfold((Window(length, ctx.integer(frame_step)),))
     frames = unfold(signal.transpose(0, 2, 1)).transpose(0, 2, 3, 1)
     spectrum = Fourier()(frames * window.unsqueeze(1) if window else frames)
+    if signal.shape[2] == 1 and length & (length - 1):
+        spectrum = _with_principal_phase(spectrum, length)
     return spectrum.slice(2, 0, length // 2 + 1) if onesided else spectrum
+
+
+def _with_principal_phase(spectrum: Term, length: int) -> Term:
+    """The bins that are exactly real get an imaginary part, far below rounding, of the other sign.
+
+    PyTorch exports atan2 in a form that gives -pi for a negative real number, where the model was
+    trained on +pi. In ONNX Runtime rounding hides that, unless the length is a power of two.
+    """
+    real, imaginary = spectrum.slice(3, 0, 1), spectrum.slice(3, 1, 1)
+    is_real = (spectrum.positions(2) * 2 % length).equals(0)
+    return concatenate([real, is_real.where(real * -(2.0**-60), imaginary)], 3)
 
 
 @converts(*_COSINE_WEIGHTS)
