@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from onnx import TensorProto
+from onnx_models import floats
 from stand_in import X, assert_fails, listed, on_both, session_of, stand_in
 
 import tensorkiln as tk
@@ -114,16 +115,20 @@ def test_an_output_without_memory_keeps_what_it_gets_until_it_is_bound_again(ort
     assert listed([first.numpy(), binding.get_outputs()[0].numpy()]) == [[-2, 4], [2, -4]]
 
 
-def test_an_output_may_be_bound_to_the_memory_of_an_input_or_another_output():
-    text = """(float[3, 3] x) => (y, z) { y = Transpose (x)  z = MatMul (y, x) }"""
-    session, x = session_of(stand_in, text), np.arange(9, dtype=np.float32).reshape(3, 3)
-    binding, state, shared = session.io_binding(), x.copy(), np.zeros((4, 3), np.float32)
+@pytest.mark.parametrize("size", [3, 160])
+def test_an_output_may_be_bound_to_the_memory_of_an_input_or_another_output(size):
+    session = session_of(
+        stand_in, "(float[n, n] x) => (y, z) { y = Transpose (x)  z = MatMul (y, x) }"
+    )
+    x, shared = (4 * floats(size, size)).round(), np.zeros((size + 1, size), np.float32)
+    binding, state = session.io_binding(), x.copy()
     binding.bind_cpu_input("x", state)
-    binding.bind_output("y", *by_address(shared[:3]))
+    binding.bind_output("y", *by_address(shared[:-1]))
     binding.bind_output("z", *by_address(shared[1:]))
     session.run_with_iobinding(binding)
     assert listed([shared[0], shared[1:]]) == listed([x.T[0], x.T @ x])
     binding.bind_output("y", *by_address(state))
+    shared[...] = 0
     session.run_with_iobinding(binding)
     assert listed([state, shared[1:]]) == listed([x.T, x.T @ x])
 

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx_models import model
-from onnx_runtime import assert_same
+from onnx_runtime import ML, assert_same, node_model
 from stand_in import RUNTIMES, assert_fails, listed, on_both, options_of, session_of, stand_in
 
 import tensorkiln as tk
@@ -76,6 +76,7 @@ def test_a_typical_set_up_runs_unchanged():
         "(float[n, 3] x) => (float[a, b] y, float[?, ?] z) { y = Neg (x)  z = Abs (x) }",
         "(float[?, 3] x) => (int64[] y) { y = ArgMax <axis = 1> (x) }",
         "(string[n] x) => (y) { y = Identity (x) }",
+        "(float[n] x) => (y) { y = SequenceConstruct (x, x) }",
     ],
 )
 def test_outputs_are_described_as_they_are_inferred(text):
@@ -135,6 +136,55 @@ def test_outputs_may_be_named_by_any_collection(ort):
         assert listed(session.run(names, feed)) == [[1, 2]]
     assert listed(session.run(["y", "y"], feed)) == [[-1, 2], [-1, 2]]
     assert listed(session.run([], feed)) == [[-1, 2], [1, 2]]
+
+
+def test_only_the_outputs_that_are_asked_for_are_computed():
+    text = "(float[n] x, int64 i) => (y, z) { y = Neg (x)  z = Gather (x, i) }"
+    session, feed = session_of(stand_in, text), {"x": X[0], "i": np.array(5)}
+    assert listed(session.run(["y"], feed)) == [[-1, 2]]
+    with pytest.raises(tk.RunError, match="out of range"):
+        session.run(["y", "z"], feed)
+
+
+@on_both
+def test_sequences_and_optionals_go_in_and_come_out(ort):
+    text = """(seq(float[n]) items, optional(float[n]) x) => (seq(float[n]) y, bool z) {
+        first = Constant <value_int = 0> ()
+        y = SequenceErase (items, first)
+        z = OptionalHasElement (x)
+    }"""
+    session, items = session_of(ort, text), [X[0], X[0, :1], -X[0]]
+    assert [it.type for it in session.get_inputs()] == [
+        "seq(tensor(float))",
+        "optional(tensor(float))",
+    ]
+    for given in {}, {"x": None}, {"x": [1, 2]}:
+        rest, has = session.run(None, {"items": items} | given)
+        assert (listed(rest), has) == ([[1], [-1, 2]], given.get("x") is not None)
+
+
+@on_both
+def test_a_sequence_passes_from_run_to_run_as_a_value(ort):
+    packs = session_of(ort, "(float[n] x) => (y) { y = SequenceConstruct (x, x) }")
+    joins = session_of(ort, "(seq(float[n]) x) => (y) { y = ConcatFromSequence <axis = 0> (x) }")
+    (value,) = packs.run_with_ort_values(None, {"x": ort.OrtValue.ortvalue_from_numpy(X[0])})
+    assert (value.is_tensor(), value.is_tensor_sequence()) == (False, True)
+    assert value.data_type() == "seq(tensor(float))"
+    assert_fails(ort, "RuntimeError", tk.InputError, value.numpy)
+    assert listed(joins.run(None, {"x": value})) == [[1, -2, 1, -2]]
+
+
+def test_the_maps_of_a_classifier_are_described_and_given_alike():
+    source, feed = node_model("ZipMap", {"x": X}, domain=ML, classlabels_strings=["cat", "dog"])
+    theirs, ours = (session_of(ort, source) for ort in RUNTIMES)
+    assert str(ours.get_outputs()[0]) == str(theirs.get_outputs()[0])
+    assert_same(ours.run(None, feed), theirs.run(None, feed))
+
+
+@on_both
+def test_a_shape_that_does_not_fit_a_node_is_a_failure(ort):
+    session = session_of(ort, "(float[n] x, int64[1] s) => (y) { y = Reshape (x, s) }")
+    assert_fails(ort, "Fail", tk.ShapeError, lambda: session.run(None, {"x": X[0], "s": [5]}))
 
 
 @on_both

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from tensorkiln.compat.onnxruntime.devices import require_cpu
+from tensorkiln.compat.onnxruntime.execution import Executor
 from tensorkiln.compat.onnxruntime.metadata import NodeArg
+from tensorkiln.compat.onnxruntime.options import RunOptions
 from tensorkiln.compat.onnxruntime.values import OrtValue, array_at, describe, misuse
 from tensorkiln.errors import InputError
 from tensorkiln.tensor.dtypes import Array
 
-# From the outputs' names, the inputs and arrays to write to, to the outputs.
-Execute: TypeAlias = Callable[[list[str], dict[str, Any], dict[str, Array]], list[Any]]
+_MAX_COPIED_BYTES = 2**16  # copying so few takes less time than checking that it can be spared
 
 
 class Described(Protocol):
@@ -38,8 +39,8 @@ class IOBinding:
         self._types = {it.name: it.type for it in session.get_outputs()}
         self._inputs: dict[str, Any] = {}
         self._outputs: dict[str, Any] = {}  # None until a run, if bound without memory
-        self._given: dict[str, Array] = {}  # the outputs that are in the caller's memory
-        self._offered: dict[str, Array] | None = None  # those of them that kernels may write
+        self._given: set[str] = set()  # the outputs that are in the caller's memory
+        self._offered: dict[str, Array] | None = None  # for kernels to write; None if out of date
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Array) -> None:
         if name not in self._input_names:
@@ -92,7 +93,7 @@ class IOBinding:
         self._inputs.clear()
 
     def clear_binding_outputs(self) -> None:
-        self._outputs, self._given, self._offered = {}, {}, None
+        self._outputs, self._given, self._offered = {}, set(), None
 
     def synchronize_inputs(self) -> None:
         """The CPU's memory is always up to date."""
@@ -102,20 +103,20 @@ class IOBinding:
 
     def _bind(self, name: str, array: Array | None) -> None:
         if array is None:
-            self._given.pop(name, None)
+            self._given.discard(name)
         elif array.flags.writeable:
-            self._given[name] = array
+            self._given.add(name)
         else:
             raise misuse(f"output {name!r} cannot be bound to an array that is read-only")
         self._outputs[name], self._offered = array, None
 
-    def _run(self, execute: Execute) -> None:
+    def _run(self, executor: Executor, options: RunOptions | None) -> None:
         """What the kernels cannot write in place, such as over an input, is copied afterwards."""
         if not self._outputs:
             raise InputError("no output is bound")
         if self._offered is None:
-            self._offered = _unless_overlapping(self._given)
-        results = execute(list(self._outputs), self._inputs, self._offered)
+            self._offered = _worth_offering(self._outputs)
+        results = executor.run(list(self._outputs), self._inputs, options, self._offered)
         for (name, bound), result in zip(self._outputs.items(), results, strict=True):
             if result is bound:
                 continue
@@ -125,7 +126,7 @@ class IOBinding:
                 found = describe(result) if isinstance(result, np.ndarray) else "no tensor"
                 raise InputError(f"output {name!r} is {found}, but is bound to {describe(bound)}")
             else:
-                self._outputs[name] = result
+                self._outputs[name], self._offered = result, None
 
 
 def _fits(result: object, bound: object) -> bool:
@@ -134,8 +135,10 @@ def _fits(result: object, bound: object) -> bool:
     return (result.shape, result.dtype) == (bound.shape, bound.dtype)
 
 
-def _unless_overlapping(arrays: Mapping[str, Array]) -> dict[str, Array]:
-    """All of these contiguous arrays, or none. A kernel may read an output that another wrote."""
+def _worth_offering(outputs: Mapping[str, object]) -> dict[str, Array]:
+    """The large arrays; but none if any overlap, as a kernel may read what another has written."""
+    arrays = {name: it for name, it in outputs.items() if isinstance(it, np.ndarray)}
     spans = sorted((it.ctypes.data, it.nbytes) for it in arrays.values() if it.size)
     overlap = any(start + nbytes > following for (start, nbytes), (following, _) in pairwise(spans))
-    return {} if overlap else dict(arrays)
+    large = {name: it for name, it in arrays.items() if it.nbytes > _MAX_COPIED_BYTES}
+    return {} if overlap else large

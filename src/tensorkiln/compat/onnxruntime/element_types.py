@@ -6,6 +6,7 @@ from numpy.typing import DTypeLike
 
 from tensorkiln.compat.onnxruntime.exceptions import also
 from tensorkiln.errors import Error, UnsupportedError
+from tensorkiln.graph.interface import Declaration
 from tensorkiln.tensor.dtypes import DType
 
 # `TensorProto.DataType`, in order. The onnx package is too slow to import for this alone.
@@ -13,10 +14,10 @@ _NAMES = (
     *("undefined", "float", "uint8", "int8", "uint16", "int16", "int32", "int64", "string", "bool"),
     *("float16", "double", "uint32", "uint64", "complex64", "complex128", "bfloat16"),
 )
-_RENAMED = {DType.float32: "float", DType.float64: "double"}
+_CODES = {f"tensor({name})": code for code, name in enumerate(_NAMES)}
 
-TENSOR_TYPES = {dtype: f"tensor({_RENAMED.get(dtype, dtype.name)})" for dtype in DType}
-CODES = {dtype: _NAMES.index(_RENAMED.get(dtype, dtype.name)) for dtype in DType}
+TENSOR_TYPES = {dtype: Declaration("", dtype, None).onnx_type for dtype in DType}
+CODES = {dtype: _CODES[name] for dtype, name in TENSOR_TYPES.items()}
 
 _BY_CODE = {code: dtype for dtype, code in CODES.items()}
 

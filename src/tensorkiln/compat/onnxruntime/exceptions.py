@@ -50,6 +50,10 @@ class NotImplemented(Error):
     """The model or the call is valid, but needs something that tensorkiln lacks."""
 
 
+class RuntimeException(Error):
+    """Shapes do not fit a node in a run. That is also a `Fail`."""
+
+
 class ModelLoadCanceled(Error):
     """`SessionOptions.set_load_cancellation_flag` stopped a load."""
 
@@ -74,9 +78,6 @@ class NoModel(Error): ...
 
 
 class NotFound(Error): ...
-
-
-class RuntimeException(Error): ...
 
 
 def also(theirs: type[Exception], error: Error) -> Error:

@@ -8,14 +8,21 @@ from typing import Any
 
 from numpy import ndarray
 
-from tensorkiln.compat.onnxruntime.exceptions import Fail, InvalidArgument, also
+from tensorkiln.compat.onnxruntime.exceptions import Fail, InvalidArgument, RuntimeException, also
 from tensorkiln.compat.onnxruntime.feeds import Feeds
 from tensorkiln.compat.onnxruntime.options import RunOptions
 from tensorkiln.compat.onnxruntime.profiler import Profiler
 from tensorkiln.driver.compiled_model import CompiledModel
 from tensorkiln.driver.compiler import compile_source
 from tensorkiln.driver.inputs import checked_inputs
-from tensorkiln.errors import Cancelled, Error, InputError, RunError, translate_exhaustion
+from tensorkiln.errors import (
+    Cancelled,
+    Error,
+    InputError,
+    RunError,
+    ShapeError,
+    translate_exhaustion,
+)
 from tensorkiln.runtime.cancellation import NEVER, Cancellation
 from tensorkiln.tensor.dtypes import Array
 
@@ -29,7 +36,7 @@ class Executor:
         if profiler:
             self._run = partial(profiler.timed, "model_run", model.run)
         self._all_outputs = tuple(declared.name for declared in model.interface.outputs)
-        self._output_set = frozenset(self._all_outputs)
+        self._listed, self._output_set = list(self._all_outputs), frozenset(self._all_outputs)
         self._unranked: dict[frozenset[str], Executor] = {}  # by the scalars that it frees
 
     def run(
@@ -39,10 +46,13 @@ class Executor:
         options: RunOptions | None,
         into: Mapping[str, Array] | None,
     ) -> list[Any]:
-        names = self._all_outputs if output_names is None else self.chosen(output_names)
+        if output_names is None or (type(output_names) is list and output_names == self._listed):
+            names, wanted = self._all_outputs, None
+        else:
+            names = wanted = self.chosen(output_names)
         if type(feed) is dict:
             for given in feed.values():
-                if type(given) is not ndarray:
+                if type(given) is not ndarray or not given.flags.c_contiguous:
                     feed = self.feeds.adapted(feed)
                     break
         else:
@@ -51,7 +61,7 @@ class Executor:
             return other.run(names, feed, options, into)
         try:
             cancellation = NEVER if options is None else _cancellation(options)
-            _, outputs = self._run(feed, cancellation, into, False)
+            _, outputs = self._run(feed, cancellation, into, False, wanted)
         except Exception as error:
             if isinstance(error, InputError) and (other := self._with_scalars_freed(feed)):
                 return other.run(names, feed, options, into)
@@ -95,8 +105,12 @@ class Executor:
         except InputError as fault:
             self.feeds.require_complete(feed)
             return also(Fail if self._admits(feed) else InvalidArgument, fault)
+        except RunError as fault:
+            return also(InvalidArgument, fault)
+        except ShapeError as fault:  # packages still catch what older releases raised for this
+            return also(Fail, also(RuntimeException, fault))
         except Error as fault:
-            return also(InvalidArgument if isinstance(fault, RunError) else Fail, fault)
+            return also(Fail, fault)
 
     def _admits(self, feed: Mapping[str, Any]) -> bool:
         """ONNX Runtime checks each input alone. If they do not fit together, a node fails."""

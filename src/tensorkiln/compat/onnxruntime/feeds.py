@@ -19,10 +19,12 @@ class Feeds:
 
     def __init__(self, interface: Interface) -> None:
         declarations = (*interface.inputs, *interface.optional)
-        self._required = [it.name for it in interface.inputs]
+        self._required = [it.name for it in interface.inputs if not it.nullable]
         self._scalars = [it.name for it in declarations if it.shape == ()]
         self._numeric = {
-            it.name: it.dtype for it in declarations if it.dtype and it.dtype is not DType.string
+            it.name: it.dtype
+            for it in declarations
+            if it.dtype and it.dtype is not DType.string and not it.is_container
         }
 
     def adapted(self, feed: Mapping[str, Any]) -> dict[str, Any]:
@@ -36,6 +38,8 @@ class Feeds:
                 given = given._content
             elif isinstance(given, list) and name in self._numeric:
                 given = _cast(given, self._numeric[name], name)
+            elif type(given) is np.ndarray or isinstance(given, np.generic):
+                given = _dense(given)
             if given is not None:
                 inputs[name] = given
         return inputs
@@ -49,6 +53,14 @@ class Feeds:
     def ranked_scalars(self, feed: Mapping[str, Any]) -> frozenset[str]:
         """The inputs that are declared as scalars but have axes. ONNX Runtime lets those pass."""
         return frozenset(name for name in self._scalars if getattr(feed.get(name), "ndim", 0))
+
+
+def _dense(given: Any) -> Any:
+    """The driver would do this too, but only on its slow path."""
+    try:
+        return np.asarray(given, order="C")
+    except MemoryError:  # for the driver to report
+        return given
 
 
 def _cast(given: list[Any], dtype: DType, name: str) -> Any:

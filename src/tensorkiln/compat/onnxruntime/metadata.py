@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
-from tensorkiln.compat.onnxruntime.element_types import TENSOR_TYPES
 from tensorkiln.driver.compiled_model import CompiledModel
-from tensorkiln.graph.interface import Declaration, DeclaredShape, Interface
+from tensorkiln.graph.interface import Declaration, Interface
+from tensorkiln.graph.parts import ELEMENTS, KEYS, VALUES, part
+from tensorkiln.tensor.dtypes import DType
 
 __all__ = ["ModelMetadata", "NodeArg"]
 
@@ -40,23 +41,16 @@ def model_metadata(interface: Interface) -> ModelMetadata:
 
 
 def node_args(declarations: Iterable[Declaration]) -> list[NodeArg]:
-    return [
-        NodeArg(
-            it.name,
-            TENSOR_TYPES[it.dtype] if it.dtype else "tensor(undefined)",
-            list(it.shape or ()),
-        )
-        for it in declarations
-    ]
+    return [NodeArg(it.name, it.onnx_type, list(it.shape or ())) for it in declarations]
 
 
 def output_args(model: CompiledModel) -> list[NodeArg]:
     """ONNX Runtime adds what it can infer to the declarations, and packages read those sizes."""
-    inferred = _inferred_outputs(model)
-    return node_args(_merged(it, inferred.get(it.name)) for it in model.interface.outputs)
+    tensors = _compiled_outputs(model)
+    return node_args(_completed(declared, tensors) for declared in model.interface.outputs)
 
 
-def _inferred_outputs(model: CompiledModel) -> dict[str, Declaration]:
+def _compiled_outputs(model: CompiledModel) -> dict[str, Declaration]:
     """From the compiled code, since a warm start has no graph."""
     compiled = model.default.compiled if model.default else None
     if compiled is None:
@@ -71,21 +65,29 @@ def _inferred_outputs(model: CompiledModel) -> dict[str, Declaration]:
         number, axis = executable.free_sizes[register]
         return shape[axis] if (shape := inputs[number]) else None
 
-    return {
-        name: Declaration(name, dtype, None if signature.guessed else tuple(map(size, shape)))
-        for name, ((_, dtype, shape), _) in zip(signature.outputs, executable.outputs, strict=True)
-    }
+    def described(number: int, name: str) -> Declaration:
+        tensor = executable.outputs[number].tensor
+        dtype = DType.string if number in executable.string_outputs else tensor.dtype
+        is_certain = not signature.guessed and not signature.outcomes
+        return Declaration(name, dtype, tuple(map(size, tensor.shape)) if is_certain else None)
+
+    return {name: described(number, name) for number, name in enumerate(signature.outputs)}
 
 
-def _merged(declared: Declaration, inferred: Declaration | None) -> Declaration:
-    if inferred is None:
+def _completed(declared: Declaration, tensors: Mapping[str, Declaration]) -> Declaration:
+    name = declared.name
+    if tensor := tensors.get(name):
+        shape = tensor.shape if declared.shape is None else declared.shape
+        if shape and tensor.shape and len(shape) == len(tensor.shape):
+            shape = tuple(map(_more_exact, shape, tensor.shape))
+        return replace(declared, dtype=declared.dtype or tensor.dtype, shape=shape)
+    if declared.dtype:
         return declared
-    shape: DeclaredShape | None = declared.shape
-    if shape is None:
-        shape = inferred.shape
-    elif inferred.shape is not None and len(inferred.shape) == len(shape):
-        shape = tuple(map(_more_exact, shape, inferred.shape))
-    return Declaration(declared.name, declared.dtype or inferred.dtype, shape)
+    if values := tensors.get(part(name, VALUES)):
+        keys, is_listed = tensors[part(name, KEYS)].dtype, len(values.shape or ()) != 1
+        return Declaration(name, values.dtype, None, keys, is_listed)
+    items = tensors.get(part(name, ELEMENTS)) or tensors.get(part(name, 0))
+    return replace(declared, dtype=items.dtype, sequence=True) if items else declared
 
 
 def _more_exact(declared: int | str | None, inferred: int | str | None) -> int | str | None:

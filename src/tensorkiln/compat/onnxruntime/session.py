@@ -64,6 +64,7 @@ class InferenceSession:
         self._model_path = os.fspath(path_or_bytes) if is_path else None  # type: ignore[arg-type]
         self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
         self._sess_options, self._providers = options, [CPU]
+        self._provider_options: dict[str, dict[str, str]] = {CPU: {}}
         self._inputs_meta = node_args(compiled.interface.inputs)
         self._outputs_meta = output_args(compiled)
         self._overridable_initializers = node_args(compiled.interface.optional)
@@ -121,9 +122,7 @@ class InferenceSession:
         if getattr(iobinding, "_session", None) is not self:
             raise InputError("the binding must come from this session's io_binding()")
         try:
-            iobinding._run(
-                lambda names, feed, into: self._executor.run(names, feed, run_options, into)
-            )
+            iobinding._run(self._executor, run_options)
         except Error as error:
             raise also(RuntimeError, error) from None
 
@@ -153,7 +152,7 @@ class InferenceSession:
         return self._providers
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
-        return {CPU: {}}
+        return self._provider_options
 
     def set_providers(
         self,
