@@ -12,6 +12,10 @@ BACKEND ?= cpu
 BENCH ?=
 MODELS ?= build/models
 
+# The cases that `make clients` runs, by default all. The packages get an environment of their own.
+CLIENTS ?=
+CLIENTS_VENV := build/clients/.venv
+
 # The device that `make gpu` tests and times.
 GPU ?= cuda
 
@@ -19,7 +23,7 @@ GPU ?= cuda
 BASE ?= HEAD
 NEW ?=
 
-.PHONY: demo test conformance lint same-kernels docs bench bench-functions bench-store bench-sparse gpu
+.PHONY: demo test conformance lint same-kernels docs clients bench bench-functions bench-store bench-sparse gpu
 
 demo: $(VENV)/.product
 	$(BIN)/tensorkiln demo
@@ -42,6 +46,9 @@ same-kernels: $(VENV)/.tools
 
 docs: $(VENV)/.product
 	$(BIN)/python scripts/operator_table.py
+
+clients: $(CLIENTS_VENV)/.clients
+	$(CLIENTS_VENV)/bin/python clients/compare.py build/clients $(CLIENTS)
 
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/models.py $(MODELS)
@@ -74,4 +81,9 @@ $(VENV)/.tools: $(VENV)/.product
 $(VENV)/.bench: $(VENV)/.product
 	$(BIN)/pip install --quiet --requirement benchmarks/requirements.txt
 	mkdir -p build
+	touch $@
+
+$(CLIENTS_VENV)/.clients: pyproject.toml clients/requirements.txt
+	$(PYTHON) -m venv $(CLIENTS_VENV)
+	$(CLIENTS_VENV)/bin/pip install --quiet --editable . --requirement clients/requirements.txt
 	touch $@
