@@ -16,10 +16,16 @@ PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 # The ONNX operators that need each primitive that may lack a kernel.
 NEEDED_BY = {
     "AllReduce": [],
-    "ArgSort": ["TopK"],
+    "ArgSort": [],
+    "ChangeCase": ["StringNormalizer"],
     "Cofactors": [],
     "Det": ["Det"],
+    "EncodeText": ["MurmurHash3"],
+    "FormatNumbers": ["Cast", "CastLike", "CastMap"],
+    "FullMatch": ["RegexFullMatch"],
+    "JoinText": ["StringConcat"],
     "NonMaxSuppression": ["NonMaxSuppression"],
+    "ParseNumbers": [],
     "Random": [
         *("Bernoulli", "Dropout", "Multinomial"),
         *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
@@ -27,10 +33,18 @@ NEEDED_BY = {
     "RegionBlend": [],
     "RoiAlign": ["RoiAlign"],
     "RoiMaxPool": ["MaxRoiPool"],
+    "SplitText": ["StringSplit"],
+    "Tokenize": ["Tokenizer"],
+    "TreeEnsemble": [],
     "Unique": ["Unique"],
 }
 _LONG_TRANSFORM = f"when the length is free, or above {LONGEST_BY_PRODUCT}"
-CONDITIONS = {"DFT": _LONG_TRANSFORM, "STFT": _LONG_TRANSFORM, "Dropout": "in training mode"}
+CONDITIONS = {
+    **dict.fromkeys(["Cast", "CastLike", "CastMap"], "to or from strings"),
+    **dict.fromkeys(["DFT", "STFT"], _LONG_TRANSFORM),
+    "Dropout": "in training mode",
+    "MurmurHash3": "for strings",
+}
 
 TEMPLATE = """\
 # ONNX operators
@@ -64,16 +78,17 @@ exact. A scale or zero point of the wrong shape or type is an error that names t
 
 | Feature | Supported | Refused |
 |---|---|---|
-| Codes | Integers of 2, 4, 8 and 16 bits; int32 in DequantizeLinear | 8-bit and 4-bit floats |
+| Codes | Integers of 2, 4, 8 and 16 bits; 8-bit floats; int32 in DequantizeLinear | FP4, E8M0 |
 | Scales | For a tensor, along an axis, or for each block | |
 | MatMulNBits | 2, 4 and 8 bits; packed or float zero points; `g_idx` | `weight_prepacked` |
 | MatMulBnb4 | FP4 and NF4 | |
 | GatherBlockQuantized | int4, uint4, and uint8 that packs 2, 4 or 8 bits | Float data |
 
-A tensor of int4, uint4, int2 or uint2 is stored in the model, or comes from QuantizeLinear. It may
-be a zero point, be dequantised or cast, be read by Shape, Size or a nested graph, and pass through
-Flatten, Identity, Reshape, Squeeze, Transpose, Unsqueeze and functions. Any other use is refused,
-and so is a graph's input or output of such a type.
+A tensor of int4, uint4, int2, uint2 or an 8-bit float is stored in the model, or comes from
+QuantizeLinear or, for a float, from Cast. It may be a zero point, be dequantised or cast, be read by
+Shape, Size or a nested graph, and pass through Flatten, Identity, Reshape, Squeeze, Transpose,
+Unsqueeze and functions. Any other use is refused, and so is a graph's input or output of such a type.
+Weights of 8-bit floats are widened to float32.
 
 ### Differences from ONNX Runtime 1.32
 
@@ -111,7 +126,7 @@ def page() -> str:
         total=len(names),
         oldest=OLDEST_OPSET,
         newest=newest,
-        native=_listed(converted - foreign),
+        native=_listed(converted - foreign | {"Cast", "CastLike"}),
         expanded=_listed(expanded),
         foreign="\n".join(rows),
         others=_beyond_the_standard(),

@@ -38,7 +38,9 @@ WITHOUT_A_CASE = {
 INVALID = {
     *("LpNormalization rank 0", "RMSNormalization rank 0"),
     *("NonMaxSuppression first empty", "ReverseSequence all empty"),
+    *("StringNormalizer first empty", "StringNormalizer all empty", "TfIdfVectorizer T string"),
 }
+NO_STRINGS = {"NonZero T string"}  # ONNX Runtime takes none either
 # Here the reference's digits are not to be trusted, so only types and shapes are compared.
 THROUGH_FLOAT32 = ["DeformConv", "Erf", "Gelu", "GroupNormalization", "HardSwish"]
 UNTRUSTED = re.compile(
@@ -46,6 +48,8 @@ UNTRUSTED = re.compile(
     "|CastLike T2 u?int.*"  # a float out of range is left to the processor
     "|GridSample T1 (u?int.*|bool)"  # its weights become integers
     "|Bernoulli .*"
+    "|CastLike T2 string"  # ours are ONNX Runtime's digits
+    "|(CenterCropPad|Trilu) T string"  # it fills with the number 0
 )
 
 
@@ -68,7 +72,9 @@ def first_case(name):
 
 def converted(x, dtype):
     """Small numbers that the type holds. Those of float64 have more digits than float32 holds."""
-    if not DType.of(x.dtype).is_float:
+    if DType.string in (dtype, DType.of_result(x)):
+        return x if x.dtype == object else x.astype(str).astype(object)
+    if not DType.of_result(x).is_float:
         return np.asarray(abs(x) if dtype.kind == "unsigned" else x).astype(dtype.numpy)
     wide = x.astype(np.float64)
     if dtype.is_float:
@@ -95,7 +101,7 @@ def variations(schema, node, feeds):
             )
     for first in list(feeds.values())[:1]:
         alike = [name for name, x in feeds.items() if x.shape == first.shape]
-        yield "rank 0", changed(alike, lambda x: x.flat[0])
+        yield "rank 0", changed(alike, lambda x: x.ravel()[:1].reshape(()))
         yield "high rank", changed(alike, lambda x: np.broadcast_to(x, (2, 1, 1, *x.shape)))
         batched = [name for name, x in feeds.items() if x.shape[:1] == first.shape[:1] != ()]
         yield "first empty", changed(alike, lambda x: x[:0] if x.ndim else x)
@@ -113,14 +119,14 @@ def model_of(case, feeds, form):
         else:
             shape = x.shape if form == "fixed" else [None] * x.ndim
             graph.input.append(
-                helper.make_tensor_value_info(name, TYPE_CODES[DType.of(x.dtype)], shape)
+                helper.make_tensor_value_info(name, TYPE_CODES[DType.of_result(x)], shape)
             )
     return helper.make_model(graph, opset_imports=case.model.opset_import)
 
 
 def expected_of(case, feeds):
     """None if the variation is not valid. Half precision is worked out in float32."""
-    wide = {name: x.astype(DType.of(x.dtype).widened.numpy) for name, x in feeds.items()}
+    wide = {name: x.astype(DType.of_result(x).widened.numpy) for name, x in feeds.items()}
     try:
         inferred = onnx.shape_inference.infer_shapes(model_of(case, feeds, "stored"), True, True)
         with warnings.catch_warnings(action="ignore"):
@@ -153,7 +159,7 @@ def test_variations(name):
     (node,), (opset,) = case.model.graph.node, case.model.opset_import
     varieties = variations(onnx.defs.get_schema(name, opset.version), node, feeds_of(case))
     for number, (label, varied) in enumerate(varieties):
-        if f"{name} {label}" in INVALID or (expected := expected_of(case, varied)) is None:
+        if f"{name} {label}" in INVALID | NO_STRINGS or (expected := expected_of(case, varied)) is None:
             continue
         source = model_of(case, varied, "free" if number % 2 else "fixed")
         results = tk.compile(source, "reference").run(varied).values()
@@ -162,7 +168,7 @@ def test_variations(name):
             assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), label
             if UNTRUSTED.fullmatch(f"{name} {label}"):
                 continue
-            if DType.of(got.dtype).is_float:
+            if DType.of_result(got).is_float:
                 got, wanted = got.astype(float), wanted.astype(float)
                 scale = abs(wanted[np.isfinite(wanted)]).max(initial=0)
                 np.testing.assert_allclose(got, wanted, loosest, loosest * scale, err_msg=label)
