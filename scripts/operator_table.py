@@ -85,10 +85,10 @@ exact. A scale or zero point of the wrong shape or type is an error that names t
 | GatherBlockQuantized | int4, uint4, and uint8 that packs 2, 4 or 8 bits | Float data |
 
 A tensor of int4, uint4, int2, uint2 or an 8-bit float is stored in the model, or comes from
-QuantizeLinear or, for a float, from Cast. It may be a zero point, be dequantised or cast, be read by
-Shape, Size or a nested graph, and pass through Flatten, Identity, Reshape, Squeeze, Transpose,
-Unsqueeze and functions. Any other use is refused, and so is a graph's input or output of such a type.
-Weights of 8-bit floats are widened to float32.
+QuantizeLinear or, for a float, from Cast. It may be a zero point, be dequantised or cast, be read
+by Shape, Size or a nested graph, and pass through Flatten, Identity, Reshape, Squeeze, Transpose,
+Unsqueeze and functions. Any other use is refused, and so is a graph's input or output of such a
+type. Weights of 8-bit floats are widened to float32.
 
 ### Differences from ONNX Runtime 1.32
 

@@ -159,7 +159,10 @@ def test_variations(name):
     (node,), (opset,) = case.model.graph.node, case.model.opset_import
     varieties = variations(onnx.defs.get_schema(name, opset.version), node, feeds_of(case))
     for number, (label, varied) in enumerate(varieties):
-        if f"{name} {label}" in INVALID | NO_STRINGS or (expected := expected_of(case, varied)) is None:
+        if (
+            f"{name} {label}" in INVALID | NO_STRINGS
+            or (expected := expected_of(case, varied)) is None
+        ):
             continue
         source = model_of(case, varied, "free" if number % 2 else "fixed")
         results = tk.compile(source, "reference").run(varied).values()

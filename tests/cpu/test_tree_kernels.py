@@ -1,4 +1,4 @@
-"""The kernels of tree ensembles give the reference's bits, by either strategy."""
+"""The kernels of tree ensembles give the reference's bits, by each strategy."""
 
 import re
 
@@ -9,6 +9,7 @@ from random_trees import MODES, RandomTrees, boosted, dense, edge_values, scatte
 
 import tensorkiln as tk
 from tensorkiln.backends.cpu.trees.circuit import Circuit
+from tensorkiln.backends.cpu.trees.sweep import Sweep
 from tensorkiln.operators.trees import TreeEnsemble
 from tensorkiln.runtime.target import Target
 
@@ -44,13 +45,33 @@ def assert_exact(model, x, counts=(1, 9, 10, 64, 67, 300), **options):
 @pytest.mark.parametrize(("kind", "cycles"), [("tree walk", 1e9), ("tree circuit", 1)])
 def test_strategies(name, kind, cycles, cpu, monkeypatch):
     monkeypatch.setattr(Circuit, "cycles_per_row", lambda self, target: cycles)
+    monkeypatch.setattr(Sweep, "cycles_per_row", 10**9)
     trees, attributes = ENSEMBLES[name]()
     model, feeds = trees.regressor(trees.rows(300), **attributes)
     assert set(kinds(assert_exact(model, feeds["x"]))) == {kind}
 
 
+SWEPT = {
+    **{
+        name: ENSEMBLES[name]
+        for name in ("forest", "thresholds", "doubles", "few_of_many_features")
+    },
+    "boosted": lambda: (RandomTrees(131, [1, 2, 9, 20], boosted(3), features=60), {"targets": 3}),
+}
+
+
+@pytest.mark.parametrize("name", SWEPT)
+def test_the_sweep(name, cpu, monkeypatch):
+    monkeypatch.setattr(Circuit, "cycles_per_row", lambda self, target: 1e9)
+    monkeypatch.setattr(Sweep, "cycles_per_row", 1)
+    trees, attributes = SWEPT[name]()
+    model, feeds = trees.regressor(trees.rows(300), **attributes)
+    expected = "tree sweep" if "avx2" in cpu.features else "tree walk"
+    assert set(kinds(assert_exact(model, feeds["x"]))) == {expected}
+
+
 @pytest.mark.parametrize("threads", [1, 3])
-def test_small_trees_get_a_circuit_and_a_walk_for_the_last_rows(threads):
+def test_small_trees_get_a_circuit_and_another_way_for_the_last_rows(threads):
     trees = RandomTrees(100, 16)
     model, feeds = trees.regressor(trees.rows(1025))
     assert kinds(assert_exact(model, feeds["x"], [1, 1025], threads=threads)) == ["tree circuit"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -82,11 +83,14 @@ class CompiledModel:
                 if is_certain and not guards.wrong_guess(error):
                     raise
         if variant is None or results is None:
-            variant, results = self._check_and_run(
-                inputs,
-                types,
-                lambda it, arrays: it.run(arrays, cancellation, into, resident, outputs),
+            run = partial(
+                Variant.run,
+                cancellation=cancellation,
+                into=into,
+                resident=resident,
+                outputs=outputs,
             )
+            variant, results = self._check_and_run(inputs, types, run)
         if variant.signature.outputs == self._output_names or as_parts:
             return variant, results
         return variant, assembled(outputs or self._output_names, results)

@@ -14,7 +14,7 @@ from tensorkiln.driver.containers import part_numbers
 from tensorkiln.formats.container.kiln.programs import Signature, StoredVariant
 from tensorkiln.graph.interface import Assumptions
 from tensorkiln.runtime.cancellation import Cancellation
-from tensorkiln.runtime.protocol import DeviceRunner, Options, Runner
+from tensorkiln.runtime.protocol import Destinations, DeviceRunner, Options, Runner
 from tensorkiln.tensor.devices import on_host
 from tensorkiln.tensor.dtypes import Array
 from tensorkiln.tensor.memory import Memory, device_of
@@ -55,23 +55,31 @@ class Variant:
         outputs: tuple[str, ...] | None,
     ) -> dict[str, Any]:
         """See `CompiledModel.run`. The arrays have been checked, and `placed`."""
-        runner, (input_names, output_names, _, _) = self.runner, self.signature
-        inputs = [arrays[name] for name in input_names]
+        runner, names = self.runner, self.signature.outputs
+        inputs = [*map(arrays.__getitem__, self.signature.inputs)]
         results: list[Any]
         if resident and isinstance(runner, DeviceRunner):
             results = runner.run_on_device(inputs, cancellation, resident)
         else:
-            offered = [_if_apart(into.get(name), inputs) for name in output_names] if into else ()
+            offered = _destinations(into, names, inputs) if into else ()
             if outputs and isinstance(runner, NativeRunner):
-                results = runner.run(inputs, cancellation, offered, _wanted(outputs, output_names))
+                results = runner.run(inputs, cancellation, offered, _wanted(outputs, names))
             else:
                 results = runner.run(inputs, cancellation, offered)
-        return dict(zip(output_names, results))  # noqa: B905 - a tiny run would notice `strict`
+        if len(names) == 1:  # a tiny run would notice `zip`
+            return {names[0]: results[0]}
+        return dict(zip(names, results))  # noqa: B905 - and `strict`
 
 
 @lru_cache(maxsize=256)
 def _wanted(names: tuple[str, ...], tensors: tuple[str, ...]) -> frozenset[int]:
     return part_numbers(names, tensors)
+
+
+def _destinations(
+    into: Mapping[str, Array], names: tuple[str, ...], inputs: list[Memory]
+) -> Destinations:
+    return [_if_apart(into.get(name), inputs) for name in names]
 
 
 def _if_apart(destination: Array | None, inputs: list[Memory]) -> Array | None:

@@ -37,7 +37,6 @@ class Declaration:
     keys: DType | None = None
     sequence: bool = False
     nullable: bool = False
-    denotations: tuple[str, ...] = ()  # of the axes, such as "DATA_BATCH"
 
     def __str__(self) -> str:
         sizes = ["..."] if self.shape is None else ["?" if n is None else n for n in self.shape]

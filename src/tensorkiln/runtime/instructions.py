@@ -41,6 +41,7 @@ class Register(IntEnum):
     MISSING_THREADS = 9  # workers that could not be started; each YIELD clears it, to try again
     CODE = 10  # the address of the bytecode
     POOL = 11  # the address of the thread pool's memory
+    WORK_ALONE = 12  # the estimated cycles that sleeping workers could have shared, over all runs
 
 
 class Stop(IntEnum):

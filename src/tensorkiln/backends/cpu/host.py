@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from functools import cached_property, partial
 from itertools import starmap
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -31,6 +32,7 @@ _MAX_SLACK = 2**30  # bytes that a block may grow by beyond what is needed
 # `_DATA_POINTERS[id(array) >> 3]` is `array.ctypes.data`, some ten times faster. It reads what
 # `PyArray_DATA` reads: NumPy's ABI keeps the data pointer just after Python's object header.
 _DATA_POINTERS = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_int64))
+_shape_of = attrgetter("shape")
 
 
 class CpuFrame(Frame):
@@ -75,14 +77,11 @@ class CpuFrame(Frame):
         if cancellation is not self._cancellation:
             registers[Register.CANCELLATION] = cancellation.address
             self._cancellation = cancellation
-        shapes = [array.shape for array in inputs]
+        shapes = [*map(_shape_of, inputs)]
         if shapes == self._shapes:
             results = [*starmap(np.empty, self._output_types)]
         else:
-            self._run_prologue(shapes)
-            tensors = (it.tensor for it in executable.outputs if it.preallocated)
-            self._output_types = [(self._read(it.shape), it.dtype.numpy) for it in tensors]
-            results = [*starmap(allocate, self._output_types)]  # this checks the limits too
+            results = self._start_on(shapes)
         if into:
             results = self._with_destinations(results, into)
         arguments = self._arguments
@@ -92,6 +91,13 @@ class CpuFrame(Frame):
         for number, tensor in self._copied_outputs:
             results.insert(number, self._view(tensor).copy() if tensor else np.empty(0))
         return results
+
+    def _start_on(self, shapes: list[tuple[int, ...]]) -> list[Array]:
+        """Run the prologue for new shapes, and allocate the outputs."""
+        self._run_prologue(shapes)
+        tensors = (it.tensor for it in self._executable.outputs if it.preallocated)
+        self._output_types = [(self._read(it.shape), it.dtype.numpy) for it in tensors]
+        return [*starmap(allocate, self._output_types)]  # this checks the limits too
 
     def trim(self) -> None:
         """Capacities restart from 0, so that the next trim sees how much the runs have needed."""

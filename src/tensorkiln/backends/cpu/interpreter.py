@@ -24,6 +24,7 @@ from tensorkiln.runtime.instructions import HEADER_WORDS, Opcode, Register, Stop
 from tensorkiln.runtime.target import Target
 
 _MIN_PARALLEL_CYCLES = 12_000  # a smaller kernel runs on the calling thread alone
+_CYCLES_BEFORE_WAKING = 500_000
 _CYCLES_PER_INSTRUCTION = 8
 
 
@@ -86,10 +87,12 @@ class _InterpreterWriter:
         threads = (self._get(Register.THREADS) - self._get(Register.MISSING_THREADS)).min(tasks)
         is_done = Variable(f.constant(I1, 0))
         with f.when((threads > 1) & (work > _MIN_PARALLEL_CYCLES)):
+            is_asleep = Variable(f.constant(I1, 0))
             with f.loop(1, threads) as thread, f.when(pool.awake(thread).get().equals(0)):
-                self._next.set(self._here)  # the CALL is repeated on resuming
-                self._stop(Stop.WAKE_WORKERS)
-            with f.when(pool.busy.compare_exchange(0, 1)):
+                is_asleep.set(f.constant(I1, 1))
+            with f.when(is_asleep.get()):
+                self._wake_if_worthwhile(work)
+            with f.when(~is_asleep.get()), f.when(pool.busy.compare_exchange(0, 1)):
                 pool.run(job, tasks, threads)
                 is_done.set(f.constant(I1, 1))
         with f.when(~is_done.get()), f.loop(0, tasks) as task:
@@ -97,6 +100,15 @@ class _InterpreterWriter:
         self._spend(work.max(0))
         with f.when(self._get(Register.FAULT) > 0):
             self._stop(Stop.FAULT)
+
+    def _wake_if_worthwhile(self, work: Val) -> None:
+        """Waking takes longer than a small model's run, so it waits until enough has added up."""
+        f, total = self.f, self._get(Register.WORK_ALONE).intrinsic("sadd.sat", work)
+        is_due = total > _CYCLES_BEFORE_WAKING
+        f.store(is_due.select(0, total), self._registers.offset(I64, Register.WORK_ALONE))
+        with f.when(is_due):
+            self._next.set(self._here)  # the CALL is repeated on resuming
+            self._stop(Stop.WAKE_WORKERS)
 
     def _word(self, number: int) -> Val:
         return self.f.load(I64, self._operands.offset(I64, number))

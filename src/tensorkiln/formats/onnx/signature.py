@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -68,12 +67,9 @@ def _declaration(info: onnx.ValueInfoProto, role: str) -> Declaration:
             raise UnsupportedError(f"the {kind.replace('_', ' ')} is not supported here")
         tensor = type.tensor_type
         dtype = element_type(tensor.elem_type) if tensor.elem_type else None
-    declared = Declaration(info.name, dtype, None, keys, sequence, nullable)
-    if declared.is_container or not tensor.HasField("shape"):
-        return declared
-    shape = tuple(map(_declared_size, tensor.shape.dim))
-    denotations = tuple(as_text(it.denotation) for it in tensor.shape.dim)
-    return dataclasses.replace(declared, shape=shape, denotations=denotations * any(denotations))
+    has_shape = tensor.HasField("shape") and not (sequence or keys)
+    shape = tuple(map(_declared_size, tensor.shape.dim)) if has_shape else None
+    return Declaration(info.name, dtype, shape, keys, sequence, nullable)
 
 
 def _declared_size(dimension: onnx.TensorShapeProto.Dimension) -> int | str | None:

@@ -30,6 +30,7 @@ from tensorkiln.runtime.target import Target
 from tensorkiln.schedule.kernels import Contraction, Weights
 
 _MAX_UNROLLED_TAPS = 9
+_BYTES_PER_CYCLE = 16  # from the L2 cache; with few rows, reading B takes longer than multiplying
 _MAX_UNCOMPENSATED_STEPS = 2**13  # with a longer K, rounding errors would add up over the blocks
 
 
@@ -60,7 +61,9 @@ class Macrokernel:
         self._is_one_block = (self._block_taps, self._block_steps) == (self._taps, self._steps)
         self._packed_b: Val | None = None
         vectors = kernel.batch.limit * kernel.row.limit * ceildiv(n, micro.lanes)
-        self.work = vectors * (self._taps * self._steps // 2 + costs.cycles(kernel.body))
+        arithmetic = vectors * (self._taps * self._steps // 2 + costs.cycles(kernel.body))
+        b_bytes = kernel.batch.limit * self.panels * self._taps * self._steps * micro.step_bytes
+        self.work = sizes.maximum(arithmetic, b_bytes // _BYTES_PER_CYCLE)
 
     @property
     def all_panels(self) -> tuple[Val, Val]:

@@ -49,12 +49,15 @@ class Nodes:
         with self._f.at_entry():
             self._origin = routine.table(table) + (branches.nbytes - _FIRST_LEAF)
         roots = np.append(trees.roots, [~len(trees.values)] * spare)
-        self._roots = routine.table(self._cursors(roots))
+        self._roots = self.cursor_table(roots)
 
     def _cursors(self, nodes: Array) -> Array:
         wide, branches = nodes.astype(np.int64), self._branches
         offsets = wide * branches.itemsize - branches.nbytes, ~wide * self._leaves.itemsize
         return (_FIRST_LEAF + np.where(wide >= 0, *offsets)).astype(np.uint32)
+
+    def cursor_table(self, nodes: Array) -> Val:
+        return self._routine.table(self._cursors(nodes))
 
     def root(self, tree: Val) -> Val:
         return self._f.load(I32, self._roots.offset(I32, tree), fixed=True)

@@ -74,6 +74,27 @@ class Ranks:
                 found = self._search(heap, levels, negated.equals(1).select(-keys, keys))
                 f.store(found.resized(I8) + _BIAS, ranks + column * ROWS + row)
 
+    def write_row(self, routine: Routine, row: Val, ranks: Val) -> None:
+        """Those of one row, a byte for each column. Its searches overlap, having no branches."""
+        f, key, levels = routine.f, self._key, int(self._levels.max())
+        ordered = np.full(
+            (len(self), 2**levels), np.iinfo(self._thresholds.dtype).max, self._thresholds.dtype
+        )
+        ordered[self._test_columns, self._places] = self._thresholds
+        inputs = routine.table(self._inputs)
+        source = routine.address(self._kernel.source).offset(
+            key, row * routine.size(self._kernel.columns)
+        )
+        with f.loop(0, len(self)) as column:
+            code = f.load(I64, inputs.offset(I64, column))
+            found = input_keys(f.load(key, source.offset(key, code >> 1)))
+            found *= (1 - 2 * (code & 1)).resized(key)
+            thresholds, rank = routine.table(ordered).offset(key, column << levels), f.integer(0)
+            for level in reversed(range(levels)):
+                passes = found >= f.load(key, thresholds.offset(key, rank + (2**level - 1)))
+                rank += passes.resized(I64, signed=False) << level
+            f.store(rank.resized(I8) + _BIAS, ranks + column)
+
     def _heaps(self) -> tuple[Array, Array]:
         """Each column's thresholds as a binary search tree, with level `k` from entry `2**k` on."""
         ends = np.cumsum(1 << self._levels.astype(np.int64))

@@ -12,10 +12,11 @@ from functools import reduce
 
 import numpy as np
 
-from tensorkiln.backends.cpu.llvm import I32, I64, Operand, Val, Variable
+from tensorkiln.backends.cpu.llvm import I8, I32, I64, Operand, Val, Variable
 from tensorkiln.backends.cpu.routine import Routine
 from tensorkiln.backends.cpu.trees.keys import input_keys, key_type
 from tensorkiln.backends.cpu.trees.nodes import CHILDREN, COLUMN, THRESHOLD, Nodes
+from tensorkiln.backends.cpu.trees.sweep import Sweep
 from tensorkiln.backends.cpu.trees.totals import Totals
 from tensorkiln.schedule.kernels import Ensemble
 
@@ -74,6 +75,22 @@ class Walk:
                 roots = [self._nodes.root(tree + number) for number in range(WALKS)]
                 self._combine(row, self._descend(roots, row, 0))
             self._totals.write_result(first, count)
+
+    def write_swept(self, sweep: Sweep, start: Val, stop: Val) -> None:
+        """As `write`, with the leaves found by a sweep of each row."""
+        f, nodes = self._f, sweep.leaf_nodes(spare=WALKS)
+        cursors, per_tree = self._nodes.cursor_table(nodes), nodes.shape[1]
+        with f.loop(start, stop) as row:
+            positions = sweep.write(self._routine, row, spare=WALKS)
+            self._totals.reset(self._stride)
+            with f.loop(0, len(self._kernel.trees.roots), WALKS) as tree:
+                leaves, own = [], cursors.offset(I32, tree * per_tree)
+                for number in range(WALKS):
+                    position = f.load(I8, positions + tree + number).resized(I64, signed=False)
+                    cursor = f.load(I32, own.offset(I32, position + number * per_tree))
+                    leaves.append(self._nodes.address(cursor))
+                self._combine(f.integer(0), leaves)
+            self._totals.write_result(row, f.integer(1))
 
     def _write_keys(self, row: Val, keys: Val) -> None:
         f, key, lanes, count = self._f, self._key, self._lanes, len(self._features)
