@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from tensorkiln.errors import ShapeError
 from tensorkiln.formats.onnx.context import NodeContext, choice
 from tensorkiln.formats.onnx.converters import convolution
+from tensorkiln.formats.onnx.converters.contrib.fused_layers import FUSED_CONV, fused_conv
 from tensorkiln.formats.onnx.converters.convolution import WINDOW_ATTRIBUTES, WINDOW_SCHEMA
-from tensorkiln.formats.onnx.converters.fused_layers import FUSED_CONV, fused_conv
 from tensorkiln.formats.onnx.converters.resampling import resize
 from tensorkiln.formats.onnx.registry import NCHWC, converts
 from tensorkiln.formats.onnx.schemas import float_schema

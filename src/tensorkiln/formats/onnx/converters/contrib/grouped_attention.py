@@ -21,7 +21,7 @@ from tensorkiln.formats.onnx.converters.attention import (
     split_heads,
     visible_keys,
 )
-from tensorkiln.formats.onnx.converters.fused_attention import (
+from tensorkiln.formats.onnx.converters.contrib.fused_attention import (
     LOWEST,
     Heads,
     like_cache,
@@ -29,8 +29,13 @@ from tensorkiln.formats.onnx.converters.fused_attention import (
     score_bias,
     split_features,
 )
+from tensorkiln.formats.onnx.converters.contrib.kv_cache import (
+    CacheCodec,
+    appended,
+    evicted,
+    shifted,
+)
 from tensorkiln.formats.onnx.converters.granularity import with_shape
-from tensorkiln.formats.onnx.converters.kv_cache import CacheCodec, appended, evicted, shifted
 from tensorkiln.formats.onnx.converters.requirements import require_within
 from tensorkiln.formats.onnx.converters.rotary import Rotation
 from tensorkiln.formats.onnx.registry import MICROSOFT, converts

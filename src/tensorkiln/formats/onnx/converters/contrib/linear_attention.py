@@ -7,13 +7,16 @@ from collections.abc import Sequence
 from tensorkiln.errors import ShapeError
 from tensorkiln.formats.onnx.context import NodeContext, choice
 from tensorkiln.formats.onnx.converters.attention import head_size, require_together
-from tensorkiln.formats.onnx.converters.delta_rule import Tokens, delta_rule
-from tensorkiln.formats.onnx.converters.fused_attention import (
+from tensorkiln.formats.onnx.converters.contrib.delta_rule import Tokens, delta_rule
+from tensorkiln.formats.onnx.converters.contrib.fused_attention import (
     refuse_gpu_options,
     split_features,
 )
+from tensorkiln.formats.onnx.converters.contrib.packed_sequences import (
+    PackedSequences,
+    first_tokens,
+)
 from tensorkiln.formats.onnx.converters.granularity import with_shape
-from tensorkiln.formats.onnx.converters.packed_sequences import PackedSequences, first_tokens
 from tensorkiln.formats.onnx.registry import MICROSOFT, converts
 from tensorkiln.formats.onnx.schemas import FLOAT_TYPES, Schema
 from tensorkiln.graph import Size, sizes
