@@ -24,6 +24,21 @@ def test_run_writes_the_outputs(tensorkiln, backend, inputs, expected):
         assert outputs["file"].tolist() == expected
 
 
+def test_sequences_and_maps_go_in_as_they_come_out(tensorkiln):
+    text = """(seq(float[]) s, map(int64, float) m) => (y, z) {
+        y = SequenceErase(s) z = ai.onnx.ml.DictVectorizer <int64_vocabulary = [7, 3]> (m)
+    }"""
+    Path("parts.onnx").write_bytes(model(text).SerializeToString())
+    items = {"s[0]": np.float32([1, 2]), "s[1]": np.float32([3])}
+    np.savez("parts.npz", **items, **{"m[keys]": [3], "m[values]": [0.5]})
+    assert tensorkiln("run parts.onnx -i parts.npz -o out.npz --backend reference").status == 0
+    with np.load("out.npz") as outputs:
+        assert {name: it.tolist() for name, it in outputs.items()} == {
+            "y[0]": [1, 2],
+            "z": [[0, 0.5]],
+        }
+
+
 @pytest.mark.skipif(not os.path.isdir("/dev/fd"), reason="a pipe has no path here")
 @pytest.mark.parametrize(("file", "inputs"), [("in.npz", "-i {}"), ("x.npy", "-i x={} -i i=i.npy")])
 def test_inputs_may_come_from_a_pipe(tensorkiln, file, inputs):

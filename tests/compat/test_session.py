@@ -33,6 +33,11 @@ def session():
         return tk.InferenceSession(source.SerializeToString(), options, providers=providers)
 
 
+def test_a_shape_is_the_callers_to_fill_in(session):
+    session.get_inputs()[0].shape[0] = 1
+    assert session.get_inputs()[0].shape == ["batch", 2]
+
+
 def test_outputs_come_in_the_order_asked_for(session):
     assert [y.tolist() for y in session.run(None, {"x": X})] == [[[2, -4]], [1, 2]]
     assert [y.tolist() for y in session.run(["shape", "y"], {"x": X})] == [[1, 2], [[2, -4]]]

@@ -51,16 +51,48 @@ def test_a_function_guesses_anew_for_each_call(backend):
     assert variants_needed(model(text), backend, *feeds) <= 4
 
 
-def test_a_rank_that_changes_between_iterations_is_refused(backend):
-    text = """(float[2, 2] x) => (y) {
-        y = Scan <num_scan_inputs = 1, body = b (row) => (rank) {
-            n = NonZero(row) s = Squeeze(n) shape = Shape(s) rank = Size(shape)
-        }> (x)
+def test_a_branch_is_not_checked_unless_data_chooses_it(backend):
+    text = """(float[n] x) => (y) {
+        is_high = Greater(x, zero) high = Compress(x, is_high)
+        total = ReduceSum <keepdims = 0> (x) is_low = Less(total, zero)
+        y = If(is_low) <then_branch = a () => (u) { u = Neg(high) },
+                        else_branch = b () => (v) { v = Reshape(high, pairs) }>
     }"""
-    program = tk.compile(model(text), backend)
-    assert result(program, x=[[0, 1], [1, 0]]).tolist() == [0, 0]
+    source = model(text, zero=np.float32(0), pairs=[-1, 2])
+    feeds = ({"x": np.float32(it)} for it in ([1, -5], [1, 2], [1, 2, 3, -9]))
+    assert variants_needed(source, backend, *feeds) == 2
+
+
+def scanning(body, **stored):
+    text = f"y = Scan <num_scan_inputs = 1, body = b (row) => (r) {{ {body} }}> (x)"
+    return model(f"(float[n, 3] x) => (y) {{ {text} }}", **stored)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "n = NonZero(row) s = Squeeze(n) shape = Shape(s) r = Size(shape)",
+        "k = ArgMax(row) m = Expand(row, cube) s = ReduceSum(m, k) r = Shape(s)",
+        """total = ReduceSum <keepdims = 0> (row) is_one = Equal(total, one)
+        s = If(is_one) <then_branch = a () => (u) { u = Neg(total) },
+                        else_branch = b () => (v) { v = Abs(row) }>
+        sum = ReduceSum <keepdims = 0> (s) r = Reshape(sum, single)""",
+    ],
+)
+def test_a_guess_may_vary_between_iterations(backend, body):
+    source = scanning(body, cube=[2, 4, 3], single=[1], one=np.float32(1))
+    x = np.float32([[0, 1, 0], [1, 1, 0], [0, 0, 1], [0, 0, 0], [1, 0, 0]])
+    program = tk.compile(source, backend)
+    for rows in x, x[:2], x[::-1], x[1:2]:
+        assert_same([result(program, x=rows)], oracle(source).run(None, {"x": rows}))
+    assert program.check({"x": x})
+
+
+def test_the_ranks_that_a_body_gives_may_not_vary(backend):
+    program = tk.compile(scanning("n = NonZero(row) r = Squeeze(n)"), backend)
+    assert result(program, x=[[0, 1, 0], [1, 0, 0]]).tolist() == [1, 0]
     with pytest.raises(tk.UnsupportedError, match="changes as the run goes on"):
-        result(program, x=[[0, 1], [1, 1]])
+        result(program, x=[[0, 1, 0], [1, 1, 0]])
 
 
 def test_an_empty_piece_need_not_fit(backend):

@@ -92,6 +92,7 @@ def test_errors(backend, nodes, feeds, message):
     [
         ("<axis = 1> (x)", [1]),
         ("<axis = -1, keepdims = 0> (x)", [1]),
+        ("<axis = 1, keepdims = 0> (x, one)", [1]),  # PyTorch's `unbind`
         ("<axis = 0> (x, two)", [1]),
         ("<axis = 1> (x, two)", [1]),
         ("<axis = 1> (x, lengths)", [1, 0, 4]),
@@ -101,8 +102,29 @@ def test_splitting_a_free_size(backend, split, given):
     text = f"(float[a, b, c] x, int64[k] lengths) => (y) {{ y = SplitToSequence {split} }}"
     feeds = {"x": floats(3, 5, 2), "lengths": np.array(given)}
     agrees_on_all(
-        model(text, two=2), backend, feeds, {"x": floats(4, 2, 3), "lengths": np.array([2])}
+        model(text, one=1, two=2), backend, feeds, {"x": floats(4, 2, 3), "lengths": np.array([2])}
     )
+
+
+@pytest.mark.parametrize("shapes", [[(0, 0), (2, 3), (0, 5), (1, 3)], [(0, 1), (0, 3)]])
+def test_an_empty_item_need_not_fit(backend, shapes):
+    feeds = {"s": [floats(*it) for it in shapes], "i": 0}
+    agrees_on_all(on_sequence("y = ConcatFromSequence <axis = 0> (s)"), backend, feeds)
+    text = """(float[a, b] e, float[c, d] x) => (y) {
+        s = SequenceConstruct(e, x) y = ConcatFromSequence <axis = 0> (s)
+    }"""
+    assert_agrees(model(text), {"e": floats(*shapes[0]), "x": floats(*shapes[1])}, backend)
+
+
+def test_a_device_is_given_the_parts_of_a_sequence():
+    program = tk.compile(model("(float[2] x) => (y) { y = SplitToSequence(x) }"), "reference")
+    assert list(program.run({"x": floats(2)}, device="cpu")) == ["y[0]", "y[1]"]
+
+
+def test_a_traced_function_cannot_pass_a_sequence():
+    graph = tk.load(on_sequence("y = SequenceAt(s, i)"))
+    with pytest.raises(tk.UnsupportedError, match="input 's' is not a tensor"):
+        tk.jit(lambda x: graph(x, 0))(floats(2))
 
 
 def appending(step, result="y = Identity(q)"):
@@ -213,6 +235,7 @@ NUMBERED = {5: 1.5, 0: -2.75, 2: 3.0}
     [
         (on_a_map("DictVectorizer", INT, FLOAT, int64_vocabulary=[2, 9, 5, 2]), NUMBERED),
         (on_a_map("DictVectorizer", STRING, FLOAT, string_vocabulary=["b", "a"]), {"b": 0.5}),
+        (on_a_map("DictVectorizer", STRING, FLOAT, string_vocabulary=["b", "a"]), {"a": True}),
         (on_a_map("CastMap", INT, FLOAT), NUMBERED),
         (
             on_a_map("CastMap", INT, FLOAT, cast_to="TO_INT64", map_form="SPARSE", max_map=4),

@@ -118,7 +118,8 @@ class Program:
         try:
             # Finding the device now refuses a bad name before the run.
             resident = device is not None and find_device(device) is not None and not bound
-            _, outputs = self._compiled.run(inputs, cancellation, bound, resident)
+            as_parts = device is not None  # a device holds only tensors
+            _, outputs = self._compiled.run(inputs, cancellation, bound, resident, None, as_parts)
             if bound:
                 _copy_to_bound(outputs, bound)
             if device is not None:

@@ -11,7 +11,8 @@ import numpy as np
 
 from tensorkiln.errors import FormatError, InputError, OptionError
 from tensorkiln.formats.input_files import InputFile
-from tensorkiln.graph.parts import KEYS, VALUES, part
+from tensorkiln.graph.interface import Interface
+from tensorkiln.graph.parts import KEYS, VALUES, numbered_parts, part
 from tensorkiln.tensor.dtypes import Array
 
 _STORED_AS = {"bfloat16": "float32", "object": "U"}  # NumPy would have to pickle these
@@ -54,6 +55,22 @@ def _read_file(path: str) -> Array | dict[str, Array]:
         if not isinstance(array, np.ndarray):
             raise FormatError(f"{path} holds {name!r}, which is not a .npy file")
     return content if isinstance(content, np.ndarray) else arrays
+
+
+def as_inputs(arrays: Mapping[str, Array], interface: Interface) -> dict[str, Any]:
+    """The inverse of `as_arrays`."""
+    inputs: dict[str, Any] = dict(arrays)
+    for declared in interface.inputs:
+        name, items = declared.name, numbered_parts(declared.name, arrays)
+        labels = part(name, KEYS), part(name, VALUES)
+        if declared.keys and all(label in arrays for label in labels):
+            keys, values = (inputs.pop(label).ravel().tolist() for label in labels)
+            if len(keys) != len(values):
+                raise InputError(f"input {name!r} has {len(keys)} keys and {len(values)} values")
+            inputs[name] = dict(zip(keys, values, strict=True))
+        elif declared.sequence and items:
+            inputs[name] = list(map(inputs.pop, items))
+    return inputs
 
 
 def as_arrays(outputs: Mapping[str, Any]) -> dict[str, Array]:

@@ -13,9 +13,9 @@ from tensorkiln.driver.containers import assembled
 from tensorkiln.driver.inputs import checked_inputs, size_conflict, with_strings
 from tensorkiln.driver.options import CompileOptions
 from tensorkiln.driver.retention import deduplicated, spilled
-from tensorkiln.driver.specialisation import Specialiser
+from tensorkiln.driver.specialisation import Findings, Specialiser
 from tensorkiln.driver.variants import Variant
-from tensorkiln.errors import InputError, ShapeError, UnsupportedError
+from tensorkiln.errors import InputError, LimitError, ShapeError, UnsupportedError
 from tensorkiln.graph import Graph, guards
 from tensorkiln.runtime.cancellation import NEVER, Cancellation
 from tensorkiln.tensor.dtypes import Array, DType
@@ -128,7 +128,9 @@ class CompiledModel:
         if default and not conflict and arrays.keys() == default.signature.inputs.keys():
             return default
         if self.model.can_be_specialised():
-            return self._specialiser.variant_for(self.model, arrays, {}, check_first=bool(conflict))
+            return self._specialiser.variant_for(
+                self.model, arrays, Findings(), check_first=bool(conflict)
+            )
         if conflict or default is None:
             raise InputError(conflict)
         return default  # the other inputs are optional ones that it does not need
@@ -141,23 +143,24 @@ class CompiledModel:
         A wrong guess of a rank may make another guard fail before its own does. The variant for
         these very shapes has no such guards.
         """
-        outcomes: dict[str, int] = {}
-        exact_shapes = False
-        while True:
+        findings = Findings()
+        for _ in range(MAX_WRONG_GUESSES + 1):
             try:
                 return variant, run(variant, arrays)
             except ShapeError as error:
-                wrong = guards.wrong_guess(error)
-                may_retry = wrong or (variant.signature.guessed and not exact_shapes)
-                if not (may_retry and self.model.can_be_specialised()):
+                if not self.model.can_be_specialised():
                     raise
-                if wrong and (wrong[0] in outcomes or len(outcomes) == MAX_WRONG_GUESSES):
-                    raise UnsupportedError(f"{error}, and it changes as the run goes on") from None
-                outcomes |= [wrong] if wrong else []
-                exact_shapes |= not wrong
-            variant = self._specialiser.variant_for(
-                self.model, arrays, outcomes, exact_shapes=exact_shapes
-            )
+                if wrong := guards.wrong_guess(error):
+                    if wrong[0] in findings.varying:
+                        message = f"{error}, and it changes as the run goes on"
+                        raise UnsupportedError(message) from None
+                    findings = findings.with_outcome(*wrong)
+                elif variant.signature.guessed and not findings.exact_shapes:
+                    findings = Findings(exact_shapes=True)  # its guesses have other names
+                else:
+                    raise
+            variant = self._specialiser.variant_for(self.model, arrays, findings)
+        raise LimitError(f"a run found over {MAX_WRONG_GUESSES} ranks or axes other than guessed")
 
     def _remember(self, types: Hashable, variant: Variant, arrays: Mapping[str, Memory]) -> None:
         if len(self._checked) >= _MAX_CHECKED_TYPES:

@@ -12,7 +12,7 @@ import numpy as np
 from tensorkiln.errors import InputError, LimitError, UnsupportedError
 from tensorkiln.graph.interface import Declaration
 from tensorkiln.graph.parts import ELEMENTS, KEYS, LAYOUT, VALUES, numbered_parts, part
-from tensorkiln.tensor.dtypes import Array
+from tensorkiln.tensor.dtypes import Array, DType
 
 MAX_MIXED_ITEMS = 4096  # of a sequence whose items differ in rank; each is an input of the graph
 _FEW_ROWS = 8
@@ -38,7 +38,10 @@ def parts_of(given: object, declared: Declaration, checked: Checker) -> dict[str
     values = Declaration(part(name, VALUES), declared.dtype, (None,))
     listed = checked([*given], keys)
     order = listed.argsort() if declared.keys.is_integer else slice(None)
-    return {keys.name: listed[order], values.name: checked([*given.values()], values)[order]}
+    entries = [*given.values()]
+    if declared.dtype is not DType.string:  # features are often flags
+        entries = [int(it) if isinstance(it, bool | np.bool_) else it for it in entries]
+    return {keys.name: listed[order], values.name: checked(entries, values)[order]}
 
 
 def _sequence_parts(name: str, items: Sequence[Array]) -> dict[str, Array]:

@@ -11,6 +11,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Hashable, Mapping
 from functools import partial
+from typing import NamedTuple
 
 import xxhash
 
@@ -29,6 +30,18 @@ from tensorkiln.tensor.memory import Memory
 
 MAX_VARIANTS = 16
 LARGEST_DECIDING_INPUT = 4096  # elements
+
+
+class Findings(NamedTuple):
+    """What the failed attempts at one run have shown. See `Assumptions`."""
+
+    outcomes: Mapping[str, int] = {}
+    varying: frozenset[str] = frozenset()
+    exact_shapes: bool = False
+
+    def with_outcome(self, name: str, outcome: int) -> Findings:
+        varying = self.varying | ({name} & self.outcomes.keys())
+        return self._replace(outcomes={**self.outcomes, name: outcome}, varying=varying)
 
 
 class _Specialisation(Source):
@@ -76,23 +89,18 @@ class Specialiser:
         self,
         model: Source,
         arrays: Mapping[str, Memory],
-        outcomes: Mapping[str, int],
+        findings: Findings,
         *,
-        exact_shapes: bool = False,
         check_first: bool = False,
     ) -> Variant:
         """`check_first` precedes a compile by an import for the exact shapes, which may raise."""
-
-        def specialisation(assumptions: Assumptions) -> _Specialisation:
-            return _Specialisation(model, partial(self._digest_of, model), assumptions)
-
+        specialisation = partial(_Specialisation, model, partial(self._digest_of, model))
         while True:
-            assumptions = self._assumptions(arrays, outcomes, exact_shapes)
+            assumptions = self._assumptions(arrays, findings)
             if variant := self.variants.get(assumptions.key):
                 return variant
-            trial = (
-                specialisation(self._assumptions(arrays, outcomes, True)) if check_first else None
-            )
+            exact = self._assumptions(arrays, findings._replace(exact_shapes=True))
+            trial = specialisation(exact) if check_first else None
             if isinstance(found := self._compile(specialisation(assumptions), trial), Variant):
                 break
             self._assume_more(found, assumptions, arrays)
@@ -128,16 +136,13 @@ class Specialiser:
         self._digest = self._digest or model.digest()
         return self._digest
 
-    def _assumptions(
-        self, arrays: Mapping[str, Memory], outcomes: Mapping[str, int], exact_shapes: bool
-    ) -> Assumptions:
+    def _assumptions(self, arrays: Mapping[str, Memory], findings: Findings) -> Assumptions:
         deciding = self._deciding_inputs & arrays.keys()
         values = {name: on_host(arrays[name]).copy() for name in deciding}
         example = {name: array.shape for name, array in arrays.items()}
-        if exact_shapes or self._shapes_decide:
-            return Assumptions(values, example, dict(outcomes), example)
-        shapes = {name: self._untied(name, shape) for name, shape in example.items()}
-        return Assumptions(values, shapes, dict(outcomes), example)
+        is_exact = findings.exact_shapes or self._shapes_decide
+        shapes = {name: it if is_exact else self._untied(name, it) for name, it in example.items()}
+        return Assumptions(values, shapes, findings.outcomes, findings.varying, example)
 
     def _untied(self, name: str, shape: tuple[int, ...]) -> DeclaredShape:
         if name in self._declarations:

@@ -47,6 +47,8 @@ def call(
     """Inline a graph into the traced one, so that they are optimised together."""
     template = Template.of(graph)
     interface = graph.meta[Interface] if template else Interface.of(graph)
+    for declared in (it for it in interface.inputs if it.is_container or it.nullable):
+        raise UnsupportedError(f"input {declared.name!r} is not a tensor, so it can only be run")
     given = _by_name(interface, arguments, named)
     if template and (template.guessed or not template.complete):
         graph = _specialised(template, interface, given)

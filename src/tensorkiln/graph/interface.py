@@ -116,22 +116,23 @@ class Unneeded:
 class Assumptions:
     """The input values and shapes that one specialisation assumes. None is a free size.
 
-    `outcomes` are given in place of the importer's guesses of these names. `example` has the shapes
-    of the run that needs the specialisation; they are not assumed, but make the other guesses good.
+    `outcomes` are given in place of the importer's guesses of these names, and those that are
+    `varying` had more than one in a run. `example` has the shapes of the run that needs the
+    specialisation; they are not assumed, but make the other guesses good.
     """
 
     values: Mapping[str, Array] = field(default_factory=dict)
     shapes: Mapping[str, DeclaredShape] = field(default_factory=dict)
     outcomes: Mapping[str, int] = field(default_factory=dict)
+    varying: frozenset[str] = frozenset()
     example: Mapping[str, tuple[int, ...]] | None = None
 
     @property
     def key(self) -> Hashable:
         """Its `repr` is the same in every process."""
         values = ((name, array.shape, array.tobytes()) for name, array in self.values.items())
-        return tuple(
-            tuple(sorted(it)) for it in (values, self.shapes.items(), self.outcomes.items())
-        )
+        pairs = values, self.shapes.items(), self.outcomes.items()
+        return *(tuple(sorted(it)) for it in pairs), *sorted(self.varying)
 
 
 class Undetermined(NamedTuple):

@@ -9,7 +9,7 @@ import typer
 
 import tensorkiln as tk
 from tensorkiln.cli import options
-from tensorkiln.cli.arrays import read_arrays
+from tensorkiln.cli.arrays import as_inputs, read_arrays
 from tensorkiln.cli.files import FileArgument, open_program
 from tensorkiln.cli.terminal import echo, echo_table
 from tensorkiln.driver.sources import open_source
@@ -63,7 +63,7 @@ def explain(
         file, backend, precision=precision, cache=cache, machine_code=machine_code
     )
     if inputs:
-        program.run(read_arrays(inputs))
+        program.run(as_inputs(read_arrays(inputs), program.interface))
     explanation = program.explain()
     if passes:
         rows = [

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated
 
 from tensorkiln.cli import options
-from tensorkiln.cli.arrays import as_arrays, read_arrays, write_arrays
+from tensorkiln.cli.arrays import as_arrays, as_inputs, read_arrays, write_arrays
 from tensorkiln.cli.files import FileArgument, open_outputs, open_program
 from tensorkiln.cli.terminal import echo_table
 from tensorkiln.graph import TensorType
@@ -33,7 +33,7 @@ def run(
         program = open_program(
             file, backend, threads, precision, seed=seed, cache=cache, machine_code=machine_code
         )
-        outputs = as_arrays(program.run(arrays))
+        outputs = as_arrays(program.run(as_inputs(arrays, program.interface)))
         if output_file:
             write_arrays(output_file, outputs)
     rows = [(name, TensorType.of_result(array), _preview(array)) for name, array in outputs.items()]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tensorkiln.driver.compiled_model import CompiledModel
-from tensorkiln.graph.interface import Declaration, Interface
+from tensorkiln.graph.interface import Declaration, DeclaredShape, Interface
 from tensorkiln.graph.parts import ELEMENTS, KEYS, VALUES, part
 from tensorkiln.tensor.dtypes import DType
 
@@ -18,10 +18,15 @@ __all__ = ["ModelMetadata", "NodeArg"]
 class NodeArg:
     name: str
     type: str
-    shape: list[int | str | None]
+    _shape: DeclaredShape
 
-    def __hash__(self) -> int:
-        return hash(self.name)
+    @property
+    def shape(self) -> list[int | str | None]:
+        """A new list, since scripts fill in its free sizes."""
+        return list(self._shape)
+
+    def __repr__(self) -> str:
+        return f"NodeArg(name={self.name!r}, type={self.type!r}, shape={self.shape})"
 
 
 @dataclass
@@ -41,7 +46,7 @@ def model_metadata(interface: Interface) -> ModelMetadata:
 
 
 def node_args(declarations: Iterable[Declaration]) -> list[NodeArg]:
-    return [NodeArg(it.name, it.onnx_type, list(it.shape or ())) for it in declarations]
+    return [NodeArg(it.name, it.onnx_type, it.shape or ()) for it in declarations]
 
 
 def output_args(model: CompiledModel) -> list[NodeArg]:

@@ -12,6 +12,7 @@ import xxhash
 from onnx import AttributeProto
 
 from tensorkiln.errors import LimitError, ShapeError, UnsupportedError
+from tensorkiln.formats.onnx.guesses import Fork
 from tensorkiln.formats.onnx.limits import MAX_LIST_LENGTH
 from tensorkiln.formats.onnx.registry import domain_of
 from tensorkiln.formats.onnx.scopes import Scope
@@ -58,7 +59,7 @@ class NodeContext:
         self.opset = scope.opsets.get(self.domain, 0)
         self.writer = Writer(scope.graph, origin=origin)
         self.inputs = list(map(scope.lookup, node.input))
-        self._guesses = 0
+        self.guesses_made = 0
         self.attributes: dict[str, AttributeProto] = {}
         for attribute in node.attribute:
             ref = attribute.ref_attr_name
@@ -122,14 +123,17 @@ class NodeContext:
         """
         if isinstance(size, int):
             return size
-        model, self._guesses = self.scope.model, self._guesses + 1
-        name = xxhash.xxh32_hexdigest(ascii((self.scope.path, self.place, self._guesses)).encode())
-        if name in model.assumed:
-            likely = [model.assumed[name]]
+        model, self.guesses_made = self.scope.model, self.guesses_made + 1
+        where = self.scope.path, self.place, self.guesses_made
+        name = xxhash.xxh32_hexdigest(ascii(where).encode())
+        if name in model.assumptions.outcomes:
+            likely = [model.assumptions.outcomes[name]]
         elif model.example is not None and size.symbols <= model.example.keys():
             likely = [sizes.evaluate(size, model.example), *likely]
         model.outcomes[name] = outcome = self.scope.guesses.next(list(dict.fromkeys(likely)))
         model.guessed |= not instead_of
+        if self.scope.may_fork and name in model.assumptions.varying:
+            raise Fork(sizes.is_zero(size - outcome), self.origin)
         self.writer.require(guards.guessed(name, size, outcome, instead_of or _OTHER_RANK))
         return outcome
 

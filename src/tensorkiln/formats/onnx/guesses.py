@@ -6,10 +6,18 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from tensorkiln.errors import GraphError
+from tensorkiln.graph import Origin, Size
 
 _MAX_ATTEMPTS = 32
 
 Result = TypeVar("Result")
+
+
+class Fork(Exception):
+    """A guess varies within a run, so its graph must branch on `holds`, which is 0 or 1."""
+
+    def __init__(self, holds: Size, origin: Origin) -> None:
+        self.holds, self.origin = holds, origin
 
 
 class Guesses:

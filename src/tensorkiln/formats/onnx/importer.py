@@ -19,11 +19,7 @@ from tensorkiln.formats.onnx.source import as_text, parse
 from tensorkiln.formats.onnx.support import check_support
 from tensorkiln.formats.onnx.tensors import TensorReader
 from tensorkiln.graph import Graph, TensorType
-from tensorkiln.graph.interface import (
-    Assumptions,
-    Template,
-    Undetermined,
-)
+from tensorkiln.graph.interface import Assumptions, Template, Undetermined
 from tensorkiln.operators import Writer
 from tensorkiln.operators.control import Fail
 from tensorkiln.tensor.dtypes import DType
@@ -67,9 +63,7 @@ def _import_as_declared(source: OnnxModel, proto: onnx.ModelProto) -> Graph:
 
 def _import(source: OnnxModel, proto: onnx.ModelProto, assumptions: Assumptions) -> Graph:
     interface, tensors = read_interface(proto), TensorReader(source)
-    model = ModelState(
-        tensors, functions_of(proto), channel_block(proto, tensors), assumptions.outcomes
-    )
+    model = ModelState(tensors, functions_of(proto), channel_block(proto, tensors), assumptions)
 
     def build(guesses: Guesses) -> Graph:
         scope = Scope(model, Graph(as_text(proto.graph.name)), opsets_of(proto), guesses)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence, Set
+from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -14,7 +15,7 @@ from tensorkiln.graph import Size, Symbol, guards, sizes
 from tensorkiln.graph.types import normalise_axis
 from tensorkiln.operators import Term, Writer
 from tensorkiln.operators.indexing import Put
-from tensorkiln.operators.reductions import CumSum
+from tensorkiln.operators.reductions import ArgExtreme, CumSum
 from tensorkiln.operators.terms import concatenate, stack
 from tensorkiln.tensor.dtypes import DType
 
@@ -96,22 +97,18 @@ def joined(ctx: NodeContext, items: Ragged[Term], axis: int, new_axis: bool) -> 
     """The items concatenated along an axis, or stacked along a new one."""
     ctx.writer.require(guards.at_most(1, items.length, "there is nothing to concatenate"))
     axis = normalise_axis(axis, len(items.shape) + new_axis)
-    shape, is_uneven = _sizes_of(ctx, items), not new_axis and items.shape[axis] is None
-    for number, size in enumerate(shape):
-        if items.shape[number] is None and not (is_uneven and number == axis):
-            column, message = items.layout.at(1, 1 + number), "sizes differ: {} and {}"
-            for extreme in column.min([0]), column.max([0]):
-                ctx.writer.require(guards.equal(size, ctx.size(extreme), message))
-    if not is_uneven:
-        result = _stacked(items, shape).moveaxis(0, axis)
+    if new_axis or items.shape[axis] is not None:
+        result = _stacked(items, _shared_sizes(ctx, items)).moveaxis(0, axis)
         return result if new_axis else result.merge_axes(axis, axis + 2)
-    lengths = items.layout.at(1, 1 + axis)
-    shape[axis] = ctx.dimension(ctx.size(lengths.sum([0])))
+    starts, lengths = items.layout.at(1, 0), items.layout.at(1, 1 + axis)
+    total, longest = ctx.dimension(ctx.size(lengths.sum([0]))), ArgExtreme(0)(lengths)
+    # As in a Concat, an item that adds nothing need not have the others' sizes.
+    rows = (lengths > 0).unsqueeze(1).where(items.layout, items.layout.gather(longest))
+    known = (*items.shape[:axis], total, *items.shape[axis + 1 :])
+    shape = _shared_sizes(ctx, replace(items, layout=rows, shape=known))
     if items.is_dense and axis == 0:
         return items.elements.reshape(shape)
-    return items.elements.gather(_places(items.layout.at(1, 0), lengths, shape, axis)).reshape(
-        shape
-    )
+    return items.elements.gather(_places(starts, lengths, shape, axis)).reshape(shape)
 
 
 def split(x: Term, lengths: Term, axis: int) -> Ragged[Term]:
@@ -154,6 +151,16 @@ def _sizes_of(ctx: NodeContext, items: Ragged[Term], row: Term | None = None) ->
         return ctx.dimension(ctx.size((row or items.layout.at(0, 0)).at(0, 1 + axis)))
 
     return [read(axis) if size is None else size for axis, size in enumerate(items.shape)]
+
+
+def _shared_sizes(ctx: NodeContext, items: Ragged[Term]) -> list[Size]:
+    """The shape that all items must have."""
+    shape = _sizes_of(ctx, items)
+    for axis in (axis for axis, size in enumerate(items.shape) if size is None):
+        column, message = items.layout.at(1, 1 + axis), "sizes differ: {} and {}"
+        for extreme in column.min([0]), column.max([0]):
+            ctx.writer.require(guards.equal(shape[axis], ctx.size(extreme), message))
+    return shape
 
 
 def _stacked(items: Ragged[Term], shape: Sequence[Size]) -> Term:

@@ -16,6 +16,7 @@ from tensorkiln.formats.onnx.source import as_text
 from tensorkiln.formats.onnx.tensors import CodeType, TensorReader
 from tensorkiln.formats.onnx.values import OnnxValue, mapped
 from tensorkiln.graph import Graph, Origin, Size, Symbol, Value
+from tensorkiln.graph.interface import Assumptions
 from tensorkiln.operators import Writer, op_of
 from tensorkiln.operators.quantization import Unpack
 
@@ -27,7 +28,7 @@ class ModelState:
     tensors: TensorReader
     functions: Mapping[FunctionKey, onnx.FunctionProto]
     channel_block: int  # of the NCHWc layout
-    assumed: Mapping[str, int]  # the outcomes that take the place of guesses
+    assumptions: Assumptions
     outcomes: dict[str, int] = field(default_factory=dict)  # of all guesses so far
     example: dict[Symbol, int] | None = None  # the free sizes of a run, which guesses follow
     guessed: bool = False  # a rank
@@ -82,6 +83,7 @@ class Scope:
     origin: Origin | None = None  # of the standard operator that is being expanded
     depth: int = 0
     path: tuple[str, ...] = ()  # the calls and iterations that lead here; it names guesses
+    may_fork: bool = False  # whether a `Fork` is caught before it leaves this graph
     copies: int = 1  # how many times enclosing loops will unroll it
     varying_axes: VaryingAxes = field(default_factory=VaryingAxes)  # of the enclosing loop
     names: dict[str, OnnxValue] = field(default_factory=dict)
@@ -98,7 +100,7 @@ class Scope:
     def nested(self, name: str, place: str, guesses: Guesses) -> Scope:
         """A scope with a graph of its own, which captures outer values as inputs."""
         scope = dataclasses.replace(
-            self.inlined(place), graph=Graph(as_text(name)), guesses=guesses
+            self.inlined(place), graph=Graph(as_text(name)), guesses=guesses, may_fork=False
         )
         scope.captured, scope.sizes_read, scope.named_sizes = {}, {}, {}
         return scope

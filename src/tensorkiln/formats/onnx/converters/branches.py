@@ -3,26 +3,28 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
 import onnx
 
-from tensorkiln.errors import GraphError
+from tensorkiln.errors import GraphError, UnsupportedError
 from tensorkiln.formats.onnx.context import NodeContext
 from tensorkiln.formats.onnx.graphs import convert_graph
-from tensorkiln.formats.onnx.guesses import Guesses, with_guesses
+from tensorkiln.formats.onnx.guesses import Fork, Guesses, with_guesses
 from tensorkiln.formats.onnx.ragged import MixedItems, as_ragged, item_type
 from tensorkiln.formats.onnx.registry import converts
 from tensorkiln.formats.onnx.scopes import Scope
 from tensorkiln.formats.onnx.values import (
     Argument,
+    OnnxValue,
     Ragged,
     leaves,
     mapped,
     refilled,
+    to_values,
 )
 from tensorkiln.graph import Graph, Size, Symbol, TensorType, Value, sizes
 from tensorkiln.operators import Term, Writer
@@ -30,6 +32,8 @@ from tensorkiln.operators.control import Fail, Switch
 from tensorkiln.operators.movement import appended_pieces
 from tensorkiln.operators.terms import concatenate
 from tensorkiln.passes.analysis import defined_symbols
+
+_VARYING_RESULTS = "a rank changes as the run goes on, and so do those that its sub-graph gives"
 
 
 class _Branch(NamedTuple):
@@ -45,12 +49,36 @@ def branch(
     condition, protos = condition.reshape(()), (else_branch, then_branch)
     if condition.value.array is None:
         with suppress(MixedItems):
-            if (results := _switch(ctx, condition, protos)) is not None:
+            if (results := _switch(ctx, condition, dict(enumerate(protos)))) is not None:
                 return tuple(results)
-    known = ctx.assumed_sizes(condition)
-    chosen = bool(ctx.integer(condition) if known is None else ctx.guess(known[0], (1, 0)))
+    if (known := ctx.assumed_sizes(condition)) is not None:
+        chosen = ctx.guess(known[0], (1, 0))
+    else:
+        chosen = ctx.integer(condition)
+        # The branch's own guards must not fail before the run has read the condition.
+        if ctx.guesses_made and (results := _switch(ctx, condition, {chosen: protos[chosen]})):
+            return tuple(results)
     scope = ctx.scope.inlined(f"{ctx.place} {chosen}")
     return tuple(map(ctx.to_terms, convert_graph(scope, protos[chosen])))
+
+
+def convert_body(
+    scope: Scope, proto: onnx.GraphProto, arguments: Sequence[OnnxValue] | None = None
+) -> list[OnnxValue]:
+    """As `convert_graph`, for a graph that may run many times, with other ranks in it each time.
+
+    Where a guess varies, the graph is converted twice more: for that outcome, and for the others.
+    """
+    scope.may_fork = True
+    try:
+        return convert_graph(scope, proto, arguments)
+    except Fork as fork:
+        scope.names.clear()
+        ctx = NodeContext(scope, onnx.NodeProto(), fork.origin)
+        holds = ctx.writer.sizes([fork.holds], ()) > 0
+    if (results := _switch(ctx, holds, {0: proto, 1: proto}, arguments)) is None:
+        raise UnsupportedError(f"{ctx.origin}: {_VARYING_RESULTS}")
+    return list(map(to_values, results))
 
 
 def emit_branches(
@@ -76,27 +104,41 @@ def emit_branches(
 
 
 def _switch(
-    ctx: NodeContext, condition: Term, protos: Sequence[onnx.GraphProto]
+    ctx: NodeContext,
+    condition: Term,
+    protos: Mapping[int, onnx.GraphProto],
+    arguments: Sequence[OnnxValue] | None = None,
 ) -> list[Argument] | None:
-    """The results of a `Switch`, or None where the branches differ in more than sizes."""
+    """The results of a `Switch`, or None where the branches differ in more than sizes.
+
+    A branch that is invalid, or left out, fails the runs that take it.
+    """
 
     def build(number: int, guesses: Guesses) -> _Branch:
         scope = ctx.scope.nested(protos[number].name, f"{ctx.place} {number}", guesses)
-        writer, results = (
-            Writer(scope.graph, origin=ctx.origin),
-            convert_graph(scope, protos[number]),
-        )
+        given = arguments and [mapped(scope.capture, it) for it in arguments]
+        writer = Writer(scope.graph, origin=ctx.origin)
+        results = convert_body(scope, protos[number], given)
         return _Branch(scope, writer, [mapped(writer.term, it) for it in results])
 
     built: dict[int, _Branch] = {}
-    errors: dict[int, GraphError] = {}
-    for number in range(len(protos)):
+    errors = dict.fromkeys((0, 1), GraphError("this branch was guessed not to be taken"))
+    for number in protos:
         try:
-            built[number] = with_guesses(partial(build, number))
+            if len(protos) == 1:  # the nodes that follow may refute its guesses too
+                built[number] = build(number, ctx.scope.guesses)
+            else:
+                built[number] = with_guesses(partial(build, number))
         except GraphError as error:
             errors[number] = error
     if not built:
-        raise errors[0]
+        raise errors[min(protos)]
+    return _merged(ctx, condition, built, errors)
+
+
+def _merged(
+    ctx: NodeContext, condition: Term, built: dict[int, _Branch], errors: dict[int, GraphError]
+) -> list[Argument] | None:
     branches = list(built.values())
     if len({len(it.results) for it in branches}) > 1:
         return None
@@ -105,9 +147,8 @@ def _switch(
         return None
     graphs = {number: it.writer.finish(leaves(*it.results)) for number, it in built.items()}
     types, varying = _common_types(list(graphs.values()))
-    graphs |= {
-        number: _failing_branch(str(error), types, varying) for number, error in errors.items()
-    }
+    for number in errors.keys() - built.keys():
+        graphs[number] = _failing_branch(str(errors[number]), types, varying)
     arguments = list(dict.fromkeys(x for it in branches for x in it.scope.captured))
     for number, graph in graphs.items():
         captured = built[number].scope.captured if number in built else {}

@@ -11,7 +11,8 @@ import onnx
 
 from tensorkiln.errors import GraphError, UnsupportedError
 from tensorkiln.formats.onnx.context import NodeContext
-from tensorkiln.formats.onnx.graphs import convert_graph, unroller
+from tensorkiln.formats.onnx.converters.branches import convert_body
+from tensorkiln.formats.onnx.graphs import unroller
 from tensorkiln.formats.onnx.guesses import Guesses, with_guesses
 from tensorkiln.formats.onnx.limits import check_length
 from tensorkiln.formats.onnx.ragged import ItemType, MixedItems, as_ragged, item_type
@@ -192,7 +193,7 @@ def loop(
         scope: Scope, capture: Capture, counter: Term, state: list[Argument]
     ) -> list[Argument]:
         controls = _as_declared(body, counter, counter.writer.constant(True))
-        results = convert_graph(scope, body, list(map(to_values, [*controls, *state])))
+        results = convert_body(scope, body, list(map(to_values, [*controls, *state])))
         again, *made = (mapped(counter.writer.term, it) for it in results)
         if isinstance(again, Term):
             again = again.reshape(()) & (counter + 1 < capture(trip_count))

@@ -9,8 +9,8 @@ import onnx
 
 from tensorkiln.errors import ShapeError, UnsupportedError
 from tensorkiln.formats.onnx.context import NodeContext
+from tensorkiln.formats.onnx.converters.branches import convert_body
 from tensorkiln.formats.onnx.converters.loops import Capture, emit_counted_loop
-from tensorkiln.formats.onnx.graphs import convert_graph
 from tensorkiln.formats.onnx.registry import converts
 from tensorkiln.formats.onnx.scopes import Scope
 from tensorkiln.graph import Value, guards
@@ -98,7 +98,7 @@ def _scan_batches(
 
 
 def _run_body(scope: Scope, body: onnx.GraphProto, arguments: list[Term]) -> list[Term]:
-    results = convert_graph(scope, body, [x.value for x in arguments])
+    results = convert_body(scope, body, [x.value for x in arguments])
     tensors = [result for result in results if isinstance(result, Value)]
     if len(tensors) < len(results):
         raise UnsupportedError("a loop's tensor cannot become a sequence")

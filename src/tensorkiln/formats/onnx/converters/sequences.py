@@ -11,9 +11,10 @@ import onnx
 from tensorkiln.errors import GraphError, ShapeError, UnsupportedError
 from tensorkiln.formats.onnx import ragged
 from tensorkiln.formats.onnx.context import NodeContext
+from tensorkiln.formats.onnx.converters.branches import convert_body
 from tensorkiln.formats.onnx.converters.loops import MAX_UNROLLED, Capture, emit_structured_loop
-from tensorkiln.formats.onnx.converters.shapes import split_into
-from tensorkiln.formats.onnx.graphs import convert_graph, unroller
+from tensorkiln.formats.onnx.converters.shapes import concat, split_into
+from tensorkiln.formats.onnx.graphs import unroller
 from tensorkiln.formats.onnx.limits import MAX_LIST_LENGTH
 from tensorkiln.formats.onnx.ragged import MixedItems, TermSequence, as_ragged
 from tensorkiln.formats.onnx.registry import converts
@@ -23,7 +24,7 @@ from tensorkiln.graph import Size, guards, sizes
 from tensorkiln.graph.guards import Guard
 from tensorkiln.operators import Term
 from tensorkiln.operators.elementwise import Min
-from tensorkiln.operators.terms import concatenate, stack
+from tensorkiln.operators.terms import stack
 from tensorkiln.tensor.dtypes import DType
 
 
@@ -91,28 +92,28 @@ def concat_from_sequence(
         raise ShapeError("there is nothing to concatenate")
     if isinstance(items, Ragged):
         return ragged.joined(ctx, items, axis, bool(new_axis))
-    return stack(items, axis) if new_axis else concatenate(items, axis)
+    return stack(items, axis) if new_axis else concat(ctx, *items, axis=axis)
 
 
 @converts("SplitToSequence")
 def split_to_sequence(
     ctx: NodeContext, x: Term, split: Term | None = None, *, axis: int, keepdims: int
 ) -> TermSequence:
+    """PyTorch's `unbind` relies on ONNX Runtime, which heeds `keepdims` for a `split` of 1 too."""
     axis = x.type.axis(axis)
     if split is not None and split.rank:
         return _split_by_lengths(ctx, x, split, axis)
     size, step = x.shape[axis], ctx.size(split or 1)
     ctx.writer.require(guards.at_most(1, step, "it cannot split into parts of {1}"))
-    count, keeps_axis = (
-        ctx.dimension(sizes.ceildiv(size, sizes.maximum(step, 1))),
-        keepdims or split,
-    )
+    keeps_axis = keepdims or not ctx.guess(sizes.is_zero(step - 1), (1, 0))
+    step = step if keeps_axis else 1
     if isinstance(size, int) and isinstance(step, int) and size <= step * MAX_UNROLLED:
         parts = [x.slice(axis, start, min(step, size - start)) for start in range(0, size, step)]
         return parts if keeps_axis else [part.squeeze(axis) for part in parts]
     if step == 1:
         slices = x.moveaxis(axis, 0)
         return ragged.unstacked(slices.unsqueeze(axis + 1) if keeps_axis else slices)
+    count = ctx.dimension(sizes.ceildiv(size, sizes.maximum(step, 1)))
     return ragged.split(x, Min()(ctx.writer.iota(count) * -step + size, step), axis)
 
 
@@ -160,7 +161,7 @@ def _mapped_in_a_loop(
     ) -> list[Argument]:
         inner = NodeContext(scope, onnx.NodeProto(), ctx.origin)
         row = _items_at(inner, [mapped(capture, it) for it in packed], counter)
-        made = map(inner.to_terms, convert_graph(scope, body, [x.value for x in row]))
+        made = map(inner.to_terms, convert_body(scope, body, [x.value for x in row]))
         grown = [insert(inner, it, _tensor(x)) for it, x in zip(state, made, strict=True)]
         return [counter + 1 < length, *grown]
 
