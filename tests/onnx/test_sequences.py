@@ -190,6 +190,13 @@ def test_an_optional_input_and_output(backend, content):
     assert program.interface.inputs[0].onnx_type == "optional(tensor(float))"
 
 
+@pytest.mark.parametrize(("type", "content"), [("float[2]", floats(2)), ("seq(float[2, 3])", EVEN)])
+def test_an_old_opset_takes_optional_values_alone(type, content):
+    nodes = "has = OptionalHasElement(x) y = OptionalGetElement(x)"
+    source = model(f"(optional({type}) x) => (has, y) {{ {nodes} }}", opset=17)
+    assert_agrees(source, {"x": content}, "reference")
+
+
 def zip_map(x, **labels):
     source, feeds = node_model("ZipMap", {"x": x}, domain=ML, **labels)
     key = TensorProto.STRING if "classlabels_strings" in labels else TensorProto.INT64

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -172,6 +172,12 @@ def _check_input(formal: Parameter, given: OnnxValue, bound: dict[str, str]) -> 
             bound[formal.type_variable] = type
 
 
+def _kinds(types: Iterable[str]) -> frozenset[str]:
+    """An optional value is held as its content, so it has that kind too."""
+    spellings = (it for type in types for it in (type, type.removeprefix("optional(")))
+    return frozenset(it.partition("(")[0] for it in spellings)
+
+
 @cache
 def standard_schema(domain: str, op_type: str, opset: int) -> Schema | None:
     """Cached, since OpSchema rebuilds its lists on every access.
@@ -184,10 +190,7 @@ def standard_schema(domain: str, op_type: str, opset: int) -> Schema | None:
     except (onnx.defs.SchemaError, TypeError):  # the latter for a version beyond 32 bits
         return None
     optional, attributes = OpSchema.FormalParameterOption.Optional, schema.attributes
-    inputs = [
-        Parameter(it.name, it.option == optional, frozenset(t.partition("(")[0] for t in it.types))
-        for it in schema.inputs
-    ]
+    inputs = [Parameter(it.name, it.option == optional, _kinds(it.types)) for it in schema.inputs]
     defaults = (it.default_value for it in attributes.values())
     return Schema(
         inputs,
