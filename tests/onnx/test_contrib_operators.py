@@ -70,7 +70,7 @@ CASES = [
     ("ExpandDims", [ROWS, np.int32(-2)], {}),
     ("GatedAdd", [ROWS, floats(5, 12, seed=1), floats(5, 1)], {}),
     ("GatedRMSNorm", [ROWS, floats(4), floats(5, 12, seed=1)], {}),
-    ("GatedRMSNorm", [ROWS, floats(12), floats(5, 12, seed=1)], {"activation": "sigmoid"}),
+    ("GatedRMSNorm", [ROWS, floats(1, 12), floats(5, 12, seed=1)], {"activation": "sigmoid"}),
     ("GatherND", [IMAGE, np.int32([[1, 3], [0, -1]])], {}),
     ("GridSample", [IMAGE, floats(2, 3, 5, 2)], {}),
     ("GridSample", [IMAGE, floats(2, 3, 5, 2)], {"mode": "bicubic", "padding_mode": "border"}),

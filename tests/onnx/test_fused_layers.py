@@ -99,6 +99,10 @@ def test_fused_matmul(a, b, flags):
         *((name, {"alpha": 0.3}) for name in ("Elu", "Celu", "LeakyRelu", "ThresholdedRelu")),
         ("Selu", {"alpha": 0.3, "gamma": 2.0}),
         *(
+            (name, {"alpha": 0.3, "beta": 0.6, "gamma": 2.0})  # more than any of them has
+            for name in ("Elu", "Selu", "HardSigmoid")
+        ),
+        *(
             (name, {"alpha": 0.3, "beta": 0.6})
             for name in ("HardSigmoid", "ScaledTanh", "ParametricSoftplus")
         ),

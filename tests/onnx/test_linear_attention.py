@@ -77,6 +77,7 @@ CASES = COMPILED | {
         q=normal("q", 2, 5, 6), k=normal("k", 2, 5, 6), q_num_heads=2
     ),
     "gate": GATE,
+    "gate with rows of parameters": GATE.but(bias=normal("b", 1, 4), scale=normal("s", 1, 1, 4)),
     "decay alone": GATE.but(1, b=None),
     "batched": BATCHED,
     "ragged": RAGGED.but(gate_activation="softplus", beta_activation="sigmoid", **ACTIVATED),

@@ -245,5 +245,5 @@ def test_malformed_indices(changes, message):
 
 @pytest.mark.parametrize("x", [BITS[None], BITS.astype(bool)], ids=["rank", "type"])
 def test_unsuitable_inputs(x):
-    with pytest.raises(tk.GraphError, match="the input must"):
+    with pytest.raises(tk.GraphError, match=r"the input (must have rank|cannot be bool)"):
         stump(x)

@@ -17,7 +17,7 @@ from tensorkiln.backends.cpu.llvm import I8, I32, I64, Val
 from tensorkiln.backends.cpu.routine import Routine
 from tensorkiln.backends.cpu.trees.keys import key_type
 from tensorkiln.backends.cpu.trees.lookup import lookup, lookup_cycles, padded
-from tensorkiln.backends.cpu.trees.ranks import ROWS, Ranks
+from tensorkiln.backends.cpu.trees.ranks import ROWS, Ranks, numbered_within
 from tensorkiln.backends.cpu.trees.totals import Totals
 from tensorkiln.runtime.target import Target
 from tensorkiln.schedule.kernels import Ensemble
@@ -42,7 +42,7 @@ class Circuit:
         pairs = (self._edge_trees * len(trees.values) + ~self._heads)[self._heads < 0]
         pairs, self._edge_leaves = np.unique(pairs, return_inverse=True)
         self._leaf_trees, self._leaves = np.divmod(pairs, len(trees.values))
-        self._numbers = _numbered_within(self._leaf_trees)
+        self._numbers = numbered_within(self._leaf_trees)
         self._entries = 1 << int(self._numbers.max(initial=0)).bit_length()
 
     @property
@@ -86,7 +86,7 @@ class Circuit:
         groups = np.unique((np.cumsum(sizes) - sizes) // _GROUP, return_inverse=True)[1]
         order = np.lexsort((-self._depths, groups[self._owners]))
         gate_groups, wires = groups[self._owners[order]], np.empty(count, np.int64)
-        wires[order] = self._entries + _numbered_within(gate_groups)
+        wires[order] = self._entries + numbered_within(gate_groups)
         edges = wires[self._heads.clip(0)] * ROWS
         edges[self._heads < 0] = self._numbers[self._edge_leaves] * ROWS
         limits = self._ranks.limits.repeat(4).view(np.int32)  # to be broadcast as a word
@@ -139,11 +139,6 @@ class Circuit:
             indices = f.load(I8.times(lanes), leaves + row).resized(key, signed=False)
             found = lookup(table, self._entries, indices).viewed(totals.element)
             totals.combine(cells.offset(key, row), [found])
-
-
-def _numbered_within(runs: Array) -> Array:
-    """0, 1, 2, ... within each run of equal numbers, which are sorted."""
-    return np.arange(len(runs)) - np.searchsorted(runs, runs)
 
 
 def _record(table: Val, start: Val | int, count: int) -> list[Val]:

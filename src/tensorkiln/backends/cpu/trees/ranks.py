@@ -25,6 +25,11 @@ _BIAS = -128  # x86 compares only signed bytes
 _SEARCHES = 4  # vectors in flight
 
 
+def numbered_within(runs: Array) -> Array:
+    """0, 1, 2, ... within each run of equal numbers, which are sorted."""
+    return np.arange(len(runs)) - np.searchsorted(runs, runs)
+
+
 class Ranks:
     """Branch `b` passes if the byte of column `columns[b]` exceeds `limits[b]`."""
 
@@ -34,7 +39,7 @@ class Ranks:
         inputs = 2 * trees.features.astype(np.int64) + trees.negated
         tests, test_numbers = np.unique(inputs * len(keys) + key_numbers, return_inverse=True)
         inputs, self._thresholds = tests // len(keys), keys[tests % len(keys)]
-        self._places = (np.arange(len(tests)) - np.searchsorted(inputs, inputs)) % _CAPACITY
+        self._places = numbered_within(inputs) % _CAPACITY
         self._test_columns = np.cumsum(self._places == 0) - 1
         self._inputs = inputs[self._places == 0]
         self._levels = np.frexp(np.bincount(self._test_columns))[1]
@@ -51,12 +56,11 @@ class Ranks:
 
     def write(self, routine: Routine, first: Val, count: Val, ranks: Val) -> None:
         """Those of `count` rows. The rest of the block gets arbitrary ranks, which do no harm."""
-        f, key = routine.f, self._key
+        f, key, lanes = routine.f, self._key, routine.target.vector_bytes // self._key.nbytes
         heaps, starts = self._heaps()
         records = np.stack([*np.divmod(self._inputs, 2), self._levels, starts], 1)
         table, staged = routine.table(records), routine.scratch(ROWS * key.nbytes)
-        stride = routine.size(self._kernel.columns)
-        source = routine.address(self._kernel.source).offset(key, first * stride)
+        source, stride = self._row_address(routine, first), routine.size(self._kernel.columns)
         staged_feature = Variable(f.integer(-1))
         with f.loop(0, len(self)) as column:
             record = f.load(I64.times(4), table.offset(I64, 4 * column))
@@ -65,10 +69,7 @@ class Ranks:
                 bits = f.load(key, source.offset(key, row * stride + feature))
                 f.store(bits, staged.offset(key, row))
             staged_feature.set(feature)
-            heap, lanes = (
-                routine.table(heaps).offset(key, start),
-                f.target.vector_bytes // key.nbytes,
-            )
+            heap = routine.table(heaps).offset(key, start)
             with f.loop(0, count, _SEARCHES * lanes) as row:
                 keys = input_keys(f.load(key.times(_SEARCHES * lanes), staged.offset(key, row)))
                 found = self._search(heap, levels, negated.equals(1).select(-keys, keys))
@@ -77,14 +78,9 @@ class Ranks:
     def write_row(self, routine: Routine, row: Val, ranks: Val) -> None:
         """Those of one row, a byte for each column. Its searches overlap, having no branches."""
         f, key, levels = routine.f, self._key, int(self._levels.max())
-        ordered = np.full(
-            (len(self), 2**levels), np.iinfo(self._thresholds.dtype).max, self._thresholds.dtype
-        )
+        ordered = self._unreachable(len(self), 2**levels)
         ordered[self._test_columns, self._places] = self._thresholds
-        inputs = routine.table(self._inputs)
-        source = routine.address(self._kernel.source).offset(
-            key, row * routine.size(self._kernel.columns)
-        )
+        inputs, source = routine.table(self._inputs), self._row_address(routine, row)
         with f.loop(0, len(self)) as column:
             code = f.load(I64, inputs.offset(I64, column))
             found = input_keys(f.load(key, source.offset(key, code >> 1)))
@@ -95,11 +91,19 @@ class Ranks:
                 rank += passes.resized(I64, signed=False) << level
             f.store(rank.resized(I8) + _BIAS, ranks + column)
 
+    def _row_address(self, routine: Routine, row: Val) -> Val:
+        start = routine.address(self._kernel.source)
+        return start.offset(self._key, row * routine.size(self._kernel.columns))
+
+    def _unreachable(self, *shape: int) -> Array:
+        """Thresholds that no key passes, to pad a search's table."""
+        return np.full(shape, np.iinfo(self._thresholds.dtype).max, self._thresholds.dtype)
+
     def _heaps(self) -> tuple[Array, Array]:
         """Each column's thresholds as a binary search tree, with level `k` from entry `2**k` on."""
         ends = np.cumsum(1 << self._levels.astype(np.int64))
         starts = np.append(0, ends[:-1])
-        heaps = np.full(ends[-1], np.iinfo(self._thresholds.dtype).max, self._thresholds.dtype)
+        heaps = self._unreachable(ends[-1])
         in_order = self._places + 1 + (1 << self._levels[self._test_columns])
         entries = in_order // (2 * (in_order & -in_order))
         heaps[starts[self._test_columns] + entries] = self._thresholds

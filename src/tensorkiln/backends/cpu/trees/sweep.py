@@ -15,7 +15,7 @@ import numpy as np
 from tensorkiln.backends.cpu.llvm import I8, I32, I64, Val, Variable
 from tensorkiln.backends.cpu.routine import Routine
 from tensorkiln.backends.cpu.trees.lookup import byte_lanes, byte_lookup, byte_lookup_cycles
-from tensorkiln.backends.cpu.trees.ranks import Ranks
+from tensorkiln.backends.cpu.trees.ranks import Ranks, numbered_within
 from tensorkiln.runtime.target import Target
 from tensorkiln.schedule.kernels import Ensemble
 from tensorkiln.tensor.dtypes import Array
@@ -83,16 +83,15 @@ class Sweep:
         trees, is_leaf = self._trees, self._trees.children < 0
         nodes = np.full((len(trees.roots) + spare, self._sizes.max() + 1), ~len(trees.values))
         nodes[: len(trees.roots), 0] = trees.roots  # for the trees that are only a leaf
-        nodes[self._owners[is_leaf.nonzero()[0]], self._positions[is_leaf]] = trees.children[
-            is_leaf
-        ]
+        owners = self._owners[is_leaf.nonzero()[0]]
+        nodes[owners, self._positions[is_leaf]] = trees.children[is_leaf]
         return nodes
 
     def _packed(self) -> Array:
         """`[slot, field, tree]`. The fields are the column, the limit, and the two positions."""
         order = np.lexsort((self._depths, self._owners))
         owners, starts = self._owners[order], np.cumsum(self._slots) - self._slots
-        slots = starts[owners // self._lanes] + np.arange(len(order)) - owners.searchsorted(owners)
+        slots = starts[owners // self._lanes] + numbered_within(owners)
         table = np.zeros((self._slots.sum(), 4, self._lanes), np.uint8)
         table[:, 1] = _NEVER
         fields = np.column_stack([self._ranks.columns, self._ranks.limits, self._positions])

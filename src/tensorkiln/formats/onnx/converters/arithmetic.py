@@ -10,8 +10,9 @@ import numpy as np
 
 from tensorkiln.formats.onnx.context import NodeContext, choice
 from tensorkiln.formats.onnx.converters.float8 import from_float8, to_float8
-from tensorkiln.formats.onnx.converters.granularity import biased, with_shape
+from tensorkiln.formats.onnx.converters.granularity import biased
 from tensorkiln.formats.onnx.converters.reductions import integer_mean
+from tensorkiln.formats.onnx.converters.requirements import with_shape
 from tensorkiln.formats.onnx.converters.text import cast_with_text
 from tensorkiln.formats.onnx.registry import MICROSOFT, converts
 from tensorkiln.formats.onnx.schemas import float_schema

@@ -11,6 +11,7 @@ from functools import reduce
 
 from tensorkiln.errors import ShapeError
 from tensorkiln.formats.onnx.context import NodeContext
+from tensorkiln.formats.onnx.converters.requirements import require_together
 from tensorkiln.formats.onnx.registry import converts
 from tensorkiln.formats.onnx.tensors import element_type
 from tensorkiln.graph import Size, sizes
@@ -93,11 +94,6 @@ def visible_keys(
 
 def with_past(past: Term | None, new: Term) -> Term:
     return concatenate([past, new], 2) if past else new
-
-
-def require_together(first: Term | None, second: Term | None, roles: str) -> None:
-    if (first is None) != (second is None):
-        raise ShapeError(f"{roles} must be given together")
 
 
 @converts("Attention")

@@ -5,27 +5,17 @@
 
 from __future__ import annotations
 
-from tensorkiln.errors import ShapeError
-from tensorkiln.graph import Shape, guards
-from tensorkiln.graph.types import broadcast_guards, format_shape
+from tensorkiln.formats.onnx.converters.requirements import with_shape
+from tensorkiln.graph import guards
+from tensorkiln.graph.types import broadcast_guards
 from tensorkiln.operators import Term
 from tensorkiln.operators.quantization import RepeatBlocks
-
-
-def with_shape(parameter: Term, shape: Shape, role: str) -> Term:
-    """The parameter, which must have this shape."""
-    message = f"{role} must have shape {format_shape(shape)}, not {format_shape(parameter.shape)}"
-    if parameter.rank != len(shape):
-        raise ShapeError(message)
-    for size, wanted in zip(parameter.shape, shape, strict=True):
-        parameter.writer.require(guards.equal(size, wanted, message))
-    return parameter.reshape(shape)
 
 
 def biased(x: Term, bias: Term | None) -> Term:
     """`x`, plus a number for each position along its last axis."""
     x.type.require_rank(1, or_more=True)
-    return x + with_shape(bias, x.shape[-1:], "the bias") if bias else x
+    return x + with_shape(bias, x.shape[-1:], "the bias").astype(x.dtype) if bias else x
 
 
 def broadcasting(parameter: Term, x: Term) -> Term:

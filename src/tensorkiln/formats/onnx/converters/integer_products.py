@@ -10,14 +10,15 @@ from tensorkiln.formats.onnx.converters.convolution import (
     windows_over,
 )
 from tensorkiln.formats.onnx.converters.granularity import (
+    biased,
     broadcasting,
     per_axis,
     per_column,
     per_row,
     per_tensor,
-    with_shape,
 )
 from tensorkiln.formats.onnx.converters.quantization import dynamically_quantized
+from tensorkiln.formats.onnx.converters.requirements import with_shape
 from tensorkiln.formats.onnx.registry import MICROSOFT, converts
 from tensorkiln.formats.onnx.schemas import Schema
 from tensorkiln.operators import Term
@@ -174,11 +175,6 @@ def dynamic_product(a: Term, b: Term, b_scale: Term, b_zero: Term | None = None)
     codes, a_scale, a_zero = dynamically_quantized(a)
     sums = _sums(codes, b, a_zero, b_zero)
     return _scaled(sums, a_scale * broadcasting(b_scale, sums))
-
-
-def biased(y: Term, bias: Term | None) -> Term:
-    """A product, with any bias added to its columns."""
-    return y if bias is None else y + with_shape(bias, y.shape[-1:], "the bias").widened()
 
 
 # Convolutions

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from tensorkiln.errors import ShapeError, UnsupportedError
 from tensorkiln.formats.onnx.context import NodeContext, choice
 from tensorkiln.formats.onnx.converters.activations import named_activation
-from tensorkiln.formats.onnx.converters.granularity import biased, with_shape
+from tensorkiln.formats.onnx.converters.granularity import biased
+from tensorkiln.formats.onnx.converters.requirements import with_shape
 from tensorkiln.formats.onnx.registry import MICROSOFT, converts
 from tensorkiln.formats.onnx.schemas import float_schema
 from tensorkiln.formats.onnx.tensors import element_type
@@ -158,8 +159,8 @@ def gated_rms_norm(
     """The last axis may hold several heads, each as long as the scale."""
     names = {"silu": "silu", "swish": "silu", "sigmoid": "sigmoid"}
     activate = named_activation(choice(names, activation, "the activation"))
-    scale.type.require_rank(1, "the scale")
-    heads = x.split_axis(-1, (x.shape[-1] // scale.shape[0], scale.shape[0]))
+    scale = scale.reshape([size := scale.type.size])
+    heads = x.split_axis(-1, (x.shape[-1] // size, size))
     normalized = Normalize((x.rank,), epsilon, center=False)(heads, scale).reshape(x.shape)
     return normalized * activate(with_shape(gate, x.shape, "the gate"))
 
@@ -200,9 +201,8 @@ def mean_variance_norm(
         axes, epsilon = [it for it in range(min(x.rank, 4)) if across_channels or it != 1], 0
     mean, variance = moments(x.widened(), x.type.axes(axes or range(x.rank)))
     centred = x.widened() - mean
-    return (centred / (Sqrt()(variance) + epsilon) if normalize_variance else centred).astype(
-        x.dtype
-    )
+    y = centred / (Sqrt()(variance) + epsilon) if normalize_variance else centred
+    return y.astype(x.dtype)
 
 
 @converts("LpNormalization")

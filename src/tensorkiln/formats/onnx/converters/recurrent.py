@@ -9,10 +9,10 @@ from typing import TypeAlias
 from tensorkiln.errors import ShapeError
 from tensorkiln.formats.onnx.context import NodeContext, choice
 from tensorkiln.formats.onnx.converters.activations import named_activation
-from tensorkiln.formats.onnx.converters.granularity import with_shape
 from tensorkiln.formats.onnx.converters.indexing import reversed_in_time
 from tensorkiln.formats.onnx.converters.integer_products import dynamic_product
 from tensorkiln.formats.onnx.converters.loops import Capture, emit_counted_loop
+from tensorkiln.formats.onnx.converters.requirements import with_shape
 from tensorkiln.formats.onnx.registry import MICROSOFT, converts
 from tensorkiln.formats.onnx.schemas import Schema
 from tensorkiln.formats.onnx.scopes import Scope

@@ -1,14 +1,42 @@
-"""Requirements on an input's rank and elements, which several families of operators share."""
+"""Requirements on a node's inputs and attributes, which several families of operators share."""
 
 from __future__ import annotations
 
-from tensorkiln.errors import ShapeError
+from tensorkiln.errors import ShapeError, UnsupportedError
 from tensorkiln.formats.onnx.context import NodeContext
-from tensorkiln.graph import Size, guards, sizes
+from tensorkiln.graph import Shape, Size, guards, sizes
 from tensorkiln.graph.guards import Guard
+from tensorkiln.graph.types import format_shape
 from tensorkiln.operators import Term
 from tensorkiln.operators.size_ops import ReadSizes
 from tensorkiln.tensor.dtypes import DType
+
+
+def with_shape(parameter: Term, shape: Shape, role: str) -> Term:
+    """The parameter, which must have this shape. `role` names it in errors."""
+    message = f"{role} must have shape {format_shape(shape)}, not {format_shape(parameter.shape)}"
+    if parameter.rank != len(shape):
+        raise ShapeError(message)
+    for size, wanted in zip(parameter.shape, shape, strict=True):
+        parameter.writer.require(guards.equal(size, wanted, message))
+    return parameter.reshape(shape)
+
+
+def with_size(parameter: Term, size: Size, role: str) -> Term:
+    """The parameter as a vector. It must have so many elements, in any shape."""
+    return with_shape(parameter.reshape([parameter.type.size]), (size,), role)
+
+
+def require_together(first: Term | None, second: Term | None, roles: str) -> None:
+    if (first is None) != (second is None):
+        raise ShapeError(f"{roles} must be given together")
+
+
+def refuse_gpu_options(**options: int) -> None:
+    """For what ONNX Runtime's CPU provider lacks too."""
+    for name, is_set in options.items():
+        if is_set:
+            raise UnsupportedError(f"{name} is set to something that only GPU providers support")
 
 
 def as_rows(x: Term) -> Term:

@@ -14,7 +14,7 @@ import numpy as np
 from tensorkiln.errors import ShapeError
 from tensorkiln.formats.onnx.context import NodeContext, choice, list_pieces
 from tensorkiln.formats.onnx.converters.convolution import WINDOW_ATTRIBUTES, windows_over
-from tensorkiln.formats.onnx.converters.granularity import with_shape
+from tensorkiln.formats.onnx.converters.requirements import with_shape
 from tensorkiln.formats.onnx.registry import MICROSOFT, converts
 from tensorkiln.formats.onnx.schemas import float_schema
 from tensorkiln.graph import Size, sizes
@@ -321,9 +321,8 @@ def crop_and_resize(
         steps, last = ctx.writer.iota(count).along(1 + axis, 3), x.shape[2 + axis] - 1
         stride = (end - start) * last / sizes.maximum(count - 1, 1)
         place = start * last + steps.astype(start.dtype) * stride
-        place = steps.equals(count - 1).where(
-            end * last, place
-        )  # rounding must not push it outside
+        # Rounding must not push the last sample outside the image.
+        place = steps.equals(count - 1).where(end * last, place)
         place = (steps.coerce(count) > 1).where(place, (start + end) / 2 * last)
         taps.append(_nearest_taps(Floor()(place + 0.5)) if is_nearest else _linear_taps(place))
         inside.append((place >= 0) & (place <= last))

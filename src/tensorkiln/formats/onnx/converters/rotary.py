@@ -7,8 +7,7 @@ from typing import NamedTuple
 from tensorkiln.errors import ShapeError, UnsupportedError
 from tensorkiln.formats.onnx.context import NodeContext
 from tensorkiln.formats.onnx.converters.attention import join_heads, split_heads
-from tensorkiln.formats.onnx.converters.granularity import with_shape
-from tensorkiln.formats.onnx.converters.requirements import require_within
+from tensorkiln.formats.onnx.converters.requirements import require_within, with_shape
 from tensorkiln.formats.onnx.registry import MICROSOFT, converts
 from tensorkiln.formats.onnx.schemas import FLOAT_TYPES, Schema
 from tensorkiln.graph import Size, guards, sizes

@@ -6,9 +6,9 @@ import numpy as np
 
 from tensorkiln.errors import FormatError, ShapeError, UnsupportedError
 from tensorkiln.formats.onnx.context import NodeContext
-from tensorkiln.formats.onnx.converters.granularity import per_block, with_shape
-from tensorkiln.formats.onnx.converters.integer_products import biased
+from tensorkiln.formats.onnx.converters.granularity import biased, per_block
 from tensorkiln.formats.onnx.converters.quantization import check_zero_point
+from tensorkiln.formats.onnx.converters.requirements import with_shape
 from tensorkiln.formats.onnx.registry import MICROSOFT, converts
 from tensorkiln.formats.onnx.schemas import FLOAT_TYPES, Schema
 from tensorkiln.formats.onnx.tensors import CodeType

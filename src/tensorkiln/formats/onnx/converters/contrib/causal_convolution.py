@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from tensorkiln.formats.onnx.context import NodeContext
-from tensorkiln.formats.onnx.converters.contrib.fused_attention import refuse_gpu_options
 from tensorkiln.formats.onnx.converters.contrib.packed_sequences import (
     PackedSequences,
     first_tokens,
 )
 from tensorkiln.formats.onnx.converters.convolution import causal_conv
+from tensorkiln.formats.onnx.converters.requirements import refuse_gpu_options
 from tensorkiln.formats.onnx.registry import MICROSOFT, converts
 from tensorkiln.formats.onnx.schemas import FLOAT_TYPES, Schema
 from tensorkiln.operators import Term

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from tensorkiln.errors import ShapeError
 from tensorkiln.formats.onnx.context import NodeContext
-from tensorkiln.formats.onnx.converters.attention import require_together
-from tensorkiln.formats.onnx.converters.granularity import per_tensor, with_shape
-from tensorkiln.formats.onnx.converters.requirements import require_within
+from tensorkiln.formats.onnx.converters.granularity import per_tensor
+from tensorkiln.formats.onnx.converters.requirements import (
+    require_together,
+    require_within,
+    with_shape,
+)
 from tensorkiln.formats.onnx.registry import MICROSOFT, converts
 from tensorkiln.formats.onnx.schemas import Schema
 from tensorkiln.graph import guards

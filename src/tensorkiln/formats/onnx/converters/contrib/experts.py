@@ -13,9 +13,8 @@ from typing import NamedTuple
 from tensorkiln.errors import ShapeError, UnsupportedError
 from tensorkiln.formats.onnx.context import NodeContext, choice
 from tensorkiln.formats.onnx.converters.contrib.block_weights import at_accuracy, check_blocks
-from tensorkiln.formats.onnx.converters.contrib.fused_attention import refuse_gpu_options
-from tensorkiln.formats.onnx.converters.granularity import with_shape
 from tensorkiln.formats.onnx.converters.loops import Capture, emit_counted_loop
+from tensorkiln.formats.onnx.converters.requirements import refuse_gpu_options, with_shape
 from tensorkiln.formats.onnx.limits import check_length
 from tensorkiln.formats.onnx.registry import MICROSOFT, converts
 from tensorkiln.formats.onnx.schemas import FLOAT_TYPES, Schema

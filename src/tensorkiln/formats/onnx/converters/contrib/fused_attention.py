@@ -15,13 +15,18 @@ from tensorkiln.formats.onnx.converters.attention import (
     head_size,
     join_heads,
     query_key_products,
-    require_together,
     split_heads,
     with_past,
 )
-from tensorkiln.formats.onnx.converters.granularity import per_tensor, with_shape
-from tensorkiln.formats.onnx.converters.integer_products import biased, matmul_integer_to_float
-from tensorkiln.formats.onnx.converters.requirements import forbid, require_within
+from tensorkiln.formats.onnx.converters.granularity import biased, per_tensor
+from tensorkiln.formats.onnx.converters.integer_products import matmul_integer_to_float
+from tensorkiln.formats.onnx.converters.requirements import (
+    forbid,
+    refuse_gpu_options,
+    require_together,
+    require_within,
+    with_shape,
+)
 from tensorkiln.formats.onnx.registry import MICROSOFT, converts
 from tensorkiln.formats.onnx.schemas import FLOAT_TYPES, Schema
 from tensorkiln.graph import Shape, Size, guards, sizes
@@ -51,13 +56,6 @@ class Heads(NamedTuple):
         keys = with_shape(self.keys, (batch, heads, length, size), "the keys")
         values = with_shape(self.values, (batch, heads, length, self.values.shape[3]), "the values")
         return Heads(self.query, keys, values)
-
-
-def refuse_gpu_options(**options: int) -> None:
-    """For what ONNX Runtime's CPU provider lacks too."""
-    for name, is_set in options.items():
-        if is_set:
-            raise UnsupportedError(f"{name} is set to something that only GPU providers support")
 
 
 def split_features(x: Term, widths: Sequence[Size], role: str) -> list[Term]:

@@ -12,7 +12,8 @@ from tensorkiln.formats.onnx.context import NodeContext
 from tensorkiln.formats.onnx.converters.activations import named_activation
 from tensorkiln.formats.onnx.converters.arithmetic import gemm
 from tensorkiln.formats.onnx.converters.convolution import WINDOW_ATTRIBUTES, WINDOW_SCHEMA, conv
-from tensorkiln.formats.onnx.converters.granularity import biased, with_shape
+from tensorkiln.formats.onnx.converters.granularity import biased
+from tensorkiln.formats.onnx.converters.requirements import with_shape
 from tensorkiln.formats.onnx.registry import MICROSOFT, converts
 from tensorkiln.formats.onnx.schemas import float_schema
 from tensorkiln.operators import Term
@@ -70,9 +71,12 @@ def fused_gemm(
     activation_beta: float | None = None,
     activation_gamma: float | None = None,
 ) -> Term:
+    """As in ONNX Runtime, the activation ignores the parameters that it does not have."""
     y = gemm(ctx, *inputs, alpha=alpha, beta=beta, transA=transA, transB=transB)
-    given = (activation_alpha, activation_beta, activation_gamma)
-    return named_activation(activation)(y, *(it for it in given if it is not None))
+    activate = named_activation(activation)
+    second = activation_gamma if activation.lower() == "selu" else activation_beta
+    parameters = (activation_alpha, second)[: len(activate.defaults)]
+    return activate(y, *(it for it in parameters if it is not None))
 
 
 @converts("GemmFastGelu", domain=MICROSOFT, schema=float_schema("X: T, W: T, bias?: T"))

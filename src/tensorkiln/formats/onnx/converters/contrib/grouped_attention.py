@@ -16,7 +16,6 @@ from tensorkiln.formats.onnx.converters.attention import (
     head_size,
     join_heads,
     query_key_products,
-    require_together,
     soft_capped,
     split_heads,
     visible_keys,
@@ -25,7 +24,6 @@ from tensorkiln.formats.onnx.converters.contrib.fused_attention import (
     LOWEST,
     Heads,
     like_cache,
-    refuse_gpu_options,
     score_bias,
     split_features,
 )
@@ -35,8 +33,13 @@ from tensorkiln.formats.onnx.converters.contrib.kv_cache import (
     evicted,
     shifted,
 )
-from tensorkiln.formats.onnx.converters.granularity import with_shape
-from tensorkiln.formats.onnx.converters.requirements import require_within
+from tensorkiln.formats.onnx.converters.requirements import (
+    refuse_gpu_options,
+    require_together,
+    require_within,
+    with_shape,
+    with_size,
+)
 from tensorkiln.formats.onnx.converters.rotary import Rotation
 from tensorkiln.formats.onnx.registry import MICROSOFT, converts
 from tensorkiln.formats.onnx.schemas import FLOAT_TYPES, Schema
@@ -251,8 +254,7 @@ def _grouped_heads(q: Term, k: Term | None, v: Term | None, count: int, kv_count
 
 def _per_sequence(numbers: Term, batch: Size, role: str) -> Term:
     """Exporters also write them as a column."""
-    flat = numbers.reshape([numbers.type.size]).astype(DType.int64)
-    return with_shape(flat, (batch,), role)
+    return with_size(numbers, batch, role).astype(DType.int64)
 
 
 def _rotary_positions(

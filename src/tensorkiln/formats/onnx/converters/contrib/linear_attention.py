@@ -6,17 +6,19 @@ from collections.abc import Sequence
 
 from tensorkiln.errors import ShapeError
 from tensorkiln.formats.onnx.context import NodeContext, choice
-from tensorkiln.formats.onnx.converters.attention import head_size, require_together
+from tensorkiln.formats.onnx.converters.attention import head_size
 from tensorkiln.formats.onnx.converters.contrib.delta_rule import Tokens, delta_rule
-from tensorkiln.formats.onnx.converters.contrib.fused_attention import (
-    refuse_gpu_options,
-    split_features,
-)
+from tensorkiln.formats.onnx.converters.contrib.fused_attention import split_features
 from tensorkiln.formats.onnx.converters.contrib.packed_sequences import (
     PackedSequences,
     first_tokens,
 )
-from tensorkiln.formats.onnx.converters.granularity import with_shape
+from tensorkiln.formats.onnx.converters.requirements import (
+    refuse_gpu_options,
+    require_together,
+    with_shape,
+    with_size,
+)
 from tensorkiln.formats.onnx.registry import MICROSOFT, converts
 from tensorkiln.formats.onnx.schemas import FLOAT_TYPES, Schema
 from tensorkiln.graph import Size, sizes
@@ -110,9 +112,7 @@ def linear_attention_gate(
     ctx: NodeContext, a: Term, bias: Term, scale: Term, b: Term | None = None
 ) -> tuple[Term, ...]:
     a.type.require_rank(1, or_more=True)
-    bias, scale = (
-        with_shape(it, a.shape[-1:], "a parameter for each head") for it in (bias, scale)
-    )
+    bias, scale = (with_size(it, a.shape[-1], "a parameter for each head") for it in (bias, scale))
     decay = (scale * Softplus()(a.widened() + bias)).astype(a.dtype)
     return (decay, Sigmoid()(with_shape(b, a.shape, "b"))) if b else (decay,)
 

@@ -159,13 +159,7 @@ def upsample(
     if scales[:2] != [1, 1]:
         raise ShapeError(f"it scales only the height and the width, not by {scales}")
     is_linear = choice({"nearest": False, "linear": True}, mode, "the mode")
-    y = resize(
-        ctx,
-        _plain(ctx, x),
-        scales=ctx.writer.constant(scales, DType.float32),
-        mode=mode,
-        coordinate_transformation_mode=coordinate_transformation_mode
-        if is_linear
-        else "asymmetric",
-    )
+    mapping = coordinate_transformation_mode if is_linear else "asymmetric"
+    x, factors = _plain(ctx, x), ctx.writer.constant(scales, DType.float32)
+    y = resize(ctx, x, scales=factors, mode=mode, coordinate_transformation_mode=mapping)
     return _blocked(ctx, y)

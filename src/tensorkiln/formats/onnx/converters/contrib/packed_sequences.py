@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from tensorkiln.errors import ShapeError
 from tensorkiln.formats.onnx.context import NodeContext
-from tensorkiln.formats.onnx.converters.granularity import with_shape
-from tensorkiln.formats.onnx.converters.requirements import require_within
+from tensorkiln.formats.onnx.converters.requirements import require_within, with_shape
 from tensorkiln.graph import Size, guards
 from tensorkiln.operators import Term
 from tensorkiln.operators.elementwise import Min
@@ -39,9 +38,8 @@ class PackedSequences(NamedTuple):
 
     def padded(self, x: Term) -> Term:
         times = x.writer.iota(self.longest)
-        rows = (times < self.lengths.unsqueeze(1)).where(
-            self.offsets.unsqueeze(1) + times, self.total
-        )
+        is_token = times < self.lengths.unsqueeze(1)
+        rows = is_token.where(self.offsets.unsqueeze(1) + times, self.total)
         return x.pad_axis(0, 0, 1).gather(rows)
 
     def packed(self, x: Term) -> Term:

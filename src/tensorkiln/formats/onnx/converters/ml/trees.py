@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorkiln.errors import DTypeError, FormatError, LimitError, ShapeError, UnsupportedError
+from tensorkiln.errors import DTypeError, FormatError, LimitError, UnsupportedError
 from tensorkiln.formats.onnx.context import NodeContext, choice
 from tensorkiln.formats.onnx.converters.ml.branches import normalised, renumbered
 from tensorkiln.formats.onnx.converters.ml.ensembles import (
@@ -16,6 +16,7 @@ from tensorkiln.formats.onnx.converters.ml.ensembles import (
     from_indices,
     numbers,
 )
+from tensorkiln.formats.onnx.converters.ml.features import as_floats
 from tensorkiln.formats.onnx.converters.ml.scores import (
     POST_TRANSFORMS,
     best_class,
@@ -23,11 +24,12 @@ from tensorkiln.formats.onnx.converters.ml.scores import (
     class_labels,
     transformed,
 )
+from tensorkiln.formats.onnx.converters.requirements import as_rows
 from tensorkiln.formats.onnx.registry import ML, converts
 from tensorkiln.operators import Term
 from tensorkiln.operators.terms import concatenate
 from tensorkiln.operators.trees import COMBINE, TreeEnsemble
-from tensorkiln.tensor.dtypes import NUMBERS, Array, DType
+from tensorkiln.tensor.dtypes import Array, DType
 
 _AGGREGATES = {"AVERAGE": "add", "SUM": "add", "MIN": "min", "MAX": "max"}  # in their codes' order
 _MAX_VALUES = 2**28  # in the table of leaves
@@ -148,12 +150,7 @@ def _base_values(ctx: NodeContext, count: int, may_be_one: bool = False) -> Arra
 
 def _rows(x: Term) -> Term:
     """As in ONNX Runtime, integers are compared as float32."""
-    if x.dtype not in NUMBERS:
-        raise DTypeError(f"the input must hold numbers, not {x.dtype}")
-    if x.rank not in (1, 2):
-        raise ShapeError(f"the input must have rank 1 or 2, not {x.rank}")
-    rows = x if x.rank == 2 else x.unsqueeze(0)
-    return rows if x.dtype is DType.float64 else rows.astype(DType.float32)
+    return as_rows(x if x.dtype is DType.float64 else as_floats(x))
 
 
 def _scores(x: Term, ensemble: Ensemble, aggregate: str = "SUM") -> Term:
