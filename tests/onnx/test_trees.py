@@ -179,9 +179,12 @@ def test_the_root_need_not_come_first():
     assert stump(BITS, **lists).tolist() == [1, 0]
 
 
-def test_a_leaf_may_have_no_weight_or_several():
-    votes = {"target_nodeids": [1, 1], "target_weights": [1.0, 2.0]}
-    assert stump(BITS, **votes).tolist() == [3, 0]
+@pytest.mark.parametrize(("targets", "expected"), [(1, [2, 0]), (2, [3, 0])])
+def test_a_leaf_may_have_no_weight_or_several(targets, expected):
+    """For a forest's `decision_leaf`, skl2onnx repeats each leaf's weight for every class."""
+    votes = {"target_nodeids": [1, 1], "target_weights": [2.0, 1.0], "n_targets": targets}
+    model, feeds = node_model("TreeEnsembleRegressor", {"x": BITS}, domain=ML, **(STUMP | votes))
+    assert assert_agrees(model, feeds, "reference").run(feeds)["out0"][:, 0].tolist() == expected
 
 
 def test_weights_of_branches_are_ignored():

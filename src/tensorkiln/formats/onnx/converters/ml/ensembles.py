@@ -131,8 +131,10 @@ def from_ids(ctx: NodeContext, prefix: str, targets: int) -> Ensemble:
     voted = _targets(ctx, f"{prefix}_ids", targets)
     ids = (_integers(ctx, f"{prefix}_{kind}ids", len(voted)) for kind in ("tree", "node"))
     voters, weights = nodes[directory.find(*ids)], numbers(ctx, f"{prefix}_weights", len(voted))
-    counts = voters < 0  # old converters also gave weights to branches
-    votes = Votes(~voters[counts], voted[counts], weights[counts])
+    counted = np.flatnonzero(voters < 0)  # old converters also gave weights to branches
+    if targets == 1:  # ONNX Runtime takes a leaf's first weight, and skl2onnx relies on that
+        counted = counted[np.unique(voters[counted], return_index=True)[1]]
+    votes = Votes(~voters[counted], voted[counted], weights[counted])
     return Ensemble(branches, votes, directory.trees[is_leaf], targets)
 
 
