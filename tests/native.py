@@ -18,7 +18,9 @@ def graph_of(function, *arrays, shapes=None):
     graph = Graph()
     writer = Writer(graph)
     inputs = [
-        writer.input(f"x{number}", DType.of(array.dtype), shapes[number] if shapes else array.shape)
+        writer.input(
+            f"x{number}", DType.of_result(array), shapes[number] if shapes else array.shape
+        )
         for number, array in enumerate(arrays)
     ]
     results = function(*inputs) if inputs else function(writer)

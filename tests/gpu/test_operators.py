@@ -9,6 +9,8 @@ import tensorkiln as tk
 from tensorkiln.backends.cpu.backend import numpy_operators
 from tensorkiln.operators import OPERATORS
 from tensorkiln.operators.elementwise import Bitcast, Cast, Comparison
+from tensorkiln.operators.selection import ArgTop
+from tensorkiln.operators.strings import TextOp
 from tensorkiln.tensor.dtypes import NUMERIC, DType
 
 PLAIN = [OPERATORS[name] for name in ELEMENTWISE if name not in ("Where", "Cast", "Bitcast")]
@@ -28,9 +30,13 @@ def pytest_generate_tests(metafunc):
 
 def test_samples(sampled, dtypes, gpu):
     graph, arrays = all_samples(sampled, dtypes)
+    if issubclass(OPERATORS[sampled], TextOp):
+        with pytest.raises(tk.UnsupportedError, match="strings needs the cpu back end"):
+            tk.compile(graph, gpu)
+        return
     program = tk.compile(graph, gpu)
     assert_close(run(program, *arrays), run(tk.compile(graph, "reference"), *arrays))
-    assert bool(program.explain().fallbacks) == (OPERATORS[sampled] in numpy_operators())
+    assert bool(program.explain().fallbacks) == (OPERATORS[sampled] in {*numpy_operators(), ArgTop})
 
 
 def by_row(results):
@@ -48,7 +54,7 @@ def on_both(gpu, function, *arrays):
     return (it.astype(DType.of(it.dtype).widened.numpy) for it in (got, expected))
 
 
-@pytest.mark.parametrize("dtype", DType)
+@pytest.mark.parametrize("dtype", NUMERIC)
 def test_edge_values(dtype, gpu):
     kinds = [kind for kind in PLAIN if dtype in kind.accepts]
     grids = np.meshgrid(*[edge_values(dtype)] * 2)

@@ -102,3 +102,13 @@ def test_an_empty_piece_need_not_fit(backend):
     assert variants_needed(source, backend, *feeds) == 2
     with pytest.raises(tk.ShapeError, match="sizes on axis 1 differ"):
         result(tk.compile(source, backend), e=floats(2, 0), x=floats(2, 3))
+
+
+def test_a_rank_that_depends_on_random_numbers_is_not_skewed():
+    """Drawing anew after a wrong guess would favour the guess."""
+    text = """(float[2] p) => (y) {
+        r = RandomUniformLike(p) hits = Less(r, p) found = NonZero(hits) y = Squeeze(found)
+    }"""
+    program, p = tk.compile(model(text), "reference", seed=0), np.float32([0.5, 0.5])
+    counts = np.bincount([result(program, p=p).size for _ in range(600)])
+    np.testing.assert_allclose(counts / 600, [0.25, 0.5, 0.25], atol=0.07)

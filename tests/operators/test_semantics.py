@@ -7,7 +7,7 @@ from onnx_models import model, result
 import tensorkiln as tk
 from tensorkiln.graph import Graph, Symbol
 from tensorkiln.operators import Writer
-from tensorkiln.tensor.dtypes import DType, holds_every_value
+from tensorkiln.tensor.dtypes import NUMERIC, DType, holds_every_value
 
 LOWEST = -(2**31)
 
@@ -67,7 +67,7 @@ def test_element_types_are_never_mixed_silently():
 
 
 @pytest.mark.parametrize("narrow", [dtype for dtype in DType if dtype.bits <= 16])
-@pytest.mark.parametrize("wide", DType)
+@pytest.mark.parametrize("wide", NUMERIC)
 def test_lossless_casts_are_exactly_those_that_lose_nothing(narrow, wide):
     patterns = np.arange(2 if narrow is DType.bool else 2**narrow.bits)
     values = patterns.astype(f"u{narrow.itemsize}").view(narrow.numpy)

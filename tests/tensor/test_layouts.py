@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
-from tensorkiln.tensor.dtypes import DType
+from tensorkiln.tensor.dtypes import NUMERIC
 
 LAYOUTS = ["NHWC", "NCHW", "NC4HW4"]
 SHAPES = [(2, 5, 3, 2), (1, 3, 2, 2), (3, 8, 1, 1), (2, 9, 7), (2, 6, 2, 3, 2), (3, 5), (5,), ()]
@@ -63,7 +63,7 @@ def test_every_conversion(shape, device):
         np.testing.assert_array_equal(np.asarray(target.to("NCHW")), x, strict=True)
 
 
-@pytest.mark.parametrize("dtype", DType)
+@pytest.mark.parametrize("dtype", NUMERIC)
 def test_every_element_type(dtype, device):
     x = counting((2, 5, 3, 1), dtype.numpy)
     moved = tk.Tensor(x, device=device).to("NC4HW4").to("NHWC")

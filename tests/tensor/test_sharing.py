@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from onnx_models import floats, model, result
 
 import tensorkiln as tk
-from tensorkiln.tensor.dtypes import DType
+from tensorkiln.tensor.dtypes import NUMERIC, DType
 
 
 class OnlyDLPack:
@@ -80,7 +80,7 @@ def test_packed_elements_are_never_passed_off_as_plain_ones():
         packed.restride((4,))
 
 
-@pytest.mark.parametrize("dtype", DType)
+@pytest.mark.parametrize("dtype", NUMERIC)
 def test_dlpack_keeps_the_element_type(dtype):
     tensor = tk.Tensor(np.ones(3, dtype.numpy))
     again = tk.Tensor(OnlyDLPack(tensor))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -17,6 +18,7 @@ from tensorkiln.driver.specialisation import Findings, Specialiser
 from tensorkiln.driver.variants import Variant
 from tensorkiln.errors import InputError, LimitError, ShapeError, UnsupportedError
 from tensorkiln.graph import Graph, guards
+from tensorkiln.graph.draws import Draws
 from tensorkiln.runtime.cancellation import NEVER, Cancellation
 from tensorkiln.tensor.dtypes import Array, DType
 from tensorkiln.tensor.memory import Memory
@@ -100,14 +102,16 @@ class CompiledModel:
     ) -> tuple[Variant, dict[str, Any]]:
         arrays = checked_inputs(inputs, self.interface)
         conflict = size_conflict(self.default.signature.inputs, arrays) if self.default else None
+        draws = Draws()
         try:
             variant = self._select(arrays, conflict)
-            variant, results = self._execute(variant, variant.placed(arrays), run)
+            variant, results = self._execute(variant, variant.placed(arrays), run, draws)
         except ShapeError as error:
             if conflict:
                 raise InputError(f"{conflict}, and that does not work: {error}") from None
             raise
-        if types is not None and all(arrays[name] is inputs.get(name) for name in arrays):
+        is_as_given = all(arrays[name] is inputs.get(name) for name in arrays)
+        if types is not None and is_as_given and not draws.seeds:  # a shortcut would not keep them
             self._remember(types, variant, arrays)
         return variant, results
 
@@ -136,7 +140,7 @@ class CompiledModel:
         return default  # the other inputs are optional ones that it does not need
 
     def _execute(
-        self, variant: Variant, arrays: Mapping[str, Any], run: _Run
+        self, variant: Variant, arrays: Mapping[str, Any], run: _Run, draws: Draws
     ) -> tuple[Variant, dict[str, Any]]:
         """Only a run can tell if a variant's guesses hold. Where one fails, the run starts again.
 
@@ -146,7 +150,8 @@ class CompiledModel:
         findings = Findings()
         for _ in range(MAX_WRONG_GUESSES + 1):
             try:
-                return variant, run(variant, arrays)
+                with draws.attempt() if variant.signature.guessed else nullcontext():
+                    return variant, run(variant, arrays)
             except ShapeError as error:
                 if not self.model.can_be_specialised():
                     raise

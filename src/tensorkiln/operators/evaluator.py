@@ -9,6 +9,7 @@ import numpy as np
 
 from tensorkiln.errors import LimitError, RunError
 from tensorkiln.graph import Graph, Node, Origin, Symbol, Value, sizes
+from tensorkiln.graph.draws import generator_for
 from tensorkiln.graph.guards import Guard, error_for
 from tensorkiln.graph.types import check_limits
 from tensorkiln.operators.base import Op, op_of
@@ -100,7 +101,7 @@ class Evaluator:
         if op.stream not in self._streams:
             seed = self._seeds.spawn(1)[0] if op.seed is None else op.seed
             self._streams[op.stream] = np.random.default_rng(seed)
-        return self._streams[op.stream]
+        return generator_for(op.stream, self._streams[op.stream])
 
 
 def _check_sizes(node: Node, symbols: Mapping[Symbol, int]) -> None:

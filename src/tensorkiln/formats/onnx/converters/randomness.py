@@ -20,7 +20,7 @@ from tensorkiln.tensor.dtypes import DType
 def _draw(
     ctx: NodeContext, shape: Sequence[Size], dtype: DType, seed: float | None, normal: bool = False
 ) -> Term:
-    stream = f"{ctx.writer.origin} {ctx.scope.model.converted}"
+    stream = " ".join([*ctx.scope.path, ctx.place])  # the same in every variant
     number = None if seed is None else zlib.crc32(repr(float(seed)).encode())
     working = DType.float64 if dtype is DType.float64 else DType.float32
     return ctx.writer.apply(Random(tuple(shape), stream, normal, number, working))[0]
