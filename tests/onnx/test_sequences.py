@@ -60,7 +60,7 @@ def test_a_sequence_as_an_input(backend, nodes, items):
     agrees_on_all(source, backend, *feeds)
 
 
-@pytest.mark.parametrize("items", [[], [floats(2), floats(1, 3), floats()]])
+@pytest.mark.parametrize("items", [[], [floats(2), floats(1, 3), floats()], [floats(2), floats(3)]])
 def test_empty_sequences_and_mixed_ranks(backend, items):
     source = on_sequence("t = SequenceInsert(s, x) y = SequenceAt(t, i)", "t, y", x=floats(5, 1))
     program = tk.compile(source, backend)

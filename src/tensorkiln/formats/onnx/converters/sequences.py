@@ -15,7 +15,7 @@ from tensorkiln.formats.onnx.converters.branches import convert_body
 from tensorkiln.formats.onnx.converters.loops import MAX_UNROLLED, Capture, emit_structured_loop
 from tensorkiln.formats.onnx.converters.shapes import concat, split_into
 from tensorkiln.formats.onnx.graphs import unroller
-from tensorkiln.formats.onnx.limits import MAX_LIST_LENGTH
+from tensorkiln.formats.onnx.limits import MAX_LIST_LENGTH, check_length
 from tensorkiln.formats.onnx.ragged import MixedItems, TermSequence, as_ragged
 from tensorkiln.formats.onnx.registry import converts
 from tensorkiln.formats.onnx.scopes import Scope
@@ -64,6 +64,9 @@ def item_at(ctx: NodeContext, items: TermSequence, position: Term) -> Term:
 def insert(
     ctx: NodeContext, items: TermSequence, item: Term, position: Term | None = None
 ) -> TermSequence:
+    if isinstance(items, Ragged) and len(items.shape) != item.rank:  # only a list can mix ranks
+        check_length(length := ctx.fixed(items.length))
+        items = [ragged.item_at(ctx, items, number) for number in range(length)]
     index = _length(items) if position is None else _index(ctx, items, position, inserts=True)
     if isinstance(items, list) and isinstance(index, int):
         return [*items[:index], item, *items[index:]]
