@@ -15,7 +15,6 @@ from tensorkiln.tensor.dtypes import Array, DType
 DeclaredShape: TypeAlias = tuple[int | str | None, ...]
 
 _PLACEHOLDER = re.compile(r"\W*|-\d+|none|null|unk|unknown|dynamic|.*#.*", re.IGNORECASE)
-_ONNX_NAMES = {DType.float32: "float", DType.float64: "double", None: "undefined"}
 
 
 def is_size_name(text: str) -> bool:
@@ -46,7 +45,7 @@ class Declaration:
     @property
     def onnx_type(self) -> str:
         """As ONNX spells it, such as "seq(tensor(float))"."""
-        tensor = f"tensor({_ONNX_NAMES.get(self.dtype, self.dtype)})"
+        tensor = f"tensor({self.dtype.onnx_name if self.dtype else 'undefined'})"
         return self._wrapped(f"map({self.keys},{tensor})" if self.keys else tensor)
 
     @property

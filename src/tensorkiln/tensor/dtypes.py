@@ -76,6 +76,10 @@ class DType(Enum):
         return np.dtype(object if self is DType.string else self.name)
 
     @property
+    def onnx_name(self) -> str:
+        return {"float32": "float", "float64": "double"}.get(self.name, self.name)
+
+    @property
     def lowest(self) -> int | float:
         if self.is_float:
             return -np.inf

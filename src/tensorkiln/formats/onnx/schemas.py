@@ -14,7 +14,7 @@ from onnx import AttributeProto
 from onnx.defs import OpSchema
 
 from tensorkiln.errors import DTypeError, FormatError, GraphError, UnsupportedError
-from tensorkiln.formats.onnx.tensors import TYPE_CODES, TYPE_NAMES
+from tensorkiln.formats.onnx.tensors import TYPE_CODES
 from tensorkiln.formats.onnx.values import Map, OnnxValue, Ragged, kind_of
 from tensorkiln.graph import Value
 
@@ -162,7 +162,7 @@ def _check_input(formal: Parameter, given: OnnxValue, bound: dict[str, str]) -> 
     elif (kind := kind_of(given)) not in formal.kinds:
         raise FormatError(f"its input {formal.name!r} is of the wrong kind: {kind}")
     elif formal.types and isinstance(given, Value):
-        type = TYPE_NAMES[given.dtype]
+        type = given.dtype.onnx_name
         allowed = [bound[formal.type_variable]] if formal.type_variable in bound else formal.types
         if type not in allowed:
             raise DTypeError(

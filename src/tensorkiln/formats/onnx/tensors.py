@@ -21,9 +21,7 @@ from tensorkiln.tensor.memory import raw_bytes
 
 MAX_SPARSE_BYTES = 2**30  # a sparse tensor is made dense when it is read
 
-_RENAMED = {DType.float32: "float", DType.float64: "double"}
-TYPE_NAMES = {dtype: _RENAMED.get(dtype, dtype.name) for dtype in DType}
-TYPE_CODES = {dtype: TensorProto.DataType.Value(name.upper()) for dtype, name in TYPE_NAMES.items()}
+TYPE_CODES = {dtype: TensorProto.DataType.Value(dtype.onnx_name.upper()) for dtype in DType}
 _DTYPES = {code: dtype for dtype, code in TYPE_CODES.items()}
 
 
