@@ -8,13 +8,8 @@ import tensorkiln as tk
 from tensorkiln.graph import Symbol
 from tensorkiln.operators.convolution import Conv
 from tensorkiln.operators.inference import compute
-from tensorkiln.operators.quantization import (
-    Dequantize,
-    Quantize,
-    RepeatBlocks,
-    RoundToBytes,
-    Unpack,
-)
+from tensorkiln.operators.packed_codes import Unpack
+from tensorkiln.operators.quantization import Dequantize, Quantize, RepeatBlocks, RoundToBytes
 from tensorkiln.operators.windows import Window
 from tensorkiln.schedule.kernels import Weights, compute_steps
 from tensorkiln.schedule.workload import workload_of

@@ -5,6 +5,7 @@ from tensorkiln.operators import (
     collectives,
     fourier,
     normalization,
+    packed_codes,
     quantization,
     random_numbers,
     regions,
@@ -21,6 +22,7 @@ from tensorkiln.operators.terms import Term, Writer
 __all__ = ["OPERATORS", "Op", "Sample", "Term", "Writer", "op_of", "operator"]
 
 # Importing these, and the families that they import, registers every operator.
-__all__ += ["activations", "collectives", "fourier", "normalization", "quantization"]
+__all__ += ["activations", "collectives", "fourier", "normalization", "packed_codes"]
+__all__ += ["quantization"]
 __all__ += ["random_numbers", "regions", "scalars", "selection", "size_ops", "strings", "text"]
 __all__ += ["trees"]

@@ -20,8 +20,6 @@ from tensorkiln.operators.elementwise import (
     Elementwise,
     Max,
     Round,
-    ShiftLeft,
-    ShiftRight,
 )
 from tensorkiln.operators.terms import Gradients, Term
 from tensorkiln.tensor.dtypes import FLOATS, Array, DType
@@ -146,64 +144,6 @@ class RepeatBlocks(Op):
     def decompose(self, x: Term) -> Term:
         repeated = x.repeated(x.type.axis(self.axis), sizes.minimum(self.block, self.size), False)
         return repeated.slice(self.axis, 0, self.size)
-
-
-@operator
-class Unpack(Op):
-    """The first `count` codes along the last axis, of `bits` each, from the low end of each byte.
-
-    They are signed if the bytes are. With a `codebook`, each is replaced by that float32 entry.
-    """
-
-    bits: int
-    count: Size
-    codebook: tuple[float, ...] = ()
-    accepts = BYTES
-    samples = (
-        Sample((3, 9), bits=2, count=33),
-        Sample(np.arange(256, dtype=np.uint8).reshape(4, 64), bits=4, count=127),
-        Sample(np.arange(-128, 128, dtype=np.int8), bits=4, count=512),
-        Sample(
-            np.arange(37, dtype=np.uint8) * 7, bits=2, count=33, codebook=(-1.0, -0.25, 0.0, 1.5)
-        ),
-    )
-
-    def infer(self, x: TensorType) -> TensorType:
-        x.require_rank(1, or_more=True)
-        if self.bits not in (1, 2, 4, 8):
-            raise ShapeError(f"codes of {self.bits} bits do not fill a byte")
-        if self.codebook and (len(self.codebook), x.dtype) != (2**self.bits, DType.uint8):
-            raise ShapeError(f"a codebook needs {2**self.bits} entries, and unsigned codes")
-        return x.with_size(-1, self.count).with_dtype(DType.float32 if self.codebook else x.dtype)
-
-    def guards(self, x: TensorType) -> Iterator[Guard]:
-        yield guards.at_most(0, self.count, "the size {1} is negative")
-        yield guards.at_most(self.count, x.shape[-1] * 8 // self.bits, "{} codes do not fit in {}")
-
-    @property
-    def _left_shifts(self) -> Array:
-        """Each moves one code to the top of the byte, from where a right shift extends its sign."""
-        return np.arange(8 - self.bits, -1, -self.bits)
-
-    def reference(self, x: Array) -> Array:
-        shifted = [x << shift >> 8 - self.bits for shift in self._left_shifts.tolist()]
-        codes = np.stack(shifted, -1).reshape(*x.shape[:-1], x.shape[-1] * len(shifted))
-        codes = codes[..., : sizes.evaluate(self.count, {})]
-        return np.array(self.codebook, np.float32)[codes] if self.codebook else codes
-
-    def decompose(self, x: Term) -> Term:
-        at_top = ShiftLeft()(x.unsqueeze(-1), x.writer.constant(self._left_shifts, x.dtype))
-        codes = ShiftRight()(at_top, 8 - self.bits).merge_axes(x.rank - 1, x.rank + 1)
-        codes = codes.slice(-1, 0, self.count)
-        if not self.codebook:
-            return codes
-        return x.writer.constant(self.codebook, DType.float32).gather(codes.astype(DType.int32))
-
-
-def packed(codes: Array, bits: int) -> Array:
-    """The inverse of `Unpack`, for unsigned codes whose rows fill whole bytes."""
-    parts = (codes[..., n :: 8 // bits] << n * bits for n in range(8 // bits))
-    return np.asarray(sum(parts), np.uint8)
 
 
 @operator

@@ -11,7 +11,8 @@ from tensorkiln.operators.control import Loop, Switch
 from tensorkiln.operators.elementwise import Cast
 from tensorkiln.operators.inference import compute, is_small
 from tensorkiln.operators.movement import Expand, Reshape, Slice, Transpose
-from tensorkiln.operators.quantization import Affine, Dequantize, Quantize, RepeatBlocks, Unpack
+from tensorkiln.operators.packed_codes import Unpack
+from tensorkiln.operators.quantization import Affine, Dequantize, Quantize, RepeatBlocks
 from tensorkiln.operators.size_ops import Sizes
 from tensorkiln.tensor.dtypes import Array, DType
 

@@ -6,13 +6,8 @@ from functools import partial
 
 from tensorkiln.graph import Graph
 from tensorkiln.operators import Op
-from tensorkiln.operators.quantization import (
-    Dequantize,
-    Quantize,
-    RepeatBlocks,
-    RoundToBytes,
-    Unpack,
-)
+from tensorkiln.operators.packed_codes import Unpack
+from tensorkiln.operators.quantization import Dequantize, Quantize, RepeatBlocks, RoundToBytes
 from tensorkiln.passes.constant_folding import fold_constants
 from tensorkiln.passes.engine import Engine
 from tensorkiln.passes.lowering import lower

@@ -11,13 +11,13 @@ from tensorkiln.operators import Op, Term, Writer, op_of
 from tensorkiln.operators.elementwise import Add, Cast, Max, Min, Mul, Sub
 from tensorkiln.operators.indexing import Gather
 from tensorkiln.operators.movement import Concat, Movement, Pad, Reshape, Slice, Transpose
+from tensorkiln.operators.packed_codes import Unpack
 from tensorkiln.operators.quantization import (
     BYTES,
     CODES,
     Dequantize,
     Quantize,
     RepeatBlocks,
-    Unpack,
     with_sign,
 )
 from tensorkiln.operators.reductions import MinMaxReduction
@@ -93,13 +93,25 @@ def move_half_precision_weights(op: Op, x: Term, *indices: Term) -> Outcome:
 
 
 @keep_narrow.on(Gather)
-def gather_codes(op: Gather, x: Term, indices: Term) -> Outcome:
+def gather_codes(op: Gather, x: Term, indices: Term) -> Term | None:
     """Only the rows of an embedding table that are looked up get decoded."""
     axis = x.type.axis(op.axis)
+
+    def gathered(part: Term) -> Term:
+        if part.rank == 0:
+            return part
+        part = _at_rank(part, x.rank)
+        if part.shape[axis] == 1:
+            return part.split_axis(axis, [1] * indices.rank)
+        part = part.expand(part.type.with_size(axis, x.shape[axis]).shape)  # a free size may be 1
+        return gather_codes(op, part, indices) or op(part, indices)
+
     if found := match_producer(x, Dequantize):
         codes, *parameters = found[1]
-        gathered = (_gathered(it, x, axis, indices) for it in parameters)
-        return Dequantize()(op(codes, indices), *gathered)
+        codes = gather_codes(op, codes, indices) or op(codes, indices)
+        return Dequantize()(codes, *map(gathered, parameters))
+    if offset := less_minimums(x):
+        return Sub()(*map(gathered, offset))
     if (unpacked := match_producer(x, Unpack)) and axis < x.rank - 1:
         return unpacked[0](op(unpacked[1][0], indices))
     if not (repeated := match_producer(x, RepeatBlocks)):
@@ -108,17 +120,16 @@ def gather_codes(op: Gather, x: Term, indices: Term) -> Outcome:
     if (along := x.type.axis(repeat.axis)) == axis:
         return None
     along += indices.rank - 1 if along > axis else 0
-    return RepeatBlocks(along, repeat.block, repeat.size)(op(blocks, indices))
+    blocks = gather_codes(op, blocks, indices) or op(blocks, indices)
+    return RepeatBlocks(along, repeat.block, repeat.size)(blocks)
 
 
-def _gathered(parameter: Term, x: Term, axis: int, indices: Term) -> Term:
-    if parameter.rank == 0:
-        return parameter
-    parameter = _at_rank(parameter, x.rank)
-    if parameter.shape[axis] == 1:
-        return parameter.split_axis(axis, [1] * indices.rank)
-    shape = parameter.type.with_size(axis, x.shape[axis]).shape  # a free size may turn out to be 1
-    return parameter.expand(shape).gather(indices, axis)
+def less_minimums(x: Term) -> list[Term] | None:
+    """The operands, if `x` is dequantised codes less a minimum for each block."""
+    found = match_producer(x, Sub)
+    if not found or any(it.shape != x.shape for it in found[1]):
+        return None
+    return found[1] if all(map(match_producer, found[1], (Dequantize, RepeatBlocks))) else None
 
 
 def _at_rank(x: Term, rank: int) -> Term:

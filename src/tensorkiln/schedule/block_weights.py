@@ -6,23 +6,23 @@ It is MatMulNBits' own, so those weights are neither unpacked nor copied on the 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from itertools import starmap
 from typing import NamedTuple
 
 import numpy as np
 
 from tensorkiln.graph import sizes
 from tensorkiln.operators import Term
+from tensorkiln.operators.elementwise import Cast
 from tensorkiln.operators.movement import Transpose
-from tensorkiln.operators.quantization import (
-    LARGEST_BYTE,
-    Dequantize,
-    RepeatBlocks,
-    Unpack,
-    packed,
-)
+from tensorkiln.operators.packed_codes import Unpack, packed
+from tensorkiln.operators.quantization import BYTES, LARGEST_BYTE, Dequantize, RepeatBlocks
 from tensorkiln.operators.terms import match_producer
 from tensorkiln.passes.constant_folding import constant_behind
-from tensorkiln.schedule.primitives import SHORT_GROUP, BlockContract, Encoding
+from tensorkiln.passes.quantization import less_minimums
+from tensorkiln.passes.rewriter import scalar_of
+from tensorkiln.schedule.primitives import SHORT_GROUP, BlockContract, Encoding, Parameter, Role
 from tensorkiln.tensor.dtypes import Array, DType
 
 _SHORT_TERMS = SHORT_GROUP // 2  # codes in one short sum
@@ -31,7 +31,7 @@ _UNIT = 32  # codes; whole-column blocks are padded to a multiple of this
 
 
 class BlockWeights(NamedTuple):
-    """Codes `[N, bytes]`, and scales and any zero points `[N, blocks]`. K fills whole blocks."""
+    """Codes `[N, bytes]`, and the encoding's parameters `[N, blocks]`. K fills whole blocks."""
 
     encoding: Encoding
     codes: Array
@@ -41,19 +41,24 @@ class BlockWeights(NamedTuple):
     def behind(weights: Term) -> BlockWeights | None:
         """Those of a `[K, N]` operand, if it is a dequantised constant with blocks along K."""
         transposed = match_producer(weights, Transpose)
-        found = match_producer(transposed[1][0] if transposed else weights, Dequantize)
+        rows = transposed[1][0] if transposed else weights
+        rows, *minimums = less_minimums(rows) or [rows]
+        found = match_producer(rows, Dequantize)
         if not found or weights.rank != 2 or sizes.symbols_in(weights.shape) or 0 in weights.shape:
             return None
         (depth, columns), k_axis = sizes.fixed(weights.shape), 1 if transposed else 0
         codes, *terms = found[1]
-        parameters = [it for term in terms if (it := _per_block(term, k_axis))]
-        blocks = {block for _, block in parameters if block}
-        if len(parameters) < 2 or len(blocks) > 1 or not (stored := _stored(codes, k_axis)):
+        factors = [_factors(term, k_axis) for term in (*terms, *minimums)]
+        blocks = {it[0].block for it in factors if it} - {0}
+        if not all(factors) or len(blocks) > 1 or not (stored := _stored(codes, k_axis)):
             return None
         block = min([*blocks, depth + -depth % _UNIT])
-        shape = (columns, math.ceil(depth / block))
-        scales, zeros = (np.broadcast_to(array, shape) for array, _ in parameters)
-        return stored.with_parameters(block, scales, zeros)
+
+        def whole(array: Array, size: int) -> _Table:
+            return _Table(np.broadcast_to(array, (columns, math.ceil(depth / size))), size)
+
+        tables = ([whole(it[0].array, block), *starmap(whole, it[1:])] for it in factors)
+        return stored.with_parameters(*tables)
 
     @staticmethod
     def quantized(weights: Array, block: int, short_sums: bool) -> BlockWeights:
@@ -74,13 +79,25 @@ class BlockWeights(NamedTuple):
         scales = np.maximum(scales, np.finfo(np.float32).smallest_normal)
         split /= scales[..., None]
         codes = (np.rint(padded) + zero).astype(np.uint8)
-        return BlockWeights(Encoding(8, block, zero, 2 * zero, short_sums), codes, (scales,))
+        encoding = Encoding(8, (Parameter("scale", block),), zero, 2 * zero, short_sums)
+        return BlockWeights(encoding, codes, (scales,))
+
+    @property
+    def depth(self) -> int:
+        return int(self.parameters[0].shape[1]) * self.encoding.block
 
     def product(self, x: Term, activation_block: int = 0) -> Term:
-        depth = self.parameters[0].shape[1] * self.encoding.block
+        depth = self.depth
         x = x if x.shape[-1] == depth else x.pad_axis(-1, 0, depth - x.shape[-1])
         constants = (x.writer.constant(it.T[None]) for it in (self.codes, *self.parameters))
         return BlockContract((), DType.float32, self.encoding, activation_block)(x, *constants)
+
+
+class _Table(NamedTuple):
+    """An array that broadcasts to `[N, blocks]`. A `block` of 0 is a whole column."""
+
+    array: Array
+    block: int
 
 
 class _Codes(NamedTuple):
@@ -92,22 +109,37 @@ class _Codes(NamedTuple):
     shift: int = 0
     codebook: tuple[float, ...] = ()
 
-    def with_parameters(self, block: int, scales: Array, zeros: Array) -> BlockWeights | None:
-        zeros = zeros.astype(np.float32) + self.shift
-        is_whole = np.array_equal(zeros, zeros.round().clip(0, 255))
-        zero = int(zeros.flat[0]) if is_whole and (zeros == zeros.flat[0]).all() else None
+    def with_parameters(
+        self, scales: list[_Table], zeros: list[_Table], minimums: Sequence[_Table] = ()
+    ) -> BlockWeights | None:
+        """Each is the product of its tables. The first ones have the same, smallest block."""
+        block, blocks = scales[0].block, scales[0].array.shape[1]
+        zero, zero_tables = self._zero_points(zeros[0])
+        roles: dict[Role, Sequence[_Table]]
+        roles = {"scale": scales, "zero": zero_tables, "minimum": minimums}
+        parameters = tuple(Parameter(role, it.block) for role in roles for it in roles[role])
+        arrays = tuple(_halved_if_exact(it.array) for role in roles for it in roles[role])
         largest = max(self.highest - (zero or 0), zero or 0)
-        short_sums = _SHORT_TERMS * largest <= _MAX_SHORT_SUM
-        encoding = Encoding(self.bits, block, zero, self.highest, short_sums, self.codebook)
-        is_finite = np.isfinite(scales).all() and np.isfinite(zeros).all()
-        if block % encoding.per_word or (self.codebook and zero != 0) or not is_finite:
+        short_sums = min(block // 2, _SHORT_TERMS) * largest <= _MAX_SHORT_SUM
+        encoding = Encoding(self.bits, parameters, zero, self.highest, short_sums, self.codebook)
+        if block % encoding.run or zeros[1:] or not all(map(_is_finite, arrays)):
             return None
-        parameters = [_halved_if_exact(scales)]
-        parameters += [zeros.astype(np.uint8) if is_whole else zeros] if zero is None else []
-        nbytes = scales.shape[1] * block * self.bits // 8
+        if (self.codebook and zero != 0) or (minimums and (zero != 0 or self.bits == 8)):
+            return None
+        nbytes = blocks * block * self.bits // 8
         missing = nbytes - self.rows.shape[1]
         rows = np.pad(self.rows, [(0, 0), (0, missing)]) if missing > 0 else self.rows[:, :nbytes]
-        return BlockWeights(encoding, rows, tuple(parameters))
+        return BlockWeights(encoding, rows, arrays)
+
+    def _zero_points(self, table: _Table) -> tuple[int | None, list[_Table]]:
+        """One for all blocks, or else a table."""
+        distinct = table.array[:1, :1] if not any(table.array.strides) else table.array
+        zeros = distinct.astype(np.float32) + self.shift
+        is_whole = np.array_equal(zeros, zeros.round().clip(0, 255))
+        if is_whole and (zeros == zeros.flat[0]).all():
+            return int(zeros.flat[0]), []
+        zeros = np.broadcast_to(zeros.astype(np.uint8) if is_whole else zeros, table.array.shape)
+        return None, [_Table(zeros, table.block)]
 
 
 def _stored(codes: Term, k_axis: int) -> _Codes | None:
@@ -127,18 +159,35 @@ def _stored(codes: Term, k_axis: int) -> _Codes | None:
     return _Codes(packed(np.pad(rows, [(0, 0), (0, rows.shape[1] % 2)]), 4), 4, 15, shift)
 
 
-def _per_block(parameter: Term, k_axis: int) -> tuple[Array, int] | None:
-    """An array that broadcasts to `[N, blocks]`, and the block size: 0 if it is a whole column."""
+def _factors(parameter: Term, k_axis: int) -> list[_Table]:
+    """A parameter's table, and that of its scales if it is quantised too. Empty if not constant."""
     block, found = 0, match_producer(parameter, RepeatBlocks)
     if found and parameter.rank == 2 and parameter.type.axis(found[0].axis) == k_axis:
         block, (parameter,) = found[0].block, found[1]
+    outer = []
+    if block and (quantised := match_producer(parameter, Dequantize)):
+        codes, scales, zero = quantised[1]
+        tables = _factors(scales, k_axis)
+        is_plain = codes.dtype in BYTES and scalar_of(zero) == 0
+        if is_plain and len(tables) == 1 and tables[0].block:
+            parameter, outer = codes, [_Table(tables[0].array, tables[0].block * block)]
+    if (cast := match_producer(parameter, Cast)) and cast[1][0].dtype is DType.float16:
+        parameter = cast[1][0] if parameter.dtype is DType.float32 else parameter
     if (array := constant_behind(parameter.value)) is None:
-        return None
+        return []
     array = np.moveaxis(np.atleast_2d(array), k_axis, 1)
-    return (array, block) if block or array.shape[1] == 1 else None
+    return [_Table(array, block), *outer] if block or array.shape[1] == 1 else []
 
 
-def _halved_if_exact(scales: Array) -> Array:
+def _halved_if_exact(table: Array) -> Array:
+    if table.dtype != np.float32:
+        return table
     with np.errstate(over="ignore"):
-        halves = scales.astype(np.float16)
-    return halves if np.array_equal(halves, scales) else scales
+        halves = table.astype(np.float16)
+    return halves if np.array_equal(halves, table) else table
+
+
+def _is_finite(table: Array) -> bool:
+    if table.dtype == np.float16:  # NumPy's own test would widen each number
+        return bool((table.view(np.uint16) & 0x7C00).max() < 0x7C00)
+    return bool(np.isfinite(table).all())

@@ -171,7 +171,8 @@ def multiply_blocks(op: MatMul, a: Term, b: Term) -> Outcome:
     if a.dtype is not DType.float32 or not (weights := BlockWeights.behind(b)):
         return None
     rounded = match_producer(a, RoundToBytes)
-    if rounded and weights.encoding.takes_bytes(rounded[0].block):
+    is_whole = rounded and weights.depth % rounded[0].block == 0
+    if rounded and is_whole and weights.encoding.takes_bytes(rounded[0].block):
         return weights.product(rounded[1][0], rounded[0].block)
     return weights.product(a)
 

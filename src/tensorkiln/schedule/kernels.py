@@ -82,7 +82,7 @@ class Map(LoopNest):
 
 
 class Blocks(NamedTuple):
-    """What a `BlockContract` has besides its codes. `parameters` are scales, and any zeros."""
+    """What a `BlockContract` has besides its codes. `parameters` are as the encoding lists them."""
 
     encoding: Encoding
     activation_block: int

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from tensorkiln.graph import Node, Origin, Shape, TensorType, Value
 from tensorkiln.operators import Op
 from tensorkiln.operators.absorbing_products import absorbing_sums
-from tensorkiln.operators.quantization import RoundToBytes, Unpack
+from tensorkiln.operators.packed_codes import run_length, unpacker
+from tensorkiln.operators.quantization import RoundToBytes
 from tensorkiln.operators.selection import ArgTop
 from tensorkiln.operators.trees import TreeEnsemble
 from tensorkiln.operators.windows import Window, Windowed
@@ -18,6 +21,8 @@ from tensorkiln.tensor.dtypes import Array, DType
 
 SHORT_GROUP = 32  # codes; see `Encoding.short_sums`
 _MAX_ACTIVATION_BLOCK = 256
+
+Role: TypeAlias = Literal["scale", "zero", "minimum"]
 
 
 @dataclass(frozen=True)
@@ -94,53 +99,77 @@ class Contract(SumOfProducts):
         return np.asarray(left @ right).reshape(*leading, *rows, columns)
 
 
+class Parameter(NamedTuple):
+    """A table with an entry for each `block` of a column's codes."""
+
+    role: Role
+    block: int
+
+
 @dataclass(frozen=True)
 class Encoding:
     """How block-quantised weights are stored: as unsigned codes, packed along K.
 
-    Each `block` of a column has a scale. A weight is `(code - zero) * scale`, or with a `codebook`
-    its entry times the scale. `zero` is None if each block has its own.
+    A weight is `(code - zero) * scale - minimum`, or with a `codebook` its entry times the scale.
+    Each of those is the product of the `parameters` in its role, since scales may have scales of
+    their own. `zero` is None if it is one of them; there is then no minimum.
 
-    With `short_sums`, `SHORT_GROUP` codes less a fixed zero point can be multiplied by bytes and
-    summed in two int16: one for the even pairs of bytes, and one for the odd pairs.
+    With `short_sums`, `SHORT_GROUP` codes of a block, less a fixed zero point, can be multiplied by
+    bytes and summed in two int16: one for the even pairs of bytes, and one for the odd pairs.
     """
 
     bits: int
-    block: int
+    parameters: tuple[Parameter, ...]
     zero: int | None
     highest: int  # code
     short_sums: bool
     codebook: tuple[float, ...] = ()
 
     @property
-    def per_word(self) -> int:
-        """The codes in 32 bits, which is what one lane of a vector loads."""
-        return 32 // self.bits
+    def block(self) -> int:
+        """The codes that share all their parameters."""
+        return min(it.block for it in self.parameters)
+
+    @property
+    def run(self) -> int:
+        return run_length(self.bits)
+
+    @property
+    def has_minimums(self) -> bool:
+        return any(it.role == "minimum" for it in self.parameters)
 
     def takes_bytes(self, activation_block: int) -> bool:
         """Whether a kernel can multiply these by activations rounded in blocks of this size."""
-        is_aligned = self.block % activation_block == activation_block % self.per_word == 0
+        small, large = sorted((self.block, activation_block))
+        is_aligned = large % small == small % self.run == 0
         return is_aligned and activation_block <= _MAX_ACTIVATION_BLOCK and not self.codebook
+
+    def decoded(self, rows: Array, tables: Sequence[Array]) -> Array:
+        """Weights from codes and parameters, all with K along the last axis."""
+        depth = rows.shape[-1] * 8 // self.bits
+        codes = unpacker(self.bits, depth, self.codebook).reference(rows).astype(np.float32)
+        roles: dict[str, Array] = {}
+        for (role, block), table in zip(self.parameters, tables, strict=True):
+            spread = table.astype(np.float32)[..., np.arange(depth) // block]
+            roles[role] = roles.get(role, 1) * spread
+        centred = codes - roles.get("zero", self.zero or 0)
+        return np.asarray(centred * roles["scale"] - roles.get("minimum", 0))
 
 
 @dataclass(frozen=True)
 class BlockContract(Contract):
-    """`[*rows, K]` by constant codes `[1, bytes, N]`, with scales and zero points `[1, blocks, N]`.
+    """`[*rows, K]` by constant codes `[1, bytes, N]`, with parameters `[1, blocks, N]`.
 
     With an `activation_block`, the first input goes through `RoundToBytes` of that size.
     """
 
     encoding: Encoding
     activation_block: int = 0
-    arity = (3, 4)
+    arity = (3, 6)
 
     def reference(self, x: Array, w: Array, *parameters: Array) -> Array:
-        encoding, depth = self.encoding, x.shape[-1]
-        codes = Unpack(encoding.bits, depth, encoding.codebook).reference(w.mT).mT
-        scales, *zeros = (np.repeat(it, encoding.block, -2) for it in parameters)
-        weights = (codes.astype(np.float32) - (zeros[0] if zeros else encoding.zero or 0)) * scales
         rounded = RoundToBytes(self.activation_block).reference(x) if self.activation_block else x
-        return self.sums(rounded, weights)
+        return self.sums(rounded, self.encoding.decoded(w.mT, [it.mT for it in parameters]).mT)
 
 
 @dataclass(frozen=True)

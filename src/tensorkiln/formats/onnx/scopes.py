@@ -18,7 +18,7 @@ from tensorkiln.formats.onnx.values import OnnxValue, mapped
 from tensorkiln.graph import Graph, Origin, Size, Symbol, Value
 from tensorkiln.graph.interface import Assumptions
 from tensorkiln.operators import Writer, op_of
-from tensorkiln.operators.quantization import Unpack
+from tensorkiln.operators.packed_codes import Unpack
 
 
 @dataclass

@@ -21,7 +21,7 @@ from tensorkiln.formats.onnx.tensors import NARROW_TYPES
 from tensorkiln.formats.onnx.values import OnnxValue
 from tensorkiln.graph import Origin, Value
 from tensorkiln.operators import Writer
-from tensorkiln.operators.quantization import Unpack
+from tensorkiln.operators.packed_codes import Unpack
 
 # These pass their first input's elements on, and so its type.
 _MOVERS = {

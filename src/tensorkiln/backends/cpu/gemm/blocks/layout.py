@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -12,11 +13,12 @@ import numpy as np
 from tensorkiln.backends.cpu import casts
 from tensorkiln.backends.cpu.gemm.microkernel import Microkernel
 from tensorkiln.backends.cpu.llvm import F32, I32, Val
-from tensorkiln.schedule.primitives import SHORT_GROUP, Encoding
+from tensorkiln.operators.packed_codes import WORD
+from tensorkiln.schedule.primitives import SHORT_GROUP, Encoding, Role
 from tensorkiln.tensor.dtypes import DType
 
-WORD = 4  # bytes
 _MAX_FLOAT_GROUP = 128
+_EACH_BYTE = 0x01010101
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Layout:
     """All that the generated helpers depend on.
 
     A packed row of A has a *record* for each group: its bytes, its scale, and its sum in the form
-    in which the zero point needs it.
+    in which the zero point or the minimum needs it.
     """
 
     micro: Microkernel
@@ -36,9 +38,13 @@ class Layout:
     def group(self) -> int:
         if not self.activation_block:
             return math.gcd(self.encoding.block, _MAX_FLOAT_GROUP)
-        if self.micro.instruction.finish:
-            return math.gcd(self.activation_block, SHORT_GROUP)
-        return self.activation_block
+        common = math.gcd(self.activation_block, self.encoding.block)
+        return math.gcd(common, SHORT_GROUP) if self.micro.instruction.finish else common
+
+    @property
+    def needs_float_sums(self) -> bool:
+        """Whether a record's sum is a float32, to be multiplied by a zero point or a minimum."""
+        return self.encoding.zero is None or self.encoding.has_minimums
 
     @property
     def record_bytes(self) -> int:
@@ -51,58 +57,91 @@ class Layout:
 
     @property
     def byte_order(self) -> list[int]:
-        """That of a record's bytes, which is the order in which `Panel.bytes_of` gives B's."""
-        steps = self.encoding.per_word // WORD
+        """That of a record's bytes, which is the order in which `Run.bytes_of` gives B's."""
+        steps = self.per_word // WORD
         order = np.arange(self.group).reshape(-1, WORD, steps).swapaxes(1, 2)
         return list(order.ravel().tolist())
 
     @property
-    def word_row_bytes(self) -> int:
-        return self.micro.nr * WORD
+    def low_bits(self) -> int:
+        """Those of a code that lie together. Any others are in the last word of its run."""
+        return 4 if 8 % self.encoding.bits else self.encoding.bits
+
+    @property
+    def per_word(self) -> int:
+        return 8 * WORD // self.low_bits
+
+    @property
+    def run_bytes(self) -> int:
+        """The size of one run of all a panel's columns."""
+        return self.micro.nr * self.encoding.run * self.encoding.bits // 8
 
 
 class Panel(NamedTuple):
-    """The addresses of one panel's codes, scales and zero points, and the code that reads them."""
+    """The addresses of one panel's codes and parameters, and the code that reads them."""
 
     layout: Layout
     codes: Val
     parameters: Sequence[Val]
 
-    def words(self, word: Val, vectors: int) -> list[Val]:
-        vector = I32.times(self.layout.micro.lanes)
-        row = self.codes + word * self.layout.word_row_bytes
-        return [row.function.load(vector, row.offset(vector, n)) for n in range(vectors)]
+    def run(self, number: Val) -> Run:
+        return Run(self.layout, self.codes + number * self.layout.run_bytes)
 
-    def scale(self, k: Val, vector: int) -> Val:
-        return self._parameter(0, k, vector)
+    def parameter(self, role: Role, k: Val, vector: int) -> Val:
+        encoding = self.layout.encoding
+        if role == "zero" and encoding.zero is not None:
+            return k.function.constant(F32, encoding.zero)
+        numbers = (n for n, it in enumerate(encoding.parameters) if it.role == role)
+        return reduce(Val.__mul__, (self._entries(number, k, vector) for number in numbers))
 
-    def zero(self, k: Val, vector: int) -> Val:
-        if (zero := self.layout.encoding.zero) is None:
-            return self._parameter(1, k, vector)
-        return k.function.constant(F32, zero)
-
-    def _parameter(self, number: int, k: Val, vector: int) -> Val:
+    def _entries(self, number: int, k: Val, vector: int) -> Val:
         dtype, micro = self.layout.parameter_types[number], self.layout.micro
         type = casts.memory_type(dtype).times(micro.lanes)
-        row = self.parameters[number].offset(type, k // self.layout.encoding.block * micro.vectors)
-        return casts.cast(k.function.load(type, row.offset(type, vector)), dtype, DType.float32)
+        block = k // self.layout.encoding.parameters[number].block
+        address = self.parameters[number].offset(type, block * micro.vectors).offset(type, vector)
+        return casts.cast(k.function.load(type, address), dtype, DType.float32)
 
-    def bytes_of(self, word: Val, step: int) -> Val:
-        """Four of a word's codes: one from each of its bytes."""
-        bits = self.layout.encoding.bits
+
+class Run(NamedTuple):
+    """The words that hold one run of codes, for each column of a panel."""
+
+    layout: Layout
+    address: Val
+
+    def bytes_of(self, step: int, vector: int) -> Val:
+        """Four codes: one from each byte of a word."""
+        layout, bits = self.layout, self.layout.low_bits
+        number, field = divmod(step, layout.per_word // WORD)
+        word = self._word(number, vector)
         if bits == 8:
-            return word ^ self.layout.shift * 0x01010101
-        return word >> step * bits & ((1 << bits) - 1) * 0x01010101
+            return word ^ layout.shift * _EACH_BYTE
+        low = word >> field * bits & ((1 << bits) - 1) * _EACH_BYTE
+        if not (high_bits := layout.encoding.bits - bits):
+            return low
+        high, place = self._word(layout.encoding.run // layout.per_word, vector), step * high_bits
+        high = high >> place - bits if place >= bits else high << bits - place
+        return low | high & ((1 << high_bits) - 1 << bits) * _EACH_BYTE
 
-    def float_of(self, word: Val, step: int, zero: Val) -> Val:
-        """One of a word's codes, less its zero point. A multiplication stands in for the shift."""
-        encoding = self.layout.encoding
-        shift, mask = step * encoding.bits, (1 << encoding.bits) - 1
+    def float_of(self, step: int, vector: int, zero: Val) -> Val:
+        """One code, less its zero point. A multiplication stands in for the shift."""
+        encoding, bits = self.layout.encoding, self.layout.low_bits
+        if bits == encoding.bits:
+            word, shift = self._word(0, vector), step * bits
+        else:
+            word, bits = self.bytes_of(step // 8 * 2 + step % 2, vector), 8
+            shift = step % 8 // 2 * 8
+        mask = (1 << bits) - 1
         if encoding.codebook:
             return _looked_up(encoding.codebook, word >> shift & mask)
-        if step == encoding.per_word - 1:
+        if shift + bits == 8 * WORD:
             return (word >> shift).convert("sitofp", F32) - zero
         return (word & mask << shift).convert("sitofp", F32).multiply_add(2.0**-shift, -zero)
+
+    def _word(self, number: int, vector: int) -> Val:
+        micro = self.layout.micro
+        type = I32.times(micro.lanes)
+        address = self.address.offset(type, number * micro.vectors + vector)
+        return address.function.load(type, address, fixed=True)
 
 
 def _looked_up(table: Sequence[float], codes: Val) -> Val:

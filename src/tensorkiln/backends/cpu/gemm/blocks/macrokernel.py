@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tensorkiln.backends.cpu.gemm.blocks.layout import WORD, Layout
+from tensorkiln.backends.cpu.gemm.blocks.layout import Layout
 from tensorkiln.backends.cpu.gemm.blocks.microkernel import BlockMicrokernelWriter
 from tensorkiln.backends.cpu.gemm.blocks.packing import write_decoder, write_row_packer
 from tensorkiln.backends.cpu.gemm.instructions import block_instruction_for, instruction_for
@@ -13,6 +13,7 @@ from tensorkiln.backends.cpu.llvm import PTR, Val
 from tensorkiln.backends.cpu.points import Point
 from tensorkiln.backends.cpu.routine import Routine
 from tensorkiln.graph import Size
+from tensorkiln.operators.packed_codes import WORD
 from tensorkiln.schedule.kernels import Contraction, Weights
 from tensorkiln.tensor.dtypes import DType
 
@@ -56,7 +57,7 @@ class BlockMacrokernel(Macrokernel):
             return self._panel(panel)[0]
         floats = self._packing_buffer(self._block_steps)
         name = f.module.helper("decode_panel", lambda: write_decoder(f.module, layout), layout)
-        with f.when(self._has_many_rows):
+        with f.when(self._decodes_panels):
             f.invoke(name, block.first_step, block.steps, floats, *self._panel(panel))
         return floats
 
@@ -64,15 +65,19 @@ class BlockMacrokernel(Macrokernel):
         if self._layout.activation_block:
             self._multiply_packed(tile, block, panel)
             return
-        with self._f.when(self._has_many_rows):
+        with self._f.when(self._decodes_panels):
             super()._multiply(tile, block, panel, b)
-        with self._f.when(~self._has_many_rows):
+        with self._f.when(~self._decodes_panels):
             self._multiply_packed(tile, block, panel)
 
     @property
-    def _has_many_rows(self) -> Val:
-        """In the whole product, so that results do not depend on how it is divided into tasks."""
-        return self._routine.size(self._kernel.row.limit) > self.micro.mr
+    def _decodes_panels(self) -> Val:
+        """The rows are the whole product's, so results do not depend on its division into tasks.
+
+        Minimums would need the sums of A, which only rounding it provides.
+        """
+        few = 0 if self._layout.encoding.has_minimums else self.micro.mr
+        return self._routine.size(self._kernel.row.limit) > few
 
     def _panel(self, panel: Val) -> list[Val]:
         address, size = self._routine.address, self._routine.size
@@ -81,9 +86,9 @@ class BlockMacrokernel(Macrokernel):
     def _multiply_packed(self, tile: Tile, block: KBlock, panel: Val) -> None:
         f, layout, micro = self._f, self._layout, self.micro
         first, count = block.first_step * micro.kr, block.steps * micro.kr
-        planes, per_word = self._panel(panel), layout.encoding.per_word
-        start = planes[0] + first // per_word * layout.word_row_bytes
-        ahead = Prefetcher.plan(start, count // per_word, layout.word_row_bytes, tile)
+        planes, run = self._panel(panel), layout.encoding.run
+        start = planes[0] + first // run * layout.run_bytes
+        ahead = Prefetcher.plan(start, count // run, layout.run_bytes, tile)
         for vectors in micro.widths(tile.n):
             writer = BlockMicrokernelWriter(f.module, layout, vectors)
             name = f.module.helper("block_tile", writer.write, (layout, vectors))

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
-from tensorkiln.backends.cpu.gemm.blocks.layout import WORD, Layout, Panel
+from tensorkiln.backends.cpu.gemm.blocks.layout import Layout, Panel
 from tensorkiln.backends.cpu.gemm.microkernel import FEW_ROWS, Prefetcher
 from tensorkiln.backends.cpu.llvm import F32, I1, I32, I64, PTR, Function, Module, Val, Variable
+from tensorkiln.operators.packed_codes import WORD
 
 _UNROLLED_STEPS = 8
 _PREFETCH_SPACING = 256  # bytes of B, for a tall tile
@@ -47,24 +49,24 @@ class BlockMicrokernelWriter:
     def _sums(self, k: Val, records: list[Val]) -> list[list[Variable]]:
         """Those of the group that starts at `k`."""
         f, layout, micro, panel = self._f, self._layout, self._micro, self._panel
-        per_word = layout.encoding.per_word
-        spacing = max(_PREFETCH_SPACING // layout.word_row_bytes, 1)
-        zeros = [] if layout.activation_block else [panel.zero(k, n) for n in range(self._vectors)]
-        sums = [[Variable(self._initial(it)) for _ in range(self._vectors)] for it in records]
-        steps, words = per_word // micro.kr, layout.group // per_word
-        unrolled = math.gcd(words, max(_UNROLLED_STEPS // steps, 1))
-        with f.loop(0, words, unrolled) as first:
+        length, vectors = layout.encoding.run, range(self._vectors)
+        spacing = max(_PREFETCH_SPACING // layout.run_bytes, 1)
+        zeros = [] if layout.activation_block else [panel.parameter("zero", k, n) for n in vectors]
+        sums = [[Variable(self._initial(it)) for _ in vectors] for it in records]
+        steps, runs = length // micro.kr, layout.group // length
+        unrolled = math.gcd(runs, max(_UNROLLED_STEPS // steps, 1))
+        with f.loop(0, runs, unrolled) as first:
             for n in range(unrolled):
-                number = k // per_word + first + n
+                number = k // length + first + n
                 if len(records) <= FEW_ROWS or n % spacing == 0:
-                    offset = number - self._first // per_word
-                    self._prefetcher.emit(offset, layout.word_row_bytes, len(records))
-                packed = panel.words(number, self._vectors)
+                    offset = number - self._first // length
+                    self._prefetcher.emit(offset, layout.run_bytes, len(records))
+                run = panel.run(number)
                 for step in range(steps):
                     if layout.activation_block:
-                        b_row = [panel.bytes_of(it, step) for it in packed]
+                        b_row = [run.bytes_of(step, it) for it in vectors]
                     else:
-                        b_row = list(map(panel.float_of, packed, [step] * len(packed), zeros))
+                        b_row = [run.float_of(step, it, zeros[it]) for it in vectors]
                     offset = first * (steps * WORD) + (n * steps + step) * WORD
                     self._write_step(sums, [record + offset for record in records], b_row)
         return sums
@@ -80,27 +82,39 @@ class BlockMicrokernelWriter:
     def _initial(self, record: Val) -> Val:
         """A fixed zero point costs nothing, if the sums can start from its correction."""
         layout, vector = self._layout, self._micro.vector
-        if layout.activation_block and layout.encoding.zero is not None:
+        if layout.activation_block and not layout.needs_float_sums:
             return self._f.load(I32, record + (layout.group + WORD)).splat(vector.lanes)
         return self._f.constant(vector, 0)
 
     def _add_scaled(
         self, totals: list[Variable], sums: list[list[Variable]], k: Val, records: list[Val]
     ) -> None:
-        scales = [self._panel.scale(k, n) for n in range(self._vectors)]
-        for row, record in enumerate(records):
-            for n, scale in enumerate(scales):
-                part, total = sums[row][n].get(), totals[row * self._vectors + n]
-                if self._layout.activation_block:
-                    part = self._centred(part, record, k, n)
-                    scale = scale * self._f.load(F32, record + self._layout.group)
-                total.set(part.multiply_add(scale, total.get()))
+        for n in range(self._vectors):
+            factors = self._factors(k, n)
+            for row, record in enumerate(records):
+                part, factor = factors(sums[row][n].get(), record)
+                total = totals[row * self._vectors + n]
+                total.set(part.multiply_add(factor, total.get()))
 
-    def _centred(self, total: Val, record: Val, k: Val, vector: int) -> Val:
-        """An integer sum as a float, with the zero point taken out."""
+    def _factors(self, k: Val, vector: int) -> Callable[[Val, Val], tuple[Val, Val]]:
+        """From a row's sums and its record, to two floats whose product is the group's share."""
         f, layout, finish = self._f, self._layout, self._micro.instruction.finish
-        total = (finish(total) if finish else total).convert("sitofp", F32)
-        if layout.encoding.zero is not None:
-            return total
-        zero = self._panel.zero(k, vector) - layout.shift
-        return zero.multiply_add(f.load(F32, record + (layout.group + WORD)), total)
+        scale = self._panel.parameter("scale", k, vector)
+        if not layout.activation_block:
+            return lambda sums, record: (sums, scale)
+        if layout.encoding.has_minimums:
+            offset = self._panel.parameter("minimum", k, vector)
+        elif layout.needs_float_sums:
+            offset = self._panel.parameter("zero", k, vector) - layout.shift
+
+        def factors(sums: Val, record: Val) -> tuple[Val, Val]:
+            part = (finish(sums) if finish else sums).convert("sitofp", F32)
+            row_scale = f.load(F32, record + layout.group)
+            if not layout.needs_float_sums:
+                return part, scale * row_scale
+            negated_sum = f.load(F32, record + (layout.group + WORD))
+            if layout.encoding.has_minimums:
+                return offset.multiply_add(negated_sum, part * scale), row_scale
+            return offset.multiply_add(negated_sum, part), scale * row_scale
+
+        return factors

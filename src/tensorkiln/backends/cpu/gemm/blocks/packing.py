@@ -8,11 +8,12 @@ from functools import reduce
 
 import numpy as np
 
-from tensorkiln.backends.cpu.gemm.blocks.layout import WORD, Layout, Panel
+from tensorkiln.backends.cpu.gemm.blocks.layout import Layout, Panel
 from tensorkiln.backends.cpu.gemm.microkernel import PREFETCH_DISTANCE
 from tensorkiln.backends.cpu.llvm import F32, I8, I16, I32, I64, PTR, Function, Module, Val
 from tensorkiln.backends.cpu.quantization import ROUNDER
 from tensorkiln.backends.cpu.target import CACHE_LINE
+from tensorkiln.operators.packed_codes import WORD
 from tensorkiln.operators.quantization import LARGEST_BYTE, SMALLEST_PEAK
 
 _PACKED_AT_ONCE = 256  # elements
@@ -24,17 +25,18 @@ def write_decoder(module: Module, layout: Layout) -> Function:
     f = Function(module, [I64, I64, PTR, PTR, *[PTR] * len(layout.parameter_types)])
     first, count, floats, codes, *parameters = f.parameters
     panel, micro = Panel(layout, codes, parameters), layout.micro
-    per_word = layout.encoding.per_word
-    with f.loop(first, first + count, per_word) as k:
-        ahead = codes + k // per_word * layout.word_row_bytes + PREFETCH_DISTANCE
-        for line in range(0, layout.word_row_bytes, CACHE_LINE):
-            f.prefetch(ahead + line, level=2)
+    encoding = layout.encoding
+    with f.loop(first, first + count, encoding.run) as k:
+        run = panel.run(k // encoding.run)
+        for line in range(0, layout.run_bytes, CACHE_LINE):
+            f.prefetch(run.address + (PREFETCH_DISTANCE + line), level=2)
         rows = floats + (k - first) * micro.step_bytes
-        for n, word in enumerate(panel.words(k // per_word, micro.vectors)):
-            scale, zero = panel.scale(k, n), panel.zero(k, n)
-            for step in range(per_word):
-                address = rows.offset(micro.vector, step * micro.vectors + n)
-                f.store(panel.float_of(word, step, zero) * scale, address)
+        for n in range(micro.vectors):
+            scale, zero = panel.parameter("scale", k, n), panel.parameter("zero", k, n)
+            minimum = [panel.parameter("minimum", k, n)] if encoding.has_minimums else []
+            for step in range(encoding.run):
+                weights = reduce(Val.__sub__, minimum, run.float_of(step, n, zero) * scale)
+                f.store(weights, rows.offset(micro.vector, step * micro.vectors + n))
     return f
 
 
@@ -73,12 +75,13 @@ def _corrections(layout: Layout, groups: Sequence[Val], width: int) -> Val:
     """For groups of A's codes, laid out as by `_reduce_each`.
 
     Each is what the sums start from, for a fixed zero point. Otherwise it is a float32, which
-    is multiplied by the block's.
+    is multiplied by the block's zero point or minimum.
     """
-    zero = layout.encoding.zero
-    if zero is None or not layout.micro.instruction.finish:
-        sums = _reduce_each(Val.__add__, groups, width)
-        return (-sums).convert("sitofp", F32) if zero is None else sums * (layout.shift - zero)
+    zero = layout.encoding.zero or 0
+    if layout.needs_float_sums:
+        return (-_reduce_each(Val.__add__, groups, width)).convert("sitofp", F32)
+    if not layout.micro.instruction.finish:
+        return _reduce_each(Val.__add__, groups, width) * (layout.shift - zero)
     places = np.argsort(layout.byte_order) // 2 % 2 * 16  # each code's half of the lane
     shifts = groups[0].function.numbers(I32, places.tolist())
     sums = _reduce_each(Val.__add__, [it << shifts for it in groups], width)

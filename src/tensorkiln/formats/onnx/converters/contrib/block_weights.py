@@ -15,13 +15,8 @@ from tensorkiln.formats.onnx.tensors import CodeType
 from tensorkiln.graph import Size, guards, sizes
 from tensorkiln.operators import Term
 from tensorkiln.operators.elementwise import Or, ShiftLeft, ShiftRight
-from tensorkiln.operators.quantization import (
-    Dequantize,
-    RepeatBlocks,
-    RoundToBytes,
-    Unpack,
-    packed,
-)
+from tensorkiln.operators.packed_codes import Unpack, packed
+from tensorkiln.operators.quantization import Dequantize, RepeatBlocks, RoundToBytes
 from tensorkiln.tensor.dtypes import Array, DType
 
 _INT8_ACCURACY = 4  # the `accuracy_level` that lets activations be rounded to bytes

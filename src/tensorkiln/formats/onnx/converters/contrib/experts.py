@@ -25,7 +25,8 @@ from tensorkiln.operators.activations import Gelu, Relu, Sigmoid, Softmax
 from tensorkiln.operators.control import Switch
 from tensorkiln.operators.elementwise import Min
 from tensorkiln.operators.indexing import Put
-from tensorkiln.operators.quantization import Dequantize, RepeatBlocks, Unpack
+from tensorkiln.operators.packed_codes import Unpack
+from tensorkiln.operators.quantization import Dequantize, RepeatBlocks
 from tensorkiln.operators.size_ops import NonZero
 from tensorkiln.tensor.dtypes import Array, DType
 

@@ -10,7 +10,8 @@ from tensorkiln.graph import Size, guards
 from tensorkiln.operators import Term
 from tensorkiln.operators.elementwise import Max, ShiftLeft
 from tensorkiln.operators.indexing import Take
-from tensorkiln.operators.quantization import Dequantize, Quantize, Unpack
+from tensorkiln.operators.packed_codes import Unpack
+from tensorkiln.operators.quantization import Dequantize, Quantize
 from tensorkiln.tensor.dtypes import DType
 
 _NIBBLE_ZERO = 8
