@@ -9,8 +9,9 @@ from tensorkiln.frontend.numpy.creation import (
 )
 from tensorkiln.frontend.layers import (
     avg_pool, conv, conv_transpose, erf, gelu, layer_norm, leaky_relu, log_softmax, max_pool, relu,
-    sigmoid, silu, softmax, softplus, stop_gradient,
+    rms_norm, sigmoid, silu, softmax, softplus, stop_gradient,
 )
+from tensorkiln.frontend.attention import attention
 from tensorkiln.frontend.numpy.linalg import diag, diagonal, eye, trace, tril, triu
 from tensorkiln.frontend.numpy.linalg import det, dot, einsum, outer, tensordot
 from tensorkiln.frontend.numpy.reductions import (
@@ -37,22 +38,22 @@ abs = absolute
 
 __all__ = [
     "abs", "absolute", "add", "all", "any", "apply", "arange", "arccos", "arccosh", "arcsin",
-    "arcsinh", "arctan", "arctan2", "arctanh", "argmax", "argmin", "argsort", "asarray", "avg_pool",
-    "bitwise_and", "bitwise_or", "bitwise_xor", "broadcast_to", "ceil", "clip", "column_stack",
-    "concatenate", "conv", "conv_transpose", "copy", "copysign", "cos", "cosh", "count_nonzero",
-    "cumprod", "cumsum", "deg2rad", "det", "diag", "diagonal", "diff", "divide", "dot", "einsum",
-    "equal", "erf", "exp", "exp2", "expand_dims", "expm1", "eye", "flip", "floor", "floor_divide",
-    "fmax", "fmin", "fmod", "full", "full_like", "gelu", "greater", "greater_equal", "hstack",
-    "hypot", "invert", "isclose", "isfinite", "isinf", "isnan", "layer_norm", "leaky_relu",
-    "left_shift", "less", "less_equal", "log", "log1p", "log2", "log10", "log_softmax", "logaddexp",
-    "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp", "matmul", "max",
-    "max_pool", "maximum", "mean", "median", "min", "minimum", "moveaxis", "multiply", "nan_to_num",
-    "negative", "nonzero", "norm", "not_equal", "one_hot", "ones", "ones_like", "outer", "pad",
-    "positive", "power", "prod", "rad2deg", "ravel", "reciprocal", "relu", "remainder", "repeat",
-    "reshape", "right_shift", "rint", "roll", "round", "sigmoid", "sign", "silu", "sin", "sinh",
-    "softmax", "softplus", "sort", "split", "sqrt", "square", "squeeze", "stack", "std",
-    "stop_gradient", "subtract", "sum", "swapaxes", "take", "take_along_axis", "tan", "tanh",
-    "tensordot", "tile", "trace", "transpose", "tree_map", "tril", "triu", "trunc", "var", "vstack",
-    "where", "zeros", "zeros_like",
+    "arcsinh", "arctan", "arctan2", "arctanh", "argmax", "argmin", "argsort", "asarray",
+    "attention", "avg_pool", "bitwise_and", "bitwise_or", "bitwise_xor", "broadcast_to", "ceil",
+    "clip", "column_stack", "concatenate", "conv", "conv_transpose", "copy", "copysign", "cos",
+    "cosh", "count_nonzero", "cumprod", "cumsum", "deg2rad", "det", "diag", "diagonal", "diff",
+    "divide", "dot", "einsum", "equal", "erf", "exp", "exp2", "expand_dims", "expm1", "eye", "flip",
+    "floor", "floor_divide", "fmax", "fmin", "fmod", "full", "full_like", "gelu", "greater",
+    "greater_equal", "hstack", "hypot", "invert", "isclose", "isfinite", "isinf", "isnan",
+    "layer_norm", "leaky_relu", "left_shift", "less", "less_equal", "log", "log1p", "log2", "log10",
+    "log_softmax", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor",
+    "logsumexp", "matmul", "max", "max_pool", "maximum", "mean", "median", "min", "minimum",
+    "moveaxis", "multiply", "nan_to_num", "negative", "nonzero", "norm", "not_equal", "one_hot",
+    "ones", "ones_like", "outer", "pad", "positive", "power", "prod", "rad2deg", "ravel",
+    "reciprocal", "relu", "remainder", "repeat", "reshape", "right_shift", "rint", "rms_norm",
+    "roll", "round", "sigmoid", "sign", "silu", "sin", "sinh", "softmax", "softplus", "sort",
+    "split", "sqrt", "square", "squeeze", "stack", "std", "stop_gradient", "subtract", "sum",
+    "swapaxes", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile", "trace", "transpose",
+    "tree_map", "tril", "triu", "trunc", "var", "vstack", "where", "zeros", "zeros_like",
 ]
 # fmt: on

@@ -96,6 +96,13 @@ def layer_norm(
 
 
 @operation
+def rms_norm(x: Operand, scale: Operand = 1, axis: Axes = -1, epsilon: float = 1e-5) -> Term:
+    """`x / sqrt(mean(x * x) + epsilon) * scale`."""
+    operands = promoted(as_float(x), scale)
+    return Normalize(axes_of(operands[0], axis), float(epsilon), center=False)(*operands)
+
+
+@operation
 def stop_gradient(x: Operand) -> Term:
     """`x`, which `grad` treats as a constant."""
     return StopGradient()(term_of(x))
