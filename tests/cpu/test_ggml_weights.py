@@ -71,3 +71,23 @@ def test_products_of_the_other_types():
 
 def test_products_by_floats():
     assert_products_agree(["Q5_0", "Q4_K", "Q6_K"], None)
+
+
+@pytest.mark.parametrize("name", ["Q8_0", "Q6_K", "bfloat16"])
+def test_a_table_that_is_looked_up_and_multiplied_is_stored_once(name):
+    ids, columns = np.array([0, 2500, 47, 48, -1]), 2501
+    if name in BLOCK_TYPES:
+        rows, weights = stored(name, columns)
+    else:
+        rows = random((columns, DEPTH)).astype(DType.bfloat16.numpy)
+        weights = rows.astype(np.float32)
+
+    def tied(ids):
+        writer = ids.writer
+        table = dequantized(writer, name, rows) if name in BLOCK_TYPES else writer.constant(rows)
+        table = table.widened()
+        return table.gather(ids) @ table.transposed()
+
+    program = tk.compile(graph_of(tied, ids))
+    assert_close(run(program, ids), [weights[ids] @ weights.T])
+    assert program.explain().weight_bytes < 1.15 * rows.nbytes

@@ -6,6 +6,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from tensorkiln.graph import Origin, Size, Symbol
 from tensorkiln.operators.control import Fail
 from tensorkiln.operators.trees import TreeEnsemble, Trees
@@ -146,6 +148,13 @@ class Contraction(LoopNest):
     def operands(self) -> list[Load]:
         formulas = (it for it in (self.right, self.fill) if isinstance(it, Formula))
         return [self.left, *(load for it in formulas for load in loads_in(it))]
+
+    def release_blocks(self) -> None:
+        """Once packed, block-quantised weights give way to zeros, which take no memory."""
+        if isinstance(self.right, Weights) and (blocks := self.right.blocks):
+            arrays = (self.right.array, *blocks.parameters)
+            codes, *tables = (np.broadcast_to(np.zeros((), it.dtype), it.shape) for it in arrays)
+            self.right = Weights(codes, 0, blocks._replace(parameters=tuple(tables)))
 
 
 @dataclass(eq=False)

@@ -35,6 +35,7 @@ from tensorkiln.runtime.protocol import Options, Progress
 from tensorkiln.runtime.target import Target
 from tensorkiln.schedule import Schedule, schedule
 from tensorkiln.schedule.encodings import narrow_products
+from tensorkiln.schedule.formulas import Load, Lookup, postorder
 from tensorkiln.schedule.kernels import (
     Contraction,
     Ensemble,
@@ -87,10 +88,23 @@ class CpuBackend:
     ) -> tuple[Module, dict[Kernel, Launch]]:
         module, packer, launches = Module(self._target), WeightPacker(), {}
         kernels = [step for step in plan.steps if isinstance(step, Kernel)]
-        for number, kernel in enumerate(kernels):
+        # Lookups come last, since their tables may be among the weights that others pack.
+        for number, kernel in enumerate(sorted(kernels, key=lambda it: bool(_table_loads(it)))):
             progress("writing kernels", number, len(kernels))
+            for load in _table_loads(kernel):
+                packer.redirect(load)
             launches[kernel] = _write(Routine(module), packer, kernel)
-        return module, launches
+            if isinstance(kernel, Contraction):
+                kernel.release_blocks()
+        return module, {kernel: launches[kernel] for kernel in kernels}
+
+
+def _table_loads(kernel: Kernel) -> list[Load]:
+    """The loads of constants in a kernel that takes indices from data."""
+    nodes = postorder([kernel.body]) if isinstance(kernel, Map) else []
+    if not any(isinstance(it, Lookup) for it in nodes):
+        return []
+    return [it for it in nodes if isinstance(it, Load) and it.buffer.data is not None]
 
 
 def machine_code(plan: Schedule, module: Module, launches: Mapping[Kernel, Launch]) -> MachineCode:

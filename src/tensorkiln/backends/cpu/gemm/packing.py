@@ -7,6 +7,8 @@ KR consecutive elements of one column.
 from __future__ import annotations
 
 import math
+import weakref
+from collections.abc import Hashable
 
 import numpy as np
 
@@ -17,49 +19,82 @@ from tensorkiln.backends.cpu.llvm import Val, interleaved
 from tensorkiln.backends.cpu.points import Point
 from tensorkiln.graph import TensorType
 from tensorkiln.runtime.storage import WeightStore
-from tensorkiln.schedule.buffers import Buffer
-from tensorkiln.schedule.formulas import Formula
+from tensorkiln.schedule.buffers import Buffer, ravel_index, unravel_index
+from tensorkiln.schedule.formulas import Formula, Load
 from tensorkiln.schedule.kernels import Contraction
 from tensorkiln.tensor.dtypes import Array
 
+_SMALLEST_SHARED_TABLE = 2**18  # bytes
 _SAMPLES = 61  # elements that tell most weights apart; a prime, to fall in many columns
 
 
 class WeightPacker:
-    """Packs constant B operands at compile time. Layers that share weights share the panels."""
+    """Packs constant B operands at compile time. Layers that share weights share the panels.
+
+    It keeps no operand alive, so that a large model's weights are never all in memory twice.
+    """
 
     def __init__(self) -> None:
         self._store = WeightStore()
-        self._packed: dict[object, tuple[Array, Buffer]] = {}
+        self._by_place: dict[Hashable, tuple[weakref.ref[Array], dict[Hashable, Buffer]]] = {}
+        self._by_sample: dict[Hashable, Buffer] = {}
 
     def pack(self, weights: Array, nr: int, kr: int) -> Buffer:
-        """From `[matrices, taps, K, N]` to `[matrices, panels, *panel]`, padded with zeros.
+        """From `[matrices, taps, K, N]` to `[matrices, panels, *panel]`, padded with zeros."""
+        forms = self._packed_forms(weights)
+        if (nr, kr) not in forms:
+            forms[nr, kr] = self._equal_or_new(weights, nr, kr)
+        return forms[nr, kr]
 
-        Rewrites convert shared weights once for each layer, so equal copies are looked for too.
+    def redirect(self, load: Load) -> None:
+        """If the load reads a matrix whose rows were packed as columns, make it read the panels.
+
+        A table of embeddings that is also the model's last layer is then stored only once.
         """
-        form = (weights.shape, weights.dtype, nr, kr)
-        by_address = (form, weights.ctypes.data, weights.strides)
-        if by_address in self._packed:
-            return self._packed[by_address][1]
-        by_sample = (form, weights.flat[:: weights.size // _SAMPLES + 1].tobytes())
-        if (similar := self._packed.get(by_sample)) and _have_same_bits(similar[0], weights):
-            return similar[1]
-        packed = self._pack(weights, nr, kr)
-        if packed.dtype.name == "bfloat16":  # a warm start must not import ml_dtypes
-            packed = packed.view("uint16")
-        buffer = Buffer(TensorType.of(packed), packed)
-        self._packed[by_address] = self._packed[by_sample] = (weights, buffer)
-        return buffer
+        table = load.buffer.data
+        if table is None or table.ndim != 2 or table.nbytes < _SMALLEST_SHARED_TABLE:
+            return
+        for packed in list(self._packed_forms(table.T[None, None]).values())[:1]:
+            _, *shape = packed.type.shape
+            nr, kr = shape[-2:]
+            n, k = unravel_index(load.offset, table.shape)
+            load.buffer = packed
+            load.indices = (ravel_index((n // nr, 0, k // kr, n % nr, k % kr), shape),)
 
-    def _pack(self, weights: Array, nr: int, kr: int) -> Array:
+    def _packed_forms(self, weights: Array) -> dict[Hashable, Buffer]:
+        """Of the array that lies at this place, by NR and KR."""
+        place = (weights.ctypes.data, weights.shape, weights.dtype, weights.squeeze().strides)
+        if place not in self._by_place or self._by_place[place][0]() is None:
+            owner = weights.base if isinstance(weights.base, np.ndarray) else weights
+            self._by_place[place] = weakref.ref(owner), {}
+        return self._by_place[place][1]
+
+    def _equal_or_new(self, weights: Array, nr: int, kr: int) -> Buffer:
+        """Rewrites convert shared weights once for each layer, so equal copies are looked for."""
         matrices, taps, k, n = weights.shape
         shape = (matrices, math.ceil(n / nr), taps, k // kr, nr, kr)
-        packed = self._store.take(shape, weights.dtype)
-        grouped = weights.reshape(matrices, taps, k // kr, kr, n).swapaxes(-1, -2)
-        packed[:, -1] = 0
-        for panel, first in enumerate(range(0, n, nr)):
-            packed[:, panel, ..., : n - first, :] = grouped[..., first : first + nr, :]
-        return packed
+        sample = (shape, weights.dtype, weights.flat[:: weights.size // _SAMPLES + 1].tobytes())
+        if (similar := self._by_sample.get(sample)) is not None:
+            assert similar.data is not None
+            if _have_same_bits(similar.data, _packed(weights, np.empty(shape, weights.dtype))):
+                return similar
+        packed = _packed(weights, self._store.take(shape, weights.dtype))
+        if packed.dtype.name == "bfloat16":  # a warm start must not import ml_dtypes
+            packed = packed.view("uint16")
+        self._by_sample[sample] = Buffer(TensorType.of(packed), packed)
+        return self._by_sample[sample]
+
+
+def _packed(weights: Array, panels: Array) -> Array:
+    matrices, _, taps, steps, nr, kr = panels.shape
+    n, into = weights.shape[-1], panels
+    grouped = weights.reshape(matrices, taps, steps, kr, n).swapaxes(-1, -2)
+    if grouped.strides[-1] == grouped.itemsize:  # whole steps are copied several times faster
+        grouped, into = (it.view(f"u{kr * it.itemsize}") for it in (grouped, panels))
+    into[:, -1] = 0
+    for panel, first in enumerate(range(0, n, nr)):
+        into[:, panel, ..., : n - first, :] = grouped[..., first : first + nr, :]
+    return panels
 
 
 def _have_same_bits(one: Array, other: Array) -> bool:
