@@ -38,6 +38,7 @@ __all__ = [
     "GraphOptimizationLevel",
     "InferenceSession",
     "InputError",
+    "LanguageModel",
     "LimitError",
     "Notice",
     "Op",
@@ -98,6 +99,7 @@ _NAMES_BY_HOME = {
     "frontend.extensions": ["operator", "rewrite"],
     "frontend.optimizers": ["SGD", "Adam"],
     "graph": ["Graph", "TensorType"],
+    "language.model": ["LanguageModel"],
     "operators": ["Op"],
     "passes": ["analysis"],
 }
@@ -129,6 +131,7 @@ if TYPE_CHECKING:
     from tensorkiln.frontend.extensions import operator, rewrite
     from tensorkiln.frontend.optimizers import SGD, Adam
     from tensorkiln.graph import Graph, TensorType
+    from tensorkiln.language.model import LanguageModel
     from tensorkiln.operators import Op
     from tensorkiln.passes import analysis
 else:

@@ -15,6 +15,7 @@ from tensorkiln.driver.compiled_model import CompiledModel
 from tensorkiln.driver.options import checked_progress, require_amount, whole_number
 from tensorkiln.runtime.measurements import Measurements, TimedStep
 from tensorkiln.runtime.protocol import Progress
+from tensorkiln.schedule import schedule
 
 
 def profile(
@@ -27,22 +28,16 @@ def profile(
     require_amount("seconds", seconds)
     progress = checked_progress(progress)
     progress("running", 0, 1)
-    example = run_on_example(
-        program.interface,
-        program.model.graph,
-        inputs,
-        sizes,
-        lambda arrays: program.run(program.with_copies(arrays)),
-    )
+    example = run_on_example(program.interface, program.model.graph, inputs, sizes, program.run)
     variant, _ = example.result
-    operands = [*map(program.with_copies(example.inputs).__getitem__, variant.signature.inputs)]
+    operands = [example.inputs[name] for name in variant.signature.inputs]
     replay = Replay(program, variant)
     backend = replay.cpu_backend("timing each kernel")
     progress("compiling with probes", 0, 1)
     original = replay.original_graph()
     finished = original.copy()
     run_passes(finished, program.options)
-    plan = replay.schedule(finished)
+    plan = schedule(finished)
     kernel_graph = KernelGraph(original, plan, plan.sizes_for(operands))
     name = program.file_name or original.name or "model"
     original.dismantle()

@@ -47,8 +47,8 @@ def checked_options(
 ) -> CompileOptions:
     engine = None if engine is None else _copied_engine(engine)
     backends = [*BACKENDS, *users_backends(engine)]
-    _require_choice("backend", _without_device_number(backend), backends)
-    _require_choice("precision", precision, PRECISIONS)
+    require_choice("backend", _without_device_number(backend), backends)
+    require_choice("precision", precision, PRECISIONS)
     require_flags(cache=cache, mmap=mmap)
     if cpu is not None and (backend != "cpu" or not isinstance(cpu, str)):
         raise OptionError(f"cpu names a processor for the cpu back end, not {cpu!r}")
@@ -136,6 +136,6 @@ def require_amount(option: str, given: object) -> None:
         raise OptionError(f"{option} must be a finite number that is not negative, not {given!r}")
 
 
-def _require_choice(option: str, given: object, choices: Collection[str]) -> None:
+def require_choice(option: str, given: object, choices: Collection[str]) -> None:
     if not isinstance(given, str) or given not in choices:
         raise OptionError(f"{option} cannot be {given!r}; it may be {', '.join(choices)}")

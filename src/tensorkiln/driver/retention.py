@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Callable
+
 import numpy as np
 
 from tensorkiln.driver.options import CompileOptions
 from tensorkiln.driver.sources import Source, StoredModel
+from tensorkiln.driver.variants import Variant
 from tensorkiln.formats.container.content import WORTH_MAPPING
 from tensorkiln.formats.container.kiln import layout
 from tensorkiln.formats.container.kiln.programs import Portable, StoredVariant, weights_of
 from tensorkiln.formats.container.kiln.shared_weights import with_references
 from tensorkiln.formats.readers import map_file
-from tensorkiln.runtime.storage import is_mapped
+from tensorkiln.runtime.storage import WeightStore, is_mapped
+from tensorkiln.tensor.dtypes import Array
 
 
 def deduplicated(model: Source, compiled: StoredVariant | None) -> Source:
@@ -46,3 +51,16 @@ def spilled(model: Source, compiled: StoredVariant | None, options: CompileOptio
     except OSError:
         return model
     return StoredModel(Portable(tag, layout.read_document(section, weights_of(compiled))))
+
+
+def detached(
+    variant: Variant, is_borrowed: Callable[[Array], bool], options: CompileOptions
+) -> Variant:
+    """With a copy of each weight that is still a view of a file that the user may overwrite."""
+    compiled = variant.compiled
+    if compiled is None or not any(map(is_borrowed, weights_of(compiled))):
+        return variant
+    store, executable = WeightStore(), compiled.code.executable
+    weights = {n: store.copy(it) if is_borrowed(it) else it for n, it in executable.weights.items()}
+    code = compiled.code._replace(executable=dataclasses.replace(executable, weights=weights))
+    return Variant.linked(compiled._replace(code=code), options)

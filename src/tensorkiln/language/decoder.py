@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
+from tensorkiln.errors import Error
+from tensorkiln.language.vocabulary import Vocabulary
 from tensorkiln.tensor.dtypes import Array
 
 
@@ -28,3 +30,10 @@ class Decoder(Protocol):
         written in place, and those before are left alone, even if the step fails. Gives the last
         token's logits, as a new vector of float32.
         """
+
+
+class OpenedModel(NamedTuple):
+    """A model without a usable tokenizer still takes ids. Its `vocabulary` is then the reason."""
+
+    decoder: Decoder
+    vocabulary: Vocabulary | Error

@@ -1,0 +1,132 @@
+"""From a model's files to a decoder, through the compile cache.
+
+The context and the vocabulary are declared in the program's interface, which the cache keeps. So a
+warm start only hashes the files, and imports neither their readers nor the compiler.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from tensorkiln import errors
+from tensorkiln.driver.compiler import compile_source
+from tensorkiln.driver.retention import detached
+from tensorkiln.driver.sources import Source
+from tensorkiln.driver.variants import Variant
+from tensorkiln.formats.documents import Document, decode, encode
+from tensorkiln.formats.readers import errors_at
+from tensorkiln.graph import Graph, sizes
+from tensorkiln.graph.interface import Interface
+from tensorkiln.language.checkpoint import Checkpoint, ModelFiles
+from tensorkiln.language.decoder import OpenedModel
+from tensorkiln.language.options import LoadOptions
+from tensorkiln.language.vocabulary import Vocabulary
+from tensorkiln.runtime.cancellation import NEVER
+from tensorkiln.tensor.dtypes import Array
+
+
+def compile_checkpoint(
+    path: Path, files: ModelFiles, read: Callable[[ModelFiles], Checkpoint], options: LoadOptions
+) -> OpenedModel:
+    def progress(activity: str, done: int, total: int) -> None:
+        files.release_pages()
+        options.progress(activity, done, total)
+
+    source = _CheckpointSource(path, files, read, options._replace(progress=progress))
+    interface, _, variant, _ = compile_source(source, options.compile, progress)
+    assert variant is not None
+    variant = detached(variant, files.holds, options.compile)
+    files.require_unchanged()
+    return OpenedModel(CompiledStep(variant, interface), _vocabulary(path, interface))
+
+
+class CompiledStep:
+    """A `Decoder` on the program of `step_graph`."""
+
+    def __init__(self, variant: Variant, interface: Interface) -> None:
+        self.runner = variant.runner
+        _, _, *self._cache_types = variant.signature.inputs.values()
+        self.context = int(interface.facts["context"])
+        self.vocabulary_size = int(interface.facts["vocabulary size"])
+
+    def empty_cache(self) -> list[Array]:
+        return [
+            np.empty(sizes.fixed((*it.shape[:-2], 0, it.shape[-1])), it.dtype.numpy)
+            for it in self._cache_types
+        ]
+
+    def step(self, ids: Array, start: int, cache: list[Array]) -> Array:
+        logits, *cache[:] = self.runner.run([ids, np.array(start, np.int64), *cache], NEVER)
+        return logits
+
+
+class _CheckpointSource(Source):
+    def __init__(
+        self,
+        path: Path,
+        files: ModelFiles,
+        read: Callable[[ModelFiles], Checkpoint],
+        options: LoadOptions,
+    ) -> None:
+        self.path, self._files, self._read, self._options = path, files, read, options
+        self.retained = self  # it is never compiled again, so the entry needs only the program
+
+    def digest(self) -> bytes | None:
+        self._files.require_unchanged()
+        return self._digest
+
+    def graph(self) -> Graph:
+        return self._graph
+
+    def discard(self) -> None:
+        if self._options.architecture:
+            self._graph.dismantle()
+
+    @cached_property
+    def _digest(self) -> bytes | None:
+        """A user's architecture may depend on anything, so only its trace can identify it."""
+        digest = self._files.digest() + ascii(self._options.weights).encode()
+        if not self._options.architecture:
+            return digest
+        graph = self._graph
+        with suppress(errors.UnsupportedError):
+            return digest + encode(graph, strip=True).digest()
+        return None  # it has a user's operator
+
+    @cached_property
+    def _graph(self) -> Graph:
+        from tensorkiln.language.tracing import step_graph  # it imports the operators
+
+        self._options.progress("load", 0, 1)
+        with errors_at(self.path):
+            checkpoint = self._read(self._files)
+            context = checkpoint.config.count("max_position_embeddings")
+            graph = step_graph(checkpoint, self._options)
+        (size,) = sizes.fixed(graph.outputs[0].shape)
+        facts = {"context": context, "vocabulary size": size}
+        declared = Interface.of(graph)
+        graph.meta.set(dataclasses.replace(declared, facts=facts, properties=_stored(checkpoint)))
+        return graph
+
+
+def _stored(checkpoint: Checkpoint) -> dict[str, str]:
+    """The vocabulary, or else why there is none."""
+    try:
+        return {"vocabulary": encode(checkpoint.vocabulary(), [Vocabulary]).text.decode()}
+    except errors.Error as error:
+        return {"error": type(error).__name__, "message": str(error)}
+
+
+def _vocabulary(path: Path, interface: Interface) -> Vocabulary | errors.Error:
+    stored = interface.properties
+    if "error" in stored:
+        error: errors.Error = getattr(errors, stored["error"])(stored["message"])
+        return error.at(str(path))
+    vocabulary: Vocabulary = decode(Document(stored["vocabulary"].encode()), [Vocabulary])
+    return vocabulary

@@ -1,0 +1,126 @@
+"""Models on the Hugging Face hub, by names such as `owner/model` or `owner/model:Q4_K_M`."""
+
+from __future__ import annotations
+
+import io
+import json
+import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from tensorkiln.driver.options import no_progress
+from tensorkiln.errors import Error, FormatError, OptionError, UnsupportedError
+from tensorkiln.formats.readers import errors_at
+from tensorkiln.language.options import LoadOptions
+from tensorkiln.language.sources.gguf_files import models_among, parts_of
+from tensorkiln.language.sources.safetensors_folders import (
+    CONFIG,
+    INDEX,
+    SMALL_FILES,
+    WEIGHTS,
+    read_config,
+    weight_files,
+)
+from tensorkiln.runtime.protocol import Progress
+
+PREFIX = "hf://"
+NAME = re.compile(rf"({PREFIX})?(?P<repository>\w[\w.-]*/\w[\w.-]*)(:(?P<tag>.+))?", re.ASCII)
+
+
+def hub_path(name: re.Match[str], options: LoadOptions) -> Path:
+    """Its folder or GGUF file. A model that is in the hub's cache needs no network."""
+    repository, tag = name["repository"], name["tag"]
+    with errors_at(name[0]):
+        with suppress(OSError, LookupError, TypeError, ValueError, UnsupportedError):
+            return _downloaded(repository, tag)
+        with _hub_errors():
+            return _download(repository, tag, options)
+
+
+def _downloaded(repository: str, tag: str | None) -> Path:
+    """Raises unless all is there. The hub's client would tell that too, but is slow to import."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    home = Path(HF_HUB_CACHE, "--".join(["models", *repository.split("/")]))
+    commit = (home / "refs" / "main").read_text()
+    listing = json.loads((home / "trees" / f"{commit}.json").read_bytes())["files"]
+    folder, gguf = home / "snapshots" / commit, _chosen_gguf(listing, tag)
+    small = [name for name in SMALL_FILES if name in listing]
+    for name in parts_of(gguf) if gguf else [*small, *weight_files(folder)]:
+        (folder / name).stat()
+    return folder / gguf
+
+
+def _download(repository: str, tag: str | None, options: LoadOptions) -> Path:
+    from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download
+
+    from tensorkiln.language.architectures import architecture_of
+
+    bar = _progress_bar(options.progress, "downloading")
+    folder = Path(snapshot_download(repository, allow_patterns=[*SMALL_FILES], tqdm_class=bar))
+    is_whole = not tag and all((folder / it).exists() for it in [CONFIG, *weight_files(folder)])
+    gguf = "" if is_whole else _chosen_gguf(list_repo_files(repository, revision=folder.name), tag)
+    if not gguf:  # what will be refused is refused before its weights are fetched
+        config = read_config(folder)
+        if not options.architecture:
+            architecture_of(config)
+    for name in parts_of(gguf) if gguf else weight_files(folder):
+        bar = _progress_bar(options.progress, f"downloading {name}")
+        hf_hub_download(repository, name, revision=folder.name, tqdm_class=bar)
+    return folder / gguf
+
+
+def _chosen_gguf(listing: Collection[str], tag: str | None) -> str:
+    """Empty if the safetensors are to be used. A tag is a file's name, or the end of its stem."""
+    if not tag and CONFIG in listing and (WEIGHTS in listing or INDEX in listing):
+        return ""
+    if not (models := models_among(listing)):
+        lacks = "no GGUF file" if tag else f"neither {WEIGHTS} and {CONFIG}, nor a GGUF file"
+        raise UnsupportedError(f"it has {lacks}")
+    ending = re.compile(rf"(^|[-./]){re.escape(tag or '')}((-\d+-of-\d+)?\.gguf)?$", re.IGNORECASE)
+    chosen = [name for name in models if ending.search(name)] if tag else models
+    if len(chosen) != 1:
+        raise OptionError(
+            f"choose a file, as in owner/model:FILE, of: {', '.join(chosen or models)}"
+        )
+    return chosen[0]
+
+
+def _progress_bar(progress: Progress, activity: str) -> Any:
+    """A class of tqdm's that reports instead of drawing. None leaves the hub's own bars."""
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Bar(tqdm):
+        def __init__(self, *arguments: Any, **named: Any) -> None:
+            named |= {"disable": False, "file": io.StringIO()}
+            super().__init__(*arguments, **named)  # type: ignore[no-untyped-call]
+
+        def display(self, *arguments: Any, **named: Any) -> None:
+            if self.unit == "B" and self.total:
+                progress(activity, int(self.n), int(self.total))
+
+    return None if progress is no_progress else Bar
+
+
+@contextmanager
+def _hub_errors() -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except Error:
+        raise
+    except errors.GatedRepoError:
+        advice = "accept its terms on the hub, and log in with `hf auth login`"
+        raise FormatError(f"the model is gated; {advice}") from None
+    except errors.RepositoryNotFoundError:
+        raise FormatError(
+            "there is no such file or folder, nor a public model on the hub"
+        ) from None
+    except Exception as error:  # those of its HTTP and Xet clients have no common base
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise FormatError(
+            f"it is no file or folder, and the hub cannot give it: {reason}"
+        ) from None

@@ -1,0 +1,101 @@
+"""A checkpoint's tensors as the constants of a trace, quantised on request."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tensorkiln.errors import FormatError, OptionError, UnsupportedError
+from tensorkiln.formats.ggml import dequantized
+from tensorkiln.frontend.scopes import Scope
+from tensorkiln.frontend.tracer import Tracer
+from tensorkiln.language.checkpoint import Checkpoint, StoredTensor
+from tensorkiln.language.options import LoadOptions
+from tensorkiln.tensor.dtypes import DType
+
+BLOCK = 32  # weights that share a scale when they are quantised here, and activations too
+
+_QUANTIZED_AT_ONCE = 2**20  # weights
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+class Weights:
+    """Tensors are asked for by transformers' names. Each is read once, and is never widened."""
+
+    def __init__(self, checkpoint: Checkpoint, options: LoadOptions) -> None:
+        self._stored, self._name_in_file = dict(checkpoint.tensors), checkpoint.name_in_file
+        self._quantization, self._progress = options.weights, options.progress
+        self._scope = Scope.active()
+        self._read: dict[str, tuple[Tracer, bool]] = {}
+        types = sorted({it.type for it in self._stored.values() if it.is_quantized})
+        if types and options.weights:
+            raise OptionError(f"weights cannot be chosen: it is already in {', '.join(types)}")
+        self.are_quantized = bool(types or options.weights)
+        self.embedding, self.head = self._tables(checkpoint.config.flag("tie_word_embeddings"))
+
+    def __contains__(self, name: str) -> bool:
+        return self._name_in_file(name) in self._stored
+
+    def get(self, name: str, *shape: int | None) -> tuple[Tracer, bool]:
+        """The tensor as float32, and whether it is quantised. None in `shape` is any size."""
+        label = self._name_in_file(name)
+        if (tensor := self._stored.get(label)) is None:
+            raise FormatError(f"it has no tensor {label!r}")
+        fits = all(a in (None, b) for a, b in zip(shape, tensor.shape, strict=False))
+        if shape and not (fits and len(shape) == len(tensor.shape)):
+            wanted = ", ".join(str(size or "any") for size in shape)
+            raise FormatError(f"its tensor {label!r} is {list(tensor.shape)}, not [{wanted}]")
+        if label not in self._read:
+            activity = "quantising" if self._quantization else "reading weights"
+            self._progress(activity, len(self._read), len(self._stored))
+            if self._quantization and len(tensor.shape) == 2 and tensor.shape[1] % BLOCK == 0:
+                tensor = _quantized(tensor, self._type_for(name))
+            self._read[label] = self._constant(tensor, label), tensor.is_quantized
+        return self._read[label]
+
+    def refuse_unread(self) -> None:
+        """A tensor that the architecture has no use for would have changed the result."""
+        if unread := [label for label in self._stored if label not in self._read]:
+            others = f", nor {len(unread) - 1} more" if len(unread) > 1 else ""
+            raise UnsupportedError(f"the architecture does not use its {unread[0]!r}{others}")
+
+    def _tables(self, is_tied: bool | None) -> tuple[str, str]:
+        """The names of the embedding and of the head. A tied table is stored under one or both."""
+        labels = [self._name_in_file(name) for name in (_EMBEDDING, _HEAD)]
+        embedding, head = map(self._stored.get, labels)
+        if embedding and head and _are_equal(embedding, head):
+            del self._stored[labels[1]]
+        elif is_tied is False or (embedding and head):
+            return _EMBEDDING, _HEAD
+        return (_HEAD, _HEAD) if head and not embedding else (_EMBEDDING, _EMBEDDING)
+
+    def _type_for(self, name: str) -> str:
+        return "Q8_0" if self._quantization == "q8" or name == self.head else "Q4_0"
+
+    def _constant(self, tensor: StoredTensor, label: str) -> Tracer:
+        """Not by the tracer's usual way, which would copy and hash the array."""
+        writer = self._scope.writer
+        if not tensor.is_quantized:
+            term = writer.constant(tensor.rows()).astype(DType.float32)
+        elif len(tensor.shape) == 2:
+            term = dequantized(writer, tensor.type, tensor.rows())
+        else:
+            raise UnsupportedError(f"its tensor {label!r} is {tensor.type}, but is no matrix")
+        return Tracer(term.value, self._scope)
+
+
+def _quantized(tensor: StoredTensor, type: str) -> StoredTensor:
+    import gguf
+
+    rows, kind = tensor.rows(), gguf.GGMLQuantizationType[type]
+    blocks = np.empty(gguf.quant_shape_to_byte_shape(tensor.shape, kind), np.uint8)
+    step = max(_QUANTIZED_AT_ONCE // tensor.shape[1], 1)
+    for first in range(0, len(rows), step):
+        part = slice(first, first + step)
+        blocks[part] = gguf.quantize(rows[part].astype(np.float32), kind)
+    return StoredTensor(type, tensor.shape, blocks)
+
+
+def _are_equal(one: StoredTensor, other: StoredTensor) -> bool:
+    if (one.type, one.shape) != (other.type, other.shape) or len(one.shape) != 2:
+        return False
+    return all(a.tobytes() == b.tobytes() for a, b in zip(one.data, other.data, strict=True))
