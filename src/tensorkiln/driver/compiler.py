@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import NamedTuple
 
 from tensorkiln.driver.cache import Entry
@@ -43,6 +44,7 @@ def compile_source(
 
     graph = source.graph()
     refuse_opaque_nodes(graph)
+    options = dataclasses.replace(options, aliases=options.aliases + source.aliases())
     model = source.retained or model_of(graph)
     interface, pinned = pin_shapes(graph, options.shapes)
     default = None if pinned is None else compile_graph(pinned, options, progress)

@@ -61,6 +61,10 @@ class Source(Protocol):
         """None unless the model can be specialised."""
         return None
 
+    def aliases(self) -> tuple[tuple[str, str], ...]:
+        """More of `Options.aliases`, for a model whose names are known only once it is read."""
+        return ()
+
     def stable(self) -> Source:
         """This source or, if it has no digest only because it is in use, a snapshot of it."""
         return self

@@ -62,8 +62,7 @@ class CompiledStep:
         ]
 
     def step(self, ids: Array, start: int, cache: list[Array]) -> Array:
-        logits, *cache[:] = self.runner.run([ids, np.array(start, np.int64), *cache], NEVER)
-        return logits
+        return self.runner.run([ids, np.array(start, np.int64), *cache], NEVER)[0]
 
 
 class _CheckpointSource(Source):
@@ -83,6 +82,10 @@ class _CheckpointSource(Source):
 
     def graph(self) -> Graph:
         return self._graph
+
+    def aliases(self) -> tuple[tuple[str, str], ...]:
+        caches = (value.name for value in self._graph.inputs[2:])
+        return tuple(zip(self._graph.output_names[1:], caches, strict=True))
 
     def discard(self) -> None:
         if self._options.architecture:
