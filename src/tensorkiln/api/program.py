@@ -37,6 +37,7 @@ class Program:
 
     def __init__(self, compiled: CompiledModel, bindings: Bindings | None = None) -> None:
         self._compiled, self._bindings = compiled, bindings or Bindings({}, {})
+        self._adapts_inputs = bool(self._bindings.inputs or compiled.options.aliases)
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{it.name!r}: {it}" for it in self.interface.inputs)
@@ -113,9 +114,9 @@ class Program:
         self, inputs: Inputs, device: str | None, cancellation: Cancellation
     ) -> dict[str, Any]:
         bound = self._bindings.outputs
-        if inputs is None or self._bindings.inputs:
-            inputs = self._with_bound(inputs)
         try:
+            if inputs is None or self._adapts_inputs:
+                inputs = self._compiled.with_copies(self._with_bound(inputs))
             # Finding the device now refuses a bad name before the run.
             resident = device is not None and find_device(device) is not None and not bound
             as_parts = device is not None  # a device holds only tensors

@@ -15,7 +15,6 @@ from tensorkiln.driver.compiled_model import CompiledModel
 from tensorkiln.driver.options import checked_progress, require_amount, whole_number
 from tensorkiln.runtime.measurements import Measurements, TimedStep
 from tensorkiln.runtime.protocol import Progress
-from tensorkiln.schedule import schedule
 
 
 def profile(
@@ -28,16 +27,22 @@ def profile(
     require_amount("seconds", seconds)
     progress = checked_progress(progress)
     progress("running", 0, 1)
-    example = run_on_example(program.interface, program.model.graph, inputs, sizes, program.run)
+    example = run_on_example(
+        program.interface,
+        program.model.graph,
+        inputs,
+        sizes,
+        lambda arrays: program.run(program.with_copies(arrays)),
+    )
     variant, _ = example.result
-    operands = [example.inputs[name] for name in variant.signature.inputs]
+    operands = [*map(program.with_copies(example.inputs).__getitem__, variant.signature.inputs)]
     replay = Replay(program, variant)
     backend = replay.cpu_backend("timing each kernel")
     progress("compiling with probes", 0, 1)
     original = replay.original_graph()
     finished = original.copy()
     run_passes(finished, program.options)
-    plan = schedule(finished)
+    plan = replay.schedule(finished)
     kernel_graph = KernelGraph(original, plan, plan.sizes_for(operands))
     name = program.file_name or original.name or "model"
     original.dismantle()

@@ -22,7 +22,7 @@ from tensorkiln.errors import OptionError, UnsupportedError
 from tensorkiln.graph import Graph, Origin
 from tensorkiln.graph.printer import printable
 from tensorkiln.passes.rewriter import refusals
-from tensorkiln.schedule import schedule
+from tensorkiln.schedule import Schedule, schedule
 from tensorkiln.schedule.kernels import Kernel, compute_steps
 
 
@@ -87,6 +87,10 @@ class Replay:
         run_passes(graph, self._options)
         return graph
 
+    def schedule(self, finished: Graph) -> Schedule:
+        compiled = self._variant.compiled
+        return schedule(finished, aliases=compiled.code.executable.aliases if compiled else None)
+
     def cpu_backend(self, purpose: str) -> CpuBackend:
         if (compiled := self._variant.compiled) is None:
             raise UnsupportedError(
@@ -122,7 +126,7 @@ class Replay:
         rewrites = [Decision(it.rule, it.origin, it.reason) for it in refusals(graph)]
         fusions = [
             Decision("fusion", step.origins[0], step.unfused, number)
-            for number, step in enumerate(compute_steps(schedule(graph)))
+            for number, step in enumerate(compute_steps(self.schedule(graph)))
             if isinstance(step, Kernel)
         ]
         return [*fusions, *dict.fromkeys(rewrites)]
@@ -145,7 +149,7 @@ class Replay:
     def _code(self) -> tuple[Module, list[str | None]]:
         """All the kernels, and the name of each step's."""
         backend = self.cpu_backend("showing a kernel's code")
-        plan = schedule(self.finished_graph())
+        plan = self.schedule(self.finished_graph())
         module, launches = backend.write_kernels(plan, no_progress)
         steps = compute_steps(plan)
         return module, [launches[it].function if isinstance(it, Kernel) else None for it in steps]

@@ -89,7 +89,15 @@ class Entry:
             return None
         target, compiler = chosen_target(options.cpu), compiler_fingerprint()
         machine = (target.triple, target.cpu, sorted(target.features))
-        key = (digest, options.precision, options.shapes, machine, compiler, _user())
+        key = (
+            digest,
+            options.precision,
+            options.shapes,
+            options.aliases,
+            machine,
+            compiler,
+            _user(),
+        )
         name = xxhash.xxh3_128_hexdigest(ascii(key).encode())
         return Entry(cache_folder() / f"{name}.kiln", source, digest, options, compiler)
 

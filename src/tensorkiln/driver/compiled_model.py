@@ -11,7 +11,12 @@ import numpy as np
 
 from tensorkiln.driver.compiler import Compilation
 from tensorkiln.driver.containers import assembled
-from tensorkiln.driver.inputs import checked_inputs, size_conflict, with_strings
+from tensorkiln.driver.inputs import (
+    checked_inputs,
+    require_overwritable,
+    size_conflict,
+    with_strings,
+)
 from tensorkiln.driver.options import CompileOptions
 from tensorkiln.driver.retention import deduplicated, spilled
 from tensorkiln.driver.specialisation import Findings, Specialiser
@@ -19,7 +24,8 @@ from tensorkiln.driver.variants import Variant
 from tensorkiln.errors import InputError, LimitError, ShapeError, UnsupportedError
 from tensorkiln.graph import Graph, guards
 from tensorkiln.graph.draws import Draws
-from tensorkiln.runtime.cancellation import NEVER, Cancellation
+from tensorkiln.runtime.cancellation import NEVER, Cancellation, Watch
+from tensorkiln.tensor.devices import on_host
 from tensorkiln.tensor.dtypes import Array, DType
 from tensorkiln.tensor.memory import Memory
 
@@ -43,6 +49,7 @@ class CompiledModel:
             it.name for it in declared if it.dtype is DType.string and not it.is_container
         ]
         self._output_names = tuple(dict.fromkeys(it.name for it in self.interface.outputs))
+        self._aliased = [name for _, name in options.aliases]
         self._checked: dict[Hashable, Variant] = {}  # by the input types that it has run on
         self._specialiser = Specialiser(compilation, options, self._checked)
 
@@ -68,6 +75,10 @@ class CompiledModel:
     ) -> tuple[Variant, dict[str, Any]]:
         """Check the inputs, choose a variant and run it. Gives that variant and its outputs.
 
+        An output of `options.aliases` is always computed, and is given in its input's own array.
+        That must be dense and writable, and must not overlap another input. A run that fails may
+        leave it half written; `driver.donation` keeps track of that.
+
         Args:
             into: Arrays that the outputs of these names may be written to, in place of new ones.
             resident: Leaves the outputs on the device that computed them.
@@ -76,13 +87,15 @@ class CompiledModel:
         """
         if self._string_inputs:
             inputs = with_strings(inputs, self._string_inputs)
+        if self._aliased and not isinstance(cancellation, Watch):
+            cancellation = Watch(cancellation)
         types, results = _input_types(inputs), None
         if variant := self._checked.get(types):
             try:
                 results = variant.run(inputs, cancellation, into, resident, outputs)
             except ShapeError as error:  # with other data, another variant may be the right one
                 is_certain = variant is self.default and not variant.signature.guessed
-                if is_certain and not guards.wrong_guess(error):
+                if cancellation.has_overwritten or (is_certain and not guards.wrong_guess(error)):
                     raise
         if variant is None or results is None:
             run = partial(
@@ -92,20 +105,32 @@ class CompiledModel:
                 resident=resident,
                 outputs=outputs,
             )
-            variant, results = self._check_and_run(inputs, types, run)
+            variant, results = self._check_and_run(inputs, types, run, cancellation)
         if variant.signature.outputs == self._output_names or as_parts:
             return variant, results
         return variant, assembled(outputs or self._output_names, results)
 
+    def with_copies(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
+        """For a caller who donates nothing: these inputs, with copies of the aliased ones."""
+        if not self._aliased:
+            return inputs
+        arrays = checked_inputs(inputs, self.interface)
+        return {
+            **inputs,
+            **{it: on_host(arrays[it]).copy() for it in self._aliased if it in arrays},
+        }
+
     def _check_and_run(
-        self, inputs: Mapping[str, Any], types: Hashable, run: _Run
+        self, inputs: Mapping[str, Any], types: Hashable, run: _Run, watch: Cancellation
     ) -> tuple[Variant, dict[str, Any]]:
         arrays = checked_inputs(inputs, self.interface)
         conflict = size_conflict(self.default.signature.inputs, arrays) if self.default else None
         draws = Draws()
         try:
             variant = self._select(arrays, conflict)
-            variant, results = self._execute(variant, variant.placed(arrays), run, draws)
+            placed = variant.placed(arrays)
+            require_overwritable(self._aliased, inputs, placed)
+            variant, results = self._execute(variant, placed, run, draws, watch)
         except ShapeError as error:
             if conflict:
                 raise InputError(f"{conflict}, and that does not work: {error}") from None
@@ -140,7 +165,12 @@ class CompiledModel:
         return default  # the other inputs are optional ones that it does not need
 
     def _execute(
-        self, variant: Variant, arrays: Mapping[str, Any], run: _Run, draws: Draws
+        self,
+        variant: Variant,
+        arrays: Mapping[str, Any],
+        run: _Run,
+        draws: Draws,
+        watch: Cancellation,
     ) -> tuple[Variant, dict[str, Any]]:
         """Only a run can tell if a variant's guesses hold. Where one fails, the run starts again.
 
@@ -153,7 +183,7 @@ class CompiledModel:
                 with draws.attempt() if variant.signature.guessed else nullcontext():
                     return variant, run(variant, arrays)
             except ShapeError as error:
-                if not self.model.can_be_specialised():
+                if watch.has_overwritten or not self.model.can_be_specialised():
                     raise
                 if wrong := guards.wrong_guess(error):
                     if wrong[0] in findings.varying:
@@ -175,15 +205,12 @@ class CompiledModel:
 
 
 def _input_types(inputs: Mapping[str, Any]) -> Hashable:
-    """All that the checks of a run depend on, or None unless the inputs are plain dense arrays."""
+    """All that the checks of a run depend on, or None unless the inputs are plain arrays."""
     if type(inputs) is not dict:
         return None
     parts: list[Hashable] = []
     for name, array in inputs.items():
         if type(array) is not np.ndarray:
             return None
-        flags = array.flags
-        if not (flags.c_contiguous and flags.aligned):
-            return None
-        parts += name, array.dtype, array.shape
+        parts += name, array.dtype, array.shape, array.flags.num
     return tuple(parts)

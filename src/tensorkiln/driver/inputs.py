@@ -68,6 +68,17 @@ def _array(given: object, declared: Declaration) -> Memory:
     return np.require(array, wanted, ["C_CONTIGUOUS", "ALIGNED"])
 
 
+def require_overwritable(
+    names: list[str], given: Mapping[str, object], arrays: Mapping[str, Memory]
+) -> None:
+    """For aliased inputs: `arrays`, which the run writes to, must be the ones that were `given`."""
+    for name in filter(arrays.__contains__, names):
+        array = arrays[name]
+        if array is not given[name] or (isinstance(array, np.ndarray) and not array.flags.carray):
+            wanted = "a dense and writable array, where the program runs"
+            raise InputError(f"input {name!r} is overwritten, so it must be {wanted}")
+
+
 def with_strings(inputs: Mapping[str, Any], names: list[str]) -> Mapping[str, Any]:
     """These inputs as arrays of `str`. Unlike numbers, that takes a look at each element."""
     if not isinstance(inputs, Mapping):

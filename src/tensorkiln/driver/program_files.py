@@ -20,6 +20,7 @@ from tensorkiln.formats.container.kiln.programs import (
     Info,
     Portable,
     ProgramFile,
+    StoredVariant,
     write_program,
 )
 from tensorkiln.formats.documents import encode
@@ -67,9 +68,20 @@ def save_program(program: CompiledModel, path: str | os.PathLike[str], strip: bo
     portable, interface = _model_to_save(program, strip), program.interface
     if portable.tag == GRAPH:  # its initialisers are constants now, and cannot be overridden
         interface = dataclasses.replace(interface, optional=())
-    compiled = program.default.compiled if program.default else None
+    compiled = _code_to_save(program)
     with replacing(path) as file:
         write_program(file, info_of(program.options), interface, compiled, portable, strip)
+
+
+def _code_to_save(program: CompiledModel) -> StoredVariant | None:
+    """A file's program leaves its inputs alone, so one with aliases is compiled again without."""
+    default = program.default
+    if default and default.compiled and program.options.aliases:
+        from tensorkiln.driver.pipeline import compile_graph  # loading does without it
+
+        options = dataclasses.replace(program.options, aliases=())
+        default = compile_graph(program.graph_of(default), options)
+    return default.compiled if default else None
 
 
 def _model_to_save(program: CompiledModel, strip: bool) -> Portable:

@@ -11,13 +11,15 @@ import numpy as np
 
 from tensorkiln.backends.cpu.runner import NativeRunner
 from tensorkiln.driver.containers import part_numbers
+from tensorkiln.errors import ShapeError
 from tensorkiln.formats.container.kiln.programs import Signature, StoredVariant
 from tensorkiln.graph.interface import Assumptions
 from tensorkiln.runtime.cancellation import Cancellation
 from tensorkiln.runtime.protocol import Destinations, DeviceRunner, Options, Runner
 from tensorkiln.tensor.devices import on_host
 from tensorkiln.tensor.dtypes import Array
-from tensorkiln.tensor.memory import Memory, device_of
+from tensorkiln.tensor.layouts import Form, Layout
+from tensorkiln.tensor.memory import Memory, device_of, transfer
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,17 +60,40 @@ class Variant:
         runner, names = self.runner, self.signature.outputs
         inputs = [*map(arrays.__getitem__, self.signature.inputs)]
         results: list[Any]
+        copied_back = self.signature.copied_back
         if resident and isinstance(runner, DeviceRunner):
             results = runner.run_on_device(inputs, cancellation, resident)
         else:
             offered = _destinations(into, names, inputs) if into else ()
-            if outputs and isinstance(runner, NativeRunner):
+            if outputs and not copied_back and isinstance(runner, NativeRunner):
                 results = runner.run(inputs, cancellation, offered, _wanted(outputs, names))
             else:
                 results = runner.run(inputs, cancellation, offered)
+        if copied_back:
+            named = dict(zip(names, results, strict=True))
+            return named | _copy_back(named, arrays, copied_back, cancellation)
         if len(names) == 1:  # a tiny run would notice `zip`
             return {names[0]: results[0]}
         return dict(zip(names, results))  # noqa: B905 - and `strict`
+
+
+def _copy_back(
+    results: Mapping[str, Memory],
+    arrays: Mapping[str, Memory],
+    aliases: tuple[tuple[str, str], ...],
+    cancellation: Cancellation,
+) -> dict[str, Memory]:
+    """Copy outputs over their inputs, and give those by the outputs' names."""
+    targets = {output: arrays[name] for output, name in aliases if name in arrays}
+    for output, target in targets.items():
+        if (shape := results[output].shape) != target.shape:
+            wanted = f"the input that it overwrites has {list(target.shape)}"
+            raise ShapeError(f"output {output!r} has the shape {list(shape)}, but {wanted}")
+    cancellation.note_overwriting(True)
+    for output, target in targets.items():
+        form = Form(target.shape, Layout.NCHW)
+        transfer(results[output], form, target, form)
+    return targets
 
 
 @lru_cache(maxsize=256)

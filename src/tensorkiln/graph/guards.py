@@ -56,6 +56,10 @@ def guessed(name: str, size: Size, outcome: int, message: str) -> Guard:
     return Guard(_equality_margin(size, outcome), message, (size,))
 
 
+def is_guess(guard: Guard) -> bool:
+    return _WRONG_GUESS.search(guard.describe([0] * len(guard.shown))) is not None
+
+
 def wrong_guess(error: Error) -> tuple[str, int] | None:
     """The name and the true outcome of the guess that caused this error, if one did."""
     found = _WRONG_GUESS.search(str(error))

@@ -165,9 +165,11 @@ class _Assembler:
         self._index_checks: dict[int, tuple[Origin, ...]] = {}
         self._explained: list[explanation.Step] = []
         self._preallocated = set(schedule.preallocated_outputs)
-        self._slots = plan_memory(schedule, external=self._preallocated)
+        self._donated = schedule.donated
+        self._slots = plan_memory(schedule, external=self._preallocated | self._donated)
         self._slot_addresses: dict[Slot, int] = defaultdict(emitter.register)
         self._addresses |= {it: self._slot_addresses[slot] for it, slot in self._slots.items()}
+        self._addresses |= {it: self._addresses[home] for it, home in schedule.homes.items()}
 
     def assemble(self) -> Executable:
         emitter, schedule, store = self._emitter, self._schedule, WeightStore()
@@ -177,6 +179,7 @@ class _Assembler:
             with self._if_wanted(needed_by):
                 for step in run:
                     self._reserve_for(step)
+                    self._flag_overwriting(step)
                     self._step(step)
         outputs = [
             executable.Output(self._tensor(it), it.buffer in self._preallocated)
@@ -195,6 +198,7 @@ class _Assembler:
             inputs=inputs,
             free_sizes={emitter.size(it): at for it, at in schedule.input_symbols.items()},
             outputs=tuple(outputs),
+            aliases=schedule.aliases,
             arena_bytes=arena_bytes,
             kernels={register: name for name, register in self._kernels.items()},
             weights={register: store.keep(data) for data, register in constants},
@@ -236,6 +240,11 @@ class _Assembler:
                 address, capacity = self._slot_addresses[slot], self._capacities[slot]
                 block = Allocation(needed, address, capacity, keeps_contents=True)
                 self._reserve(self._emitter.body, block)
+
+    def _flag_overwriting(self, step: steps.Step) -> None:
+        if self._donated and not self._donated.isdisjoint(step.writes):
+            zero, one = self._emitter.size(0), self._emitter.size(1)
+            self._emitter.body.emit(Opcode.ADD, Register.OVERWRITING, zero, one)
 
     def _reserve(self, section: _Section, block: Allocation) -> None:
         with section.unless_at_most(block.needed, block.capacity):

@@ -82,7 +82,7 @@ Request: TypeAlias = GuardFailure | Allocation | NumpyCall
 class Output(NamedTuple):
     """The host provides the memory of a `preallocated` output, whose shape the prologue computes.
 
-    Any other output is in the run's own memory, and the host copies it out at the end.
+    Any other, unless it is aliased, is in the run's own memory, and the host copies it out.
     """
 
     tensor: TensorRegisters
@@ -100,6 +100,7 @@ class Executable:
     inputs: tuple[int, ...]  # the register of each input's address
     free_sizes: dict[int, tuple[int, int]]  # by register: the input and the axis that give it
     outputs: tuple[Output, ...]
+    aliases: dict[int, int]  # by output: the input in whose memory the program leaves it
     arena_bytes: int  # a register
     kernels: dict[int, str]  # by register: the function whose address it takes
     weights: dict[int, Array]  # likewise

@@ -42,6 +42,7 @@ class Register(IntEnum):
     CODE = 10  # the address of the bytecode
     POOL = 11  # the address of the thread pool's memory
     WORK_ALONE = 12  # the estimated cycles that sleeping workers could have shared, over all runs
+    OVERWRITING = 13  # the program sets it to 1 before it first writes to an aliased input
 
 
 class Stop(IntEnum):

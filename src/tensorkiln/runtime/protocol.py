@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 from tensorkiln.graph import Graph
@@ -26,12 +26,16 @@ class Options:
     """`threads` is None for all usable cores. `seed` is for random operators without one.
 
     `cpu` names the processor to compile for, if that is not this one.
+
+    `aliases` pairs the name of an output with that of an input of the same type, in whose memory
+    it is written. A back end may leave that to the driver, which then copies the output there.
     """
 
     threads: int | None = None
     precision: str = "fp32"
     seed: int | None = None
     cpu: str | None = None
+    aliases: tuple[tuple[str, str], ...] = field(default=(), kw_only=True)
 
 
 class Runner(Protocol):
@@ -40,11 +44,11 @@ class Runner(Protocol):
     def run(
         self, inputs: Sequence[Array], cancellation: Cancellation, into: Destinations = ()
     ) -> list[Array]:
-        """The graph's outputs, each in a new array or in its own array of `into`.
+        """The graph's outputs, each in a new array, in its own array of `into`, or in its alias.
 
         The inputs are in the graph's order, dense, aligned and native, and their types and
         shapes have been checked against the graph's. The runner polls `cancellation` between
-        steps and in each iteration of a loop.
+        steps and in each iteration of a loop. An aliased input is writable, and overlaps no other.
 
         The arrays of `into` must overlap neither the inputs nor each other. They are only an
         offer: a runner ignores one whose shape, type or layout does not fit, and may ignore any.

@@ -16,6 +16,8 @@ How it is made; `scheduler` drives the steps from `interning` to `pipelines`:
     short_rows       Has a product's few columns stored apart, if its rows are to be reduced
     interning        Turns strings into numbers
     in_place         Finds the updates that can overwrite their input
+    donation         Has outputs take the memory of the inputs that the caller donates
+    reordering       Moves nodes, so that reads come before overwrites
     demand           Finds the outputs that need each node, so that a run can skip the rest
     layout           Chooses each value's order of axes, and which values must be stored
     fusion           Finds epilogues, and decides whether each node is inlined into its readers

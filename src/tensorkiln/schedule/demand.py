@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Collection
 
 from tensorkiln.graph import Graph, Node, Symbol, Value, sizes
 from tensorkiln.passes.analysis import symbols_of
 
 
-def outputs_needing(graph: Graph) -> dict[Node, tuple[int, ...]]:
+def outputs_needing(graph: Graph, aliased: Collection[int]) -> dict[Node, tuple[int, ...]]:
     """The outputs' numbers, for each node that not all of them need.
 
-    Any output may rely on a guard, so all need the nodes that give a guard its sizes.
+    Any output may rely on a guard, so all need the nodes that give a guard its sizes. Every run
+    computes the `aliased` outputs, or it would update only a part of the caller's state.
     """
     every = frozenset(range(len(graph.outputs)))
     if len(every) < 2:
@@ -19,9 +21,9 @@ def outputs_needing(graph: Graph) -> dict[Node, tuple[int, ...]]:
     demand = defaultdict[Value | Symbol, frozenset[int]](frozenset)
     demand |= {symbol: every for guard in graph.guards for symbol in guard.symbols}
     for number, value in enumerate(graph.outputs):
-        demand[value] |= {number}
-        for symbol in sizes.symbols_in(value.shape):
-            demand[symbol] |= {number}
+        parts: list[Value | Symbol] = [value, *sizes.symbols_in(value.shape)]
+        for part in parts:
+            demand[part] |= every if number in aliased else {number}
     tracks_symbols, found = any(node.op.defines for node in graph), {}
     for node in reversed(graph):
         results: list[Value | Symbol] = [*node.outputs, *node.op.defines]

@@ -1,4 +1,4 @@
-"""In-place updates of a loop's state, so that `x.at[i].set(y)` takes time in proportion to `y`.
+"""In-place updates of a loop's state or a donated input: `x.at[i].set(y)` costs what `y` does.
 
 An output's *update chain* leads back to an input through scatters, reshapes, loops and branches.
 If the output is aliased to that input, each node of the chain can write into the input's buffer.
@@ -6,20 +6,19 @@ If the output is aliased to that input, each node of the chain can write into th
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, TypeAlias
 
 from tensorkiln.graph import Graph, Node, Value, sizes
 from tensorkiln.operators import Writer
 from tensorkiln.operators.control import Loop, Switch
 from tensorkiln.operators.indexing import Put
-from tensorkiln.operators.movement import Concat, Reshape, appended_pieces
+from tensorkiln.operators.movement import Concat, Reshape, View, appended_pieces
 from tensorkiln.passes.redundancy import remove_dead_code
 from tensorkiln.schedule.primitives import copy_before
+from tensorkiln.schedule.reordering import hoist, sink
 
-Aliases: TypeAlias = Mapping[
-    int, int
-]  # from an output's number to the input whose buffer it shares
+Aliases: TypeAlias = Mapping[int, int]  # from an output's number to the input that it overwrites
 
 
 class _Update(NamedTuple):
@@ -41,23 +40,12 @@ class InPlaceUpdates:
         self._graph, self._may_fuse = graph, may_fuse
         self.destinations: dict[Value, Value] = {}
         self.overwritten: set[Value] = set()
-        chains = {port: _update_chain(graph.outputs[port]) for port in aliases}
-        self.aliased_outputs = {
-            port for port in aliases if chains[port][0] is graph.inputs[aliases[port]]
-        }
-        for port in sorted(self.aliased_outputs):
-            self._sink(chains[port][1])
+        chains = update_chains(graph, aliases)
+        self.aliased_outputs = set(chains)
+        sink_updates(graph, chains.values())
         self._positions = {node: number for number, node in enumerate([*graph, graph.end])}
-        for port in sorted(self.aliased_outputs):
-            self._protect(*chains[port])
-
-    def _sink(self, updates: list[_Update]) -> None:
-        """The later a scatter runs, the fewer readers of the old state need a copy."""
-        for node in (update.node for update in reversed(updates)):
-            if isinstance(node.op, Put | Reshape):
-                readers = set(node.output.readers)
-                first = next((it for it in self._graph if it in readers), self._graph.end)
-                self._graph.move(node, first)
+        for port, updates in chains.items():
+            self._protect(graph.inputs[aliases[port]], updates)
 
     def _protect(self, destination: Value, updates: list[_Update]) -> None:
         old = destination
@@ -70,8 +58,10 @@ class InPlaceUpdates:
     def _copy_for_late_readers(self, old: Value, update: _Update) -> None:
         """Earlier readers count too if they may be fused into a kernel that runs too late."""
         deadline = self._positions[update.node]
-        worklist, seen = [old], {old}
+        worklist, seen, views = [old], {old}, {old}
         for value in worklist:
+            if value in views:
+                self._hoist_readers(value, update.node)
             late = [use for use in value.uses if self._positions[use[0]] >= deadline]
             self._insert_copy(
                 [use for use in late if use != (update.node, update.port)], value, update.node
@@ -81,6 +71,16 @@ class InPlaceUpdates:
                 if is_early and reader.output not in seen:
                     seen.add(reader.output)
                     worklist.append(reader.output)
+                    if value in views and isinstance(reader.op, View):
+                        views.add(reader.output)
+
+    def _hoist_readers(self, value: Value, update: Node) -> None:
+        """Then only what they take from the old state is copied, and not all of it."""
+        deadline = self._positions[update]
+        for reader in value.readers:
+            if self._positions[reader] >= deadline and self._may_fuse(reader):
+                moved = hoist(reader, update, self._may_fuse)
+                self._positions |= dict.fromkeys(moved, deadline - 1)
 
     def _insert_copy(self, uses: list[tuple[Node, int]], value: Value, before: Node) -> None:
         if not uses:
@@ -89,6 +89,20 @@ class InPlaceUpdates:
         self._positions[copy] = self._positions[before] - 1
         for reader, port in uses:
             self._graph.relink(reader, port, copy.output)
+
+
+def update_chains(graph: Graph, aliases: Aliases) -> dict[int, list[_Update]]:
+    """By output, the updates of each chain that starts from the input that it is aliased to."""
+    chains = {port: _update_chain(graph.outputs[port]) for port in sorted(aliases)}
+    return {
+        port: it for port, (start, it) in chains.items() if start is graph.inputs[aliases[port]]
+    }
+
+
+def sink_updates(graph: Graph, chains: Iterable[list[_Update]]) -> None:
+    """The later a scatter runs, the fewer readers of the old state need a copy."""
+    if nodes := {it.node for chain in chains for it in chain}:
+        sink(graph, {node for node in nodes if isinstance(node.op, Put | Reshape)})
 
 
 def give_only_appended(loop: Loop) -> list[int]:

@@ -93,7 +93,7 @@ class Layout:
     def why_stored(self, value: Value) -> str:
         reader = self.stored[value]
         if value in self.in_place.destinations:
-            return "it updates a loop's state in place"
+            return "it updates a loop's state or a donated input in place"
         if reader is self._graph.end:
             return "it is an output, of the model or of a loop or branch"
         match reader.op:
@@ -126,12 +126,14 @@ class Layout:
 
     def _lay_out_outputs(self) -> None:
         """Each output needs a dense buffer of its own that this graph writes, or its alias."""
-        taken: set[Value] = set()
+        aliased = self.in_place.aliased_outputs
+        taken = {self.base(self._graph.outputs[port]) for port in aliased}
         for port, value in enumerate(self._graph.outputs):
+            if port in aliased:
+                continue
             base = self.base(value)
             op = base.producer.op if base.producer else None
             is_written = isinstance(op, (*KERNEL_OPERATORS, ControlFlow))
-            is_written |= port in self.in_place.aliased_outputs
             if not is_written or base in taken or not self._is_dense(value):
                 base = copy_before(self._graph.end, value).output
                 self._graph.relink(self._graph.end, port, base)

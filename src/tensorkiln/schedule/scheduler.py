@@ -14,6 +14,7 @@ from tensorkiln.operators.movement import View
 from tensorkiln.operators.size_ops import ReadSizes
 from tensorkiln.schedule.buffers import Buffer
 from tensorkiln.schedule.demand import outputs_needing
+from tensorkiln.schedule.donation import prepare_aliases, with_aliases
 from tensorkiln.schedule.fusion import Fusion
 from tensorkiln.schedule.in_place import Aliases, give_only_appended
 from tensorkiln.schedule.interning import StringPorts, intern_strings
@@ -44,15 +45,16 @@ def schedule(
 ) -> Schedule:
     """Schedule a lowered and prepared graph, which is edited in the process.
 
-    A nested graph gets its `inputs` and `aliases` from the graph around it. `pipelines` keep rows
-    in one core's cache, which is of no use to a GPU.
+    A nested graph gets its `inputs` from the graph around it, which also moves the outputs that
+    miss their `aliases`. `pipelines` keep rows in one core's cache, which is of no use to a GPU.
     """
-    vocabulary, is_outermost = None, inputs is None
+    vocabulary, is_outermost, aliases = None, inputs is None, aliases or {}
     if inputs is None:
         vocabulary = intern_strings(graph)
         inputs = [Buffer(value.type) for value in graph.inputs]
-    fusion, checks = Fusion(graph, Layout(graph, aliases or {}), inputs), _checks_after(graph)
-    needed_by = outputs_needing(graph) if is_outermost else {}
+        prepare_aliases(graph, aliases)
+    fusion, checks = Fusion(graph, Layout(graph, aliases), inputs), _checks_after(graph)
+    needed_by = outputs_needing(graph, aliases) if is_outermost else {}
     backwards: list[Step] = []
     for node in reversed(graph):
         steps: list[Step] = []
@@ -75,7 +77,8 @@ def schedule(
     if pipelines:
         steps = form_pipelines(steps, [it.buffer for it in outputs])
     _assign_covers(graph, [it for it in steps if isinstance(it, Kernel) and it.depth == 0])
-    return Schedule(inputs, outputs, steps, vocabulary)
+    made = Schedule(inputs, outputs, steps, vocabulary)
+    return with_aliases(made, aliases, graph) if is_outermost and aliases else made
 
 
 def _assign_covers(graph: Graph, kernels: list[Kernel]) -> None:

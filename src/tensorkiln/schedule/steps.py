@@ -119,10 +119,17 @@ class NumpyStep(Step):
 
 @dataclass(eq=False)
 class Schedule:
+    """`aliases` has the number of an input for each output that ends up in its memory.
+
+    `homes` has such an input for each buffer that is stored straight over it.
+    """
+
     inputs: list[Buffer]
     outputs: list[Tensor]
     steps: list[Step]
     vocabulary: Vocabulary | None = None
+    aliases: dict[int, int] = field(default_factory=dict)
+    homes: dict[Buffer, Buffer] = field(default_factory=dict)
 
     @property
     def input_symbols(self) -> dict[Symbol, tuple[int, int]]:
@@ -141,4 +148,10 @@ class Schedule:
     def preallocated_outputs(self) -> list[Buffer]:
         """The outputs whose sizes follow from the inputs', so kernels can write them directly."""
         known = self.input_symbols.keys()
-        return [it.buffer for it in self.outputs if sizes.symbols_in(it.type.shape) <= known]
+        new = (it for port, it in enumerate(self.outputs) if port not in self.aliases)
+        return [it.buffer for it in new if sizes.symbols_in(it.type.shape) <= known]
+
+    @property
+    def donated(self) -> set[Buffer]:
+        """The buffers that are in the memory of aliased inputs."""
+        return {*self.homes, *(self.inputs[number] for number in self.aliases.values())}

@@ -18,6 +18,10 @@ Memory: TypeAlias = Array | DeviceArray
 
 ALIGNMENT = 64  # bytes: a cache line, and the widest vector
 
+# `DATA_POINTERS[id(array) >> 3]` is `array.ctypes.data`, some ten times faster. It reads what
+# `PyArray_DATA` reads: NumPy's ABI keeps the data pointer just after Python's object header.
+DATA_POINTERS = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_int64))
+
 
 def raw_bytes(array: Array) -> memoryview:
     """The elements in order, little-endian."""

@@ -77,7 +77,9 @@ class CpuBackend:
         add_optimisation(engine, "finish", decode=True)
 
     def build(self, graph: Graph, options: Options, progress: Progress) -> NativeRunner:
-        plan = schedule(graph)
+        outputs = {name: number for number, name in enumerate(graph.output_names)}
+        inputs = {value.name: number for number, value in enumerate(graph.inputs)}
+        plan = schedule(graph, aliases={outputs[new]: inputs[old] for new, old in options.aliases})
         graph.dismantle()
         module, launches = self.write_kernels(plan, progress)
         progress("making machine code", 0, 1)

@@ -21,7 +21,7 @@ from tensorkiln.runtime.protocol import Destinations
 from tensorkiln.runtime.storage import allocate, allocate_block
 from tensorkiln.runtime.string_table import StringTable
 from tensorkiln.tensor.dtypes import Array, DType
-from tensorkiln.tensor.memory import ALIGNMENT
+from tensorkiln.tensor.memory import ALIGNMENT, DATA_POINTERS
 
 if TYPE_CHECKING:
     from tensorkiln.operators.evaluator import Evaluator
@@ -29,9 +29,7 @@ if TYPE_CHECKING:
 _TIME_SLICE = 2 * 10**8  # cycles: about 50 ms
 _MAX_SLACK = 2**30  # bytes that a block may grow by beyond what is needed
 
-# `_DATA_POINTERS[id(array) >> 3]` is `array.ctypes.data`, some ten times faster. It reads what
-# `PyArray_DATA` reads: NumPy's ABI keeps the data pointer just after Python's object header.
-_DATA_POINTERS = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_int64))
+_OVERWRITING = Register.OVERWRITING.value
 _shape_of = attrgetter("shape")
 
 
@@ -56,6 +54,8 @@ class CpuFrame(Frame):
         self._blocks: dict[int, Array] = {}  # by the register that holds the address
         self._grown: dict[int, Allocation] = {}  # likewise: the requests since the last trim
         self._output_types: list[tuple[tuple[int, ...], np.dtype[Any]]] = []  # if preallocated
+        numbers = range(len(executable.outputs))
+        self._new_outputs = [number for number in numbers if number not in executable.aliases]
         self.select(None)
 
     def select(self, wanted: frozenset[int] | None) -> None:
@@ -65,9 +65,9 @@ class CpuFrame(Frame):
         for register, needed_by in self._executable.switches.items():
             self._registers[register] = any(number in numbers for number in needed_by)
         self._copied_outputs = [
-            (number, it.tensor if number in numbers else None)
-            for number, it in enumerate(outputs)
-            if not it.preallocated
+            (place, outputs[number].tensor if number in numbers else None)
+            for place, number in enumerate(self._new_outputs)
+            if not outputs[number].preallocated
         ]
 
     def run(
@@ -86,7 +86,7 @@ class CpuFrame(Frame):
             results = self._with_destinations(results, into)
         arguments = self._arguments
         for number, array in enumerate((*inputs, *results)):  # faster than zip
-            registers[arguments[number]] = _DATA_POINTERS[id(array) >> 3]
+            registers[arguments[number]] = DATA_POINTERS[id(array) >> 3]
         self._execute(executable.body)
         for number, tensor in self._copied_outputs:
             results.insert(number, self._view(tensor).copy() if tensor else np.empty(0))
@@ -176,7 +176,29 @@ class CpuFrame(Frame):
         return np.frombuffer(memoryview(memory), dtype).reshape(shape)
 
 
-class StringFrame(CpuFrame):
+class AliasingFrame(CpuFrame):
+    """For a program that leaves some outputs in the memory of its inputs."""
+
+    @cached_property
+    def _places(self) -> list[int]:
+        """Of each output, in a list of the inputs and then the new arrays."""
+        new = enumerate(self._new_outputs, len(self._executable.inputs))
+        places = self._executable.aliases | {number: place for place, number in new}
+        return [places[number] for number in sorted(places)]
+
+    def run(
+        self, inputs: Sequence[Array], cancellation: Cancellation, into: Destinations
+    ) -> list[Array]:
+        self._registers[_OVERWRITING] = 0
+        try:
+            cancellation.note_overwriting(True)  # which stands if an interrupt cuts the rest short
+            arrays = [*inputs, *super().run(inputs, cancellation, into)]
+        finally:
+            cancellation.note_overwriting(self._registers[_OVERWRITING] != 0)
+        return [*map(arrays.__getitem__, self._places)]
+
+
+class StringFrame(AliasingFrame):
     """For a program with strings, which become handles on their way in, and back on the way out."""
 
     @cached_property

@@ -6,7 +6,7 @@ import bisect
 import dataclasses
 import math
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -71,8 +71,8 @@ def measure(
         machine_code(probes.schedule, module, launches | probes.launches), options
     )
     progress("timing", 0, 1)
-    timing = time_repeatedly(partial(subject.runner.run, subject.inputs, NEVER), seconds / 2)
-    runs = _repeat(runner, probes, subject.inputs, seconds / 2)
+    timing = time_repeatedly(_repeatable(subject.runner, subject), seconds / 2)
+    runs = _repeat(_repeatable(runner, subject), probes, seconds / 2)
     progress("measuring the machine's peaks", 0, 1)
     steps = [step for step in runner.code.executable.steps if step.kind != PROBE]
     dtypes = {DType.float32, *map(arithmetic_type, compute_steps(plan))}
@@ -97,7 +97,16 @@ def measure(
     )
 
 
-def _repeat(runner: NativeRunner, probes: Probes, inputs: Sequence[Array], seconds: float) -> _Runs:
+def _repeatable(runner: Runner, subject: Subject) -> Callable[[], object]:
+    """Integers that a run overwrites are copied for each, or a position would go out of range."""
+    inputs = subject.inputs
+    copied = {it for it in subject.plan.aliases.values() if inputs[it].dtype.kind in "biu"}
+    if not copied:
+        return partial(runner.run, inputs, NEVER)
+    return lambda: runner.run([x.copy() if n in copied else x for n, x in enumerate(inputs)], NEVER)
+
+
+def _repeat(run_once: Callable[[], object], probes: Probes, seconds: float) -> _Runs:
     totals: deque[Array] = deque(maxlen=_RUNS_KEPT)
     shortest, fastest = math.inf, probes.events()
 
@@ -105,12 +114,12 @@ def _repeat(runner: NativeRunner, probes: Probes, inputs: Sequence[Array], secon
         nonlocal shortest, fastest
         probes.reset()
         start = now()
-        runner.run(inputs)
+        run_once()
         if (took := now() - start) < shortest:
             shortest, fastest = took, probes.events() - [0, start, 0]
         totals.append(probes.totals())
 
-    runner.run(inputs)  # a warm-up, which allocates the memory
+    run_once()  # a warm-up, which allocates the memory
     on_core = time_repeatedly(run, seconds).on_core
     events = tuple(Event(step, at / 1e9, took / 1e9) for step, at, took in fastest.tolist())
     return _Runs([Totals(*row) for row in np.median(totals, axis=0).tolist()], events, on_core)
@@ -146,7 +155,7 @@ def _timed_steps(
 
 def _blocks(subject: Subject, sizes: Mapping[Buffer, int]) -> Iterator[Block]:
     plan, known = subject.plan, subject.plan.sizes_for(subject.inputs)
-    slots = plan_memory(plan, external=set(plan.preallocated_outputs))
+    slots = plan_memory(plan, external={*plan.preallocated_outputs, *plan.donated})
     spans = lifetimes(plan)
     offsets = _offsets(slots, sizes)
     working = set(compute_steps(plan))

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from tensorkiln.backends.cpu.host import CpuFrame, StringFrame
+from tensorkiln.backends.cpu.host import AliasingFrame, CpuFrame, StringFrame
 from tensorkiln.backends.cpu.system import link
 from tensorkiln.backends.cpu.target import runs_here
 from tensorkiln.backends.cpu.threadpool.layout import MAX_THREADS
@@ -71,7 +71,8 @@ class NativeRunner:
         executable, _, interpreter, target = self.code
         if not runs_here(target):
             raise UnsupportedError(f"this program was compiled for {target}; compile it again here")
-        kind = CpuFrame if executable.strings is None else StringFrame
+        kind = AliasingFrame if executable.aliases else CpuFrame
+        kind = kind if executable.strings is None else StringFrame
         return kind(executable, self._registers, shared_interpreter(interpreter), self._evaluator)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -34,9 +34,10 @@ def check(
     """Without an explicit tolerance, a bf16 or int8 program is recompiled and judged in fp32."""
     if tolerance is not None:
         require_amount("tolerance", tolerance)
-    model, options, progress = program.model, program.options, checked_progress(progress)
-    if tolerance is None:
-        options = dataclasses.replace(options, precision="fp32")
+    model, progress = program.model, checked_progress(progress)
+    precision = "fp32" if tolerance is None else program.options.precision
+    options = dataclasses.replace(program.options, precision=precision, aliases=())
+    is_recompiled = precision != program.options.precision
 
     def run_both(arrays: dict[str, Array]) -> tuple[Variant, Oracle, Outcome]:
         variant, outcome = _run(program, arrays)
@@ -44,7 +45,7 @@ def check(
         validate(graph)
         is_random = _seed_random_operators(graph)
         oracle = Oracle(graph, [arrays[name] for name in variant.signature.inputs], tolerance)
-        must_recompile = is_random or options != program.options
+        must_recompile = is_random or is_recompiled
         return variant, oracle, oracle.compile_and_run(options) if must_recompile else outcome
 
     progress("running the reference", 0, 3)
@@ -58,7 +59,7 @@ def check(
         subject=f"the {options.backend} program, in {options.precision},",
         inputs=example.describe(),
         made_up=bool(example.made_up),
-        unjudged=program.options.precision if options != program.options else "",
+        unjudged=program.options.precision if is_recompiled else "",
         pinned_error=pinned_error,
         costs=costs,
     )
@@ -74,7 +75,7 @@ def check(
 def _run(program: CompiledModel, arrays: dict[str, Array]) -> tuple[Variant, Outcome]:
     """A failure is returned, not raised: if the inputs are at fault, the reference will raise."""
     try:
-        variant, outputs = program.run(arrays, as_parts=True)
+        variant, outputs = program.run(program.with_copies(arrays), as_parts=True)
     except RUN_ERRORS as error:
         if program.default is None or program.specialised:
             raise

@@ -152,12 +152,50 @@ def update(x: Operand, key: Any, values: Operand, combine: Any) -> Term:
         return _masked_fill(term, parts[0], updates)
     may_repeat = any(_is_positions(it) and isinstance(it, Term) and it.rank for it in parts)
     put = Put(combine, distinct=not may_repeat)
-    if 0 < len(parts) <= term.rank and all(map(_is_positions, parts)):
-        positions = [_positions(term, axis, part)[1][0] for axis, part in enumerate(parts)]
-        return put(term, updates, *positions)
+    if leading := _leading_parts(parts, term.rank):
+        return put(term, updates, *_open_grid(term, leading))
     offsets = term.writer.iota(term.type.size).reshape(term.shape)
     flat_indices = _advanced_index(*_basic_index(offsets, key))
     return put(term.reshape([term.type.size]), updates, flat_indices).reshape(term.shape)
+
+
+def _leading_parts(parts: list[Any], rank: int) -> list[Any]:
+    """A part for each axis before those that are taken whole; none if the key has masks or None."""
+    given = [part for part in parts if part is not Ellipsis]
+    is_plain = all(isinstance(part, slice) or _is_positions(part) for part in given)
+    if not is_plain or len(given) > rank or len(parts) > len(given) + 1:
+        return []
+    if len(given) < len(parts):
+        slot = [part is Ellipsis for part in parts].index(True)
+        if len(given) == rank and 0 < slot < rank:  # an empty ellipsis still separates indices
+            return []
+        given[slot:slot] = [slice(None)] * (rank - len(given))
+    while given and _is_whole(given[-1]):
+        given.pop()
+    return given
+
+
+def _is_whole(part: Any) -> bool:
+    return isinstance(part, slice) and part.start is part.stop is part.step is None
+
+
+def _open_grid(x: Term, parts: list[Any]) -> list[Term]:
+    """Positions for each part, as `np.ix_` gives them, so that a scatter writes whole rows."""
+    arrays = {
+        axis: _positions(x, axis, part)[1][0]
+        for axis, part in enumerate(parts)
+        if not isinstance(part, slice)
+    }
+    slices = [axis for axis in range(len(parts)) if axis not in arrays]
+    are_adjacent = bool(arrays) and max(arrays) - min(arrays) < len(arrays)
+    before = min(arrays) if are_adjacent else 0  # the slices whose axes precede the arrays'
+    width = max((it.rank for it in arrays.values()), default=0)
+    after = (1,) * (len(slices) - before)
+    grid = {axis: it.reshape(it.shape + after) if it.rank else it for axis, it in arrays.items()}
+    for place, axis in enumerate(slices):
+        positions = _slice(x.writer.iota(x.shape[axis]), 0, parts[axis])
+        grid[axis] = positions.along(place + width * (place >= before), width + len(slices))
+    return [grid[axis] for axis in range(len(parts))]
 
 
 def _masked_fill(x: Term, mask: Term, number: Term) -> Term:

@@ -62,12 +62,16 @@ class Info(NamedTuple):
 
 
 class Signature(NamedTuple):
-    """What a compiled graph takes and gives, and what its import guessed, as in a `Template`."""
+    """What a compiled graph takes and gives, and what its import guessed, as in a `Template`.
+
+    `copied_back` are the aliases that its runner knows nothing of, and leaves to the driver.
+    """
 
     inputs: Mapping[str, TensorType]
     outputs: tuple[str, ...]
     guessed: bool
     outcomes: Mapping[str, int]
+    copied_back: tuple[tuple[str, str], ...] = ()
 
 
 class StoredVariant(NamedTuple):
