@@ -161,7 +161,7 @@ def _users_line() -> str:
     return f"{place} `{text}`" if text else place
 
 
-_LIBRARIES = ("tensorkiln.", "numpy.", "contextlib")
+_LIBRARIES = ("tensorkiln.", "numpy.", "contextlib", "functools")
 
 
 class ConstantLifter:

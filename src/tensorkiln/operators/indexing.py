@@ -131,6 +131,11 @@ class Put(Op):
         ),
     )
 
+    @property
+    def is_arithmetic(self) -> bool:
+        """Replacing only moves elements, so a half-precision cache is not widened for it."""
+        return self.combine != "replace"
+
     def infer(
         self, x: TensorType, updates: TensorType, first: TensorType, *others: TensorType
     ) -> TensorType:
