@@ -13,6 +13,7 @@ How it is made; `scheduler` drives the steps from `interning` to `pipelines`:
     encodings        Rewrites products of narrow operands into the operators of `primitives`
     block_weights    Brings block-quantised weights into the one form that kernels read
     preparation      Rewrites the other products and convolutions likewise
+    attention        Keeps attention whole for a kernel of its own, and splits its keys
     short_rows       Has a product's few columns stored apart, if its rows are to be reduced
     interning        Turns strings into numbers
     in_place         Finds the updates that can overwrite their input

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 
 from tensorkiln.graph import Node, Size, Symbol, Value, sizes
 from tensorkiln.graph.sizes import Application
@@ -14,6 +15,7 @@ from tensorkiln.operators.indexing import Put
 from tensorkiln.operators.movement import Concat
 from tensorkiln.operators.reductions import Cumulative
 from tensorkiln.schedule import indexing
+from tensorkiln.schedule.attention import attention_kernels
 from tensorkiln.schedule.buffers import Index, offset_in, ravel_index
 from tensorkiln.schedule.formulas import (
     Accumulator,
@@ -53,6 +55,7 @@ from tensorkiln.schedule.primitives import (
     ConstantTrees,
     Contract,
     Depthwise,
+    FusedAttention,
     SmallestKeys,
     Standalone,
     SumOfProducts,
@@ -78,6 +81,8 @@ def build_kernels(fusion: Fusion, node: Node) -> list[Kernel]:
             return [_contraction(fusion, first, epilogue)]
         assert isinstance(first, Depthwise)
         return [_stencil(fusion, first, epilogue)]
+    if isinstance(op, FusedAttention):
+        return attention_kernels(node, partial(_load, fusion))
     if isinstance(op, Standalone):
         return [_standalone(fusion, node)]
     if isinstance(op, Concat):

@@ -13,7 +13,7 @@ from tensorkiln.operators.control import Fail
 from tensorkiln.operators.trees import TreeEnsemble, Trees
 from tensorkiln.operators.windows import Window
 from tensorkiln.schedule.buffers import Buffer
-from tensorkiln.schedule.formulas import Formula, Load, Store, postorder
+from tensorkiln.schedule.formulas import Access, Formula, Load, Store, postorder
 from tensorkiln.schedule.primitives import Encoding
 from tensorkiln.schedule.steps import NumpyStep, Schedule, Step
 from tensorkiln.tensor.dtypes import Array, DType
@@ -237,6 +237,67 @@ class Selection(RowKernel):
     """The positions of each row's `count` smallest keys, in order."""
 
     count: Size
+
+
+@dataclass(eq=False)
+class Attend(Kernel):
+    """Attention. The accesses give the start of a row, but `bias` gives an element.
+
+    `group_size` adjacent heads form a group, which shares keys and values. The keys that a query
+    sees are divided into splits. One split gives the `result`. Several give `partials` instead:
+    the weighted sums of the values, the greatest score, and the total of the weights.
+    """
+
+    batch: Symbol
+    head: Symbol
+    group: Symbol
+    query: Symbol
+    key: Symbol
+    split: Symbol
+    group_size: int
+    key_size: int
+    value_size: int
+    scale: float
+    softcap: float
+    queries: Load
+    keys: Load
+    values: Load
+    first: Load
+    end: Load
+    bias: Load | None
+    sinks: Load | None
+    result: Access
+    partials: Access
+
+    @property
+    def bytes_per_key(self) -> int:
+        """With its value."""
+        key_bytes = self.key_size * self.keys.dtype.itemsize
+        return key_bytes + self.value_size * self.values.dtype.itemsize
+
+    @property
+    def reads(self) -> list[Buffer]:
+        loads = (self.queries, self.keys, self.values, self.first, self.end, self.bias, self.sinks)
+        return [load.buffer for load in loads if load]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [self.result.buffer, self.partials.buffer]
+
+
+@dataclass(eq=False)
+class MergeSplits(Kernel):
+    """Makes attention's result out of its partial results, if it had several splits."""
+
+    attend: Attend
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [it.buffer for it in (self.attend.partials, self.attend.sinks) if it]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [self.attend.result.buffer]
 
 
 def compute_steps(schedule: Schedule) -> list[Kernel | NumpyStep]:

@@ -36,6 +36,7 @@ from tensorkiln.schedule.primitives import (
     Contract,
     Copy,
     Depthwise,
+    FusedAttention,
     Standalone,
     SumOfProducts,
     copy_before,
@@ -115,7 +116,11 @@ class Layout:
             if isinstance(node.op, SumOfProducts):
                 for port in (0, 1) if isinstance(node.op, Depthwise) else (0,):
                     self._store_input(node, port, self._has_dense_rows(node.inputs[port]))
-            if isinstance(node.op, Standalone):
+            if isinstance(node.op, FusedAttention):
+                for port, value in enumerate(node.inputs):
+                    has_rows = port in FusedAttention.ROW_PORTS and value.shape
+                    self._store_input(node, port, not has_rows or self._has_dense_rows(value))
+            elif isinstance(node.op, Standalone):
                 self._store_input(node, 0, self._is_dense(node.inputs[0]))
             if isinstance(node.op, Copy | Standalone):
                 self.stored.setdefault(node.output, node)
@@ -196,6 +201,8 @@ def result_order(node: Node, orders: Mapping[Value, Order]) -> Order:
             return order
         case ConstantTrees() if op.targets < _FEW_TARGETS:  # so that readers vectorise over rows
             return 1, 0
+        case FusedAttention():  # so that joining the heads moves nothing
+            return 0, 2, 1, 3
         case Contract() if op.windows:
             groups = node.inputs[1].type.rank - 3
             return (*range(groups, rank - 1), *range(groups), rank - 1)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from tensorkiln.graph import Node, Origin, Shape, TensorType, Value
 from tensorkiln.operators import Op
 from tensorkiln.operators.absorbing_products import absorbing_sums
+from tensorkiln.operators.attention import Attention
 from tensorkiln.operators.packed_codes import run_length, unpacker
 from tensorkiln.operators.quantization import RoundToBytes
 from tensorkiln.operators.selection import ArgTop
@@ -184,7 +185,7 @@ class Depthwise(SumOfProducts):
 
 
 class Standalone(Op):
-    """It has a kernel of its own, which reads its first input densely and fuses with nothing."""
+    """It has a kernel of its own, which reads its inputs from memory and fuses with nothing."""
 
 
 @dataclass(frozen=True)
@@ -195,3 +196,16 @@ class SmallestKeys(ArgTop, Standalone):
 @dataclass(frozen=True)
 class ConstantTrees(TreeEnsemble, Standalone):
     """An ensemble whose tables are constants, which a kernel can lay out as it likes."""
+
+
+@dataclass(frozen=True)
+class FusedAttention(Attention, Standalone):
+    """In float32, with fixed sizes of heads and of groups. The inputs need only dense rows.
+
+    A bias has an element for each key, or else is a scalar 0.
+    """
+
+    ROW_PORTS = (0, 1, 2, 5)  # the query, the keys, the values and the bias
+
+    def decompose(self, *inputs: Any, **_: Any) -> Any:
+        return None

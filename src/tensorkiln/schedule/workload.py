@@ -24,10 +24,12 @@ from tensorkiln.schedule.formulas import (
     postorder,
 )
 from tensorkiln.schedule.kernels import (
+    Attend,
     Contraction,
     Ensemble,
     Kernel,
     Map,
+    MergeSplits,
     Pipeline,
     RowKernel,
     Stencil,
@@ -61,6 +63,13 @@ class _Tally:
                 self._add_contraction(kernel)
             case Ensemble():
                 self._add_ensemble(kernel)
+            case Attend():
+                self._add_attention(kernel)
+            case MergeSplits(attend=attend):
+                merged = attend.result.buffer.type.size * sizes.minimum(attend.split.limit - 1, 1)
+                self._add_products(merged * attend.split.limit, {})
+                self.accesses[attend.partials.buffer] += merged * attend.split.limit
+                self.accesses[attend.result.buffer] += merged
             case RowKernel():
                 self.operations += kernel.source.type.size
                 self.accesses.update({it: it.type.size for it in (kernel.source, kernel.result)})
@@ -79,6 +88,16 @@ class _Tally:
             self.packed_bytes += sizes.minimum(products, 1) * kernel.right.nbytes
         else:
             self._add_formula(kernel.right, (kernel.batch, kernel.tap, kernel.inner, kernel.column))
+
+    def _add_attention(self, kernel: Attend) -> None:
+        """As if each query saw every key: which ones it skips is known only to the run."""
+        rows = indexing.trip_count((kernel.batch, kernel.head, kernel.query))
+        keys = indexing.trip_count((kernel.batch, kernel.group, kernel.key))
+        scores = rows * kernel.key.limit
+        loads: dict[Access, Size] = {kernel.bias: scores} if kernel.bias else {}
+        loads |= {kernel.queries: rows * kernel.key_size, kernel.keys: keys * kernel.key_size}
+        loads |= {kernel.result: rows * kernel.value_size, kernel.values: keys * kernel.value_size}
+        self._add_products(scores * (kernel.key_size + kernel.value_size), loads)
 
     def _add_ensemble(self, kernel: Ensemble) -> None:
         trees, rows = kernel.trees, kernel.rows

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from functools import partial
 
+from tensorkiln.backends.cpu.attention.tasks import write_attention, write_merge
 from tensorkiln.backends.cpu.depthwise import write_depthwise
 from tensorkiln.backends.cpu.gemm.instructions import activation_type
 from tensorkiln.backends.cpu.gemm.packing import WeightPacker
@@ -34,13 +35,16 @@ from tensorkiln.runtime.executable import MachineCode
 from tensorkiln.runtime.protocol import Options, Progress
 from tensorkiln.runtime.target import Target
 from tensorkiln.schedule import Schedule, schedule
+from tensorkiln.schedule.attention import fuse_attention
 from tensorkiln.schedule.encodings import narrow_products
 from tensorkiln.schedule.formulas import Load, Lookup, postorder
 from tensorkiln.schedule.kernels import (
+    Attend,
     Contraction,
     Ensemble,
     Kernel,
     Map,
+    MergeSplits,
     Pipeline,
     Selection,
     Stencil,
@@ -61,6 +65,8 @@ class CpuBackend:
                 f'precision="bf16" needs AVX-512 BF16 instructions, which {target.cpu} lacks'
             )
         activations = activation_type(target)
+        engine.add_stage("attention")
+        engine.add_pass("attention", fuse_attention, "fuse_attention")
         add_lowering(engine, native=(Quantize, Dequantize))
         engine.add_pass("encode", partial(choose_signs, dtype=activations), "choose_signs")
         engine.add_pass("encode", narrow_products(activations), "narrow_products")
@@ -131,6 +137,10 @@ def _write(routine: Routine, packer: WeightPacker, kernel: Kernel) -> Launch:
             return write_ensemble(routine, kernel)
         case Selection():
             return write_selection(routine, kernel)
+        case Attend():
+            return write_attention(routine, kernel)
+        case MergeSplits():
+            return write_merge(routine, kernel)
         case Pipeline():
             return write_pipeline(routine, packer, kernel)
     assert isinstance(kernel, Contraction)

@@ -15,7 +15,7 @@ import numpy as np
 from tensorkiln.backends.cpu import costs
 from tensorkiln.backends.cpu.formulas import evaluate
 from tensorkiln.backends.cpu.gemm.microkernel import KBlock, Microkernel
-from tensorkiln.backends.cpu.llvm import Val, interleaved
+from tensorkiln.backends.cpu.llvm import Val, interleaved, transposed
 from tensorkiln.backends.cpu.points import Point
 from tensorkiln.graph import TensorType
 from tensorkiln.runtime.storage import WeightStore
@@ -132,17 +132,5 @@ def pack_at_run_time(
             at = at.vector(kernel.inner, (first + step) * kr, micro.lanes * kr)
             row = evaluate(right, at.masked_to((first + steps) * kr)).splat(at.lanes)
             rows.append(row.viewed(micro.vector.scalar))
-        for lane, row in enumerate(_transpose(rows)):
+        for lane, row in enumerate(transposed(rows)):
             f.store(row, panel.offset(micro.vector, (step + lane) * micro.vectors + number))
-
-
-def _transpose(rows: list[Val]) -> list[Val]:
-    """Transpose a square of vectors. Each round swaps one bit of the row and lane numbers."""
-    count, rows = len(rows), list(rows)
-    for bit in (1 << power for power in range(count.bit_length() - 1)):
-        low = [count + lane - bit if lane & bit else lane for lane in range(count)]
-        high = [count + lane if lane & bit else lane + bit for lane in range(count)]
-        for number in (it for it in range(count) if not it & bit):
-            a, b = rows[number], rows[number + bit]
-            rows[number], rows[number + bit] = a.shuffle(b, low), a.shuffle(b, high)
-    return rows

@@ -9,6 +9,7 @@ from tensorkiln.backends.cpu.llvm.builder import (
     interleaved,
     part_of,
 )
+from tensorkiln.backends.cpu.llvm.transposes import exchanged, transposed
 from tensorkiln.backends.cpu.llvm.types import F32, F64, I1, I8, I16, I32, I64, PTR, Type
 
 __all__ = [
@@ -26,6 +27,8 @@ __all__ = [
     "Type",
     "Val",
     "Variable",
+    "exchanged",
     "interleaved",
     "part_of",
+    "transposed",
 ]

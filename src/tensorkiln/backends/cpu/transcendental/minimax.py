@@ -55,6 +55,14 @@ def _exp_in_range(x: Val) -> Val:
     return mantissa * (half << 23).viewed(F32) * ((biased - half) << 23).viewed(F32)
 
 
+def exp_of_negative(x: Val) -> Val:
+    """A quicker `exp`, for `x <= 0`. It gives 0 below 2**-100, so that products stay normal."""
+    magic = 1.5 * 2**23 + 127  # as above, but the low bits become a biased exponent
+    shifted = x.multiply_add(1 / math.log(2), magic)
+    mantissa = polynomial((shifted - magic).multiply_add(-math.log(2), x), _EXP)
+    return (x < -100 * math.log(2)).select(0, mantissa * (shifted.viewed(I32) << 23).viewed(F32))
+
+
 def _scalef(mantissa: Val, exponent: Val) -> Val:
     f = mantissa.function
     operands = (mantissa, exponent, mantissa, f.constant(I16, -1), f.constant(I32, 4))

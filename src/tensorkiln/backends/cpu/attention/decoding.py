@@ -1,0 +1,179 @@
+"""Attention for few rows, as when a model generates a token.
+
+The rows of one query see the same keys, so nothing is masked but the end of the last vector. A key
+or value is loaded and widened once for a tile of rows. The next block is prefetched at an even
+pace through all the passes over this one, so that memory is never idle.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from tensorkiln.backends.cpu.attention import softmax
+from tensorkiln.backends.cpu.attention.operands import (
+    Columns,
+    Floats,
+    Task,
+    column_tiles,
+    lanes_below,
+    splat,
+    tiles,
+)
+from tensorkiln.backends.cpu.llvm import Operand, Val, Variable, exchanged
+
+_BLOCK = 64  # keys
+_STEP = 4  # keys, whose dot products are reduced together
+_MAX_VECTORS = 8  # of one row, in an unrolled loop
+
+
+def write_decoding(task: Task) -> None:
+    decoder = _Decoder(task)
+    with task.f.loop(0, task.routine.size(task.kernel.query.limit)) as query:
+        decoder.attend(query)
+
+
+class _Decoder:
+    def __init__(self, task: Task) -> None:
+        self._task, self._kernel, self._f = task, task.kernel, task.f
+        kernel, routine, rows = task.kernel, task.routine, task.kernel.group_size
+        self._lanes, accumulators = routine.target.lanes, routine.target.registers * 3 // 4
+        self._queries = Floats.scratch(routine, rows, kernel.key_size)
+        self._sums = Floats.scratch(routine, rows, kernel.value_size)
+        self._scores = Floats.scratch(routine, rows, _BLOCK)
+        # A peak or a decay fills a vector. A total is spread over the lanes of one.
+        self._peaks, self._decays, self._totals = (Floats.scratch(routine, rows, 1) for _ in "pdt")
+
+        row_tiles = math.ceil(rows / (accumulators // _STEP))
+        self._tile_rows = math.ceil(rows / row_tiles)
+        self._tile_vectors = min(accumulators // self._tile_rows, _MAX_VECTORS)
+        passes = row_tiles * (1 + math.ceil(kernel.value_size / self._lanes / self._tile_vectors))
+        self._prefetches_per_step = math.ceil(_STEP / passes)
+        self._prefetched, self._last_key = Variable(task.f.integer(0)), Variable(task.f.integer(0))
+
+    def attend(self, query: Val) -> None:
+        f, task, rows = self._f, self._task, self._kernel.group_size
+        first, end = task.row(query, 0).seen_keys()
+        start, stop = task.own_keys(first, end)
+        self._last_key.set(end - 1)  # this thread is likely to take the next split too
+        with f.loop(start, stop.min(start + _BLOCK)) as key:
+            task.prefetch(key, 1)
+        with f.loop(0, rows) as row:
+            self._begin(query, row)
+        with f.loop(start, stop, _BLOCK) as block:
+            count = (stop - block).min(_BLOCK)
+            self._prefetched.set(block + count)
+            for top, height in tiles(f, rows, self._tile_rows):
+                self._score([top + it for it in range(height)], block, count)
+            with f.loop(0, rows) as row:
+                self._weigh(query, row, block, count)
+            for top, height in tiles(f, rows, self._tile_rows):
+                self._add_values([top + it for it in range(height)], block, count)
+        with f.loop(0, rows) as row:
+            self._finish(query, row)
+
+    def _begin(self, query: Val, row: Val) -> None:
+        f, kernel = self._f, self._kernel
+        source = self._task.row(query, row).point.address(kernel.queries)
+        for (columns,) in column_tiles(f, kernel.key_size, 1):
+            self._queries.store(columns.load(source) * kernel.scale, row, columns.start)
+        for (columns,) in column_tiles(f, kernel.value_size, 1):
+            self._sums.store(splat(f, 0), row, columns.start)
+        self._peaks.store(splat(f, softmax.FIRST_PEAK), row)
+        self._totals.store(splat(f, 0), row)
+
+    def _score(self, rows: list[Operand], block: Val, count: Val) -> None:
+        """The last step repeats the last key, so as to read no other."""
+        f, kernel = self._f, self._kernel
+        with f.loop(0, count, _STEP) as step:
+            self._prefetch()
+            places = [block + (step + it).min(count - 1) for it in range(_STEP)]
+            keys = [self._task.address(kernel.keys, it) for it in places]
+            products = [[Variable(splat(f, -0.0)) for _ in keys] for _ in rows]
+            for tile in column_tiles(f, kernel.key_size, 1):
+                for columns in tile:
+                    queries = [self._queries.vector(row, columns.start) for row in rows]
+                    for number, key in enumerate(keys):
+                        part = columns.load(key, kernel.keys.dtype)
+                        for query, sums in zip(queries, products, strict=True):
+                            sums[number].set(part.multiply_add(query, sums[number].get()))
+            for row, sums in zip(rows, products, strict=True):
+                self._scores.store(_lane_sums([it.get() for it in sums]), row, step)
+
+    def _weigh(self, query: Val, row: Val, block: Val, count: Val) -> None:
+        """Turn a row's scores into weights."""
+        f, kernel, old_peak = self._f, self._kernel, self._peaks.vector(row)
+        peaks, totals = Variable(old_peak), Variable(splat(f, 0))
+        with f.loop(0, count, self._lanes) as at:
+            is_inside = lanes_below(count - at)
+            scores = is_inside.select(self._scores.vector(row, at), 0)
+            scores = softmax.soft_capped(scores, kernel.softcap)
+            if kernel.bias:
+                scores += Columns(at, count - at).load(self._task.row(query, row).bias(block))
+            scores = is_inside.select(scores, -math.inf)
+            self._scores.store(scores, row, at)
+            peaks.set(peaks.get().max(scores))
+        peak = _across_lanes(peaks.get(), Val.max)
+        with f.loop(0, count, self._lanes) as at:
+            weights = softmax.weight(self._scores.vector(row, at), peak)
+            self._scores.store(weights, row, at)
+            totals.set(totals.get() + weights)
+        decay = softmax.weight(old_peak, peak)
+        self._peaks.store(peak, row)
+        self._decays.store(decay, row)
+        self._totals.store(self._totals.vector(row).multiply_add(decay, totals.get()), row)
+
+    def _add_values(self, rows: list[Operand], block: Val, count: Val) -> None:
+        f, kernel = self._f, self._kernel
+        for tile in column_tiles(f, kernel.value_size, self._tile_vectors):
+            added = [[Variable(splat(f, 0)) for _ in tile] for _ in rows]
+            with f.loop(0, count, _STEP) as step:
+                self._prefetch()
+                with f.loop(step, count.min(step + _STEP)) as at:
+                    value = self._task.address(kernel.values, block + at)
+                    weights = [self._scores.scalar(row, at) for row in rows]
+                    for number, columns in enumerate(tile):
+                        part = columns.load(value, kernel.values.dtype)
+                        for weight, sums in zip(weights, added, strict=True):
+                            sums[number].set(part.multiply_add(weight, sums[number].get()))
+            for row, sums in zip(rows, added, strict=True):
+                decay = self._decays.vector(row)
+                for columns, new in zip(tile, sums, strict=True):
+                    old = self._sums.vector(row, columns.start)
+                    self._sums.store(old.multiply_add(decay, new.get()), row, columns.start)
+
+    def _finish(self, query: Val, member: Val) -> None:
+        task, row = self._task, self._task.row(query, member)
+        peak = self._peaks.scalar(member)
+        total = _across_lanes(self._totals.vector(member), Val.__add__).lane(0)
+        factor = task.is_partial.select(1, softmax.normaliser(peak, total, row.sink()))
+        destination = task.destination(row)
+        for (columns,) in column_tiles(self._f, self._kernel.value_size, 1):
+            columns.store(self._sums.vector(member, columns.start) * factor, destination)
+        task.store_statistics(destination, peak, total)
+
+    def _prefetch(self) -> None:
+        key = self._prefetched.get()
+        for ahead in range(self._prefetches_per_step):
+            self._task.prefetch((key + ahead).min(self._last_key.get()), 1)
+        self._prefetched.set(key + self._prefetches_per_step)
+
+
+def _lane_sums(vectors: list[Val]) -> Val:
+    """The sum of each vector's lanes, as one short vector. Each round halves their number."""
+    count, bit = len(vectors), 1
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors, bit = [Val.__add__(*exchanged(a, b, bit)) for a, b in pairs], 2 * bit
+    (sums,) = vectors
+    while sums.lanes > count:
+        sums = Val.__add__(*sums.pieces(sums.lanes // 2))
+    return sums
+
+
+def _across_lanes(vector: Val, combine: Callable[[Val, Val], Val]) -> Val:
+    """A reduction, whose result is in every lane."""
+    lanes = range(vector.lanes)
+    for power in range(vector.lanes.bit_length() - 1):
+        vector = combine(vector, vector.shuffle(vector, [lane ^ 1 << power for lane in lanes]))
+    return vector

@@ -1,0 +1,110 @@
+"""Attention as a kernel of its own: which nodes can have one, and how their keys are split."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from tensorkiln.graph import Node, Size, TensorType, Value, guards, sizes
+from tensorkiln.operators import Term
+from tensorkiln.operators.attention import Attention
+from tensorkiln.operators.elementwise import Cast
+from tensorkiln.operators.movement import View
+from tensorkiln.operators.terms import match_producer
+from tensorkiln.passes.rewriter import Declined, Outcome, Rewrites, scalar_of
+from tensorkiln.schedule import indexing
+from tensorkiln.schedule.buffers import Buffer, Index, ravel_index
+from tensorkiln.schedule.formulas import Access, Load
+from tensorkiln.schedule.kernels import Attend, Kernel, MergeSplits
+from tensorkiln.schedule.primitives import FusedAttention
+from tensorkiln.tensor.dtypes import DType
+
+_MAX_HEAD_SIZE = 4096  # scratch memory grows with it
+_KEYS_PER_SPLIT = 256
+_ENOUGH_TASKS = 64  # for one sequence
+_MAX_PARTIALS = 2048  # for one sequence
+_PARTIAL_ALIGNMENT = 16  # floats; tasks then share no cache line
+
+fuse_attention = Rewrites()  # before lowering, for a back end that has the kernel
+
+
+@fuse_attention.on(Attention)
+def attend_in_one_kernel(
+    op: Attention, query: Term, keys: Term, values: Term, first: Term, end: Term, *optional: Term
+) -> Outcome:
+    (_, heads, _, size), (_, groups, length, value_size) = query.shape, values.shape
+    if query.dtype is DType.float64:
+        return Declined("the kernel computes in float32")
+    if not all(isinstance(it, int) and 0 < it <= _MAX_HEAD_SIZE for it in (size, value_size)):
+        return Declined(f"the kernel needs fixed head sizes, of 1 to {_MAX_HEAD_SIZE}")
+    if heads != groups and (sizes.symbols_in([heads, groups]) or groups == 0):
+        return Declined("the kernel needs a fixed number of heads in a group")
+    query.writer.require(guards.within_symbol_limit(length))
+    others = [it.astype(DType.float32) for it in optional]
+    if optional:
+        bias = others[0]
+        is_zero = scalar_of(optional[0]) == 0
+        others[0] = bias.coerce(0) if is_zero else bias.expand((*bias.shape[:-1], length))
+    operands = query.widened(), _as_stored(keys), _as_stored(values), first, end, *others
+    return FusedAttention(**op.attributes)(*operands).astype(query.dtype)
+
+
+def _as_stored(cache: Term) -> Term:
+    """Keys or values, without a cast from half precision: the kernel widens them itself."""
+    views, source = [], cache
+    while view := match_producer(source, View):
+        views.append(view[0])
+        (source,) = view[1]
+    cast = match_producer(source, Cast)
+    if cache.dtype.is_half or not cast or not cast[1][0].dtype.is_half:
+        return cache if cache.dtype.is_half else cache.astype(DType.float32)
+    (source,) = cast[1]
+    for op in reversed(views):
+        source = op(source)
+    return source
+
+
+def attention_kernels(node: Node, load: Callable[[Value, Index], Load]) -> list[Kernel]:
+    """`load` gives the address of an element that is in memory."""
+    op, (query, keys, values, first, end, *optional) = node.op, node.inputs
+    assert isinstance(op, FusedAttention)
+    (batches, heads, queries, _), (_, groups, length, _) = query.shape, values.shape
+    group_size = 1 if heads == groups else heads // groups
+    group_size, key_size, value_size = sizes.fixed([group_size, query.shape[3], values.shape[3]])
+    most_splits = _most_splits(heads * queries, groups)
+    extents = {"batch": batches, "head": heads, "group": groups, "query": queries, "key": length}
+    extents["split"] = sizes.clamp(sizes.ceildiv(length, _KEYS_PER_SPLIT), 1, most_splits)
+    batch, head, group, at, key, split = (indexing.loop(*it) for it in extents.items())
+
+    def broadcast(value: Value, *loops: sizes.Symbol) -> Load:
+        shape = tuple(it.limit for it in loops)
+        return load(value, indexing.broadcast_index(loops, shape, value.shape))
+
+    # Its size does not depend on the length, which a run may learn late.
+    width = sizes.ceildiv(value_size + 2, _PARTIAL_ALIGNMENT) * _PARTIAL_ALIGNMENT
+    room = 0 if split.limit == 1 else sizes.minimum(heads * queries * most_splits, _MAX_PARTIALS)
+    partials = Buffer(TensorType(DType.float32, (batches, room, width)))
+    place = ravel_index((batch, head, at, split), (batches, heads, queries, split.limit))
+    bias, sinks = (*optional, None, None)[:2]
+    kernel = Attend(
+        *(batch, head, group, at, key, split, group_size, key_size, value_size),
+        scale=key_size**-0.5 if op.scale is None else op.scale,
+        softcap=op.softcap,
+        queries=load(query, (batch, head, at, 0)),
+        keys=load(keys, (batch, group, key, 0)),
+        values=load(values, (batch, group, key, 0)),
+        first=broadcast(first, batch, at),
+        end=broadcast(end, batch, at),
+        bias=broadcast(bias, batch, head, at, key) if bias and bias.shape else None,
+        sinks=broadcast(sinks, head) if sinks else None,
+        result=load(node.output, (batch, head, at, 0)),
+        partials=Access(DType.float32, partials, indices=(place * width,)),
+        origins=[node.origin],
+    )
+    return [kernel] if split.limit == 1 else [kernel, MergeSplits(kernel, origins=[node.origin])]
+
+
+def _most_splits(rows: Size, groups: Size) -> Size:
+    """Many rows, or many groups, make enough tasks by themselves."""
+    by_rows = _MAX_PARTIALS // sizes.maximum(rows, 1)
+    by_groups = sizes.ceildiv(_ENOUGH_TASKS, sizes.maximum(groups, 1))
+    return sizes.maximum(sizes.minimum(by_rows, by_groups), 1)
