@@ -43,6 +43,8 @@ def hoist(node: Node, before: Node, is_movable: Callable[[Node], bool]) -> list[
         elif current is before:
             break
         current = graph.preceding(current)
+        if current is graph.end:  # it runs earlier already, and what it needs must not move later
+            return [node]
     moved.reverse()
     for each in moved:
         graph.move(each, before)
