@@ -5,11 +5,12 @@ from __future__ import annotations
 import atexit
 import os
 from collections.abc import Callable, Generator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, Generic, NoReturn, TypeVar
 
+from tensorkiln.driver.donation import StateUpdate
 from tensorkiln.errors import Cancelled, LimitError
 from tensorkiln.runtime.cancellation import Cancellation
 from tensorkiln.runtime.threads import start_thread
@@ -26,14 +27,20 @@ class Run(Generic[Result]):
 
     # It has no lock, which an interrupt of the caller could leave held.
 
-    def __init__(self, work: Callable[[Cancellation], Result]) -> None:
-        self._cancellation = Cancellation()
-        # The thread and `cancel` both append, and the first decides. Each returns or raises.
-        self._outcomes: list[Callable[[], Result]] = []
+    def __init__(
+        self, work: Callable[[Cancellation], Result], update: StateUpdate | None = None
+    ) -> None:
+        """An `update`, with a cancellation of its own, is entered now and left as the run ends."""
+        self._cancellation, self._context = update or Cancellation(), ExitStack()
+        self._is_cancelled: list[bool] = []  # the thread and `cancel` append; the first decides
+        self._outcome: Callable[[], Result] | None = None  # it returns or raises
         self._waiters: list[Callable[[], object]] = []
         try:
             _in_flight.add(self)
+            if update:
+                self._context.enter_context(update.for_another_thread())
             if not start_thread(partial(self._do, work)):
+                self._context.close()
                 raise LimitError("the system lets this process start no thread for the run")
         except BaseException:
             self._cancellation.request()
@@ -44,11 +51,11 @@ class Run(Generic[Result]):
         """The outputs, or the run's error. After a `TimeoutError` the run goes on."""
         if not self._ends_within(timeout):
             raise TimeoutError(f"the run is not done after {timeout} seconds")
-        return self._outcomes[0]()
+        return self._result()
 
     def done(self) -> bool:
         """Whether the run has finished, failed or stopped."""
-        return any(outcome is not _cancelled for outcome in self._outcomes)
+        return self._outcome is not None
 
     def cancel(self) -> bool:
         """Stop before the next kernel or round; `wait` then raises `Cancelled`.
@@ -57,9 +64,9 @@ class Run(Generic[Result]):
         """
         if self.done():
             return False
+        self._is_cancelled.append(True)
         self._cancellation.request()
-        self._outcomes.append(_cancelled)
-        return self._outcomes[0] is _cancelled
+        return self._is_cancelled[0]
 
     def __await__(self) -> Generator[Any, None, Result]:
         """Cancelling the task that awaits a run cancels the run."""
@@ -73,7 +80,11 @@ class Run(Generic[Result]):
         except asyncio.CancelledError:
             self.cancel()
             raise
-        return self._outcomes[0]()
+        return self._result()
+
+    def _result(self) -> Result:
+        assert self._outcome is not None
+        return self._outcome()
 
     def _ends_within(self, seconds: float | None) -> bool:
         alarm: SimpleQueue[None] = SimpleQueue()
@@ -87,22 +98,28 @@ class Run(Generic[Result]):
 
     def _do(self, work: Callable[[Cancellation], Result]) -> None:
         try:
-            result = work(self._cancellation)
-            self._outcomes.append(lambda: result)
+            with self._context:
+                result = self._unless_cancelled(work)
+            self._outcome = lambda: result
         except BaseException as error:
-            self._outcomes.append(partial(_raise, error))
+            self._outcome = partial(_raise, error)
         for waiter in self._waiters.copy():
             with suppress(RuntimeError):  # the waiter's event loop has been closed
                 waiter()
         _in_flight.discard(self)
 
+    def _unless_cancelled(self, work: Callable[[Cancellation], Result]) -> Result:
+        """Once `cancel` has given True, the run is cancelled however its work ends."""
+        try:
+            return work(self._cancellation)
+        finally:
+            self._is_cancelled.append(False)
+            if self._is_cancelled[0]:
+                raise Cancelled("the run was cancelled") from None
+
 
 def _raise(error: BaseException) -> NoReturn:
     raise error
-
-
-def _cancelled() -> NoReturn:
-    raise Cancelled("the run was cancelled")
 
 
 @atexit.register

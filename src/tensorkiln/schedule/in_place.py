@@ -93,7 +93,7 @@ class InPlaceUpdates:
 
 def update_chains(graph: Graph, aliases: Aliases) -> dict[int, list[_Update]]:
     """By output, the updates of each chain that starts from the input that it is aliased to."""
-    chains = {port: _update_chain(graph.outputs[port]) for port in sorted(aliases)}
+    chains = {port: update_chain(graph.outputs[port]) for port in sorted(aliases)}
     return {
         port: it for port, (start, it) in chains.items() if start is graph.inputs[aliases[port]]
     }
@@ -121,7 +121,7 @@ def give_only_appended(loop: Loop) -> list[int]:
     return appended
 
 
-def _update_chain(value: Value) -> tuple[Value, list[_Update]]:
+def update_chain(value: Value) -> tuple[Value, list[_Update]]:
     """The value that the chain starts from, and its updates in order."""
     updates = []
     while (node := value.producer) and (port := _updated_port(node, value)) is not None:
@@ -140,7 +140,7 @@ def _updated_port(node: Node, result: Value) -> int | None:
         return 1 + number if number < op.carried else None
     if not isinstance(op, Switch):
         return None
-    ports = {_input_number(it, _update_chain(it.outputs[number])[0]) for it in op.branches}
+    ports = {_input_number(it, update_chain(it.outputs[number])[0]) for it in op.branches}
     port = ports.pop()
     return None if ports or port is None else 1 + port
 

@@ -23,13 +23,14 @@ FreeAxes: TypeAlias = int | Sequence[int] | Mapping[int, str | None]
 
 
 class TraceSpec:
-    """How a function is traced: which of its arguments are static, and which sizes are free."""
+    """How a function is traced: which arguments are static or donated, and which sizes are free."""
 
     def __init__(
         self,
         function: Callable[..., Any],
         static: Iterable[int | str],
         free: Mapping[str, FreeAxes],
+        donated: Iterable[int | str] = (),
     ) -> None:
         if not callable(function):
             raise OptionError(f"only a function can be traced, not a {type(function).__name__}")
@@ -37,11 +38,16 @@ class TraceSpec:
             raise OptionError(f"free must be a dict from arguments' names to axes, not {free!r}")
         self.function, self.free = function, {name: _axes(free[name]) for name in free}
         self._positional, takes = _parameter_names(function)
-        self.static = set[str]()
-        for given in static:
-            if not takes(given):
-                raise OptionError(f"the static argument {given!r} is not one of the function's")
-            self.static.add(self.name_at(given) if isinstance(given, int) else given)
+
+        def name_of(given: int | str, role: str) -> str:
+            if not isinstance(given, int | str) or not takes(given):
+                raise OptionError(f"the {role} argument {given!r} is not one of the function's")
+            return self.name_at(given) if isinstance(given, int) else given
+
+        self.static = {name_of(it, "static") for it in static}
+        self.donated = {name_of(it, "donated") for it in donated}
+        if both := self.static & self.donated:
+            raise OptionError(f"the argument {min(both)!r} cannot be both static and donated")
 
     def name_at(self, position: int) -> str:
         names = self._positional
@@ -92,6 +98,15 @@ class Arguments:
         self.objects: list[object] = []
         static = tuple(_static_key(it, self.objects) for it in [*self._static.values(), *others])
         self.key = (self._count, *self._names, self._structure, *self._traced, *self._types, static)
+
+    def donated(self) -> dict[str, object]:
+        """The leaves of the donated arguments, by their inputs' names, or else by their paths."""
+        names, paths = dict(zip(self._traced, self.arrays, strict=True)), self._structure.paths()
+        return {
+            names.get(number) or path_name(path): self._leaves[number]
+            for number, path in enumerate(paths)
+            if path[0] in self._spec.donated
+        }
 
     def trace(self, lifting: ConstantLifter | None = None) -> tuple[Graph, TreeDef]:
         def on_tracers(*tracers: Any) -> Any:

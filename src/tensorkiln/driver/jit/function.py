@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import types
 import weakref
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensorkiln.driver.compiled_model import CompiledModel
 from tensorkiln.driver.compiler import compile_source
+from tensorkiln.driver.donation import StateUpdate
 from tensorkiln.driver.jit.arguments import Arguments, TraceSpec, is_plain_object
 from tensorkiln.driver.jit.captures import captures_of
-from tensorkiln.driver.jit.state_guards import StateGuard
+from tensorkiln.driver.jit.donation import DonatingRunner, paired, report_unreachable
+from tensorkiln.driver.jit.state_guards import StateGuard, arrays_closed_over
 from tensorkiln.driver.lru import Lru
 from tensorkiln.driver.options import CompileOptions
 from tensorkiln.driver.sources import BuiltGraph
@@ -22,7 +26,7 @@ from tensorkiln.errors import Error, out_of_memory, translate_exhaustion
 from tensorkiln.frontend.pytrees import LEAF, TreeDef
 from tensorkiln.frontend.scopes import ACTIVE, ChangedConstantLifter
 from tensorkiln.graph import Graph
-from tensorkiln.runtime.cancellation import NEVER
+from tensorkiln.runtime.cancellation import NEVER, Cancellation
 from tensorkiln.runtime.protocol import Runner
 from tensorkiln.tensor.dtypes import Array
 
@@ -53,13 +57,27 @@ class CompiledTrace(NamedTuple):
     """The latest trace for one signature. Its `program` takes the arguments, and then `lifted`."""
 
     program: CompiledModel
-    runner: Runner
+    runner: Runner | DonatingRunner
     results: TreeDef
     lifted: dict[str, Array]  # captured arrays that changed between traces, and so became inputs
     guard: StateGuard | None  # None if the function captures nothing
     history: Mapping[Hashable, bytes | None]  # of its constants, to tell which ones change
     programs: Lru[CompiledModel]  # of this and earlier traces, by their graphs' digests
     owners: list[weakref.ref[Any]]  # when one of these dies, no call has this signature again
+
+    def update_for(
+        self, inputs: dict[str, Array], cancellation: Cancellation
+    ) -> StateUpdate | None:
+        """The context for a run, if that overwrites its inputs."""
+        runner = self.runner
+        return (
+            runner.update_for(inputs, cancellation) if isinstance(runner, DonatingRunner) else None
+        )
+
+    @translate_exhaustion()
+    def run(self, inputs: dict[str, Array], cancellation: Cancellation) -> Any:
+        _, outputs = self.program.run(inputs, cancellation)
+        return self.results.unflatten(outputs.values())
 
 
 class JitFunction:
@@ -107,14 +125,18 @@ class JitFunction:
     def _check_and_run(self, positional: Any, named: Mapping[str, Any], key: Hashable) -> Any:
         arguments = Arguments(self._spec, positional, named)
         trace = self._trace_for(arguments)
-        _, outputs = trace.program.run(arguments.arrays | trace.lifted)
+        inputs = arguments.arrays | trace.lifted
+        with trace.update_for(inputs, NEVER) or nullcontext(NEVER) as cancellation:
+            results = trace.run(inputs, cancellation)
         if key is not None and all(array.dtype.isnative for array in arguments.arrays.values()):
             if len(self._checked) >= _MAX_CHECKED_TYPES:
                 self._checked.clear()
             self._checked[key] = trace
-        return trace.results.unflatten(outputs.values())
+        return results
 
     def _trace_for(self, arguments: Arguments) -> CompiledTrace:
+        if self._spec.donated:
+            report_unreachable(arguments.donated())
         earlier = self._traces.get(arguments.key)
         if earlier and (earlier.guard is None or earlier.guard.holds(arguments.objects)):
             return earlier
@@ -138,11 +160,17 @@ class JitFunction:
         guard = StateGuard(function, objects, before) or None
         programs = earlier.programs if earlier else Lru[CompiledModel](_PROGRAMS_PER_SIGNATURE)
         reusable = programs if guard else None  # without state, there is no second trace
-        program = compile_traced(self._transform(graph), self._options, reusable)
+        graph = self._transform(graph)
+        aliases = paired(graph, arguments.donated()) if self._spec.donated else ()
+        options = dataclasses.replace(self._options, aliases=aliases)
+        program = compile_traced(graph, options, reusable)
         assert program.default is not None
         mortal = (it for it in objects if is_plain_object(it) and type(it).__weakrefoffset__)
         owners = [weakref.ref(it, self._drop_orphans) for it in mortal]
-        runner, lifted, history = program.default.runner, lifting.arrays, lifting.history
+        runner: Runner | DonatingRunner = program.default.runner
+        if aliases:
+            runner = DonatingRunner(program, arrays_closed_over(before))
+        lifted, history = lifting.arrays, lifting.history
         return CompiledTrace(program, runner, results, lifted, guard, history, programs, owners)
 
     def _drop_orphans(self, dead: weakref.ref[Any]) -> None:

@@ -15,6 +15,7 @@ from tensorkiln.driver.jit import captures
 from tensorkiln.driver.jit.arguments import is_plain_object
 from tensorkiln.driver.jit.captures import Capture, Read, captures_of
 from tensorkiln.graph.ir import Traced
+from tensorkiln.tensor.dtypes import Array
 
 Test: TypeAlias = Callable[[Any], bool]
 
@@ -66,6 +67,12 @@ class StateGuard:
                 return False
             values.append(value)
         return True
+
+
+def arrays_closed_over(found: list[Capture]) -> list[Array]:
+    """Those that a guard knows only by their identity, so that it would miss a write to one."""
+    values = (found[position - 2].value for position in _closed_over(found))
+    return [np.asarray(value) for value in values if captures.is_array(value)]
 
 
 def _closed_over(found: list[Capture]) -> set[int]:
