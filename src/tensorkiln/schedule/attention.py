@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import operator
 
 from tensorkiln.graph import Node, Size, TensorType, Value, guards, sizes
 from tensorkiln.operators import Term
@@ -12,9 +12,9 @@ from tensorkiln.operators.movement import View
 from tensorkiln.operators.terms import match_producer
 from tensorkiln.passes.rewriter import Declined, Outcome, Rewrites, scalar_of
 from tensorkiln.schedule import indexing
-from tensorkiln.schedule.buffers import Buffer, Index, ravel_index
-from tensorkiln.schedule.formulas import Access, Load
-from tensorkiln.schedule.kernels import Attend, Kernel, MergeSplits
+from tensorkiln.schedule.buffers import Buffer
+from tensorkiln.schedule.fusion import Fusion
+from tensorkiln.schedule.kernels import Attend, Heads, Kernel, MergeSplits, Strided
 from tensorkiln.schedule.primitives import FusedAttention
 from tensorkiln.tensor.dtypes import DType
 
@@ -63,44 +63,46 @@ def _as_stored(cache: Term) -> Term:
     return source
 
 
-def attention_kernels(node: Node, load: Callable[[Value, Index], Load]) -> list[Kernel]:
-    """`load` gives the address of an element that is in memory."""
+def attention_kernels(fusion: Fusion, node: Node) -> list[Kernel]:
     op, (query, keys, values, first, end, *optional) = node.op, node.inputs
     assert isinstance(op, FusedAttention)
     (batches, heads, queries, _), (_, groups, length, _) = query.shape, values.shape
     group_size = 1 if heads == groups else heads // groups
     group_size, key_size, value_size = sizes.fixed([group_size, query.shape[3], values.shape[3]])
     most_splits = _most_splits(heads * queries, groups)
-    extents = {"batch": batches, "head": heads, "group": groups, "query": queries, "key": length}
-    extents["split"] = sizes.clamp(sizes.ceildiv(length, _KEYS_PER_SPLIT), 1, most_splits)
-    batch, head, group, at, key, split = (indexing.loop(*it) for it in extents.items())
+    splits = sizes.clamp(sizes.ceildiv(length, _KEYS_PER_SPLIT), 1, most_splits)
 
-    def broadcast(value: Value, *loops: sizes.Symbol) -> Load:
-        shape = tuple(it.limit for it in loops)
-        return load(value, indexing.broadcast_index(loops, shape, value.shape))
+    def strided(value: Value, *shape: Size) -> Strided:
+        """With the strides of its first three axes at most, once it is broadcast to any `shape`."""
+        base, start = fusion.layout.locate(value, (0,) * value.type.rank)
+        strides, shape = fusion.layout.strides(value), shape or value.shape
+        assert strides is not None
+        steps = indexing.broadcast_index((1,) * len(shape), shape, value.shape)
+        strides = (0,) * (len(shape) - len(steps)) + tuple(map(operator.mul, strides, steps))
+        return Strided(fusion.buffer(base), value.dtype, start, strides[:3])
 
     # Its size does not depend on the length, which a run may learn late.
     width = sizes.ceildiv(value_size + 2, _PARTIAL_ALIGNMENT) * _PARTIAL_ALIGNMENT
-    room = 0 if split.limit == 1 else sizes.minimum(heads * queries * most_splits, _MAX_PARTIALS)
+    room = 0 if splits == 1 else sizes.minimum(heads * queries * most_splits, _MAX_PARTIALS)
     partials = Buffer(TensorType(DType.float32, (batches, room, width)))
-    place = ravel_index((batch, head, at, split), (batches, heads, queries, split.limit))
+    strides = (room * width, queries * most_splits * width, most_splits * width, width)
     bias, sinks = (*optional, None, None)[:2]
-    kernel = Attend(
-        *(batch, head, group, at, key, split, group_size, key_size, value_size),
+    operands = Heads(
+        *(batches, groups, queries, length, splits, group_size, key_size, value_size),
         scale=key_size**-0.5 if op.scale is None else op.scale,
         softcap=op.softcap,
-        queries=load(query, (batch, head, at, 0)),
-        keys=load(keys, (batch, group, key, 0)),
-        values=load(values, (batch, group, key, 0)),
-        first=broadcast(first, batch, at),
-        end=broadcast(end, batch, at),
-        bias=broadcast(bias, batch, head, at, key) if bias and bias.shape else None,
-        sinks=broadcast(sinks, head) if sinks else None,
-        result=load(node.output, (batch, head, at, 0)),
-        partials=Access(DType.float32, partials, indices=(place * width,)),
-        origins=[node.origin],
+        query=strided(query),
+        keys=strided(keys),
+        values=strided(values),
+        first=strided(first, batches, queries),
+        end=strided(end, batches, queries),
+        bias=strided(bias, batches, heads, queries, length) if bias and bias.shape else None,
+        sinks=strided(sinks, heads) if sinks else None,
+        result=strided(node.output),
+        partials=Strided(partials, DType.float32, 0, strides),
     )
-    return [kernel] if split.limit == 1 else [kernel, MergeSplits(kernel, origins=[node.origin])]
+    kinds = [Attend] if splits == 1 else [Attend, MergeSplits]
+    return [kind(operands, origins=[node.origin]) for kind in kinds]
 
 
 def _most_splits(rows: Size, groups: Size) -> Size:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
 
 from tensorkiln.graph import Node, Size, Symbol, Value, sizes
 from tensorkiln.graph.sizes import Application
@@ -82,7 +81,7 @@ def build_kernels(fusion: Fusion, node: Node) -> list[Kernel]:
         assert isinstance(first, Depthwise)
         return [_stencil(fusion, first, epilogue)]
     if isinstance(op, FusedAttention):
-        return attention_kernels(node, partial(_load, fusion))
+        return attention_kernels(fusion, node)
     if isinstance(op, Standalone):
         return [_standalone(fusion, node)]
     if isinstance(op, Concat):

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorkiln.graph import Origin, Size, Symbol
+from tensorkiln.graph import Origin, Size, Symbol, sizes
 from tensorkiln.operators.control import Fail
 from tensorkiln.operators.trees import TreeEnsemble, Trees
 from tensorkiln.operators.windows import Window
 from tensorkiln.schedule.buffers import Buffer
-from tensorkiln.schedule.formulas import Access, Formula, Load, Store, postorder
+from tensorkiln.schedule.formulas import Formula, Load, Store, postorder
 from tensorkiln.schedule.primitives import Encoding
 from tensorkiln.schedule.steps import NumpyStep, Schedule, Step
 from tensorkiln.tensor.dtypes import Array, DType
@@ -239,65 +239,80 @@ class Selection(RowKernel):
     count: Size
 
 
-@dataclass(eq=False)
-class Attend(Kernel):
-    """Attention. The accesses give the start of a row, but `bias` gives an element.
+class Strided(NamedTuple):
+    """A tensor in a buffer. The start and the strides count elements."""
 
-    `group_size` adjacent heads form a group, which shares keys and values. The keys that a query
-    sees are divided into splits. One split gives the `result`. Several give `partials` instead:
-    the weighted sums of the values, the greatest score, and the total of the weights.
+    buffer: Buffer
+    dtype: DType
+    start: Size
+    strides: tuple[Size, ...]
+
+
+class Heads(NamedTuple):
+    """The operands of attention. `group_size` adjacent heads share their keys and values.
+
+    The keys that a query sees are divided into `splits`. One split gives the `result`. Several
+    give `partials` instead: the weighted sums of the values, then the greatest score, and then the
+    total of the weights. The last axis of a tensor of rank 4 is dense, and has no stride here.
     """
 
-    batch: Symbol
-    head: Symbol
-    group: Symbol
-    query: Symbol
-    key: Symbol
-    split: Symbol
+    batches: Size
+    groups: Size
+    queries: Size
+    length: Size
+    splits: Size
     group_size: int
     key_size: int
     value_size: int
     scale: float
     softcap: float
-    queries: Load
-    keys: Load
-    values: Load
-    first: Load
-    end: Load
-    bias: Load | None
-    sinks: Load | None
-    result: Access
-    partials: Access
+    query: Strided  # by batch, head and query, as are `bias` and `result`
+    keys: Strided  # by batch, group and key, as are `values`
+    values: Strided
+    first: Strided  # by batch and query, as is `end`
+    end: Strided
+    bias: Strided | None
+    sinks: Strided | None  # by head
+    result: Strided
+    partials: Strided  # by batch, head, query and split
 
     @property
-    def bytes_per_key(self) -> int:
-        """With its value."""
-        key_bytes = self.key_size * self.keys.dtype.itemsize
-        return key_bytes + self.value_size * self.values.dtype.itemsize
+    def rows(self) -> Size:
+        return self.batches * self.groups * self.group_size * self.queries
+
+    @property
+    def merged_rows(self) -> Size:
+        return self.rows * sizes.minimum(self.splits - 1, 1)
+
+
+@dataclass(eq=False)
+class Attend(Kernel):
+    heads: Heads
 
     @property
     def reads(self) -> list[Buffer]:
-        loads = (self.queries, self.keys, self.values, self.first, self.end, self.bias, self.sinks)
-        return [load.buffer for load in loads if load]
+        it = self.heads
+        inputs = (it.query, it.keys, it.values, it.first, it.end, it.bias, it.sinks)
+        return [tensor.buffer for tensor in inputs if tensor]
 
     @property
     def writes(self) -> list[Buffer]:
-        return [self.result.buffer, self.partials.buffer]
+        return [self.heads.result.buffer, self.heads.partials.buffer]
 
 
 @dataclass(eq=False)
 class MergeSplits(Kernel):
     """Makes attention's result out of its partial results, if it had several splits."""
 
-    attend: Attend
+    heads: Heads
 
     @property
     def reads(self) -> list[Buffer]:
-        return [it.buffer for it in (self.attend.partials, self.attend.sinks) if it]
+        return [tensor.buffer for tensor in (self.heads.partials, self.heads.sinks) if tensor]
 
     @property
     def writes(self) -> list[Buffer]:
-        return [self.attend.result.buffer]
+        return [self.heads.result.buffer]
 
 
 def compute_steps(schedule: Schedule) -> list[Kernel | NumpyStep]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from tensorkiln.graph import Graph, Node, Shape, Size, Value
+from tensorkiln.graph import Graph, Node, Shape, Size, Symbol, Value, sizes
 from tensorkiln.operators import Op
 from tensorkiln.operators.control import ControlFlow, Fail
 from tensorkiln.operators.elementwise import Elementwise
@@ -91,6 +91,16 @@ class Layout:
     def base(self, value: Value) -> Value:
         return self.locate(value, indexing.loops_over(value.shape)).base
 
+    def strides(self, value: Value) -> Index | None:
+        """In its base. None if the offset is not affine in the index."""
+        index = indexing.loops_over(value.shape)
+        offset, loops = self.locate(value, index).offset, indexing.only_loops(index)
+        found = {it: indexing.stride_along(offset, it) for it in loops}
+        strides = {loop: stride for loop, stride in found.items() if stride is not None}
+        if len(strides) < len(loops) or not sizes.symbols_in(strides.values()).isdisjoint(loops):
+            return None
+        return tuple(strides[it] if isinstance(it, Symbol) else 0 for it in index)
+
     def why_stored(self, value: Value) -> str:
         reader = self.stored[value]
         if value in self.in_place.destinations:
@@ -119,7 +129,9 @@ class Layout:
             if isinstance(node.op, FusedAttention):
                 for port, value in enumerate(node.inputs):
                     has_rows = port in FusedAttention.ROW_PORTS and value.shape
-                    self._store_input(node, port, not has_rows or self._has_dense_rows(value))
+                    is_strided = self.strides(value) is not None
+                    is_usable = is_strided and (not has_rows or self._has_dense_rows(value))
+                    self._store_input(node, port, is_usable)
             elif isinstance(node.op, Standalone):
                 self._store_input(node, 0, self._is_dense(node.inputs[0]))
             if isinstance(node.op, Copy | Standalone):

@@ -200,12 +200,12 @@ class ConstantTrees(TreeEnsemble, Standalone):
 
 @dataclass(frozen=True)
 class FusedAttention(Attention, Standalone):
-    """In float32, with fixed sizes of heads and of groups. The inputs need only dense rows.
+    """In float32, with fixed sizes of heads and of groups. Inputs may be strided views.
 
     A bias has an element for each key, or else is a scalar 0.
     """
 
-    ROW_PORTS = (0, 1, 2, 5)  # the query, the keys, the values and the bias
+    ROW_PORTS = (0, 1, 2, 5)  # the query, keys, values and bias, whose rows must be dense
 
     def decompose(self, *inputs: Any, **_: Any) -> Any:
         return None

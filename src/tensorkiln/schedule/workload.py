@@ -27,6 +27,7 @@ from tensorkiln.schedule.kernels import (
     Attend,
     Contraction,
     Ensemble,
+    Heads,
     Kernel,
     Map,
     MergeSplits,
@@ -64,12 +65,12 @@ class _Tally:
             case Ensemble():
                 self._add_ensemble(kernel)
             case Attend():
-                self._add_attention(kernel)
-            case MergeSplits(attend=attend):
-                merged = attend.result.buffer.type.size * sizes.minimum(attend.split.limit - 1, 1)
-                self._add_products(merged * attend.split.limit, {})
-                self.accesses[attend.partials.buffer] += merged * attend.split.limit
-                self.accesses[attend.result.buffer] += merged
+                self._add_attention(kernel.heads)
+            case MergeSplits(heads=heads):
+                merged = heads.merged_rows * heads.value_size
+                self.operations += 2 * merged * heads.splits
+                self.accesses[heads.partials.buffer] += merged * heads.splits
+                self.accesses[heads.result.buffer] += merged
             case RowKernel():
                 self.operations += kernel.source.type.size
                 self.accesses.update({it: it.type.size for it in (kernel.source, kernel.result)})
@@ -89,15 +90,19 @@ class _Tally:
         else:
             self._add_formula(kernel.right, (kernel.batch, kernel.tap, kernel.inner, kernel.column))
 
-    def _add_attention(self, kernel: Attend) -> None:
+    def _add_attention(self, heads: Heads) -> None:
         """As if each query saw every key: which ones it skips is known only to the run."""
-        rows = indexing.trip_count((kernel.batch, kernel.head, kernel.query))
-        keys = indexing.trip_count((kernel.batch, kernel.group, kernel.key))
-        scores = rows * kernel.key.limit
-        loads: dict[Access, Size] = {kernel.bias: scores} if kernel.bias else {}
-        loads |= {kernel.queries: rows * kernel.key_size, kernel.keys: keys * kernel.key_size}
-        loads |= {kernel.result: rows * kernel.value_size, kernel.values: keys * kernel.value_size}
-        self._add_products(scores * (kernel.key_size + kernel.value_size), loads)
+        scores, keys = heads.rows * heads.length, heads.batches * heads.groups * heads.length
+        self.operations += 2 * scores * (heads.key_size + heads.value_size)
+        for tensor, count in [
+            (heads.query, heads.rows * heads.key_size),
+            (heads.keys, keys * heads.key_size),
+            (heads.values, keys * heads.value_size),
+            (heads.bias, scores),
+            (heads.result, heads.rows * heads.value_size),
+        ]:
+            if tensor:
+                self.accesses[tensor.buffer] += count
 
     def _add_ensemble(self, kernel: Ensemble) -> None:
         trees, rows = kernel.trees, kernel.rows

@@ -10,4 +10,5 @@ merges. How keys are split depends on the sizes alone, and so results do not dep
     flash       Many rows, which are bound by arithmetic: a vector holds one element of many rows
     softmax     The running peak and total of a row
     operands    Addresses, ranges of keys, and the loading of rows
+    templates   Shares one kernel among a model's layers
 """

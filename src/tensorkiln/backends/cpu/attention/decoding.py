@@ -8,7 +8,7 @@ pace through all the passes over this one, so that memory is never idle.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from tensorkiln.backends.cpu.attention import softmax
 from tensorkiln.backends.cpu.attention.operands import (
@@ -24,22 +24,23 @@ from tensorkiln.backends.cpu.llvm import Operand, Val, Variable, exchanged
 
 _BLOCK = 64  # keys
 _STEP = 4  # keys, whose dot products are reduced together
-_MAX_VECTORS = 8  # of one row, in an unrolled loop
+_UNROLLED_VECTORS = 4  # of a key
+_MAX_VECTORS = 8  # of a value, in one pass
 
 
 def write_decoding(task: Task) -> None:
     decoder = _Decoder(task)
-    with task.f.loop(0, task.routine.size(task.kernel.query.limit)) as query:
+    with task.f.loop(0, task.routine.size(task.heads.queries)) as query:
         decoder.attend(query)
 
 
 class _Decoder:
     def __init__(self, task: Task) -> None:
-        self._task, self._kernel, self._f = task, task.kernel, task.f
-        kernel, routine, rows = task.kernel, task.routine, task.kernel.group_size
+        self._task, self._heads, self._f = task, task.heads, task.f
+        heads, routine, rows = task.heads, task.routine, task.heads.group_size
         self._lanes, accumulators = routine.target.lanes, routine.target.registers * 3 // 4
-        self._queries = Floats.scratch(routine, rows, kernel.key_size)
-        self._sums = Floats.scratch(routine, rows, kernel.value_size)
+        self._queries = Floats.scratch(routine, rows, heads.key_size)
+        self._sums = Floats.scratch(routine, rows, heads.value_size)
         self._scores = Floats.scratch(routine, rows, _BLOCK)
         # A peak or a decay fills a vector. A total is spread over the lanes of one.
         self._peaks, self._decays, self._totals = (Floats.scratch(routine, rows, 1) for _ in "pdt")
@@ -47,15 +48,18 @@ class _Decoder:
         row_tiles = math.ceil(rows / (accumulators // _STEP))
         self._tile_rows = math.ceil(rows / row_tiles)
         self._tile_vectors = min(accumulators // self._tile_rows, _MAX_VECTORS)
-        passes = row_tiles * (1 + math.ceil(kernel.value_size / self._lanes / self._tile_vectors))
+        passes = row_tiles * (1 + math.ceil(heads.value_size / self._lanes / self._tile_vectors))
         self._prefetches_per_step = math.ceil(_STEP / passes)
-        self._prefetched, self._last_key = Variable(task.f.integer(0)), Variable(task.f.integer(0))
+        self._prefetched, self._prefetch_end = (
+            Variable(task.f.integer(0)),
+            Variable(task.f.integer(0)),
+        )
 
     def attend(self, query: Val) -> None:
-        f, task, rows = self._f, self._task, self._kernel.group_size
+        f, task, rows = self._f, self._task, self._heads.group_size
         first, end = task.row(query, 0).seen_keys()
         start, stop = task.own_keys(first, end)
-        self._last_key.set(end - 1)  # this thread is likely to take the next split too
+        self._prefetch_end.set(end)  # this thread is likely to take the next split too
         with f.loop(start, stop.min(start + _BLOCK)) as key:
             task.prefetch(key, 1)
         with f.loop(0, rows) as row:
@@ -73,28 +77,28 @@ class _Decoder:
             self._finish(query, row)
 
     def _begin(self, query: Val, row: Val) -> None:
-        f, kernel = self._f, self._kernel
-        source = self._task.row(query, row).point.address(kernel.queries)
-        for (columns,) in column_tiles(f, kernel.key_size, 1):
-            self._queries.store(columns.load(source) * kernel.scale, row, columns.start)
-        for (columns,) in column_tiles(f, kernel.value_size, 1):
+        f, heads = self._f, self._heads
+        source = self._task.row(query, row).address(heads.query)
+        for (columns,) in column_tiles(f, heads.key_size, 1):
+            self._queries.store(columns.load(source) * heads.scale, row, columns.start)
+        for (columns,) in column_tiles(f, heads.value_size, 1):
             self._sums.store(splat(f, 0), row, columns.start)
         self._peaks.store(splat(f, softmax.FIRST_PEAK), row)
         self._totals.store(splat(f, 0), row)
 
     def _score(self, rows: list[Operand], block: Val, count: Val) -> None:
         """The last step repeats the last key, so as to read no other."""
-        f, kernel = self._f, self._kernel
+        f, heads = self._f, self._heads
         with f.loop(0, count, _STEP) as step:
             self._prefetch()
             places = [block + (step + it).min(count - 1) for it in range(_STEP)]
-            keys = [self._task.address(kernel.keys, it) for it in places]
+            keys = [self._task.address(heads.keys, it) for it in places]
             products = [[Variable(splat(f, -0.0)) for _ in keys] for _ in rows]
-            for tile in column_tiles(f, kernel.key_size, 1):
+            for tile in column_tiles(f, heads.key_size, _UNROLLED_VECTORS):
                 for columns in tile:
                     queries = [self._queries.vector(row, columns.start) for row in rows]
                     for number, key in enumerate(keys):
-                        part = columns.load(key, kernel.keys.dtype)
+                        part = columns.load(key, heads.keys.dtype)
                         for query, sums in zip(queries, products, strict=True):
                             sums[number].set(part.multiply_add(query, sums[number].get()))
             for row, sums in zip(rows, products, strict=True):
@@ -102,14 +106,15 @@ class _Decoder:
 
     def _weigh(self, query: Val, row: Val, block: Val, count: Val) -> None:
         """Turn a row's scores into weights."""
-        f, kernel, old_peak = self._f, self._kernel, self._peaks.vector(row)
+        f, heads, old_peak = self._f, self._heads, self._peaks.vector(row)
         peaks, totals = Variable(old_peak), Variable(splat(f, 0))
         with f.loop(0, count, self._lanes) as at:
             is_inside = lanes_below(count - at)
             scores = is_inside.select(self._scores.vector(row, at), 0)
-            scores = softmax.soft_capped(scores, kernel.softcap)
-            if kernel.bias:
-                scores += Columns(at, count - at).load(self._task.row(query, row).bias(block))
+            scores = softmax.soft_capped(scores, heads.softcap)
+            if heads.bias:
+                bias = self._task.row(query, row).address(heads.bias)
+                scores += Columns(block + at, count - at).load(bias)
             scores = is_inside.select(scores, -math.inf)
             self._scores.store(scores, row, at)
             peaks.set(peaks.get().max(scores))
@@ -124,23 +129,30 @@ class _Decoder:
         self._totals.store(self._totals.vector(row).multiply_add(decay, totals.get()), row)
 
     def _add_values(self, rows: list[Operand], block: Val, count: Val) -> None:
-        f, kernel = self._f, self._kernel
-        for tile in column_tiles(f, kernel.value_size, self._tile_vectors):
+        f, heads = self._f, self._heads
+        for tile in column_tiles(f, heads.value_size, self._tile_vectors):
             added = [[Variable(splat(f, 0)) for _ in tile] for _ in rows]
-            with f.loop(0, count, _STEP) as step:
-                self._prefetch()
-                with f.loop(step, count.min(step + _STEP)) as at:
-                    value = self._task.address(kernel.values, block + at)
-                    weights = [self._scores.scalar(row, at) for row in rows]
-                    for number, columns in enumerate(tile):
-                        part = columns.load(value, kernel.values.dtype)
-                        for weight, sums in zip(weights, added, strict=True):
-                            sums[number].set(part.multiply_add(weight, sums[number].get()))
+            for at in self._places(count):
+                value = self._task.address(heads.values, block + at)
+                weights = [self._scores.scalar(row, at) for row in rows]
+                for number, columns in enumerate(tile):
+                    part = columns.load(value, heads.values.dtype)
+                    for weight, sums in zip(weights, added, strict=True):
+                        sums[number].set(part.multiply_add(weight, sums[number].get()))
             for row, sums in zip(rows, added, strict=True):
                 decay = self._decays.vector(row)
                 for columns, new in zip(tile, sums, strict=True):
                     old = self._sums.vector(row, columns.start)
                     self._sums.store(old.multiply_add(decay, new.get()), row, columns.start)
+
+    def _places(self, count: Val) -> Iterator[Val]:
+        """`range(count)`, with whole steps unrolled."""
+        whole = count - count % _STEP
+        with self._f.loop(0, whole, _STEP) as step:
+            self._prefetch()
+            yield from (step + it for it in range(_STEP))
+        with self._f.loop(whole, count) as at:
+            yield at
 
     def _finish(self, query: Val, member: Val) -> None:
         task, row = self._task, self._task.row(query, member)
@@ -148,15 +160,14 @@ class _Decoder:
         total = _across_lanes(self._totals.vector(member), Val.__add__).lane(0)
         factor = task.is_partial.select(1, softmax.normaliser(peak, total, row.sink()))
         destination = task.destination(row)
-        for (columns,) in column_tiles(self._f, self._kernel.value_size, 1):
+        for (columns,) in column_tiles(self._f, self._heads.value_size, 1):
             columns.store(self._sums.vector(member, columns.start) * factor, destination)
         task.store_statistics(destination, peak, total)
 
     def _prefetch(self) -> None:
-        key = self._prefetched.get()
-        for ahead in range(self._prefetches_per_step):
-            self._task.prefetch((key + ahead).min(self._last_key.get()), 1)
-        self._prefetched.set(key + self._prefetches_per_step)
+        key, count = self._prefetched.get(), self._prefetches_per_step
+        self._task.prefetch(key.min(self._prefetch_end.get() - count), 1, count)
+        self._prefetched.set(key + count)
 
 
 def _lane_sums(vectors: list[Val]) -> Val:

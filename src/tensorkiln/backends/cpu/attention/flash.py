@@ -34,7 +34,6 @@ from tensorkiln.backends.cpu.llvm import (
     part_of,
     transposed,
 )
-from tensorkiln.graph import sizes
 from tensorkiln.runtime.target import Target
 
 TILE_ROWS = 128
@@ -49,7 +48,7 @@ def strip_rows(target: Target) -> int:
 
 def write_flash(task: Task, tile: Val, tile_count: Val) -> None:
     height = strip_rows(task.routine.target)
-    rows = task.routine.size(task.kernel.query.limit * task.kernel.group_size)
+    rows = task.routine.size(task.heads.queries * task.heads.group_size)
     first, end = part_of(tile, (rows + (height - 1)) // height, tile_count)
     _Tile(task, first * height, end - first, rows).attend()
 
@@ -74,8 +73,8 @@ class _Table:
 
 class _Tile:
     def __init__(self, task: Task, start: Val, strips: Val, all_rows: Val) -> None:
-        self._task, self._kernel, self._f = task, task.kernel, task.f
-        kernel, routine, target = task.kernel, task.routine, task.routine.target
+        self._task, self._heads, self._f = task, task.heads, task.f
+        heads, routine, target = task.heads, task.routine, task.routine.target
         self._lanes, self._height = target.lanes, strip_rows(target)
         self._offsets = range(0, self._height, self._lanes)  # of a strip's vectors
         self._width = 8 if target.registers > 16 else 6  # of the microkernel, in broadcasts
@@ -87,11 +86,11 @@ class _Tile:
             Floats.scratch(routine, 1, TILE_ROWS) for _ in range(3)
         )
         # Microkernels and transposes may run past the end of a block.
-        self._keys = Floats.scratch(routine, _BLOCK + self._width, kernel.key_size)
-        self._values = Floats.scratch(routine, _BLOCK, kernel.value_size)
+        self._keys = Floats.scratch(routine, _BLOCK + self._width, heads.key_size)
+        self._values = Floats.scratch(routine, _BLOCK, heads.value_size)
         self._scores = Floats.scratch(routine, _BLOCK + max(self._width, self._lanes), self._height)
-        self._queries = Floats.scratch(routine, TILE_ROWS, kernel.key_size)
-        self._sums = Floats.scratch(routine, TILE_ROWS, kernel.value_size)
+        self._queries = Floats.scratch(routine, TILE_ROWS, heads.key_size)
+        self._sums = Floats.scratch(routine, TILE_ROWS, heads.value_size)
 
     def attend(self) -> None:
         f = self._f
@@ -111,7 +110,7 @@ class _Tile:
     def _row(self, number: Val) -> Row:
         """The last strip is filled with copies of the last row, which give the same result."""
         number = (self._start + number).min(self._all_rows - 1)
-        return self._task.row(number // self._kernel.group_size, number % self._kernel.group_size)
+        return self._task.row(number // self._heads.group_size, number % self._heads.group_size)
 
     def _strip_of(self, matrix: Floats, row: Val) -> Floats:
         """The transposed queries or sums of a strip, from this row's lane on."""
@@ -122,8 +121,8 @@ class _Tile:
 
     def _list_rows(self) -> tuple[Val, Val, Val]:
         """Returns the range of all the keys that are seen, and whether it may have gaps."""
-        f, kernel = self._f, self._kernel
-        length = self._task.routine.size(kernel.key.limit)
+        f, heads = self._f, self._heads
+        length = self._task.routine.size(heads.length)
         least, greatest = Variable(length), Variable(f.integer(0))
         has_gaps = Variable(f.constant(I1, 0))
         with f.loop(0, self._rows) as number:
@@ -136,23 +135,23 @@ class _Tile:
             least.set(low.min(first))
             greatest.set(high.max(end))
             self._firsts[number], self._ends[number] = first.resized(I32), end.resized(I32)
-            self._sources[number] = row.point.address(kernel.queries)
+            self._sources[number] = row.address(heads.query)
             self._destinations[number] = self._task.destination(row)
-            if kernel.bias:
-                self._biases[number] = row.bias(0)
+            if heads.bias:
+                self._biases[number] = row.address(heads.bias)
             if (sink := row.sink()) is not None:
                 self._sinks.store(sink, 0, number)
         return least.get(), greatest.get().max(least.get()), has_gaps.get()
 
     def _pack_queries(self) -> None:
-        f, kernel = self._f, self._kernel
+        f, heads = self._f, self._heads
         with f.loop(0, self._rows, self._lanes) as row:
             self._peaks.store(splat(f, softmax.FIRST_PEAK), 0, row)
             self._totals.store(splat(f, 0), 0, row)
             packed = self._strip_of(self._queries, row)
-            for (columns,) in column_tiles(f, kernel.key_size, 1):
+            for (columns,) in column_tiles(f, heads.key_size, 1):
                 for number, vector in enumerate(self._gather(self._sources, row, columns)):
-                    packed.store(vector * kernel.scale, columns.start + number)
+                    packed.store(vector * heads.scale, columns.start + number)
 
     def _gather(self, addresses: _Table, row: Val, columns: Columns) -> list[Val]:
         """A vector of rows for each of the columns."""
@@ -162,10 +161,10 @@ class _Tile:
         f, task, lanes = self._f, self._task, self._lanes
         with f.loop(0, self._rows, lanes) as row:
             peak, total = self._peaks.vector(0, row), self._totals.vector(0, row)
-            sink = self._sinks.vector(0, row) if self._kernel.sinks else None
+            sink = self._sinks.vector(0, row) if self._heads.sinks else None
             factor = task.is_partial.select(1, softmax.normaliser(peak, total, sink))
             sums = self._strip_of(self._sums, row)
-            for (columns,) in column_tiles(f, self._kernel.value_size, 1):
+            for (columns,) in column_tiles(f, self._heads.value_size, 1):
                 results = [sums.vector(columns.start + it) * factor for it in range(lanes)]
                 for lane, result in enumerate(transposed(results)):
                     columns.store(result, self._destinations[row + lane])
@@ -176,11 +175,11 @@ class _Tile:
     # A block of keys
 
     def _widen(self, block: Val, count: Val) -> None:
-        f, kernel = self._f, self._kernel
+        f, heads = self._f, self._heads
         with f.loop(0, count) as key:
             for cache, size, wide in [
-                (kernel.keys, kernel.key_size, self._keys),
-                (kernel.values, kernel.value_size, self._values),
+                (heads.keys, heads.key_size, self._keys),
+                (heads.values, heads.value_size, self._values),
             ]:
                 source = self._task.address(cache, block + key)
                 for tile in column_tiles(f, size, _UNROLLED_VECTORS):
@@ -214,11 +213,11 @@ class _Tile:
         with f.when(start < stop):
             count = stop - start
             self._score(strip, block, start, count, last_end)
-            if self._kernel.softcap > 0:
+            if self._heads.softcap > 0:
                 self._rewrite_scores(
-                    count, lambda s, *_: softmax.soft_capped(s, self._kernel.softcap)
+                    count, lambda s, *_: softmax.soft_capped(s, self._heads.softcap)
                 )
-            if self._kernel.bias:
+            if self._heads.bias:
                 self._add_bias(strip, start, count)
             is_edge = (extreme(self._firsts, "max") > start) | (extreme(self._ends, "min") < stop)
             with f.when(is_edge):
@@ -241,7 +240,7 @@ class _Tile:
                 lambda step, number: keys.scalar(number, step),
                 self._width,
                 queries,
-                self._kernel.key_size,
+                self._heads.key_size,
             )
             for number, at, scores in products:
                 self._scores.starting(key).store(scores, number, at)
@@ -252,10 +251,10 @@ class _Tile:
                 self._scores.store(rewrite(self._scores.vector(key, at), key, at), key, at)
 
     def _add_bias(self, strip: Val, start: Val, count: Val) -> None:
-        f, kernel = self._f, self._kernel
-        assert kernel.bias is not None
-        varying = {kernel.query, kernel.head} if kernel.group_size > 1 else {kernel.query}
-        if varying.isdisjoint(sizes.symbols_in([kernel.bias.offset])):
+        f, heads = self._f, self._heads
+        assert heads.bias is not None
+        _, by_head, by_query = heads.bias.strides
+        if by_query == 0 and (by_head == 0 or heads.group_size == 1):
             shared = Floats(self._biases[strip], 1).starting(start)
             self._rewrite_scores(count, lambda scores, key, _: scores + shared.scalar(key))
             return
@@ -288,7 +287,7 @@ class _Tile:
         return decays
 
     def _add_values(self, strip: Val, values: Floats, count: Val, decays: dict[int, Val]) -> None:
-        for column, width in tiles(self._f, self._kernel.value_size, self._width):
+        for column, width in tiles(self._f, self._heads.value_size, self._width):
             sums = self._strip_of(self._sums, strip).starting(column)
             products = self._multiply(values.starting(0, column).scalar, width, self._scores, count)
             for number, at, added in products:

@@ -6,12 +6,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tensorkiln.backends.cpu import casts
-from tensorkiln.backends.cpu.llvm import F32, I32, Function, Operand, Val, part_of
-from tensorkiln.backends.cpu.points import Point
+from tensorkiln.backends.cpu.llvm import F32, I32, I64, Function, Operand, Val, part_of
 from tensorkiln.backends.cpu.routine import Routine
 from tensorkiln.backends.cpu.target import CACHE_LINE
-from tensorkiln.schedule.formulas import Load
-from tensorkiln.schedule.kernels import Attend
+from tensorkiln.schedule.kernels import Heads, Strided
 from tensorkiln.tensor.dtypes import DType
 
 
@@ -70,75 +68,86 @@ class Columns(NamedTuple):
 
 
 class Row(NamedTuple):
-    """One query of one head: `point` binds both, and the batch."""
+    """One query of one head."""
 
-    kernel: Attend
-    point: Point
+    routine: Routine
+    heads: Heads
+    batch: Val
+    head: Val
+    query: Val
+
+    def address(self, tensor: Strided) -> Val:
+        """Of its row of the query, the bias or the result."""
+        return _address(self.routine, tensor, self.batch, self.head, self.query)
+
+    def partial(self, split: Val) -> Val:
+        index = self.batch, self.head, self.query, split
+        return _address(self.routine, self.heads.partials, *index)
 
     def seen_keys(self) -> tuple[Val, Val]:
         """The first key and the end, both among the keys. The end is not before the first."""
-        kernel, point = self
-        length = point.index(kernel.key.limit)
-        first = point.load(kernel.first).max(0).min(length)
-        return first, point.load(kernel.end).min(length).max(first)
-
-    def bias(self, key: Operand) -> Val:
-        kernel, point = self
-        assert kernel.bias is not None
-        return point.at({kernel.key: point.f.integer(key)}).address(kernel.bias)
+        routine, length = self.routine, self.routine.size(self.heads.length)
+        first, end = (
+            routine.f.load(I64, _address(routine, it, self.batch, self.query)).min(length)
+            for it in (self.heads.first, self.heads.end)
+        )
+        return first.max(0), end.max(first.max(0))
 
     def sink(self) -> Val | None:
-        return self.point.load(self.kernel.sinks) if self.kernel.sinks else None
-
-    def partial(self, split: Val) -> Val:
-        """The address of its unscaled sums. Their peak and their total follow."""
-        kernel, point = self
-        return point.at({kernel.split: split}).address(kernel.partials)
+        routine, sinks = self.routine, self.heads.sinks
+        return routine.f.load(F32, _address(routine, sinks, self.head)) if sinks else None
 
 
 class Task:
     """The rows of one group, and one split of their keys."""
 
-    def __init__(self, routine: Routine, kernel: Attend, number: Val) -> None:
+    def __init__(self, routine: Routine, heads: Heads, number: Val) -> None:
         """`number` counts batches, groups and splits, the last running fastest."""
-        self.routine, self.kernel, self.f = routine, kernel, routine.f
-        self._splits, groups = routine.size(kernel.split.limit), routine.size(kernel.group.limit)
+        self.routine, self.heads, self.f = routine, heads, routine.f
+        self._splits, groups = routine.size(heads.splits), routine.size(heads.groups)
         self._split, number = number % self._splits, number // self._splits
-        self._group = number % groups
-        self._point = Point(routine, {kernel.batch: number // groups, kernel.group: self._group})
+        self._batch, self._group = number // groups, number % groups
         self.is_partial = self._splits > 1
 
     def row(self, query: Val, member: Operand) -> Row:
-        kernel = self.kernel
-        head = self._group * kernel.group_size + member
-        return Row(kernel, self._point.at({kernel.query: query, kernel.head: head}))
+        head = self._group * self.heads.group_size + member
+        return Row(self.routine, self.heads, self._batch, head, query)
 
     def own_keys(self, first: Val, end: Val) -> tuple[Val, Val]:
         """This split's part of a range."""
         start, stop = part_of(self._split, end - first, self._splits)
         return first + start, first + stop
 
-    def address(self, cache: Load, key: Val) -> Val:
+    def address(self, cache: Strided, key: Val) -> Val:
         """Of a row of the keys or of the values."""
-        return self._point.at({self.kernel.key: key}).address(cache)
+        return _address(self.routine, cache, self._batch, self._group, key)
 
-    def prefetch(self, key: Val, level: int) -> None:
-        """A key and its value."""
-        kernel = self.kernel
-        for cache, size in [(kernel.keys, kernel.key_size), (kernel.values, kernel.value_size)]:
-            row = self.address(cache, key)
-            for offset in self.f.unrolled(size * cache.dtype.itemsize, CACHE_LINE):
-                self.f.prefetch(row + offset, level)
+    def prefetch(self, key: Val, level: int, count: int = 1) -> None:
+        """So many keys, and their values."""
+        heads = self.heads
+        for cache, size in [(heads.keys, heads.key_size), (heads.values, heads.value_size)]:
+            first, stride = self.address(cache, key), self.routine.size(cache.strides[2])
+            for number in range(count):
+                row = first.offset(casts.memory_type(cache.dtype), stride * number)
+                for offset in self.f.unrolled(size * cache.dtype.itemsize, CACHE_LINE):
+                    self.f.prefetch(row + offset, level)
 
     def destination(self, row: Row) -> Val:
         """Where the row's sums go: unscaled to its partial result, or scaled to the result."""
-        result = row.point.address(self.kernel.result)
-        return self.is_partial.select(row.partial(self._split), result)
+        return self.is_partial.select(row.partial(self._split), row.address(self.heads.result))
 
     def store_statistics(self, destination: Val, peak: Val, total: Val) -> None:
         with self.f.when(self.is_partial):
-            for number, value in enumerate([peak, total], self.kernel.value_size):
+            for number, value in enumerate([peak, total], self.heads.value_size):
                 self.f.store(value, destination.offset(F32, number))
+
+
+def _address(routine: Routine, tensor: Strided, *index: Val) -> Val:
+    element = casts.memory_type(tensor.dtype)
+    address = routine.address(tensor.buffer).offset(element, routine.size(tensor.start))
+    for coordinate, stride in zip(index, tensor.strides, strict=True):
+        address = address.offset(element, coordinate * routine.size(stride))
+    return address
 
 
 def tiles(f: Function, count: int, size: int) -> Iterator[tuple[Operand, int]]:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import reduce
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -279,6 +279,7 @@ class Module:
         self._declarations: dict[str, str] = {}
         self._names: dict[str, str] = {}  # of functions, by their text
         self._helpers: dict[Hashable, str] = {}
+        self.templates: dict[Hashable, Any] = {}  # kernels that are written once for many layers
 
     def __str__(self) -> str:
         defined = set(self._names.values())
