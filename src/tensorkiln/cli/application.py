@@ -12,6 +12,7 @@ import typer
 import tensorkiln as tk
 from tensorkiln.cli.commands.bench import bench
 from tensorkiln.cli.commands.cache import cache
+from tensorkiln.cli.commands.chat import chat
 from tensorkiln.cli.commands.check import check
 from tensorkiln.cli.commands.compile import compile
 from tensorkiln.cli.commands.convert import convert
@@ -19,6 +20,7 @@ from tensorkiln.cli.commands.cpd import cpd
 from tensorkiln.cli.commands.demo import demo
 from tensorkiln.cli.commands.devices import devices
 from tensorkiln.cli.commands.explain import explain
+from tensorkiln.cli.commands.generate import generate
 from tensorkiln.cli.commands.inspect import inspect
 from tensorkiln.cli.commands.profile import profile
 from tensorkiln.cli.commands.run import run
@@ -35,7 +37,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 for command in (
-    *(run, bench, demo, profile, check, explain, cpd),
+    *(run, bench, demo, profile, check, explain, generate, chat, cpd),
     *(devices, compile, cache, inspect, verify, convert),
 ):
     summary, _, _ = (command.__doc__ or "").partition("\n")

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import re
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 from rich.console import Console
@@ -12,6 +15,9 @@ from rich.text import Text
 from tensorkiln.graph.printer import printable
 from tensorkiln.runtime.protocol import Progress
 from tensorkiln.runtime.text_format import format_bytes, format_table
+
+# Control characters but for tabs and line ends, and those that reorder the text around them.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]|\r(?!\n)")
 
 
 def echo(text: str, *, stderr: bool = False, style: str = "") -> None:
@@ -24,6 +30,22 @@ def echo_message(kind: str, message: object) -> None:
     """Print an error or a notice. A line break with no indent came from a name, and is escaped."""
     lines = f"{kind}: {message}".split("\n  ")
     echo("\n  ".join(map(printable, lines)), stderr=True)
+
+
+def echo_stream(pieces: Iterable[str]) -> None:
+    """Print prose as it comes, and end its last line. Joiners and unusual spaces are kept."""
+
+    def show(text: str) -> None:
+        sys.stdout.write(_CONTROLS.sub(lambda control: printable(control[0]), text))
+        sys.stdout.flush()
+
+    held, last = "", ""
+    try:
+        for last in pieces:
+            text, held = held + last.removesuffix("\r"), "\r" * last.endswith("\r")
+            show(text)
+    finally:
+        show("" if last.endswith("\n") else held + "\n")
 
 
 def echo_cropped(text: str) -> None:
@@ -47,11 +69,15 @@ def echo_written(path: Path) -> None:
 
 
 @contextmanager
-def progress_bar() -> Iterator[Progress]:
-    """Drawn on standard error if that is a terminal, and erased afterwards."""
+def progress_bar(logs: bool = False) -> Iterator[Progress]:
+    """Drawn on standard error if that is a terminal, and erased afterwards.
+
+    Otherwise `logs` prints a line for each activity.
+    """
     console = Console(stderr=True)
     if not console.is_terminal:
-        yield lambda activity, done, total: None
+        announce = cache(lambda activity: echo(f"{activity}...", stderr=True))
+        yield lambda activity, done, total: announce(activity) if logs else None
         return
     from rich import progress  # slow to import
 

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
+from functools import cached_property
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 from tensorkiln.driver.options import (
     checked_options,
     checked_progress,
     require_choice,
+    require_flags,
     whole_number,
 )
 from tensorkiln.errors import (
@@ -19,10 +23,15 @@ from tensorkiln.errors import (
     translate_exhaustion,
 )
 from tensorkiln.language.options import QUANTIZATIONS, Architecture, LoadOptions
-from tensorkiln.language.sequence import Sequence
+from tensorkiln.language.sequence import Sequence, checked_ids
+from tensorkiln.language.settings import checked_settings
 from tensorkiln.language.sources import open_model
-from tensorkiln.language.vocabulary import Vocabulary
 from tensorkiln.runtime.protocol import Progress
+
+if TYPE_CHECKING:
+    from tensorkiln.language.generation import Generation, Writer
+    from tensorkiln.language.prompts import Prompt
+    from tensorkiln.language.tokenizer import Tokenizer
 
 _EXTRA = ("gguf", "huggingface_hub", "jinja2", "safetensors", "tokenizers")
 
@@ -74,11 +83,63 @@ class LanguageModel:
         """An empty sequence of tokens, with a KV cache of its own."""
         return Sequence(self._decoder, self._context)
 
-    @property
-    def _vocabulary(self) -> Vocabulary:
+    def encode(self, text: str, *, special: bool = False) -> list[int]:
+        """The token ids of a text. No special token is added.
+
+        One that is typed in the text, such as `<|im_end|>`, counts as text unless `special` is set.
+        """
+        require_flags(special=special)
+        return self._tokenizer.encode_text(text, special)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text of these tokens. Special tokens have none, and broken UTF-8 becomes U+FFFD."""
+        size = max(self._decoder.vocabulary_size, self._tokenizer.vocabulary.size)
+        return self._tokenizer.decode(checked_ids(ids, size))
+
+    def generate(
+        self,
+        prompt_or_messages: Prompt,
+        max_tokens: int | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        stop: str | Iterable[str] = (),
+        *,
+        template: bool = True,
+    ) -> Generation:
+        """An iterator of the model's answer, in pieces of whole characters.
+
+        Args:
+            prompt_or_messages: A user's message; a list of dicts with a "role" and a "content";
+                or token ids, which are fed as they are. A model that has no chat template
+                continues a string.
+            max_tokens: By default, the text goes on until it ends or the context is full.
+            temperature: 0 takes the likeliest token. By default, what the model's files recommend;
+                else 0, or 0.8 if `top_k`, `top_p` or `seed` is given.
+            top_k: Sample from this many of the likeliest tokens; 0 is all. By default, the files'.
+            top_p: Of those, from the likeliest that have this share. By default, the files'.
+            seed: Makes sampling repeatable.
+            stop: The text ends before the first of these strings.
+            template: False continues a string, even if the model has a chat template.
+        """
+        require_flags(template=template)
+        settings = checked_settings(max_tokens, temperature, top_k, top_p, seed, stop)
+        return self._writer.write(prompt_or_messages, template, settings)
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        from tensorkiln.language.tokenizer import Tokenizer  # a caller of `feed` may not need it
+
         if isinstance(found := self._vocabulary_or_error, Error):
             raise type(found)(*found.args)
-        return found
+        return Tokenizer(found)
+
+    @cached_property
+    def _writer(self) -> Writer:
+        from tensorkiln.language.generation import Writer
+
+        return Writer(self._decoder, self._context, self._tokenizer)
 
 
 def _require_extra() -> None:

@@ -46,7 +46,6 @@ class Sampler:
     """Tokens that tie with the last one that `top_k` or `top_p` keeps are kept too."""
 
     def __init__(self, given: Sampling, recommended: Sampling, seed: int | None) -> None:
-        seed = whole_number("seed", seed, 0, 2**64 - 1)
         temperature, top_k, top_p = (
             default if setting is None else setting
             for setting, default in zip(given, recommended, strict=True)

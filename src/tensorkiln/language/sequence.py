@@ -6,6 +6,7 @@ import math
 import reprlib
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
@@ -38,7 +39,9 @@ class Sequence:
 
         If this fails or is interrupted, the sequence stays as it was.
         """
-        tokens, start = _checked_ids(ids, self._decoder.vocabulary_size), self._length
+        tokens, start = checked_ids(ids, self._decoder.vocabulary_size), self._length
+        if not tokens:
+            raise InputError("feed needs at least one token")
         end = start + len(tokens)
         if end > self._context:
             raise LimitError(f"{end} tokens do not fit in the context of {self._context}")
@@ -46,7 +49,8 @@ class Sequence:
             if end > self._capacity:
                 self._grow(end)
             for done in range(0, len(tokens), CHUNK):
-                logits = self._decoder.step(tokens[done : done + CHUNK], start + done, self._cache)
+                chunk = np.array(tokens[done : done + CHUNK], np.int64)
+                logits = self._decoder.step(chunk, start + done, self._cache)
         except MemoryError as error:
             raise out_of_memory(error) from None
         self._length = end
@@ -71,18 +75,16 @@ class Sequence:
         self._capacity = capacity
 
 
-def _checked_ids(ids: Iterable[int], vocabulary_size: int) -> Array:
+def checked_ids(ids: Iterable[Any], vocabulary_size: int) -> list[int]:
     given: object = None
     if not isinstance(ids, str | bytes):
         with suppress(TypeError):
             given = ids.tolist() if isinstance(ids, np.ndarray) else list(ids)
     if not isinstance(given, list):
-        raise InputError(f"feed takes a list of token ids, not {reprlib.repr(ids)}")
-    if not given:
-        raise InputError("feed needs at least one token")
+        raise InputError(f"expected a list of token ids, not {reprlib.repr(ids)}")
     for token in given:
         is_integer = type(token) is int or isinstance(token, np.integer)
         if not (is_integer and 0 <= token < vocabulary_size):
             rule = f"a token id is a whole number from 0 to {vocabulary_size - 1}"
             raise InputError(f"{rule}, not {reprlib.repr(token)}")
-    return np.array(given, np.int64)
+    return list(map(int, given))

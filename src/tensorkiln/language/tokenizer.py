@@ -55,6 +55,10 @@ class Tokenizer:
         found = [token for token in self.vocabulary.special_tokens if token in text]
         return re.split(f"({any_of(found)})", text)
 
+    def encode_text(self, text: str, obeys_special: bool) -> list[int]:
+        require_text("the text to encode", text)
+        return self.encode(self.marked(text) if obeys_special else [text])
+
     def encode(self, parts: Marked, context: int | None = None) -> list[int]:
         """A text that is far longer than `context` is refused before all of it is read."""
         text = "".join(self._aliases[it] if n % 2 else it for n, it in enumerate(parts))
