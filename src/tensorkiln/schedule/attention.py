@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from functools import lru_cache
 
 from tensorkiln.graph import Node, Size, TensorType, Value, guards, sizes
 from tensorkiln.operators import Term
@@ -70,7 +71,7 @@ def attention_kernels(fusion: Fusion, node: Node) -> list[Kernel]:
     group_size = 1 if heads == groups else heads // groups
     group_size, key_size, value_size = sizes.fixed([group_size, query.shape[3], values.shape[3]])
     most_splits = _most_splits(heads * queries, groups)
-    splits = sizes.clamp(sizes.ceildiv(length, _KEYS_PER_SPLIT), 1, most_splits)
+    splits = 1 + sizes.minimum(length // _KEYS_PER_SPLIT, most_splits - 1)
 
     def strided(value: Value, *shape: Size) -> Strided:
         """With the strides of its first three axes at most, once it is broadcast to any `shape`."""
@@ -105,6 +106,7 @@ def attention_kernels(fusion: Fusion, node: Node) -> list[Kernel]:
     return [kind(operands, origins=[node.origin]) for kind in kinds]
 
 
+@lru_cache(maxsize=64)
 def _most_splits(rows: Size, groups: Size) -> Size:
     """Many rows, or many groups, make enough tasks by themselves."""
     by_rows = _MAX_PARTIALS // sizes.maximum(rows, 1)

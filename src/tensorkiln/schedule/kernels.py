@@ -281,8 +281,9 @@ class Heads(NamedTuple):
         return self.batches * self.groups * self.group_size * self.queries
 
     @property
-    def merged_rows(self) -> Size:
-        return self.rows * sizes.minimum(self.splits - 1, 1)
+    def is_split(self) -> Size:
+        """1 or 0."""
+        return sizes.minimum(self.splits - 1, 1)
 
 
 @dataclass(eq=False)

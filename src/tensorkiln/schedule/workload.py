@@ -67,7 +67,7 @@ class _Tally:
             case Attend():
                 self._add_attention(kernel.heads)
             case MergeSplits(heads=heads):
-                merged = heads.merged_rows * heads.value_size
+                merged = heads.is_split * heads.rows * heads.value_size
                 self.operations += 2 * merged * heads.splits
                 self.accesses[heads.partials.buffer] += merged * heads.splits
                 self.accesses[heads.result.buffer] += merged

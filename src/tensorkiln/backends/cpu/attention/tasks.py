@@ -49,14 +49,14 @@ def _write_attention(routine: Routine, heads: Heads) -> Launch:
 
 
 def _write_merge(routine: Routine, heads: Heads) -> Launch:
+    """A task for each head."""
+    count = heads.groups * heads.group_size
+    batch, head = routine.task // routine.size(count), routine.task % routine.size(count)
+    with routine.f.loop(0, routine.size(heads.queries)) as query:
+        _merge(Row(routine, heads, batch, head, query))
     per_split = _CYCLES_PER_WEIGHT + heads.value_size // routine.target.lanes
-    work = heads.merged_rows * heads.splits * per_split
-    first, last, tasks = routine.split_by_work(heads.merged_rows, work)
-    count, queries = routine.size(heads.groups * heads.group_size), routine.size(heads.queries)
-    with routine.f.loop(first, last) as number:
-        head = number // queries
-        _merge(Row(routine, heads, head // count, head % count, number % queries))
-    return routine.launch("merge", tasks, work)
+    work = heads.rows * (heads.splits - 1) * per_split
+    return routine.launch("merge", heads.is_split * heads.batches * count, work)
 
 
 def _merge(row: Row) -> None:
