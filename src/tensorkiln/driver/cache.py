@@ -37,7 +37,7 @@ from tensorkiln.formats.readers import map_file
 from tensorkiln.graph.interface import Interface, Undetermined
 from tensorkiln.runtime.storage import is_mapped
 
-DEFAULT_MEBIBYTES = 4096
+DEFAULT_MEBIBYTES = 16384  # room for a language model of 8 billion weights, in 4 and in 8 bits
 MAX_ENTRIES = 1000
 MAX_MAPPED_BYTES = 2**28  # with `mmap=True`, a model that maps more weights is not cached
 

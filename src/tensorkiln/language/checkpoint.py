@@ -52,6 +52,7 @@ class Checkpoint(NamedTuple):
     tensors: Mapping[str, StoredTensor]
     vocabulary: Callable[[], Vocabulary]
     name_in_file: Callable[[str], str] = str
+    rope_divisors: Array | None = None  # GGUF stores Llama 3's scaling of frequencies as these
 
 
 class ModelFiles:

@@ -7,6 +7,7 @@ warm start only hashes the files, and imports neither their readers nor the comp
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
@@ -15,10 +16,12 @@ from pathlib import Path
 import numpy as np
 
 from tensorkiln import errors
+from tensorkiln.driver.cache import size_limit
 from tensorkiln.driver.compiler import compile_source
 from tensorkiln.driver.retention import detached
-from tensorkiln.driver.sources import Source
+from tensorkiln.driver.sources import Source, UnstorableModel
 from tensorkiln.driver.variants import Variant
+from tensorkiln.formats.container.kiln.programs import weights_of
 from tensorkiln.formats.documents import Document, decode, encode
 from tensorkiln.formats.readers import errors_at
 from tensorkiln.graph import Graph, sizes
@@ -28,6 +31,7 @@ from tensorkiln.language.decoder import OpenedModel
 from tensorkiln.language.options import LoadOptions
 from tensorkiln.language.vocabulary import Vocabulary
 from tensorkiln.runtime.cancellation import NEVER
+from tensorkiln.runtime.text_format import format_bytes
 from tensorkiln.tensor.dtypes import Array
 
 
@@ -39,11 +43,21 @@ def compile_checkpoint(
         options.progress(activity, done, total)
 
     source = _CheckpointSource(path, files, read, options._replace(progress=progress))
-    interface, _, variant, _ = compile_source(source, options.compile, progress)
+    interface, _, variant, digest = compile_source(source, options.compile, progress)
     assert variant is not None
     variant = detached(variant, files.holds, options.compile)
     files.require_unchanged()
+    if digest is None:
+        _note_if_too_large(variant)
     return OpenedModel(CompiledStep(variant, interface), _vocabulary(path, interface))
+
+
+def _note_if_too_large(variant: Variant) -> None:
+    nbytes = sum(it.nbytes for it in weights_of(variant.compiled))
+    if 0 < size_limit() < nbytes:
+        problem = f"the model's {format_bytes(nbytes)} do not fit in the compile cache"
+        advice = "so it is compiled at each start; raise TENSORKILN_CACHE_MIB"
+        warnings.warn(f"{problem}, {advice}", errors.Notice, stacklevel=1)
 
 
 class CompiledStep:
@@ -74,7 +88,7 @@ class _CheckpointSource(Source):
         options: LoadOptions,
     ) -> None:
         self.path, self._files, self._read, self._options = path, files, read, options
-        self.retained = self  # it is never compiled again, so the entry needs only the program
+        self.retained = UnstorableModel(Graph("none"))  # it is never compiled again, or saved
 
     def digest(self) -> bytes | None:
         self._files.require_unchanged()

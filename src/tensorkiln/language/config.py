@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import reprlib
 from collections.abc import Collection
 from typing import Any, NoReturn
@@ -10,6 +9,7 @@ from typing import Any, NoReturn
 from tensorkiln.errors import FormatError, UnsupportedError
 
 _MAX_COUNT = 2**31 - 1
+_MAX_NUMBER = 3e38  # float32 must hold it
 
 
 class Config(dict[str, Any]):
@@ -26,7 +26,7 @@ class Config(dict[str, Any]):
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self._value(key, default)
-        if type(value) not in (int, float) or not 0 < value < math.inf:
+        if type(value) not in (int, float) or not 0 < value <= _MAX_NUMBER:
             self._reject(key, "a positive number")
         return float(value)
 

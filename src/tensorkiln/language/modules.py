@@ -17,6 +17,7 @@ from tensorkiln.errors import FormatError
 from tensorkiln.frontend.scopes import Scope
 from tensorkiln.frontend.tracer import Tracer
 from tensorkiln.graph import Symbol, TensorType, sizes
+from tensorkiln.language.checkpoint import Checkpoint
 from tensorkiln.language.config import Config
 from tensorkiln.language.rotations import frequencies
 from tensorkiln.language.weights import BLOCK, Weights
@@ -30,8 +31,15 @@ Tensor: TypeAlias = Any  # a tracer
 class Step:
     """The state of one trace. Each use of `cached` adds an input, and a result in `caches`."""
 
-    def __init__(self, config: Config, weights: Weights, ids: Tensor, start: Tensor) -> None:
-        self.config, self.weights, self._scope = config, weights, Scope.active()
+    def __init__(
+        self, checkpoint: Checkpoint, weights: Weights, ids: Tensor, start: Tensor
+    ) -> None:
+        self.config = config = checkpoint.config
+        self.weights, self._divisors, self._scope = (
+            weights,
+            checkpoint.rope_divisors,
+            Scope.active(),
+        )
         self.positions, self.length = start + ops.arange(ids.shape[0]), start + ids.shape[0]
         self.caches: list[Tensor] = []
         self.width, self.heads = config.count("hidden_size"), config.count("num_attention_heads")
@@ -43,7 +51,7 @@ class Step:
     @cached_property
     def rotation(self) -> tuple[Tensor, Tensor]:
         """The cosines and the signed sines, as `[tokens, 1, 2, head size / 2]`."""
-        rates = frequencies(self.config, self.head_size)
+        rates = frequencies(self.config, self.head_size, self._divisors)
         angles = self.positions.astype(np.float32)[:, None, None, None] * np.stack([-rates, rates])
         return ops.cos(angles), ops.sin(angles)
 
@@ -106,12 +114,11 @@ class Module:
         """The queries, keys and values, split into heads."""
         step = self._step
         counts = {"q": step.heads, "k": step.kv_heads, "v": step.kv_heads}
-        return [
-            self.linear(f"self_attn.{it}_proj", x, bias, heads * step.head_size).reshape(
-                x.shape[0], heads, step.head_size
-            )
-            for it, heads in counts.items()
-        ]
+        projections = []
+        for name, heads in counts.items():
+            y = self.linear(f"self_attn.{name}_proj", x, bias, heads * step.head_size)
+            projections.append(y.reshape(x.shape[0], heads, step.head_size))
+        return projections
 
     def rotate(self, x: Tensor) -> Tensor:
         """RoPE: each element of a head's first half turns with its partner in the second."""

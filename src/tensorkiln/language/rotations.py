@@ -15,7 +15,7 @@ from tensorkiln.language.config import Config
 from tensorkiln.tensor.dtypes import Array
 
 
-def frequencies(config: Config, head_size: int) -> Array:
+def frequencies(config: Config, head_size: int, divisors: Array | None) -> Array:
     """In radians per token, for each pair of a head's elements."""
     rope = config.section("rope_scaling") or config.section("rope_parameters")
     if any(isinstance(it, dict) for it in rope.values()):
@@ -36,7 +36,9 @@ def frequencies(config: Config, head_size: int) -> Array:
             scaled = _llama3(plain, rope)
         case other:
             raise UnsupportedError(f"the RoPE scaling {other!r} is not supported")
-    return np.asarray(scaled / _divisors(config, len(plain)))
+    if divisors is not None and (divisors.shape != plain.shape or not (divisors > 0).all()):
+        raise FormatError(f"its rope_freqs must be {len(plain)} positive numbers")
+    return np.asarray(scaled if divisors is None else scaled / divisors)
 
 
 def _llama3(plain: Array, rope: Config) -> Array:
@@ -48,11 +50,3 @@ def _llama3(plain: Array, rope: Config) -> Array:
     turns = 1 / wavelengths * rope.count("original_max_position_embeddings")
     kept = ((turns - low) / (high - low)).clip(0, 1) if high > low else np.float32(turns > low)
     return np.asarray((1 - kept) * plain / factor + kept * plain)
-
-
-def _divisors(config: Config, count: int) -> Array:
-    """GGUF stores Llama 3's scaling as its outcome."""
-    divisors = np.array(config.get("rope_freqs", [1] * count), np.float32)
-    if divisors.shape != (count,) or not (divisors > 0).all():
-        raise FormatError(f"its rope_freqs must be {count} positive numbers")
-    return divisors

@@ -34,6 +34,17 @@ class Sequence:
     def __repr__(self) -> str:
         return f"<Sequence of {self._length} tokens>"
 
+    def __copy__(self) -> Sequence:
+        """Python's own copy would share the cache."""
+        twin = Sequence(self._decoder, self._context)
+        if self._length:
+            twin._cache, twin._length = list(self._cache), self._length
+            twin._grow(self._length)
+        return twin
+
+    def __deepcopy__(self, memo: object) -> Sequence:
+        return self.__copy__()
+
     def feed(self, ids: Iterable[int]) -> Array:
         """Append these tokens, and give the logits of the token that follows them.
 

@@ -23,7 +23,7 @@ def step_graph(checkpoint: Checkpoint, options: LoadOptions) -> Graph:
     architecture = options.architecture or architecture_of(checkpoint.config)
 
     def run(ids: Tensor, start: Tensor) -> dict[str, Tensor]:
-        step = Step(checkpoint.config, Weights(checkpoint, options), ids, start)
+        step = Step(checkpoint, Weights(checkpoint, options), ids, start)
         logits = architecture(Module(step), ids)
         step.weights.refuse_unread()
         return {"logits": logits, **{f"new cache {n}": it for n, it in enumerate(step.caches)}}

@@ -16,6 +16,8 @@ BLOCK = 32  # weights that share a scale when they are quantised here, and activ
 
 _QUANTIZED_AT_ONCE = 2**20  # weights
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+# These suffer most from rounding. More bits for them halve the error, for 6% more bytes.
+_Q4_EXCEPTIONS = {"v_proj": "Q8_0", "down_proj": "Q5_0"}
 
 
 class Weights:
@@ -44,6 +46,8 @@ class Weights:
         if shape and not (fits and len(shape) == len(tensor.shape)):
             wanted = ", ".join(str(size or "any") for size in shape)
             raise FormatError(f"its tensor {label!r} is {list(tensor.shape)}, not [{wanted}]")
+        if 0 in tensor.shape:
+            raise FormatError(f"its tensor {label!r} is empty")
         if label not in self._read:
             activity = "quantising" if self._quantization else "reading weights"
             self._progress(activity, len(self._read), len(self._stored))
@@ -69,7 +73,9 @@ class Weights:
         return (_HEAD, _HEAD) if head and not embedding else (_EMBEDDING, _EMBEDDING)
 
     def _type_for(self, name: str) -> str:
-        return "Q8_0" if self._quantization == "q8" or name == self.head else "Q4_0"
+        if self._quantization == "q8" or name == self.head:
+            return "Q8_0"
+        return _Q4_EXCEPTIONS.get(name.removesuffix(".weight").rpartition(".")[2], "Q4_0")
 
     def _constant(self, tensor: StoredTensor, label: str) -> Tracer:
         """Not by the tracer's usual way, which would copy and hash the array."""

@@ -24,7 +24,7 @@ _FILE_SUFFIXES = (".gguf", ".safetensors", ".onnx", ".json", ".bin", ".kiln")
 
 def open_model(source: object, options: LoadOptions) -> OpenedModel:
     path = _located(source, options)
-    if path.is_file():
+    if os.path.isfile(path):
         return open_gguf(path, options)
     with file_errors(path):
         names = os.listdir(path)
@@ -49,4 +49,5 @@ def _located(source: object, options: LoadOptions) -> Path:
         if not os.path.lexists(os.path.dirname(name["repository"])) or text.startswith(hub.PREFIX):
             return hub.hub_path(name, options)
         raise FormatError(f"there is no file or folder {text}; on the hub it is {hub.PREFIX}{text}")
-    raise FormatError(f"there is no file or folder {text}")
+    hint = "" if Path(text).suffix or os.sep in text else "; a name on the hub is owner/model"
+    raise FormatError(f"there is no file or folder {text}{hint}")

@@ -49,11 +49,15 @@ def read_checkpoint(files: ModelFiles) -> Checkpoint:
         raise FormatError(
             f"it is one of {parts} parts, whose names must end as -00001-of-0000N.gguf"
         )
+    if metadata.get("split.tensors.count", len(tensors)) != len(tensors):
+        raise FormatError("its parts do not belong together: they have another number of tensors")
     family = metadata["general.architecture"]
     require_known("its architecture", family, _ARCHITECTURES)
     config = _config(metadata, family)
-    if scaling := tensors.pop("rope_freqs.weight", None):
-        config["rope_freqs"] = scaling.data.astype(np.float32)
+    if embedding := tensors.get("token_embd.weight"):
+        config["vocab_size"] = len(np.atleast_1d(embedding.data))
+    scaling = tensors.pop("rope_freqs.weight", None)
+    divisors = scaling.data.astype(np.float32) if scaling else None
     if family == "llama":
         _mark_interleaved(tensors, config)
     layers = min(config["num_hidden_layers"], len(tensors))
@@ -62,7 +66,8 @@ def read_checkpoint(files: ModelFiles) -> Checkpoint:
     def name_in_file(name: str) -> str:
         return names.get_name(name, try_suffixes=(".weight", ".bias")) or name
 
-    return Checkpoint(config, tensors, partial(Vocabulary.from_gguf, metadata), name_in_file)
+    vocabulary = partial(Vocabulary.from_gguf, metadata)
+    return Checkpoint(config, tensors, vocabulary, name_in_file, divisors)
 
 
 def _read(file: InputFile, content: Array) -> tuple[Config, dict[str, StoredTensor]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import os
 from functools import partial
 from pathlib import Path
 
@@ -25,13 +26,13 @@ _DERIVED = ".rotary_emb.inv_freq"  # old checkpoints store what follows from the
 
 
 def open_folder(folder: Path, options: LoadOptions) -> OpenedModel:
-    names = [name for name in SMALL_FILES if (folder / name).is_file()] + weight_files(folder)
+    names = [name for name in SMALL_FILES if os.path.isfile(folder / name)] + weight_files(folder)
     files = ModelFiles(InputFile(folder / name) for name in names)
     return compile_checkpoint(folder, files, partial(_read, folder), options)
 
 
 def weight_files(folder: Path) -> list[str]:
-    if (folder / WEIGHTS).exists() or not (folder / INDEX).exists():
+    if os.path.exists(folder / WEIGHTS) or not os.path.exists(folder / INDEX):
         return [WEIGHTS]
     with errors_at(folder / INDEX):
         shards = set(map(str, _json(folder / INDEX).section("weight_map").values()))
