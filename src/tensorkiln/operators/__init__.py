@@ -3,6 +3,7 @@
 from tensorkiln.operators import (
     activations,
     attention,
+    caches,
     collectives,
     fourier,
     normalization,
@@ -26,4 +27,4 @@ __all__ = ["OPERATORS", "Op", "Sample", "Term", "Writer", "op_of", "operator"]
 __all__ += ["activations", "collectives", "fourier", "normalization", "packed_codes"]
 __all__ += ["quantization"]
 __all__ += ["random_numbers", "regions", "scalars", "selection", "size_ops", "strings", "text"]
-__all__ += ["attention", "trees"]
+__all__ += ["attention", "trees", "caches"]

@@ -62,7 +62,7 @@ class _Step(NamedTuple):
 
     starts: Term  # the position of the first query
     cached: Term  # tokens in the past
-    added: Term  # new rows of the cache
+    added: Term | None  # new rows of the cache, unless they all are
     ends: Term  # tokens after the call, without padding
     longest: Size  # a bound on `ends`
     queries: Size
@@ -76,7 +76,7 @@ class _Step(NamedTuple):
         require_within(ctx, ends, "a sequence's length", 1, longest)
         if counts is None:
             ctx.writer.require(guards.at_most(queries, longest, "{} tokens exceed the total, {}"))
-            starts, added = Max()(ends - queries, 0), ends.coerce(keys).expand([batch])
+            starts, added = Max()(ends - queries, 0), None
         else:
             counts = _per_sequence(counts, batch, "query_seqlens")
             require_within(ctx, counts, "a count of queries", 0, queries)
@@ -114,9 +114,7 @@ class _Cache(NamedTuple):
         capacity = past.shape[2]
         if not window:
             require_within(ctx, step.cached, "the number of past tokens", None, capacity)
-            present = appended(
-                past, step.cached, new, step.added, sizes.maximum(capacity, step.longest)
-            )
+            present = appended(past, step.cached, new, step.added, step.longest)
             entries = present.slice(2, 0, step.longest)
             return _Cache(present, codec.decode(entries), entries.positions(2).squeeze(1))
         message = "with a sliding cache, {} queries cannot have {} new keys"

@@ -8,8 +8,9 @@ from tensorkiln.errors import ShapeError, UnsupportedError
 from tensorkiln.formats.onnx.context import choice
 from tensorkiln.graph import Size, guards
 from tensorkiln.operators import Term
-from tensorkiln.operators.elementwise import Max, ShiftLeft
-from tensorkiln.operators.indexing import Take
+from tensorkiln.operators.caches import ReserveRows
+from tensorkiln.operators.elementwise import Max, Min, ShiftLeft
+from tensorkiln.operators.indexing import Put, Take
 from tensorkiln.operators.packed_codes import Unpack
 from tensorkiln.operators.quantization import Dequantize, Quantize
 from tensorkiln.tensor.dtypes import DType
@@ -17,22 +18,36 @@ from tensorkiln.tensor.dtypes import DType
 _NIBBLE_ZERO = 8
 
 
-def appended(past: Term, kept: Term, new: Term, added: Term, capacity: Size) -> Term:
-    """For each sequence, its first `kept` past rows, its first `added` new ones, and zeros.
+def appended(past: Term, kept: Term, new: Term, added: Term | None, rows: Size) -> Term:
+    """For each sequence, its first `kept` past rows, and then its first `added` new ones, or all.
 
-    A buffer's other rows may hold anything, and a weight of 0 would not cancel a NaN.
+    The result has at least so many `rows`. In place, this costs only the new ones.
     """
-    is_past = past.writer.iota(capacity).along(2, 4) < kept.along(0, 4)
-    old = past.pad_axis(2, 0, capacity - past.shape[2])
-    return is_past.where(old, shifted(new, -kept, added, capacity))
+    cache, steps = ReserveRows(rows)(past, kept), new.positions(2).squeeze(1)
+    leading = _sequences_and_heads(cache)
+    if added is None:
+        return Put(distinct=True)(cache, new, *leading, kept.along(0, 3) + steps)
+    # Padding may lie beyond the cache, so it repeats the last new row, or else keeps an old one.
+    steps = Max()(Min()(steps, added.along(0, 3) - 1), 0)
+    targets = Min()(kept.along(0, 3) + steps, cache.shape[2] - 1)
+    updates = (
+        (added > 0)
+        .along(0, 4)
+        .where(Take()(new, *leading, steps), Take()(cache, *leading, targets))
+    )
+    return Put()(cache, updates, *leading, targets)
+
+
+def _sequences_and_heads(cache: Term) -> list[Term]:
+    """The first two indices of its rows."""
+    return [cache.writer.iota(cache.shape[axis]).along(axis, 3) for axis in (0, 1)]
 
 
 def shifted(cache: Term, first: Term, end: Term, capacity: Size) -> Term:
-    """For each sequence, `capacity` rows from `first` on. Those outside `range(end)` are zeros."""
-    iota, (batch, heads, length, _) = cache.writer.iota, cache.shape
-    rows = iota(capacity) + first.along(0, 3)
-    rows = ((rows >= 0) & (rows < end.along(0, 3))).where(rows, length)
-    return Take()(cache.pad_axis(2, 0, 1), iota(batch).along(0, 3), iota(heads).along(1, 3), rows)
+    """For each sequence, `capacity` rows from `first` on. Those from `end` on are zeros."""
+    rows = cache.writer.iota(capacity) + first.along(0, 3)
+    rows = (rows < end.along(0, 3)).where(rows, cache.shape[2])
+    return Take()(cache.pad_axis(2, 0, 1), *_sequences_and_heads(cache), rows)
 
 
 def evicted(tokens: Term, capacity: Size, window: int) -> Term:
