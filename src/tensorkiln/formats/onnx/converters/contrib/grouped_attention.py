@@ -18,7 +18,6 @@ from tensorkiln.formats.onnx.converters.attention import (
     query_key_products,
     soft_capped,
     split_heads,
-    visible_keys,
 )
 from tensorkiln.formats.onnx.converters.contrib.fused_attention import (
     LOWEST,
@@ -46,6 +45,7 @@ from tensorkiln.formats.onnx.schemas import FLOAT_TYPES, Schema
 from tensorkiln.graph import Size, guards, sizes
 from tensorkiln.graph.guards import Guard
 from tensorkiln.operators import Term
+from tensorkiln.operators.attention import Attention
 from tensorkiln.operators.control import StopGradient
 from tensorkiln.operators.elementwise import Exp, Max, Min
 from tensorkiln.operators.indexing import Put, Take
@@ -91,10 +91,11 @@ class _Step(NamedTuple):
         """Of the queries, `[batch, queries]`."""
         return self.starts.unsqueeze(1) + self.starts.writer.iota(self.queries)
 
-    def visible(self, keys: Term, window: tuple[int, int]) -> Term:
-        visible = visible_keys(keys, self.positions.unsqueeze(1, 3), window, self.ends.along(0, 4))
-        assert visible is not None
-        return visible
+    def visible(self, causal: int, window: int) -> tuple[Term, Term]:
+        """The range of positions that each query sees. A window counts the query's own token."""
+        positions, ends = self.positions, self.ends.unsqueeze(1)
+        first = positions + (1 - window) if window > 0 else positions.coerce(0)
+        return first, Min()(positions + 1, ends) if causal else ends
 
 
 class _Cache(NamedTuple):
@@ -102,7 +103,7 @@ class _Cache(NamedTuple):
 
     present: Term
     entries: Term  # what the queries may read, decoded
-    positions: Term  # of the entries in their sequences, along the last axis of the scores
+    dropped: Term  # for each sequence, the tokens that came before the entries
 
     @staticmethod
     def extended(
@@ -116,14 +117,13 @@ class _Cache(NamedTuple):
             require_within(ctx, step.cached, "the number of past tokens", None, capacity)
             present = appended(past, step.cached, new, step.added, step.longest)
             entries = present.slice(2, 0, step.longest)
-            return _Cache(present, codec.decode(entries), entries.positions(2).squeeze(1))
+            return _Cache(present, codec.decode(entries), step.ends.coerce(0))
         message = "with a sliding cache, {} queries cannot have {} new keys"
         ctx.writer.require(guards.equal(step.queries, new.shape[2], message))
         before, after = (evicted(it, capacity, window) for it in (step.cached, step.ends))
         entries = appended(past, step.cached - before, new, step.added, capacity + new.shape[2])
         present = shifted(entries, after - before, step.ends - before, capacity)
-        positions = entries.positions(2).squeeze(1) + before.along(0, 4)
-        return _Cache(present, codec.decode(entries), positions)
+        return _Cache(present, codec.decode(entries), before.unsqueeze(1))
 
 
 @converts(
@@ -181,7 +181,7 @@ def group_query_attention(
 ) -> tuple[Term, ...]:
     refuse_gpu_options(q_norm_weight=bool(q_norm), k_norm_weight=bool(k_norm))
     require_together(past_k, past_v, "past keys and past values")
-    window = _window(causal, local_window_size, sliding_window_cache)
+    _check_window(causal, local_window_size, sliding_window_cache)
     _check_qk_output(ctx, qk_output, sliding_window_cache)
     heads = _grouped_heads(q, k, v, num_heads, kv_num_heads)
     step = _Step.of(ctx, heads, last_positions.astype(DType.int64) + 1, total, counts)
@@ -196,33 +196,41 @@ def group_query_attention(
 
     keys = cache(past_k, heads.keys, k_quant_type, k_scale)
     values = cache(past_v, heads.values, v_quant_type, v_scale)
-    scores = soft_capped(query_key_products(heads.query, keys.entries, scale or None), softcap)
+    first, end = (it - keys.dropped for it in step.visible(causal, local_window_size))
     if bias:
-        bias = score_bias(bias, (*scores.shape[:3], step.longest))
+        bias = score_bias(bias, (*heads.query.shape[:3], step.longest))
         if sliding_window_cache:
-            columns = Min()(keys.positions, step.longest - 1)
-            bias = Take()(bias, *map(bias.positions, range(3)), columns)
-        scores += bias
-    if sinks:
-        sinks = with_shape(sinks, (num_heads,), "head_sink").widened().along(1, 4)
-    elif smooth_softmax == 1:
-        sinks = scores.coerce(0)
-    visible = step.visible(keys.positions, window)
-    weights = _softmax(scores, visible, sinks)
-    y = join_heads(grouped_product(weights, values.entries))
-    shown = weights if qk_output == _WEIGHTS_AFTER_SOFTMAX else visible.where(scores, 0)
-    return y.astype(q.dtype), keys.present, values.present, shown.astype(q.dtype)
+            columns = keys.entries.positions(2).squeeze(1) + keys.dropped.along(0, 4)
+            bias = Take()(bias, *map(bias.positions, range(3)), Min()(columns, step.longest - 1))
+    if sinks or smooth_softmax == 1:
+        zero = ctx.scalar(0, DType.float32)
+        sinks = with_shape(sinks, (num_heads,), "head_sink").widened() if sinks else zero
+        bias = bias or zero
+    attention, query = Attention(scale or None, softcap), heads.query.widened()
+    y = attention(query, keys.entries, values.entries, first, end, *filter(None, (bias, sinks)))
+    results = join_heads(y).astype(q.dtype), keys.present, values.present
+    if not qk_output:
+        return results
+    scores = soft_capped(query_key_products(query, keys.entries, scale or None), softcap)
+    scores, seen = scores + bias if bias else scores, _is_between(scores, first, end)
+    if qk_output == _WEIGHTS_AFTER_SOFTMAX:
+        scores = _softmax(scores, seen, sinks and sinks.along(1, 4))
+    return *results, seen.where(scores, 0).astype(q.dtype)
 
 
-def _window(causal: int, size: int, slides: int) -> tuple[int, int]:
-    """How far a query sees back and ahead. The size counts the query's own token."""
+def _is_between(scores: Term, first: Term, end: Term) -> Term:
+    """Whether each score's key is in the range of its query."""
+    first, end = (it.expand(scores.shape[::2]).unsqueeze(1, 3) for it in (first, end))
+    return (first <= scores.positions(3)) & (scores.positions(3) < end)
+
+
+def _check_window(causal: int, size: int, slides: int) -> None:
     if causal not in (0, 1):
         raise ShapeError(f"causal must be 0 or 1, not {causal}")
     if size == 0 or (size > 0 and not causal):
         raise ShapeError(f"local_window_size cannot be {size} when causal is {causal}")
     if slides and size < 0:
         raise ShapeError("sliding_window_cache needs a local_window_size")
-    return size - 1, 0 if causal else -1
 
 
 def _check_qk_output(ctx: NodeContext, mode: int, slides: int) -> None:
@@ -339,10 +347,11 @@ def sparse_attention(
     values = _Cache.extended(ctx, step, past_v, heads.values, CacheCodec(), 0)
     scores = query_key_products(heads.query, keys.entries, scale or None)
     layouts = _block_layouts(ctx, row_starts, columns)
-    blocks = (it / sparse_block_size for it in (step.positions.unsqueeze(1, 3), keys.positions))
+    blocks = (it / sparse_block_size for it in (step.positions.unsqueeze(1, 3), scores.positions(3)))
     is_listed = Take()(layouts, scores.positions(1) % layouts.shape[0], *blocks)
-    weights = _softmax(scores, step.visible(keys.positions, (-1, 0)) & is_listed)
-    y = join_heads(grouped_product(weights, values.entries))
+    weights = _softmax(scores, _is_between(scores, *step.visible(1, -1)) & is_listed)
+    is_filled = values.entries.positions(2) < step.ends.along(0, 4)  # 0 would not cancel a NaN
+    y = join_heads(grouped_product(weights, is_filled.where(values.entries, 0)))
     return y.astype(q.dtype), keys.present, values.present
 
 
