@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,6 +24,7 @@ from tensorkiln.driver.sources import Source, UnstorableModel
 from tensorkiln.driver.variants import Variant
 from tensorkiln.formats.container.kiln.programs import weights_of
 from tensorkiln.formats.documents import Document, decode, encode
+from tensorkiln.formats.external_weights import ExternalWeights
 from tensorkiln.formats.readers import errors_at
 from tensorkiln.graph import Graph, sizes
 from tensorkiln.graph.interface import Interface
@@ -35,16 +37,45 @@ from tensorkiln.runtime.text_format import format_bytes
 from tensorkiln.tensor.dtypes import Array
 
 
+class StepModel(NamedTuple):
+    """What a model's files hold. The graph has the inputs and outputs of `step_graph`'s."""
+
+    graph: Graph
+    context: int
+    vocabulary: Callable[[], Vocabulary]
+
+
 def compile_checkpoint(
     path: Path, files: ModelFiles, read: Callable[[ModelFiles], Checkpoint], options: LoadOptions
 ) -> OpenedModel:
+    def traced(options: LoadOptions) -> StepModel:
+        from tensorkiln.language.tracing import step_graph  # it imports the operators
+
+        checkpoint = read(files)
+        context = checkpoint.config.count("max_position_embeddings")
+        return StepModel(step_graph(checkpoint, options), context, checkpoint.vocabulary)
+
+    return compile_step(path, files, traced, options)
+
+
+def compile_step(
+    path: Path,
+    files: ModelFiles,
+    load: Callable[[LoadOptions], StepModel],
+    options: LoadOptions,
+    external: ExternalWeights | None = None,
+) -> OpenedModel:
+    """`external` has the files that only `load` can name."""
+
     def progress(activity: str, done: int, total: int) -> None:
         files.release_pages()
         options.progress(activity, done, total)
 
-    source = _CheckpointSource(path, files, read, options._replace(progress=progress))
+    source = _StepSource(path, files, load, options._replace(progress=progress))
+    source.external = external
     interface, _, variant, digest = compile_source(source, options.compile, progress)
-    assert variant is not None
+    if variant is None or variant.signature.copied_back:
+        raise errors.UnsupportedError(f"{path}: its ranks or axes depend on its inputs")
     variant = detached(variant, files.holds, options.compile)
     files.require_unchanged()
     if digest is None:
@@ -79,15 +110,15 @@ class CompiledStep:
         return self.runner.run([ids, np.array(start, np.int64), *cache], NEVER)[0]
 
 
-class _CheckpointSource(Source):
+class _StepSource(Source):
     def __init__(
         self,
         path: Path,
         files: ModelFiles,
-        read: Callable[[ModelFiles], Checkpoint],
+        load: Callable[[LoadOptions], StepModel],
         options: LoadOptions,
     ) -> None:
-        self.path, self._files, self._read, self._options = path, files, read, options
+        self.path, self._files, self._load, self._options = path, files, load, options
         self.retained = UnstorableModel(Graph("none"))  # it is never compiled again, or saved
 
     def digest(self) -> bytes | None:
@@ -118,24 +149,20 @@ class _CheckpointSource(Source):
 
     @cached_property
     def _graph(self) -> Graph:
-        from tensorkiln.language.tracing import step_graph  # it imports the operators
-
         self._options.progress("load", 0, 1)
         with errors_at(self.path):
-            checkpoint = self._read(self._files)
-            context = checkpoint.config.count("max_position_embeddings")
-            graph = step_graph(checkpoint, self._options)
+            graph, context, vocabulary = self._load(self._options)
         (size,) = sizes.fixed(graph.outputs[0].shape)
         facts = {"context": context, "vocabulary size": size}
         declared = Interface.of(graph)
-        graph.meta.set(dataclasses.replace(declared, facts=facts, properties=_stored(checkpoint)))
+        graph.meta.set(dataclasses.replace(declared, facts=facts, properties=_stored(vocabulary)))
         return graph
 
 
-def _stored(checkpoint: Checkpoint) -> dict[str, str]:
+def _stored(vocabulary: Callable[[], Vocabulary]) -> dict[str, str]:
     """The vocabulary, or else why there is none."""
     try:
-        return {"vocabulary": encode(checkpoint.vocabulary(), [Vocabulary]).text.decode()}
+        return {"vocabulary": encode(vocabulary(), [Vocabulary]).text.decode()}
     except errors.Error as error:
         return {"error": type(error).__name__, "message": str(error)}
 

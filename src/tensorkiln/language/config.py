@@ -30,6 +30,11 @@ class Config(dict[str, Any]):
             self._reject(key, "a positive number")
         return float(value)
 
+    def text(self, key: str, default: str | None = None) -> str:
+        if not isinstance(value := self._value(key, default), str):
+            self._reject(key, "a string")
+        return value
+
     def flag(self, key: str) -> bool | None:
         if not isinstance(value := self.get(key), bool | None):
             self._reject(key, "true or false")

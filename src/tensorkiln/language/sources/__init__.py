@@ -6,16 +6,17 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from tensorkiln.errors import ForeignFileError, FormatError, OptionError
+from tensorkiln.errors import ForeignFileError, FormatError, OptionError, UnsupportedError
 from tensorkiln.formats.readers import file_errors
 from tensorkiln.language.decoder import OpenedModel
 from tensorkiln.language.options import LoadOptions
-from tensorkiln.language.sources import hub
+from tensorkiln.language.sources import genai_folders, hub
 from tensorkiln.language.sources.gguf_files import models_among, open_gguf
 from tensorkiln.language.sources.safetensors_folders import INDEX, WEIGHTS, open_folder
 
 # A folder's kind is that of the first of these files that it has.
 _FOLDER_KINDS: dict[str, Callable[[Path, LoadOptions], OpenedModel]] = {
+    genai_folders.CONFIG: genai_folders.open_folder,
     WEIGHTS: open_folder,
     INDEX: open_folder,
 }
@@ -33,6 +34,9 @@ def open_model(source: object, options: LoadOptions) -> OpenedModel:
             return open_kind(path, options)
     if len(models := models_among(names)) > 1:
         raise OptionError(f"{path} has several models; name one of: {', '.join(models)}")
+    if not models and any(name.endswith(".onnx") for name in names):
+        needed = f"the {genai_folders.CONFIG} that onnxruntime-genai's model builder writes"
+        raise UnsupportedError(f"{path} has an ONNX model, but not {needed}")
     if not models:
         raise ForeignFileError(f"{path} has no model: no {', '.join(_FOLDER_KINDS)} or GGUF file")
     return open_gguf(path / models[0], options)

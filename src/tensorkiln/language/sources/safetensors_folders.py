@@ -35,7 +35,7 @@ def weight_files(folder: Path) -> list[str]:
     if os.path.exists(folder / WEIGHTS) or not os.path.exists(folder / INDEX):
         return [WEIGHTS]
     with errors_at(folder / INDEX):
-        shards = set(map(str, _json(folder / INDEX).section("weight_map").values()))
+        shards = set(map(str, read_json(folder / INDEX).section("weight_map").values()))
         if not shards or any(
             Path(it).name != it or not it.endswith(".safetensors") for it in shards
         ):
@@ -45,7 +45,7 @@ def weight_files(folder: Path) -> list[str]:
 
 def read_config(folder: Path) -> Config:
     with errors_at(CONFIG):
-        config = _json(folder / CONFIG)
+        config = read_json(folder / CONFIG)
     if quantization := config.section("quantization_config"):
         method = quantization.get("quant_method", "quantization_config")
         advice = 'load the original with weights="q4", or a GGUF file'
@@ -53,7 +53,7 @@ def read_config(folder: Path) -> Config:
     return config
 
 
-def _json(path: Path) -> Config:
+def read_json(path: Path) -> Config:
     with file_errors("it", ValueError, RecursionError):
         content = json.loads(InputFile(path).read())
     if not isinstance(content, dict):

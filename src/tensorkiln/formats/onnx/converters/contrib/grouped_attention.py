@@ -347,7 +347,9 @@ def sparse_attention(
     values = _Cache.extended(ctx, step, past_v, heads.values, CacheCodec(), 0)
     scores = query_key_products(heads.query, keys.entries, scale or None)
     layouts = _block_layouts(ctx, row_starts, columns)
-    blocks = (it / sparse_block_size for it in (step.positions.unsqueeze(1, 3), scores.positions(3)))
+    blocks = (
+        it / sparse_block_size for it in (step.positions.unsqueeze(1, 3), scores.positions(3))
+    )
     is_listed = Take()(layouts, scores.positions(1) % layouts.shape[0], *blocks)
     weights = _softmax(scores, _is_between(scores, *step.visible(1, -1)) & is_listed)
     is_filled = values.entries.positions(2) < step.ends.along(0, 4)  # 0 would not cancel a NaN
