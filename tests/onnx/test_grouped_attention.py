@@ -103,7 +103,7 @@ def test_one_program_serves_a_whole_conversation():
     source, feeds = packed(step(1, [1], 0)).but(local_window_size=9).model()
     source.graph.input[0].type.tensor_type.shape.dim[2].dim_value = width = feeds["q"].shape[2]
     program, session = tk.compile(source, cache=False), oracle(source)
-    assert "pipeline" in str(program.explain())
+    assert "attention" in [step.kind for step in program.explain().steps]
     for capacity in 0, 40:
         end, caches = 0, [normal("past", 1, KV_HEADS, capacity, SIZE)] * 2
         for tokens in 17, 1, 1, 5, 1:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+import dataclasses
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeAlias
 
-import numpy as np
-
-from tensorkiln.driver.compiler import Compilation
+from tensorkiln.driver.compiler import Compilation, compile_source
 from tensorkiln.driver.containers import assembled
 from tensorkiln.driver.inputs import (
     checked_inputs,
@@ -19,6 +18,8 @@ from tensorkiln.driver.inputs import (
 )
 from tensorkiln.driver.options import CompileOptions
 from tensorkiln.driver.retention import deduplicated, spilled
+from tensorkiln.driver.shortcuts import Shortcuts, Types, input_types
+from tensorkiln.driver.sources import RetainedModel
 from tensorkiln.driver.specialisation import Findings, Specialiser
 from tensorkiln.driver.variants import Variant
 from tensorkiln.errors import InputError, LimitError, ShapeError, UnsupportedError
@@ -29,7 +30,6 @@ from tensorkiln.tensor.devices import on_host
 from tensorkiln.tensor.dtypes import Array, DType
 from tensorkiln.tensor.memory import Memory
 
-_MAX_CHECKED_TYPES = 512
 MAX_WRONG_GUESSES = 32  # in one run
 
 
@@ -42,7 +42,7 @@ class CompiledModel:
     def __init__(
         self, compilation: Compilation, options: CompileOptions, file_name: str | None = None
     ) -> None:
-        self.interface, self.model, self.default, _ = compilation
+        self.interface, self.model, self.default, self._digest = compilation
         self.options, self.file_name = options, file_name
         declared = (*self.interface.inputs, *self.interface.optional)
         self._string_inputs = [
@@ -50,8 +50,8 @@ class CompiledModel:
         ]
         self._output_names = tuple(dict.fromkeys(it.name for it in self.interface.outputs))
         self._aliased = [name for _, name in options.aliases]
-        self._checked: dict[Hashable, Variant] = {}  # by the input types that it has run on
-        self._specialiser = Specialiser(compilation, options, self._checked)
+        self._shortcuts = Shortcuts()
+        self._specialiser = Specialiser(compilation, options, self._shortcuts.variants)
 
     def __setstate__(self, state: dict[str, object]) -> None:
         """The runner has copied its weights, so the model must refer to those copies."""
@@ -89,8 +89,8 @@ class CompiledModel:
             inputs = with_strings(inputs, self._string_inputs)
         if self._aliased and not isinstance(cancellation, Watch):
             cancellation = Watch(cancellation)
-        types, results = _input_types(inputs), None
-        if variant := self._checked.get(types):
+        types, results = input_types(inputs), None
+        if variant := self._shortcuts.variants.get(types) or self._shortcuts.resized(types, inputs):
             try:
                 results = variant.run(inputs, cancellation, into, resident, outputs)
             except ShapeError as error:  # with other data, another variant may be the right one
@@ -110,6 +110,12 @@ class CompiledModel:
             return variant, results
         return variant, assembled(outputs or self._output_names, results)
 
+    def with_aliases(self, aliases: tuple[tuple[str, str], ...]) -> CompiledModel:
+        """The same model, compiled to write these outputs over these inputs."""
+        options = dataclasses.replace(self.options, aliases=aliases)
+        compilation = compile_source(RetainedModel(self.model, self._digest), options)
+        return CompiledModel(compilation, options, self.file_name)
+
     def with_copies(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
         """For a caller who donates nothing: these inputs, with copies of the aliased ones."""
         if not self._aliased:
@@ -121,7 +127,7 @@ class CompiledModel:
         }
 
     def _check_and_run(
-        self, inputs: Mapping[str, Any], types: Hashable, run: _Run, watch: Cancellation
+        self, inputs: Mapping[str, Any], types: Types | None, run: _Run, watch: Cancellation
     ) -> tuple[Variant, dict[str, Any]]:
         arrays = checked_inputs(inputs, self.interface)
         conflict = size_conflict(self.default.signature.inputs, arrays) if self.default else None
@@ -136,8 +142,10 @@ class CompiledModel:
                 raise InputError(f"{conflict}, and that does not work: {error}") from None
             raise
         is_as_given = all(arrays[name] is inputs.get(name) for name in arrays)
-        if types is not None and is_as_given and not draws.seeds:  # a shortcut would not keep them
-            self._remember(types, variant, arrays)
+        is_general = variant.signature.inputs.keys() == arrays.keys()  # no value was compiled in
+        # A shortcut would not keep the seeds.
+        if types is not None and is_as_given and is_general and not draws.seeds:
+            self._shortcuts.remember(types, variant, is_default=variant is self.default)
         return variant, results
 
     def graph_of(self, variant: Variant) -> Graph:
@@ -196,21 +204,3 @@ class CompiledModel:
                     raise
             variant = self._specialiser.variant_for(self.model, arrays, findings)
         raise LimitError(f"a run found over {MAX_WRONG_GUESSES} ranks or axes other than guessed")
-
-    def _remember(self, types: Hashable, variant: Variant, arrays: Mapping[str, Memory]) -> None:
-        if len(self._checked) >= _MAX_CHECKED_TYPES:
-            self._checked.clear()
-        if variant.signature.inputs.keys() == arrays.keys():  # no input's value was compiled in
-            self._checked[types] = variant
-
-
-def _input_types(inputs: Mapping[str, Any]) -> Hashable:
-    """All that the checks of a run depend on, or None unless the inputs are plain arrays."""
-    if type(inputs) is not dict:
-        return None
-    parts: list[Hashable] = []
-    for name, array in inputs.items():
-        if type(array) is not np.ndarray:
-            return None
-        parts += name, array.dtype, array.shape, array.flags.num
-    return tuple(parts)

@@ -44,7 +44,7 @@ def unfit_to_overwrite(state: Mapping[str, Array], others: Iterable[Array]) -> d
         for name, array in state.items()
         if not (array.flags.carray and array.dtype.isnative)
     }
-    spans = [*map(_span, (*state.values(), *others))]
+    spans = [*map(span_of, (*state.values(), *others))]
     names = [*state]
     reach, furthest = 0, 0  # the highest end so far, and the number of its array
     for number in sorted(range(len(spans)), key=spans.__getitem__):
@@ -99,7 +99,7 @@ class StateUpdate(Watch):
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is not None and self.has_overwritten and self._state:
             for array in self._state.values():
-                _half_written.add(span := _span(array))
+                _half_written.add(span := span_of(array))
                 weakref.finalize(_owner(array), _half_written.discard, span).atexit = False
             note = f"{', '.join(map(repr, self._state))} may be half written; {self._remedy}"
             if isinstance(error, Error):
@@ -110,10 +110,10 @@ class StateUpdate(Watch):
 
     @cached_property
     def _spans(self) -> list[_Span]:
-        return sorted(map(_span, self._state.values()))
+        return sorted(map(span_of, self._state.values()))
 
     def _require_whole_inputs(self) -> None:
-        spans = {name: _span(x) for name, x in self._inputs.items() if isinstance(x, np.ndarray)}
+        spans = {name: span_of(x) for name, x in self._inputs.items() if isinstance(x, np.ndarray)}
         if names := _overlapping(spans, sorted(_half_written.copy())):
             raise InputError(f"a failed run may have left {names} half written; {self._remedy}")
         for other in _running.copy().values():
@@ -123,12 +123,12 @@ class StateUpdate(Watch):
 
 def mark_refilled(arrays: Iterable[Array]) -> None:
     """The user has made these whole again. A part of a half-written array does not count."""
-    for start, end in map(_span, arrays):
+    for start, end in map(span_of, arrays):
         refilled = [it for it in _half_written.copy() if start <= it[0] and it[1] <= end]
         _half_written.difference_update(refilled)
 
 
-def _span(array: Array) -> _Span:
+def span_of(array: Array) -> _Span:
     if not array.flags.forc:
         return byte_bounds(array)
     start = DATA_POINTERS[id(array) >> 3]

@@ -210,6 +210,21 @@ class StoredModel(Source):
         return graph
 
 
+class RetainedModel(Source):
+    """A program's model, to compile with other options. Its `digest` may be known already."""
+
+    retained: Source
+
+    def __init__(self, model: Source, digest: bytes | None) -> None:
+        self.retained, self._digest = model, digest
+
+    def digest(self) -> bytes | None:
+        return self._digest or self.retained.digest()
+
+    def graph(self) -> Graph:
+        return self.retained.graph()
+
+
 class UnstorableModel(Source):
     """A graph with a user's operator, whose code neither a digest nor a file can hold."""
 

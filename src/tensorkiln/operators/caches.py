@@ -9,6 +9,7 @@ import numpy as np
 from tensorkiln.graph import Size, TensorType, guards, sizes
 from tensorkiln.graph.guards import Guard
 from tensorkiln.operators.base import Op, Sample, operator, require_dtype
+from tensorkiln.operators.indexing import Put
 from tensorkiln.operators.terms import Term
 from tensorkiln.tensor.dtypes import Array, DType
 
@@ -51,3 +52,15 @@ class ReserveRows(Op):
     def decompose(self, cache: Term, filled: Term) -> Term:
         padded = cache.pad_axis(2, 0, sizes.maximum(cache.shape[2], self.rows) - cache.shape[2])
         return (padded.positions(2) < filled.reshape(cache.shape[:1]).along(0, 4)).where(padded, 0)
+
+
+def with_rows(cache: Term, new: Term, start: Term | Size) -> Term:
+    """The cache with `new` rows from `start` on, which may be a vector over the sequences."""
+    first = start.along(0, 3) if isinstance(start, Term) else start
+    rows = cache.writer.iota(new.shape[2]) + first
+    return Put(distinct=True)(cache, new, *sequences_and_heads(cache), rows)
+
+
+def sequences_and_heads(cache: Term) -> list[Term]:
+    """The first two indices of its rows, which broadcast to `[batch, heads, rows]`."""
+    return [cache.writer.iota(cache.shape[axis]).along(axis, 3) for axis in (0, 1)]

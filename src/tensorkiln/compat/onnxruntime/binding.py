@@ -10,15 +10,18 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import DTypeLike
 
+from tensorkiln.compat.onnxruntime.aliasing import Aliasing
 from tensorkiln.compat.onnxruntime.devices import require_cpu
-from tensorkiln.compat.onnxruntime.execution import Executor
+from tensorkiln.compat.onnxruntime.execution import Executor, cancellation_of
 from tensorkiln.compat.onnxruntime.metadata import NodeArg
 from tensorkiln.compat.onnxruntime.options import RunOptions
 from tensorkiln.compat.onnxruntime.values import OrtValue, array_at, describe, misuse
+from tensorkiln.driver.donation import StateUpdate, mark_refilled
 from tensorkiln.errors import InputError
 from tensorkiln.tensor.dtypes import Array
 
 _MAX_COPIED_BYTES = 2**16  # copying so few takes less time than checking that it can be spared
+_REMEDY = "refill such a buffer, by update_inplace or before you bind it again"
 
 
 class Described(Protocol):
@@ -30,7 +33,10 @@ class Described(Protocol):
 
 
 class IOBinding:
-    """An output that is bound without memory gets some, and keeps it while its shape stays."""
+    """An output that is bound without memory gets some, and keeps it while its shape stays.
+
+    One that is bound to the memory of an input is updated in place, by a variant of the model.
+    """
 
     def __init__(self, session: Described) -> None:
         self._session = session
@@ -41,11 +47,17 @@ class IOBinding:
         self._outputs: dict[str, Any] = {}  # None until a run, if bound without memory
         self._given: set[str] = set()  # the outputs that are in the caller's memory
         self._offered: dict[str, Array] | None = None  # for kernels to write; None if out of date
+        self._aliasing: Aliasing | None = None  # likewise
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Array) -> None:
         if name not in self._input_names:
             raise misuse(f"there is no input {name!r} to bind")
+        changed = self._inputs.get(name), arr_on_cpu
+        if self._aliasing and any(map(self._aliasing.depends_on, changed)):
+            self._aliasing = None
         self._inputs[name] = arr_on_cpu
+        if isinstance(arr_on_cpu, np.ndarray):
+            mark_refilled([arr_on_cpu])
 
     def bind_input(
         self,
@@ -90,10 +102,10 @@ class IOBinding:
         return [copy.deepcopy(it) for it in self._outputs.values()]
 
     def clear_binding_inputs(self) -> None:
-        self._inputs.clear()
+        self._inputs, self._aliasing = {}, None
 
     def clear_binding_outputs(self) -> None:
-        self._outputs, self._given, self._offered = {}, set(), None
+        self._outputs, self._given, self._aliasing = {}, set(), None
 
     def synchronize_inputs(self) -> None:
         """The CPU's memory is always up to date."""
@@ -102,6 +114,8 @@ class IOBinding:
     get_outputs_as_ortvaluevector = get_outputs
 
     def _bind(self, name: str, array: Array | None) -> None:
+        if array is not None or name in self._given:
+            self._aliasing = None
         if array is None:
             self._given.discard(name)
         elif array.flags.writeable:
@@ -111,20 +125,34 @@ class IOBinding:
         self._outputs[name], self._offered = array, None
 
     def _run(self, executor: Executor, options: RunOptions | None) -> None:
-        """What the kernels cannot write in place, such as over an input, is copied afterwards."""
         if not self._outputs:
             raise InputError("no output is bound")
+        if self._aliasing is None:
+            given = {name: self._outputs[name] for name in self._given}
+            self._aliasing, self._offered = Aliasing(self._inputs, given), None
+        names, aliases, state = list(self._outputs), self._aliasing.aliases, self._aliasing.state
         if self._offered is None:
-            self._offered = _worth_offering(self._outputs)
-        results = executor.run(list(self._outputs), self._inputs, options, self._offered)
-        for (name, bound), result in zip(self._outputs.items(), results, strict=True):
-            if result is bound:
-                continue
-            if _fits(result, bound):
-                bound[...] = result
-            elif name in self._given:
+            others = self._outputs.keys() - dict(aliases).keys()
+            self._offered = _worth_offering({name: self._outputs[name] for name in others})
+        if not aliases:
+            self._store(executor.run(names, self._inputs, options, self._offered))
+            return
+        cancellation, inputs = cancellation_of(options), self._inputs | state
+        executor = executor.with_aliases(aliases)
+        with StateUpdate(state, inputs, _REMEDY, cancellation) as update:
+            self._store(executor.run(names, inputs, update, self._offered))
+
+    def _store(self, results: list[Any]) -> None:
+        """Copy what the kernels did not write in place; but nothing unless all of it fits."""
+        pairs = zip(self._outputs.items(), results, strict=True)
+        pending = [(name, bound, result) for (name, bound), result in pairs if result is not bound]
+        for name, bound, result in pending:
+            if name in self._given and not _fits(result, bound):
                 found = describe(result) if isinstance(result, np.ndarray) else "no tensor"
                 raise InputError(f"output {name!r} is {found}, but is bound to {describe(bound)}")
+        for name, bound, result in pending:
+            if _fits(result, bound):
+                bound[...] = result
             else:
                 self._outputs[name], self._offered = result, None
 

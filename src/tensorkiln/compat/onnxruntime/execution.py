@@ -15,6 +15,7 @@ from tensorkiln.compat.onnxruntime.profiler import Profiler
 from tensorkiln.driver.compiled_model import CompiledModel
 from tensorkiln.driver.compiler import compile_source
 from tensorkiln.driver.inputs import checked_inputs
+from tensorkiln.driver.lru import Lru
 from tensorkiln.errors import (
     Cancelled,
     Error,
@@ -25,6 +26,8 @@ from tensorkiln.errors import (
 )
 from tensorkiln.runtime.cancellation import NEVER, Cancellation
 from tensorkiln.tensor.dtypes import Array
+
+_MAX_ALIASINGS = 4  # each has a copy of the packed weights
 
 
 class Executor:
@@ -38,12 +41,13 @@ class Executor:
         self._all_outputs = tuple(declared.name for declared in model.interface.outputs)
         self._listed, self._output_set = list(self._all_outputs), frozenset(self._all_outputs)
         self._unranked: dict[frozenset[str], Executor] = {}  # by the scalars that it frees
+        self._aliasing = Lru[Executor](_MAX_ALIASINGS)
 
     def run(
         self,
         output_names: Iterable[str] | None,
         feed: Mapping[str, Any],
-        options: RunOptions | None,
+        options: RunOptions | Cancellation | None,
         into: Mapping[str, Array] | None,
     ) -> list[Any]:
         if output_names is None or (type(output_names) is list and output_names == self._listed):
@@ -60,7 +64,7 @@ class Executor:
         if self._unranked and (other := self._unranked.get(self.feeds.ranked_scalars(feed))):
             return other.run(names, feed, options, into)
         try:
-            cancellation = NEVER if options is None else _cancellation(options)
+            cancellation = NEVER if options is None else cancellation_of(options)
             _, outputs = self._run(feed, cancellation, into, False, wanted)
         except Exception as error:
             if isinstance(error, InputError) and (other := self._with_scalars_freed(feed)):
@@ -86,6 +90,14 @@ class Executor:
         known = ", ".join(map(repr, self._all_outputs))
         fault = f"there is no output {unknown!r}; the model gives {known}"
         raise also(InvalidArgument, InputError(fault))
+
+    def with_aliases(self, aliases: tuple[tuple[str, str], ...]) -> Executor:
+        """For the same model, with each of these outputs written over its input."""
+        if (executor := self._aliasing.get(aliases)) is None:
+            with translate_exhaustion():
+                executor = Executor(self._model.with_aliases(aliases), self._profiler)
+            self._aliasing.put(aliases, executor)
+        return executor
 
     def _with_scalars_freed(self, feed: Mapping[str, Any]) -> Executor | None:
         """For the same model with no shape declared for the scalars that this feed gives axes."""
@@ -121,8 +133,10 @@ class Executor:
         return True
 
 
-def _cancellation(options: RunOptions) -> Cancellation:
+def cancellation_of(options: RunOptions | Cancellation | None) -> Cancellation:
     """Anything is taken as options, but only the stand-in's can stop a run that has begun."""
+    if isinstance(options, Cancellation):
+        return options
     if getattr(options, "terminate", False):
         raise Cancelled("the run was cancelled, as its options have `terminate` set")
     return getattr(options, "_cancellation", NEVER)

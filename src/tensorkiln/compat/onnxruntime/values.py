@@ -13,6 +13,7 @@ from tensorkiln.compat.onnxruntime.devices import OrtMemoryInfo, require_cpu
 from tensorkiln.compat.onnxruntime.element_types import CODES, TENSOR_TYPES, numeric_type
 from tensorkiln.compat.onnxruntime.exceptions import also
 from tensorkiln.compat.onnxruntime.unsupported import SPARSE, refusing
+from tensorkiln.driver.donation import mark_refilled
 from tensorkiln.errors import Error, InputError, translate_exhaustion
 from tensorkiln.tensor import dlpack
 from tensorkiln.tensor.arguments import checked_shape
@@ -121,6 +122,7 @@ class OrtValue:
         if new.size != own.size or new.dtype.name != own.dtype.name:
             raise misuse(f"{describe(own)} cannot be updated from {describe(new)}")
         own[...] = new.reshape(own.shape)
+        mark_refilled([own])
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         return np.array(self.numpy(), dtype, copy=copy)

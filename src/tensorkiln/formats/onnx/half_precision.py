@@ -15,8 +15,10 @@ from collections.abc import Collection, Sequence
 
 from tensorkiln.graph import Graph, Node, TensorType, Value
 from tensorkiln.operators import Op, Writer, op_of
+from tensorkiln.operators.attention import Attention
 from tensorkiln.operators.control import Loop, Switch
 from tensorkiln.operators.elementwise import Bitcast, Cast
+from tensorkiln.operators.indexing import Put
 from tensorkiln.operators.movement import Concat
 from tensorkiln.tensor.dtypes import DType
 
@@ -45,7 +47,7 @@ class _Widener:
                 op = op_of(node)
                 if isinstance(op, Cast) and not _is_explicit(node):
                     op = Cast(op.to.widened)
-                self._rewrite(node, op, wide=range(len(node.inputs)))
+                self._rewrite(node, op, self._ports_to_widen(node))
         for port, value in enumerate(graph.outputs):
             if port not in self._narrow_outputs and value.dtype.is_half:
                 graph.relink(graph.end, port, self._wide(value, Writer(graph)))
@@ -58,17 +60,21 @@ class _Widener:
         reads_unrounded = any(x in self._unrounded for x in node.inputs)
         if isinstance(op, Cast):
             return reads_unrounded or (op.to.is_half and not _is_explicit(node))
-        if op.computes:
+        if op.is_arithmetic:
             return any(x.dtype.is_half for x in node.inputs)
         return reads_unrounded and not isinstance(op, Bitcast) and not self._updates_a_cache(node)
 
+    def _ports_to_widen(self, node: Node) -> list[int]:
+        is_mixed = isinstance(node.op, Attention)  # it reads a narrow cache as it is
+        return [n for n, x in enumerate(node.inputs) if not is_mixed or x in self._unrounded]
+
     def _updates_a_cache(self, node: Node) -> bool:
-        """Whether it appends to narrow data and gives an output, as the update of a KV cache does.
+        """Whether it adds rows to narrow data and gives an output, as a KV cache's update does.
 
         Such a cache is kept narrow, so this run reads the entries that the next one will.
         """
         return (
-            isinstance(node.op, Concat)
+            isinstance(node.op, Concat | Put)
             and any(map(self._is_narrow_output, node.output.uses))
             and node.inputs[0] not in self._unrounded
         )

@@ -33,6 +33,7 @@ from tensorkiln.graph import Shape, Size, guards, sizes
 from tensorkiln.graph.guards import Guard
 from tensorkiln.operators import Term
 from tensorkiln.operators.activations import Softmax
+from tensorkiln.operators.caches import with_rows
 from tensorkiln.operators.indexing import Take
 from tensorkiln.operators.terms import concatenate, stack
 from tensorkiln.tensor.dtypes import DType
@@ -376,7 +377,7 @@ def _given_heads(q: Term, k: Term | None, v: Term | None, bias: Term | None, cou
 def _overwritten(buffer: Term, new: Term, start: Size) -> Term:
     end, capacity = start + new.shape[2], buffer.shape[2]
     buffer.writer.require(guards.at_most(end, capacity, "{} tokens do not fit a cache for {}"))
-    return concatenate([buffer.slice(2, 0, start), new, buffer.slice(2, end, capacity - end)], 2)
+    return with_rows(buffer, new, start)
 
 
 def _along_beams(ctx: NodeContext, caches: list[Term], beams: Term, cached: Size) -> list[Term]:

@@ -8,7 +8,7 @@ from tensorkiln.errors import ShapeError, UnsupportedError
 from tensorkiln.formats.onnx.context import choice
 from tensorkiln.graph import Size, guards
 from tensorkiln.operators import Term
-from tensorkiln.operators.caches import ReserveRows
+from tensorkiln.operators.caches import ReserveRows, sequences_and_heads, with_rows
 from tensorkiln.operators.elementwise import Max, Min, ShiftLeft
 from tensorkiln.operators.indexing import Put, Take
 from tensorkiln.operators.packed_codes import Unpack
@@ -23,31 +23,22 @@ def appended(past: Term, kept: Term, new: Term, added: Term | None, rows: Size) 
 
     The result has at least so many `rows`. In place, this costs only the new ones.
     """
-    cache, steps = ReserveRows(rows)(past, kept), new.positions(2).squeeze(1)
-    leading = _sequences_and_heads(cache)
+    cache = ReserveRows(rows)(past, kept)
     if added is None:
-        return Put(distinct=True)(cache, new, *leading, kept.along(0, 3) + steps)
+        return with_rows(cache, new, kept)
     # Padding may lie beyond the cache, so it repeats the last new row, or else keeps an old one.
-    steps = Max()(Min()(steps, added.along(0, 3) - 1), 0)
+    steps = Max()(Min()(new.writer.iota(new.shape[2]), added.along(0, 3) - 1), 0)
     targets = Min()(kept.along(0, 3) + steps, cache.shape[2] - 1)
-    updates = (
-        (added > 0)
-        .along(0, 4)
-        .where(Take()(new, *leading, steps), Take()(cache, *leading, targets))
-    )
-    return Put()(cache, updates, *leading, targets)
-
-
-def _sequences_and_heads(cache: Term) -> list[Term]:
-    """The first two indices of its rows."""
-    return [cache.writer.iota(cache.shape[axis]).along(axis, 3) for axis in (0, 1)]
+    leading = sequences_and_heads(cache)
+    new, old = Take()(new, *leading, steps), Take()(cache, *leading, targets)
+    return Put()(cache, (added > 0).along(0, 4).where(new, old), *leading, targets)
 
 
 def shifted(cache: Term, first: Term, end: Term, capacity: Size) -> Term:
     """For each sequence, `capacity` rows from `first` on. Those from `end` on are zeros."""
     rows = cache.writer.iota(capacity) + first.along(0, 3)
     rows = (rows < end.along(0, 3)).where(rows, cache.shape[2])
-    return Take()(cache.pad_axis(2, 0, 1), *_sequences_and_heads(cache), rows)
+    return Take()(cache.pad_axis(2, 0, 1), *sequences_and_heads(cache), rows)
 
 
 def evicted(tokens: Term, capacity: Size, window: int) -> Term:
