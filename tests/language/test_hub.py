@@ -91,7 +91,7 @@ def test_only_what_is_needed_is_fetched_and_only_once(hub, tmp_path):
     for decoy in "sharded/consolidated.safetensors", "quants/tiny-BF32.gguf", "old/model.bin":
         (tmp_path / decoy).touch()
     refusals = {
-        "us/quants": "choose a file, as in owner/model:FILE, of: tiny-BF32.gguf, tiny-F32-00001",
+        "us/quants": "choose one, as in owner/model:NAME, of: tiny-BF32.gguf, tiny-F32-00001",
         "us/sharded:F32": "it has no GGUF file",
         "us/foreign": "its architecture is 'mamba'",
         "us/old": "it has neither model.safetensors",

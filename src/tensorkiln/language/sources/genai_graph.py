@@ -22,8 +22,8 @@ from tensorkiln.graph import Graph, Symbol
 from tensorkiln.graph.interface import Assumptions, Declaration, DeclaredShape
 from tensorkiln.language.config import Config
 from tensorkiln.operators import Term, Writer
+from tensorkiln.operators.caches import with_rows
 from tensorkiln.operators.elementwise import Elementwise
-from tensorkiln.operators.indexing import Put
 from tensorkiln.operators.inliner import inline
 from tensorkiln.operators.linalg import MatMul
 from tensorkiln.operators.quantization import RoundToBytes
@@ -174,9 +174,7 @@ def _wrapped(model: Graph, names: tuple[str, str, str], logits: str, caches: lis
     for number, (cache, buffer) in enumerate(zip(caches, buffers, strict=True)):
         present = results[cache.present]
         if not cache.is_shared:
-            new = present.slice(2, _START, _TOKENS)
-            leading = new.positions(0), new.positions(1), new.positions(2) + _START
-            present = Put(distinct=True)(buffer, new, *(it.squeeze(-1) for it in leading))
+            present = with_rows(buffer, present.slice(2, _START, _TOKENS), _START)
         writer.graph.add_output(f"new cache {number}", present.value)
     return writer.graph
 

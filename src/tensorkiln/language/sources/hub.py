@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from tensorkiln.driver.options import no_progress
 from tensorkiln.errors import Error, FormatError, OptionError, UnsupportedError
 from tensorkiln.formats.readers import errors_at
 from tensorkiln.language.options import LoadOptions
+from tensorkiln.language.sources import genai_folders
 from tensorkiln.language.sources.gguf_files import models_among, parts_of
 from tensorkiln.language.sources.safetensors_folders import (
     CONFIG,
@@ -23,6 +24,7 @@ from tensorkiln.language.sources.safetensors_folders import (
     read_config,
     weight_files,
 )
+from tensorkiln.language.vocabulary import FOLDER_FILES
 from tensorkiln.runtime.protocol import Progress
 
 PREFIX = "hf://"
@@ -34,23 +36,25 @@ def hub_path(name: re.Match[str], options: LoadOptions) -> Path:
     repository, tag = name["repository"], name["tag"]
     with errors_at(name[0]):
         with suppress(OSError, LookupError, TypeError, ValueError, UnsupportedError):
-            return _downloaded(repository, tag)
+            return _downloaded(repository, tag, options)
         with _hub_errors():
             return _download(repository, tag, options)
 
 
-def _downloaded(repository: str, tag: str | None) -> Path:
+def _downloaded(repository: str, tag: str | None, options: LoadOptions) -> Path:
     """Raises unless all is there. The hub's client would tell that too, but is slow to import."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
     home = Path(HF_HUB_CACHE, "--".join(["models", *repository.split("/")]))
     commit = (home / "refs" / "main").read_text()
     listing = json.loads((home / "trees" / f"{commit}.json").read_bytes())["files"]
-    folder, gguf = home / "snapshots" / commit, _chosen_gguf(listing, tag)
+    folder, chosen = home / "snapshots" / commit, _chosen(listing, tag)
+    if chosen.endswith(genai_folders.CONFIG):
+        return _onnx_folder(folder, chosen, listing, options, lambda name: (folder / name).stat())
     small = [name for name in SMALL_FILES if name in listing]
-    for name in parts_of(gguf) if gguf else [*small, *weight_files(folder)]:
+    for name in parts_of(chosen) if chosen else [*small, *weight_files(folder)]:
         (folder / name).stat()
-    return folder / gguf
+    return folder / chosen
 
 
 def _download(repository: str, tag: str | None, options: LoadOptions) -> Path:
@@ -61,31 +65,64 @@ def _download(repository: str, tag: str | None, options: LoadOptions) -> Path:
     bar = _progress_bar(options.progress, "downloading")
     folder = Path(snapshot_download(repository, allow_patterns=[*SMALL_FILES], tqdm_class=bar))
     is_whole = not tag and all((folder / it).exists() for it in [CONFIG, *weight_files(folder)])
-    gguf = "" if is_whole else _chosen_gguf(list_repo_files(repository, revision=folder.name), tag)
-    if not gguf:  # what will be refused is refused before its weights are fetched
+    is_whole = is_whole and not (folder / genai_folders.CONFIG).exists()
+    listing = [] if is_whole else list_repo_files(repository, revision=folder.name)
+    chosen = "" if is_whole else _chosen(listing, tag)
+
+    def fetch(name: str) -> None:
+        bar = _progress_bar(options.progress, f"downloading {name}")
+        hf_hub_download(repository, name, revision=folder.name, tqdm_class=bar)
+
+    if chosen.endswith(genai_folders.CONFIG):
+        return _onnx_folder(folder, chosen, listing, options, fetch)
+    if not chosen:  # what will be refused is refused before its weights are fetched
         config = read_config(folder)
         if not options.architecture:
             architecture_of(config)
-    for name in parts_of(gguf) if gguf else weight_files(folder):
-        bar = _progress_bar(options.progress, f"downloading {name}")
-        hf_hub_download(repository, name, revision=folder.name, tqdm_class=bar)
-    return folder / gguf
+    for name in parts_of(chosen) if chosen else weight_files(folder):
+        fetch(name)
+    return folder / chosen
 
 
-def _chosen_gguf(listing: Collection[str], tag: str | None) -> str:
-    """Empty if the safetensors are to be used. A tag is a file's name, or the end of its stem."""
+def _onnx_folder(
+    root: Path,
+    config: str,
+    listing: Collection[str],
+    options: LoadOptions,
+    fetch: Callable[[str], object],
+) -> Path:
+    """The model's weights are in the files that begin as its name does."""
+    prefix = config.removesuffix(genai_folders.CONFIG)
+    for name in filter(listing.__contains__, (prefix + it for it in FOLDER_FILES)):
+        fetch(name)
+    _, model = genai_folders.read_config(root / prefix, options)
+    for name in listing:
+        if name.startswith(prefix + model):
+            fetch(name)
+    return root / prefix
+
+
+def _chosen(listing: Collection[str], tag: str | None) -> str:
+    """A GGUF file, or an ONNX folder's configuration. Empty if the safetensors are to be used.
+
+    A tag is the name of a file or a folder, or the end of its stem.
+    """
+    if not tag and genai_folders.CONFIG in listing:
+        return genai_folders.CONFIG
     if not tag and CONFIG in listing and (WEIGHTS in listing or INDEX in listing):
         return ""
-    if not (models := models_among(listing)):
+    marker = f"/{genai_folders.CONFIG}"
+    models = {name: name for name in models_among(listing)}
+    models |= {name.removesuffix(marker): name for name in listing if name.endswith(marker)}
+    if not models:
         lacks = "no GGUF file" if tag else f"neither {WEIGHTS} and {CONFIG}, nor a GGUF file"
-        raise UnsupportedError(f"it has {lacks}")
+        raise UnsupportedError(f"it has {lacks}, nor a folder with {genai_folders.CONFIG}")
     ending = re.compile(rf"(^|[-./]){re.escape(tag or '')}((-\d+-of-\d+)?\.gguf)?$", re.IGNORECASE)
-    chosen = [name for name in models if ending.search(name)] if tag else models
+    chosen = [name for name in models if not tag or ending.search(name)]
+    chosen = [tag] if tag in models else chosen
     if len(chosen) != 1:
-        raise OptionError(
-            f"choose a file, as in owner/model:FILE, of: {', '.join(chosen or models)}"
-        )
-    return chosen[0]
+        raise OptionError(f"choose one, as in owner/model:NAME, of: {', '.join(chosen or models)}")
+    return models[chosen[0]]
 
 
 def _progress_bar(progress: Progress, activity: str) -> Any:
