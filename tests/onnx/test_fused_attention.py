@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from native import kinds
 from onnx_runtime import assert_same, oracle
 from transformer_cases import Node, cases, codes, ints, normal
 
@@ -165,12 +166,21 @@ def test_half_precision(node):
     node.halved().agrees(tolerance=4e-3)
 
 
-def test_attention_is_one_pipeline_for_every_batch_and_length():
-    node = ATTENTION.but(mask=ints([5, 2]), mask_filter_value=LOWEST)
+@pytest.mark.parametrize("options", [{"mask_filter_value": LOWEST}, {"unidirectional": 1}])
+def test_attention_is_one_kernel_for_every_batch_and_length(options):
+    node = ATTENTION.but(mask=ints([5, 2]), **options)
     program = node.agrees("cpu")
-    assert "pipeline" in str(program.explain())
-    source, feeds = node.but(x=normal("x", 3, 37, 7), mask=ints([37, 1, 20])).model()
+    assert "attention" in kinds(program)
+    source, feeds = node.but(x=normal("x", 3, 37, 7), mask=ints([37, 0, 20])).model()
     assert_same(list(program.run(feeds).values()), oracle(source).run(None, feeds))
+
+
+def test_a_bias_that_hides_every_key_gives_nan():
+    bias = normal("s", 1, 3, 3, 5)
+    bias[0, 1, 2] = -np.inf
+    node = MULTI_HEAD.but(bias=bias)
+    node.agrees()
+    assert np.isnan(node.run()[0]).sum() == 2 * 4
 
 
 def test_packed_inputs_give_what_separate_ones_do():

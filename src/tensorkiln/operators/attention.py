@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tensorkiln.graph import Size, TensorType, guards, sizes
+from tensorkiln.graph import Shape, Size, TensorType, guards, sizes
 from tensorkiln.graph.guards import Guard
 from tensorkiln.graph.types import broadcast_guards
 from tensorkiln.operators.base import Op, Sample, operator, require_dtype
@@ -74,8 +74,7 @@ class Attention(Op):
         for axis, what in enumerate(("a batch of {}", "{} heads", "a length of {}")):
             message = f"the keys have {what}, but the values {what}"
             yield guards.equal(keys.shape[axis], values.shape[axis], message)
-        message = "{} heads do not divide into {} groups"
-        yield Guard(_group_size(heads, shared) * shared - heads, message, (heads, shared))
+        yield _divides_into_groups(heads, shared)
         targets = [(batch, queries), (batch, queries), (batch, heads, queries, length), (heads,)]
         for x, target in zip(others, targets, strict=False):
             yield from broadcast_guards([x.shape], target)
@@ -119,18 +118,15 @@ class Attention(Op):
         sinks: Term | None = None,
     ) -> Term:
         (batch, heads, queries, size), (_, shared, length, _) = query.shape, keys.shape
-        first, end = (x.expand((batch, queries)).unsqueeze(1, 3) for x in (first, end))
-        places = query.writer.iota(length)
-        seen = (first <= places) & (places < end)
-        is_used = seen.max([2]).unsqueeze(3)
-        keys, values = (
-            is_used.where(x.reshape((batch, shared, length, width)).widened(), 0)
-            for x, width in [(keys, size), (values, values.shape[3])]
-        )
+        keys = keys.reshape((batch, shared, length, size)).widened()
+        values = values.reshape((batch, shared, length, values.shape[3])).widened()
+        seen = seen_keys(first, end, (batch, heads, queries, length))
+        if seen:  # a weight of 0 would not hide a NaN
+            keys, values = (seen.max([2]).unsqueeze(3).where(x, 0) for x in (keys, values))
         scores = soft_capped(query_key_products(query, keys, self.scale), self.softcap)
         scores = scores + bias.astype(scores.dtype).expand(scores.shape) if bias else scores
         sinks = sinks and sinks.astype(scores.dtype).expand((heads,)).along(1, 4)
-        weights = _softmax(seen.where(scores, -math.inf), sinks)
+        weights = attention_weights(seen.where(scores, -math.inf) if seen else scores, sinks)
         return grouped_product(weights, values).astype(query.dtype)
 
 
@@ -147,6 +143,7 @@ def grouped_product(a: Term, b: Term) -> Term:
     The heads of a group become rows of one product, which then reads the keys or values once.
     """
     batch, heads, length, depth = a.shape
+    a.writer.require(_divides_into_groups(heads, b.shape[1]))
     rows = a.reshape((batch, b.shape[1], _group_size(heads, b.shape[1]) * length, depth))
     product = rows @ b.expand((batch, *b.shape[1:])).astype(a.dtype)
     return product.reshape((batch, heads, length, b.shape[3]))
@@ -160,8 +157,24 @@ def _group_size(heads: Size, shared: Size) -> Size:
     return 1 if heads == shared else 0 if shared == 0 else sizes.floordiv(heads, shared)
 
 
-def _softmax(scores: Term, sinks: Term | None) -> Term:
-    """Along the keys. A row of -inf gives zeros."""
+def _divides_into_groups(heads: Size, shared: Size) -> Guard:
+    margin = _group_size(heads, shared) * shared - heads
+    return Guard(margin, "{} heads do not divide into {} groups", (heads, shared))
+
+
+def seen_keys(first: Term, end: Term, shape: Shape) -> Term | None:
+    """A mask for scores of this shape, or None if each query is known to see every key."""
+    firsts, ends, length = first.value.known, end.value.known, shape[3]
+    starts_at_0 = firsts is not None and all(sizes.at_most(it, 0) for it in firsts.ravel().tolist())
+    if starts_at_0 and ends is not None and set(ends.ravel().tolist()) == {length}:
+        return None
+    first, end = (x.expand((shape[0], shape[2])).unsqueeze(1, 3) for x in (first, end))
+    places = first.writer.iota(length)
+    return (first <= places) & (places < end)
+
+
+def attention_weights(scores: Term, sinks: Term | None = None) -> Term:
+    """The softmax along the keys. A row of -inf gives zeros."""
     peak = scores.max([3], keepdims=True)
     peak = StopGradient()(Max()(peak, sinks) if sinks else peak)
     peak = peak.equals(-math.inf).where(0, peak)

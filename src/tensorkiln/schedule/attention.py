@@ -9,7 +9,7 @@ from tensorkiln.graph import Node, Size, TensorType, Value, guards, sizes
 from tensorkiln.operators import Term
 from tensorkiln.operators.attention import Attention
 from tensorkiln.operators.elementwise import Cast
-from tensorkiln.operators.movement import View
+from tensorkiln.operators.movement import Expand, View
 from tensorkiln.operators.terms import match_producer
 from tensorkiln.passes.rewriter import Declined, Outcome, Rewrites, scalar_of
 from tensorkiln.schedule import indexing
@@ -21,8 +21,8 @@ from tensorkiln.tensor.dtypes import DType
 
 _MAX_HEAD_SIZE = 4096  # scratch memory grows with it
 _KEYS_PER_SPLIT = 256
-_ENOUGH_TASKS = 64  # for one sequence
-_MAX_PARTIALS = 2048  # for one sequence
+_ENOUGH_TASKS = 64
+_MAX_PARTIALS = 2048
 _PARTIAL_ALIGNMENT = 16  # floats; tasks then share no cache line
 
 fuse_attention = Rewrites()  # before lowering, for a back end that has the kernel
@@ -40,25 +40,32 @@ def attend_in_one_kernel(
     if heads != groups and (sizes.symbols_in([heads, groups]) or groups == 0):
         return Declined("the kernel needs a fixed number of heads in a group")
     query.writer.require(guards.within_symbol_limit(length))
-    others = [it.astype(DType.float32) for it in optional]
-    if optional:
-        bias = others[0]
-        is_zero = scalar_of(optional[0]) == 0
-        others[0] = bias.coerce(0) if is_zero else bias.expand((*bias.shape[:-1], length))
+    others = [_as_bias(optional[0], length)] if optional else []
+    others += [sinks.astype(DType.float32) for sinks in optional[1:]]
     operands = query.widened(), _as_stored(keys), _as_stored(values), first, end, *others
     return FusedAttention(**op.attributes)(*operands).astype(query.dtype)
 
 
+def _as_bias(bias: Term, length: Size) -> Term:
+    """Broadcast along the keys alone, since it may have to be copied."""
+    while expand := match_producer(bias, Expand):
+        (bias,) = expand[1]
+    if scalar_of(bias) == 0:
+        return bias.writer.constant(0, DType.float32)
+    return bias.astype(DType.float32).expand((*bias.shape[:-1], length))
+
+
 def _as_stored(cache: Term) -> Term:
     """Keys or values, without a cast from half precision: the kernel widens them itself."""
+    if cache.dtype.is_half:
+        return cache
     views, source = [], cache
     while view := match_producer(source, View):
         views.append(view[0])
         (source,) = view[1]
     cast = match_producer(source, Cast)
-    if cache.dtype.is_half or not cast or not cast[1][0].dtype.is_half:
-        return cache if cache.dtype.is_half else cache.astype(DType.float32)
-    (source,) = cast[1]
+    if not cast or not (source := cast[1][0]).dtype.is_half:
+        return cache.astype(DType.float32)
     for op in reversed(views):
         source = op(source)
     return source
@@ -70,7 +77,8 @@ def attention_kernels(fusion: Fusion, node: Node) -> list[Kernel]:
     (batches, heads, queries, _), (_, groups, length, _) = query.shape, values.shape
     group_size = 1 if heads == groups else heads // groups
     group_size, key_size, value_size = sizes.fixed([group_size, query.shape[3], values.shape[3]])
-    most_splits = _most_splits(heads * queries, groups)
+    rows = batches * heads * queries
+    most_splits = _most_splits(rows, batches * groups)
     splits = 1 + sizes.minimum(length // _KEYS_PER_SPLIT, most_splits - 1)
 
     def strided(value: Value, *shape: Size) -> Strided:
@@ -84,9 +92,9 @@ def attention_kernels(fusion: Fusion, node: Node) -> list[Kernel]:
 
     # Its size does not depend on the length, which a run may learn late.
     width = sizes.ceildiv(value_size + 2, _PARTIAL_ALIGNMENT) * _PARTIAL_ALIGNMENT
-    room = 0 if splits == 1 else sizes.minimum(heads * queries * most_splits, _MAX_PARTIALS)
-    partials = Buffer(TensorType(DType.float32, (batches, room, width)))
-    strides = (room * width, queries * most_splits * width, most_splits * width, width)
+    room = 0 if splits == 1 else sizes.minimum(rows * _ENOUGH_TASKS, _MAX_PARTIALS)
+    partials, per_row = Buffer(TensorType(DType.float32, (room, width))), most_splits * width
+    strides = (heads * queries * per_row, queries * per_row, per_row, width)
     bias, sinks = (*optional, None, None)[:2]
     operands = Heads(
         *(batches, groups, queries, length, splits, group_size, key_size, value_size),

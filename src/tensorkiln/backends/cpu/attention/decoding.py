@@ -1,19 +1,21 @@
 """Attention for few rows, as when a model generates a token.
 
-The rows of one query see the same keys, so nothing is masked but the end of the last vector. A key
-or value is loaded and widened once for a tile of rows. The next block is prefetched at an even
-pace through all the passes over this one, so that memory is never idle.
+A key or value is loaded and widened once for a tile of rows: those of one query or, if a group has
+few heads, of several. The next block is prefetched at an even pace through all the passes over this
+one, so that memory is never idle.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from functools import reduce
 
 from tensorkiln.backends.cpu.attention import softmax
 from tensorkiln.backends.cpu.attention.operands import (
     Columns,
     Floats,
+    Row,
     Task,
     column_tiles,
     lanes_below,
@@ -21,33 +23,59 @@ from tensorkiln.backends.cpu.attention.operands import (
     tiles,
 )
 from tensorkiln.backends.cpu.llvm import Operand, Val, Variable, exchanged
+from tensorkiln.graph import sizes
+from tensorkiln.runtime.target import Target
 
 _BLOCK = 64  # keys
 _STEP = 4  # keys, whose dot products are reduced together
 _UNROLLED_VECTORS = 4  # of a key
 _MAX_VECTORS = 8  # of a value, in one pass
+_MAX_JOINED = 4  # queries
 
 
 def write_decoding(task: Task) -> None:
-    decoder = _Decoder(task)
-    with task.f.loop(0, task.routine.size(task.heads.queries)) as query:
-        decoder.attend(query)
+    f, heads = task.f, task.heads
+    queries, single = task.routine.size(heads.queries), _Decoder(task, 1)
+    together = min(_max_tile_rows(f.target) // heads.group_size, _MAX_JOINED)
+    if together < 2 or sizes.at_most(heads.queries, 1):
+        with f.loop(0, queries) as query:
+            single.attend(query)
+        return
+    joint = _Decoder(task, together)
+    with f.loop(0, queries, together) as start:
+        # Ranges that meet leave no key between them that must not be read.
+        firsts, ends = joint.ranges(start)
+        can_join = (start + 1 < queries) & (reduce(Val.max, firsts) <= reduce(Val.min, ends))
+        with f.when(can_join):
+            joint.attend(start)
+        with f.when(~can_join), f.loop(start, queries.min(start + together)) as query:
+            single.attend(query)
+
+
+def _max_tile_rows(target: Target) -> int:
+    return _accumulators(target) // _STEP
+
+
+def _accumulators(target: Target) -> int:
+    return target.registers * 3 // 4
 
 
 class _Decoder:
-    def __init__(self, task: Task) -> None:
+    """For the rows of a fixed number of queries. The last query stands in for those beyond it."""
+
+    def __init__(self, task: Task, queries: int) -> None:
         self._task, self._heads, self._f = task, task.heads, task.f
-        heads, routine, rows = task.heads, task.routine, task.heads.group_size
-        self._lanes, accumulators = routine.target.lanes, routine.target.registers * 3 // 4
+        heads, routine, rows = task.heads, task.routine, queries * task.heads.group_size
+        self._lanes, self._query_count, self._rows = routine.target.lanes, queries, rows
         self._queries = Floats.scratch(routine, rows, heads.key_size)
         self._sums = Floats.scratch(routine, rows, heads.value_size)
         self._scores = Floats.scratch(routine, rows, _BLOCK)
         # A peak or a decay fills a vector. A total is spread over the lanes of one.
         self._peaks, self._decays, self._totals = (Floats.scratch(routine, rows, 1) for _ in "pdt")
 
-        row_tiles = math.ceil(rows / (accumulators // _STEP))
+        row_tiles = math.ceil(rows / _max_tile_rows(routine.target))
         self._tile_rows = math.ceil(rows / row_tiles)
-        self._tile_vectors = min(accumulators // self._tile_rows, _MAX_VECTORS)
+        self._tile_vectors = min(_accumulators(routine.target) // self._tile_rows, _MAX_VECTORS)
         passes = row_tiles * (1 + math.ceil(heads.value_size / self._lanes / self._tile_vectors))
         self._prefetches_per_step = math.ceil(_STEP / passes)
         self._prefetched, self._prefetch_end = (
@@ -55,9 +83,18 @@ class _Decoder:
             Variable(task.f.integer(0)),
         )
 
+    def ranges(self, query: Val) -> tuple[list[Val], list[Val]]:
+        """The first key of each query, and the end of each."""
+        rows = range(0, self._rows, self._heads.group_size)
+        firsts, ends = zip(
+            *(self._row(query, self._f.integer(it)).seen_keys() for it in rows), strict=True
+        )
+        return list(firsts), list(ends)
+
     def attend(self, query: Val) -> None:
-        f, task, rows = self._f, self._task, self._heads.group_size
-        first, end = task.row(query, 0).seen_keys()
+        f, task, rows = self._f, self._task, self._rows
+        firsts, ends = self.ranges(query)
+        first, end = reduce(Val.min, firsts), reduce(Val.max, ends)
         start, stop = task.own_keys(first, end)
         self._prefetch_end.set(end)  # this thread is likely to take the next split too
         with f.loop(start, stop.min(start + _BLOCK)) as key:
@@ -76,9 +113,15 @@ class _Decoder:
         with f.loop(0, rows) as row:
             self._finish(query, row)
 
+    def _row(self, query: Val, number: Val) -> Row:
+        if self._query_count == 1:
+            return self._task.row(query, number)
+        last, size = self._task.routine.size(self._heads.queries) - 1, self._heads.group_size
+        return self._task.row((query + number // size).min(last), number % size)
+
     def _begin(self, query: Val, row: Val) -> None:
         f, heads = self._f, self._heads
-        source = self._task.row(query, row).address(heads.query)
+        source = self._row(query, row).address(heads.query)
         for (columns,) in column_tiles(f, heads.key_size, 1):
             self._queries.store(columns.load(source) * heads.scale, row, columns.start)
         for (columns,) in column_tiles(f, heads.value_size, 1):
@@ -110,10 +153,13 @@ class _Decoder:
         peaks, totals = Variable(old_peak), Variable(splat(f, 0))
         with f.loop(0, count, self._lanes) as at:
             is_inside = lanes_below(count - at)
+            if self._query_count > 1:
+                first, end = (it - (block + at) for it in self._row(query, row).seen_keys())
+                is_inside &= lanes_below(end) & ~lanes_below(first)
             scores = is_inside.select(self._scores.vector(row, at), 0)
             scores = softmax.soft_capped(scores, heads.softcap)
             if heads.bias:
-                bias = self._task.row(query, row).address(heads.bias)
+                bias = self._row(query, row).address(heads.bias)
                 scores += Columns(block + at, count - at).load(bias)
             scores = is_inside.select(scores, -math.inf)
             self._scores.store(scores, row, at)
@@ -154,14 +200,14 @@ class _Decoder:
         with self._f.loop(whole, count) as at:
             yield at
 
-    def _finish(self, query: Val, member: Val) -> None:
-        task, row = self._task, self._task.row(query, member)
-        peak = self._peaks.scalar(member)
-        total = _across_lanes(self._totals.vector(member), Val.__add__).lane(0)
+    def _finish(self, query: Val, number: Val) -> None:
+        task, row = self._task, self._row(query, number)
+        peak = self._peaks.scalar(number)
+        total = _across_lanes(self._totals.vector(number), Val.__add__).lane(0)
         factor = task.is_partial.select(1, softmax.normaliser(peak, total, row.sink()))
         destination = task.destination(row)
         for (columns,) in column_tiles(self._f, self._heads.value_size, 1):
-            columns.store(self._sums.vector(member, columns.start) * factor, destination)
+            columns.store(self._sums.vector(number, columns.start) * factor, destination)
         task.store_statistics(destination, peak, total)
 
     def _prefetch(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -11,10 +12,8 @@ import numpy as np
 from tensorkiln.errors import ShapeError, UnsupportedError
 from tensorkiln.formats.onnx.context import NodeContext
 from tensorkiln.formats.onnx.converters.attention import (
-    grouped_product,
     head_size,
     join_heads,
-    query_key_products,
     split_heads,
     with_past,
 )
@@ -33,6 +32,7 @@ from tensorkiln.graph import Shape, Size, guards, sizes
 from tensorkiln.graph.guards import Guard
 from tensorkiln.operators import Term
 from tensorkiln.operators.activations import Softmax
+from tensorkiln.operators.attention import Attention, grouped_product, query_key_products
 from tensorkiln.operators.caches import with_rows
 from tensorkiln.operators.indexing import Take
 from tensorkiln.operators.terms import concatenate, stack
@@ -73,16 +73,22 @@ def like_cache(past: Term, new: Term, role: str) -> Term:
 
 def score_bias(bias: Term, shape: Shape) -> Term:
     """The input attention_bias, which may be shared by the batch or by the heads."""
+    return _checked_bias(bias, shape).expand(shape)
+
+
+def _checked_bias(bias: Term, shape: Shape) -> Term:
     bias.type.require_rank(4, "the attention bias")
-    bias = with_shape(bias, (*bias.shape[:2], *shape[2:]), "the attention bias")
-    return bias.widened().expand(shape)
+    return with_shape(bias, (*bias.shape[:2], *shape[2:]), "the attention bias").widened()
 
 
 # Scores and masks
 
 
 class _Scoring(NamedTuple):
-    """How queries and keys become scores. A key that the mask hides gets `penalty` added."""
+    """How queries and keys become scores. A key that the mask hides gets `penalty` added.
+
+    That is finite, so a query whose keys are all hidden still gets weights.
+    """
 
     scale: float
     mask: Term | None
@@ -90,27 +96,37 @@ class _Scoring(NamedTuple):
     bias: Term | None
     is_causal: bool
 
-    def attend(self, heads: Heads, past_length: Size = 0) -> tuple[Term, Term]:
-        """The result, and the scores before the softmax."""
+    def attend(self, heads: Heads, past_length: Size = 0, with_scores: bool = False) -> list[Term]:
+        """The result and, if asked for, the scores before the softmax."""
         scores = query_key_products(heads.query, heads.keys, self.scale or None)
-        offsets = self._mask_offsets(scores, past_length)
-        if self.bias:
-            bias = score_bias(self.bias, scores.shape)
-            offsets = bias + offsets if offsets else bias
-        scores = scores + offsets if offsets else scores
-        y = join_heads(grouped_product(Softmax(3)(scores), heads.values))
-        return y.astype(heads.values.dtype), scores.astype(heads.values.dtype)
-
-    def _mask_offsets(self, scores: Term, past_length: Size) -> Term | None:
-        """They are finite, so a query whose keys are all hidden still gets weights."""
-        zero = scores.coerce(0)
+        zero, ends = scores.coerce(0), self._ends(scores, past_length)
         offsets = self.mask and _unmasked(self.mask, scores).where(zero, self.penalty)
+        # A later key gets the lowest score. That hides it, unless the others may be as low.
+        may_tie = self.bias or (self.mask and self.penalty < LOWEST / 2)
+        if self.is_causal and (may_tie or with_scores):
+            offsets = (scores.positions(3) < ends.unsqueeze(1)).where(offsets or zero, LOWEST)
+            ends = ends.coerce(scores.shape[3])
+        bias = self.bias and _checked_bias(self.bias, scores.shape)
+        added = bias + offsets if bias and offsets else bias or offsets
+
+        # The sum of a bias and a mask is as large as the scores, and had better not be stored.
+        if with_scores or (bias and offsets):
+            scores = scores + added.expand(scores.shape) if added else scores
+            y = grouped_product(Softmax(3)(scores), heads.values)
+        else:
+            y = Attention(self.scale or None)(*heads, ends.coerce(0), ends, added or zero)
+            if added and (bias or self.penalty == -math.inf):  # a softmax of -inf alone is NaN
+                y = added.max([-1], keepdims=True).equals(-math.inf).where(math.nan, y)
+        results = [join_heads(y), scores] if with_scores else [join_heads(y)]
+        return [it.astype(heads.values.dtype) for it in results]
+
+    def _ends(self, scores: Term, past_length: Size) -> Term:
+        """The last query sees every key, even where there are more new keys than queries."""
+        queries, length = scores.writer.iota(scores.shape[2]), scores.shape[3]
         if not self.is_causal:
-            return offsets
-        queries = scores.positions(2)
-        # The last query sees every key, even where there are more new keys than queries.
-        is_seen = (scores.positions(3) <= queries + past_length) | (queries >= scores.shape[2] - 1)
-        return is_seen.where(offsets or zero, LOWEST)
+            return queries.coerce(length)
+        is_last = queries >= scores.shape[2] - 1
+        return is_last.where(queries.coerce(length), queries + (past_length + 1))
 
 
 def _unmasked(mask: Term, scores: Term) -> Term:
@@ -300,8 +316,8 @@ def multi_head_attention(
             cached = past_k.shape[2]
             present = seen = list(map(with_past, pasts, new))
     scoring = _Scoring(scale, mask, mask_filter_value, attention_bias, bool(unidirectional))
-    y, scores = scoring.attend(Heads(query, *seen).matched(), cached)
-    return y, *present, scores
+    y, *scores = scoring.attend(Heads(query, *seen).matched(), cached, ctx.has_output(3))
+    return y, *present, *scores
 
 
 @converts(

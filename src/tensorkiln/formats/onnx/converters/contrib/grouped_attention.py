@@ -11,14 +11,7 @@ from typing import NamedTuple
 
 from tensorkiln.errors import ShapeError, UnsupportedError
 from tensorkiln.formats.onnx.context import NodeContext
-from tensorkiln.formats.onnx.converters.attention import (
-    grouped_product,
-    head_size,
-    join_heads,
-    query_key_products,
-    soft_capped,
-    split_heads,
-)
+from tensorkiln.formats.onnx.converters.attention import head_size, join_heads, split_heads
 from tensorkiln.formats.onnx.converters.contrib.fused_attention import (
     LOWEST,
     Heads,
@@ -45,7 +38,12 @@ from tensorkiln.formats.onnx.schemas import FLOAT_TYPES, Schema
 from tensorkiln.graph import Size, guards, sizes
 from tensorkiln.graph.guards import Guard
 from tensorkiln.operators import Term
-from tensorkiln.operators.attention import Attention
+from tensorkiln.operators.attention import (
+    Attention,
+    grouped_product,
+    query_key_products,
+    soft_capped,
+)
 from tensorkiln.operators.control import StopGradient
 from tensorkiln.operators.elementwise import Exp, Max, Min
 from tensorkiln.operators.indexing import Put, Take
