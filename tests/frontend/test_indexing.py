@@ -19,6 +19,7 @@ def keys(rows, columns, mask):
         *(s[rows], s[:, columns], s[rows, columns], s[rows, :, columns], s[:, rows, columns]),
         *(s[1, :, columns], s[:, 1, columns], s[rows, None, columns], s[rows, ..., columns]),
         *(s[:, rows, ..., columns], s[[0, 0, 2]], s[[]], s[mask], s[mask, 1], s[:, mask[0], 2:]),
+        *(s[1:3, rows, ::-2], s[..., columns], s[:, 1, 1:], s[rows, 1:, 2], s[..., 1:, :]),
     ]
 
 

@@ -133,8 +133,8 @@ class Put(Op):
 
     @property
     def is_arithmetic(self) -> bool:
-        """Replacing only moves elements, so a half-precision cache is not widened for it."""
-        return self.combine != "replace"
+        """Half precision is widened as a whole only where roundings would otherwise add up."""
+        return self.combine in ("add", "mul") and not self.distinct
 
     def infer(
         self, x: TensorType, updates: TensorType, first: TensorType, *others: TensorType

@@ -149,13 +149,18 @@ def _scatter(fusion: Fusion, node: Node, op: Put) -> Map:
     update: Formula = ElementRef(updates, site.broadcast(shape, updates.shape))
     if op.combine != "replace":
         old = _load(fusion, node.output, target)
-        update = Apply(x.dtype, _COMBINE[op.combine], operands=[old, update])
+        wide = [_converted(it, x.dtype.widened) for it in (old, update)]
+        update = _converted(Apply(x.dtype.widened, _COMBINE[op.combine], operands=wide), x.dtype)
     store = _store(fusion, node.output, target, update)
     body = with_lookups(node.origin, positions, symbols, store)
     sequential = 0 if op.distinct else len(shape) - x.type.rank + len(indices)
     ordered = indexing.only_loops(index[:sequential])
     group.is_serial = bool(ordered) and ordered == site.loops
     return Map(body, site.loops, ordered, partial=True, origins=site.group.origins)
+
+
+def _converted(x: Formula, dtype: DType) -> Formula:
+    return x if x.dtype is dtype else Apply(dtype, elementwise.Cast(dtype), operands=[x])
 
 
 def _scan(fusion: Fusion, node: Node, op: Cumulative, site: UseSite) -> Map:
