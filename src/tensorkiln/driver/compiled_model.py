@@ -22,7 +22,7 @@ from tensorkiln.driver.shortcuts import Shortcuts, Types, input_types
 from tensorkiln.driver.sources import RetainedModel
 from tensorkiln.driver.specialisation import Findings, Specialiser
 from tensorkiln.driver.variants import Variant
-from tensorkiln.errors import InputError, LimitError, ShapeError, UnsupportedError
+from tensorkiln.errors import InputError, LimitError, OptionError, ShapeError, UnsupportedError
 from tensorkiln.graph import Graph, guards
 from tensorkiln.graph.draws import Draws
 from tensorkiln.runtime.cancellation import NEVER, Cancellation, Watch
@@ -50,6 +50,8 @@ class CompiledModel:
         ]
         self._output_names = tuple(dict.fromkeys(it.name for it in self.interface.outputs))
         self._aliased = [name for _, name in options.aliases]
+        if unknown := {*self._aliased} - {it.name for it in declared if not it.is_container}:
+            raise OptionError(f"there is no input {min(unknown)!r} for an output to overwrite")
         self._shortcuts = Shortcuts()
         self._specialiser = Specialiser(compilation, options, self._shortcuts.variants)
 

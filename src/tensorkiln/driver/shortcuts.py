@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from itertools import chain
 from typing import Any, TypeAlias
 
@@ -39,7 +39,7 @@ class Shortcuts:
 
     def __init__(self) -> None:
         self.variants: dict[Hashable, Variant] = {}
-        self._patterns: dict[Hashable, _Pattern] = {}
+        self._patterns: dict[Hashable, ShapePattern] = {}
 
     def remember(self, types: Types, variant: Variant, is_default: bool = False) -> None:
         if len(self.variants) >= _MAX_TYPES:
@@ -47,13 +47,11 @@ class Shortcuts:
             self._patterns.clear()
         self.variants[types] = variant
         if is_default and not variant.signature.outcomes and not variant.signature.guessed:
-            self._patterns[_unshaped(types)] = _Pattern(variant, types[::4])
+            self._patterns[_unshaped(types)] = ShapePattern(variant, types[::4])
 
     def resized(self, types: Types | None, inputs: Mapping[str, Array]) -> Variant | None:
         pattern = self._patterns.get(_unshaped(types)) if types else None
-        if not (types and pattern and pattern.admits(types[2::4])):
-            return None
-        if max(it.nbytes for it in inputs.values()) > MAX_TENSOR_BYTES:
+        if not (types and pattern and pattern.admits(inputs.values())):
             return None
         self.remember(types, pattern.variant)
         return pattern.variant
@@ -63,10 +61,10 @@ def _unshaped(types: Types) -> Hashable:
     return types[::4], types[1::4], types[3::4]
 
 
-class _Pattern:
+class ShapePattern:
     """The shapes of a variant's inputs, flat: the fixed sizes, and which free ones are equal."""
 
-    def __init__(self, variant: Variant, names: tuple[str, ...]) -> None:
+    def __init__(self, variant: Variant, names: Iterable[str]) -> None:
         shapes = [variant.signature.inputs[name].shape for name in names]
         self.variant, self._ranks = variant, [*map(len, shapes)]
         flat = [*chain(*shapes)]
@@ -80,10 +78,12 @@ class _Pattern:
             for place, size in enumerate(flat)
         ]
 
-    def admits(self, shapes: tuple[tuple[int, ...], ...]) -> bool:
+    def admits(self, arrays: Collection[Array]) -> bool:
+        shapes = [it.shape for it in arrays]
         flat = [*chain(*shapes)]
         return (
             [*map(len, shapes)] == self._ranks
             and [*map((flat + self._fixed).__getitem__, self._sources)] == flat
             and max(flat, default=0) <= sizes.MAX_FREE_SIZE
+            and max([it.nbytes for it in arrays], default=0) <= MAX_TENSOR_BYTES
         )

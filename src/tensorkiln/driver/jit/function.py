@@ -8,7 +8,8 @@ import types
 import weakref
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from itertools import pairwise
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from tensorkiln.driver.jit.donation import DonatingRunner, paired, report_unreac
 from tensorkiln.driver.jit.state_guards import StateGuard, arrays_closed_over
 from tensorkiln.driver.lru import Lru
 from tensorkiln.driver.options import CompileOptions
+from tensorkiln.driver.shortcuts import ShapePattern
 from tensorkiln.driver.sources import BuiltGraph
 from tensorkiln.errors import Error, out_of_memory, translate_exhaustion
 from tensorkiln.frontend.pytrees import LEAF, TreeDef
@@ -33,6 +35,8 @@ from tensorkiln.tensor.dtypes import Array
 MAX_SIGNATURES = 64  # for one function
 _PROGRAMS_PER_SIGNATURE = 8
 _MAX_CHECKED_TYPES = 512
+
+_Key: TypeAlias = tuple[Any, ...]  # all that the checks of a call depend on
 
 
 def _unchanged(graph: Graph) -> Graph:
@@ -58,6 +62,7 @@ class CompiledTrace(NamedTuple):
 
     program: CompiledModel
     runner: Runner | DonatingRunner
+    shapes: ShapePattern
     results: TreeDef
     lifted: dict[str, Array]  # captured arrays that changed between traces, and so became inputs
     guard: StateGuard | None  # None if the function captures nothing
@@ -109,7 +114,7 @@ class JitFunction:
             given = self._spec.without_static(positional, named, parts, objects)
         key = tuple(parts) if _collect(given, arrays, parts, objects) else None
         trace = self._checked.get(key)
-        if trace is None:
+        if trace is None and (trace := self._for_new_sizes(arrays, key)) is None:
             return self._check_and_run(positional, named, key)
         if trace.guard is not None:
             if not trace.guard.holds(objects):
@@ -122,17 +127,29 @@ class JitFunction:
         return outputs[0] if trace.results is LEAF else trace.results.unflatten(outputs)
 
     @translate_exhaustion()
-    def _check_and_run(self, positional: Any, named: Mapping[str, Any], key: Hashable) -> Any:
+    def _check_and_run(self, positional: Any, named: Mapping[str, Any], key: _Key | None) -> Any:
         arguments = Arguments(self._spec, positional, named)
         trace = self._trace_for(arguments)
         inputs = arguments.arrays | trace.lifted
         with trace.update_for(inputs, NEVER) or nullcontext(NEVER) as cancellation:
             results = trace.run(inputs, cancellation)
         if key is not None and all(array.dtype.isnative for array in arguments.arrays.values()):
-            if len(self._checked) >= _MAX_CHECKED_TYPES:
-                self._checked.clear()
-            self._checked[key] = trace
+            self._remember(key, _without_sizes(key), trace)
         return results
+
+    def _for_new_sizes(self, arrays: list[Array], key: _Key | None) -> CompiledTrace | None:
+        """The trace of an earlier call from which this one differs only in its free sizes."""
+        if key is None or not (trace := self._checked.get(kind := _without_sizes(key))):
+            return None
+        if not trace.shapes.admits([*arrays, *trace.lifted.values()]):
+            return None
+        self._remember(key, kind, trace)
+        return trace
+
+    def _remember(self, key: _Key, kind: Hashable, trace: CompiledTrace) -> None:
+        if len(self._checked) >= _MAX_CHECKED_TYPES:
+            self._checked.clear()
+        self._checked[key] = self._checked[kind] = trace
 
     def _trace_for(self, arguments: Arguments) -> CompiledTrace:
         if self._spec.donated:
@@ -170,8 +187,9 @@ class JitFunction:
         runner: Runner | DonatingRunner = program.default.runner
         if aliases:
             runner = DonatingRunner(program, arrays_closed_over(before))
-        lifted, history = lifting.arrays, lifting.history
-        return CompiledTrace(program, runner, results, lifted, guard, history, programs, owners)
+        shapes = ShapePattern(program.default, program.default.signature.inputs)
+        state = lifting.arrays, guard, lifting.history
+        return CompiledTrace(program, runner, shapes, results, *state, programs, owners)
 
     def _drop_orphans(self, dead: weakref.ref[Any]) -> None:
         """The traces of an object that has died hold copies of its weights."""
@@ -179,6 +197,11 @@ class JitFunction:
         alive = [(key, it) for key, it in traces if all(ref() is not None for ref in it.owners)]
         self._traces = Lru(MAX_SIGNATURES, alive)
         self._checked.clear()
+
+
+def _without_sizes(key: _Key) -> Hashable:
+    """In a key, a shape follows each dtype."""
+    return key[:1], *[len(it) if isinstance(last, np.dtype) else it for last, it in pairwise(key)]
 
 
 def _collect(tree: Any, arrays: list[Array], parts: list[object], objects: list[object]) -> bool:
