@@ -129,6 +129,34 @@ def test_a_jit_call_with_other_sizes():
     at_every_point(lambda: function(small), lambda _: function(large), verify)
 
 
+def test_donated_state_is_whole_or_else_is_named_and_refused():
+    @tk.jit(donate_argnums=(0, 1))
+    def step(a, b):
+        a = a.at[0].add(1)
+        return a, b.at[0].set(np.sort(a)[-1])  # Python runs between the writes
+
+    def work(state):
+        try:
+            step(*state)
+        except KeyboardInterrupt as interrupt:
+            notes[:] = getattr(interrupt, "__notes__", ())
+            raise
+
+    def verify(state):
+        if notes:
+            with pytest.raises(tk.InputError, match="'a', 'b' half written"):
+                step(*state)
+            refusals.append(notes.pop())
+        else:
+            assert state[0][0] == state[1][0]
+            step(*state)
+
+    notes, refusals = [], []
+    step(np.zeros(2), np.zeros(2))
+    at_every_point(lambda: (np.zeros(2), np.zeros(2)), work, verify)
+    assert refusals
+
+
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_tracing_leaves_no_scope_active():
     """If one were, every later call would run as plain Python."""

@@ -36,8 +36,12 @@ def restore_program(
     """Link the file's machine code if it suits this process, or else compile the file's model."""
     info, model = file.info, StoredModel(file.portable())
     if use_machine_code and info.target:
-        if not (reason := _why_unusable(info)):
-            default = Variant.linked(file.compiled(), options)
+        reason = _why_unusable(info)
+        compiled = None if reason else file.compiled()
+        if compiled and (compiled.code.executable.aliases or compiled.signature.copied_back):
+            reason = "is an entry of the cache, and would overwrite its inputs"
+        elif compiled:
+            default = Variant.linked(compiled, options)
             return CompiledModel(Compilation(file.interface, model, default), options)
         message = f"the program {reason}, so it is compiled again"
         warnings.warn(message, Notice, _CALLER_OF_LOAD_PROGRAM)
