@@ -79,14 +79,16 @@ class TinyModel:
         config, family = self.config, self.config["model_type"].replace("mistral", "llama")
         writer = gguf.GGUFWriter(path, family, split_max_tensors=split)
         for key, value in (self._metadata(family) | dict(metadata)).items():
-            if value is not None:
+            if type(value) is int:
+                writer.add_uint32(key, value)
+            elif value is not None:
                 writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
         names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, config["num_hidden_layers"])
         matrices = [name for name, it in self.tensors.items() if it.ndim == 2]
         for name, array in self.tensors.items():
-            type = types[matrices.index(name) % len(types)] if name in matrices else "F32"
-            kind = gguf.GGMLQuantizationType[type]
-            stored = _random_blocks(array, kind) if "_K" in type else gguf.quantize(array, kind)
+            form = types[matrices.index(name) % len(types)] if name in matrices else "F32"
+            kind = gguf.GGMLQuantizationType[form]
+            stored = _random_blocks(array, kind) if "_K" in form else gguf.quantize(array, kind)
             self.tensors[name] = gguf.dequantize(stored, kind)
             if family == "llama" and ("q_proj" in name or "k_proj" in name):
                 halves = np.arange(len(stored)).reshape(-1, 2, config["head_dim"] // 2)
@@ -95,8 +97,8 @@ class TinyModel:
             writer.add_tensor(label, stored, raw_dtype=kind)
         if self._rope().get("rope_type") == "llama3":
             writer.add_tensor("rope_freqs.weight", self._slowdowns().astype(np.float32))
-        for name, (array, type) in dict(extra).items():
-            writer.add_tensor(name, array, raw_dtype=gguf.GGMLQuantizationType[type])
+        for name, (array, form) in dict(extra).items():
+            writer.add_tensor(name, array, raw_dtype=gguf.GGMLQuantizationType[form])
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()

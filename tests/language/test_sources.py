@@ -81,6 +81,13 @@ def test_tensors_that_are_refused(tiny, name, array, message, tmp_path):
         tk.LanguageModel(tiny.save(tmp_path))
 
 
+@pytest.mark.parametrize("weight", [np.nan, -np.inf, 1e30])
+def test_weights_that_cannot_be_quantised(tiny, weight, tmp_path):
+    tiny.tensors[f"{UP}.weight"][5, 7] = weight
+    with pytest.raises(Malformed, match=r"up_proj.* huge or not finite"):
+        tk.LanguageModel(tiny.save(tmp_path), weights="q4")
+
+
 @pytest.mark.parametrize(
     ("file", "content", "message"),
     [
@@ -151,6 +158,7 @@ def test_damaged_gguf_files(tiny, tmp_path):
     cases += [(with_count_after(b"ggml.scores", 2**63), "cut short")]
     cases += [(with_count_after(b"ggml.tokens", 2**40), "metadata is damaged")]
     cases += [(whole.replace(b"block_count", b"block_coun\xff"), "cannot be read as GGUF")]
+    cases += [(whole.replace(b"embd.weight\2\0\0\0\x40", b"embd.weight\2\0\0\0\x41"), "overlap")]
     for content, message in cases:
         path.write_bytes(content)
         with pytest.raises(tk.Error, match=f"a.gguf.*{message}"):

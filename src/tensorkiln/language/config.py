@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from tensorkiln.errors import FormatError, UnsupportedError
 
 _MAX_COUNT = 2**31 - 1
-_MAX_NUMBER = 3e38  # float32 must hold it
+_MIN_NUMBER, _MAX_NUMBER = 1e-15, 1e15  # so that a product of two stays within float32
 
 
 class Config(dict[str, Any]):
@@ -26,8 +26,8 @@ class Config(dict[str, Any]):
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self._value(key, default)
-        if type(value) not in (int, float) or not 0 < value <= _MAX_NUMBER:
-            self._reject(key, "a positive number")
+        if type(value) not in (int, float) or not _MIN_NUMBER <= value <= _MAX_NUMBER:
+            self._reject(key, f"a number from {_MIN_NUMBER} to {_MAX_NUMBER:g}")
         return float(value)
 
     def text(self, key: str, default: str | None = None) -> str:

@@ -52,7 +52,7 @@ class Weights:
             activity = "quantising" if self._quantization else "reading weights"
             self._progress(activity, len(self._read), len(self._stored))
             if self._quantization and len(tensor.shape) == 2 and tensor.shape[1] % BLOCK == 0:
-                tensor = _quantized(tensor, self._type_for(name))
+                tensor = _quantized(tensor, self._type_for(name), label)
             self._read[label] = self._constant(tensor, label), tensor.is_quantized
         return self._read[label]
 
@@ -89,15 +89,17 @@ class Weights:
         return Tracer(term.value, self._scope)
 
 
-def _quantized(tensor: StoredTensor, type: str) -> StoredTensor:
+def _quantized(tensor: StoredTensor, type: str, label: str) -> StoredTensor:
     import gguf
 
     rows, kind = tensor.rows(), gguf.GGMLQuantizationType[type]
     blocks = np.empty(gguf.quant_shape_to_byte_shape(tensor.shape, kind), np.uint8)
     step = max(_QUANTIZED_AT_ONCE // tensor.shape[1], 1)
     for first in range(0, len(rows), step):
-        part = slice(first, first + step)
-        blocks[part] = gguf.quantize(rows[part].astype(np.float32), kind)
+        part = rows[first : first + step].astype(np.float32)
+        if not np.abs(part).max() <= np.finfo(np.float16).max:  # the type of a block's scale
+            raise FormatError(f"its tensor {label!r} has weights that are huge or not finite")
+        blocks[first : first + step] = gguf.quantize(part, kind)
     return StoredTensor(type, tensor.shape, blocks)
 
 

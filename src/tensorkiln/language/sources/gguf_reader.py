@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import gguf
@@ -46,9 +47,7 @@ def read_checkpoint(files: ModelFiles) -> Checkpoint:
         with errors_at(file):
             tensors |= _read(file, files.map(file))[1]
     if (parts := metadata.get("split.count") or 1) != 1 + len(others):
-        raise FormatError(
-            f"it is one of {parts} parts, whose names must end as -00001-of-0000N.gguf"
-        )
+        raise FormatError(f"it is one of {parts} parts, which must be named *-00001-of-0000N.gguf")
     if metadata.get("split.tensors.count", len(tensors)) != len(tensors):
         raise FormatError("its parts do not belong together: they have another number of tensors")
     family = metadata["general.architecture"]
@@ -78,6 +77,9 @@ def _read(file: InputFile, content: Array) -> tuple[Config, dict[str, StoredTens
         raise
     except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError) as error:
         raise FormatError(f"it cannot be read as GGUF: {error}") from None
+    for one, following in pairwise(sorted(reader.tensors, key=lambda it: it.data_offset)):
+        if one.data_offset + one.n_bytes > following.data_offset:
+            raise FormatError(f"its tensors {one.name!r} and {following.name!r} overlap")
     return metadata, {it.name: _tensor(it) for it in reader.tensors}
 
 
