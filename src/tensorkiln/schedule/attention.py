@@ -21,8 +21,8 @@ from tensorkiln.tensor.dtypes import DType
 
 _MAX_HEAD_SIZE = 4096  # scratch memory grows with it
 _KEYS_PER_SPLIT = 256
-_ENOUGH_TASKS = 64
-_MAX_PARTIALS = 2048
+_ENOUGH_TASKS = 64  # fixed, so that results do not depend on the number of threads
+_MAX_PARTIALS = 2048  # rows
 _PARTIAL_ALIGNMENT = 16  # floats; tasks then share no cache line
 
 fuse_attention = Rewrites()  # before lowering, for a back end that has the kernel

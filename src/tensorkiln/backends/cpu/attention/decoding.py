@@ -71,25 +71,23 @@ class _Decoder:
         self._sums = Floats.scratch(routine, rows, heads.value_size)
         self._scores = Floats.scratch(routine, rows, _BLOCK)
         # A peak or a decay fills a vector. A total is spread over the lanes of one.
-        self._peaks, self._decays, self._totals = (Floats.scratch(routine, rows, 1) for _ in "pdt")
+        self._peaks, self._decays, self._totals = (
+            Floats.scratch(routine, rows, 1) for _ in range(3)
+        )
 
         row_tiles = math.ceil(rows / _max_tile_rows(routine.target))
         self._tile_rows = math.ceil(rows / row_tiles)
         self._tile_vectors = min(_accumulators(routine.target) // self._tile_rows, _MAX_VECTORS)
         passes = row_tiles * (1 + math.ceil(heads.value_size / self._lanes / self._tile_vectors))
         self._prefetches_per_step = math.ceil(_STEP / passes)
-        self._prefetched, self._prefetch_end = (
-            Variable(task.f.integer(0)),
-            Variable(task.f.integer(0)),
-        )
+        self._prefetched = Variable(task.f.integer(0))
+        self._prefetch_end = Variable(task.f.integer(0))
 
     def ranges(self, query: Val) -> tuple[list[Val], list[Val]]:
         """The first key of each query, and the end of each."""
-        rows = range(0, self._rows, self._heads.group_size)
-        firsts, ends = zip(
-            *(self._row(query, self._f.integer(it)).seen_keys() for it in rows), strict=True
-        )
-        return list(firsts), list(ends)
+        rows = map(self._f.integer, range(0, self._rows, self._heads.group_size))
+        ranges = [self._row(query, row).seen_keys() for row in rows]
+        return [first for first, _ in ranges], [end for _, end in ranges]
 
     def attend(self, query: Val) -> None:
         f, task, rows = self._f, self._task, self._rows

@@ -213,28 +213,22 @@ class _Tile:
         with f.when(start < stop):
             count = stop - start
             self._score(strip, block, start, count, last_end)
-            if self._heads.softcap > 0:
-                self._rewrite_scores(
-                    count, lambda s, *_: softmax.soft_capped(s, self._heads.softcap)
-                )
+            if (cap := self._heads.softcap) > 0:
+                self._rewrite_scores(count, lambda scores, *_: softmax.soft_capped(scores, cap))
             if self._heads.bias:
                 self._add_bias(strip, start, count)
             is_edge = (extreme(self._firsts, "max") > start) | (extreme(self._ends, "min") < stop)
             with f.when(is_edge):
-                self._rewrite_scores(
-                    count,
-                    lambda s, key, at: self._sees(strip + at, start + key).select(s, -math.inf),
-                )
+                self._mask(strip, start, count)
             decays = self._weigh(strip, count)
             self._add_values(strip, self._values.starting(start - block), count, decays)
 
     def _score(self, strip: Val, block: Val, start: Val, count: Val, last_end: Val) -> None:
         f, queries = self._f, self._strip_of(self._queries, strip)
         with f.loop(0, count, self._width) as key:
-            with f.loop(
-                start + key + _BLOCK, last_end.min(start + key + _BLOCK + self._width)
-            ) as it:
-                self._task.prefetch(it, 2)
+            ahead = start + key + _BLOCK
+            with f.loop(ahead, last_end.min(ahead + self._width)) as coming:
+                self._task.prefetch(coming, 2)
             keys = self._keys.starting(start - block + key)
             products = self._multiply(
                 lambda step, number: keys.scalar(number, step),
@@ -246,9 +240,16 @@ class _Tile:
                 self._scores.starting(key).store(scores, number, at)
 
     def _rewrite_scores(self, count: Val, rewrite: Callable[[Val, Val, int], Val]) -> None:
+        """`rewrite` takes a vector of scores, its key, and its offset in the strip."""
         with self._f.loop(0, count) as key:
             for at in self._offsets:
                 self._scores.store(rewrite(self._scores.vector(key, at), key, at), key, at)
+
+    def _mask(self, strip: Val, start: Val, count: Val) -> None:
+        def masked(scores: Val, key: Val, at: int) -> Val:
+            return self._sees(strip + at, start + key).select(scores, -math.inf)
+
+        self._rewrite_scores(count, masked)
 
     def _add_bias(self, strip: Val, start: Val, count: Val) -> None:
         f, heads = self._f, self._heads

@@ -27,6 +27,7 @@ def write_merge(routine: Routine, kernel: MergeSplits) -> Launch:
 
 
 def _write_attention(routine: Routine, heads: Heads) -> Launch:
+    """Rows are few if they would leave half of a strip's lanes idle."""
     f, lanes = routine.f, routine.target.lanes
     rows, few = heads.queries * heads.group_size, strip_rows(routine.target) // 2
     tiles = sizes.ceildiv(rows, TILE_ROWS)
