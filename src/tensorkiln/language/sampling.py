@@ -20,7 +20,8 @@ from tensorkiln.tensor.dtypes import Array
 _TEMPERATURE = 0.8  # for a caller who asks for sampling, if the model recommends none
 _COLDEST, _HOTTEST = 1e-30, 1e30  # within these, float32 can scale the logits
 _TAIL_WEIGHT = 8  # the most that the unlikely tokens weigh together, if the best one weighs 1
-_GROUPS = 1024  # the logits are searched and summed in about this many groups
+_FEW = 1024  # so many tokens are quick to weigh or to sort
+_ATTEMPTS = 4  # draws that may miss the nucleus before it is found by sorting
 
 
 class Sampling(NamedTuple):
@@ -66,69 +67,63 @@ class Sampler:
         if self._is_greedy:
             return best
         if 0 < self._top_k < len(logits):
-            return self._draw_among(_largest(logits, self._top_k), logits, peak)
-        return self._draw(logits, peak)
-
-    def _draw(self, logits: Array, peak: float) -> int:
-        """A draw from all tokens stands if it is in the nucleus, which is seldom in doubt."""
+            tokens = _largest(logits, self._top_k)
+            weights = self._weights(logits[tokens], peak)
+            return self._draw_from_nucleus(tokens, weights, weights.sum())
         depth = self._temperature * math.log(max(len(logits) / _TAIL_WEIGHT, 2))
-        floor = np.float32(peak - max(depth, abs(peak) * 2**-22))
-        head = (logits > floor).nonzero()[0]
-        if len(head) > max(len(logits) // 8, _GROUPS):
-            token, known = self._draw_from_all(logits, peak)
-        else:
-            token, known = self._draw_by_rejection(logits, peak, head, float(floor))
-        if self._top_p == 1 or logits.item(token) == peak:
-            return token
-        if logits.item(token) > floor:
-            likely = logits[head]
-            ahead = self._weights(likely[likely > logits[token]], peak).sum()
-            if ahead < self._top_p * known:
-                return token
-        nucleus = self._nucleus(logits, peak)
-        if logits[token] >= nucleus:
-            return token
-        kept = (logits >= nucleus).nonzero()[0]
-        return int(kept[self._pick(self._weights(logits[kept], peak).cumsum())])
+        floor = np.float32(peak - max(depth, abs(peak) * 2**-22))  # below the peak, once rounded
+        is_likely = logits > floor
+        if np.count_nonzero(is_likely) > max(len(logits) // 8, _FEW):
+            return self._draw_from_all(logits, peak)
+        return self._draw_from_likely(logits, peak, is_likely.nonzero()[0], float(floor))
 
-    def _draw_by_rejection(
-        self, logits: Array, peak: float, head: Array, floor: float
-    ) -> tuple[int, float]:
-        """A token, and the weight of `head`: the tokens above `floor`.
+    def _draw_from_likely(self, logits: Array, peak: float, tokens: Array, floor: float) -> int:
+        """Weigh only the `tokens` that are above `floor`.
 
-        Every other token is proposed as if it were at `floor`, and accepted by its true weight.
+        Any other is proposed as if it were at `floor`, and accepted by its true weight.
         """
-        sums = self._weights(logits[head], peak).cumsum()
-        known, temperature = sums.item(-1), self._temperature
-        bound = len(logits) * math.exp((floor - peak) / temperature)
+        weights = self._weights(logits[tokens], peak)
+        sums, temperature = weights.cumsum(), self._temperature
+        known, bound = sums.item(-1), len(logits) * math.exp((floor - peak) / temperature)
         while (point := self._uniform() * (known + bound)) >= known:
             token = int(self._uniform() * len(logits))
             below = logits.item(token) - floor
             if below <= 0 and self._uniform() < math.exp(below / temperature):
-                return token, known
-        return head.item(sums.searchsorted(point, "right")), known
+                return token if self._top_p == 1 else self._draw_from_all(logits, peak, token)
+        place = sums.searchsorted(point, "right")
+        if self._is_kept(weights, place, known):  # the true total is no less, and keeps no fewer
+            return int(tokens[place])
+        return self._draw_from_all(logits, peak, int(tokens[place]))
 
-    def _draw_from_all(self, logits: Array, peak: float) -> tuple[int, float]:
-        """A token, and the weight of all. A running sum is slow, so a group is drawn first."""
+    def _draw_from_all(self, logits: Array, peak: float, drawn: int | None = None) -> int:
+        """Draw until a token is in the nucleus. `drawn` is a first draw that is still in doubt."""
         weights = self._weights(logits, peak, np.float32)
-        width = _GROUPS // 2
+        width = -(-len(weights) // 128)  # a running sum is slow, so a block is drawn first
         sums = np.add.reduceat(weights, np.arange(0, len(weights), width)).cumsum(dtype=float)
-        start = self._pick(sums) * width
-        return start + self._pick(weights[start : start + width].cumsum(dtype=float)), sums.item(-1)
+        total = sums.item(-1)
+        for _ in range(_ATTEMPTS):
+            if drawn is None:
+                start = self._pick(sums) * width
+                drawn = start + self._pick(weights[start : start + width].cumsum(dtype=float))
+            if self._is_kept(weights, drawn, total):
+                return drawn
+            drawn = None
+        # The lighter tokens weigh less together than `top_p` leaves out.
+        tokens = (weights >= (1 - self._top_p) * total / (2 * len(weights))).nonzero()[0]
+        return self._draw_from_nucleus(tokens, weights[tokens], total)
 
-    def _draw_among(self, tokens: Array, logits: Array, peak: float) -> int:
-        weights = self._weights(logits[tokens], peak)
+    def _draw_from_nucleus(self, tokens: Array, weights: Array, total: float) -> int:
         if self._top_p < 1:
-            weights[weights < _least_kept(weights, weights, self._top_p * weights.sum())] = 0
-        return int(tokens[self._pick(weights.cumsum())])
+            ranked = np.sort(weights)[::-1]
+            last = ranked.cumsum(dtype=float)[:-1].searchsorted(self._top_p * total)
+            weights = weights * (weights >= ranked[last])
+        return int(tokens[self._pick(weights.cumsum(dtype=float))])
 
-    def _nucleus(self, logits: Array, peak: float) -> float:
-        """The least logit that `top_p` keeps."""
-        weights = self._weights(logits, peak, np.float32)
-        total = float(weights.sum())
-        # The tokens below this weigh less together than `top_p` leaves out.
-        candidates = (weights >= (1 - self._top_p) * total / (2 * len(logits))).nonzero()[0]
-        return _least_kept(logits[candidates], weights[candidates], self._top_p * total)
+    def _is_kept(self, weights: Array, place: int | np.intp, total: float) -> bool:
+        """Whether `top_p` keeps a token: whether the heavier ones fall short of it."""
+        if self._top_p == 1 or weights[place] == 1:
+            return True
+        return bool((weights * (weights > weights[place])).sum() < self._top_p * total)
 
     def _weights(self, logits: Array, peak: float, dtype: type = np.float64) -> Array:
         """Probabilities, scaled so that the best token's is 1."""
@@ -146,7 +141,7 @@ class Sampler:
 
 def _largest(logits: Array, count: int) -> Array:
     """The tokens with the `count` largest logits."""
-    groups = max(_GROUPS, 4 * count)
+    groups = max(_FEW, 4 * count)
     rows = len(logits) // groups
     # That many of the groups' maxima reach the floor, and few other logits do.
     maxima = logits[: rows * groups].reshape(rows, groups).max(axis=0) if rows else logits
@@ -154,9 +149,3 @@ def _largest(logits: Array, count: int) -> Array:
     found = logits[tokens]
     kept: Array = tokens[found >= np.partition(found, -count)[-count]]
     return kept
-
-
-def _least_kept(keys: Array, weights: Array, wanted: float) -> float:
-    """The key at which the weights, largest first, add up to `wanted`. They rise with the keys."""
-    place = int(np.sort(weights)[::-1].cumsum(dtype=float).searchsorted(wanted))
-    return float(np.sort(keys)[max(len(keys) - 1 - place, 0)])

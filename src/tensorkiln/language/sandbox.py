@@ -15,6 +15,7 @@ from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, S
 from contextlib import contextmanager
 from datetime import datetime
 from functools import partial, wraps
+from string import Formatter
 from types import GeneratorType
 from typing import Any, NoReturn
 
@@ -28,18 +29,21 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
-from tensorkiln.errors import Error, FormatError, InputError, LimitError
+from tensorkiln.errors import Error, FormatError, InputError, LimitError, UnsupportedError
 
 MAX_SOURCE = 2**18  # characters
-MAX_SECONDS = 3.0  # of the processor's time
-_SPARE_SIZE = 2**20  # a value may be this large, and also as follows
-_SIZE_PER_INPUT = 8
+# The limits are for short messages, and are as much again for each `_INPUT_STEP` characters.
+MAX_SECONDS = 2.0  # of the processor's time
+_MAX_SIZE = 2**20  # of one value
+_MAX_TOTAL = 2**27  # of all values together
+_INPUT_STEP = 2**16
+_MAX_EFFORT = 8  # the time and the total grow only to this many times
 _MAX_BITS = 256
 
 _FILTERS = """
-    abs attr capitalize count d default dictsort e escape first float format indent int items join
-    last length list lower map max min reject rejectattr replace reverse safe select selectattr
-    sort string title trim unique upper
+    abs attr capitalize count d default dictsort e escape first float format groupby indent int
+    items join last length list lower map max min reject rejectattr replace reverse safe select
+    selectattr sort string title trim truncate unique upper wordcount
 """
 _BARRED_METHODS = {
     *("center", "ljust", "rjust", "zfill", "expandtabs", "translate"),
@@ -62,7 +66,7 @@ class Template:
 
     def render(self, variables: dict[str, Any]) -> str:
         with self._lock, _template_errors():
-            self._budget.renew(_SPARE_SIZE + _SIZE_PER_INPUT * _size(variables, 2**62))
+            self._budget.renew(1 + _size(variables, 2**62) / _INPUT_STEP)
             return self._template.render(variables)
 
 
@@ -72,6 +76,8 @@ def _template_errors() -> Iterator[None]:
         yield
     except Error:
         raise
+    except jinja2.TemplateAssertionError as error:
+        raise UnsupportedError(f"the model's chat template cannot be run: {error.message}") from None
     except jinja2.TemplateSyntaxError as error:
         place = f"line {error.lineno} of the model's chat template"
         raise FormatError(f"{place} is malformed: {error.message}") from None
@@ -83,20 +89,23 @@ def _template_errors() -> Iterator[None]:
 
 class _Budget:
     def __init__(self) -> None:
-        self.renew(_SPARE_SIZE)
+        self.renew(1)
 
-    def renew(self, size: int) -> None:
-        self._size, self._deadline = size, time.thread_time() + MAX_SECONDS
+    def renew(self, scale: float) -> None:
+        self._size, effort = int(_MAX_SIZE * scale), min(scale, _MAX_EFFORT)
+        self._total_left = _MAX_TOTAL * effort
+        self._deadline = time.thread_time() + MAX_SECONDS * effort
 
     def require(self, size: int) -> None:
-        if size > self._size:
-            raise LimitError(f"the model's chat template makes over {self._size} characters")
+        if size > self._size or self._total_left < 0:
+            raise LimitError("the model's chat template makes far more text than it is given")
         if time.thread_time() > self._deadline:
-            raise LimitError(f"the model's chat template runs for over {MAX_SECONDS:g} seconds")
+            raise LimitError("the model's chat template runs for too long")
 
     def value(self, value: Any) -> Any:
         if isinstance(value, GeneratorType):
             return self.items(value)
+        self._total_left -= len(value) if isinstance(value, str | list) else 0
         self.require(_size(value, self._size))
         return value
 
@@ -138,7 +147,7 @@ def _growth(name: str, subject: Any, /, *arguments: Any, **named: Any) -> int:
     if name == "replace":
         by_name = dict(zip(("old", "new"), arguments, strict=False)) | named
         return str(subject).count(str(by_name.get("old"))) * len(str(by_name.get("new")))
-    if name in ("format", "format_map", "divisibleby", "even", "odd"):  # those tests apply %
+    if name in ("format", "divisibleby", "even", "odd"):  # they all apply %
         return _formatted_size(str(subject), given)
     if name in ("trim", "strip", "lstrip", "rstrip"):
         return max((len(it) ** 2 for it in given if isinstance(it, str)), default=0)
@@ -148,11 +157,14 @@ def _growth(name: str, subject: Any, /, *arguments: Any, **named: Any) -> int:
     return 0
 
 
-def _formatted_size(form: str, values: object) -> int:
-    fields = re.findall(r"%(?:\([^)]*\))?[-+ #\d.*]*|\{[^}]*", form)
-    if any("*" in field or "{" in field.lstrip("{") for field in fields):
+def _formatted_size(form: str, values: object, has_braces: bool = False) -> int:
+    if has_braces:
+        fields = [it for _, _, it, _ in Formatter().parse(form) if it is not None]
+    else:
+        fields = re.findall(r"[%)][-+ #\d.*]*", form) if "%" in form else []
+    if any("*" in field or "{" in field for field in fields):
         raise SecurityError("a format's widths must be written in it")
-    widths = sum(int(digits[:20]) for it in fields for digits in re.findall(r"[1-9]\d*", it))
+    widths = sum(int(digits) for it in fields for digits in re.findall(r"\d+", it))
     return widths + len(fields) * len(str(values))
 
 
@@ -165,8 +177,12 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset(["+", "*", "**", "%"])
 
     def __init__(self, budget: _Budget) -> None:
-        extensions = ["jinja2.ext.loopcontrols", _Generation]
-        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+        super().__init__(
+            trim_blocks=True,
+            lstrip_blocks=True,
+            extensions=["jinja2.ext.loopcontrols", _Generation],
+            optimized=False,  # it would fold the checks away
+        )
         self._budget = budget
         self.filters = {name: self._filter(name, self.filters[name]) for name in _FILTERS.split()}
         self.filters |= {"tojson": self._tojson, "_value": budget.value, "_tick": budget.tick}
@@ -203,13 +219,16 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return not is_barred and super().is_safe_attribute(obj, attr, value)
 
     def call(self, context: Context, function: Any, /, *given: Any, **named: Any) -> Any:
-        method = getattr(function, "__wrapped__", function)  # the sandbox wraps `format`
+        is_wrapped = not hasattr(function, "__self__")  # the sandbox wraps `str.format`
+        method = getattr(function, "__wrapped__", function) if is_wrapped else function
         own = {key: it for key, it in named.items() if key not in _JINJA_KEYWORDS}
         self._budget.value([given, own])
         if isinstance(owner := getattr(method, "__self__", None), str):
             if method.__name__ == "join":
                 given = (list(*given),)
                 self._budget.require(_growth("join", given[0], owner))
+            elif method.__name__ in ("format", "format_map"):
+                self._budget.require(_formatted_size(owner, [given, own], has_braces=True))
             else:
                 self._budget.require(_growth(method.__name__, owner, *given, **own))
         return self._budget.value(super().call(context, function, *given, **named))
@@ -257,6 +276,10 @@ class _Checks(NodeTransformer):
                 return filtered("join", filtered("_value", nodes.List(node.nodes)))
             case nodes.List() | nodes.Dict() | nodes.Tuple(ctx="load"):
                 return filtered("_value", node)
+            case nodes.Getitem(arg=nodes.Slice()):
+                return filtered("_value", node)
+            case nodes.Compare() | nodes.Sub():
+                return filtered("_tick", node)
         return node
 
 

@@ -154,6 +154,7 @@ def _assembled(
     definition |= {"truncation": None, "padding": None, "post_processor": None}
     definition["added_tokens"] = sorted(added.values(), key=lambda token: token["id"])
     definition["model"].pop("dropout", None)  # it makes the ids random, for training
+    _join_merges(definition["model"])
     return Vocabulary(
         definition=json.dumps(definition, ensure_ascii=False, separators=(",", ":")),
         size=len(ids),
@@ -167,6 +168,13 @@ def _assembled(
         template_tokens=named,
         sampling=_sampling(settings),
     )
+
+
+def _join_merges(model: dict[str, Any]) -> None:
+    """As "left right", which the library loads in half the memory, if it can read them so."""
+    lines = [it if isinstance(it, str) else " ".join(it) for it in model.get("merges", [])]
+    if lines and all(it.count(" ") == 1 and not it.startswith("#version") for it in lines):
+        model["merges"] = lines
 
 
 def _token_ids(definition: Mapping[str, Any]) -> dict[str, int]:
