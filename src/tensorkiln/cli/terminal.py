@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -36,8 +35,7 @@ def echo_stream(pieces: Iterable[str]) -> None:
     """Print prose as it comes, and end its last line. Joiners and unusual spaces are kept."""
 
     def show(text: str) -> None:
-        sys.stdout.write(_CONTROLS.sub(lambda control: printable(control[0]), text))
-        sys.stdout.flush()
+        print(_CONTROLS.sub(lambda control: printable(control[0]), text), end="", flush=True)
 
     held, last = "", ""
     try:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import re
+import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -132,7 +132,7 @@ def require_flags(**options: object) -> None:
 
 
 def require_amount(option: str, given: object) -> None:
-    if not isinstance(given, Real) or not 0 <= float(given) < math.inf:
+    if not isinstance(given, Real) or given < 0 or not given <= sys.float_info.max:
         raise OptionError(f"{option} must be a finite number that is not negative, not {given!r}")
 
 

@@ -77,7 +77,9 @@ def _template_errors() -> Iterator[None]:
     except Error:
         raise
     except jinja2.TemplateAssertionError as error:
-        raise UnsupportedError(f"the model's chat template cannot be run: {error.message}") from None
+        raise UnsupportedError(
+            f"the model's chat template cannot be run: {error.message}"
+        ) from None
     except jinja2.TemplateSyntaxError as error:
         place = f"line {error.lineno} of the model's chat template"
         raise FormatError(f"{place} is malformed: {error.message}") from None

@@ -9,10 +9,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tensorkiln.driver.options import whole_number
 from tensorkiln.errors import FormatError, OptionError, UnsupportedError
 from tensorkiln.formats.input_files import InputFile
 from tensorkiln.formats.readers import errors_at, file_errors, well_formed
+from tensorkiln.language.config import Config
 from tensorkiln.language.gguf_tokenizer import added_token, gguf_tokenizer
 from tensorkiln.language.sampling import Sampling
 
@@ -113,7 +113,7 @@ def _from_files(files: Mapping[str, Any]) -> Vocabulary:
     genai = files.get("genai_config.json", {})
     generation = files.get("generation_config.json") or genai.get("search", {})
     settings = [generation.get(name) for name in ("temperature", "top_k", "top_p")]
-    if not generation.get("do_sample"):
+    if not Config(generation).flag("do_sample"):
         settings = [None, None, None]
     elif settings[0] is None:
         settings[0] = 1.0
@@ -146,7 +146,7 @@ def _assembled(
     for text, token in added.items():
         token["special"] = bool(token["special"] or _LOOKS_SPECIAL.fullmatch(text))
     special_tokens = {text: token["id"] for text, token in added.items() if token["special"]}
-    ends = {_checked_id("eos_token_id", it, 2**31) for it in end_ids}
+    ends = {_checked_id("eos_token_id", it, 2**31) for it in end_ids}  # a padding row will do
     ends |= {special_tokens[it] for it in (*_ENDS, named.get("eos_token")) if it in special_tokens}
     decoders = tuple(step["type"] for step in _steps(definition.get("decoder"), "decoders"))
     if unknown := [it for it in decoders if it not in _DECODERS]:
@@ -189,10 +189,9 @@ def _token_ids(definition: Mapping[str, Any]) -> dict[str, int]:
 
 
 def _checked_id(key: str, given: Any, count: int) -> int:
-    try:
-        return whole_number(key, given, 0, count - 1) or 0
-    except OptionError as error:
-        raise FormatError(str(error)) from None
+    if type(given) is not int or not 0 <= given < count:
+        raise FormatError(f"its {key} must be a token's id, not {reprlib.repr(given)}")
+    return given
 
 
 def _content(token: Any) -> str:

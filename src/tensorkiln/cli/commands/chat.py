@@ -35,7 +35,7 @@ def chat(
     arguments = answers.Arguments(max_tokens, temperature, top_k, top_p, seed, stop or []).checked()
     opened = answers.open_model(model, threads, context, weights)
     start = answers.first_messages(system)
-    opened.generate([*start, _message("user", "")])  # a model that cannot chat is refused at once
+    opened.generate([*start, _message("user", "?")])  # a model that cannot chat is refused at once
     is_typed = sys.stdin is not None and sys.stdin.isatty()
     messages, has_refused = start, False
     for line in _typed_lines() if is_typed else answers.piped_lines():
