@@ -48,6 +48,7 @@ def test_logits_are_onnx_runtimes(tmp_path, form):
     assert_same(sequence.feed([3, 4]), expected(decoder, [*IDS[:8], 3, 4]), tolerance)
     results = [step.results for step in model._decoder.runner.explain().steps]
     assert sum(f"[1, {KV_HEADS}, capacity, " in it for it in results) == len(decoder.caches())
+    assert any(", end, " in it for it in results) <= (decoder.kind == "growing")
     assert not any(f"tokens, {VOCABULARY}]" in it for it in results)
 
 

@@ -7,6 +7,7 @@ from onnx_runtime import assert_same, oracle
 from transformer_cases import Node, cases, codes, ints, normal
 
 import tensorkiln as tk
+import tensorkiln.compat.onnxruntime as stand_in
 
 HEADS, KV_HEADS, SIZE = 6, 2, 16
 OPTIONAL = ["cos", "sin", "at", "bias", "sinks", "k_scale", "v_scale", "q_norm", "k_norm", "counts"]
@@ -166,12 +167,13 @@ def sparse(tokens, ends):
 class SharedCaches:
     """A session whose present keys and values are written over the past ones."""
 
-    def __init__(self, source):
-        self.session = oracle(source)
+    def __init__(self, source, runtime=onnxruntime):
+        is_real, self.runtime = runtime is onnxruntime, runtime
+        self.session = oracle(source) if is_real else runtime.InferenceSession(source)
 
     def run(self, names, feeds):
         binding = self.session.io_binding()
-        values = {n: onnxruntime.OrtValue.ortvalue_from_numpy(x.copy()) for n, x in feeds.items()}
+        values = {n: self.runtime.OrtValue.ortvalue_from_numpy(x.copy()) for n, x in feeds.items()}
         for name, value in values.items():
             binding.bind_ortvalue_input(name, value)
         binding.bind_output("out0")
@@ -184,6 +186,21 @@ class SharedCaches:
 @pytest.mark.parametrize(("tokens", "ends"), [(55, [55]), (1, [50, 50]), (3, [35])])
 def test_sparse_attention(tokens, ends):
     assert_same_rows(sparse(tokens, ends), [tokens] * len(ends), ends, SharedCaches)
+
+
+SHARED = {
+    "uneven lengths": step(1, [3, 7], 10).but(4, qk_output=2, local_window_size=4, **ROTARY),
+    "nibbles": quantized(step(3, [7], 9), 4, "PER_CHANNEL"),
+    "sparse": sparse(3, [35]),
+    "sliding": step(1, [5, 11], 5).but(sliding_window_cache=1, local_window_size=3),
+}
+
+
+@cases(SHARED)
+def test_shared_buffers(node):
+    source, feeds = node.model()
+    ours, theirs = (SharedCaches(source, it).run(None, feeds) for it in (stand_in, onnxruntime))
+    assert_same(ours, theirs)
 
 
 @pytest.mark.parametrize(

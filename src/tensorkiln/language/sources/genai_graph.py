@@ -112,14 +112,11 @@ def _check_inputs(inputs: Mapping[str, Declaration], shapes: Mapping[str, Declar
         if name not in shapes:
             known = "only token ids, a mask, positions and a KV cache are"
             raise UnsupportedError(f"its input {name!r} is not supported; {known}")
-        sizes = [size if isinstance(size, int) else None for size in shapes[name]]
-        is_free = all(
-            not isinstance(given, int) or given == wanted
-            for given, wanted in zip(declared.shape or (), sizes, strict=False)
-        )
-        if declared.is_container or not declared.admits(sizes) or not is_free:
-            wanted = Declaration(name, declared.dtype, shapes[name])
-            raise UnsupportedError(f"its input {name!r} is {declared}, and cannot take {wanted}")
+        pairs = zip(declared.shape or (), shapes[name], strict=False)
+        clashes = any(isinstance(size, int) and size != wanted for size, wanted in pairs)
+        if clashes or declared.is_container or not declared.admits([None] * len(shapes[name])):
+            given = Declaration(name, declared.dtype, shapes[name])
+            raise UnsupportedError(f"its input {name!r} is {declared}, and cannot take {given}")
 
 
 def _producers(graph: GraphProto) -> dict[str, NodeProto]:
