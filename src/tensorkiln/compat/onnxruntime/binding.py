@@ -134,11 +134,8 @@ class IOBinding:
         if self._offered is None:
             others = self._outputs.keys() - dict(aliases).keys()
             self._offered = _worth_offering({name: self._outputs[name] for name in others})
-        if not aliases:
-            self._store(executor.run(names, self._inputs, options, self._offered))
-            return
         cancellation, inputs = cancellation_of(options), self._inputs | state
-        executor = executor.with_aliases(aliases)
+        executor = executor.with_aliases(aliases) if aliases else executor
         with StateUpdate(state, inputs, _REMEDY, cancellation) as update:
             self._store(executor.run(names, inputs, update, self._offered))
 

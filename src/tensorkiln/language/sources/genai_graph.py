@@ -135,9 +135,9 @@ def _switches_of_rotations(graph: GraphProto, reader: TensorReader) -> Iterator[
     """The lengths beyond which the model takes other rotary tables, as Phi's long contexts do."""
     producers = _producers(graph)
     stored = {it.name: it for it in graph.initializer}
-    stored |= {
-        name: it.attribute[0].t for name, it in producers.items() if it.op_type == "Constant"
-    }
+    for name, node in producers.items():
+        if node.op_type == "Constant" and node.attribute[0].HasField("t"):
+            stored[name] = node.attribute[0].t
     tables = {name for node in graph.node if node.op_type in _ROTATING for name in node.input}
     for branch in (it for it in graph.node if it.op_type == "If" and tables & {*it.output}):
         test = producers.get(branch.input[0])

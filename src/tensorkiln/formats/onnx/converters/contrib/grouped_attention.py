@@ -13,7 +13,6 @@ from tensorkiln.errors import ShapeError, UnsupportedError
 from tensorkiln.formats.onnx.context import NodeContext
 from tensorkiln.formats.onnx.converters.attention import head_size, join_heads, split_heads
 from tensorkiln.formats.onnx.converters.contrib.fused_attention import (
-    LOWEST,
     Heads,
     like_cache,
     score_bias,
@@ -40,12 +39,13 @@ from tensorkiln.graph.guards import Guard
 from tensorkiln.operators import Term
 from tensorkiln.operators.attention import (
     Attention,
+    attention_weights,
     grouped_product,
     query_key_products,
+    seen_keys,
     soft_capped,
 )
-from tensorkiln.operators.control import StopGradient
-from tensorkiln.operators.elementwise import Exp, Max, Min
+from tensorkiln.operators.elementwise import Max, Min
 from tensorkiln.operators.indexing import Put, Take
 from tensorkiln.operators.reductions import CumSum
 from tensorkiln.tensor.dtypes import DType
@@ -210,16 +210,11 @@ def group_query_attention(
     if not qk_output:
         return results
     scores = soft_capped(query_key_products(query, keys.entries, scale or None), softcap)
-    scores, seen = scores + bias if bias else scores, _is_between(scores, first, end)
+    scores = scores + bias if bias else scores
+    seen = seen_keys(first, end, scores.shape) or ctx.scalar(True, DType.bool)
     if qk_output == _WEIGHTS_AFTER_SOFTMAX:
-        scores = _softmax(scores, seen, sinks and sinks.along(1, 4))
+        scores = attention_weights(seen.where(scores, -math.inf), sinks and sinks.along(1, 4))
     return *results, seen.where(scores, 0).astype(q.dtype)
-
-
-def _is_between(scores: Term, first: Term, end: Term) -> Term:
-    """Whether each score's key is in the range of its query."""
-    first, end = (it.expand(scores.shape[::2]).unsqueeze(1, 3) for it in (first, end))
-    return (first <= scores.positions(3)) & (scores.positions(3) < end)
 
 
 def _check_window(causal: int, size: int, slides: int) -> None:
@@ -292,15 +287,6 @@ def _rotated(
     return Heads(query, keys, heads.values)
 
 
-def _softmax(scores: Term, visible: Term, sinks: Term | None = None) -> Term:
-    """A sink is the score of one more key, whose value is 0. With no key to see, weights are 0."""
-    scores = visible.where(scores, -math.inf)
-    peak = StopGradient()(Max()(scores.max([3], keepdims=True), sinks or LOWEST))
-    weights = Exp()(scores - peak)
-    total = weights.sum([3], keepdims=True)
-    return weights * (1 / (total + Exp()(sinks - peak) if sinks else Max()(total, 1)))
-
-
 @converts(
     "SparseAttention",
     domain=MICROSOFT,
@@ -349,7 +335,8 @@ def sparse_attention(
         it / sparse_block_size for it in (step.positions.unsqueeze(1, 3), scores.positions(3))
     )
     is_listed = Take()(layouts, scores.positions(1) % layouts.shape[0], *blocks)
-    weights = _softmax(scores, _is_between(scores, *step.visible(1, -1)) & is_listed)
+    seen = seen_keys(*step.visible(1, -1), scores.shape)
+    weights = attention_weights((seen & is_listed if seen else is_listed).where(scores, -math.inf))
     is_filled = values.entries.positions(2) < step.ends.along(0, 4)  # 0 would not cancel a NaN
     y = join_heads(grouped_product(weights, is_filled.where(values.entries, 0)))
     return y.astype(q.dtype), keys.present, values.present
