@@ -1,4 +1,6 @@
 import random
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -157,15 +159,16 @@ def test_answers_may_be_interleaved_or_in_threads(expected):
 
 
 def test_a_compiled_model_writes_what_its_logits_say(tmp_path):
-    described = byte_level()
     tiny = TinyModel.of("qwen3", vocab_size=288, num_hidden_layers=1)
-    path = tiny.save_gguf(tmp_path / "model.gguf", metadata=described)
-    for _ in "cold", "warm":
-        model = tk.LanguageModel(path)
-        ids = model.encode(
-            "<|im_start|>user\nhello<|im_end|>\n<|im_start|>assistant\n", special=True
-        )
-        text = "".join(model.generate("hello", max_tokens=8))
-        for _ in range(8):
-            ids.append(int(tiny.logits(ids)[-1].argmax()))
-        assert text == model.decode(ids[-8:])
+    path = tiny.save_gguf(tmp_path / "model.gguf", metadata=byte_level())
+    model = tk.LanguageModel(path)
+    ids = model.encode("<|im_start|>user\nhello<|im_end|>\n<|im_start|>assistant\n", special=True)
+    for _ in range(8):
+        ids.append(int(tiny.logits(ids)[-1].argmax()))
+    assert "".join(model.generate("hello", max_tokens=8)) == model.decode(ids[-8:])
+
+    command = ["-X", "importtime", "-m", "tensorkiln.cli", "generate", path, "hello"]
+    warm = subprocess.run([sys.executable, *command, "--max-tokens=8"], capture_output=True)
+    assert b"generation: 8 tokens" in warm.stderr
+    imported = set(warm.stderr.split())
+    assert not imported & {b"gguf", b"onnx", b"huggingface_hub", b"tensorkiln.operators"}

@@ -177,7 +177,7 @@ def test_the_template_is_the_file_or_else_the_default_of_a_list(folder):
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("tokenizer.json", '{"model": ', "cannot read .*tokenizer.json"),
+        ("tokenizer.json", '{"model": ', "tokenizer.json: cannot read"),
         ("tokenizer.json", "[]", "JSON object"),
         ("tokenizer.json", "{}", "malformed"),
         ("tokenizer.json", '{"model": {"type": "New", "vocab": {}}}', "tokenizer is malformed"),

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import json
 import reprlib
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any, NoReturn
 
 from tensorkiln.errors import FormatError, UnsupportedError
+from tensorkiln.formats.input_files import InputFile
+from tensorkiln.formats.readers import file_errors
 
 _MAX_COUNT = 2**31 - 1
 _MIN_NUMBER, _MAX_NUMBER = 1e-15, 1e15  # so that a product of two stays within float32
@@ -55,6 +59,14 @@ class Config(dict[str, Any]):
 
     def _reject(self, key: str, wanted: str) -> NoReturn:
         raise FormatError(f"its {key} must be {wanted}, not {reprlib.repr(self.get(key))}")
+
+
+def read_json(path: Path) -> Config:
+    with file_errors("it", ValueError, RecursionError):
+        content = json.loads(InputFile(path).read())
+    if not isinstance(content, dict):
+        raise FormatError("it holds no JSON object")
+    return Config(content)
 
 
 def require_known(role: str, name: object, known: Collection[str]) -> None:

@@ -31,7 +31,8 @@ class Tokenizer:
         try:
             self._library = tokenizers.Tokenizer.from_str(vocabulary.definition)
         except Exception as error:  # the library has no class of its own
-            raise FormatError(f"the model's tokenizer is malformed: {error}") from None
+            reason = str(error).partition(" at line ")[0]  # that is no line of the user's file
+            raise FormatError(f"the model's tokenizer is malformed: {reason}") from None
         self._library.encode_special_tokens = True
         self._added = self._library.get_added_tokens_decoder()
         self._silent = {*vocabulary.special_tokens.values(), *vocabulary.unused_ids}

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from tensorkiln.errors import FormatError, OptionError, UnsupportedError
 from tensorkiln.formats.input_files import InputFile
 from tensorkiln.formats.readers import errors_at, file_errors, well_formed
-from tensorkiln.language.config import Config
+from tensorkiln.language.config import Config, read_json
 from tensorkiln.language.gguf_tokenizer import added_token, gguf_tokenizer
 from tensorkiln.language.sampling import Sampling
 
@@ -64,15 +64,11 @@ class Vocabulary(NamedTuple):
             return _from_files(files)
 
 
-def _read(path: Path) -> Any:
-    content = InputFile(path).read()
-    with file_errors(path, ValueError, RecursionError):
-        if path.suffix != ".json":
-            return content.decode("utf-8-sig")
-        parsed = json.loads(content)
-    if not isinstance(parsed, dict):
-        raise FormatError(f"{path} must hold a JSON object, not {reprlib.repr(parsed)}")
-    return parsed
+def _read(path: Path) -> Config | str:
+    with errors_at(path), file_errors("it", UnicodeDecodeError):
+        if path.suffix == ".json":
+            return read_json(path)
+        return InputFile(path).read().decode("utf-8-sig")
 
 
 def _from_gguf(metadata: Mapping[str, Any]) -> Vocabulary:
@@ -97,7 +93,7 @@ def _from_gguf(metadata: Mapping[str, Any]) -> Vocabulary:
 
 
 def _from_files(files: Mapping[str, Any]) -> Vocabulary:
-    definition = files["tokenizer.json"]
+    definition = dict(files["tokenizer.json"])
     config = files.get("special_tokens_map.json", {}) | files.get("tokenizer_config.json", {})
     known = {token["id"] for token in definition.setdefault("added_tokens", [])}
     for number, token in config.get("added_tokens_decoder", {}).items():
@@ -107,9 +103,8 @@ def _from_files(files: Mapping[str, Any]) -> Vocabulary:
     named = {role: _content(config[role]) for role in roles if config.get(role)}
     others = config.get("additional_special_tokens") or config.get("extra_special_tokens") or []
     others = others.values() if isinstance(others, dict) else others
-    template = files.get("chat_template.jinja")
-    if template is None:
-        template = (config | files.get("chat_template.json", {})).get("chat_template")
+    config |= files.get("chat_template.json", {})
+    template = files.get("chat_template.jinja") or config.get("chat_template")
     genai = files.get("genai_config.json", {})
     generation = files.get("generation_config.json") or genai.get("search", {})
     settings = [generation.get(name) for name in ("temperature", "top_k", "top_p")]

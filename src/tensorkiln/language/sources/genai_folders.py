@@ -11,10 +11,9 @@ from tensorkiln.formats.input_files import InputFile
 from tensorkiln.formats.readers import errors_at
 from tensorkiln.language.checkpoint import ModelFiles
 from tensorkiln.language.compiler import StepModel, compile_step
-from tensorkiln.language.config import Config
+from tensorkiln.language.config import Config, read_json
 from tensorkiln.language.decoder import OpenedModel
 from tensorkiln.language.options import LoadOptions
-from tensorkiln.language.sources.safetensors_folders import read_json
 from tensorkiln.language.vocabulary import FOLDER_FILES, Vocabulary
 
 CONFIG = "genai_config.json"

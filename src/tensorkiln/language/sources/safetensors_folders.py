@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import os
 from functools import partial
@@ -13,7 +12,7 @@ from tensorkiln.formats.input_files import InputFile
 from tensorkiln.formats.readers import errors_at, file_errors
 from tensorkiln.language.checkpoint import FLOAT_TYPES, Checkpoint, ModelFiles, StoredTensor
 from tensorkiln.language.compiler import compile_checkpoint
-from tensorkiln.language.config import Config, require_known
+from tensorkiln.language.config import Config, read_json, require_known
 from tensorkiln.language.decoder import OpenedModel
 from tensorkiln.language.options import LoadOptions
 from tensorkiln.language.vocabulary import FOLDER_FILES, Vocabulary
@@ -51,14 +50,6 @@ def read_config(folder: Path) -> Config:
         advice = 'load the original with weights="q4", or a GGUF file'
         raise UnsupportedError(f"weights quantised by {method!r} are not supported; {advice}")
     return config
-
-
-def read_json(path: Path) -> Config:
-    with file_errors("it", ValueError, RecursionError):
-        content = json.loads(InputFile(path).read())
-    if not isinstance(content, dict):
-        raise FormatError("it holds no JSON object")
-    return Config(content)
 
 
 def _read(folder: Path, files: ModelFiles) -> Checkpoint:
