@@ -101,16 +101,6 @@ def _short_sums(acc: Val, a: Val, b: Val) -> Val:
     return (acc.viewed(I16) + _pmaddubsw(b, a)).viewed(I32)
 
 
-def _signed_bytes(acc: Val, a: Val, b: Val) -> Val:
-    """`|b| * (a * sign(b))`, whose pairs cannot saturate. No element of `a` may be -128."""
-    a, b = a.viewed(I8), b.viewed(I8)
-    if a.type.nbytes == 32:
-        signed = a.function.call("llvm.x86.avx2.psign.b", a.type, a, b)
-    else:
-        signed = (b < 0).select(-a, a)
-    return _small_bytes(acc, abs(b), signed)
-
-
 def _plain(acc: Val, a: Val, b: Val) -> Val:
     return a.multiply_add(b, acc)
 
@@ -173,7 +163,7 @@ BLOCK_INSTRUCTIONS = (
         "paddw", _S8, _U8, _short_sums, _has_pmaddubsw, 1, largest_b=128, finish=_pair_sums
     ),
     Instruction("pmaddubsw", _S8, _U8, _swapped(_small_bytes), _has_pmaddubsw, 2, largest_b=128),
-    Instruction("psignb", _S8, _S8, _signed_bytes, _has_pmaddubsw, 4),
+    Instruction("pmaddwd", _S16, _U8, _words, _has_pmaddwd, 1),
     Instruction("bytes", _S8, _U8, _swapped(_plain_bytes), _always, 8),
 )
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from tensorkiln.backends.cpu import casts
 from tensorkiln.backends.cpu.gemm.microkernel import Microkernel
-from tensorkiln.backends.cpu.llvm import F32, I32, Val
+from tensorkiln.backends.cpu.llvm import F32, I16, I32, Val
 from tensorkiln.operators.packed_codes import WORD
 from tensorkiln.schedule.primitives import SHORT_GROUP, Encoding, Role
 from tensorkiln.tensor.dtypes import DType
@@ -25,7 +25,7 @@ _EACH_BYTE = 0x01010101
 class Layout:
     """All that the generated helpers depend on.
 
-    A packed row of A has a *record* for each group: its bytes, its scale, and its sum in the form
+    A packed row of A has a *record* for each group: its codes, its scale, and its sum in the form
     in which the zero point or the minimum needs it.
     """
 
@@ -48,7 +48,11 @@ class Layout:
 
     @property
     def record_bytes(self) -> int:
-        return self.group + 2 * WORD if self.activation_block else self.group * F32.nbytes
+        return self.scale_offset + (2 * WORD if self.activation_block else 0)
+
+    @property
+    def scale_offset(self) -> int:
+        return self.group * self.micro.instruction.a.itemsize
 
     @property
     def shift(self) -> int:
@@ -56,10 +60,11 @@ class Layout:
         return 128 if self.micro.instruction.b is DType.int8 and self.encoding.highest > 127 else 0
 
     @property
-    def byte_order(self) -> list[int]:
-        """That of a record's bytes, which is the order in which `Run.bytes_of` gives B's."""
+    def code_order(self) -> list[int]:
+        """That of a record's codes, which is the order in which `Run.step` gives B's."""
         steps = self.per_word // WORD
         order = np.arange(self.group).reshape(-1, WORD, steps).swapaxes(1, 2)
+        order = order.reshape(-1, self.micro.kr, WORD // self.micro.kr).swapaxes(1, 2)
         return list(order.ravel().tolist())
 
     @property
@@ -108,7 +113,14 @@ class Run(NamedTuple):
     layout: Layout
     address: Val
 
-    def bytes_of(self, step: int, vector: int) -> Val:
+    def step(self, number: int, vector: int) -> Val:
+        """The integers that one instruction multiplies: four bytes, or two of them as int16."""
+        if self.layout.micro.kr == WORD:
+            return self._bytes(number, vector)
+        pairs = self._bytes(number // 2, vector).viewed(I16)
+        return (pairs >> 8 if number % 2 else pairs & 255).viewed(I32)
+
+    def _bytes(self, step: int, vector: int) -> Val:
         """Four codes: one from each byte of a word."""
         layout, bits = self.layout, self.layout.low_bits
         number, field = divmod(step, layout.per_word // WORD)
@@ -128,7 +140,7 @@ class Run(NamedTuple):
         if bits == encoding.bits:
             word, shift = self._word(0, vector), step * bits
         else:
-            word, bits = self.bytes_of(step // 8 * 2 + step % 2, vector), 8
+            word, bits = self._bytes(step // 8 * 2 + step % 2, vector), 8
             shift = step % 8 // 2 * 8
         mask = (1 << bits) - 1
         if encoding.codebook:

@@ -64,7 +64,7 @@ class BlockMicrokernelWriter:
                 run = panel.run(number)
                 for step in range(steps):
                     if layout.activation_block:
-                        b_row = [run.bytes_of(step, it) for it in vectors]
+                        b_row = [run.step(step, it) for it in vectors]
                     else:
                         b_row = [run.float_of(step, it, zeros[it]) for it in vectors]
                     offset = first * (steps * WORD) + (n * steps + step) * WORD
@@ -83,7 +83,7 @@ class BlockMicrokernelWriter:
         """A fixed zero point costs nothing, if the sums can start from its correction."""
         layout, vector = self._layout, self._micro.vector
         if layout.activation_block and not layout.needs_float_sums:
-            return self._f.load(I32, record + (layout.group + WORD)).splat(vector.lanes)
+            return self._f.load(I32, record + (layout.scale_offset + WORD)).splat(vector.lanes)
         return self._f.constant(vector, 0)
 
     def _add_scaled(
@@ -109,10 +109,10 @@ class BlockMicrokernelWriter:
 
         def factors(sums: Val, record: Val) -> tuple[Val, Val]:
             part = (finish(sums) if finish else sums).convert("sitofp", F32)
-            row_scale = f.load(F32, record + layout.group)
+            row_scale = f.load(F32, record + layout.scale_offset)
             if not layout.needs_float_sums:
                 return part, scale * row_scale
-            negated_sum = f.load(F32, record + (layout.group + WORD))
+            negated_sum = f.load(F32, record + (layout.scale_offset + WORD))
             if layout.encoding.has_minimums:
                 return offset.multiply_add(negated_sum, part * scale), row_scale
             return offset.multiply_add(negated_sum, part), scale * row_scale

@@ -8,9 +8,10 @@ from functools import reduce
 
 import numpy as np
 
+from tensorkiln.backends.cpu import casts
 from tensorkiln.backends.cpu.gemm.blocks.layout import Layout, Panel
 from tensorkiln.backends.cpu.gemm.microkernel import PREFETCH_DISTANCE
-from tensorkiln.backends.cpu.llvm import F32, I8, I16, I32, I64, PTR, Function, Module, Val
+from tensorkiln.backends.cpu.llvm import F32, I16, I32, I64, PTR, Function, Module, Val
 from tensorkiln.backends.cpu.quantization import ROUNDER
 from tensorkiln.backends.cpu.target import CACHE_LINE
 from tensorkiln.operators.packed_codes import WORD
@@ -51,6 +52,7 @@ def write_row_packer(module: Module, layout: Layout) -> Function:
     block, group, lanes = layout.activation_block, layout.group, module.target.lanes
     width, at_once = math.gcd(group, lanes), max(min(_PACKED_AT_ONCE // block, 4), 1)
     at_once = 1 << at_once.bit_length() - 1
+    element = casts.memory_type(layout.micro.instruction.a)
     with f.loop(0, depth // block, at_once) as first:
         numbers = [(first + n).min(depth // block - 1) for n in range(at_once)]
         blocks = [f.load(F32.times(block), source.offset(F32, it * block)) for it in numbers]
@@ -64,10 +66,10 @@ def write_row_packer(module: Module, layout: Layout) -> Function:
             sums = _corrections(layout, codes, width)
             for n, number in enumerate(numbers):
                 record = packed + (number * (block // group) + part) * layout.record_bytes
-                narrow = codes[n].resized(I8)
-                f.store(narrow.shuffle(narrow, layout.byte_order), record)
-                f.store(scales.lane(n * width // at_once), record + group)
-                f.store(sums.lane(n * width // at_once), record + (group + WORD))
+                narrow = codes[n].resized(element)
+                f.store(narrow.shuffle(narrow, layout.code_order), record)
+                f.store(scales.lane(n * width // at_once), record + layout.scale_offset)
+                f.store(sums.lane(n * width // at_once), record + (layout.scale_offset + WORD))
     return f
 
 
@@ -82,7 +84,7 @@ def _corrections(layout: Layout, groups: Sequence[Val], width: int) -> Val:
         return (-_reduce_each(Val.__add__, groups, width)).convert("sitofp", F32)
     if not layout.micro.instruction.finish:
         return _reduce_each(Val.__add__, groups, width) * (layout.shift - zero)
-    places = np.argsort(layout.byte_order) // 2 % 2 * 16  # each code's half of the lane
+    places = np.argsort(layout.code_order) // 2 % 2 * 16  # each code's half of the lane
     shifts = groups[0].function.numbers(I32, places.tolist())
     sums = _reduce_each(Val.__add__, [it << shifts for it in groups], width)
     halves = sums + ((sums & 0x8000) << 1)  # a negative lower half has borrowed from the upper
