@@ -16,7 +16,7 @@ from tensorkiln.language.decoder import Decoder
 from tensorkiln.runtime.storage import allocate_block
 from tensorkiln.tensor.dtypes import Array
 
-CHUNK = 256  # tokens in one step, which bounds its scratch memory
+CHUNK = 512  # tokens in one step, which bounds its scratch memory
 _PAGE = 256  # the cache grows by multiples of this many tokens
 
 

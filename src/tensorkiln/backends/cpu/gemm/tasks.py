@@ -18,6 +18,7 @@ from tensorkiln.schedule.kernels import Contraction, Map, Pipeline, Weights
 _MAX_TILES = 40  # in a block of rows; MC is this times MR
 _MIN_TILES = 4  # with fewer, a panel is not reused enough to pay for fetching it
 _TASKS_PER_THREAD = 6
+_MIN_PANELS_PER_PACK = 48
 _PIPELINE_TASKS_PER_THREAD = 4
 _MIN_PIPELINE_BLOCKS, _MAX_PIPELINE_TILES = 32, 4
 
@@ -63,10 +64,15 @@ def _parts(tiles: Size, panels: Size, batches: Size, by_rows: Size) -> tuple[Siz
 
 
 def _parts_for_packed_rows(tiles: Size, panels: Size) -> tuple[Size, Size]:
-    """Like `_parts`. Each group would pack the rows again, so N is split only for idle threads."""
+    """Like `_parts`. Each group packs the rows again, so N is split only for idle threads.
+
+    A very wide product is split further, so that a slow thread's work can be stolen.
+    """
     sharing = sizes.clamp(tiles // _MIN_TILES, 1, THREADS)  # threads that have rows of their own
     blocks = ceildiv(ceildiv(tiles, _MAX_TILES), sharing) * sharing
-    return blocks, sizes.minimum(ceildiv(THREADS, sharing), panels)
+    groups = ceildiv(THREADS, sharing)
+    spare = panels // (groups * sizes.maximum(blocks, 1) * _MIN_PANELS_PER_PACK)
+    return blocks, sizes.minimum(groups * sizes.clamp(spare, 1, _TASKS_PER_THREAD), panels)
 
 
 def _should_split_rows(kernel: Contraction) -> Size:

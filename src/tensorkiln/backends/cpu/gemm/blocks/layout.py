@@ -13,11 +13,13 @@ import numpy as np
 from tensorkiln.backends.cpu import casts
 from tensorkiln.backends.cpu.gemm.microkernel import Microkernel
 from tensorkiln.backends.cpu.llvm import F32, I16, I32, Val
+from tensorkiln.backends.cpu.target import CACHE_LINE
 from tensorkiln.operators.packed_codes import WORD
 from tensorkiln.schedule.primitives import SHORT_GROUP, Encoding, Role
 from tensorkiln.tensor.dtypes import DType
 
 _MAX_FLOAT_GROUP = 128
+_PARAMETERS_AHEAD = 1024  # bytes
 _EACH_BYTE = 0x01010101
 
 
@@ -99,12 +101,22 @@ class Panel(NamedTuple):
         numbers = (n for n, it in enumerate(encoding.parameters) if it.role == role)
         return reduce(Val.__mul__, (self._entries(number, k, vector) for number in numbers))
 
+    def prefetch_parameters(self, k: Val) -> None:
+        for number, dtype in enumerate(self.layout.parameter_types):
+            for line in range(0, self.layout.micro.nr * dtype.itemsize, CACHE_LINE):
+                k.function.prefetch(self._row(number, k) + (_PARAMETERS_AHEAD + line), level=1)
+
     def _entries(self, number: int, k: Val, vector: int) -> Val:
-        dtype, micro = self.layout.parameter_types[number], self.layout.micro
-        type = casts.memory_type(dtype).times(micro.lanes)
-        block = k // self.layout.encoding.parameters[number].block
-        address = self.parameters[number].offset(type, block * micro.vectors).offset(type, vector)
-        return casts.cast(k.function.load(type, address), dtype, DType.float32)
+        dtype = self.layout.parameter_types[number]
+        type = casts.memory_type(dtype).times(self.layout.micro.lanes)
+        entries = k.function.load(type, self._row(number, k).offset(type, vector))
+        return casts.cast(entries, dtype, DType.float32)
+
+    def _row(self, number: int, k: Val) -> Val:
+        """The address of a parameter's entries for the block that holds `k`."""
+        layout = self.layout
+        nbytes = layout.micro.nr * layout.parameter_types[number].itemsize
+        return self.parameters[number] + k // layout.encoding.parameters[number].block * nbytes
 
 
 class Run(NamedTuple):

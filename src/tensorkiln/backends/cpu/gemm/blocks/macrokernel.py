@@ -12,10 +12,12 @@ from tensorkiln.backends.cpu.gemm.packing import WeightPacker
 from tensorkiln.backends.cpu.llvm import PTR, Val
 from tensorkiln.backends.cpu.points import Point
 from tensorkiln.backends.cpu.routine import Routine
-from tensorkiln.graph import Size
+from tensorkiln.graph import Size, sizes
 from tensorkiln.operators.packed_codes import WORD
 from tensorkiln.schedule.kernels import Contraction, Weights
 from tensorkiln.tensor.dtypes import DType
+
+_BYTES_PER_CYCLE = 4  # from memory: models are quantised because they are too large for the caches
 
 
 class BlockMacrokernel(Macrokernel):
@@ -32,6 +34,7 @@ class BlockMacrokernel(Macrokernel):
         types = tuple(DType.of(it.dtype) for it in parameters)
         self._layout = Layout(micro, encoding, activation_block, types)
         super().__init__(routine, packer, kernel, micro, self._layout.group // micro.kr)
+        self.work = sizes.maximum(self.work, kernel.right.nbytes // _BYTES_PER_CYCLE)
         self.packs_a = activation_block > 0
         self._planes = [packer.pack(kernel.right.array, micro.nr, WORD)]
         self._planes += [packer.pack(it, micro.nr, 1) for it in parameters]

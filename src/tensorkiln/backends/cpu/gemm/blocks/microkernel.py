@@ -41,6 +41,8 @@ class BlockMicrokernelWriter:
             with f.loop(self._first // group, (self._first + self._count) // group) as number:
                 records = [row + number * self._layout.record_bytes for row in rows]
                 k = number * group
+                if m <= FEW_ROWS:
+                    self._panel.prefetch_parameters(k)
                 self._add_scaled(totals, self._sums(k, records), k, records)
             for total, address in zip(totals, addresses, strict=True):
                 f.store(total.get(), address)
