@@ -12,6 +12,9 @@ BACKEND ?= cpu
 BENCH ?=
 MODELS ?= build/models
 
+# The GGUF files that `make bench-language` measures, such as 135M-q4_0 or 8B-q4_0.
+LANGUAGE_MODELS ?=
+
 # The cases that `make clients` runs, by default all. The packages get an environment of their own.
 CLIENTS ?=
 CLIENTS_VENV := build/clients/.venv
@@ -23,7 +26,8 @@ GPU ?= cuda
 BASE ?= HEAD
 NEW ?=
 
-.PHONY: demo test conformance lint same-kernels docs clients bench bench-functions bench-store bench-sparse gpu
+.PHONY: demo test conformance lint same-kernels docs clients gpu
+.PHONY: bench bench-models bench-language bench-functions bench-store bench-sparse
 
 demo: $(VENV)/.product
 	$(BIN)/tensorkiln demo
@@ -50,9 +54,14 @@ docs: $(VENV)/.product
 clients: $(CLIENTS_VENV)/.clients
 	$(CLIENTS_VENV)/bin/python clients/compare.py build/clients $(CLIENTS)
 
-bench: $(VENV)/.bench
+bench: bench-models $(if $(BENCH),,bench-language)
+
+bench-models: $(VENV)/.bench
 	$(BIN)/python benchmarks/models.py $(MODELS)
 	$(BIN)/python benchmarks/compare.py $(MODELS) $(BENCH) --chart build/speed.svg
+
+bench-language: $(VENV)/.bench
+	$(BIN)/python benchmarks/language.py $(MODELS)/gguf $(LANGUAGE_MODELS)
 
 bench-functions: $(VENV)/.bench
 	$(BIN)/python benchmarks/functions.py
@@ -79,7 +88,7 @@ $(VENV)/.tools: $(VENV)/.product
 	touch $@
 
 $(VENV)/.bench: $(VENV)/.product
-	$(BIN)/pip install --quiet --requirement benchmarks/requirements.txt
+	$(BIN)/pip install --quiet --editable '.[llm]' --requirement benchmarks/requirements.txt
 	mkdir -p build
 	touch $@
 
