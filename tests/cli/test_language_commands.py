@@ -109,12 +109,12 @@ with opening(byte_level(), context=10**6)[1]:
 """
 
 
-def start(*arguments, stdin=subprocess.DEVNULL):
+def start(*arguments, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE):
     return subprocess.Popen(
         [sys.executable, "-c", ENDLESS, *arguments],
         cwd=Path(__file__).parents[1],
         stdin=stdin,
-        stdout=subprocess.PIPE,
+        stdout=stdout,
         stderr=subprocess.PIPE,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # it may be ignored here
     )
@@ -148,3 +148,24 @@ def test_ctrl_c_stops_an_answer_and_ctrl_d_the_chat():
     assert process.returncode == 0
     assert b"tokens/s" in err
     assert b"Traceback" not in err
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="it needs a disk that is always full")
+def test_a_full_disk_gives_one_message():
+    with open("/dev/full", "w") as full, start("generate", "any", "hi", stdout=full) as process:
+        assert process.stderr.read() == b"error: cannot write: No space left on device\n"
+    assert process.returncode == 1
+
+
+def test_ctrl_c_during_the_imports_is_quiet():
+    script = """
+import sys
+def interrupt(event, details):
+    if event == "import" and details[0] == "numpy":
+        raise KeyboardInterrupt
+sys.addaudithook(interrupt)
+from tensorkiln.cli import main
+main()
+"""
+    ended = subprocess.run([sys.executable, "-c", script], capture_output=True)
+    assert (ended.returncode, ended.stderr) == (130, b"")

@@ -1,5 +1,12 @@
 """The `tensorkiln` command."""
 
-from tensorkiln.cli.application import main
+import sys
 
-__all__ = ["main"]
+
+def main() -> None:
+    try:
+        from tensorkiln.cli.application import run_command  # slow enough to be interrupted
+
+        run_command()
+    except KeyboardInterrupt:
+        sys.exit(130)

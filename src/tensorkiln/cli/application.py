@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import sys
 import warnings
+from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -44,7 +45,7 @@ for command in (
     app.command(short_help=summary)(command)
 
 
-def main() -> None:
+def run_command() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a name's characters
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -54,6 +55,12 @@ def main() -> None:
             app(prog_name="tensorkiln")
     except tk.Error as error:
         echo_message("error", error)
+        sys.exit(1)
+    except OSError as error:  # files have errors of their own, so this is a full disk or the like
+        with suppress(OSError):
+            echo_message("error", error if error.filename else f"cannot write: {error.strerror}")
+        with suppress(OSError):
+            sys.stdout.close()  # or Python would try again as it exits
         sys.exit(1)
 
 
@@ -73,7 +80,7 @@ def overview(
         bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Compile ONNX models and graph stores to native code, run them, and see what they do.
+    """Compile ONNX models, graph stores and language models to native code, and run them.
 
     Start with `tensorkiln demo`. Each command has its own --help.
     """
