@@ -1,3 +1,4 @@
+import pickle
 import random
 import subprocess
 import sys
@@ -166,6 +167,8 @@ def test_a_compiled_model_writes_what_its_logits_say(tmp_path):
     for _ in range(8):
         ids.append(int(tiny.logits(ids)[-1].argmax()))
     assert "".join(model.generate("hello", max_tokens=8)) == model.decode(ids[-8:])
+    twin = pickle.loads(pickle.dumps(model))
+    assert "".join(twin.generate("hello", max_tokens=8)) == model.decode(ids[-8:])
 
     command = ["-X", "importtime", "-m", "tensorkiln.cli", "generate", path, "hello"]
     warm = subprocess.run([sys.executable, *command, "--max-tokens=8"], capture_output=True)

@@ -122,6 +122,8 @@ def test_damaged_folders(tiny, file, content, message, tmp_path):
     ("options", "error", "message"),
     [
         ({"metadata": {"general.architecture": "phi3"}}, Unsupported, "architecture is 'phi3'"),
+        ({"metadata": {"general.type": "adapter"}}, Malformed, "is 'adapter', not a whole model"),
+        ({"metadata": {"prism.hadamard.version": 1}}, Unsupported, "prism.hadamard.version = 1"),
         ({"metadata": {"llama.expert_count": 8}}, Unsupported, "llama.expert_count = 8"),
         ({"metadata": {"llama.rope.scaling.type": "yarn"}}, Unsupported, "'yarn'"),
         ({"metadata": {"llama.rope.dimension_count": 8}}, Unsupported, "dimension_count = 8"),
@@ -204,6 +206,7 @@ except tk.UnsupportedError as error:
 
 def test_a_split_gguf_file_by_any_part_or_by_its_folder(tiny, tmp_path):
     harmless = {"llama.expert_count": 0, "llama.vocab_size": 96, "llama.rope.scaling.type": "none"}
+    harmless |= {"llama.attention.layer_norm_epsilon": 1e-5, "llama.expert_used_count": 2}
     tiny.save_gguf(tmp_path / "a.gguf", metadata=harmless, split=4)
     parts = sorted(tmp_path.iterdir())
     assert len(parts) == 3
@@ -253,6 +256,13 @@ def test_a_file_that_is_written_during_the_compile_is_not_cached(tiny, tmp_path,
     with pytest.raises(Malformed, match="changed while it was being read"):
         tk.LanguageModel(path, progress=append)
     assert not list(cache_folder.glob("*.kiln"))
+
+
+@pytest.mark.parametrize("stage", ["reading weights", "optimise", "writing kernels"])
+def test_a_file_that_shrinks_during_the_compile_is_not_read_further(tiny, stage, tmp_path):
+    path = tiny.save_gguf(tmp_path / "a.gguf", ["F16", "Q8_0"])
+    with pytest.raises(Malformed, match="changed while it was being read"):
+        tk.LanguageModel(path, progress=lambda now, *_: now == stage and path.write_bytes(b""))
 
 
 def test_a_model_too_large_for_the_cache_says_so(tmp_path, monkeypatch):

@@ -70,6 +70,7 @@ def compile_step(
     def progress(activity: str, done: int, total: int) -> None:
         files.release_pages()
         options.progress(activity, done, total)
+        files.require_unchanged()  # to read the lost pages of a shrunken file would be fatal
 
     source = _StepSource(path, files, load, options._replace(progress=progress))
     source.external = external

@@ -74,6 +74,10 @@ class LanguageModel:
             most = self._decoder.context
             raise OptionLimitError(f"context cannot be {context}: the model's own is {most}")
 
+    def __getstate__(self) -> dict[str, object]:
+        """The tokenizer and the last answer's KV cache are made again when they are needed."""
+        return {key: it for key, it in vars(self).items() if key not in ("_tokenizer", "_writer")}
+
     @property
     def context(self) -> int:
         """How many tokens a sequence may hold."""

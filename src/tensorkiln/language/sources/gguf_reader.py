@@ -32,10 +32,12 @@ _COUNTS = {
     "num_attention_heads": "attention.head_count",
     "max_position_embeddings": "context_length",
 }
-_HARMLESS_KEYS = (
-    *("vocab_size", "pooling_type", "tensor_data_layout"),
+_HARMLESS_KEYS = (  # the converter copies some from config.json, whether or not they are used
+    *("vocab_size", "pooling_type", "tensor_data_layout", "attention.layer_norm_epsilon"),
+    *("expert_used_count", "expert_group_count", "expert_group_used_count", "expert_gating_func"),
     *("rope.scaling.finetuned", "rope.scaling.original_context_length"),
 )
+_COMPANIONS = ("adapter", "imatrix", "mmproj")  # GGUF files that go with a model
 _MAX_STRINGS = 2**22  # in one array of the metadata
 
 
@@ -43,6 +45,8 @@ def read_checkpoint(files: ModelFiles) -> Checkpoint:
     """The files are the parts of one model, of which the first has the metadata."""
     first, *others = files
     metadata, tensors = _read(first, files.map(first))
+    if (kind := metadata.get("general.type")) in _COMPANIONS:
+        raise FormatError(f"its type is {kind!r}, not a whole model")
     for file in others:
         with errors_at(file):
             tensors |= _read(file, files.map(file))[1]
@@ -101,6 +105,7 @@ def _config(metadata: Config, family: str) -> Config:
     config = Config({ours: metadata.count(key(name)) for ours, name in _COUNTS.items()})
     heads = config["num_attention_heads"]
     head_size = metadata.count(key("attention.key_length"), config["hidden_size"] // heads)
+    metadata.require("prism.hadamard.version")  # such weights need their inputs rotated
     metadata.require(key("attention.value_length"), head_size)
     metadata.require(key("rope.dimension_count"), head_size)
     metadata.require(key("attention.causal"), True)
@@ -148,7 +153,7 @@ class _Reader(gguf.GGUFReader):
             raise FormatError(f"it is cut short: it ends at byte {len(self._content):,}") from None
 
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> tuple[int, Any, Any, Any]:
-        """An array of numbers is read at once."""
+        """An array of numbers is read at once, after 12 bytes for its type and its length."""
         if int(raw_type) == gguf.GGUFValueType.ARRAY:
             kind, count = self._get(orig_offs, np.uint32), self._get(orig_offs + 4, np.uint64)
             types = [gguf.GGUFValueType.ARRAY, gguf.GGUFValueType(kind[0])]
