@@ -109,7 +109,7 @@ def test_a_feed_that_fails_halfway_leaves_the_sequence_as_it_was(model, place, e
     with monkeypatch.context() as patch:
         patch.setattr(owner, place, only_once)
         with pytest.raises(tk.LimitError if error is MemoryError else error):
-            sequence.feed([5] * 400)
+            sequence.feed([5] * (sequences.CHUNK + 1))
     assert len(sequence) == 10
     continue_to(11, sequence)
 
