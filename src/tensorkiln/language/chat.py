@@ -63,8 +63,9 @@ class ChatFormat:
         return stand_ins
 
     def _render(self, messages: list[dict[str, Any]]) -> Marked:
-        variables = {"messages": messages, "add_generation_prompt": True}
-        variables |= {
+        variables = {
+            "messages": messages,
+            "add_generation_prompt": True,
             "tools": None,
             "documents": None,
             **self._tokenizer.vocabulary.template_tokens,
@@ -73,7 +74,7 @@ class ChatFormat:
 
 
 def _edges(token: str) -> list[str]:
-    """Its first and last punctuation marks, or else all of it."""
+    """What to disguise of a token: its first and last punctuation marks, or else all of it."""
     marks = re.findall(r"[^\w\s]", token)
     return [marks[0], marks[-1]] if marks else [token]
 

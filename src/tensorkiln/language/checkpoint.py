@@ -26,7 +26,8 @@ FLOAT_TYPES = {"F32": DType.float32, "F16": DType.float16, "BF16": DType.bfloat1
 class StoredTensor(NamedTuple):
     """`data` has the elements of one of the `FLOAT_TYPES`, or the bytes of a row's blocks.
 
-    If there are `interleaved_heads`, each has its two halves' rows in turns.
+    GGUF's Llama alternates the rows of each head's two halves. `interleaved_heads` is then the
+    number of heads, and `rows` puts them back in order.
     """
 
     type: str
@@ -66,7 +67,7 @@ class ModelFiles:
         return iter(self._files)
 
     def digest(self) -> bytes:
-        """Where there are several, their names tell what each is."""
+        """A folder's files are hashed with their names. A lone file may be renamed freely."""
         names = [os.path.basename(file.name) for file in self if len(self._files) > 1]
         return xxhash.xxh3_128_digest(ascii([names, *(file.digest() for file in self)]).encode())
 
@@ -86,6 +87,6 @@ class ModelFiles:
         return any(np.may_share_memory(array, np.frombuffer(it, np.uint8)) for it in self._mappings)
 
     def release_pages(self) -> None:
-        """Those that have been read leave this process's memory. They can be read again."""
+        """Drop the mapped pages from this process's memory. They are read again if needed."""
         for mapping in self._mappings if hasattr(mmap, "MADV_DONTNEED") else ():
             mapping.madvise(mmap.MADV_DONTNEED)

@@ -14,8 +14,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from tensorkiln import errors
 from tensorkiln.driver.cache import size_limit
 from tensorkiln.driver.compiler import compile_source
@@ -29,12 +27,10 @@ from tensorkiln.formats.readers import errors_at
 from tensorkiln.graph import Graph, sizes
 from tensorkiln.graph.interface import Interface
 from tensorkiln.language.checkpoint import Checkpoint, ModelFiles
-from tensorkiln.language.decoder import OpenedModel
+from tensorkiln.language.decoder import Decoder, OpenedModel
 from tensorkiln.language.options import LoadOptions
 from tensorkiln.language.vocabulary import Vocabulary
-from tensorkiln.runtime.cancellation import NEVER
 from tensorkiln.runtime.text_format import format_bytes
-from tensorkiln.tensor.dtypes import Array
 
 
 class StepModel(NamedTuple):
@@ -65,15 +61,14 @@ def compile_step(
     options: LoadOptions,
     external: ExternalWeights | None = None,
 ) -> OpenedModel:
-    """`external` has the files that only `load` can name."""
+    """`external` is for an ONNX model's weight files, whose names only the model knows."""
 
     def progress(activity: str, done: int, total: int) -> None:
         files.release_pages()
         options.progress(activity, done, total)
         files.require_unchanged()  # to read the lost pages of a shrunken file would be fatal
 
-    source = _StepSource(path, files, load, options._replace(progress=progress))
-    source.external = external
+    source = _StepSource(path, files, load, options._replace(progress=progress), external)
     interface, _, variant, digest = compile_source(source, options.compile, progress)
     if variant is None or variant.signature.copied_back:
         raise errors.UnsupportedError(f"{path}: its ranks or axes depend on its inputs")
@@ -81,7 +76,8 @@ def compile_step(
     files.require_unchanged()
     if digest is None:
         _note_if_too_large(variant)
-    return OpenedModel(CompiledStep(variant, interface), _vocabulary(path, interface))
+    context, size = (int(interface.facts[it]) for it in ("context", "vocabulary size"))
+    return OpenedModel(Decoder(variant, context, size), _vocabulary(path, interface))
 
 
 def _note_if_too_large(variant: Variant) -> None:
@@ -92,25 +88,6 @@ def _note_if_too_large(variant: Variant) -> None:
         warnings.warn(f"{problem}, {advice}", errors.Notice, stacklevel=1)
 
 
-class CompiledStep:
-    """A `Decoder` on the program of `step_graph`."""
-
-    def __init__(self, variant: Variant, interface: Interface) -> None:
-        self.runner = variant.runner
-        _, _, *self._cache_types = variant.signature.inputs.values()
-        self.context = int(interface.facts["context"])
-        self.vocabulary_size = int(interface.facts["vocabulary size"])
-
-    def empty_cache(self) -> list[Array]:
-        return [
-            np.empty(sizes.fixed((*it.shape[:-2], 0, it.shape[-1])), it.dtype.numpy)
-            for it in self._cache_types
-        ]
-
-    def step(self, ids: Array, start: int, cache: list[Array]) -> Array:
-        return self.runner.run([ids, np.array(start, np.int64), *cache], NEVER)[0]
-
-
 class _StepSource(Source):
     def __init__(
         self,
@@ -118,8 +95,10 @@ class _StepSource(Source):
         files: ModelFiles,
         load: Callable[[LoadOptions], StepModel],
         options: LoadOptions,
+        external: ExternalWeights | None,
     ) -> None:
-        self.path, self._files, self._load, self._options = path, files, load, options
+        self.path, self.external = path, external
+        self._files, self._load, self._options = files, load, options
         self.retained = UnstorableModel(Graph("none"))  # it is never compiled again, or saved
 
     def digest(self) -> bytes | None:
@@ -143,7 +122,7 @@ class _StepSource(Source):
         digest = self._files.digest() + ascii(self._options.weights).encode()
         if not self._options.architecture:
             return digest
-        graph = self._graph
+        graph = self._graph  # an error in the trace is not to be suppressed
         with suppress(errors.UnsupportedError):
             return digest + encode(graph, strip=True).digest()
         return None  # it has a user's operator

@@ -20,7 +20,7 @@ from tensorkiln.graph import Symbol, TensorType, sizes
 from tensorkiln.language.checkpoint import Checkpoint
 from tensorkiln.language.config import Config
 from tensorkiln.language.rotations import frequencies
-from tensorkiln.language.weights import BLOCK, Weights
+from tensorkiln.language.weights import BLOCK, Weight, Weights
 from tensorkiln.operators.indexing import Put
 from tensorkiln.operators.quantization import RoundToBytes
 from tensorkiln.tensor.dtypes import DType
@@ -35,11 +35,8 @@ class Step:
         self, checkpoint: Checkpoint, weights: Weights, ids: Tensor, start: Tensor
     ) -> None:
         self.config = config = checkpoint.config
-        self.weights, self._divisors, self._scope = (
-            weights,
-            checkpoint.rope_divisors,
-            Scope.active(),
-        )
+        self.weights, self._scope = weights, Scope.active()
+        self._divisors = checkpoint.rope_divisors
         self.positions, self.length = start + ops.arange(ids.shape[0]), start + ids.shape[0]
         self.caches: list[Tensor] = []
         self.width, self.heads = config.count("hidden_size"), config.count("num_attention_heads")
@@ -86,28 +83,28 @@ class Module:
             yield replace(self, _prefix=f"{self._prefix}layers.{number}.", number=number)
 
     def tensor(self, name: str) -> Tensor:
-        return self._step.weights.get(self._prefix + name)[0]
+        return self._step.weights.get(self._prefix + name).values
 
     def embed(self, ids: Tensor) -> Tensor:
-        return self._table(self._step.weights.embedding)[0][ids]
+        return self._table(self._step.weights.embedding).values[ids]
 
     def head(self, x: Tensor) -> Tensor:
         """The logits of the last token."""
-        return _product(_last(x), *self._table(self._step.weights.head))[0]
+        return _product(_last(x), self._table(self._step.weights.head))[0]
 
     def linear(
         self, name: str, x: Tensor, bias: bool | None = None, width: int | None = None
     ) -> Tensor:
         """`x @ weight.T`, plus any bias. The file must agree with `bias` and `width`, if given."""
         weights, name = self._step.weights, self._prefix + name
-        y = _product(x, *weights.get(f"{name}.weight", width, x.shape[-1]))
+        y = _product(x, weights.get(f"{name}.weight", width, x.shape[-1]))
         if bias or (bias is None and f"{name}.bias" in weights):
-            y += weights.get(f"{name}.bias", y.shape[-1])[0]
+            y += weights.get(f"{name}.bias", y.shape[-1]).values
         return y
 
     def norm(self, name: str, x: Tensor) -> Tensor:
         """RMS normalisation of the last axis."""
-        scale, _ = self._step.weights.get(f"{self._prefix}{name}.weight", x.shape[-1])
+        scale = self._step.weights.get(f"{self._prefix}{name}.weight", x.shape[-1]).values
         return ops.rms_norm(x, scale, epsilon=self.config.number("rms_norm_eps", 1e-6))
 
     def project(self, x: Tensor, bias: bool | None = None) -> list[Tensor]:
@@ -137,10 +134,10 @@ class Module:
         return y[0].swapaxes(0, 1).reshape(q.shape[0], q.shape[1] * q.shape[2])
 
     def needed(self, x: Tensor) -> Tensor:
-        """The tokens that matter once they are cached: in the last layer, only the last."""
+        """The rows that later layers need: all, but after the last attention only the last."""
         return _last(x) if self.number == self.config.count("num_hidden_layers") - 1 else x
 
-    def _table(self, name: str) -> tuple[Tensor, bool]:
+    def _table(self, name: str) -> Weight:
         rows = self.config.count("vocab_size") if "vocab_size" in self.config else None
         return self._step.weights.get(name, rows, self._step.width)
 
@@ -149,5 +146,5 @@ def _last(x: Tensor) -> Tensor:
     return x[-1][None]
 
 
-def _product(x: Tensor, matrix: Tensor, is_quantized: bool) -> Tensor:
-    return (ops.apply(RoundToBytes(BLOCK), x) if is_quantized else x) @ matrix.T
+def _product(x: Tensor, matrix: Weight) -> Tensor:
+    return (ops.apply(RoundToBytes(BLOCK), x) if matrix.is_quantized else x) @ matrix.values.T

@@ -22,8 +22,10 @@ _HIGH_BYTE = re.compile("<0x([89A-Fa-f][0-9A-Fa-f])>")
 
 
 class Tokenizer:
-    """The library is told to take special tokens as text. Each has an alias that it does obey, with
-    a name that no user can guess. So it sees a whole prompt at once, as it did in training.
+    """Encodes a prompt in which only some of the special tokens are to be obeyed.
+
+    The library is told to take them all as text, and each gets a random alias that it does obey.
+    Encoding the text between them piece by piece would get the spaces beside them wrong.
     """
 
     def __init__(self, vocabulary: Vocabulary) -> None:

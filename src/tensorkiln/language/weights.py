@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any, NamedTuple
+
 import numpy as np
 
 from tensorkiln.errors import FormatError, OptionError, UnsupportedError
@@ -20,6 +22,11 @@ _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _Q4_EXCEPTIONS = {"v_proj": "Q8_0", "down_proj": "Q5_0"}
 
 
+class Weight(NamedTuple):
+    values: Any  # a tracer of float32
+    is_quantized: bool
+
+
 class Weights:
     """Tensors are asked for by transformers' names. Each is read once, and is never widened."""
 
@@ -27,7 +34,7 @@ class Weights:
         self._stored, self._name_in_file = dict(checkpoint.tensors), checkpoint.name_in_file
         self._quantization, self._progress = options.weights, options.progress
         self._scope = Scope.active()
-        self._read: dict[str, tuple[Tracer, bool]] = {}
+        self._read: dict[str, Weight] = {}
         types = sorted({it.type for it in self._stored.values() if it.is_quantized})
         if types and options.weights:
             raise OptionError(f"weights cannot be chosen: it is already in {', '.join(types)}")
@@ -37,8 +44,8 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return self._name_in_file(name) in self._stored
 
-    def get(self, name: str, *shape: int | None) -> tuple[Tracer, bool]:
-        """The tensor as float32, and whether it is quantised. None in `shape` is any size."""
+    def get(self, name: str, *shape: int | None) -> Weight:
+        """The tensor must have `shape`, if that is given. None there is any size."""
         label = self._name_in_file(name)
         if (tensor := self._stored.get(label)) is None:
             raise FormatError(f"it has no tensor {label!r}")
@@ -53,7 +60,7 @@ class Weights:
             self._progress(activity, len(self._read), len(self._stored))
             if self._quantization and len(tensor.shape) == 2 and tensor.shape[1] % BLOCK == 0:
                 tensor = _quantized(tensor, self._type_for(name), label)
-            self._read[label] = self._constant(tensor, label), tensor.is_quantized
+            self._read[label] = Weight(self._constant(tensor, label), tensor.is_quantized)
         return self._read[label]
 
     def refuse_unread(self) -> None:
@@ -78,7 +85,7 @@ class Weights:
         return _Q4_EXCEPTIONS.get(name.removesuffix(".weight").rpartition(".")[2], "Q4_0")
 
     def _constant(self, tensor: StoredTensor, label: str) -> Tracer:
-        """Not by the tracer's usual way, which would copy and hash the array."""
+        """Written straight into the graph, since a tracer would copy and hash the array."""
         writer = self._scope.writer
         if not tensor.is_quantized:
             term = writer.constant(tensor.rows()).astype(DType.float32)

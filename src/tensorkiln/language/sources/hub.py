@@ -42,7 +42,10 @@ def hub_path(name: re.Match[str], options: LoadOptions) -> Path:
 
 
 def _downloaded(repository: str, tag: str | None, options: LoadOptions) -> Path:
-    """Raises unless all is there. The hub's client would tell that too, but is slow to import."""
+    """Its path in the hub's cache, or an error if a file is missing there.
+
+    The hub's client could tell the same, but is slow to import.
+    """
     from huggingface_hub.constants import HF_HUB_CACHE
 
     home = Path(HF_HUB_CACHE, "--".join(["models", *repository.split("/")]))
