@@ -161,6 +161,8 @@ def test_damaged_gguf_files(tiny, tmp_path):
     cases += [(with_count_after(b"ggml.tokens", 2**40), "metadata is damaged")]
     cases += [(whole.replace(b"block_count", b"block_coun\xff"), "cannot be read as GGUF")]
     cases += [(whole.replace(b"embd.weight\2\0\0\0\x40", b"embd.weight\2\0\0\0\x41"), "overlap")]
+    shape = b"embd.weight" + struct.pack("<IQQ", 2, 64, 96)
+    cases += [(whole.replace(shape + b"\0", shape + b"\x1f"), "unknown type number 31")]
     for content, message in cases:
         path.write_bytes(content)
         with pytest.raises(tk.Error, match=f"a.gguf.*{message}"):

@@ -137,6 +137,11 @@ def folder(tmp_path):
     return tmp_path
 
 
+def test_a_padding_token_that_is_out_of_range_is_none():
+    vocabulary = Vocabulary.from_gguf(byte_level(padding_token_id=2**32 - 1))
+    assert "pad_token" not in vocabulary.template_tokens
+
+
 def write(folder, **files):
     for name, content in files.items():
         (folder / f"{name}.json").write_text(json.dumps(content))
@@ -154,10 +159,12 @@ def test_a_folder_neither_pads_nor_truncates_nor_obeys(folder):
 def test_a_folder_gives_its_end_tokens_and_sampling(folder):
     search = {"do_sample": False, "top_k": 1}
     write(folder, genai_config={"model": {"eos_token_id": 9}, "search": search})
-    assert Vocabulary.from_folder(folder).sampling == (None, None, None)
+    write(folder, config={"eos_token_id": 4})
+    vocabulary = Vocabulary.from_folder(folder)
+    assert (vocabulary.end_ids, vocabulary.sampling) == ((2, 9), (None, None, None))
     write(folder, generation_config={"eos_token_id": [7, 8], "do_sample": True, "top_p": 0.9})
     vocabulary = Vocabulary.from_folder(folder)
-    assert (vocabulary.end_ids, vocabulary.sampling) == ((2, 7, 8, 9), (1, None, 0.9))
+    assert (vocabulary.end_ids, vocabulary.sampling) == ((2, 7, 8), (1, None, 0.9))
 
 
 def test_the_configuration_may_add_tokens(folder):

@@ -77,6 +77,8 @@ def _from_gguf(metadata: Mapping[str, Any]) -> Vocabulary:
     def token_id(role: str) -> int | None:
         key = f"tokenizer.ggml.{role}_token_id"
         given = metadata.get(key, default_ids.get(role))
+        if role in ("unknown", "padding") and given not in range(len(tokens)):
+            return None  # some files say "none" by -1, and text can do without these
         return None if given is None else _checked_id(key, given, len(tokens))
 
     ids = {role: token_id(name) for role, name in zip(_ROLES, _GGUF_ROLES, strict=True)}
@@ -112,10 +114,7 @@ def _from_files(files: Mapping[str, Any]) -> Vocabulary:
         settings = [None, None, None]
     elif settings[0] is None:
         settings[0] = 1.0
-    end_ids: list[int] = []
-    for part in (generation, genai.get("model", {}), files.get("config.json", {})):
-        listed = part.get("eos_token_id")
-        end_ids += listed if isinstance(listed, list) else [] if listed is None else [listed]
+    end_ids = _end_ids(generation, genai.get("model", {}), files.get("config.json", {}))
     special = [*named.values(), *map(_content, others)]
     processor = definition.get("post_processor")
     vocabulary = _assembled(definition, special, named, end_ids, template, settings)
@@ -123,6 +122,14 @@ def _from_files(files: Mapping[str, Any]) -> Vocabulary:
     if start_id is None and config.get("add_bos_token"):
         start_id = vocabulary.special_tokens.get(named.get("bos_token", ""))
     return vocabulary._replace(start_id=start_id)
+
+
+def _end_ids(*configs: Mapping[str, Any]) -> list[int]:
+    """Those of the first that has any. config.json may be left over from another tokenizer."""
+    for config in configs:
+        if (listed := config.get("eos_token_id")) is not None:
+            return listed if isinstance(listed, list) else [listed]
+    return []
 
 
 def _assembled(

@@ -152,6 +152,13 @@ class _Reader(gguf.GGUFReader):
         except (OverflowError, ValueError):
             raise FormatError(f"it is cut short: it ends at byte {len(self._content):,}") from None
 
+    def _get_tensor_info_field(self, orig_offs: int) -> gguf.ReaderField:
+        field = super()._get_tensor_info_field(orig_offs)
+        *_, (type,), _ = field.parts
+        if type not in gguf.GGML_QUANT_SIZES:  # it is newer than gguf, withdrawn, or a fork's
+            raise UnsupportedError(f"{field.name!r} has the unknown type number {type}")
+        return field
+
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> tuple[int, Any, Any, Any]:
         """An array of numbers is read at once, after 12 bytes for its type and its length."""
         if int(raw_type) == gguf.GGUFValueType.ARRAY:
