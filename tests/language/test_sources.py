@@ -227,6 +227,13 @@ def test_a_split_gguf_file_by_any_part_or_by_its_folder(tiny, tmp_path):
         tk.LanguageModel(tmp_path)
 
 
+def test_a_missing_tokenizer_is_reported_with_the_folder_that_was_opened(tiny, tmp_path):
+    for folder in tiny.save(tmp_path / "cold"), tiny.save(tmp_path / "warm"):
+        with pytest.raises(Malformed) as caught:
+            tk.LanguageModel(folder).encode("a")
+        assert str(caught.value) == f"{folder}: it has no tokenizer.json"
+
+
 def test_a_model_outlives_its_files_and_is_cached_by_their_content(tmp_path):
     first, second = (
         TinyModel.of("llama3", seed, num_hidden_layers=1, vocab_size=5000) for seed in (0, 1)

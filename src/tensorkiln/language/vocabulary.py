@@ -57,15 +57,16 @@ class Vocabulary(NamedTuple):
 
     @classmethod
     def from_folder(cls, folder: Path) -> Vocabulary:
+        """Its errors leave out the folder, since the cache keeps them for any copy of it."""
         if not (folder / "tokenizer.json").exists():
-            raise FormatError(f"{folder} has no tokenizer.json")
+            raise FormatError("it has no tokenizer.json")
         files = {name: _read(folder / name) for name in FOLDER_FILES if (folder / name).exists()}
-        with errors_at(f"the tokenizer of {folder}"), well_formed():
+        with errors_at("the tokenizer"), well_formed():
             return _from_files(files)
 
 
 def _read(path: Path) -> Config | str:
-    with errors_at(path), file_errors("it", UnicodeDecodeError):
+    with errors_at(path.name), file_errors("it", UnicodeDecodeError):
         if path.suffix == ".json":
             return read_json(path)
         return InputFile(path).read().decode("utf-8-sig")
