@@ -181,8 +181,9 @@ class _Assembler:
                     self._reserve_for(step)
                     self._flag_overwriting(step)
                     self._step(step)
+        late = schedule.late_outputs & self._slots.keys()
         outputs = [
-            executable.Output(self._tensor(it), it.buffer in self._preallocated)
+            executable.Output(self._tensor(it), it.buffer in self._preallocated, it.buffer in late)
             for it in schedule.outputs
         ]
         arena_bytes = self._lay_out_arena()

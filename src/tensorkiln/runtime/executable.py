@@ -82,11 +82,13 @@ Request: TypeAlias = GuardFailure | Allocation | NumpyCall
 class Output(NamedTuple):
     """The host provides the memory of a `preallocated` output, whose shape the prologue computes.
 
-    Any other, unless it is aliased, is in the run's own memory, and the host copies it out.
+    Any other, unless it is aliased, is in the run's own memory, and the host copies it out. If it
+    `has_own_block`, the host may give that block away instead, and set its capacity back to 0.
     """
 
     tensor: TensorRegisters
     preallocated: bool
+    has_own_block: bool
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ To run an `Executable`, a host:
 2. If the inputs' shapes are new, stores `free_sizes` and executes the prologue, from word 0. That
    checks the shapes, lays out the arena and computes the shapes of the preallocated outputs.
 3. Stores the addresses of dense inputs and outputs in `arguments`, and executes from `body`.
-4. Copies out the outputs that were neither preallocated nor among the `aliases`. Those are in their
+4. Takes out the outputs that were neither preallocated nor among the `aliases`. Those are in their
    inputs' memory. If the host clears OVERWRITING first, a failure with it still 0 left them intact.
 
 Only a Python host has strings: it gives the program handles for them (`runtime.string_table`).

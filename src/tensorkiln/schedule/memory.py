@@ -51,13 +51,16 @@ def _loops(steps: list[Step]) -> list[tuple[int, int]]:
 
 
 def plan_memory(schedule: Schedule, external: Collection[Buffer] = ()) -> dict[Buffer, Slot]:
-    """A slot for each buffer that a step writes, except the `external` ones."""
+    """A slot for each buffer that a step writes, except the `external` ones.
+
+    A late output shares its slot with no other buffer, so that the host can give the block away.
+    """
     live = {it: span for it, span in lifetimes(schedule).items() if it not in external}
     starting, ending = defaultdict(list), defaultdict(list)
     for buffer, span in live.items():
         starting[span[0]].append(buffer)
         ending[span[-1]].append(buffer)
-    known = schedule.input_symbols.keys()
+    known, late = schedule.input_symbols.keys(), schedule.late_outputs
     slots: dict[Buffer, Slot] = {}
     occupants: dict[Slot, Buffer] = {}
     free: list[Slot] = []
@@ -69,7 +72,10 @@ def plan_memory(schedule: Schedule, external: Collection[Buffer] = ()) -> dict[B
             grows |= not sizes.symbols_in([nbytes]) <= known
             dying = [slots[it] for it in step.may_overwrite if it in ending[number]]
             in_place = [slot for slot in dying if slot.grows == grows]
-            slot = in_place[0] if in_place else _best_fit(free, nbytes, grows)
+            if buffer in late:
+                slot = Slot(grows)
+            else:
+                slot = in_place[0] if in_place else _best_fit(free, nbytes, grows)
             slot.add(nbytes)
             slots[buffer], occupants[slot] = slot, buffer
         free += [slots[it] for it in ending[number] if occupants[slots[it]] is it]

@@ -152,6 +152,13 @@ class Schedule:
         return [it.buffer for it in new if sizes.symbols_in(it.type.shape) <= known]
 
     @property
+    def late_outputs(self) -> set[Buffer]:
+        """The new outputs whose sizes depend on data, and that no loop or branch writes."""
+        nested = {buffer for step in self.steps if step.depth for buffer in step.produces}
+        new = {it.buffer for it in self.outputs} - {*self.preallocated_outputs, *self.inputs}
+        return new - nested
+
+    @property
     def donated(self) -> set[Buffer]:
         """The buffers that are in the memory of aliased inputs."""
         return {*self.homes, *(self.inputs[number] for number in self.aliases.values())}

@@ -17,6 +17,7 @@ from tensorkiln.runtime.cancellation import NEVER, Cancellation
 from tensorkiln.runtime.executable import Allocation, Executable, NumpyCall, TensorRegisters
 from tensorkiln.runtime.host import Frame
 from tensorkiln.runtime.instructions import Register
+from tensorkiln.runtime.output_pool import MIN_POOLED_BYTES, OutputPool
 from tensorkiln.runtime.protocol import Destinations
 from tensorkiln.runtime.storage import allocate, allocate_block
 from tensorkiln.runtime.string_table import StringTable
@@ -56,6 +57,8 @@ class CpuFrame(Frame):
         self._output_types: list[tuple[tuple[int, ...], np.dtype[Any]]] = []  # if preallocated
         numbers = range(len(executable.outputs))
         self._new_outputs = [number for number in numbers if number not in executable.aliases]
+        self._own_blocks = {it.tensor.address for it in executable.outputs if it.has_own_block}
+        self._output_pool = OutputPool()
         self.select(None)
 
     def select(self, wanted: frozenset[int] | None) -> None:
@@ -89,15 +92,23 @@ class CpuFrame(Frame):
             registers[arguments[number]] = DATA_POINTERS[id(array) >> 3]
         self._execute(executable.body)
         for number, tensor in self._copied_outputs:
-            results.insert(number, self._view(tensor).copy() if tensor else np.empty(0))
+            results.insert(number, self._taken_out(tensor) if tensor else np.empty(0))
         return results
 
     def _start_on(self, shapes: list[tuple[int, ...]]) -> list[Array]:
         """Run the prologue for new shapes, and allocate the outputs."""
         self._run_prologue(shapes)
-        tensors = (it.tensor for it in self._executable.outputs if it.preallocated)
+        tensors = [it.tensor for it in self._executable.outputs if it.preallocated]
+        earlier = self._output_types
         self._output_types = [(self._read(it.shape), it.dtype.numpy) for it in tensors]
-        return [*starmap(allocate, self._output_types)]  # this checks the limits too
+        results = [*starmap(allocate, self._output_types)]  # this checks the limits too
+        for number, (shape, _) in enumerate(earlier):
+            result = results[number]
+            if result.nbytes >= MIN_POOLED_BYTES and result.shape != shape:
+                results[number] = _like(
+                    result, self._pooled(tensors[number].address, result.nbytes)
+                )
+        return results
 
     def trim(self) -> None:
         """Capacities restart from 0, so that the next trim sees how much the runs have needed."""
@@ -109,6 +120,7 @@ class CpuFrame(Frame):
         self._blocks = {
             at: it for at, it in self._blocks.items() if 2 * needed.get(at, 0) >= it.nbytes
         }
+        self._output_pool = OutputPool()
         self.nbytes = sum(block.nbytes for block in self._blocks.values())
 
     # The host interface
@@ -118,7 +130,10 @@ class CpuFrame(Frame):
         capacity = max(needed, capacity + min(capacity // 2, _MAX_SLACK))
         capacity += -capacity % ALIGNMENT
         old, copies = self._blocks.get(request.address), self._copies(request)
-        if old is not None and needed * copies <= len(old):  # it was kept at the last trim
+        if request.address in self._own_blocks and needed >= MIN_POOLED_BYTES:
+            capacity = needed
+            self._set_block(request.address, self._pooled(request.address, needed))
+        elif old is not None and needed * copies <= len(old):  # it was kept at the last trim
             capacity = min(capacity, len(old) // copies)
         else:
             block = allocate_block(capacity * copies)
@@ -154,6 +169,22 @@ class CpuFrame(Frame):
             array if array is not None and _can_replace(array, result) else result
             for result, array in zip(results, offered, strict=True)
         ]
+
+    def _pooled(self, address: int, nbytes: int) -> Array:
+        held = self._output_pool.nbytes
+        block = self._output_pool.take(address, nbytes)
+        self.nbytes += self._output_pool.nbytes - held
+        return block
+
+    def _taken_out(self, tensor: TensorRegisters) -> Array:
+        """An output that is in the run's own memory: a copy or, if it is large, its own block."""
+        view, address = self._view(tensor), tensor.address
+        if address not in self._own_blocks or view.nbytes < MIN_POOLED_BYTES:
+            return view.copy()
+        block = self._blocks.pop(address)
+        self.nbytes -= block.nbytes
+        self._registers[self._grown.pop(address).capacity] = 0
+        return _like(view, block)
 
     def _copies(self, request: Allocation) -> int:
         return self._registers[Register.THREADS] if request.per_thread else 1
@@ -225,6 +256,10 @@ class StringFrame(AliasingFrame):
         if tensor.dtype is not DType.string:
             return super()._view(tensor)
         return self._table.decode(super()._view(tensor._replace(dtype=DType.int64)))
+
+
+def _like(array: Array, block: Array) -> Array:
+    return np.ndarray(array.shape, array.dtype, block)
 
 
 def _can_replace(array: Array, result: Array) -> bool:
