@@ -62,6 +62,12 @@ def test_a_decoder_writes_only_the_new_rows(dtype):
     np.testing.assert_array_equal([*caches.values()], before)
 
 
+def test_a_growing_cache_is_copied_once_and_read_by_the_attention_kernel():
+    steps = tk.compile(Decoder(1, "growing").model()).explain().steps
+    assert "attention" in [it.kind for it in steps]
+    assert sum("past + tokens" in it.results for it in steps) == 4  # old and new rows of each
+
+
 def caches(*names):
     return {name: normal(name, 2, 2, 9, 16) for name in names}
 

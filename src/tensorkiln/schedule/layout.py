@@ -136,10 +136,17 @@ class Layout:
                 self._store_input(node, 0, self._is_dense(node.inputs[0]))
             if isinstance(node.op, Copy | Standalone):
                 self.stored.setdefault(node.output, node)
-            self.orders[node.output] = result_order(node, self.orders)
+            if not self._extends_input(node):
+                self.orders[node.output] = result_order(node, self.orders)
         else:
             for port, value in enumerate(node.inputs):
                 self._store_input(node, port, self._is_dense(value))
+
+    def _extends_input(self, node: Node) -> bool:
+        """A KV cache that grows comes and goes row-major, whatever the order of its new rows."""
+        if not isinstance(node.op, Concat) or self._graph.end not in node.output.readers:
+            return False
+        return any(self.base(piece).producer is None for piece in node.inputs)
 
     def _lay_out_outputs(self) -> None:
         """Each output needs a dense buffer of its own that this graph writes, or its alias."""

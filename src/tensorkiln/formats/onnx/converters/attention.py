@@ -10,7 +10,7 @@ import math
 
 from tensorkiln.errors import ShapeError
 from tensorkiln.formats.onnx.context import NodeContext
-from tensorkiln.formats.onnx.converters.requirements import require_together
+from tensorkiln.formats.onnx.converters.requirements import require_together, with_shape
 from tensorkiln.formats.onnx.registry import converts
 from tensorkiln.formats.onnx.tensors import element_type
 from tensorkiln.graph import Shape, Size, sizes
@@ -62,8 +62,14 @@ def join_heads(x: Term, rank: int = 3) -> Term:
     return x.transpose(0, 2, 1, 3).merge_axes(2, 4) if rank == 3 else x
 
 
+def like_cache(past: Term, new: Term, role: str) -> Term:
+    """Past keys or values, which must match the new ones in all but their length."""
+    past.type.require_rank(4, role)
+    return with_shape(past, new.type.with_size(2, past.shape[2]).shape, role)
+
+
 def with_past(past: Term | None, new: Term) -> Term:
-    return concatenate([past, new], 2) if past else new
+    return concatenate([like_cache(past, new, "the past"), new], 2) if past else new
 
 
 @converts("Attention")

@@ -14,6 +14,7 @@ from tensorkiln.formats.onnx.context import NodeContext
 from tensorkiln.formats.onnx.converters.attention import (
     head_size,
     join_heads,
+    like_cache,
     split_heads,
     with_past,
 )
@@ -63,12 +64,6 @@ def split_features(x: Term, widths: Sequence[Size], role: str) -> list[Term]:
     """The parts that lie side by side along the last axis."""
     x = with_shape(x, (*x.shape[:-1], sizes.total(widths)), role)
     return [x.slice(-1, *span) for span in zip(accumulate([0, *widths]), widths, strict=False)]
-
-
-def like_cache(past: Term, new: Term, role: str) -> Term:
-    """Past keys or values, which must match the new ones in all but their length."""
-    past.type.require_rank(4, role)
-    return with_shape(past, new.type.with_size(2, past.shape[2]).shape, role)
 
 
 def score_bias(bias: Term, shape: Shape) -> Term:

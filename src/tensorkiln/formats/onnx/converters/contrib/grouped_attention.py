@@ -11,10 +11,14 @@ from typing import NamedTuple
 
 from tensorkiln.errors import ShapeError, UnsupportedError
 from tensorkiln.formats.onnx.context import NodeContext
-from tensorkiln.formats.onnx.converters.attention import head_size, join_heads, split_heads
+from tensorkiln.formats.onnx.converters.attention import (
+    head_size,
+    join_heads,
+    like_cache,
+    split_heads,
+)
 from tensorkiln.formats.onnx.converters.contrib.fused_attention import (
     Heads,
-    like_cache,
     score_bias,
     split_features,
 )
