@@ -61,6 +61,12 @@ def test_rows_are_looked_up_exactly(name, backend):
     assert backend != "cpu" or program.explain().weight_bytes < 1.05 * rows.nbytes + 256
 
 
+def test_a_table_of_one_row_is_looked_up():
+    (rows, weights), ids = stored("Q4_K"), np.array([0, -1, 0])
+    graph = graph_of(lambda ids: dequantized(ids.writer, "Q4_K", rows[5:6]).gather(ids), ids)
+    assert_close(run(tk.compile(graph), ids), [weights[[5, 5, 5]]])
+
+
 def test_products_by_bytes(byte_cpu):
     assert_products_agree(["Q5_0", "Q4_K", "Q5_K", "Q6_K"], RoundToBytes(32))
 

@@ -97,21 +97,24 @@ def gather_codes(op: Gather, x: Term, indices: Term) -> Term | None:
     """Only the rows of an embedding table that are looked up get decoded."""
     axis = x.type.axis(op.axis)
 
+    def rows_of(whole: Term) -> Term:
+        return gather_codes(op, whole, indices) or op(whole, indices)
+
     def gathered(part: Term) -> Term:
+        """Of a parameter, which may be broadcast."""
         if part.rank == 0:
             return part
         part = _at_rank(part, x.rank)
         if part.shape[axis] == 1:
             return part.split_axis(axis, [1] * indices.rank)
-        part = part.expand(part.type.with_size(axis, x.shape[axis]).shape)  # a free size may be 1
-        return gather_codes(op, part, indices) or op(part, indices)
+        shape = part.type.with_size(axis, x.shape[axis]).shape  # a free size may turn out to be 1
+        return rows_of(part.expand(shape))
 
     if found := match_producer(x, Dequantize):
         codes, *parameters = found[1]
-        codes = gather_codes(op, codes, indices) or op(codes, indices)
-        return Dequantize()(codes, *map(gathered, parameters))
+        return Dequantize()(rows_of(codes), *map(gathered, parameters))
     if offset := less_minimums(x):
-        return Sub()(*map(gathered, offset))
+        return Sub()(*map(rows_of, offset))
     if (unpacked := match_producer(x, Unpack)) and axis < x.rank - 1:
         return unpacked[0](op(unpacked[1][0], indices))
     if not (repeated := match_producer(x, RepeatBlocks)):
@@ -120,8 +123,7 @@ def gather_codes(op: Gather, x: Term, indices: Term) -> Term | None:
     if (along := x.type.axis(repeat.axis)) == axis:
         return None
     along += indices.rank - 1 if along > axis else 0
-    blocks = gather_codes(op, blocks, indices) or op(blocks, indices)
-    return RepeatBlocks(along, repeat.block, repeat.size)(blocks)
+    return RepeatBlocks(along, repeat.block, repeat.size)(rows_of(blocks))
 
 
 def less_minimums(x: Term) -> list[Term] | None:
