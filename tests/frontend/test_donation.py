@@ -90,8 +90,9 @@ def test_numbers_and_tensors_can_be_donated():
 
 def test_an_argument_that_no_result_fits_is_left_alone():
     x = np.ones(4)
-    with pytest.warns(tk.Notice, match=r"'x' finds no result of its type, float64\[4\]"):
+    with pytest.warns(tk.Notice, match=r"'x' finds no result of its type, float64\[4\]") as seen:
         assert tk.jit(lambda x: x[1:] * 2, donate_argnums=0)(x).tolist() == [2, 2, 2]
+    assert seen[0].filename == __file__
     assert x.tolist() == [1] * 4
 
 
@@ -224,6 +225,22 @@ def test_freed_memory_is_not_half_written():
     assert len(donation._half_written) == before + 1
     del table
     assert len(donation._half_written) == before
+
+
+def test_another_librarys_tensor_stays_half_written():
+    class Foreign:
+        def __init__(self):
+            self.memory = bytearray(40)
+
+        def __array__(self, dtype=None, copy=None):
+            return np.frombuffer(self.memory)
+
+    function, table = tk.jit(counted, donate_argnames="table"), Foreign()
+    with pytest.raises(tk.RunError):
+        function(table, 6)
+    gc.collect()
+    with pytest.raises(tk.InputError, match="half written"):
+        function(table, 1)
 
 
 def wait_until_written(table):

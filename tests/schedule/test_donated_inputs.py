@@ -11,6 +11,7 @@ import tensorkiln as tk
 from tensorkiln.diagnostics.replay import Replay
 from tensorkiln.driver.jit.function import compile_traced
 from tensorkiln.driver.options import CompileOptions
+from tensorkiln.schedule.formulas import Lookup, postorder
 from tensorkiln.schedule.indexing import trip_count
 from tensorkiln.schedule.kernels import Map
 from tensorkiln.schedule.steps import Transfer
@@ -54,6 +55,8 @@ EDITS = [
     lambda i, x, y: x.T,
     lambda i, x, y: np.sort(x, 0) + y[0, 0],
     lambda i, x, y: np.concatenate([x[1:], y[:1]]),
+    lambda i, x, y: np.concatenate([x[:2], y[5:], x[:1], x[6:]]),
+    lambda i, x, y: np.hstack([x[:, :i], y[:, :2] / 2, x[:, i + 2 :]]).reshape(x.shape),
     lambda i, x, y: chosen(i, x, lambda: x, lambda: put(x, i, y[0])),
     lambda i, x, y: chosen(i, x, lambda: put(x, 0, y[1]), lambda: y),
     lambda i, x, y: repeated(i, lambda j, t: put(t, j, t[j - 1] - y[j]), x),
@@ -123,6 +126,8 @@ SCATTERS = [
     lambda x, i: repeated(i, lambda j, t: t.at[:, j].add(t[:, j - 1]), x.at[0, 0].set(1)),
     lambda x, i: tk.switch(i > 0, [lambda: x, lambda: x.at[1, i].set(x[0, i])]),
     old_and_new_readers,
+    lambda x, i: np.concatenate([x[:, :i], -x[:, :2], x[:, i + 2 :]], 1),
+    lambda x, i: np.concatenate([x[..., :1], x[..., 6:], x[..., 3:7], x[..., :1]], -1),
 ]
 
 
@@ -131,12 +136,40 @@ def test_a_scatter_costs_what_it_writes(function):
     assert whole_passes(function, normal(2, 50, 8), 3, free={"x": 1}) == 0
 
 
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_a_concatenation_that_outgrows_its_input_writes_nothing(backend):
+    @tk.jit(donate_argnames="cache", free={"cache": 0, "new": 0}, backend=backend)
+    def splice(cache, new, n):
+        return np.concatenate([cache[:n], new, cache[n + new.shape[0] :]])
+
+    cache = np.zeros(6)
+    for n, count in (4, 2), (-5, 1), (6, 0):
+        assert splice(cache, np.full(count, float(n)), n) is cache
+    for _ in range(2):
+        with pytest.raises(tk.ShapeError, match=r"needs 7 rows, but the tensor .* has 6$"):
+            splice(cache, np.ones(2), 5)
+    assert cache.tolist() == [0, -5, 0, 0, 4, 4]
+
+
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 def test_half_precision_is_not_widened_for_a_scatter(dtype):
     def function(x, i):
         return x.at[i].add(x[0]).at[i + np.array([1, 2, 1])].max(x[:3]).at[:, i].set(1)
 
     assert whole_passes(function, normal(50, 8, dtype=dtype), 3) == 0
+
+
+@pytest.mark.parametrize("free", [{}, {"x": (0, 1)}])
+def test_slices_are_written_without_looking_up_indices(free):
+    def function(x, i):
+        return x.at[::-2, i : i + 3].add(1).at[:, 1::4].set(0).at[5, 7:2:-1].max(i)
+
+    x = normal(9, 40)
+    assert whole_passes(function, x, 3, free=free) == 0
+    model = tk.jit(function, donate_argnums=0, free=free).program(x, 3)._compiled
+    replay = Replay(model, model.default)
+    *_, first, second, _ = replay.schedule(replay.finished_graph()).steps
+    assert not any(isinstance(it, Lookup) for it in postorder([first.body, second.body]))
 
 
 def test_attention_reads_the_caches_where_they_are():

@@ -94,7 +94,7 @@ class Function(JitFunction):
         arguments = Arguments(self._spec, positional, named)
         trace = self._trace_for(arguments)
         inputs = arguments.arrays | trace.lifted
-        update = trace.update_for(inputs, Cancellation())
+        update = trace.update_for(arguments, inputs, Cancellation())
         donated = {name for _, name in trace.program.options.aliases}
         inputs |= {name: snapshot(inputs[name]) for name in arguments.arrays.keys() - donated}
         return Run(partial(trace.run, inputs), update)

@@ -21,6 +21,7 @@ from tensorkiln.driver.variants import Variant
 from tensorkiln.errors import OptionError, UnsupportedError
 from tensorkiln.graph import Graph, Origin
 from tensorkiln.graph.printer import printable
+from tensorkiln.passes.donation import update_in_place
 from tensorkiln.passes.rewriter import refusals
 from tensorkiln.schedule import Schedule, schedule
 from tensorkiln.schedule.kernels import Kernel, compute_steps
@@ -57,6 +58,7 @@ def run_passes(
     graph: Graph, options: CompileOptions, after: Callable[[PassRun, Graph], None] | None = None
 ) -> list[PassRun]:
     """Bring a graph into the form that the chosen back end takes."""
+    update_in_place(graph, options.aliases)
     runs: list[PassRun] = []
     revisions = [graph.revision]
 

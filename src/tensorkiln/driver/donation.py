@@ -61,7 +61,8 @@ class StateUpdate(Watch):
     """A context for one run that overwrites the arrays of `state`. Pass it as the cancellation.
 
     Entering raises `InputError` if one of the `inputs`, which include the state, is half written,
-    or is being overwritten by another run. Inputs that are not arrays are ignored.
+    or is being overwritten by another run. Inputs that are not arrays are ignored. `sources` are
+    the user's own objects, such as another library's tensors, that the state's arrays were made of.
 
     An exception that leaves the context before the first write changes nothing. After that, all of
     the state counts as half written, until it is freed or passed to `mark_refilled`. The exception
@@ -74,9 +75,10 @@ class StateUpdate(Watch):
         inputs: Mapping[str, object],
         remedy: str,
         cancellation: Cancellation = NEVER,
+        sources: Mapping[str, object] | None = None,
     ) -> None:
         super().__init__(cancellation)
-        self._state, self._inputs, self._remedy = state, inputs, remedy
+        self._state, self._inputs, self._remedy, self._sources = state, inputs, remedy, sources
         self._thread: object = get_ident()
 
     def for_another_thread(self) -> Self:
@@ -86,9 +88,7 @@ class StateUpdate(Watch):
 
     def __enter__(self) -> Self:
         try:
-            _running[self._thread] = (
-                self  # first, so that of two threads at least one sees the other
-            )
+            _running[self._thread] = self  # first, so that of two threads one sees the other
             if _half_written or len(_running) > 1:
                 self._require_whole_inputs()
         except BaseException:
@@ -98,9 +98,8 @@ class StateUpdate(Watch):
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is not None and self.has_overwritten and self._state:
-            for array in self._state.values():
-                _half_written.add(span := span_of(array))
-                weakref.finalize(_owner(array), _half_written.discard, span).atexit = False
+            for name, array in self._state.items():
+                _mark_half_written(array, (self._sources or {}).get(name))
             note = f"{', '.join(map(repr, self._state))} may be half written; {self._remedy}"
             if isinstance(error, Error):
                 error.args = (f"{error}\n  {note}",)
@@ -119,6 +118,17 @@ class StateUpdate(Watch):
         for other in _running.copy().values():
             if other is not self and (names := _overlapping(spans, other._spans)):
                 raise InputError(f"another run is overwriting {names}; wait until it has ended")
+
+
+def _mark_half_written(array: Array, source: object) -> None:
+    """Until the memory may be freed. PyTorch lends it by an object that dies with the array."""
+    owner = _owner(array)
+    is_foreign = source is not None and not isinstance(source, np.ndarray | DenseTensor)
+    is_lent = not (isinstance(owner, np.ndarray) and owner.flags.owndata)
+    if is_foreign and is_lent and type(source).__weakrefoffset__:
+        owner = source
+    _half_written.add(span := span_of(array))
+    weakref.finalize(owner, _half_written.discard, span).atexit = False
 
 
 def mark_refilled(arrays: Iterable[Array]) -> None:

@@ -12,7 +12,7 @@ from tensorkiln.formats.container.kiln.programs import Signature
 from tensorkiln.graph import Graph, guards, sizes
 from tensorkiln.graph.interface import Template
 from tensorkiln.passes import Engine
-from tensorkiln.passes.caches import reserve_in_place
+from tensorkiln.passes.donation import update_in_place
 from tensorkiln.passes.pipeline import add_validation, standard_engine
 from tensorkiln.runtime.protocol import Backend, Progress
 from tensorkiln.tensor.dtypes import DType
@@ -27,7 +27,7 @@ def compile_graph(
     guesses = (template.guessed, dict(template.outcomes)) if template else (False, {})
     signature = Signature(inputs, tuple(graph.output_names), *guesses)
     _check_aliases(graph, options.aliases)
-    reserve_in_place(graph, options.aliases)
+    update_in_place(graph, options.aliases)
     backend, engine = backend_and_engine(options)
     stages = list(engine.stages)
     engine.add_callbacks(lambda stage, *_: progress(stage, stages.index(stage), len(stages)))

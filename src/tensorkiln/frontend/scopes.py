@@ -147,10 +147,17 @@ def _escaped() -> GraphError:
     )
 
 
-def _users_line() -> str:
+def users_frame() -> tuple[FrameType | None, int]:
+    """The innermost one of the user's code, and its `stacklevel` for a warning by the caller."""
     frame: FrameType | None = sys._getframe(1)
+    level = 1
     while frame and frame.f_globals.get("__name__", "").startswith(_LIBRARIES):
-        frame = frame.f_back
+        frame, level = frame.f_back, level + 1
+    return frame, level
+
+
+def _users_line() -> str:
+    frame, _ = users_frame()
     if frame is None:
         return ""
     file, number = frame.f_code.co_filename, frame.f_lineno

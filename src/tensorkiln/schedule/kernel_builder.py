@@ -49,6 +49,7 @@ from tensorkiln.schedule.lowering import (
     with_lookups,
     zero_padded,
 )
+from tensorkiln.schedule.positions import known_position
 from tensorkiln.schedule.primitives import (
     BlockContract,
     ConstantTrees,
@@ -146,6 +147,10 @@ def _scatter(fusion: Fusion, node: Node, op: Put) -> Map:
     group = FusionGroup(may_reduce=False, origins=[node.origin])
     site = UseSite(group, index, indexing.only_loops(index))
     positions, symbols, target = advanced_index(x, indices, site)
+    for axis in reversed(range(len(indices))) if op.distinct else ():
+        if (known := known_position(fusion.layout, positions[axis], x.shape[axis])) is not None:
+            target = indexing.with_coord(target, axis, known)
+            del positions[axis], symbols[axis]
     update: Formula = ElementRef(updates, site.broadcast(shape, updates.shape))
     if op.combine != "replace":
         old = _load(fusion, node.output, target)

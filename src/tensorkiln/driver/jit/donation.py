@@ -9,6 +9,7 @@ from tensorkiln.driver.compiled_model import CompiledModel
 from tensorkiln.driver.donation import StateUpdate, unfit_to_overwrite
 from tensorkiln.driver.jit.arguments import is_plain_object
 from tensorkiln.errors import Notice, out_of_memory
+from tensorkiln.frontend.scopes import users_frame
 from tensorkiln.graph import Graph, Value
 from tensorkiln.operators.elementwise import Elementwise
 from tensorkiln.operators.indexing import Put
@@ -24,13 +25,16 @@ _REMEDY = "pass other arrays, or refill these and say so with the function's `re
 def paired(graph: Graph, donated: Mapping[str, object]) -> tuple[tuple[str, str], ...]:
     """The aliases: for each donated input, the output of its type that is most like its update.
 
-    Scatters into it come first, then the nearest elementwise function of it, then any output.
+    Splices and scatters come first, then the nearest elementwise function of it, then any output.
     """
-    from tensorkiln.schedule.in_place import update_chain  # it imports the scheduler
+    from tensorkiln.passes.donation import spliced_from  # these import the compiler
+    from tensorkiln.schedule.in_place import update_chain
 
     inputs = {value: number for number, value in enumerate(graph.inputs) if value.name in donated}
     likely = []
     for port, output in enumerate(graph.outputs):
+        if (source := spliced_from(output)) in inputs:  # its length may be known only in a run
+            likely.append((-len(graph), port, inputs[source]))
         start, updates = update_chain(output)
         for distance, source in [(-len(updates), start), *_elementwise_sources(output)]:
             if source in inputs and source.type == output.type:
@@ -72,7 +76,7 @@ def report_unreachable(donated: Mapping[str, object]) -> None:
 
 def _report_unused(name: str, reason: str) -> None:
     message = f"the donated argument {name!r} {reason}, so it is not overwritten"
-    warnings.warn(message, Notice, stacklevel=2)
+    warnings.warn(message, Notice, stacklevel=users_frame()[1])
 
 
 class DonatingRunner:
@@ -93,7 +97,12 @@ class DonatingRunner:
             except MemoryError as error:
                 raise out_of_memory(error) from None
 
-    def update_for(self, inputs: dict[str, Array], cancellation: Cancellation) -> StateUpdate:
+    def update_for(
+        self,
+        inputs: dict[str, Array],
+        cancellation: Cancellation,
+        leaves: Mapping[str, object] | None = None,
+    ) -> StateUpdate:
         """The context for a run. In `inputs`, a copy replaces each array that must be spared."""
         given, state = inputs.copy(), {name: inputs[name] for name in self._donated}
         others = [*map(inputs.__getitem__, self._others), *self._captured]
@@ -101,4 +110,4 @@ class DonatingRunner:
             _report_unused(name, reason)
             array = state.pop(name)
             inputs[name] = array.astype(array.dtype.newbyteorder("="), order="C")
-        return StateUpdate(state, given, _REMEDY, cancellation)
+        return StateUpdate(state, given, _REMEDY, cancellation, leaves)

@@ -71,13 +71,12 @@ class CompiledTrace(NamedTuple):
     owners: list[weakref.ref[Any]]  # when one of these dies, no call has this signature again
 
     def update_for(
-        self, inputs: dict[str, Array], cancellation: Cancellation
+        self, arguments: Arguments, inputs: dict[str, Array], cancellation: Cancellation
     ) -> StateUpdate | None:
         """The context for a run, if that overwrites its inputs."""
-        runner = self.runner
-        return (
-            runner.update_for(inputs, cancellation) if isinstance(runner, DonatingRunner) else None
-        )
+        if not isinstance(self.runner, DonatingRunner):
+            return None
+        return self.runner.update_for(inputs, cancellation, arguments.donated())
 
     @translate_exhaustion()
     def run(self, inputs: dict[str, Array], cancellation: Cancellation) -> Any:
@@ -131,7 +130,7 @@ class JitFunction:
         arguments = Arguments(self._spec, positional, named)
         trace = self._trace_for(arguments)
         inputs = arguments.arrays | trace.lifted
-        with trace.update_for(inputs, NEVER) or nullcontext(NEVER) as cancellation:
+        with trace.update_for(arguments, inputs, NEVER) or nullcontext(NEVER) as cancellation:
             results = trace.run(inputs, cancellation)
         if key is not None and all(array.dtype.isnative for array in arguments.arrays.values()):
             self._remember(key, _without_sizes(key), trace)
