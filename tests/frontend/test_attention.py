@@ -90,6 +90,7 @@ def test_gradients_ignore_the_rows_that_are_not_filled():
         ({"length": [1, 2, 3]}, "sizes 3 and 2 do not broadcast"),
         ({"length": [[1], [2]]}, "one for each sequence"),
         ({"length": 10}, "length is 10, but there are 9 keys"),
+        ({"scale": "a"}, "scale must be a number"),
         ({"window": 0}, "window must be at least 1"),
         ({"bias": BIAS > 0}, "cannot be bool"),
         ({"bias": BIAS[..., :5], "length": 5}, "sizes 5 and 9 do not broadcast"),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from numbers import Real
+
 from tensorkiln.errors import DTypeError, OptionError, ShapeError
 from tensorkiln.frontend.operands import Operand, as_float, integer, size_of, term_of
 from tensorkiln.frontend.tracer import operation
@@ -32,6 +34,8 @@ def attention(
     that is so many positions away, or more. A query that sees no key gives 0.
     """
     query, keys, values = map(as_float, (query, keys, values))
+    if scale is not None and not isinstance(scale, Real):
+        raise OptionError(f"scale must be a number, not {scale!r}")
     op = Attention(None if scale is None else float(scale))
     biases = [] if bias is None else [term_of(bias)]
     ends = query.writer.sizes(keys.shape[2:3] or [0], ()) if length is None else _lengths(length)

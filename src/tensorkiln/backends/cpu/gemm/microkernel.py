@@ -91,6 +91,7 @@ class Microkernel:
         n: Size,
         b_type: DType | None = None,
         by_blocks: bool = False,
+        max_vectors: int = 5,
     ) -> Microkernel:
         """The blocking that fits the registers and needs the fewest loads for `n` columns.
 
@@ -101,7 +102,8 @@ class Microkernel:
         needed = max(math.ceil(n / lanes), 1) if isinstance(n, int) else 4
         registers = target.registers - 1 - instruction.temporaries - by_blocks
         tiles = 2 if by_blocks and registers > 24 else 1
-        mr = {n: min((registers // n - 1 - by_blocks) // tiles, _MAX_MR) for n in range(1, 6)}
+        widths = range(1, max_vectors + 1)
+        mr = {n: min((registers // n - 1 - by_blocks) // tiles, _MAX_MR) for n in widths}
 
         def loads(vectors: int) -> float:
             padding = -needed % vectors

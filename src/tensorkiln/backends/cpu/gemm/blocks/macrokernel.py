@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from tensorkiln.backends.cpu.gemm.blocks.layout import Layout
 from tensorkiln.backends.cpu.gemm.blocks.microkernel import BlockMicrokernelWriter
 from tensorkiln.backends.cpu.gemm.blocks.packing import write_decoder, write_row_packer
@@ -30,7 +32,9 @@ class BlockMacrokernel(Macrokernel):
         else:
             instruction = instruction_for(target, DType.float32, DType.float32)
         columns = kernel.column.limit
-        micro = Microkernel.choose(target, instruction, columns, by_blocks=activation_block > 0)
+        choose = partial(Microkernel.choose, target, instruction, by_blocks=activation_block > 0)
+        # Each vector's scale and minimum take registers too.
+        micro = choose(columns, max_vectors=2) if encoding.has_minimums else choose(columns)
         types = tuple(DType.of(it.dtype) for it in parameters)
         self._layout = Layout(micro, encoding, activation_block, types)
         super().__init__(routine, packer, kernel, micro, self._layout.group // micro.kr)
