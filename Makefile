@@ -19,6 +19,8 @@ LANGUAGE_MODELS ?=
 CLIENTS ?=
 CLIENTS_VENV := build/clients/.venv
 
+LANGUAGE_VENV := build/language/.venv
+
 # The device that `make gpu` tests and times.
 GPU ?= cuda
 
@@ -26,11 +28,16 @@ GPU ?= cuda
 BASE ?= HEAD
 NEW ?=
 
-.PHONY: demo test conformance lint same-kernels docs clients gpu
+.PHONY: demo demo-language test conformance lint same-kernels docs clients gpu
 .PHONY: bench bench-models bench-language bench-functions bench-store bench-sparse
 
 demo: $(VENV)/.product
 	$(BIN)/tensorkiln demo
+
+# In an environment of its own, which has the versions that users get: the tools hold some back.
+demo-language: $(LANGUAGE_VENV)/.llm
+	$(LANGUAGE_VENV)/bin/tensorkiln generate HuggingFaceTB/SmolLM2-135M-Instruct \
+		"What is the capital of France?" | grep Paris
 
 test: $(VENV)/.tools
 	$(PYTEST)
@@ -90,6 +97,11 @@ $(VENV)/.tools: $(VENV)/.product
 $(VENV)/.bench: $(VENV)/.product
 	$(BIN)/pip install --quiet --editable '.[llm]' --requirement benchmarks/requirements.txt
 	mkdir -p build
+	touch $@
+
+$(LANGUAGE_VENV)/.llm: pyproject.toml
+	$(PYTHON) -m venv $(LANGUAGE_VENV)
+	$(LANGUAGE_VENV)/bin/pip install --quiet --editable '.[llm]'
 	touch $@
 
 $(CLIENTS_VENV)/.clients: pyproject.toml clients/requirements.txt
