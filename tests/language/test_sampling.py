@@ -9,7 +9,6 @@ RNG = np.random.default_rng(0)
 LOGITS = {
     "few": RNG.normal(0, 2, 30),
     "flat": RNG.normal(0, 0.5, 2500),
-    # The many unlikely tokens, which are not weighed one by one, have a good share together.
     "long tail": RNG.permutation(np.r_[0, RNG.uniform(-3, -1, 12), RNG.uniform(-7, -5.8, 2487)]),
     "ties": np.r_[np.repeat([2.0, 1, 0], 4), -np.inf],
 }
@@ -21,7 +20,7 @@ def sampler(*settings, seed=0, recommended=()):
 
 def probabilities(logits, temperature, top_k, top_p):
     weights = np.exp(logits.astype(np.float64) / temperature)
-    weights *= weights >= np.sort(weights)[-min(top_k or len(weights), len(weights))]
+    weights[np.argsort(-weights, kind="stable")[top_k or len(weights) :]] = 0
     ahead = np.array([weights[weights > weight].sum() for weight in weights])
     weights *= ahead < top_p * weights.sum()
     return weights / weights.sum()
@@ -60,11 +59,19 @@ def test_masked_tokens_are_never_drawn(temperature, top_k):
     assert {draw(logits) for _ in range(40)} == {7, 4999}
 
 
-@pytest.mark.parametrize("temperature", [0, 1])
+def test_top_k_keeps_the_first_of_tokens_that_tie():
+    logits = np.zeros(5000, np.float32)
+    logits[[4999, 700, 3000, 140, 2000]] = 1
+    logits[4000] = 1.5
+    draw = sampler(1, 3)
+    assert {draw(logits) for _ in range(60)} == {4000, 140, 700}
+
+
+@pytest.mark.parametrize("settings", [(0,), (1,), (1, 1)])
 @pytest.mark.parametrize("logits", [[9, np.nan, 1], [0, np.inf], [-np.inf] * 2])
-def test_logits_that_are_no_numbers_are_an_error(logits, temperature):
+def test_logits_that_are_no_numbers_are_an_error(logits, settings):
     with pytest.raises(tk.RunError, match="as a logit"):
-        sampler(temperature)(np.float32(logits))
+        sampler(*settings)(np.float32(logits))
 
 
 def test_what_is_not_given_comes_from_the_model():
