@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable
 
 import numpy as np
@@ -15,7 +14,7 @@ from tensorkiln.formats.container.kiln import layout
 from tensorkiln.formats.container.kiln.programs import Portable, StoredVariant, weights_of
 from tensorkiln.formats.container.kiln.shared_weights import with_references
 from tensorkiln.formats.readers import map_file
-from tensorkiln.runtime.storage import WeightStore, is_mapped
+from tensorkiln.runtime.storage import is_mapped
 from tensorkiln.tensor.dtypes import Array
 
 
@@ -60,7 +59,5 @@ def detached(
     compiled = variant.compiled
     if compiled is None or not any(map(is_borrowed, weights_of(compiled))):
         return variant
-    store, executable = WeightStore(), compiled.code.executable
-    weights = {n: store.copy(it) if is_borrowed(it) else it for n, it in executable.weights.items()}
-    code = compiled.code._replace(executable=dataclasses.replace(executable, weights=weights))
+    code = compiled.code.with_copied_weights(is_borrowed)
     return Variant.linked(compiled._replace(code=code), options)

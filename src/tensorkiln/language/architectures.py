@@ -8,8 +8,8 @@ from functools import partial
 from tensorkiln import ops
 from tensorkiln.errors import FormatError, UnsupportedError
 from tensorkiln.language.config import Config, require_known
-from tensorkiln.language.modules import Module, Tensor
-from tensorkiln.language.options import Architecture
+from tensorkiln.language.modules import Module
+from tensorkiln.language.options import Architecture, Tensor
 
 
 def transformer(

@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -19,13 +18,12 @@ from tensorkiln.frontend.tracer import Tracer
 from tensorkiln.graph import Symbol, TensorType, sizes
 from tensorkiln.language.checkpoint import Checkpoint
 from tensorkiln.language.config import Config
+from tensorkiln.language.options import Tensor
 from tensorkiln.language.rotations import frequencies
 from tensorkiln.language.weights import BLOCK, Weight, Weights
 from tensorkiln.operators.indexing import Put
 from tensorkiln.operators.quantization import RoundToBytes
 from tensorkiln.tensor.dtypes import DType
-
-Tensor: TypeAlias = Any  # a tracer
 
 
 class Step:

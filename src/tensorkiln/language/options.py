@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, TypeAlias
 from tensorkiln.driver.options import CompileOptions
 from tensorkiln.runtime.protocol import Progress
 
-Architecture: TypeAlias = Callable[[Any, Any], Any]  # from a `Module` and token ids to logits
+Tensor: TypeAlias = Any  # a tracer
+Architecture: TypeAlias = Callable[[Any, Tensor], Tensor]  # from a `Module` and token ids to logits
 
 QUANTIZATIONS = ("q8", "q4")
 

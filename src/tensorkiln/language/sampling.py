@@ -2,7 +2,7 @@
 
 Nothing is sorted: a token outside the nucleus is rejected together with all that are no likelier,
 which keeps the distribution exact. The passes over the vocabulary are compiled, because a step of
-the model leaves NumPy's code out of the caches, and its calls would take a twentieth of the time.
+the model leaves NumPy's code out of the caches, and its calls take 8% of a small model's time.
 """
 
 from __future__ import annotations

@@ -5,17 +5,14 @@ They take the logits as rows of one *block* each, and count tokens across the ro
 
 from __future__ import annotations
 
-from typing import Any, TypeAlias
-
 import numpy as np
 
 from tensorkiln import ops
 from tensorkiln.frontend.tracing import Parameter, Trace, graph_of
 from tensorkiln.graph import Graph, Size, Symbol, TensorType, sizes
+from tensorkiln.language.options import Tensor
 from tensorkiln.operators.selection import ArgTop
 from tensorkiln.tensor.dtypes import DType
-
-Tensor: TypeAlias = Any  # a tracer
 
 _NEGLIGIBLE = -80  # as an exponent; smaller weights would be subnormal, and so slow
 

@@ -7,8 +7,8 @@ from tensorkiln.frontend.tracing import Parameter, Trace, graph_of
 from tensorkiln.graph import Graph, Symbol, TensorType
 from tensorkiln.language.architectures import architecture_of
 from tensorkiln.language.checkpoint import Checkpoint
-from tensorkiln.language.modules import Module, Step, Tensor
-from tensorkiln.language.options import LoadOptions
+from tensorkiln.language.modules import Module, Step
+from tensorkiln.language.options import LoadOptions, Tensor
 from tensorkiln.language.weights import Weights
 from tensorkiln.tensor.dtypes import DType
 

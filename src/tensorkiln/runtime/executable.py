@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from tensorkiln.errors import Error
 from tensorkiln.graph import Origin, Symbol
 from tensorkiln.graph.guards import error_for
 from tensorkiln.runtime.explanation import Explanation, Step
+from tensorkiln.runtime.storage import WeightStore
 from tensorkiln.runtime.target import Target
 from tensorkiln.tensor.dtypes import Array, DType
 
@@ -130,6 +131,12 @@ class MachineCode(NamedTuple):
     kernels: bytes
     interpreter: bytes
     target: Target
+
+    def with_copied_weights(self, chosen: Callable[[Array], bool] = lambda _: True) -> MachineCode:
+        """The copies are aligned, and belong to the program alone."""
+        store, weights = WeightStore(), self.executable.weights
+        weights = {at: store.copy(it) if chosen(it) else it for at, it in weights.items()}
+        return self._replace(executable=replace(self.executable, weights=weights))
 
     def explain(self, arena_bytes: int | None = None) -> Explanation:
         steps, weight_bytes = self.executable.steps, self.executable.weight_bytes

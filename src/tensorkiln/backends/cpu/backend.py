@@ -97,9 +97,10 @@ class CpuBackend:
         module, packer, launches = Module(self._target), WeightPacker(), {}
         kernels = [step for step in plan.steps if isinstance(step, Kernel)]
         # Lookups come last, since their tables may be among the weights that others pack.
-        for number, kernel in enumerate(sorted(kernels, key=lambda it: bool(_table_loads(it)))):
+        lookups = {kernel: _table_loads(kernel) for kernel in kernels}
+        for number, kernel in enumerate(sorted(kernels, key=lambda it: bool(lookups[it]))):
             progress("writing kernels", number, len(kernels))
-            for load in _table_loads(kernel):
+            for load in lookups[kernel]:
                 packer.redirect(load)
             launches[kernel] = _write(Routine(module), packer, kernel)
             if isinstance(kernel, Contraction):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +17,6 @@ from tensorkiln.runtime.explanation import Explanation
 from tensorkiln.runtime.frame_pool import FramePool
 from tensorkiln.runtime.instructions import Register
 from tensorkiln.runtime.protocol import Destinations, Options
-from tensorkiln.runtime.storage import WeightStore
 from tensorkiln.runtime.threads import usable_cores
 from tensorkiln.tensor.dtypes import Array
 
@@ -90,7 +88,4 @@ def _evaluator_for(executable: Executable, options: Options) -> Evaluator | None
 
 def _unpickled(code: MachineCode, options: Options) -> NativeRunner:
     """Pickling loses the weights' alignment, so they are copied."""
-    store = WeightStore()
-    weights = {register: store.copy(array) for register, array in code.executable.weights.items()}
-    executable = dataclasses.replace(code.executable, weights=weights)
-    return NativeRunner(code._replace(executable=executable), options)
+    return NativeRunner(code.with_copied_weights(), options)

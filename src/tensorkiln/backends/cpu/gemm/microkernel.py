@@ -20,6 +20,7 @@ from tensorkiln.runtime.target import Target
 from tensorkiln.tensor.dtypes import DType
 
 _MAX_MR = 8  # each row takes a general register for its pointer
+MAX_VECTORS = 5  # in a row of a tile
 _K_UNROLL = 4
 FEW_ROWS = 3
 PREFETCH_DISTANCE = 4096  # bytes
@@ -91,7 +92,7 @@ class Microkernel:
         n: Size,
         b_type: DType | None = None,
         by_blocks: bool = False,
-        max_vectors: int = 5,
+        max_vectors: int = MAX_VECTORS,
     ) -> Microkernel:
         """The blocking that fits the registers and needs the fewest loads for `n` columns.
 

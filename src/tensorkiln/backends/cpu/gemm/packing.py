@@ -54,7 +54,7 @@ class WeightPacker:
         table = load.buffer.data
         if table is None or table.ndim != 2 or table.nbytes < _SMALLEST_SHARED_TABLE:
             return
-        for packed in list(self._packed_forms(table.T[None, None]).values())[:1]:
+        if packed := next(iter(self._packed_forms(table.T[None, None]).values()), None):
             _, *shape = packed.type.shape
             nr, kr = shape[-2:]
             n, k = unravel_index(load.offset, table.shape)

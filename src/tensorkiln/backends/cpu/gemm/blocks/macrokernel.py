@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 from tensorkiln.backends.cpu.gemm.blocks.layout import Layout
 from tensorkiln.backends.cpu.gemm.blocks.microkernel import BlockMicrokernelWriter
 from tensorkiln.backends.cpu.gemm.blocks.packing import write_decoder, write_row_packer
 from tensorkiln.backends.cpu.gemm.instructions import block_instruction_for, instruction_for
 from tensorkiln.backends.cpu.gemm.macrokernel import Macrokernel
-from tensorkiln.backends.cpu.gemm.microkernel import KBlock, Microkernel, Prefetcher, Tile
+from tensorkiln.backends.cpu.gemm.microkernel import (
+    MAX_VECTORS,
+    KBlock,
+    Microkernel,
+    Prefetcher,
+    Tile,
+)
 from tensorkiln.backends.cpu.gemm.packing import WeightPacker
 from tensorkiln.backends.cpu.llvm import PTR, Val
 from tensorkiln.backends.cpu.points import Point
@@ -32,9 +36,11 @@ class BlockMacrokernel(Macrokernel):
         else:
             instruction = instruction_for(target, DType.float32, DType.float32)
         columns = kernel.column.limit
-        choose = partial(Microkernel.choose, target, instruction, by_blocks=activation_block > 0)
         # Each vector's scale and minimum take registers too.
-        micro = choose(columns, max_vectors=2) if encoding.has_minimums else choose(columns)
+        widest = 2 if encoding.has_minimums else MAX_VECTORS
+        micro = Microkernel.choose(
+            target, instruction, columns, by_blocks=activation_block > 0, max_vectors=widest
+        )
         types = tuple(DType.of(it.dtype) for it in parameters)
         self._layout = Layout(micro, encoding, activation_block, types)
         super().__init__(routine, packer, kernel, micro, self._layout.group // micro.kr)
