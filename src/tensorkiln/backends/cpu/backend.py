@@ -9,8 +9,9 @@ from tensorkiln.backends.cpu.attention.tasks import write_attention, write_merge
 from tensorkiln.backends.cpu.depthwise import write_depthwise
 from tensorkiln.backends.cpu.gemm.instructions import activation_type
 from tensorkiln.backends.cpu.gemm.packing import WeightPacker
+from tensorkiln.backends.cpu.gemm.pipeline import write_pipeline
 from tensorkiln.backends.cpu.gemm.rewrites import avoid_subnormals, operand_types, quantize_weights
-from tensorkiln.backends.cpu.gemm.tasks import write_gemm, write_pipeline
+from tensorkiln.backends.cpu.gemm.tasks import write_gemm
 from tensorkiln.backends.cpu.gemm.winograd import best_transform, write_winograd
 from tensorkiln.backends.cpu.interpreter import interpreter_code
 from tensorkiln.backends.cpu.llvm import Module

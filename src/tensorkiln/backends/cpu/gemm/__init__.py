@@ -8,7 +8,8 @@ and B its `right` one. The files, from the innermost loop outwards:
     packing        B, laid out in panels of NR columns; at compile time if it is constant
     epilogue       From a tile of accumulators to C: bias, activation, requantisation, store
     macrokernel    The loops over panels, K blocks and row tiles, on one thread
-    tasks          The division of a GEMM, or of a fused pipeline of two, among threads
+    tasks          The division of a GEMM among threads
+    pipeline       Two GEMMs that are fused by rows, and their division among threads
 
     rewrites       Graph rewrites that run first, and give the operands types that the target has
     blocks/        The same loops for block-quantised weights
