@@ -15,6 +15,9 @@ MODELS ?= build/models
 # The GGUF files that `make bench-language` measures, such as 135M-q4_0 or 8B-q4_0.
 LANGUAGE_MODELS ?=
 
+# The cases that `make bench-operators` measures, as patterns such as MaxPool. By default all.
+OPERATORS ?=
+
 # The cases that `make clients` runs, by default all. The packages get an environment of their own.
 CLIENTS ?=
 CLIENTS_VENV := build/clients/.venv
@@ -29,7 +32,7 @@ BASE ?= HEAD
 NEW ?=
 
 .PHONY: demo demo-language test conformance lint same-kernels docs clients gpu
-.PHONY: bench bench-models bench-language bench-functions bench-store bench-sparse
+.PHONY: bench bench-models bench-language bench-operators bench-functions bench-store bench-sparse
 
 demo: $(VENV)/.product
 	$(BIN)/tensorkiln demo
@@ -69,6 +72,9 @@ bench-models: $(VENV)/.bench
 
 bench-language: $(VENV)/.bench
 	$(BIN)/python benchmarks/language.py $(MODELS)/gguf $(LANGUAGE_MODELS)
+
+bench-operators: $(VENV)/.bench
+	$(BIN)/python benchmarks/operators.py $(OPERATORS)
 
 bench-functions: $(VENV)/.bench
 	$(BIN)/python benchmarks/functions.py

@@ -26,7 +26,7 @@ def tensorkiln(model: Path, inputs: Inputs, threads: int, precision: str) -> Run
 
 def onnxruntime(model: Path, inputs: Inputs, threads: int, precision: str) -> Run:
     """It has no bf16 on x86-64. Pinning its sizes gains nothing."""
-    session = _session(model, threads, "ORT_ENABLE_ALL")
+    session = onnxruntime_session(str(model), threads)
     return lambda: list(session.run(None, inputs))
 
 
@@ -54,13 +54,15 @@ RUNTIMES = {runtime.__name__: runtime for runtime in (tensorkiln, onnxruntime, o
 
 def expected_outputs(model: Path, inputs: Inputs) -> list[np.ndarray]:
     """Those of ONNX Runtime with no optimisation."""
-    return list(_session(model, 0, "ORT_DISABLE_ALL").run(None, inputs))
+    return list(onnxruntime_session(str(model), 0, "ORT_DISABLE_ALL").run(None, inputs))
 
 
-def _session(model: Path, threads: int, optimisation: str) -> Any:
+def onnxruntime_session(
+    model: str | bytes, threads: int, optimisation: str = "ORT_ENABLE_ALL"
+) -> Any:
     import onnxruntime as ort
 
     options = ort.SessionOptions()
     options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, optimisation)
     options.intra_op_num_threads, options.log_severity_level = threads, 3
-    return ort.InferenceSession(str(model), options, providers=["CPUExecutionProvider"])
+    return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
