@@ -124,6 +124,8 @@ class _Emitter:
         if not isinstance(size, sizes.Expr):
             return self.register(min(max(size, _LOWEST), _HIGHEST))
         if isinstance(size, sizes.Application):
+            if size.function == "group":
+                return self.size(size.operands[0])
             return combined(Opcode[size.function.upper()], map(self.size, size.operands))
         terms: list[list[Size]] = [
             [*atoms] if atoms and scale == 1 else [*atoms, scale] for atoms, scale in size.terms

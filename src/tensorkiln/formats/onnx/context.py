@@ -33,7 +33,7 @@ from tensorkiln.tensor.dtypes import INTEGERS, Array, DType, holds_every_value
 Option = TypeVar("Option")
 Integers: TypeAlias = Term | Sequence[int]  # an input in new opsets, an attribute in old ones
 
-_MAX_SIZE_LENGTH = 32  # symbols
+_MAX_SIZE_LENGTH = 64  # atoms
 _MAX_COMPUTED_BYTES = 2**26
 _DATA_DEPENDENT = "a rank or an axis depends on values that are only known during the run"
 _OTHER_RANK = "a rank or an axis is not the one that the graph was made for"
