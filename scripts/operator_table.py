@@ -7,8 +7,9 @@ from pathlib import Path
 import onnx
 
 from tensorkiln.backends.cpu.backend import numpy_operators
+from tensorkiln.formats.onnx.protos import NEWEST_OPSETS
 from tensorkiln.formats.onnx.registry import CONVERTERS
-from tensorkiln.formats.onnx.support import NEWEST_OPSETS, OLDEST_OPSET, unsupported
+from tensorkiln.formats.onnx.support import OLDEST_OPSET, unsupported
 from tensorkiln.operators.fourier import LONGEST_BY_PRODUCT
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"

@@ -15,7 +15,8 @@ from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
 import tensorkiln as tk
-from tensorkiln.formats.onnx.support import NEWEST_OPSETS, unsupported
+from tensorkiln.formats.onnx.protos import NEWEST_OPSETS
+from tensorkiln.formats.onnx.support import unsupported
 from tensorkiln.formats.onnx.tensors import TYPE_CODES
 from tensorkiln.tensor.dtypes import DType
 

@@ -9,11 +9,11 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator, Sequence
 
-import onnx
 from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
 from tensorkiln.errors import FormatError, Notice
 from tensorkiln.formats.onnx.graphs import topological_order
+from tensorkiln.formats.onnx.protos import GraphProto, ModelProto, TensorProto
 from tensorkiln.formats.onnx.registry import NCHWC
 from tensorkiln.formats.onnx.tensors import TensorReader
 
@@ -21,9 +21,9 @@ _BLOCK_SIZES = (8, 16)
 LOCAL_BLOCK = 8 if __cpu_features__["SSE2"] and not __cpu_features__["AVX512F"] else 16
 
 
-def channel_block(model: onnx.ModelProto, tensors: TensorReader) -> int:
+def channel_block(model: ModelProto, tensors: TensorReader) -> int:
     """The size that the model shows, or else the one that ONNX Runtime assumes on this machine."""
-    functions = [onnx.GraphProto(node=function.node) for function in model.functions]
+    functions = [GraphProto(node=function.node) for function in model.functions]
     graphs = [it for graph in (model.graph, *functions) for it in _with_nested(graph)]
     operators = {node.op_type for graph in graphs for node in graph.node if node.domain == NCHWC}
     if not operators:
@@ -44,7 +44,7 @@ def channel_block(model: onnx.ModelProto, tensors: TensorReader) -> int:
     return LOCAL_BLOCK
 
 
-def _with_nested(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+def _with_nested(graph: GraphProto) -> Iterator[GraphProto]:
     yield graph
     for node in graph.node:
         for attribute in node.attribute:
@@ -52,14 +52,14 @@ def _with_nested(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
                 yield from _with_nested(attribute.g)
 
 
-def _could_have_block(graphs: Sequence[onnx.GraphProto], tensors: TensorReader, block: int) -> bool:
-    visible: dict[str, onnx.TensorProto] = {}
+def _could_have_block(graphs: Sequence[GraphProto], tensors: TensorReader, block: int) -> bool:
+    visible: dict[str, TensorProto] = {}
     for graph in graphs:
         visible |= {tensor.name: tensor for tensor in graph.initializer}
         padded: dict[str, int] = {}  # the channels of each blocked value, or 0 if they are unknown
         for node in topological_order(graph.node):
             source, second, *_ = *node.input, "", ""
-            channels, stored = padded.get(source), visible.get(second, onnx.TensorProto())
+            channels, stored = padded.get(source), visible.get(second, TensorProto())
             numbers = {attribute.name: attribute.i for attribute in node.attribute}
             if node.domain != NCHWC:
                 if channels is None:

@@ -7,13 +7,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
-import onnx
 import xxhash
-from onnx import AttributeProto
 
 from tensorkiln.errors import LimitError, ShapeError, UnsupportedError
 from tensorkiln.formats.onnx.guesses import Fork
 from tensorkiln.formats.onnx.limits import MAX_LIST_LENGTH
+from tensorkiln.formats.onnx.protos import (
+    AttributeProto,
+    NodeProto,
+    SparseTensorProto,
+    TensorProto,
+    attribute_value,
+)
 from tensorkiln.formats.onnx.registry import domain_of
 from tensorkiln.formats.onnx.scopes import Scope
 from tensorkiln.formats.onnx.source import as_text
@@ -52,7 +57,7 @@ class _DataDependent(Exception):
 class NodeContext:
     """One node being converted. `opset` is the version of its own domain."""
 
-    def __init__(self, scope: Scope, node: onnx.NodeProto, origin: Origin) -> None:
+    def __init__(self, scope: Scope, node: NodeProto, origin: Origin) -> None:
         self.scope, self.node, self.origin = scope, node, origin
         self.op_type: str = node.op_type
         self.domain = domain_of(node)
@@ -75,8 +80,8 @@ class NodeContext:
         return port < len(self.node.output) and bool(self.node.output[port])
 
     def decode(self, attribute: AttributeProto) -> Any:
-        value = onnx.helper.get_attribute_value(attribute)
-        if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
+        value = attribute_value(attribute)
+        if isinstance(value, TensorProto | SparseTensorProto):
             return self.scope.model.tensors.read(value)
         if attribute.type == AttributeProto.STRINGS:
             return list(map(as_text, value))

@@ -7,12 +7,11 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-import onnx
-
 from tensorkiln.errors import Error, FormatError, GraphError, UnsupportedError
 from tensorkiln.formats.onnx import sub_byte
 from tensorkiln.formats.onnx.context import NodeContext
 from tensorkiln.formats.onnx.limits import NodeCounter, check_length, check_node_count, function_key
+from tensorkiln.formats.onnx.protos import AttributeProto, FunctionProto, GraphProto, NodeProto
 from tensorkiln.formats.onnx.registry import CONVERTERS, Converter, find_schema, opsets_of
 from tensorkiln.formats.onnx.schemas import Schema, type_proto
 from tensorkiln.formats.onnx.scopes import Scope
@@ -22,7 +21,7 @@ from tensorkiln.graph import Origin, Value
 
 
 def convert_graph(
-    scope: Scope, proto: onnx.GraphProto, arguments: Sequence[OnnxValue] | None = None
+    scope: Scope, proto: GraphProto, arguments: Sequence[OnnxValue] | None = None
 ) -> list[OnnxValue]:
     """Add a graph's nodes to the scope, and return its outputs."""
     if arguments is not None:
@@ -41,7 +40,7 @@ def convert_graph(
 
 
 def unroller(
-    ctx: NodeContext, body: onnx.GraphProto, times: int
+    ctx: NodeContext, body: GraphProto, times: int
 ) -> Callable[[list[OnnxValue]], list[OnnxValue]]:
     """A function that inlines one iteration. The node limit is checked now, for `times` of them."""
     scope, iterations = ctx.scope, itertools.count()
@@ -57,7 +56,7 @@ def unroller(
 
 
 def _convert_nodes(
-    scope: Scope, nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]
+    scope: Scope, nodes: Sequence[NodeProto], outputs: Iterable[str]
 ) -> list[OnnxValue]:
     for node in topological_order(nodes):
         scope.model.converted += 1
@@ -72,7 +71,7 @@ def _convert_nodes(
     return list(map(scope.lookup, outputs))
 
 
-def _convert_node(scope: Scope, node: onnx.NodeProto) -> Sequence[OnnxValue]:
+def _convert_node(scope: Scope, node: NodeProto) -> Sequence[OnnxValue]:
     """By the model's own function, or else a converter, or else the standard's function."""
     name = node.name or next(iter(node.output), "")
     origin = scope.origin or Origin(as_text(node.op_type), as_text(name), source_line(node))
@@ -116,8 +115,10 @@ def _call_converter(ctx: NodeContext, converter: Converter, schema: Schema) -> l
     return results
 
 
-def _standard_body(ctx: NodeContext, schema: Schema) -> onnx.FunctionProto:
-    node = onnx.helper.make_node(ctx.op_type, ctx.node.input, ctx.node.output, domain=ctx.domain)
+def _standard_body(ctx: NodeContext, schema: Schema) -> FunctionProto:
+    node = NodeProto(
+        op_type=ctx.op_type, input=ctx.node.input, output=ctx.node.output, domain=ctx.domain
+    )
     for name, attribute in ctx.attributes.items():  # references to attributes are resolved here
         node.attribute.add().CopyFrom(attribute)
         node.attribute[-1].name = name
@@ -126,8 +127,8 @@ def _standard_body(ctx: NodeContext, schema: Schema) -> onnx.FunctionProto:
 
 def _inline(
     ctx: NodeContext,
-    function: onnx.FunctionProto,
-    defaults: Iterable[onnx.AttributeProto],
+    function: FunctionProto,
+    defaults: Iterable[AttributeProto],
     origin: Origin | None,
 ) -> list[OnnxValue]:
     scope = ctx.scope.inlined(ctx.place)
@@ -140,7 +141,7 @@ def _inline(
     return _convert_nodes(scope, function.node, [inner if outer else "" for inner, outer in used])
 
 
-def topological_order(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+def topological_order(nodes: Sequence[NodeProto]) -> Iterator[NodeProto]:
     """A stable sort. The standard demands sorted nodes, but graph editors often ignore that."""
     producers = {name: number for number, node in enumerate(nodes) for name in node.output if name}
     readers: dict[int, list[int]] = defaultdict(list)
@@ -165,7 +166,7 @@ def topological_order(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProt
         )
 
 
-def _names_read(node: onnx.NodeProto) -> set[str]:
+def _names_read(node: NodeProto) -> set[str]:
     names = set(node.input)
     for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
         read = {info.name for info in graph.output}.union(*map(_names_read, graph.node))

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import onnx
-
 from tensorkiln.errors import ShapeError
 from tensorkiln.formats.documents import Document
 from tensorkiln.formats.onnx.channel_blocks import channel_block
@@ -12,6 +10,7 @@ from tensorkiln.formats.onnx.graphs import convert_graph
 from tensorkiln.formats.onnx.guesses import Guesses, with_guesses
 from tensorkiln.formats.onnx.half_precision import widen_intermediates
 from tensorkiln.formats.onnx.limits import functions_of
+from tensorkiln.formats.onnx.protos import ModelProto
 from tensorkiln.formats.onnx.registry import opsets_of
 from tensorkiln.formats.onnx.scopes import ModelState, Scope
 from tensorkiln.formats.onnx.signature import add_inputs, add_outputs, read_interface
@@ -42,13 +41,13 @@ class OnnxModel(Document):
         except UndeterminedError as error:
             return Undetermined(*error.args)
 
-    def _parsed(self) -> onnx.ModelProto:
+    def _parsed(self) -> ModelProto:
         proto = parse(self.text)
         check_support(proto)
         return proto
 
 
-def _import_as_declared(source: OnnxModel, proto: onnx.ModelProto) -> Graph:
+def _import_as_declared(source: OnnxModel, proto: ModelProto) -> Graph:
     """Names of sizes are hints, and are dropped if the model is invalid with them."""
     try:
         return _import(source, proto, Assumptions())
@@ -61,7 +60,7 @@ def _import_as_declared(source: OnnxModel, proto: onnx.ModelProto) -> Graph:
             raise error from None
 
 
-def _import(source: OnnxModel, proto: onnx.ModelProto, assumptions: Assumptions) -> Graph:
+def _import(source: OnnxModel, proto: ModelProto, assumptions: Assumptions) -> Graph:
     interface, tensors = read_interface(proto), TensorReader(source)
     model = ModelState(tensors, functions_of(proto), channel_block(proto, tensors), assumptions)
 
@@ -78,7 +77,7 @@ def _import(source: OnnxModel, proto: onnx.ModelProto, assumptions: Assumptions)
     return graph
 
 
-def _placeholder(source: OnnxModel, proto: onnx.ModelProto) -> Graph:
+def _placeholder(source: OnnxModel, proto: ModelProto) -> Graph:
     graph = Graph(as_text(proto.graph.name))
     interface = read_interface(proto)
     types = tuple(TensorType(it.dtype or DType.float32, ()) for it in interface.outputs)

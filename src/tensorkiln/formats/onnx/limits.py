@@ -11,9 +11,15 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import TypeAlias
 
-import onnx
-
 from tensorkiln.errors import Error, LimitError
+from tensorkiln.formats.onnx.protos import (
+    AttributeProto,
+    FunctionProto,
+    ModelProto,
+    NodeProto,
+    TensorProto,
+    tensor_type,
+)
 from tensorkiln.formats.onnx.registry import CONVERTERS, domain_of
 from tensorkiln.formats.onnx.schemas import standard_schema
 from tensorkiln.formats.onnx.source import as_text
@@ -25,11 +31,11 @@ MAX_LIST_LENGTH = 4096  # of a sequence, or of a list of sizes or axes
 FunctionKey: TypeAlias = tuple[str, str, str]  # domain, name and overload
 
 
-def function_key(node: onnx.NodeProto) -> FunctionKey:
+def function_key(node: NodeProto) -> FunctionKey:
     return node.domain, node.op_type, node.overload
 
 
-def functions_of(model: onnx.ModelProto) -> dict[FunctionKey, onnx.FunctionProto]:
+def functions_of(model: ModelProto) -> dict[FunctionKey, FunctionProto]:
     return {(it.domain, it.name, it.overload): it for it in model.functions}
 
 
@@ -68,13 +74,13 @@ class Expansion:
 
 class NodeCounter:
     def __init__(
-        self, functions: Mapping[FunctionKey, onnx.FunctionProto], opsets: Mapping[str, int]
+        self, functions: Mapping[FunctionKey, FunctionProto], opsets: Mapping[str, int]
     ) -> None:
         self._functions, self._opsets = functions, opsets
         self._bodies: dict[FunctionKey, Expansion] = {}
         self._defaults: dict[FunctionKey, dict[str, Expansion]] = {}
 
-    def count(self, nodes: Sequence[onnx.NodeProto], depth: int = 0) -> Expansion:
+    def count(self, nodes: Sequence[NodeProto], depth: int = 0) -> Expansion:
         """Raises `LimitError` as soon as the nodes prove too many or too deeply nested."""
         check_nesting(depth)
         check_node_count(len(nodes))
@@ -94,9 +100,7 @@ class NodeCounter:
         total.levels += 1
         return total
 
-    def _graphs(
-        self, attributes: Iterable[onnx.AttributeProto], depth: int
-    ) -> dict[str, Expansion]:
+    def _graphs(self, attributes: Iterable[AttributeProto], depth: int) -> dict[str, Expansion]:
         graphs = {}
         for attribute in attributes:
             if attribute.ref_attr_name:
@@ -125,8 +129,8 @@ def _body_size(domain: str, op_type: str, opset: int) -> int:
     if schema is None or not schema.has_body:
         return 0
     inputs = [f"x{port}" for port in range(schema.min_inputs)]
-    node = onnx.helper.make_node(op_type, inputs, ["y"], domain=domain)
-    tensor = onnx.helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, [None] * 4)
+    node = NodeProto(op_type=op_type, input=inputs, output=["y"], domain=domain)
+    tensor = tensor_type(TensorProto.FLOAT, [None] * 4)
     try:
         return len(schema.body(node, [tensor] * len(inputs), opset).node)
     except Error:  # it has no form without attributes

@@ -6,15 +6,20 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
-import onnx
-
+from tensorkiln.formats.onnx.protos import (
+    NEWEST_OPSETS,
+    FunctionProto,
+    ModelProto,
+    NodeProto,
+    OperatorSetIdProto,
+)
 from tensorkiln.formats.onnx.schemas import Schema, standard_schema
 from tensorkiln.formats.onnx.source import as_text
 
 MICROSOFT = "com.microsoft"  # the domain of ONNX Runtime's own operators
 NCHWC = "com.microsoft.nchwc"  # those of them whose channels are stored in blocks
 ML = "ai.onnx.ml"  # the domain of classical machine learning
-_IMPLIED_OPSETS = {MICROSOFT: 1, ML: onnx.defs.onnx_ml_opset_version()}
+_IMPLIED_OPSETS = {MICROSOFT: 1, ML: NEWEST_OPSETS[ML]}
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -67,11 +72,11 @@ def find_schema(domain: str, op_type: str, opset: int) -> Schema | None:
     return standard_schema(domain, op_type, opset) or own
 
 
-def domain_of(item: onnx.NodeProto | onnx.OperatorSetIdProto) -> str:
+def domain_of(item: NodeProto | OperatorSetIdProto) -> str:
     return "" if item.domain == "ai.onnx" else as_text(item.domain)
 
 
-def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
+def opsets_of(owner: ModelProto | FunctionProto) -> dict[str, int]:
     """As in ONNX Runtime, a model may use a known domain that it does not import."""
-    implied = _IMPLIED_OPSETS if isinstance(owner, onnx.ModelProto) else {}
+    implied = _IMPLIED_OPSETS if isinstance(owner, ModelProto) else {}
     return implied | {domain_of(entry): entry.version for entry in owner.opset_import}

@@ -9,11 +9,19 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-import onnx
-from onnx import AttributeProto
-from onnx.defs import OpSchema
-
 from tensorkiln.errors import DTypeError, FormatError, GraphError, UnsupportedError
+from tensorkiln.formats.onnx.protos import (
+    AttributeProto,
+    FunctionProto,
+    InferenceError,
+    NodeProto,
+    TensorProto,
+    TypeProto,
+    defs,
+    make_attribute,
+    sequence_type,
+    tensor_type,
+)
 from tensorkiln.formats.onnx.tensors import TYPE_CODES
 from tensorkiln.formats.onnx.values import Map, OnnxValue, Ragged, kind_of
 from tensorkiln.graph import Value
@@ -63,7 +71,7 @@ class Schema(NamedTuple):
         for name, mark, type, _ in _declarations(inputs):
             allowed = tuple(variables.get(type, type).replace("|", " ").split())
             for element_type in allowed:
-                onnx.TensorProto.DataType.Value(element_type.upper())  # raises if it is misspelt
+                TensorProto.DataType.Value(element_type.upper())  # raises if it is misspelt
             variable = type if type in variables else ""
             optional = mark in ("?", "*")
             parameters.append(Parameter(name, optional, types=allowed, type_variable=variable))
@@ -73,7 +81,7 @@ class Schema(NamedTuple):
             attribute_types[name] = code = AttributeProto.AttributeType.Value(type.upper())
             if default:
                 value = float(default) if type == "float" else ast.literal_eval(default)
-                defaults[name] = onnx.helper.make_attribute(name, value, attr_type=code)
+                defaults[name] = make_attribute(name, code, value)
             elif not mark:
                 required.add(name)
         results = sum(_max_count(mark) for _, mark, _, _ in _declarations(outputs))
@@ -110,9 +118,7 @@ class Schema(NamedTuple):
         schema = self.standard
         return bool(schema and (schema.has_function or schema.has_context_dependent_function))
 
-    def body(
-        self, node: onnx.NodeProto, input_types: Sequence[onnx.TypeProto], opset: int
-    ) -> onnx.FunctionProto:
+    def body(self, node: NodeProto, input_types: Sequence[TypeProto], opset: int) -> FunctionProto:
         """The standard's function for the operator, which may depend on the node and its types."""
         schema = self.standard
 
@@ -121,16 +127,16 @@ class Schema(NamedTuple):
 
         if schema.has_function:
             body = schema.get_function_with_opset_version(nearest(schema.function_opset_versions))
-            return onnx.FunctionProto.FromString(body)
+            return FunctionProto.FromString(body)
         try:
             body = schema.get_context_dependent_function_with_opset_version(
                 nearest(schema.context_dependent_function_opset_versions),
                 node.SerializeToString(),
                 [type.SerializeToString() for type in input_types],
             )
-        except (RuntimeError, ValueError, onnx.shape_inference.InferenceError) as error:
+        except (RuntimeError, ValueError, InferenceError) as error:
             raise GraphError(str(error)) from None
-        if not (function := onnx.FunctionProto.FromString(body)).node:
+        if not (function := FunctionProto.FromString(body)).node:
             raise UnsupportedError("the standard gives no body for these inputs and attributes")
         return function
 
@@ -186,12 +192,12 @@ def standard_schema(domain: str, op_type: str, opset: int) -> Schema | None:
     the converters take what they can.
     """
     try:
-        schema: Any = onnx.defs.get_schema(op_type, opset, domain)
-    except (onnx.defs.SchemaError, TypeError):  # the latter for a version beyond 32 bits
+        schema = defs.get_schema(op_type, opset, domain)
+    except (defs.SchemaError, TypeError):  # the latter for a version beyond 32 bits
         return None
-    optional, attributes = OpSchema.FormalParameterOption.Optional, schema.attributes
+    optional, attributes = defs.OpSchema.FormalParameterOption.Optional, schema.attributes
     inputs = [Parameter(it.name, it.option == optional, _kinds(it.types)) for it in schema.inputs]
-    defaults = (it.default_value for it in attributes.values())
+    defaults = (AttributeProto.FromString(it._default_value) for it in attributes.values())
     return Schema(
         inputs,
         schema.min_input,
@@ -204,13 +210,13 @@ def standard_schema(domain: str, op_type: str, opset: int) -> Schema | None:
     )
 
 
-def type_proto(value: OnnxValue) -> onnx.TypeProto:
+def type_proto(value: OnnxValue) -> TypeProto:
     if isinstance(value, list):
-        return onnx.helper.make_sequence_type_proto(type_proto(value[0] if value else None))
+        return sequence_type(type_proto(value[0] if value else None))
     if isinstance(value, Ragged):
-        item = onnx.helper.make_tensor_type_proto(TYPE_CODES[value.elements.dtype], None)
-        return onnx.helper.make_sequence_type_proto(item)
+        item = tensor_type(TYPE_CODES[value.elements.dtype], None)
+        return sequence_type(item)
     if value is None or isinstance(value, Map):
-        return onnx.TypeProto()
+        return TypeProto()
     shape = [size if isinstance(size, int) else None for size in value.shape]
-    return onnx.helper.make_tensor_type_proto(TYPE_CODES[value.dtype], shape)
+    return tensor_type(TYPE_CODES[value.dtype], shape)

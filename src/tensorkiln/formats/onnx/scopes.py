@@ -7,11 +7,10 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-import onnx
-
 from tensorkiln.errors import FormatError
 from tensorkiln.formats.onnx.guesses import Guesses
 from tensorkiln.formats.onnx.limits import FunctionKey, check_nesting
+from tensorkiln.formats.onnx.protos import AttributeProto, FunctionProto
 from tensorkiln.formats.onnx.source import as_text
 from tensorkiln.formats.onnx.tensors import CodeType, TensorReader
 from tensorkiln.formats.onnx.values import OnnxValue, mapped
@@ -26,7 +25,7 @@ class ModelState:
     """What all the scopes of one import share."""
 
     tensors: TensorReader
-    functions: Mapping[FunctionKey, onnx.FunctionProto]
+    functions: Mapping[FunctionKey, FunctionProto]
     channel_block: int  # of the NCHWc layout
     assumptions: Assumptions
     outcomes: dict[str, int] = field(default_factory=dict)  # of all guesses so far
@@ -79,7 +78,7 @@ class Scope:
     opsets: Mapping[str, int]
     guesses: Guesses
     parent: Scope | None = None
-    attributes: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)
+    attributes: Mapping[str, AttributeProto] = field(default_factory=dict)
     origin: Origin | None = None  # of the standard operator that is being expanded
     depth: int = 0
     path: tuple[str, ...] = ()  # the calls and iterations that lead here; it names guesses

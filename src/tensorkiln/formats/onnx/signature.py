@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-import onnx
 
 from tensorkiln.errors import FormatError, UnsupportedError
 from tensorkiln.formats.onnx.context import UndeterminedError
+from tensorkiln.formats.onnx.protos import ModelProto, TensorShapeProto, ValueInfoProto
 from tensorkiln.formats.onnx.scopes import Scope
 from tensorkiln.formats.onnx.source import as_text
 from tensorkiln.formats.onnx.tensors import element_type
@@ -28,7 +28,7 @@ from tensorkiln.operators import Writer
 from tensorkiln.tensor.dtypes import DType
 
 
-def read_interface(model: onnx.ModelProto) -> Interface:
+def read_interface(model: ModelProto) -> Interface:
     graph = model.graph
     stored = {tensor.name for tensor in graph.initializer}
     stored |= {tensor.values.name for tensor in graph.sparse_initializer}
@@ -52,7 +52,7 @@ def read_interface(model: onnx.ModelProto) -> Interface:
     )
 
 
-def _declaration(info: onnx.ValueInfoProto, role: str) -> Declaration:
+def _declaration(info: ValueInfoProto, role: str) -> Declaration:
     with errors_at(f"{role} {info.name!r}"):
         if as_text(info.name) != info.name:
             raise FormatError("its name is not valid UTF-8")
@@ -72,7 +72,7 @@ def _declaration(info: onnx.ValueInfoProto, role: str) -> Declaration:
     return Declaration(info.name, dtype, shape, keys, sequence, nullable)
 
 
-def _declared_size(dimension: onnx.TensorShapeProto.Dimension) -> int | str | None:
+def _declared_size(dimension: TensorShapeProto.Dimension) -> int | str | None:
     if dimension.HasField("dim_value") and dimension.dim_value >= 0:
         return dimension.dim_value
     return as_text(dimension.dim_param) or None

@@ -5,12 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto
-
 from tensorkiln.errors import Error
 from tensorkiln.formats.documents import Document
 from tensorkiln.formats.external_weights import ExternalWeights
 from tensorkiln.formats.input_files import InputFile
+from tensorkiln.formats.onnx.protos import (
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    SparseTensorProto,
+    TensorProto,
+)
 from tensorkiln.formats.onnx.source import parse
 from tensorkiln.formats.onnx.support import check_support
 from tensorkiln.formats.onnx.tensors import TensorReader

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import re
 
-import onnx
 from google.protobuf.message import DecodeError
 
 from tensorkiln.errors import ForeignFileError, LimitError
+from tensorkiln.formats.onnx.protos import ModelProto, NodeProto
 from tensorkiln.graph.ir import MAX_NESTING
 
 _FRAME = re.compile(r'File "([^"\n]+)", line (\d+)')
 
 
-def parse(content: bytes, name: str = "the stored model") -> onnx.ModelProto:
+def parse(content: bytes, name: str = "the stored model") -> ModelProto:
     try:
-        model = onnx.ModelProto.FromString(content)
+        model = ModelProto.FromString(content)
     except DecodeError as error:
         if "MaxDepth" in str(error):  # protobuf's own limit, which is reached only past ours
             fault = f"graphs nest beyond the limit of {MAX_NESTING} levels"
@@ -33,7 +33,7 @@ def _foreign(name: str, detail: str = "") -> ForeignFileError:
     )
 
 
-def source_line(node: onnx.NodeProto) -> str:
+def source_line(node: NodeProto) -> str:
     """Where PyTorch's exporter saw the node made: the innermost place outside PyTorch itself."""
     for entry in node.metadata_props:
         if entry.key == "pkg.torch.onnx.stack_trace":

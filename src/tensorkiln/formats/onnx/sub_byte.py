@@ -10,10 +10,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-import onnx
-
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.formats.onnx.context import NodeContext
+from tensorkiln.formats.onnx.protos import SparseTensorProto, TensorProto
 from tensorkiln.formats.onnx.registry import MICROSOFT
 from tensorkiln.formats.onnx.scopes import Scope
 from tensorkiln.formats.onnx.source import as_text
@@ -37,12 +36,10 @@ _PORTS = {
 }
 
 
-def stored_value(
-    scope: Scope, tensor: onnx.TensorProto | onnx.SparseTensorProto, name: str = ""
-) -> Value:
+def stored_value(scope: Scope, tensor: TensorProto | SparseTensorProto, name: str = "") -> Value:
     """A constant, or else the codes that are unpacked from one."""
     reader, name = scope.model.tensors, as_text(name)
-    if isinstance(tensor, onnx.SparseTensorProto) or tensor.data_type not in NARROW_TYPES:
+    if isinstance(tensor, SparseTensorProto) or tensor.data_type not in NARROW_TYPES:
         writer = Writer(scope.graph, origin=Origin("Constant", name))
         value = writer.constant(reader.read(tensor)).value
         value.name = name

@@ -4,23 +4,18 @@ from __future__ import annotations
 
 from collections import Counter
 
-import onnx
-
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.formats.onnx import converters  # noqa: F401, since it fills the registry
 from tensorkiln.formats.onnx.limits import NodeCounter, function_key, functions_of
+from tensorkiln.formats.onnx.protos import NEWEST_OPSETS, ModelProto
 from tensorkiln.formats.onnx.registry import CONVERTERS, domain_of, find_schema, opsets_of
 from tensorkiln.formats.onnx.source import as_text
 
 OLDEST_OPSET = 7  # of the default domain
 _AT_ANY_OPSET = {"Reshape"}  # others are taken at older opsets only if they have not changed since
-NEWEST_OPSETS = {
-    "": onnx.defs.onnx_opset_version(),
-    "ai.onnx.ml": onnx.defs.onnx_ml_opset_version(),
-}
 
 
-def check_support(model: onnx.ModelProto) -> None:
+def check_support(model: ModelProto) -> None:
     """Refuse a model that is too large, or name all of its unsupported operators in one error."""
     newest, opsets = NEWEST_OPSETS[""], opsets_of(model)
     if opsets.get("", 0) > newest:

@@ -6,12 +6,11 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-import onnx
-from onnx import SparseTensorProto, TensorProto
 
 from tensorkiln.errors import FormatError, LimitError, UnsupportedError
 from tensorkiln.formats.documents import Document
 from tensorkiln.formats.external_weights import ExternalWeights
+from tensorkiln.formats.onnx.protos import SparseTensorProto, TensorProto
 from tensorkiln.formats.onnx.source import as_text
 from tensorkiln.formats.readers import errors_at
 from tensorkiln.graph import TensorType
@@ -23,6 +22,15 @@ MAX_SPARSE_BYTES = 2**30  # a sparse tensor is made dense when it is read
 
 TYPE_CODES = {dtype: TensorProto.DataType.Value(dtype.onnx_name.upper()) for dtype in DType}
 _DTYPES = {code: dtype for dtype, code in TYPE_CODES.items()}
+
+# Where elements lie that are not raw. The other types keep their bits in `int32_data`.
+_TYPED_FIELDS = {
+    DType.float32: "float_data",
+    DType.float64: "double_data",
+    DType.int64: "int64_data",
+    DType.uint32: "uint64_data",
+    DType.uint64: "uint64_data",
+}
 
 
 def element_type(code: int) -> DType:
@@ -115,10 +123,14 @@ class TensorReader:
         nbytes = math.prod(shape) * dtype.itemsize
         if (data := self._raw(tensor, nbytes)) is not None:
             return _elements(data, nbytes, dtype, str(type)).reshape(shape)
-        try:
-            return onnx.numpy_helper.to_array(tensor)
-        except ValueError:
-            raise FormatError(f"its stored elements do not fill {type}") from None
+        entries = getattr(tensor, _TYPED_FIELDS.get(dtype, "int32_data"))
+        if len(entries) != type.size or tensor.HasField("segment"):
+            raise FormatError(f"its stored elements do not fill {type}")
+        if dtype in _TYPED_FIELDS:
+            wide = np.uint64 if dtype is DType.uint32 else dtype.numpy
+            return np.asarray(entries, wide).astype(dtype.numpy, copy=False).reshape(shape)
+        bits = np.asarray(entries, np.int32).astype(f"u{dtype.itemsize}")
+        return bits.view(dtype.numpy).reshape(shape)
 
     def _raw(self, tensor: TensorProto, nbytes: int) -> bytes | memoryview | None:
         """None if the elements are in one of the typed fields."""

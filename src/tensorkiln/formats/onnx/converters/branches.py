@@ -8,12 +8,11 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
-import onnx
-
 from tensorkiln.errors import GraphError, UnsupportedError
 from tensorkiln.formats.onnx.context import NodeContext
 from tensorkiln.formats.onnx.graphs import convert_graph
 from tensorkiln.formats.onnx.guesses import Fork, Guesses, with_guesses
+from tensorkiln.formats.onnx.protos import GraphProto, NodeProto
 from tensorkiln.formats.onnx.ragged import MixedItems, as_ragged, item_type
 from tensorkiln.formats.onnx.registry import converts
 from tensorkiln.formats.onnx.scopes import Scope
@@ -44,7 +43,7 @@ class _Branch(NamedTuple):
 
 @converts("If")
 def branch(
-    ctx: NodeContext, condition: Term, *, then_branch: onnx.GraphProto, else_branch: onnx.GraphProto
+    ctx: NodeContext, condition: Term, *, then_branch: GraphProto, else_branch: GraphProto
 ) -> tuple[Argument, ...]:
     condition, protos = condition.reshape(()), (else_branch, then_branch)
     if condition.value.array is None:
@@ -63,7 +62,7 @@ def branch(
 
 
 def convert_body(
-    scope: Scope, proto: onnx.GraphProto, arguments: Sequence[OnnxValue] | None = None
+    scope: Scope, proto: GraphProto, arguments: Sequence[OnnxValue] | None = None
 ) -> list[OnnxValue]:
     """As `convert_graph`, for a graph that may run many times, with other ranks in it each time.
 
@@ -74,7 +73,7 @@ def convert_body(
         return convert_graph(scope, proto, arguments)
     except Fork as fork:
         scope.names.clear()
-        ctx = NodeContext(scope, onnx.NodeProto(), fork.origin)
+        ctx = NodeContext(scope, NodeProto(), fork.origin)
         holds = ctx.writer.sizes([fork.holds], ()) > 0
     if (results := _switch(ctx, holds, {0: proto, 1: proto}, arguments)) is None:
         raise UnsupportedError(f"{ctx.origin}: {_VARYING_RESULTS}")
@@ -94,7 +93,7 @@ def emit_branches(
 
     def graph_of(function: Callable[..., Sequence[Term]]) -> Graph:
         scope = ctx.scope.nested("branch", ctx.place, ctx.scope.guesses)
-        inner = NodeContext(scope, onnx.NodeProto(), ctx.origin)
+        inner = NodeContext(scope, NodeProto(), ctx.origin)
         inputs = [it and inner.writer.input("", it.dtype, it.shape) for it in arguments]
         return inner.writer.finish(function(inner, *inputs))
 
@@ -106,7 +105,7 @@ def emit_branches(
 def _switch(
     ctx: NodeContext,
     condition: Term,
-    protos: Mapping[int, onnx.GraphProto],
+    protos: Mapping[int, GraphProto],
     arguments: Sequence[OnnxValue] | None = None,
 ) -> list[Argument] | None:
     """The results of a `Switch`, or None where the branches differ in more than sizes.

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 
 import numpy as np
-import onnx
 
 from tensorkiln.formats.onnx.context import NodeContext
 from tensorkiln.formats.onnx.tensors import CodeType
@@ -19,7 +18,9 @@ _MANTISSA_BITS, _BIAS = 23, 127  # of float32
 
 def _numbers(codes: CodeType) -> Array:
     """What each of the 256 codes stands for. Those below the sign bit rise from 0."""
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(codes.float8)
+    import ml_dtypes  # slow to import, and rarely needed
+
+    dtype: type[np.generic] = getattr(ml_dtypes, str(codes).replace("float8", "float8_"))
     with np.errstate(invalid="ignore"):
         return np.arange(256, dtype=np.uint8).view(dtype).astype(np.float32)
 

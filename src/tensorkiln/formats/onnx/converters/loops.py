@@ -7,14 +7,13 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeAlias
 
-import onnx
-
 from tensorkiln.errors import GraphError, UnsupportedError
 from tensorkiln.formats.onnx.context import NodeContext
 from tensorkiln.formats.onnx.converters.branches import convert_body
 from tensorkiln.formats.onnx.graphs import unroller
 from tensorkiln.formats.onnx.guesses import Guesses, with_guesses
 from tensorkiln.formats.onnx.limits import check_length
+from tensorkiln.formats.onnx.protos import GraphProto, ValueInfoProto
 from tensorkiln.formats.onnx.ragged import ItemType, MixedItems, as_ragged, item_type
 from tensorkiln.formats.onnx.registry import converts
 from tensorkiln.formats.onnx.scopes import Scope
@@ -182,7 +181,7 @@ def loop(
     limit: Term | None = None,
     condition: Term | None = None,
     *initial: Argument,
-    body: onnx.GraphProto,
+    body: GraphProto,
 ) -> tuple[Argument, ...]:
     proceed = (condition or ctx.scalar(True, DType.bool)).reshape(())
     trip_count = (limit or ctx.scalar(2**63 - 1, DType.int64)).reshape(())
@@ -213,13 +212,13 @@ def loop(
     return _unrolled(ctx, ctx.integer(trip_count), proceed, list(map(to_values, initial)), body)
 
 
-def _as_declared(body: onnx.GraphProto, *scalars: Term) -> list[Term]:
+def _as_declared(body: GraphProto, *scalars: Term) -> list[Term]:
     """A loop's body may declare its counter and its condition with axes, each of size 1."""
     ranks = [len(info.type.tensor_type.shape.dim) for info in body.input]
     return [x.reshape([1] * rank) for x, rank in zip(scalars, ranks, strict=False)]
 
 
-def _never_breaks(ctx: NodeContext, body: onnx.GraphProto) -> bool:
+def _never_breaks(ctx: NodeContext, body: GraphProto) -> bool:
     """Whether the body's condition is its input condition or a constant True."""
     producers = {name: node for node in body.node for name in node.output}
     name, parameters = body.output[0].name, [info.name for info in body.input]
@@ -237,7 +236,7 @@ def _never_breaks(ctx: NodeContext, body: onnx.GraphProto) -> bool:
 
 
 def _unrolled(
-    ctx: NodeContext, trip_count: int, proceed: Term, state: list[OnnxValue], body: onnx.GraphProto
+    ctx: NodeContext, trip_count: int, proceed: Term, state: list[OnnxValue], body: GraphProto
 ) -> tuple[Argument, ...]:
     """For a short loop that carries a list, and for one whose state changes its form."""
     iterations: list[list[Value]] = []
@@ -262,7 +261,7 @@ def _unrolled(
     return (*map(ctx.to_terms, state), *stacks)
 
 
-def _empty_scan_output(ctx: NodeContext, info: onnx.ValueInfoProto) -> Term:
+def _empty_scan_output(ctx: NodeContext, info: ValueInfoProto) -> Term:
     """With no iteration, only the declaration gives a scan output's type."""
     declared = info.type.tensor_type
     shape = [max(size.dim_value, 0) for size in declared.shape.dim]

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 
-import onnx
-
 from tensorkiln.errors import ShapeError, UnsupportedError
 from tensorkiln.formats.onnx.context import NodeContext
 from tensorkiln.formats.onnx.converters.branches import convert_body
 from tensorkiln.formats.onnx.converters.loops import Capture, emit_counted_loop
+from tensorkiln.formats.onnx.protos import GraphProto, NodeProto
 from tensorkiln.formats.onnx.registry import converts
 from tensorkiln.formats.onnx.scopes import Scope
 from tensorkiln.graph import Value, guards
@@ -21,7 +20,7 @@ from tensorkiln.operators import Term, Writer
 def scan(
     ctx: NodeContext,
     *inputs: Term,
-    body: onnx.GraphProto,
+    body: GraphProto,
     num_scan_inputs: int,
     directions: Sequence[int] = (),
     scan_input_axes: Sequence[int] = (),
@@ -77,7 +76,7 @@ def _keep_shape(new: Term, old: Term) -> Term:
 def _scan_batches(
     ctx: NodeContext,
     inputs: Sequence[Term],
-    body: onnx.GraphProto,
+    body: GraphProto,
     count: int,
     directions: Sequence[int],
 ) -> tuple[Term, ...]:
@@ -85,7 +84,7 @@ def _scan_batches(
     lengths, *batches = inputs
 
     def one_batch(scope: Scope, arguments: list[Term]) -> list[Term]:
-        inner = NodeContext(scope, onnx.NodeProto(), ctx.origin)
+        inner = NodeContext(scope, NodeProto(), ctx.origin)
         max_length = batches[-1].shape[1]
         length = inner.dimension(inner.size(arguments.pop())) if lengths else max_length
         state, scanned = arguments[:-count], arguments[-count:]
@@ -97,7 +96,7 @@ def _scan_batches(
     return tuple(_scan(ctx, [], [*batches, lengths] if lengths else batches, one_batch))
 
 
-def _run_body(scope: Scope, body: onnx.GraphProto, arguments: list[Term]) -> list[Term]:
+def _run_body(scope: Scope, body: GraphProto, arguments: list[Term]) -> list[Term]:
     results = convert_body(scope, body, [x.value for x in arguments])
     tensors = [result for result in results if isinstance(result, Value)]
     if len(tensors) < len(results):

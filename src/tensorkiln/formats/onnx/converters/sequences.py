@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-import onnx
-
 from tensorkiln.errors import GraphError, ShapeError, UnsupportedError
 from tensorkiln.formats.onnx import ragged
 from tensorkiln.formats.onnx.context import NodeContext
@@ -16,6 +14,7 @@ from tensorkiln.formats.onnx.converters.loops import MAX_UNROLLED, Capture, emit
 from tensorkiln.formats.onnx.converters.shapes import concat, split_into
 from tensorkiln.formats.onnx.graphs import unroller
 from tensorkiln.formats.onnx.limits import MAX_LIST_LENGTH, check_length
+from tensorkiln.formats.onnx.protos import GraphProto, NodeProto
 from tensorkiln.formats.onnx.ragged import MixedItems, TermSequence, as_ragged
 from tensorkiln.formats.onnx.registry import converts
 from tensorkiln.formats.onnx.scopes import Scope
@@ -134,7 +133,7 @@ def _split_by_lengths(ctx: NodeContext, x: Term, lengths: Term, axis: int) -> Te
 
 @converts("SequenceMap")
 def sequence_map(
-    ctx: NodeContext, items: TermSequence, *others: Term | TermSequence, body: onnx.GraphProto
+    ctx: NodeContext, items: TermSequence, *others: Term | TermSequence, body: GraphProto
 ) -> tuple[Argument, ...]:
     """The standard's function is not used, since it would hide outer values from the body."""
     arguments, length = [items, *others], _length(items)
@@ -155,14 +154,14 @@ def sequence_map(
 
 
 def _mapped_in_a_loop(
-    ctx: NodeContext, arguments: list[Term | TermSequence], length: Size, body: onnx.GraphProto
+    ctx: NodeContext, arguments: list[Term | TermSequence], length: Size, body: GraphProto
 ) -> tuple[Argument, ...]:
     packed = [it if isinstance(it, Term) else as_ragged(ctx.writer, it) for it in arguments]
 
     def step(
         scope: Scope, capture: Capture, counter: Term, state: list[TermSequence]
     ) -> list[Argument]:
-        inner = NodeContext(scope, onnx.NodeProto(), ctx.origin)
+        inner = NodeContext(scope, NodeProto(), ctx.origin)
         row = _items_at(inner, [mapped(capture, it) for it in packed], counter)
         made = map(inner.to_terms, convert_body(scope, body, [x.value for x in row]))
         grown = [insert(inner, it, _tensor(x)) for it, x in zip(state, made, strict=True)]

@@ -1,0 +1,61 @@
+"""What a process imports on its way to a first result, and the state that it is left in."""
+
+import subprocess
+import sys
+
+import onnx
+import pytest
+from onnx_models import floats, model
+
+COMPILE = "import sys, tensorkiln as tk; program = tk.compile(sys.argv[1], cache=False)\n"
+
+
+@pytest.fixture
+def path(tmp_path):
+    text = (
+        "(float[n, 40] x) => (y) <float s = {2}> { a = MatMul (x, w) b = Mul (a, s) y = Elu (b) }"
+    )
+    onnx.save(model(text, w=floats(40, 24)), tmp_path / "m.onnx")
+    return tmp_path / "m.onnx"
+
+
+def printed(script, path):
+    command = [sys.executable, "-W", "error", "-c", script, path]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout.split()
+
+
+USE_ONNX = """
+import pickle, onnx, onnx.onnx_cpp2py_export.checker as checker
+from tensorkiln.formats.onnx import protos
+assert protos.ModelProto is onnx.ModelProto and protos.defs.OpSchema is onnx.defs.OpSchema
+assert onnx.onnx_cpp2py_export.checker is checker and onnx.onnx_ml_pb2.__spec__.has_location
+loaded = pickle.loads(pickle.dumps(onnx.load(sys.argv[1])))
+loaded.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info("y", 1, ["n", 24]))
+onnx.checker.check_model(loaded, full_check=True)
+tk.load(loaded)
+"""
+
+
+def test_a_cold_start_imports_only_what_its_model_needs_and_onnx_works_afterwards(path):
+    modules = printed(f"{COMPILE}print(*sys.modules){USE_ONNX}", path)
+    assert {"onnx", "ml_dtypes", "rich"}.isdisjoint(modules)
+
+
+def test_another_thread_may_import_onnx_while_its_native_module_is_being_loaded(path):
+    script = """
+import sys, threading, time, importlib.machinery, tensorkiln as tk
+other = threading.Thread(target=__import__, args=["onnx"])
+run = importlib.machinery.ExtensionFileLoader.exec_module
+def run_when_overtaken(loader, module):
+    if module.__name__ == "onnx.onnx_cpp2py_export":
+        other.start()  # raises if the module is initialised twice
+        while "onnx" not in sys.modules:
+            time.sleep(0.001)
+    run(loader, module)
+importlib.machinery.ExtensionFileLoader.exec_module = run_when_overtaken
+tk.load(sys.argv[1])
+other.join()
+"""
+    printed(script + USE_ONNX, path)
