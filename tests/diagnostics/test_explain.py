@@ -114,3 +114,16 @@ def test_steps_without_code_are_refused():
             explanation.llvm_ir(step)
     with pytest.raises(tk.UnsupportedError, match="needs the cpu back end"):
         tk.compile(perceptron(), "reference").explain().llvm_ir(0)
+
+
+def test_the_arena_includes_the_memory_of_a_loop():
+    def total_after_shifts(x):
+        def shift(state):
+            return state[0] + 1, state[1][::-1] + 1
+
+        return tk.while_loop(lambda state: state[0] < 3, shift, (0, x))[1].sum()
+
+    x = np.zeros(2**16, np.float32)
+    program = tk.jit(total_after_shifts, threads=1).program(x)
+    program.run({"x": x})
+    assert 2 * x.nbytes <= program.explain().arena_bytes < 3 * x.nbytes

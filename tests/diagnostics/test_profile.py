@@ -156,7 +156,8 @@ def test_a_step_in_numpy_is_timed_but_its_arithmetic_is_unknown():
 
 def test_the_arena_is_the_programs_own(program, profile):
     program.run({"x": floats(10, 256)})
-    assert summary(profile)["arena_bytes"] == program.explain().arena_bytes
+    scratch = program.explain().arena_bytes - summary(profile)["arena_bytes"]
+    assert 0 < scratch < 2**14
     assert summary(profile)["weight_bytes"] == program.explain().weight_bytes
     spans = [(it["type"], it["first"], it["last"]) for it in summary(profile)["arena"]]
     assert spans == [("float32[10, 320]", 0, 1), ("float32[10, 48]", 1, 2)]

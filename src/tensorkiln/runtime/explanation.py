@@ -37,7 +37,11 @@ def _listed(origins: Sequence[Origin]) -> str:
 
 @dataclass(frozen=True)
 class Explanation:
-    """`arena_bytes` is for the sizes of the last run; it is None while some are unknown."""
+    """`arena_bytes` is the memory that the last run worked in; it is None before the first.
+
+    That is the planned arena, the threads' scratch memory, and the blocks that grow on demand: for
+    loops, branches, steps in NumPy and sizes that depend on data. Runs pass those blocks on.
+    """
 
     backend: str
     target: str

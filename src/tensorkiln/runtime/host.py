@@ -46,6 +46,7 @@ from tensorkiln.runtime.frame_pool import PooledFrame
 from tensorkiln.runtime.instructions import Register, Stop
 
 _NEXT, _DONE = Register.NEXT.value, Stop.DONE.value  # a tiny run would notice an enum's lookup
+_ARENA = -1  # stands for its address
 
 
 class Frame(PooledFrame):
@@ -59,6 +60,7 @@ class Frame(PooledFrame):
         self._arguments = executable.arguments
         self._cancellation = NEVER
         self._shapes: list[tuple[int, ...]] | None = None  # that the prologue last ran for
+        self._held: dict[int, int] = {}  # the bytes of each block, by the register of its address
 
     @abstractmethod
     def _allocate(self, request: Allocation) -> None: ...
@@ -76,8 +78,18 @@ class Frame(PooledFrame):
     def _run_prologue(self, shapes: list[tuple[int, ...]]) -> None:
         for register, (number, axis) in self._executable.free_sizes.items():
             self._registers[register] = shapes[number][axis]
+        if self._shapes is None:  # after a trim, the run asks for its blocks again
+            self._held.clear()
         self._execute(0)
-        self._shapes, self.arena_bytes = shapes, self._registers[self._executable.arena_bytes]
+        self._shapes = shapes
+        self._hold(_ARENA, self._registers[self._executable.arena_bytes])
+
+    def _hold(self, address: int, nbytes: int) -> None:
+        self._held[address] = nbytes
+        self.arena_bytes = sum(self._held.values())
+
+    def _copies(self, request: Allocation) -> int:
+        return self._registers[Register.THREADS] if request.per_thread else 1
 
     def _execute(self, start: int) -> None:
         self._registers[_NEXT] = start
@@ -97,6 +109,9 @@ class Frame(PooledFrame):
                 raise failure.error(self._registers)
             case Allocation() as request:
                 self._allocate(request)
+                if request.needed != self._executable.arena_bytes:
+                    capacity = self._registers[request.capacity]
+                    self._hold(request.address, capacity * self._copies(request))
             case NumpyCall() as call:
                 self._cancellation.check()
                 self._check_fault()

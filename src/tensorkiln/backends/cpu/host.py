@@ -147,6 +147,7 @@ class CpuFrame(Frame):
         inputs = list(map(self._view, call.inputs))
         for address, result in call.run(self._evaluator, inputs, self._registers):
             self._set_block(address, self._stored(result))
+            self._hold(address, result.nbytes)
 
     def _check_fault(self) -> None:
         if check := self._registers[Register.FAULT]:
@@ -185,9 +186,6 @@ class CpuFrame(Frame):
         self.nbytes -= block.nbytes
         self._registers[self._grown.pop(address).capacity] = 0
         return _like(view, block)
-
-    def _copies(self, request: Allocation) -> int:
-        return self._registers[Register.THREADS] if request.per_thread else 1
 
     def _set_block(self, address: int, block: Array) -> None:
         old = self._blocks.get(address)
