@@ -5,6 +5,8 @@ import pytest
 from gpus import also_for_cuda, found_gpu
 from hypothesis import HealthCheck, settings
 
+from tensorkiln.runtime.threads import usable_cores
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
 )
@@ -32,6 +34,15 @@ def away_from_the_users_cache(tmp_path_factory):
         patch.setenv("POCL_CACHE_DIR", str(tmp_path_factory.mktemp("pocl")))
         patch.setenv("PYOPENCL_NO_CACHE", "1")
         patch.delenv("TENSORKILN_CACHE_MIB", raising=False)
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def threads_beyond_the_cores():
+    """A test that asks for many threads gets them, also on a small machine."""
+    with pytest.MonkeyPatch.context() as patch:
+        for module in ("tensorkiln.backends.cpu.runner", "tensorkiln.sparse"):
+            patch.setattr(f"{module}.useful_threads", lambda wanted: wanted or usable_cores())
         yield
 
 

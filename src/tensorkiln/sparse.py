@@ -22,7 +22,7 @@ from tensorkiln.errors import InputError, OptionError, translate_exhaustion
 from tensorkiln.factorization.results import Callback, Decomposition, Iteration
 from tensorkiln.formats.sparse.reader import load_share
 from tensorkiln.formats.sparse.writer import save_matrices, save_tensor
-from tensorkiln.runtime.threads import usable_cores
+from tensorkiln.runtime.threads import useful_threads
 from tensorkiln.tensor.dtypes import Array, DType
 from tensorkiln.tensor.sparse import SparseTensor
 
@@ -118,7 +118,7 @@ def mttkrp(
     dtype = DType.float32 if is_single else DType.float64
     layout = RowLayout.fitting(dtype, next(iter(matrices.values())).shape[1])
     return compute_mttkrp(
-        tensor, matrices, mode, layout, checks.checked_threads(threads) or usable_cores()
+        tensor, matrices, mode, layout, useful_threads(checks.checked_threads(threads))
     )
 
 
@@ -163,7 +163,7 @@ def cpd(
                 start=seed if given is None else checks.checked_init(given, tensor.shape, rank),
                 max_iters=checks.required_number("max_iters", max_iters, 1, 2**63 - 1),
                 tol=checks.checked_tolerance(tol),
-                threads=checks.checked_threads(threads) or cores,
+                threads=useful_threads(checks.checked_threads(threads) or cores),
                 grid=checks.checked_grid(grid, tensor.shape, communicator.size),
                 root=whole_number("root", root, 0, communicator.size - 1),
                 progress=checks.checked_callback(progress),

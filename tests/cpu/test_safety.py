@@ -25,7 +25,7 @@ from tensorkiln.operators.indexing import Put, Take
 from tensorkiln.operators.terms import concatenate
 from tensorkiln.operators.windows import Window
 from tensorkiln.runtime.target import Target
-from tensorkiln.runtime.threads import usable_cores
+from tensorkiln.runtime.threads import usable_cores, useful_threads
 
 N = Symbol("n")
 WEIGHTS = random((200, 300))
@@ -224,6 +224,15 @@ def test_threads_respect_a_containers_quota(files, quota, tmp_path, monkeypatch)
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert usable_cores(tmp_path) == quota
+
+
+@pytest.mark.parametrize(
+    ("quotas", "wanted", "given"), [([], 16, 4), ([], 3, 3), ([1.5], 16, 2), ([1.5], None, 1)]
+)
+def test_there_are_no_more_threads_than_cores(quotas, wanted, given, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(4), raising=False)
+    monkeypatch.setattr("tensorkiln.runtime.threads._quotas", lambda _: quotas)
+    assert useful_threads(wanted) == given
 
 
 @pytest.mark.parametrize("name", ["no-such-cpu", "i386", 'x" }'])

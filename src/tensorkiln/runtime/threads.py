@@ -41,8 +41,17 @@ def start_thread(work: Callable[[], None]) -> bool:
 
 def usable_cores(root: Path = Path("/")) -> int:
     """The cores that this process may run on, or its container's quota if that is less."""
+    return max(1, math.floor(_capacity(root)))
+
+
+def useful_threads(wanted: int | None) -> int:
+    """By default, one for each usable core. Threads beyond the cores would only take turns."""
+    return min(wanted, math.ceil(_capacity(Path("/")))) if wanted else usable_cores()
+
+
+def _capacity(root: Path) -> float:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, min([allowed or 1, *map(math.floor, _quotas(root))]))
+    return min([allowed or 1, *_quotas(root)])
 
 
 def _quotas(root: Path) -> Iterator[float]:

@@ -19,11 +19,11 @@ from tensorkiln.backends.cpu.llvm import (
 from tensorkiln.backends.cpu.llvm.atomics import Atomic
 from tensorkiln.backends.cpu.system.toolchain import object_code
 from tensorkiln.backends.cpu.threadpool.layout import RESUME, WORK
-from tensorkiln.backends.cpu.threadpool.work_stealing import Pool, run_task, write_worker
+from tensorkiln.backends.cpu.threadpool.work_stealing import Job, Pool, in_order, write_worker
 from tensorkiln.runtime.instructions import HEADER_WORDS, Opcode, Register, Stop
 from tensorkiln.runtime.target import Target
 
-_MIN_PARALLEL_CYCLES = 12_000  # a smaller kernel runs on the calling thread alone
+MIN_CYCLES_PER_THREAD = 6_000  # a kernel gets no more threads than have this much to do
 _CYCLES_BEFORE_WAKING = 500_000
 _CYCLES_PER_INSTRUCTION = 8
 
@@ -45,6 +45,7 @@ class _InterpreterWriter:
         self._pool = Pool(self._get(Register.POOL, PTR))
         self._next = Variable(self._get(Register.NEXT))
         self._cycles_left = Variable(self._get(Register.TIME_SLICE))
+        self._backwards = Variable(f.constant(I1, 0))
         cancellation = Atomic(self._get(Register.CANCELLATION, PTR))
         with f.repeat():
             with f.when((self._cycles_left.get() < 0) | (cancellation.get() > 0)):
@@ -63,6 +64,7 @@ class _InterpreterWriter:
             case Opcode.JUMP:
                 with f.when(self._read(0) <= self._read(1)):
                     self._next.set(self._word(2))
+                    self._backwards.set(self._backwards.get() ^ (self._word(2) < self._here))
             case Opcode.LOAD | Opcode.LOAD_BYTE:
                 loaded = f.load(
                     I64 if opcode is Opcode.LOAD else I8, self._read(1, PTR) + self._word(2)
@@ -81,25 +83,35 @@ class _InterpreterWriter:
                 self._write(_arithmetic(opcode, self._read(1), self._read(2)))
 
     def _call(self) -> None:
-        f, pool = self.f, self._pool
-        job = [self._read(0, PTR), self._registers, self._operands.offset(I64, 3)]
-        tasks, work = self._read(1), self._read(2)
-        threads = (self._get(Register.THREADS) - self._get(Register.MISSING_THREADS)).min(tasks)
-        is_done = Variable(f.constant(I1, 0))
-        with f.when((threads > 1) & (work > _MIN_PARALLEL_CYCLES)):
-            is_asleep = Variable(f.constant(I1, 0))
-            with f.loop(1, threads) as thread, f.when(pool.awake(thread).get().equals(0)):
-                is_asleep.set(f.constant(I1, 1))
-            with f.when(is_asleep.get()):
-                self._wake_if_worthwhile(work)
-            with f.when(~is_asleep.get()), f.when(pool.busy.compare_exchange(0, 1)):
-                pool.run(job, tasks, threads)
-                is_done.set(f.constant(I1, 1))
-        with f.when(~is_done.get()), f.loop(0, tasks) as task:
-            run_task(job, task, f.integer(0))
-        self._spend(work.max(0))
+        """Tasks run backwards in every other round of a loop.
+
+        A round then starts on the data that the last one ended on, which is still in the cache.
+        While the pool serves another caller, this one works alone, and asks again after each task.
+        """
+        f, pool, backwards = self.f, self._pool, self._backwards.get()
+        tasks, work = self._read(1), self._read(2).max(0)
+        job = Job(self._read(0, PTR), self._registers, self._operands.offset(I64, 3), work)
+        threads, done = self._threads_for(tasks, work), Variable(f.integer(0))
+        with f.repeat() as leave_if:
+            left = tasks - done.get()
+            with f.when(threads.min(left) > 1), pool.if_free():
+                first, shared = backwards.select(0, done.get()), job._replace(cycles=work // tasks)
+                pool.run(shared, first, left, backwards, threads.min(left))
+                done.set(tasks)
+            leave_if(done.get() >= tasks)
+            job.run(in_order(done.get(), 0, tasks, backwards), 0)
+            done.set(done.get() + 1)
+        self._spend(work)
         with f.when(self._get(Register.FAULT) > 0):
             self._stop(Stop.FAULT)
+
+    def _threads_for(self, tasks: Val, work: Val) -> Val:
+        started = self._get(Register.THREADS) - self._get(Register.MISSING_THREADS)
+        wanted = started.min(tasks).min(work // MIN_CYCLES_PER_THREAD)
+        awake = self._pool.count_awake(wanted)
+        with self.f.when(awake < wanted):
+            self._wake_if_worthwhile(work)
+        return awake
 
     def _wake_if_worthwhile(self, work: Val) -> None:
         """Waking takes longer than a small model's run, so it waits until enough has added up."""

@@ -17,7 +17,7 @@ from tensorkiln.runtime.explanation import Explanation
 from tensorkiln.runtime.frame_pool import FramePool
 from tensorkiln.runtime.instructions import Register
 from tensorkiln.runtime.protocol import Destinations, Options
-from tensorkiln.runtime.threads import usable_cores
+from tensorkiln.runtime.threads import useful_threads
 from tensorkiln.tensor.dtypes import Array
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ class NativeRunner:
 
     def __init__(self, code: MachineCode, options: Options) -> None:
         self.code, self._options = code, options
-        self.threads = min(options.threads or usable_cores(), MAX_THREADS)
+        self.threads = min(useful_threads(options.threads), MAX_THREADS)
         self._evaluator = _evaluator_for(code.executable, options)
         self._registers = code.executable.registers.copy()
         self._frames = FramePool[CpuFrame]()

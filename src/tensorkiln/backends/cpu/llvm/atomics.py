@@ -39,3 +39,8 @@ def relax(f: Function) -> None:
         f.invoke("llvm.x86.sse2.pause")
     else:
         f.invoke("llvm.aarch64.isb", f.constant(I32, 15))
+
+
+def yield_core(f: Function) -> None:
+    """Let another thread run on this core, if one is waiting."""
+    f.call("SwitchToThread" if "windows" in f.target.triple else "sched_yield", I32)

@@ -7,10 +7,11 @@ RESUME, WORK = "tensorkiln_resume", "tensorkiln_work"
 
 MAX_THREADS = 256
 LINE_WORDS = 16  # against false sharing, what different threads write is two cache lines apart
-BUSY, JOB, UNFINISHED, THREAD_SLOTS = (line * LINE_WORDS for line in range(4))
-POOL_WORDS = THREAD_SLOTS + MAX_THREADS * LINE_WORDS  # a slot has a task range and an awake flag
+BUSY, AWAKE_FLAGS = 0, LINE_WORDS
+QUEUES = AWAKE_FLAGS + MAX_THREADS
+POOL_WORDS = QUEUES + MAX_THREADS * LINE_WORDS
 
 
 def awake_word(thread: int) -> int:
     """The host sets it to 1 when it wakes the worker, who clears it before returning."""
-    return THREAD_SLOTS + thread * LINE_WORDS + 1
+    return AWAKE_FLAGS + thread
