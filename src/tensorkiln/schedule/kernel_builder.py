@@ -6,6 +6,8 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
+import numpy as np
+
 from tensorkiln.graph import Node, Size, Symbol, Value, sizes
 from tensorkiln.graph.sizes import Application
 from tensorkiln.operators import elementwise
@@ -267,6 +269,8 @@ def _stencil(fusion: Fusion, op: Depthwise, epilogue: Epilogue) -> Stencil:
         source=_load(fusion, x, (loops[0], *places, loops[-1])),
         weights=weights,
         fill=_fill(fusion, group, fill),
+        group_size=op.group_size,
+        skips_padding=not fill and w.array is not None and bool(np.isfinite(w.array).all()),
         origins=group.origins,
     )
 

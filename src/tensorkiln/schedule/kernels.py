@@ -162,7 +162,7 @@ class Stencil(LoopNest):
     """A depthwise convolution, with `body` as its epilogue. `loops` are batch, space and channel.
 
     `source` is indexed by (batch, *places, channel), and `weights` by (tap, channel). Both are
-    contiguous along the channel. The padding holds `fill`, or 0.
+    contiguous along the channel. The padding holds `fill`, or 0. See `Depthwise` for `group_size`.
     """
 
     dtype: DType
@@ -173,6 +173,8 @@ class Stencil(LoopNest):
     source: Load
     weights: Load
     fill: Formula | None = None
+    group_size: int = 1
+    skips_padding: bool = False  # its products are 0, as the weights are known to be finite
 
     @property
     def operands(self) -> list[Load]:

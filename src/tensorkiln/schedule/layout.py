@@ -123,9 +123,12 @@ class Layout:
             self.stored.setdefault(self.base(node.inputs[0]), node)
             self._graph.replace(node, node.inputs)
         elif isinstance(node.op, KERNEL_OPERATORS):
-            if isinstance(node.op, SumOfProducts):
-                for port in (0, 1) if isinstance(node.op, Depthwise) else (0,):
-                    self._store_input(node, port, self._has_dense_rows(node.inputs[port]))
+            if isinstance(node.op, Depthwise):
+                for port, value in enumerate(node.inputs[:2]):
+                    is_strided = self.strides(value) is not None
+                    self._store_input(node, port, is_strided and self._has_dense_rows(value))
+            elif isinstance(node.op, SumOfProducts):
+                self._store_input(node, 0, self._has_dense_rows(node.inputs[0]))
             if isinstance(node.op, FusedAttention):
                 for port, value in enumerate(node.inputs):
                     has_rows = port in FusedAttention.ROW_PORTS and value.shape

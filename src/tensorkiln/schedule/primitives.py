@@ -175,13 +175,21 @@ class BlockContract(Contract):
 
 @dataclass(frozen=True)
 class Depthwise(SumOfProducts):
-    """`[batch, *spatial, channels]`, filtered by `[taps, channels]`."""
+    """`[batch, *spatial, channels]`, filtered by `[taps * group_size, channels]`.
+
+    Row `r` of a tap weighs the channel that lies `r` further on in the group, cyclically.
+    """
+
+    group_size: int = field(default=1, kw_only=True)
 
     def infer(self, x: TensorType, w: TensorType, *fill: TensorType) -> TensorType:
         return TensorType(self.dtype, (*self.output_positions(x), x.shape[-1]))
 
     def sums(self, x: Array, w: Array, fill: float = 0) -> Array:
-        return np.asarray((self.patches(x, fill) * w).sum(-2))
+        patches, size = self.patches(x, fill), self.group_size
+        groups = patches.reshape(*patches.shape[:-1], patches.shape[-1] // size, size)
+        turned = (np.roll(groups, -row, -1).reshape(patches.shape) for row in range(size))
+        return np.asarray(sum((it * w[row::size]).sum(-2) for row, it in enumerate(turned)))
 
 
 class Standalone(Op):

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from functools import partial
 
 from tensorkiln.backends.cpu.attention.tasks import write_attention, write_merge
-from tensorkiln.backends.cpu.depthwise import write_depthwise
+from tensorkiln.backends.cpu.convolution.depthwise import write_depthwise
 from tensorkiln.backends.cpu.gemm.instructions import activation_type
 from tensorkiln.backends.cpu.gemm.packing import WeightPacker
 from tensorkiln.backends.cpu.gemm.pipeline import write_pipeline
