@@ -3,7 +3,7 @@
     python kernel_dump.py OUTPUT [MODEL...]
 
 The tensorkiln and the tests on PYTHONPATH may be of any commit. So the source is caught where it
-leaves the project, on its way into llvmlite or pyopencl, and the compile ends there.
+leaves the compiler, on its way into LLVM or pyopencl, and the compile ends there.
 """
 
 import random
@@ -11,7 +11,6 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-import llvmlite.binding
 import operator_samples
 import pyopencl
 import random_arithmetic
@@ -19,6 +18,7 @@ import random_networks
 from node_cases import all_cases
 
 import tensorkiln as tk
+from tensorkiln.backends.cpu import backend
 from tensorkiln.tensor.dtypes import DType
 
 TARGETS = {
@@ -36,17 +36,13 @@ class Generated(BaseException):
 
 
 def catch_source() -> None:
-    parse = llvmlite.binding.parse_assembly
-
-    def catch_kernels(text: str, *others: object) -> object:
-        if "@kernel" in text:
-            raise Generated(text)
-        return parse(text, *others)
+    def catch_kernels(plan: object, module: object, *others: object) -> None:
+        raise Generated(str(module))
 
     def catch_opencl(context: object, text: str) -> None:
         raise Generated(text)
 
-    llvmlite.binding.parse_assembly, pyopencl.Program = catch_kernels, catch_opencl
+    backend.machine_code, pyopencl.Program = catch_kernels, catch_opencl
 
 
 def test_graphs() -> Iterator[tuple[str, object]]:

@@ -7,6 +7,7 @@ from operator_samples import ELEMENTWISE, SAMPLED, all_samples, edge_values
 
 import tensorkiln as tk
 from tensorkiln.backends.cpu.backend import CpuBackend, numpy_operators
+from tensorkiln.backends.cpu.system.archives import members
 from tensorkiln.operators import OPERATORS
 from tensorkiln.runtime.protocol import Options
 from tensorkiln.runtime.target import Target
@@ -115,4 +116,4 @@ def test_the_same_generators_give_aarch64_code(name):
     backend.add_stages(engine, Options())
     engine.run(graph)
     code = backend.build(graph, Options(), lambda *_: None).code.kernels
-    assert (code[:4], code[18]) == (b"\x7fELF", 183)
+    assert {(file[:4], file[18]) for file in members(code)} == {(b"\x7fELF", 183)}

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from functools import partial
 
 from tensorkiln.backends.cpu.attention.tasks import write_attention, write_merge
 from tensorkiln.backends.cpu.convolution.depthwise import write_depthwise
 from tensorkiln.backends.cpu.gemm.instructions import activation_type
+from tensorkiln.backends.cpu.gemm.macrokernel import microkernel_for
 from tensorkiln.backends.cpu.gemm.packing import WeightPacker
 from tensorkiln.backends.cpu.gemm.pipeline import write_pipeline
 from tensorkiln.backends.cpu.gemm.rewrites import avoid_subnormals, operand_types, quantize_weights
@@ -21,6 +22,7 @@ from tensorkiln.backends.cpu.runner import NativeRunner
 from tensorkiln.backends.cpu.selection import write_selection
 from tensorkiln.backends.cpu.system.toolchain import object_code
 from tensorkiln.backends.cpu.target import chosen_target, with_cpu_name
+from tensorkiln.backends.cpu.templates import Signature, Template
 from tensorkiln.backends.cpu.trees.tasks import write_ensemble
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.graph import Graph
@@ -49,6 +51,7 @@ from tensorkiln.schedule.kernels import (
     Pipeline,
     Selection,
     Stencil,
+    Weights,
 )
 from tensorkiln.schedule.layout import CONTROL_OPERATORS, KERNEL_OPERATORS
 from tensorkiln.schedule.preparation import own_kernels, prepare
@@ -96,6 +99,7 @@ class CpuBackend:
         self, plan: Schedule, progress: Progress
     ) -> tuple[Module, dict[Kernel, Launch]]:
         module, packer, launches = Module(self._target), WeightPacker(), {}
+        templates: dict[Hashable, Template | None] = {}
         kernels = [step for step in plan.steps if isinstance(step, Kernel)]
         # Lookups come last, since their tables may be among the weights that others pack.
         lookups = {kernel: _table_loads(kernel) for kernel in kernels}
@@ -103,10 +107,21 @@ class CpuBackend:
             progress("writing kernels", number, len(kernels))
             for load in lookups[kernel]:
                 packer.redirect(load)
-            launches[kernel] = _write(Routine(module), packer, kernel)
+            signature = Signature(kernel, self._choices)
+            if template := templates.get(signature.key):
+                launches[kernel] = template.launch_for(signature)
+            else:
+                routine = Routine(module)
+                launches[kernel] = _write(routine, packer, kernel)
+                templates[signature.key] = Template.of(launches[kernel], routine, signature)
             if isinstance(kernel, Contraction):
                 kernel.release_blocks()
         return module, {kernel: launches[kernel] for kernel in kernels}
+
+    def _choices(self, kernel: Contraction) -> Hashable:
+        if kernel.blocks or not isinstance(kernel.right, Weights):
+            return None
+        return microkernel_for(self._target, kernel), best_transform(kernel, self._target)
 
 
 def _table_loads(kernel: Kernel) -> list[Load]:

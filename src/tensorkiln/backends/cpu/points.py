@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import lru_cache, reduce
 
 from tensorkiln.backends.cpu import casts
 from tensorkiln.backends.cpu.llvm import F64, I8, I32, I64, Function, Operand, Val
 from tensorkiln.backends.cpu.routine import Routine
 from tensorkiln.graph import Size, Symbol, sizes
 from tensorkiln.graph.sizes import Application, Atom
+from tensorkiln.schedule.buffers import Buffer
 from tensorkiln.schedule.formulas import Access, Formula
 from tensorkiln.schedule.indexing import stride_along
 from tensorkiln.tensor.dtypes import DType
 
+_MAX_LITERAL_DIVISOR = 4
 
-@dataclass(frozen=True)
+
+@dataclass(slots=True)
 class Point:
     """Values for the loop symbols. The lanes are consecutive iterations of `vector_loop`.
 
@@ -39,20 +41,24 @@ class Point:
         return self.routine.f
 
     def at(self, symbols: Mapping[Symbol, Val]) -> Point:
-        return dataclasses.replace(
-            self, symbols={**self.symbols, **symbols}, values={**self.values}
-        )
+        vector = (self.vector_loop, self.lanes, self.mask, self.arbitrary_mask)
+        symbols = {**self.symbols, **symbols}
+        return Point(self.routine, symbols, *vector, self.condition, self.values.copy())
 
     def predicated(self, condition: Val) -> Point:
         """This point, with its memory accesses made conditional."""
+        point = self.at({})
         if condition.lanes == 1:
-            both = condition if self.condition is None else self.condition & condition
-            return dataclasses.replace(self, condition=both, values={**self.values})
-        mask = condition if self.mask is None else self.mask & condition
-        return dataclasses.replace(self, mask=mask, arbitrary_mask=True, values={**self.values})
+            point.condition = condition if self.condition is None else self.condition & condition
+        else:
+            point.mask = condition if self.mask is None else self.mask & condition
+            point.arbitrary_mask = True
+        return point
 
     def vector(self, loop: Symbol, first: Val, lanes: int) -> Point:
-        return dataclasses.replace(self.at({loop: first}), vector_loop=loop, lanes=lanes)
+        point = self.at({loop: first})
+        point.vector_loop, point.lanes = loop, lanes
+        return point
 
     def lanes_before(self, stop: Operand) -> Val:
         """The mask of the lanes whose iteration of `vector_loop` is before `stop`."""
@@ -62,7 +68,9 @@ class Point:
 
     def masked_to(self, stop: Operand) -> Point:
         """This point with only the lanes before `stop`, which must include lane 0."""
-        return dataclasses.replace(self, mask=self.lanes_before(stop))
+        point = self.at({})
+        point.mask = self.lanes_before(stop)
+        return point
 
     def iterate(
         self, loop: Symbol, start: Operand, stop: Operand, lanes: int, interleave: int = 1
@@ -91,19 +99,19 @@ class Point:
 
     # Indices
 
-    def index(self, size: Size) -> Val:
+    def index(self, size: Size, into: Buffer | None = None) -> Val:
         """A size's value at this point. It is a vector only if it differs between the lanes."""
-        if self.symbols.keys().isdisjoint(sizes.symbols_in([size])):
-            return self.routine.size(size)
-        terms = [self._term(monomial, scale) for monomial, scale in sizes.terms_of(size)]
+        if isinstance(size, int) or self.symbols.keys().isdisjoint(size.symbols):
+            return self.routine.stride(size, into)
+        terms = [self._term(monomial, scale, into) for monomial, scale in _terms(size)]
         return reduce(Val.__add__, sorted(terms, key=lambda term: (term.lanes, term.depth)))
 
-    def _term(self, monomial: tuple[Atom, ...], scale: int) -> Val:
+    def _term(self, monomial: tuple[Atom, ...], scale: int, into: Buffer | None) -> Val:
         varying = [atom for atom in monomial if not self.symbols.keys().isdisjoint(atom.symbols)]
         invariant = sizes.product(atom for atom in monomial if atom not in varying) * scale
-        factors = list(map(self._atom, varying))
+        factors = [self._atom(atom) for atom in varying]
         if invariant != 1 or not varying:
-            factors.append(self.routine.size(invariant))
+            factors.append(self.routine.stride(invariant, into))
         return reduce(Val.__mul__, sorted(factors, key=lambda factor: factor.depth))
 
     def _atom(self, atom: Atom) -> Val:
@@ -112,10 +120,15 @@ class Point:
             is_vector = atom == self.vector_loop
             return first + self.f.numbers(I64, range(self.lanes)) if is_vector else first
         assert isinstance(atom, Application)
-        operands = list(map(self.index, atom.operands))
-        if atom.function == "floordiv":
-            return _floor_divide(operands[0], operands[1], sizes.bounds(atom.operands[0])[0] < 0)
-        return reduce(Val.min if atom.function == "min" else Val.max, operands)
+        if atom.function != "floordiv":
+            operands = map(self.index, atom.operands)
+            return reduce(Val.min if atom.function == "min" else Val.max, operands)
+        dividend, divisor = atom.operands
+        if isinstance(divisor, int) and divisor <= _MAX_LITERAL_DIVISOR:
+            by = self.f.integer(divisor)  # these come in inner loops, where dividing would be slow
+        else:
+            by = self.index(divisor).max(1)  # it is 0 only where the result is not used
+        return _floor_divide(self.index(dividend), by, sizes.bounds(dividend)[0] < 0)
 
     def _stride(self, offset: Size) -> Size | None:
         """The stride of an offset from lane to lane, or None if it is not constant."""
@@ -128,8 +141,8 @@ class Point:
 
     def address(self, access: Access) -> Val:
         """Lane 0's address. Terms are added outermost first, so that partial sums are hoisted."""
-        point = dataclasses.replace(self, vector_loop=None)
-        terms = [point._term(*term) for term in sizes.terms_of(access.offset)]
+        point = Point(self.routine, self.symbols)
+        terms = [point._term(*term, access.buffer) for term in _terms(access.offset)]
         address = self.routine.address(access.buffer)
         element = casts.memory_type(access.dtype)
         for term in sorted(terms, key=lambda term: term.depth):
@@ -184,7 +197,7 @@ class Point:
         return self.condition.select(address, self.routine.zeros)
 
     def _addresses(self, access: Access) -> Val:
-        offsets = self.index(access.offset).splat(self.lanes)
+        offsets = self.index(access.offset, access.buffer).splat(self.lanes)
         return self.routine.address(access.buffer).offset(casts.memory_type(access.dtype), offsets)
 
     def _lane_mask(self) -> Val | None:
@@ -194,9 +207,17 @@ class Point:
         return spread if self.mask is None else self.mask & spread
 
 
+@lru_cache(maxsize=1024)
+def _terms(size: Size) -> list[tuple[tuple[Atom, ...], int]]:
+    """In an order that similar layers share. The canonical one goes by hashes of their sizes."""
+
+    def place(atom: Atom) -> tuple[list[str], int]:
+        return sorted(it.name for it in atom.symbols), atom.high
+
+    return sorted(sizes.terms_of(size), key=lambda term: sorted(map(place, term[0])))
+
+
 def _floor_divide(dividend: Val, divisor: Val, may_be_negative: bool) -> Val:
-    """The divisor is a size, and is 0 only where the result is not used."""
-    divisor = divisor.max(1)
     if dividend.lanes > 1:  # exact for all offsets, and no processor divides integer vectors
         quotient = dividend.convert("sitofp", F64) / divisor.convert("sitofp", F64)
         return quotient.intrinsic("floor").convert("fptosi", I64)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from functools import cached_property
 
 from tensorkiln.backends.cpu import costs
@@ -19,29 +21,62 @@ _CYCLES_PER_TASK = 3000
 _MAX_TASKS = 2**20
 
 
+@dataclass(eq=False)
+class Derived:
+    """Constant data that is made from some of a kernel's weights, as by packing them."""
+
+    source: Array
+    derive: Callable[[Array], Buffer]
+
+    @cached_property
+    def buffer(self) -> Buffer:
+        return self.derive(self.source)
+
+
 class Routine:
-    """Sizes and buffers become numbered arguments, so identical layers get identical code."""
+    """Sizes and buffers become numbered arguments, so similar layers get the same function.
+
+    A fixed size becomes a literal again if all the layers that share the function agree on it.
+    """
 
     def __init__(self, module: Module) -> None:
         self.f = Function(module, [PTR, PTR, I64, I64])
         self.target = module.target
         self._registers, self._operands, self.task, self._thread = self.f.parameters
-        self._arguments: dict[Size | Buffer, Val] = {}
+        self.arguments: list[Size | Buffer | Derived] = []
+        self._shared: dict[Hashable, Val] = {}
         self._lookups: dict[Origin, int] = {}
         self._scratch_bytes: Size = 0
         self.thread_local: dict[Buffer, Val] = {}  # buffers in this thread's scratch memory
         self.mutable: set[Buffer] = set()  # loads from these must not be hoisted or merged
 
     def size(self, size: Size) -> Val:
-        """A size that does not depend on the kernel's loops. The caller evaluates it."""
-        return self.f.integer(size) if isinstance(size, int) else self._argument(size)
+        """A size that does not depend on the kernel's loops. The caller evaluates it.
 
-    def address(self, buffer: Buffer) -> Val:
-        return self.thread_local[buffer] if buffer in self.thread_local else self._argument(buffer)
+        Each call gives another argument: sizes that are equal in this layer may differ in the next.
+        """
+        self.arguments.append(size)
+        return self.f.input(self._registers, self._operands, len(self.arguments) - 1, size)
+
+    def stride(self, size: Size, buffer: Buffer | None) -> Val:
+        """Like `size`, for a factor of indices. Those of one buffer share it, and so their code."""
+        if (size, buffer) not in self._shared:
+            self._shared[size, buffer] = self.size(size)
+        return self._shared[size, buffer]
+
+    def address(self, buffer: Buffer | Derived) -> Val:
+        if isinstance(buffer, Buffer) and buffer in self.thread_local:
+            return self.thread_local[buffer]
+        if buffer not in self._shared:
+            with self.f.at_entry():
+                number = self.f.load(I64, self._operands.offset(I64, len(self.arguments)))
+                self._shared[buffer] = self.f.load(PTR, self._registers.offset(I64, number))
+            self.arguments.append(buffer)
+        return self._shared[buffer]
 
     def table(self, array: Array) -> Val:
         """The address of constant data, which becomes one of the program's weights."""
-        return self._argument(Buffer(TensorType.of(array), array))
+        return self.address(Buffer(TensorType.of(array), array))
 
     def scratch(self, nbytes: Size) -> Val:
         """Aligned memory that only this thread uses."""
@@ -81,17 +116,9 @@ class Routine:
         return *part_of(self.task, self.size(units), self.size(tasks)), tasks
 
     def launch(self, kind: str, tasks: Size, work: Size) -> Launch:
-        name = self.f.module.define_numbered(self.f, "kernel")
-        arguments, lookups = tuple(self._arguments), tuple(self._lookups)
-        return Launch(name, arguments, tasks, work, self._scratch_bytes, lookups, kind)
-
-    def _argument(self, item: Size | Buffer) -> Val:
-        if item not in self._arguments:
-            with self.f.at_entry():
-                number = self.f.load(I64, self._operands.offset(I64, len(self._arguments)))
-                type = PTR if isinstance(item, Buffer) else I64
-                self._arguments[item] = self.f.load(type, self._registers.offset(I64, number))
-        return self._arguments[item]
+        name = self.f.module.merge(self.f, "kernel")
+        arguments = tuple(it.buffer if isinstance(it, Derived) else it for it in self.arguments)
+        return Launch(name, arguments, tasks, work, self._scratch_bytes, tuple(self._lookups), kind)
 
     def _register(self, register: Register) -> Val:
         return self._registers.offset(I64, register)

@@ -15,6 +15,7 @@ and B its `right` one. The files, from the innermost loop outwards:
     blocks/        The same loops for block-quantised weights
     winograd       3x3 convolutions as a batch of small GEMMs, with the same microkernel
     transforms     Winograd's matrices
+    patches        The code that applies them
 
 Two things differ from BLIS. A is not packed: the microkernel reaches its rows through an
 *indirection buffer* of pointers, as in XNNPACK. A convolution therefore needs no im2col; its K is

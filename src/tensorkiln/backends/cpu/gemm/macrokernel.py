@@ -12,7 +12,7 @@ The K blocks do not depend on how the GEMM is divided into tasks, so neither do 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import reduce
+from functools import partial, reduce
 
 from tensorkiln.backends.cpu import casts, costs, summation
 from tensorkiln.backends.cpu.formulas import filled_row
@@ -22,14 +22,16 @@ from tensorkiln.backends.cpu.gemm.microkernel import KBlock, Microkernel, Tile
 from tensorkiln.backends.cpu.gemm.packing import WeightPacker, pack_at_run_time
 from tensorkiln.backends.cpu.llvm import I1, PTR, Function, Module, Type, Val
 from tensorkiln.backends.cpu.points import Point
-from tensorkiln.backends.cpu.routine import Routine
+from tensorkiln.backends.cpu.routine import Derived, Routine
 from tensorkiln.errors import PassError
 from tensorkiln.graph import Size, sizes
 from tensorkiln.graph.sizes import ceildiv
 from tensorkiln.runtime.target import Target
 from tensorkiln.schedule.kernels import Contraction, Weights
+from tensorkiln.tensor.dtypes import Array
 
 _MAX_UNROLLED_TAPS = 9
+_LIGHT_TAP = 4096  # multiply-adds for one row
 _BYTES_PER_CYCLE = 16  # from the L2 cache; with few rows, reading B takes longer than multiplying
 _MAX_UNCOMPENSATED_STEPS = 2**13  # with a longer K, rounding errors would add up over the blocks
 
@@ -78,9 +80,7 @@ class Macrokernel:
         first_row, end_row = rows
         max_tiles = ceildiv(max_rows, micro.mr)
         indirection = self._indirection_buffer(point, first_row, end_row, max_tiles)
-        acc_stride = (
-            0 if self._is_one_block else micro.tile_bytes
-        )  # with one block, tiles take turns
+        acc_stride = 0 if self._is_one_block else micro.tile_bytes  # with 0, tiles take turns
         accumulators = self._routine.scratch(micro.tile_bytes + (max_tiles - 1) * acc_stride)
         totals, all_steps = None, self._taps * self._steps
         if self._kernel.dtype.is_float and not sizes.at_most(all_steps, _MAX_UNCOMPENSATED_STEPS):
@@ -98,7 +98,7 @@ class Macrokernel:
                     with f.when(is_last):
                         self.epilogue.prefetch(point, row, m, column)
                     a = indirection.offset(PTR, tile * size(self._taps) * micro.mr)
-                    acc = accumulators + tile * acc_stride
+                    acc = accumulators + tile * size(acc_stride)
                     n = size(self._kernel.column.limit) - column
                     self._multiply(Tile(m, n, a, acc, tile, tiles), block, panel, b)
                     if totals is not None:
@@ -108,6 +108,9 @@ class Macrokernel:
                             self._add_compensated(total, acc, is_first, is_last)
                     with f.when(is_last):
                         self.epilogue.write(point, row, m, column, acc)
+
+    def packed(self, weights: Array, kr: int) -> Derived:
+        return Derived(weights, partial(self._packer.pack, nr=self.micro.nr, kr=kr))
 
     def prepack(self, batch: Val) -> None:
         """Pack all of a non-constant B now, so that the `write`s that follow share it."""
@@ -152,8 +155,10 @@ class Macrokernel:
         return buffer
 
     def _each_tap(self) -> Iterator[Val]:
-        """A few are unrolled, so that their offsets are constants."""
-        if isinstance(self._taps, int) and self._taps <= _MAX_UNROLLED_TAPS:
+        """A few are unrolled if each has so little work that finding its place would show."""
+        products = self._steps * self._kernel.column.limit
+        is_light = self._taps == 1 or sizes.at_most(products, _LIGHT_TAP)
+        if isinstance(self._taps, int) and self._taps <= _MAX_UNROLLED_TAPS and is_light:
             yield from map(self._f.integer, range(self._taps))
             return
         with self._f.loop(0, self._routine.size(self._taps)) as tap:
@@ -173,9 +178,7 @@ class Macrokernel:
         """The address of one K block of a panel of B. It is packed here unless it already is."""
         right, size = self._kernel.right, self._routine.size
         if isinstance(right, Weights):
-            packed = self._routine.address(
-                self._packer.pack(right.array, self.micro.nr, self.micro.kr)
-            )
+            packed = self._routine.address(self.packed(right.array, self.micro.kr))
             panel += point.index(right.matrix) * size(self.panels)
         elif self._packed_b is not None:
             packed = self._packed_b

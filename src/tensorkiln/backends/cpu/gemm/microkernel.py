@@ -21,7 +21,8 @@ from tensorkiln.tensor.dtypes import DType
 
 _MAX_MR = 8  # each row takes a general register for its pointer
 MAX_VECTORS = 5  # in a row of a tile
-_K_UNROLL = 4
+_UNROLLED_PRODUCTS = 24  # multiply-adds in an iteration of the inner loop
+_MIN_IDLE_SHARE = 0.03  # of all columns, for the padding to be worth a narrower tile's code
 FEW_ROWS = 3
 PREFETCH_DISTANCE = 4096  # bytes
 _MAX_CHAIN = 384  # steps that floats are summed for before a restart at 0; about OpenBLAS's KC
@@ -111,7 +112,10 @@ class Microkernel:
             return math.ceil(needed / vectors) + 1.5 * needed / mr[vectors] + padding / 4
 
         vectors = min((it for it in mr if mr[it] >= 4 or it == 1), key=loads)
-        edges = tuple(filter(None, [needed % vectors] if isinstance(n, int) else range(vectors)))
+        edges = tuple(range(1, vectors))
+        if isinstance(n, int):
+            is_worth_it = -needed % vectors > needed * _MIN_IDLE_SHARE
+            edges = (needed % vectors,) if is_worth_it else ()
         return Microkernel(instruction, b_type or instruction.b, lanes, mr[vectors], vectors, edges)
 
     @property
@@ -146,6 +150,8 @@ class Microkernel:
 
     def widths(self, n: Val) -> Iterator[int]:
         """A switch on the vectors that a panel needs, with `n` columns left."""
+        if not self.edge_vectors:
+            return iter([self.vectors])
         needed = ((n + (self.lanes - 1)) // self.lanes).min(self.vectors)
         return n.function.cases(needed, [self.vectors, *self.edge_vectors])
 
@@ -189,10 +195,21 @@ class _MicrokernelWriter:
         self._prefetcher = Prefetcher(*prefetching)
 
     def write(self) -> Function:
+        f, micro = self._f, self._micro
+        spare = f.stack(micro.vector, micro.mr * micro.vectors)
+        with f.when((self._taps * self._steps).equals(0)):
+            f.clear(self._acc, self._m * micro.row_bytes)
+            f.ret()
         for chain in self._chains():
-            for m in self._f.cases(self._m, range(self._micro.mr, 0, -1)):
-                self._write_chain(m, chain)
-        return self._f
+            adds = self._resume | ((chain.first_tap | chain.first_step) > 0)
+            self._write_chain(chain, adds.select(spare, self._acc))
+            with f.when(adds), f.loop(0, self._m * micro.row_bytes, micro.row_bytes) as row:
+                for number in range(self._vectors):
+                    old, new = (
+                        (it + row).offset(micro.vector, number) for it in (self._acc, spare)
+                    )
+                    f.store(f.load(micro.vector, old) + f.load(micro.vector, new), old)
+        return f
 
     def _chains(self) -> Iterator[KBlock]:
         """Loop over parts of the K block. Each is summed from 0, which limits rounding errors."""
@@ -200,37 +217,42 @@ class _MicrokernelWriter:
         if not self._micro.acc_type.is_float:
             yield KBlock(f.integer(0), taps, f.integer(0), steps)
             return
-        with f.loop(0, taps, self._chain_taps) as tap, f.loop(0, steps.max(1), _MAX_CHAIN) as step:
-            yield KBlock(
-                tap, self._chain_taps.min(taps - tap), step, (steps - step).min(_MAX_CHAIN)
-            )
+        with (
+            f.loop(0, taps, self._chain_taps, nonempty=True) as tap,
+            f.loop(0, steps, _MAX_CHAIN, nonempty=True) as step,
+        ):
+            chain_steps = (steps - step).min(_MAX_CHAIN)
+            yield KBlock(tap, self._chain_taps.min(taps - tap), step, chain_steps)
 
-    def _write_chain(self, m: int, chain: KBlock) -> None:
+    def _write_chain(self, chain: KBlock, sums: Val) -> None:
         f, micro = self._f, self._micro
-        slots = [row * micro.vectors + n for row in range(m) for n in range(self._vectors)]
-        addresses = [self._acc.offset(micro.vector, slot) for slot in slots]
-        registers = [Variable(f.constant(micro.vector, 0)) for _ in slots]
-        is_unrolled = m == micro.mr and micro.instruction.can_unroll
         a_offset = self._a_offset + chain.first_step * micro.acc_type.itemsize
-        with f.loop(chain.first_tap, chain.first_tap + chain.taps) as tap:
-            pointers = self._indirection.offset(PTR, tap * micro.mr)
-            a_rows = [f.load(PTR, pointers.offset(PTR, row)) + a_offset for row in range(m)]
-            steps_before = tap * self._steps + chain.first_step
-            panel = self._panel + steps_before * micro.step_bytes
-            start, stride = self._prefetcher
-            prefetch = Prefetcher(start + steps_before * stride, stride)
-            unrolled = chain.steps & -_K_UNROLL if is_unrolled else 0
-            if is_unrolled:
-                with f.loop(0, unrolled, _K_UNROLL) as first:
-                    for offset in range(_K_UNROLL):
-                        self._write_step(registers, a_rows, panel, prefetch, first + offset)
-            with f.loop(unrolled, chain.steps) as step:
-                self._write_step(registers, a_rows, panel, prefetch, step)
-        with f.when(self._resume | ((chain.first_tap | chain.first_step) > 0)):
-            for register, address in zip(registers, addresses, strict=True):
-                register.set(f.load(micro.vector, address) + register.get())
-        for register, address in zip(registers, addresses, strict=True):
-            f.store(register.get(), address)
+        last_tap, (start, stride) = chain.first_tap + chain.taps, self._prefetcher
+        for m in f.cases(self._m, range(micro.mr, 0, -1)):
+            slots = [row * micro.vectors + n for row in range(m) for n in range(self._vectors)]
+            registers = [Variable(f.constant(micro.vector, 0)) for _ in slots]
+            with f.loop(chain.first_tap, last_tap, nonempty=True) as tap:
+                pointers = self._indirection.offset(PTR, tap * micro.mr)
+                a_rows = [f.load(PTR, pointers.offset(PTR, row)) + a_offset for row in range(m)]
+                steps_before = tap * self._steps + chain.first_step
+                panel = self._panel + steps_before * micro.step_bytes
+                prefetch = Prefetcher(start + steps_before * stride, stride)
+                for step in self._each_step(m, chain.steps):
+                    self._write_step(registers, a_rows, panel, prefetch, step)
+            for register, slot in zip(registers, slots, strict=True):
+                f.store(register.get(), sums.offset(micro.vector, slot))
+
+    def _each_step(self, m: int, steps: Val) -> Iterator[Val]:
+        """A whole tile with few accumulators is unrolled, or counting would take its time."""
+        f, micro = self._f, self._micro
+        is_whole = (m, self._vectors) == (micro.mr, micro.vectors) and micro.instruction.can_unroll
+        unroll = math.ceil(_UNROLLED_PRODUCTS / (m * self._vectors)) if is_whole else 1
+        unrolled = steps - steps % unroll if unroll > 1 else 0
+        if unroll > 1:
+            with f.loop(0, unrolled, unroll) as first:
+                yield from (first + offset for offset in range(unroll))
+        with f.loop(unrolled, steps, nonempty=unroll == 1) as step:
+            yield step
 
     def _write_step(
         self,

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from tensorkiln.backends.cpu.llvm import Type, Val
+from tensorkiln.backends.cpu.llvm import Val
 from tensorkiln.tensor.dtypes import Array
 
 
@@ -111,26 +111,6 @@ class IntegerTransform(Transform):
 # These points lose about four times less to rounding than the usual 1 and 2.
 FLOAT_TRANSFORMS = (Transform((1,)), Transform((0.625, 1.5)))
 INTEGER_TRANSFORMS = (IntegerTransform((1,)), IntegerTransform((1, 2), boost=4))
-
-
-def transform_2d(
-    transform: Callable[[Sequence[Val]], list[Val]],
-    side: int,
-    vector: Type,
-    load: Callable[[Val], Val],
-    store: Callable[[Val, Val], None],
-    temporary: Val,
-) -> None:
-    """Apply a 1-D transform to the columns, then the rows. Positions are in row-major order."""
-    f = temporary.function
-    with f.loop(0, side) as x:
-        column = transform([load(x + y * side) for y in range(side)])
-        for y, value in enumerate(column):
-            f.store(value, temporary.offset(vector, x + y * side))
-    with f.loop(0, len(column)) as number:
-        row = [f.load(vector, temporary.offset(vector, number * side + n)) for n in range(side)]
-        for position, value in enumerate(transform(row)):
-            store(number * len(column) + position, value)
 
 
 def _polynomial_with_roots(points: Sequence[float]) -> list[float]:

@@ -14,39 +14,31 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Sequence
-from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 
-from tensorkiln.backends.cpu import casts
 from tensorkiln.backends.cpu.formulas import filled_row
 from tensorkiln.backends.cpu.gemm.instructions import Instruction, word_instruction
 from tensorkiln.backends.cpu.gemm.macrokernel import Macrokernel, microkernel_for
 from tensorkiln.backends.cpu.gemm.microkernel import KBlock, Microkernel, Tile
 from tensorkiln.backends.cpu.gemm.packing import WeightPacker
+from tensorkiln.backends.cpu.gemm.patches import MAX_SAFE_MAGNITUDE, input_function, output_function
 from tensorkiln.backends.cpu.gemm.transforms import (
     FLOAT_TRANSFORMS,
     INTEGER_TRANSFORMS,
     IntegerTransform,
     Transform,
-    transform_2d,
 )
 from tensorkiln.backends.cpu.llvm import (
-    F32,
     I1,
     I8,
-    I32,
-    I64,
     PTR,
-    Function,
-    Module,
     Val,
-    Variable,
     part_of,
 )
 from tensorkiln.backends.cpu.points import Point
-from tensorkiln.backends.cpu.routine import Routine
+from tensorkiln.backends.cpu.routine import Derived, Routine
 from tensorkiln.backends.cpu.target import CACHE_LINE
 from tensorkiln.graph import Shape, sizes
 from tensorkiln.graph.sizes import ceildiv
@@ -55,10 +47,6 @@ from tensorkiln.runtime.target import Target
 from tensorkiln.schedule.kernels import Contraction, ImageInput, Weights
 from tensorkiln.tensor.dtypes import Array, DType
 
-# Products of inputs and weights below this stay far from overflow.
-_MAX_SAFE_MAGNITUDE = 2.0**40
-_MAX_SAFE_RATIO = 64.0
-
 # Costs in multiply-adds of float32: of fetching 4 bytes of weights, and of transforming an element.
 _FETCH_COST = 8
 _TRANSFORM_COST = 14
@@ -66,6 +54,7 @@ _INTEGER_TRANSFORM_COST = 6
 _DIRECT_DISCOUNT = 0.85  # for being more accurate
 _DIRECT_BYTES_DISCOUNT = 0.9  # for keeping the weights narrow
 _MAX_INTEGER_FILTERS = 2**22  # elements; transformed, they take up to eight times the memory
+_MAX_TILES = 6  # of patches, in a task
 _TYPICAL_SIDE = 32  # of an image whose size is symbolic
 
 
@@ -104,7 +93,8 @@ def best_transform(kernel: Contraction, target: Target) -> Transform | None:
 
 
 def _float_transforms(filters: Array) -> Sequence[Transform]:
-    if not np.abs(filters).max(initial=0).astype(np.float32) < _MAX_SAFE_MAGNITUDE:
+    extremes = np.array([filters.min(initial=0), filters.max(initial=0)], np.float32)
+    if not np.abs(extremes).max() < MAX_SAFE_MAGNITUDE:
         return ()
     are_integers = all(np.array_equal(it, it.round()) for it in filters[0])
     return () if are_integers else FLOAT_TRANSFORMS  # sums of integers must stay exact
@@ -163,41 +153,52 @@ class _WinogradWriter:
         own = Microkernel.choose(routine.target, words, self._columns) if words else None
         self.direct = Macrokernel(routine, packer, kernel, own)
         self._micro = micro = own or dataclasses.replace(self.direct.micro, b_type=DType.float32)
-        filters = transform.transform_filters(kernel.right.array)
-        self._weights = packer.pack(filters, micro.nr, micro.kr)
+        self._filters = kernel.right.array
+        self._weights = Derived(
+            self._filters,
+            lambda it: packer.pack(transform.transform_filters(it), micro.nr, micro.kr),
+        )
         self._shape = _output_shape(kernel.images)
         self._depth = kernel.right.array.shape[2]
         self._counts = [ceildiv(side, transform.outputs) for side in self._shape[1:]]
         self.patches = sizes.product([self._shape[0], *self._counts])
 
         self._positions = transform.inputs**2
-        self._vector = casts.register_type(micro.instruction.a).times(micro.lanes * micro.kr)
-        self._stride = self._depth + -self._depth % self._vector.lanes
+        self._stride = self._depth + -self._depth % (micro.lanes * micro.kr)
         # Patches and positions are padded by a cache line, to avoid conflict misses.
-        self._patch_bytes = self._positions * self._stride * self._vector.scalar.nbytes + CACHE_LINE
+        self._patch_bytes = (
+            self._positions * self._stride * micro.instruction.a.itemsize + CACHE_LINE
+        )
         needed = self._patch_bytes + self._positions * micro.row_bytes
         fitting = routine.target.cache_bytes * 2 // 3 // needed
-        self.max_patches = min(max(fitting // micro.mr, 3), 6) * micro.mr
+        self.max_patches = min(max(fitting // micro.mr, 3), _MAX_TILES) * micro.mr
         self._position_bytes = self.max_patches * micro.row_bytes + CACHE_LINE
 
     def write(self, patches: tuple[Val, Val], panels: tuple[Val, Val]) -> None:
-        f, routine = self._f, self._routine
+        f, routine, size = self._f, self._routine, self._routine.size
         first, count = patches[0], patches[1] - patches[0]
-        indirection, safe = f.stack(PTR, self.max_patches), f.stack(I1, self.max_patches)
+        most, pixel_bytes = _MAX_TILES * self._micro.mr, self._positions * PTR.nbytes
+        indirection, safe = f.stack(PTR, most), f.stack(I1, most)
+        pixels = routine.scratch(self.max_patches * pixel_bytes)
         inputs = routine.scratch(self.max_patches * self._patch_bytes)
         padding = filled_row(routine, self._fill, self._stride * self._images.source.dtype.itemsize)
         acc = routine.scratch(self._positions * self._position_bytes)
         with f.loop(0, count) as number:
-            target = inputs + number * self._patch_bytes
-            is_safe = self._transform_inputs(self._origin(first + number), padding, target)
+            origin, own_pixels = self._origin(first + number), pixels + number * pixel_bytes
+            target = inputs + number * size(self._patch_bytes)
+            self._find_pixels(origin, padding, own_pixels)
+            is_safe = self._transform_inputs(origin, own_pixels, target)
             f.store(target, indirection.offset(PTR, number))
             f.store(is_safe.resized(I8, signed=False), safe + number)
+        outputs = f.stack(self._micro.vector, self._transform.outputs**2 * self._micro.vectors)
         with f.loop(*panels) as panel:
             self._multiply(indirection, count, panel, acc)
             with f.loop(0, count) as number:
-                is_safe = f.load(I8, safe + number) > 0
-                tile_acc = acc + number * self._micro.row_bytes
-                self._write_outputs(self._origin(first + number), panel, tile_acc, is_safe)
+                self._transform_outputs(acc + number * self._micro.row_bytes, outputs)
+                if not self._is_exact:
+                    with f.when(f.load(I8, safe + number).equals(0)):
+                        self._convolve_directly(pixels + number * pixel_bytes, panel, outputs)
+                self._write_outputs(self._origin(first + number), panel, outputs)
 
     def _origin(self, patch: Val) -> _PatchOrigin:
         down, across = map(self._routine.size, self._counts)
@@ -206,111 +207,73 @@ class _WinogradWriter:
             patch // across // down, patch // across % down * side, patch % across * side
         )
 
-    def _transform_inputs(self, origin: _PatchOrigin, padding: Val, target: Val) -> Val:
-        f, images, side = self._f, self._images, self._transform.inputs
-        size, pointers = self._routine.size, f.stack(PTR, self._positions)
+    def _find_pixels(self, origin: _PatchOrigin, padding: Val, pointers: Val) -> None:
+        f, images, side, size = self._f, self._images, self._transform.inputs, self._routine.size
         top, left = (size(window.before) for window in images.windows)
         height, width = (size(it.limit) for it in images.places[1:])
-        with f.loop(0, side) as down:
-            for across in range(side):
-                y, x = origin.y - top + down, origin.x - left + across
-                places = dict(zip(images.places, (origin.image, y, x), strict=True))
-                address = Point(self._routine, places).address(images.source)
-                is_inside = y.compare("ult", height) & x.compare("ult", width)
-                f.store(
-                    is_inside.select(address, padding), pointers.offset(PTR, down * side + across)
-                )
-        name = f"winograd_inputs_{images.source.dtype}_{side}_{self._depth}"
-        f.module.helper(name, lambda: self._input_function(f.module))
+        with f.loop(0, side) as down, f.loop(0, side) as across:
+            y, x = origin.y - top + down, origin.x - left + across
+            places = dict(zip(images.places, (origin.image, y, x), strict=True))
+            address = Point(self._routine, places).address(images.source)
+            is_inside = y.compare("ult", height) & x.compare("ult", width)
+            f.store(is_inside.select(address, padding), pointers.offset(PTR, down * side + across))
+
+    def _transform_inputs(self, origin: _PatchOrigin, pixels: Val, target: Val) -> Val:
+        f, size, source = self._f, self._routine.size, self._images.source.dtype
+        form = (self._transform, source, self._micro.instruction.a, self._depth != self._stride)
+        name = f.module.helper("winograd_inputs", lambda: input_function(f.module, *form), form)
         _, rows, columns = map(size, self._shape)
-        return f.call(name, I1, pointers, target, rows - origin.y, columns - origin.x)
-
-    def _input_function(self, module: Module) -> Function:
-        """The input transform of one patch. It returns whether the patch is safe.
-
-        It takes a pointer to each pixel, and the rows and columns of output that remain. Every
-        output's window has one of the four central pixels, so only those are held to the ratio.
-        """
-        f, vector = Function(module, [PTR, PTR, I64, I64], I1), self._vector
-        pointers, target, *remaining = f.parameters
-        source, side = self._images.source.dtype, self._transform.inputs
-        stored, temporary = casts.memory_type(source), f.stack(vector, self._positions)
-        ys, xs = ([count.min(side // 2 - 1), count.min(side // 2)] for count in remaining)
-        middle = [] if self._is_exact else [y * side + x for y in ys for x in xs]
-        largest, *peaks = (Variable(f.constant(I32.times(vector.lanes), 0)) for _ in range(5))
-        with f.loop(0, self._depth, vector.lanes) as channel:
-            lanes = f.numbers(I32, range(vector.lanes)) + channel.resized(I32)
-            mask = None if self._depth == self._stride else lanes < self._depth
-
-            def load(position: Val, peak: Variable = largest) -> Val:
-                pixel = f.load(PTR, pointers.offset(PTR, position))
-                value = f.load(stored.times(vector.lanes), pixel.offset(stored, channel), mask)
-                if not self._is_exact:
-                    peak.set(peak.get().max(abs(value).viewed(I32)))  # as bits, NaN is the largest
-                return casts.cast(value, source, self._micro.instruction.a)
-
-            def store(position: Val, value: Val) -> None:
-                f.store(value, target.offset(vector.scalar, position * self._stride + channel))
-
-            transform_2d(self._transform.transform_inputs, side, vector, load, store, temporary)
-            for position, peak in zip(middle, peaks, strict=False):
-                load(position, peak)
-        f.ret(f.constant(I1, 1) if self._is_exact else _is_safe(largest, peaks))
-        return f
+        return f.call(
+            name, I1, pixels, size(self._depth), target, rows - origin.y, columns - origin.x
+        )
 
     def _multiply(self, indirection: Val, count: Val, panel: Val, acc: Val) -> None:
         """For each position, a GEMM whose rows are the patches."""
-        f, micro = self._f, self._micro
-        tiles, steps = (count + (micro.mr - 1)) // micro.mr, self._depth // micro.kr
+        f, micro, size = self._f, self._micro, self._routine.size
+        tiles, steps = (count + (micro.mr - 1)) // micro.mr, size(self._depth // micro.kr)
         zero, weights = f.integer(0), self._routine.address(self._weights)
         with f.loop(0, self._positions) as position, f.loop(0, tiles) as number:
             first, last = part_of(number, count, tiles)
             b = weights + (panel * self._positions + position) * (steps * micro.step_bytes)
-            tile_acc = acc + position * self._position_bytes + first * micro.row_bytes
-            first_step = position * (self._stride // micro.kr)
-            block = KBlock(zero, f.integer(1), first_step, f.integer(steps))
+            tile_acc = acc + position * size(self._position_bytes) + first * micro.row_bytes
+            first_step = position * size(self._stride // micro.kr)
+            block = KBlock(zero, f.integer(1), first_step, steps)
             a = indirection.offset(PTR, first)
-            m, n = last - first, self._routine.size(self._columns) - panel * micro.nr
+            m, n = last - first, size(self._columns) - panel * micro.nr
             micro.call(Tile(m, n, a, tile_acc, number, tiles), block, b, overwrite=True)
 
-    def _write_outputs(self, origin: _PatchOrigin, panel: Val, acc: Val, is_safe: Val) -> None:
+    def _transform_outputs(self, acc: Val, outputs: Val) -> None:
+        f, form = self._f, (self._transform, self._micro.vector, self._micro.vectors)
+        name = f.module.helper("winograd_sums", lambda: output_function(f.module, *form), form)
+        f.invoke(name, acc, self._routine.size(self._position_bytes), outputs)
+
+    def _convolve_directly(self, pixels: Val, panel: Val, outputs: Val) -> None:
+        """Each row of the patch's outputs is one tile of a GEMM with nine taps."""
+        f, micro, size = self._f, self.direct.micro, self._routine.size
+        side, wide = self._transform.outputs, self._transform.inputs
+        zero, steps, pointers = f.integer(0), size(self._depth), f.stack(PTR, 9 * micro.mr)
+        weights = self._routine.address(self.direct.packed(self._filters, micro.kr))
+        b, n = (
+            weights + panel * steps * (9 * micro.step_bytes),
+            size(self._columns) - panel * micro.nr,
+        )
+        with f.loop(0, side) as down:
+            with f.loop(0, 9) as tap:
+                row = f.load(
+                    PTR.times(side), pixels.offset(PTR, (down + tap // 3) * wide + tap % 3)
+                )
+                f.store(row, pointers.offset(PTR, tap * micro.mr))
+            line = outputs + down * (side * micro.row_bytes)
+            tile = Tile(f.integer(side), n, pointers, line, zero, f.integer(1))
+            micro.call(tile, KBlock(zero, f.integer(9), zero, steps), b, overwrite=True)
+
+    def _write_outputs(self, origin: _PatchOrigin, panel: Val, outputs: Val) -> None:
         f, micro, side = self._f, self._micro, self._transform.outputs
         _, height, width = map(self._routine.size, self._shape)
-        outputs = f.stack(micro.vector, side * side * micro.vectors)
-        name = f"winograd_sums_{micro.acc_type}_{side}_{micro.nr}"
-        f.module.helper(name, lambda: _output_function(f.module, self._transform, micro))
-        f.invoke(name, acc, f.integer(self._position_bytes), outputs)
         point = Point(self._routine, {self._batch: f.integer(0)})
         count = (width - origin.x).min(side)
         with f.loop(0, (height - origin.y).min(side)) as down:
             row = (origin.image * height + origin.y + down) * width + origin.x
             line = outputs + down * (side * micro.row_bytes)
             self.direct.epilogue.prefetch(point, row + side, count, panel * micro.nr)
-            with f.when(is_safe):
-                self.direct.epilogue.write(point, row, count, panel * micro.nr, line)
-            if not self._is_exact:
-                with f.when(~is_safe):
-                    self.direct.write(f.integer(0), (row, row + count), (panel, panel + 1), side)
-
-
-def _is_safe(largest: Variable, peaks: Sequence[Variable]) -> Val:
-    smallest_peak = reduce(Val.min, (peak.get().reduced("smax") for peak in peaks)).viewed(F32)
-    bound = (smallest_peak * _MAX_SAFE_RATIO).min(_MAX_SAFE_MAGNITUDE)
-    return largest.get().reduced("smax").viewed(F32) <= bound
-
-
-def _output_function(module: Module, transform: Transform, micro: Microkernel) -> Function:
-    f, vector = Function(module, [PTR, I64, PTR]), micro.vector
-    acc, stride, outputs = f.parameters
-    temporary = f.stack(vector, transform.inputs**2)
-    with f.loop(0, micro.vectors) as number:
-
-        def load(position: Val) -> Val:
-            return f.load(vector, acc.offset(vector, number) + position * stride)
-
-        def store(position: Val, value: Val) -> None:
-            value = transform.unscaled(value) if isinstance(transform, IntegerTransform) else value
-            f.store(value, outputs.offset(vector, number) + position * micro.row_bytes)
-
-        transform_2d(transform.transform_outputs, transform.inputs, vector, load, store, temporary)
-    return f
+            self.direct.epilogue.write(point, row, count, panel * micro.nr, line)

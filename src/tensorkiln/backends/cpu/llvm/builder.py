@@ -7,57 +7,55 @@ kernel writers get loop-invariant code motion and common subexpression eliminati
 
 from __future__ import annotations
 
-import re
 import struct
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import reduce
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
+from tensorkiln.backends.cpu.llvm.module import Definition, Input, Module
 from tensorkiln.backends.cpu.llvm.types import F32, I1, I8, I32, I64, PTR, Type
-from tensorkiln.runtime.target import Target
 
 Operand: TypeAlias = "Val | int | float"
 
 _MAX_UNROLLED = 8  # iterations
 
 
-@dataclass(frozen=True, slots=True, eq=False)
 class Val:
     """`depth` counts the loops and branches around the instruction. Integers are signed."""
 
-    function: Function
-    type: Type
-    name: str
-    depth: int = 0
+    __slots__ = ("depth", "function", "lanes", "name", "text", "type")
+
+    def __init__(self, function: Function, type: Type, name: str, depth: int = 0) -> None:
+        self.function, self.type, self.name, self.depth = function, type, name, depth
+        self.lanes, self.text = type.lanes, f"{type.text} {name}"
 
     def __str__(self) -> str:
-        return f"{self.type} {self.name}"
+        return self.text
 
     def __bool__(self) -> bool:
         raise TypeError("a value is known only when the kernel runs")
-
-    @property
-    def lanes(self) -> int:
-        return self.type.lanes
 
     def like(self, operand: Operand) -> Val:
         return operand if isinstance(operand, Val) else self.function.constant(self.type, operand)
 
     def alike(self, *others: Operand) -> list[Val]:
         """This value and the others, splatted to the same number of lanes."""
-        values = [self, *map(self.like, others)]
-        lanes = max(value.lanes for value in values)
-        return [value.splat(lanes) for value in values]
+        values, lanes = [self, *map(self.like, others)], self.lanes
+        for value in values:
+            if value.lanes != lanes:
+                lanes = max(it.lanes for it in values)
+                return [it.splat(lanes) for it in values]
+        return values
 
     # Arithmetic
 
     def binary(self, instruction: str, other: Operand) -> Val:
         a, b = self.alike(other)
-        return self.function.pure(a.type, f"{instruction} {a}, {b.name}", a, b)
+        return self.function.pure(a.type, f"{instruction} {a.text}, {b.name}", a, b)
 
     def _arithmetic(self, instruction: str, other: Operand) -> Val:
         return self.binary(f"f{instruction}" if self.type.is_float else instruction, other)
@@ -138,7 +136,7 @@ class Val:
 
     def compare(self, predicate: str, other: Operand) -> Val:
         a, b = self.alike(other)
-        text = f"{'fcmp' if a.type.is_float else 'icmp'} {predicate} {a}, {b.name}"
+        text = f"{'fcmp' if a.type.is_float else 'icmp'} {predicate} {a.text}, {b.name}"
         return self.function.pure(I1.times(a.lanes), text, a, b)
 
     def _ordered(self, predicate: str, other: Operand) -> Val:
@@ -169,7 +167,7 @@ class Val:
         a, b = model.like(if_true).alike(if_false)
         if self.lanes > 1:
             a, b = a.splat(self.lanes), b.splat(self.lanes)
-        return self.function.pure(a.type, f"select {self}, {a}, {b}", self, a, b)
+        return self.function.pure(a.type, f"select {self.text}, {a.text}, {b.text}", self, a, b)
 
     # Types and lanes
 
@@ -198,7 +196,8 @@ class Val:
         if not self.name.startswith("%"):
             return Val(self.function, type, f"splat ({self})")
         first = self.function.pure(type, f"insertelement {type} poison, {self}, i32 0", self)
-        return first.shuffle(first, [0] * lanes)
+        text = f"shufflevector {first}, {type} poison, {I32.times(lanes)} zeroinitializer"
+        return self.function.pure(type, text, first)
 
     def shuffle(self, other: Val, picks: Sequence[int]) -> Val:
         """`picks` index the lanes of the two vectors concatenated."""
@@ -246,7 +245,7 @@ class Val:
         if count == 0:
             return self
         steps = self.function.integer(count)
-        text = f"getelementptr {element}, {self}, {steps}"
+        text = f"getelementptr {element.text}, {self.text}, {steps.text}"
         return self.function.pure(PTR.times(steps.lanes), text, self, steps)
 
 
@@ -273,54 +272,6 @@ class _Region:
     known: dict[str, Val] = field(default_factory=dict)
 
 
-class Module:
-    def __init__(self, target: Target) -> None:
-        self.target = target
-        self._declarations: dict[str, str] = {}
-        self._names: dict[str, str] = {}  # of functions, by their text
-        self._helpers: dict[Hashable, str] = {}
-        self.templates: dict[Hashable, Any] = {}  # kernels that are written once for many layers
-
-    def __str__(self) -> str:
-        defined = set(self._names.values())
-        lines = [f'target triple = "{self.target.triple}"']
-        lines += [text for name, text in self._declarations.items() if name not in defined]
-        lines += [text.replace("@$", f"@{name}", 1) for text, name in self._names.items()]
-        lines.append(f'attributes #0 = {{ nounwind "tune-cpu"="{self.target.cpu}" }}')
-        return "\n".join(lines)
-
-    def only(self, name: str) -> Module:
-        """A module with just this function and its callees."""
-        texts = {it: text for text, it in self._names.items()}
-        part, pending = Module(self.target), [name]
-        for callee in pending:
-            if callee not in texts:
-                part._declarations[callee] = self._declarations[callee]
-            elif texts[callee] not in part._names:
-                part._names[texts[callee]] = callee
-                pending += re.findall(r"@([\w.]+)\(", texts[callee])
-        return part
-
-    def declare(self, name: str, result: Type | None, parameters: Sequence[Type]) -> None:
-        listed = ", ".join(map(str, parameters))
-        self._declarations[name] = f"declare {result or 'void'} @{name}({listed})"
-
-    def define(self, function: Function, name: str) -> str:
-        """Returns the function's name, or that of an earlier function with the same text."""
-        return self._names.setdefault(str(function), name)
-
-    def define_numbered(self, function: Function, stem: str) -> str:
-        return self.define(function, f"{stem}{len(self._names)}")
-
-    def helper(self, name: str, write: Callable[[], Function], key: Hashable = None) -> str:
-        """Define a shared function on first use, and return its name. Each `key` gets its own."""
-        if (name, key) not in self._helpers:
-            unique = name if key is None else f"{name}_{len(self._helpers)}"
-            self._helpers[name, key] = unique
-            self._names[f"; {unique}\n{write()}"] = unique
-        return self._helpers[name, key]
-
-
 class Variable:
     """A mutable value: a stack slot, which LLVM promotes to a register."""
 
@@ -330,10 +281,10 @@ class Variable:
         self.set(initial)
 
     def get(self) -> Val:
-        return self._function.effect(self._type, f"load {self._type}, {self._address}")
+        return self._function.effect(self._type, f"load {self._type.text}, {self._address.text}")
 
     def set(self, value: Val) -> None:
-        self._function.do(f"store {value.splat(self._type.lanes)}, {self._address}")
+        self._function.do(f"store {value.splat(self._type.lanes).text}, {self._address.text}")
 
 
 class Function:
@@ -343,22 +294,39 @@ class Function:
         self._regions = [_Region(is_loop=False)]
         self._frame: list[str] = []
         self._count = 0
+        self._callees: dict[str, str] = {}
+        self._inputs: list[Input] = []
+        self._literals: dict[tuple[Type, float], Val] = {}
 
-    def __str__(self) -> str:
+    def definition(self) -> Definition:
         head = f"define {self._result or 'void'} @$({', '.join(map(str, self.parameters))}) #0 {{"
         last = "unreachable" if self._result else "ret void"
-        return "\n".join([head, *self._frame, *self._regions[0].lines, last, "}"])
+        body = "\n".join([*self._frame, *self._regions[0].lines, last, "}"])
+        return Definition(head, self._inputs, body, self._callees)
 
     # Constants
 
     def constant(self, type: Type, number: float) -> Val:
         if type.is_float:
             exact = np.float32(number) if type.scalar == F32 else number
-            text = "0x" + struct.pack(">d", exact).hex()
-        else:
+            return Val(self, type.scalar, "0x" + struct.pack(">d", exact).hex()).splat(type.lanes)
+        if (type, number) not in self._literals:
             half = 2 ** (type.bits - 1)
             text = str((int(number) + half) % (2 * half) - half)
-        return Val(self, type.scalar, text).splat(type.lanes)
+            self._literals[type, number] = Val(self, type.scalar, text).splat(type.lanes)
+        return self._literals[type, number]
+
+    def input(self, words: Val, places: Val, number: int, value: Hashable) -> Val:
+        """`words[places[number]]`, in which this caller has `value`. See `Module.merge`."""
+        name = f"%in{number}"
+        load = (
+            f"{name}.at = getelementptr i64, {places.text}, i64 {number}\n"
+            f"{name}.place = load i64, ptr {name}.at\n"
+            f"{name}.address = getelementptr i64, {words.text}, i64 {name}.place\n"
+            f"{name} = load i64, ptr {name}.address"
+        )
+        self._inputs.append(Input(name, load, (value,)))
+        return Val(self, I64, name)
 
     def integer(self, operand: Operand) -> Val:
         return operand if isinstance(operand, Val) else self.constant(I64, operand)
@@ -394,11 +362,17 @@ class Function:
         self.do(self._call_text(name, None, arguments))
 
     def _call_text(self, name: str, result: Type | None, arguments: Sequence[Val]) -> str:
-        self.module.declare(name, result, [argument.type for argument in arguments])
-        return f"call {result or 'void'} @{name}({', '.join(map(str, arguments))})"
+        if name not in self._callees:
+            self._declare(name, result, [argument.type for argument in arguments])
+        return f"call {result or 'void'} @{name}({', '.join([it.text for it in arguments])})"
+
+    def _declare(self, name: str, result: Type | None, parameters: Sequence[Type]) -> None:
+        listed = ", ".join(map(str, parameters))
+        self._callees[name] = f"declare {result or 'void'} @{name}({listed})"
 
     def _named(self, type: Type, text: str, depth: int) -> Val:
-        name = f"%{self._fresh('v')}"
+        self._count += 1
+        name = f"%v{self._count}"
         self._regions[depth].lines.append(f"{name} = {text}")
         return Val(self, type, name, depth)
 
@@ -407,9 +381,12 @@ class Function:
         return f"{stem}{self._count}"
 
     def _outermost_depth(self, operands: Sequence[Val]) -> int:
-        needed = max((it.depth for it in operands), default=0)
-        depth = len(self._regions) - 1
-        while depth > needed and self._regions[depth].is_loop:
+        needed, regions = 0, self._regions
+        for operand in operands:
+            if operand.depth > needed:
+                needed = operand.depth
+        depth = len(regions) - 1
+        while depth > needed and regions[depth].is_loop:
             depth -= 1
         return depth
 
@@ -429,7 +406,7 @@ class Function:
             operands.append(self.constant(I1.times(type.lanes), 1) if mask is None else mask)
             kind = "load" if address.lanes == 1 else "gather"
             name = f"llvm.masked.{kind}.{type.suffix}.{address.type.suffix}"
-            self.module.declare(name, type, [address.type, operands[1].type, type])
+            self._declare(name, type, [address.type, operands[1].type, type])
             pointer = f"{address.type} {aligned} {address.name}"
             text = f"call {type} @{name}({pointer}, {operands[1]}, {type} zeroinitializer)"
         return self.pure(type, text, *operands) if fixed else self.effect(type, text)
@@ -442,7 +419,7 @@ class Function:
         mask = self.constant(I1.times(value.lanes), 1) if mask is None else mask
         kind = "store" if address.lanes == 1 else "scatter"
         name = f"llvm.masked.{kind}.{value.type.suffix}.{address.type.suffix}"
-        self.module.declare(name, None, [value.type, address.type, mask.type])
+        self._declare(name, None, [value.type, address.type, mask.type])
         self.do(f"call void @{name}({value}, {address.type} {aligned} {address.name}, {mask})")
 
     def prefetch(self, address: Val, level: int) -> None:
@@ -457,16 +434,22 @@ class Function:
     # Control
 
     @contextmanager
-    def loop(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Val]:
+    def loop(
+        self, start: Operand, stop: Operand, step: Operand = 1, nonempty: bool = False
+    ) -> Iterator[Val]:
         """Over `range(start, stop, step)`, where the step is positive."""
         counter = Variable(self.integer(start))
         body, after = self._labels(2)
-        self._branch(self.integer(start) < stop, body, after)
+        if nonempty:
+            self.do(f"br label %{body}")
+        else:
+            self._branch(self.integer(start) < stop, body, after)
         with self._region(body, is_loop=True):
             index = counter.get()
             yield index
-            counter.set(index + step)
-            self._branch(index + step < stop, body, after)
+            following = index + step
+            counter.set(following)
+            self._branch(following < stop, body, after)
         self.do(f"{after}:")
 
     def unrolled(self, stop: int, step: int = 1) -> Iterator[Operand]:

@@ -2,45 +2,50 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any
 
 _FLOAT_BITS = {"half": 16, "bfloat": 16, "float": 32, "double": 64}
+_OTHER_BITS = {"ptr": 64, "{i64, i1}": 128}
+
+_interned: dict[tuple[str, int], Type] = {}
 
 
-class Type(NamedTuple):
+class Type:
+    """Interned, and with its properties worked out once, since every instruction asks for them."""
+
     element: str
-    lanes: int = 1
+    lanes: int
+    text: str
+    is_float: bool
+    bits: int  # of one element
+    nbytes: int
+    suffix: str  # how the names of overloaded intrinsics spell it
 
-    def __str__(self) -> str:
-        return self.element if self.lanes == 1 else f"<{self.lanes} x {self.element}>"
+    def __new__(cls, element: str, lanes: int = 1) -> Type:
+        if known := _interned.get((element, lanes)):
+            return known
+        self = super().__new__(cls)
+        self.element, self.lanes = element, lanes
+        self.text = element if lanes == 1 else f"<{lanes} x {element}>"
+        self.is_float = element in _FLOAT_BITS
+        self.bits = (_FLOAT_BITS | _OTHER_BITS).get(element) or int(element.removeprefix("i"))
+        self.nbytes = self.bits * lanes // 8
+        short = "p0" if element == "ptr" else f"{'f' if self.is_float else 'i'}{self.bits}"
+        self.suffix = short if lanes == 1 else f"v{lanes}{short}"
+        return _interned.setdefault((element, lanes), self)
 
-    @property
-    def is_float(self) -> bool:
-        return self.element in _FLOAT_BITS
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Type, (self.element, self.lanes)
 
-    @property
-    def bits(self) -> int:
-        """The width of one element."""
-        if self.element == "ptr":
-            return 64
-        return _FLOAT_BITS.get(self.element) or int(self.element.removeprefix("i"))
-
-    @property
-    def nbytes(self) -> int:
-        return self.bits * self.lanes // 8
+    def __repr__(self) -> str:
+        return self.text
 
     @property
     def scalar(self) -> Type:
         return Type(self.element)
 
-    @property
-    def suffix(self) -> str:
-        """How the names of overloaded intrinsics spell this type."""
-        element = "p0" if self.element == "ptr" else f"{'f' if self.is_float else 'i'}{self.bits}"
-        return element if self.lanes == 1 else f"v{self.lanes}{element}"
-
     def times(self, lanes: int) -> Type:
-        return Type(self.element, lanes)
+        return self if lanes == self.lanes else Type(self.element, lanes)
 
 
 I1, I8, I16, I32, I64 = (Type(f"i{bits}") for bits in (1, 8, 16, 32, 64))

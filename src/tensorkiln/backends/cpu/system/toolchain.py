@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import signal
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache, partial
+from queue import SimpleQueue
 from types import FrameType
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 import llvmlite.binding as llvm
+from llvmlite.binding import ffi
 
+from tensorkiln.backends.cpu.system.archives import archive, members
+from tensorkiln.errors import LimitError
 from tensorkiln.runtime.storage import require_memory
 from tensorkiln.runtime.target import Target
+from tensorkiln.runtime.threads import start_thread, usable_cores
 
 if TYPE_CHECKING:
     from tensorkiln.backends.cpu.llvm import Module
@@ -26,6 +32,9 @@ Emit: TypeAlias = Callable[[llvm.TargetMachine, llvm.ModuleRef], Result]
 # LLVM aborts when memory runs out, so two or three times its need is checked for first.
 _MIN_MEMORY, _MEMORY_PER_CHARACTER = 2**23, 32  # bytes
 _THREAD_HEAP = 2**27  # unless it can reserve this, glibc spends a page on each small allocation
+
+_CHARACTERS_PER_THREAD = 20_000  # about 20 ms of compiling
+_MAX_THREADS = 8
 
 _INTERRUPTS = [it for it in signal.Signals if it.name in ("SIGINT", "SIGALRM")]
 
@@ -94,34 +103,84 @@ def _machine(target: Target) -> llvm.TargetMachine:
     return backend.create_target_machine(baseline, flags, reloc="pic", codemodel="small")
 
 
+def object_files(units: Sequence[str], target: Target) -> list[bytes]:
+    """Compile each of these modules. Much code is shared out among the cores."""
+    pending = iter(sorted(enumerate(units), key=lambda unit: -len(unit[1])))
+    compiled: dict[int, bytes] = {}
+    outcomes: SimpleQueue[BaseException | None] = SimpleQueue()
+
+    def work() -> None:
+        try:
+            with _machine(target) as machine:
+                for number, text in pending:
+                    compiled[number] = _with_parsed(text, machine, _object_file)
+            outcomes.put(None)
+        except BaseException as error:
+            outcomes.put(error)
+
+    wanted = min(sum(map(len, units)) // _CHARACTERS_PER_THREAD, len(units), _MAX_THREADS)
+    with using_llvm():
+        require_memory(_MIN_MEMORY)
+        llvm_target(target.triple)
+        helpers = 0
+        with suppress(LimitError):
+            for count in range(1, min(wanted, usable_cores()) if wanted > 1 else 1):
+                require_memory(2 * count * _THREAD_HEAP)
+                helpers += start_thread(work)
+        work()
+        errors = [outcomes.get() for _ in range(1 + helpers)]
+    for error in filter(None, errors):
+        raise error
+    return [compiled[number] for number in range(len(units))]
+
+
 def object_code(module: Module) -> bytes:
-    return _optimised(module, lambda machine, parsed: bytes(machine.emit_object(parsed)))
+    return archive(object_files(module.units(), module.target))
 
 
 def assembly(module: Module) -> str:
-    return _optimised(module, lambda machine, parsed: str(machine.emit_assembly(parsed)))
+    return _listing(module, lambda machine, parsed: str(machine.emit_assembly(parsed)))
 
 
 def optimised_ir(module: Module) -> str:
-    return _optimised(module, lambda machine, parsed: str(parsed))
+    return _listing(module, lambda machine, parsed: str(parsed))
 
 
-def _optimised(module: Module, emit: Emit[Result]) -> Result:
-    def optimise_and_emit(machine: llvm.TargetMachine, parsed: llvm.ModuleRef) -> Result:
-        parsed.data_layout = str(machine.target_data)
-        parsed.verify()
-        with (
-            llvm.create_pipeline_tuning_options() as tuning,
-            llvm.create_new_module_pass_manager() as passes,
-        ):
-            passes.add_sroa_pass()
-            passes.add_instruction_combine_pass()
-            passes.add_simplify_cfg_pass()
-            with llvm.create_pass_builder(machine, tuning) as builder:
-                passes.run(parsed, builder)
+def _listing(module: Module, emit: Emit[str]) -> str:
+    def optimise_and_emit(machine: llvm.TargetMachine, parsed: llvm.ModuleRef) -> str:
+        _optimise(machine, parsed)
         return emit(machine, parsed)
 
     return with_parsed(str(module), partial(_machine, module.target), optimise_and_emit)
+
+
+def _optimise(machine: llvm.TargetMachine, parsed: llvm.ModuleRef) -> None:
+    with machine.target_data as layout:
+        parsed.data_layout = str(layout)
+    parsed.verify()
+    with (
+        llvm.create_pipeline_tuning_options() as tuning,
+        llvm.create_new_module_pass_manager() as passes,
+    ):
+        passes.add_sroa_pass()
+        passes.add_instruction_combine_pass()
+        passes.add_simplify_cfg_pass()
+        with llvm.create_pass_builder(machine, tuning) as builder:
+            passes.run(parsed, builder)
+
+
+def _object_file(machine: llvm.TargetMachine, parsed: llvm.ModuleRef) -> bytes:
+    """Like `emit_object`, but outside llvmlite's one lock: two contexts share nothing."""
+    _optimise(machine, parsed)
+    with ffi.OutputString() as message:
+        buffer = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn(machine, parsed, 1, message)
+        if not buffer:
+            raise RuntimeError(str(message))
+    try:
+        start, nbytes = ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer)
+        return ctypes.string_at(start, nbytes)
+    finally:
+        ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
 
 
 @using_llvm()
@@ -129,11 +188,17 @@ def with_parsed(
     text: str, new_machine: Callable[[], llvm.TargetMachine], emit: Emit[Result]
 ) -> Result:
     """Parse IR, give it to `emit` with a target machine, and free both."""
+    require_memory(_MIN_MEMORY)
+    with new_machine() as machine:
+        return _with_parsed(text, machine, emit)
+
+
+def _with_parsed(text: str, machine: llvm.TargetMachine, emit: Emit[Result]) -> Result:
     heap = 0 if _is_main_thread() else _THREAD_HEAP
     require_memory(_MIN_MEMORY + _MEMORY_PER_CHARACTER * len(text) + heap)
     context = llvm.create_context()
     try:
-        with new_machine() as machine, llvm.parse_assembly(text, context) as parsed:
+        with llvm.parse_assembly(text, context) as parsed:
             result = emit(machine, parsed)
     except BaseException:
         context.detach()  # a module that `with` never got is freed later, and must not be twice
@@ -149,7 +214,9 @@ class JitLibrary:
     def __init__(self, code: bytes, names: Iterable[str]) -> None:
         engine = llvm.create_lljit_compiler(_machine(Target(llvm.get_process_triple(), "")))
         weakref.finalize(self, using_llvm()(engine.close)).atexit = False
-        builder = llvm.JITLibraryBuilder().add_current_process().add_object_img(code)
+        builder = llvm.JITLibraryBuilder().add_current_process()
+        for member in members(code):
+            builder.add_object_img(member)
         for name in names:
             builder.export_symbol(name)
         self._tracker = builder.link(engine, "kernels")

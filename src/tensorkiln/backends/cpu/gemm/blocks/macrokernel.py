@@ -46,8 +46,8 @@ class BlockMacrokernel(Macrokernel):
         super().__init__(routine, packer, kernel, micro, self._layout.group // micro.kr)
         self.work = sizes.maximum(self.work, kernel.right.nbytes // _BYTES_PER_CYCLE)
         self.packs_a = activation_block > 0
-        self._planes = [packer.pack(kernel.right.array, micro.nr, WORD)]
-        self._planes += [packer.pack(it, micro.nr, 1) for it in parameters]
+        self._planes = [self.packed(kernel.right.array, WORD)]
+        self._planes += [self.packed(it, 1) for it in parameters]
 
     def _indirection_buffer(self, point: Point, first: Val, end: Val, max_tiles: Size) -> Val:
         buffer = super()._indirection_buffer(point, first, end, max_tiles)
@@ -94,7 +94,9 @@ class BlockMacrokernel(Macrokernel):
 
     def _panel(self, panel: Val) -> list[Val]:
         address, size = self._routine.address, self._routine.size
-        return [address(it) + panel * size(it.type.nbytes // self.panels) for it in self._planes]
+        return [
+            address(it) + panel * size(it.buffer.type.nbytes // self.panels) for it in self._planes
+        ]
 
     def _multiply_packed(self, tile: Tile, block: KBlock, panel: Val) -> None:
         f, layout, micro = self._f, self._layout, self.micro
