@@ -82,16 +82,16 @@ def test_a_graph_that_its_inputs_decide_outlasts_its_files(kind, tmp_path, backe
 def test_weights_that_are_replaced_during_the_load_are_refused(tmp_path, monkeypatch):
     path = write("external", tmp_path / "a")
     other = write("external", tmp_path / "b", sign=-1)
-    aligned_bytes = tk.formats.external_weights.aligned_bytes
+    allocate_block = tk.formats.external_weights.allocate_block
     calls = []
 
     def replace_after_one_tensor(nbytes):
         calls.append(nbytes)
         if len(calls) == 2:
             other.with_name("weights").replace(path.with_name("weights"))
-        return aligned_bytes(nbytes)
+        return allocate_block(nbytes)
 
-    monkeypatch.setattr(tk.formats.external_weights, "aligned_bytes", replace_after_one_tensor)
+    monkeypatch.setattr(tk.formats.external_weights, "allocate_block", replace_after_one_tensor)
     with pytest.raises(tk.FormatError, match="weights changed while it was being read"):
         tk.load(path)
 

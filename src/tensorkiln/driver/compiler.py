@@ -37,6 +37,7 @@ def compile_source(
         default = hit.compiled and Variant.linked(hit.compiled, options)
         return Compilation(hit.interface, hit.model, default, hit.digest)
 
+    source.prefetch()
     # Imported only now, so that a warm start does without the compiler.
     from tensorkiln.driver.pipeline import compile_graph
     from tensorkiln.driver.shapes import pin_shapes

@@ -11,8 +11,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
-import xxhash
-
 from tensorkiln.errors import FormatError, LimitError, UnsupportedError
 from tensorkiln.formats.container import KILN_MAGIC, RITE_MAGICS
 from tensorkiln.formats.container.kiln.programs import GRAPH, ONNX, Portable, ProgramFile
@@ -25,6 +23,8 @@ from tensorkiln.graph.interface import Importer, Interface, Template, interface_
 
 if TYPE_CHECKING:
     import onnx
+
+    from tensorkiln.formats.onnx.wire import WireReader
 
 Loadable: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto | ProgramFile"
 
@@ -68,6 +68,10 @@ class Source(Protocol):
     def stable(self) -> Source:
         """This source or, if it has no digest only because it is in use, a snapshot of it."""
         return self
+
+    def prefetch(self) -> None:
+        """Called some time before `graph`, to start work that needs no Python."""
+        return
 
     def discard(self) -> None:
         """Called in place of `graph` after a cache hit, to free memory at once."""
@@ -121,24 +125,35 @@ class OnnxFile(Source):
             raise _too_large(file)
         self._file, self.path, self.external = file, file.path, ExternalWeights(file.path, mmap)
         self._digest: bytes | None = None
+        self._reader: WireReader | None = None
 
     def digest(self) -> bytes:
         self._digest = self._digest or self._file.digest()
         return self._digest
 
+    def prefetch(self) -> None:
+        from tensorkiln.formats.onnx.wire import WireReader
+
+        self._reader = self._reader or WireReader(self._file)
+
     def graph(self) -> Graph:
+        self.prefetch()
         from tensorkiln.formats.onnx.importer import OnnxModel
+
+        return OnnxModel(*self._skeleton()).graph()
+
+    def _skeleton(self) -> Document:
         from tensorkiln.formats.onnx.skeleton import split_weights
-
-        return OnnxModel(*split_weights(self._parsed(), self._file, self.external)).graph()
-
-    def _parsed(self) -> onnx.ModelProto:
         from tensorkiln.formats.onnx.source import parse
 
-        content = self._file.read()
-        if self._digest not in (None, xxhash.xxh3_128_digest(content)):
+        reader, self._reader = self._reader, None
+        assert reader is not None
+        text, raw_data, digest = reader.read()
+        if self._digest not in (None, digest):
             raise changed_while_read(self._file)  # or it would be cached under the old key
-        return parse(content, self._file.name)
+        model = parse(text, self._file.name)
+        del text  # it is the whole file, if the weights are not raw data
+        return split_weights(model, self._file, self.external, raw_data)
 
 
 class StoreFile(Source):

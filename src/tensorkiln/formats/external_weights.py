@@ -12,7 +12,7 @@ import xxhash
 from tensorkiln.errors import FormatError
 from tensorkiln.formats.input_files import InputFile, digest_of
 from tensorkiln.formats.readers import map_file, read_into
-from tensorkiln.runtime.storage import aligned_bytes
+from tensorkiln.runtime.storage import allocate_block
 
 Span: TypeAlias = tuple[int, int]  # an offset and a length, in bytes
 Digest: TypeAlias = tuple[str, tuple[Span, ...], str]  # a location, spans of it, and their hash
@@ -63,7 +63,7 @@ class ExternalWeights:
             file.require_unchanged()
 
     def _copied(self, location: str, offset: int, nbytes: int) -> memoryview:
-        part = aligned_bytes(nbytes)
+        part = allocate_block(nbytes)
         with self._file(location).opened() as file:
             file.seek(offset)
             read_into(file, part.data)

@@ -3,5 +3,6 @@
 - The interface to the driver: `protocol`, `cancellation`.
 - A program: `instructions`, `executable`, `target`, and the `assembler` that makes one.
 - A run: the `host` interface, `frame_pool`, `storage`, `threads`.
+- A compile: `background`.
 - Reports: `explanation`, `measurements`, `text_format`.
 """

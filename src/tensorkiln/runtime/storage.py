@@ -16,6 +16,11 @@ from tensorkiln.tensor.memory import ALIGNMENT
 
 _MAX_COPIED = 2**20  # bytes; a larger constant may be mapped from a file, and stays there
 _MIN_MAPPED = 2**18  # bytes
+_HUGE_PAGE = 2**21  # bytes
+
+
+class _Pages(mmap.mmap):
+    """A mapping that no file is behind."""
 
 
 def allocate(shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
@@ -32,11 +37,14 @@ def allocate_block(nbytes: int) -> Array:
     """Aligned bytes. Large ones go back to the system when freed, where malloc would keep them."""
     if nbytes < _MIN_MAPPED or nbytes > MAX_TENSOR_BYTES:
         return aligned_bytes(nbytes)
-    pages = _mapped(nbytes)
-    if hasattr(mmap, "MADV_HUGEPAGE"):
-        with suppress(OSError):  # a kernel may be built without huge pages
-            pages.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(pages, np.uint8)
+    if nbytes < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return np.frombuffer(_mapped(nbytes), np.uint8)
+    # Linux aligns a mapping to huge pages if its length is. A last, partial one would be wasteful.
+    whole, pages = nbytes - nbytes % _HUGE_PAGE, _mapped(nbytes + -nbytes % _HUGE_PAGE)
+    with suppress(OSError):  # a kernel may be built without huge pages
+        pages.madvise(mmap.MADV_NOHUGEPAGE)
+        pages.madvise(mmap.MADV_HUGEPAGE, 0, whole)
+    return np.frombuffer(pages, np.uint8, nbytes)
 
 
 def require_memory(nbytes: int) -> None:
@@ -46,7 +54,7 @@ def require_memory(nbytes: int) -> None:
 
 def _mapped(nbytes: int) -> mmap.mmap:
     try:
-        return mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)  # private, so a fork gets a copy
+        return _Pages(-1, nbytes, access=mmap.ACCESS_COPY)  # private, so a fork gets a copy
     except OSError:
         raise _no_memory(nbytes) from None
 
@@ -62,11 +70,11 @@ def aligned_bytes(nbytes: int) -> Array:
 
 
 def is_mapped(array: Array) -> bool:
-    """Whether the array is memory-mapped."""
+    """Whether the array is mapped from a file."""
     owner: object = array
     while isinstance(owner, np.ndarray | memoryview):
         owner = owner.obj if isinstance(owner, memoryview) else owner.base
-    return isinstance(owner, mmap.mmap)
+    return isinstance(owner, mmap.mmap) and not isinstance(owner, _Pages)
 
 
 class WeightStore:

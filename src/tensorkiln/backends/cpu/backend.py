@@ -34,6 +34,7 @@ from tensorkiln.passes import Engine
 from tensorkiln.passes.pipeline import add_lowering, add_optimisation
 from tensorkiln.passes.quantization import choose_signs
 from tensorkiln.runtime.assembler import Launch, assemble
+from tensorkiln.runtime.background import Background
 from tensorkiln.runtime.executable import MachineCode
 from tensorkiln.runtime.protocol import Options, Progress
 from tensorkiln.runtime.target import Target
@@ -98,7 +99,13 @@ class CpuBackend:
     def write_kernels(
         self, plan: Schedule, progress: Progress
     ) -> tuple[Module, dict[Kernel, Launch]]:
-        module, packer, launches = Module(self._target), WeightPacker(), {}
+        with Background() as background:  # the packed weights are complete only after this
+            return self._written(plan, WeightPacker(background), progress)
+
+    def _written(
+        self, plan: Schedule, packer: WeightPacker, progress: Progress
+    ) -> tuple[Module, dict[Kernel, Launch]]:
+        module, launches = Module(self._target), {}
         templates: dict[Hashable, Template | None] = {}
         kernels = [step for step in plan.steps if isinstance(step, Kernel)]
         # Lookups come last, since their tables may be among the weights that others pack.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from tensorkiln.errors import Error
 from tensorkiln.formats.documents import Document
@@ -24,9 +24,14 @@ from tensorkiln.tensor.dtypes import Array
 _LARGEST_INLINE = 1024  # bytes
 
 
-def split_weights(model: ModelProto, file: InputFile, external: ExternalWeights) -> Document:
+def split_weights(
+    model: ModelProto,
+    file: InputFile,
+    external: ExternalWeights,
+    raw_data: Mapping[bytes, memoryview] = {},
+) -> Document:
     """Each large tensor becomes an external one, whose location is the number of an array."""
-    tensors, reader = list(tensors_in(model)), TensorReader(external)
+    tensors, reader = list(tensors_in(model)), TensorReader(external, raw_data)
     has_external = any(it.data_location == TensorProto.EXTERNAL for it in tensors)
     if has_external:
         check_support(model)  # before gigabytes are read in vain
@@ -35,6 +40,8 @@ def split_weights(model: ModelProto, file: InputFile, external: ExternalWeights)
         if (array := _movable(tensor, reader)) is not None:
             _refer_to_constant(tensor, len(constants))
             constants.append(array)
+        elif tensor.raw_data in raw_data:
+            tensor.raw_data = bytes(raw_data[tensor.raw_data])
     if has_external:  # an export that is under way must not give old nodes with new weights
         file.require_unchanged()
         external.require_unchanged()

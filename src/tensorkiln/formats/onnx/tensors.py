@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -88,10 +89,15 @@ def _strings(tensor: TensorProto, type: TensorType) -> Array:
 
 
 class TensorReader:
-    """Reads stored tensors. External ones are a skeleton's arrays, or are in the user's files."""
+    """Reads stored tensors. External ones are a skeleton's arrays, or are in the user's files.
 
-    def __init__(self, source: Document | ExternalWeights) -> None:
-        self._source = source
+    `raw_data` is what a `WireReader` has kept out of the messages.
+    """
+
+    def __init__(
+        self, source: Document | ExternalWeights, raw_data: Mapping[bytes, memoryview] = {}
+    ) -> None:
+        self._source, self._raw_data = source, raw_data
 
     def read(self, tensor: TensorProto | SparseTensorProto) -> Array:
         if isinstance(tensor, SparseTensorProto):
@@ -136,7 +142,9 @@ class TensorReader:
         """None if the elements are in one of the typed fields."""
         if tensor.data_location == TensorProto.EXTERNAL:
             return self._external(tensor, nbytes)
-        return tensor.raw_data if tensor.HasField("raw_data") else None
+        if not tensor.HasField("raw_data"):
+            return None
+        return self._raw_data.get(data := tensor.raw_data, data)
 
     def _external(self, tensor: TensorProto, nbytes: int) -> memoryview:
         entries = {entry.key: as_text(entry.value) for entry in tensor.external_data}

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Hashable
+from functools import partial
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from tensorkiln.backends.cpu.gemm.microkernel import KBlock, Microkernel
 from tensorkiln.backends.cpu.llvm import Val, interleaved, transposed
 from tensorkiln.backends.cpu.points import Point
 from tensorkiln.graph import TensorType
+from tensorkiln.runtime.background import Background
 from tensorkiln.runtime.storage import WeightStore
 from tensorkiln.schedule.buffers import Buffer, ravel_index, unravel_index
 from tensorkiln.schedule.formulas import Formula, Load
@@ -25,6 +27,7 @@ from tensorkiln.schedule.kernels import Contraction
 from tensorkiln.tensor.dtypes import Array
 
 _SMALLEST_SHARED_TABLE = 2**18  # bytes
+_BYTES_PER_JOB = 2**24  # few enough for two threads to share a large matrix
 _SAMPLES = 61  # elements that tell most weights apart; a prime, to fall in many columns
 
 
@@ -32,10 +35,11 @@ class WeightPacker:
     """Packs constant B operands at compile time. Layers that share weights share the panels.
 
     It keeps no operand alive, so that a large model's weights are never all in memory twice.
+    With a `background`, the panels have their elements only once that has finished.
     """
 
-    def __init__(self) -> None:
-        self._store = WeightStore()
+    def __init__(self, background: Background | None = None) -> None:
+        self._store, self._background = WeightStore(), background
         self._by_place: dict[Hashable, tuple[weakref.ref[Array], dict[Hashable, Buffer]]] = {}
         self._by_sample: dict[Hashable, Buffer] = {}
 
@@ -76,24 +80,36 @@ class WeightPacker:
         sample = (shape, weights.dtype, weights.flat[:: weights.size // _SAMPLES + 1].tobytes())
         if (similar := self._by_sample.get(sample)) is not None:
             assert similar.data is not None
+            if self._background:
+                self._background.finish()
             if _have_same_bits(similar.data, _packed(weights, np.empty(shape, weights.dtype))):
                 return similar
-        packed = _packed(weights, self._store.take(shape, weights.dtype))
+        packed = _packed(weights, self._store.take(shape, weights.dtype), self._background)
         if packed.dtype.name == "bfloat16":  # a warm start must not import ml_dtypes
             packed = packed.view("uint16")
         self._by_sample[sample] = Buffer(TensorType.of(packed), packed)
         return self._by_sample[sample]
 
 
-def _packed(weights: Array, panels: Array) -> Array:
+def _packed(weights: Array, panels: Array, background: Background | None = None) -> Array:
     matrices, _, taps, steps, nr, kr = panels.shape
     n, into = weights.shape[-1], panels
     grouped = weights.reshape(matrices, taps, steps, kr, n).swapaxes(-1, -2)
     if grouped.strides[-1] == grouped.itemsize:  # whole steps are copied several times faster
         grouped, into = (it.view(f"u{kr * it.itemsize}") for it in (grouped, panels))
-    into[:, -1] = 0
-    for panel, first in enumerate(range(0, n, nr)):
-        into[:, panel, ..., : n - first, :] = grouped[..., first : first + nr, :]
+    whole, rest = divmod(n, nr)
+    if rest:
+        into[:, -1, ..., rest:, :] = 0
+        into[:, -1, ..., :rest, :] = grouped[..., whole * nr :, :]
+    split = grouped[..., : whole * nr, :].reshape(*grouped.shape[:3], whole, nr, into.shape[-1])
+    source, into = np.moveaxis(split, 3, 1), into[:, :whole]
+    at_once = _BYTES_PER_JOB // max(into[:, :1].nbytes, 1) + 1
+    for first in range(0, whole, at_once):
+        part = np.s_[:, first : first + at_once]
+        if background:
+            background.add(partial(np.copyto, into[part], source[part]), into[part].nbytes)
+        else:
+            into[part] = source[part]
     return panels
 
 
