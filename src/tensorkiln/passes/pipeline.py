@@ -10,6 +10,8 @@ from tensorkiln.operators.packed_codes import Unpack
 from tensorkiln.operators.quantization import Dequantize, Quantize, RepeatBlocks, RoundToBytes
 from tensorkiln.passes.constant_folding import fold_constants
 from tensorkiln.passes.engine import Engine
+from tensorkiln.passes.loops.hoisting import hoist_from_loops
+from tensorkiln.passes.loops.state import trim_loop_state
 from tensorkiln.passes.lowering import lower
 from tensorkiln.passes.quantization import keep_narrow, requantize
 from tensorkiln.passes.redundancy import (
@@ -56,6 +58,7 @@ def add_optimisation(engine: Engine, stage: str, decode: bool = False) -> None:
         engine.add_pass(stage, keep_narrow, "keep_narrow")
     engine.add_pass(stage, merge_common_subexpressions)
     engine.add_pass(stage, remove_dead_code)
+    engine.add_pass(stage, trim_loop_state)
     engine.add_pass(stage, trim_control_flow)
 
 
@@ -68,6 +71,7 @@ def add_lowering(engine: Engine, native: tuple[type[Op], ...] = ()) -> None:
     quantisation = (Quantize, Dequantize, RepeatBlocks, RoundToBytes, Unpack)
     engine.add_stage("lower")
     engine.add_pass("lower", partial(lower, keep=quantisation), "lower")
+    engine.add_pass("lower", hoist_from_loops)
     add_optimisation(engine, "clean up")
     engine.add_stage("encode")
     add_optimisation(engine, "decode", decode=True)

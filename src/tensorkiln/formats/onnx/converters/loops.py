@@ -32,6 +32,7 @@ from tensorkiln.operators import Term, Writer
 from tensorkiln.operators.control import Loop
 from tensorkiln.operators.terms import stack
 from tensorkiln.passes.analysis import defined_symbols
+from tensorkiln.passes.rewriter import scalar_of
 from tensorkiln.passes.validation import within_tensor_limit
 from tensorkiln.tensor.dtypes import DType
 
@@ -40,6 +41,7 @@ Step: TypeAlias = Callable[[Scope, Capture, Term, list[Term]], Sequence[Term]]
 StructuredStep: TypeAlias = Callable[[Scope, Capture, Term, list[Any]], Sequence[Argument]]
 
 MAX_UNROLLED = 64  # items or iterations; a longer sequence is ragged, even if its length is known
+_NO_LIMIT = 2**63 - 1
 
 
 class _FormChange(UnsupportedError):
@@ -184,7 +186,7 @@ def loop(
     body: GraphProto,
 ) -> tuple[Argument, ...]:
     proceed = (condition or ctx.scalar(True, DType.bool)).reshape(())
-    trip_count = (limit or ctx.scalar(2**63 - 1, DType.int64)).reshape(())
+    trip_count = (limit or ctx.scalar(_NO_LIMIT, DType.int64)).reshape(())
     if len(body.output) <= len(initial):
         raise GraphError(f"its body gives too few results for {len(initial)} carried values")
 
@@ -195,7 +197,9 @@ def loop(
         results = convert_body(scope, body, list(map(to_values, [*controls, *state])))
         again, *made = (mapped(counter.writer.term, it) for it in results)
         if isinstance(again, Term):
-            again = again.reshape(()) & (counter + 1 < capture(trip_count))
+            again = again.reshape(())
+            if scalar_of(trip_count) != _NO_LIMIT:
+                again &= counter + 1 < capture(trip_count)
         return [again, *made]
 
     never_breaks, known = _never_breaks(ctx, body), trip_count.value.array
