@@ -116,4 +116,4 @@ def test_the_same_generators_give_aarch64_code(name):
     backend.add_stages(engine, Options())
     engine.run(graph)
     code = backend.build(graph, Options(), lambda *_: None).code.kernels
-    assert {(file[:4], file[18]) for file in members(code)} == {(b"\x7fELF", 183)}
+    assert {(file[:4], file[18]) for file in members(code).values()} == {(b"\x7fELF", 183)}

@@ -11,6 +11,7 @@ import os
 import stat
 import sys
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,6 +31,7 @@ from tensorkiln.formats.container.kiln.programs import (
     Portable,
     ProgramFile,
     StoredVariant,
+    kernels_in,
     weights_of,
     write_program,
 )
@@ -41,6 +43,7 @@ DEFAULT_MEBIBYTES = 16384  # room for a language model of 8 billion weights, in 
 MAX_ENTRIES = 1000
 MAX_MAPPED_BYTES = 2**28  # with `mmap=True`, a model that maps more weights is not cached
 
+_SEARCHED_ENTRIES = 32  # for object code that a compile can reuse
 _ENTRY_PATTERN = "[0-9a-f]" * 32 + ".kiln"
 _ENTRY_MODE, _FOLDER_MODE = 0o600, 0o700
 
@@ -59,6 +62,11 @@ def size_limit() -> int:
     if not given.isdecimal():
         raise OptionError(f"TENSORKILN_CACHE_MIB must be a whole number of MiB, not {given!r}")
     return int(given) * 2**20
+
+
+def is_cached(options: CompileOptions) -> bool:
+    """No key could cover a user's passes."""
+    return options.cache and options.backend == "cpu" and not options.engine and size_limit() > 0
 
 
 class Hit(NamedTuple):
@@ -83,9 +91,8 @@ class Entry:
 
     @staticmethod
     def of(source: Source, options: CompileOptions) -> Entry | None:
-        """None if this compile is not cached. No key could cover a user's passes."""
-        is_cached = options.cache and options.backend == "cpu" and not options.engine
-        if not (is_cached and size_limit() > 0 and (digest := source.digest())):
+        """None if this compile is not cached."""
+        if not (is_cached(options) and (digest := source.digest())):
             return None
         target, compiler = chosen_target(options.cpu), compiler_fingerprint()
         machine = (target.triple, target.cpu, sorted(target.features))
@@ -104,7 +111,7 @@ class Entry:
     def read(self) -> Hit | None:
         with suppress(Error, OSError):
             file = self._open()
-            if file and self._matches(file):
+            if self._matches(file):
                 self._mark_used()
                 model = self.source.retained or _CachedModel(self, file)
                 info, compiled = file.info, file.compiled() if file.info.target else None
@@ -112,16 +119,11 @@ class Entry:
                 return Hit(file.interface, compiled, model, self._whole_digest(info), needs)
         return None
 
-    def _open(self) -> ProgramFile | None:
-        with open(self.path, "rb", opener=_open_plain_file) as opened:
-            status = os.fstat(opened.fileno())  # of the very file that is read
-            if not _is_own(status) or not _make_private(self.path, status):
-                return None
-            is_large = status.st_size >= WORTH_MAPPING
-            content = map_file(opened) if is_large else opened.read()
+    def _open(self) -> ProgramFile:
+        content = _content_of(self.path)
         # The model's checksum can wait only if the user's file is there to fall back on.
-        defer_model = is_large and self.source.path is not None
-        return ProgramFile(memoryview(content), mmap=True, defer_model=defer_model)
+        defer_model = len(content) >= WORTH_MAPPING and self.source.path is not None
+        return ProgramFile(content, mmap=True, defer_model=defer_model)
 
     def _matches(self, file: ProgramFile) -> bool:
         if file.info.key != self.path.stem or not (file.has_model or self.source.retained):
@@ -221,6 +223,22 @@ def entries() -> dict[Path, os.stat_result]:
             if _is_own(status := path.lstat()):
                 found[path] = status
     return dict(sorted(found.items(), key=lambda entry: -entry[1].st_mtime_ns))
+
+
+def recent_kernels() -> Iterator[bytes]:
+    """The object code of the latest entries. A changed model or another variant shares much."""
+    with suppress(OSError):
+        for path in list(entries())[:_SEARCHED_ENTRIES]:
+            with suppress(Error, OSError):
+                yield kernels_in(_content_of(path))
+
+
+def _content_of(path: Path) -> memoryview:
+    with open(path, "rb", opener=_open_plain_file) as opened:
+        status = os.fstat(opened.fileno())  # of the very file that is read
+        if not _is_own(status) or not _make_private(path, status):
+            raise PermissionError(f"another user could have written {path}")
+        return memoryview(map_file(opened) if status.st_size >= WORTH_MAPPING else opened.read())
 
 
 def trim(nbytes: int) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from tensorkiln.backends.delegation import Delegating
+from tensorkiln.driver.cache import is_cached, recent_kernels
 from tensorkiln.driver.options import CompileOptions, no_progress, users_backends
 from tensorkiln.driver.variants import Variant
 from tensorkiln.errors import OptionError
@@ -84,7 +85,9 @@ def _backend(options: CompileOptions) -> Backend:
         from tensorkiln.backends.cpu.backend import CpuBackend
         from tensorkiln.backends.cpu.target import chosen_target
 
-        cpu = CpuBackend(chosen_target(options.cpu))
+        cpu = CpuBackend(
+            chosen_target(options.cpu), recent_kernels if is_cached(options) else tuple
+        )
         return Delegating(name, users, cpu) if users else cpu
     if name == "reference":
         from tensorkiln.backends.reference import ReferenceBackend

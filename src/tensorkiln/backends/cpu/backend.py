@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import partial
 
 from tensorkiln.backends.cpu.attention.tasks import write_attention, write_merge
@@ -60,8 +60,11 @@ from tensorkiln.schedule.short_rows import transpose_short_rows
 
 
 class CpuBackend:
-    def __init__(self, target: Target | None = None) -> None:
-        self._target = with_cpu_name(target or chosen_target())
+    def __init__(
+        self, target: Target | None = None, earlier_code: Callable[[], Iterable[bytes]] = tuple
+    ) -> None:
+        """`earlier_code` gives other programs' object code, whose functions may be reused."""
+        self._target, self._earlier_code = with_cpu_name(target or chosen_target()), earlier_code
 
     def add_stages(self, engine: Engine, options: Options) -> None:
         target = self._target
@@ -94,7 +97,7 @@ class CpuBackend:
         graph.dismantle()
         module, launches = self.write_kernels(plan, progress)
         progress("making machine code", 0, 1)
-        return NativeRunner(machine_code(plan, module, launches), options)
+        return NativeRunner(machine_code(plan, module, launches, self._earlier_code()), options)
 
     def write_kernels(
         self, plan: Schedule, progress: Progress
@@ -139,8 +142,10 @@ def _table_loads(kernel: Kernel) -> list[Load]:
     return [it for it in nodes if isinstance(it, Load) and it.buffer.data is not None]
 
 
-def machine_code(plan: Schedule, module: Module, launches: Mapping[Kernel, Launch]) -> MachineCode:
-    objects = object_code(module), interpreter_code(module.target)
+def machine_code(
+    plan: Schedule, module: Module, launches: Mapping[Kernel, Launch], earlier: Iterable[bytes] = ()
+) -> MachineCode:
+    objects = object_code(module, earlier), interpreter_code(module.target)
     return MachineCode(assemble(plan, launches), *objects, module.target)
 
 

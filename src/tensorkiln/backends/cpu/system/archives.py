@@ -1,19 +1,21 @@
-"""A program's object code: an object file for each function, each preceded by its length."""
+"""A program's object code: an object file for each function, under a key that its source gives."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import struct
+from collections.abc import Mapping
 
-_LENGTH_BYTES = 8
-
-
-def archive(files: Iterable[bytes]) -> bytes:
-    return b"".join(len(file).to_bytes(_LENGTH_BYTES, "little") + file for file in files)
+_HEAD = struct.Struct("<16sQ")  # the key, and the file's length
 
 
-def members(code: bytes) -> Iterator[bytes]:
-    end = 0
-    while end < len(code):
-        start = end + _LENGTH_BYTES
-        end = start + int.from_bytes(code[end:start], "little")
-        yield code[start:end]
+def archive(files: Mapping[bytes, bytes]) -> bytes:
+    return b"".join(_HEAD.pack(key, len(file)) + file for key, file in files.items())
+
+
+def members(code: bytes) -> dict[bytes, bytes]:
+    files, end = {}, 0
+    while end + _HEAD.size <= len(code):
+        key, length = _HEAD.unpack_from(code, end)
+        end += _HEAD.size + length
+        files[key] = code[end - length : end]
+    return files

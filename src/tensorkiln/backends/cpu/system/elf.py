@@ -39,7 +39,7 @@ class ElfLibrary:
     def __init__(self, code: bytes) -> None:
         self._image = bytearray()
         self._offsets: dict[str, int] = {}
-        relocations = [it for member in members(code) for it in self._load(member)]
+        relocations = [it for member in members(code).values() for it in self._load(member)]
         for place, symbol, addend in relocations:
             target = self._resolve(symbol.name) if symbol.offset is None else symbol.offset
             struct.pack_into("<i", self._image, place, target + addend - place)

@@ -7,14 +7,16 @@ import os
 import signal
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from queue import SimpleQueue
 from types import FrameType
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
+import llvmlite
 import llvmlite.binding as llvm
+import xxhash
 from llvmlite.binding import ffi
 
 from tensorkiln.backends.cpu.system.archives import archive, members
@@ -22,6 +24,7 @@ from tensorkiln.errors import LimitError
 from tensorkiln.runtime.storage import require_memory
 from tensorkiln.runtime.target import Target
 from tensorkiln.runtime.threads import start_thread, usable_cores
+from tensorkiln.version import VERSION
 
 if TYPE_CHECKING:
     from tensorkiln.backends.cpu.llvm import Module
@@ -103,22 +106,35 @@ def _machine(target: Target) -> llvm.TargetMachine:
     return backend.create_target_machine(baseline, flags, reloc="pic", codemodel="small")
 
 
-def object_files(units: Sequence[str], target: Target) -> list[bytes]:
-    """Compile each of these modules. Much code is shared out among the cores."""
-    pending = iter(sorted(enumerate(units), key=lambda unit: -len(unit[1])))
-    compiled: dict[int, bytes] = {}
+def object_code(module: Module, earlier: Iterable[bytes] = ()) -> bytes:
+    """An archive. A function that one of the `earlier` archives holds is not compiled again."""
+    maker = ascii((VERSION, llvmlite.__version__, sorted(module.target.features)))
+    units = {xxhash.xxh3_128_digest((maker + it).encode()): it for it in module.units()}
+    files: dict[bytes, bytes] = {}
+    for code in earlier if units else ():
+        files |= {key: file for key, file in members(code).items() if key in units}
+        if len(files) == len(units):
+            break
+    files |= _compiled({key: it for key, it in units.items() if key not in files}, module.target)
+    return archive({key: files[key] for key in units})
+
+
+def _compiled(units: Mapping[bytes, str], target: Target) -> dict[bytes, bytes]:
+    """An object file for each of these modules. Much code is shared out among the cores."""
+    pending = iter(sorted(units.items(), key=lambda unit: -len(unit[1])))
+    compiled: dict[bytes, bytes] = {}
     outcomes: SimpleQueue[BaseException | None] = SimpleQueue()
 
     def work() -> None:
         try:
             with _machine(target) as machine:
-                for number, text in pending:
-                    compiled[number] = _with_parsed(text, machine, _object_file)
+                for key, text in pending:
+                    compiled[key] = _with_parsed(text, machine, _object_file)
             outcomes.put(None)
         except BaseException as error:
             outcomes.put(error)
 
-    wanted = min(sum(map(len, units)) // _CHARACTERS_PER_THREAD, len(units), _MAX_THREADS)
+    wanted = min(sum(map(len, units.values())) // _CHARACTERS_PER_THREAD, len(units), _MAX_THREADS)
     with using_llvm():
         require_memory(_MIN_MEMORY)
         llvm_target(target.triple)
@@ -131,11 +147,7 @@ def object_files(units: Sequence[str], target: Target) -> list[bytes]:
         errors = [outcomes.get() for _ in range(1 + helpers)]
     for error in filter(None, errors):
         raise error
-    return [compiled[number] for number in range(len(units))]
-
-
-def object_code(module: Module) -> bytes:
-    return archive(object_files(module.units(), module.target))
+    return compiled
 
 
 def assembly(module: Module) -> str:
@@ -215,7 +227,7 @@ class JitLibrary:
         engine = llvm.create_lljit_compiler(_machine(Target(llvm.get_process_triple(), "")))
         weakref.finalize(self, using_llvm()(engine.close)).atexit = False
         builder = llvm.JITLibraryBuilder().add_current_process()
-        for member in members(code):
+        for member in members(code).values():
             builder.add_object_img(member)
         for name in names:
             builder.export_symbol(name)

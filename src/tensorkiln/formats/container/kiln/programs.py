@@ -195,6 +195,14 @@ class ProgramFile:
         return content
 
 
+def kernels_in(content: memoryview) -> bytes:
+    """A program file's object code, if it has any. No other section is read."""
+    if not (section := layout.sections_of(content).get(KERNELS)):
+        return b""
+    layout.check_section(content, section)
+    return layout.read_document(section).text
+
+
 def _check_info(info: Info) -> None:
     """Its options are checked as a user's are, when they are used."""
     texts = (info.version, info.compiler, info.backend, info.precision, info.triple, info.cpu)
