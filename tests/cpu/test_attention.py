@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from native import assert_close, check, graph_of, kinds, random, run, scheduled
+from native import assert_close, check, graph_of, kinds, random, run
 
 import tensorkiln as tk
-from tensorkiln.backends.cpu.backend import CpuBackend
+from tensorkiln.backends.cpu import backend
 from tensorkiln.graph import Symbol
 from tensorkiln.operators.attention import Attention
 from tensorkiln.tensor.dtypes import DType
@@ -125,7 +125,10 @@ def attend(query, keys, values):
     return Attention()(query, keys, values, end.coerce(0), end)
 
 
-def test_views_of_a_narrow_cache_are_read_in_place_by_one_function():
+def test_views_of_a_narrow_cache_are_read_in_place_by_one_function(monkeypatch):
+    written, write = [], backend.write_attention
+    monkeypatch.setattr(backend, "write_attention", lambda *it: written.append(it) or write(*it))
+
     def two_layers(query, cache):
         for layer in (cache.widened().at(0, number) for number in (0, 1)):
             query = attend(
@@ -135,9 +138,7 @@ def test_views_of_a_narrow_cache_are_read_in_place_by_one_function():
 
     arrays = random((1, 4, 1, 8)), random((2, 2, 1, 2, 7, 9), DType.float16)
     assert kinds(check(two_layers, *arrays)) == ["attention", "attention"]
-    plan = scheduled(graph_of(two_layers, *arrays))
-    module, _ = CpuBackend().write_kernels(plan, lambda *_: None)
-    assert len(module.templates) == 1
+    assert len(written) == 1
 
 
 @pytest.mark.parametrize(

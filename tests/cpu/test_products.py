@@ -122,11 +122,11 @@ def attention(q, k, v, mask):
     def heads(x):
         return x.split_axis(-1, (3, 20)).transpose(0, 2, 1, 3)
 
-    weights = Softmax()(heads(q) @ heads(k).transpose(0, 1, 3, 2) * 0.2 + mask)
+    weights = Softmax()(abs(heads(q) @ heads(k).transpose(0, 1, 3, 2)) * 0.2 + mask)
     return (weights @ heads(v)).transpose(0, 2, 1, 3).merge_axes(2, 4)
 
 
-def test_attention(cpu):
+def test_attention_of_another_kind(cpu):
     cases = [
         (
             random((b, m, 60)),

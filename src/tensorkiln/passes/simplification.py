@@ -159,7 +159,8 @@ def _as_product(x: Term) -> Term | None:
 
 @simplify.on(Where)
 def skip_settled_choice(op: Where, condition: Term, if_true: Term, if_false: Term) -> Outcome:
-    array = condition.value.array
+    expand = match_producer(condition, Expand)
+    array = (expand[1][0] if expand else condition).value.array
     if array is None or array.size == 0 or not np.all(array == array.flat[0]):
         return None
     shape = op.infer(condition.type, if_true.type, if_false.type).shape

@@ -14,6 +14,7 @@ How it is made; `scheduler` drives the steps from `interning` to `pipelines`:
     block_weights    Brings block-quantised weights into the one form that kernels read
     preparation      Rewrites the other products and convolutions likewise
     attention        Keeps attention whole for a kernel of its own, and splits its keys
+    softmax_products Finds attention that is written out, and gives it the same kernel
     short_rows       Has a product's few columns stored apart, if its rows are to be reduced
     interning        Turns strings into numbers
     in_place         Finds the updates that can overwrite their input
@@ -24,7 +25,7 @@ How it is made; `scheduler` drives the steps from `interning` to `pipelines`:
     fusion           Finds epilogues, and decides whether each node is inlined into its readers
     lowering         Gives the formula for one element of a node that is inlined
     kernel_builder   Builds the loop nest for each node that is not
-    pipelines        Fuses chains of contractions, such as attention
+    pipelines        Fuses two contractions and the row kernels between them
     memory           Assigns buffers to slots, by their lifetimes
 
 `workload` counts a kernel's operations and bytes for the profiler.

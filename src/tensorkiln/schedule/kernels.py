@@ -14,7 +14,7 @@ from tensorkiln.operators.trees import TreeEnsemble, Trees
 from tensorkiln.operators.windows import Window
 from tensorkiln.schedule.buffers import Buffer
 from tensorkiln.schedule.formulas import Formula, Load, Store, postorder
-from tensorkiln.schedule.primitives import Encoding
+from tensorkiln.schedule.primitives import Encoding, ZeroedRows
 from tensorkiln.schedule.steps import NumpyStep, Schedule, Step
 from tensorkiln.tensor.dtypes import Array, DType
 
@@ -241,12 +241,19 @@ class Selection(RowKernel):
     count: Size
 
 
+@dataclass(eq=False)
+class Offset:
+    """A size that is an operand, as a buffer is, so that layers which differ in it share code."""
+
+    size: Size
+
+
 class Strided(NamedTuple):
     """A tensor in a buffer. The start and the strides count elements."""
 
     buffer: Buffer
     dtype: DType
-    start: Size
+    start: Offset
     strides: tuple[Size, ...]
 
 
@@ -256,6 +263,9 @@ class Heads(NamedTuple):
     The keys that a query sees are divided into `splits`. One split gives the `result`. Several
     give `partials` instead: the weighted sums of the values, then the greatest score, and then the
     total of the weights. The last axis of a tensor of rank 4 is dense, and has no stride here.
+
+    The formulas are in `loops`: the batch, the head, the query and the key. `score` is monotonic in
+    its Accumulator, which is the product of a query and a key, times `scale`.
     """
 
     batches: Size
@@ -267,20 +277,24 @@ class Heads(NamedTuple):
     key_size: int
     value_size: int
     scale: float
-    softcap: float
-    query: Strided  # by batch, head and query, as are `bias` and `result`
+    zeroed: ZeroedRows
+    loops: tuple[Symbol, ...]
+    score: Formula | None
+    seen: tuple[Formula, ...]  # a query's first key and its end; empty if it sees all
+    sink: Formula | None
+    query: Strided  # by batch, head and query, as is `result`
     keys: Strided  # by batch, group and key, as are `values`
     values: Strided
-    first: Strided  # by batch and query, as is `end`
-    end: Strided
-    bias: Strided | None
-    sinks: Strided | None  # by head
     result: Strided
     partials: Strided  # by batch, head, query and split
 
     @property
     def rows(self) -> Size:
         return self.batches * self.groups * self.group_size * self.queries
+
+    @property
+    def group_rows(self) -> Size:
+        return self.group_size * self.queries
 
     @property
     def is_split(self) -> Size:
@@ -295,8 +309,8 @@ class Attend(Kernel):
     @property
     def reads(self) -> list[Buffer]:
         it = self.heads
-        inputs = (it.query, it.keys, it.values, it.first, it.end, it.bias, it.sinks)
-        return [tensor.buffer for tensor in inputs if tensor]
+        loads = [load for part in (it.score, *it.seen, it.sink) if part for load in loads_in(part)]
+        return [it.query.buffer, it.keys.buffer, it.values.buffer, *(load.buffer for load in loads)]
 
     @property
     def writes(self) -> list[Buffer]:
@@ -311,7 +325,12 @@ class MergeSplits(Kernel):
 
     @property
     def reads(self) -> list[Buffer]:
-        return [tensor.buffer for tensor in (self.heads.partials, self.heads.sinks) if tensor]
+        it = self.heads
+        buffers = [
+            it.partials.buffer,
+            *(load.buffer for load in (loads_in(it.sink) if it.sink else [])),
+        ]
+        return [*buffers, it.values.buffer] if it.zeroed == "nan" else buffers
 
     @property
     def writes(self) -> list[Buffer]:

@@ -131,10 +131,7 @@ class Layout:
                 self._store_input(node, 0, self._has_dense_rows(node.inputs[0]))
             if isinstance(node.op, FusedAttention):
                 for port, value in enumerate(node.inputs):
-                    has_rows = port in FusedAttention.ROW_PORTS and value.shape
-                    is_strided = self.strides(value) is not None
-                    is_usable = is_strided and (not has_rows or self._has_dense_rows(value))
-                    self._store_input(node, port, is_usable)
+                    self._store_input(node, port, self._suits_attention(node.op, port, value))
             elif isinstance(node.op, Standalone):
                 self._store_input(node, 0, self._is_dense(node.inputs[0]))
             if isinstance(node.op, Copy | Standalone):
@@ -144,6 +141,15 @@ class Layout:
         else:
             for port, value in enumerate(node.inputs):
                 self._store_input(node, port, self._is_dense(value))
+
+    def _suits_attention(self, op: FusedAttention, port: int, value: Value) -> bool:
+        if port < 3:
+            return self.strides(value) is not None and self._has_dense_rows(value)
+        index = indexing.loops_over(value.shape)
+        if not op.broadcasts_to_scores(port) or not index or not isinstance(index[-1], Symbol):
+            return True
+        stride = indexing.stride_along(self.locate(value, index).offset, index[-1])
+        return stride is not None and set(sizes.bounds(stride)) <= {0, 1}
 
     def _extends_input(self, node: Node) -> bool:
         """A KV cache that grows comes and goes row-major, whatever the order of its new rows."""

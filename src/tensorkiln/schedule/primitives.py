@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
 from tensorkiln.graph import Node, Origin, Shape, TensorType, Value
 from tensorkiln.operators import Op
 from tensorkiln.operators.absorbing_products import absorbing_sums
+from tensorkiln.operators.activations import Softmax
 from tensorkiln.operators.attention import Attention
+from tensorkiln.operators.elementwise import Elementwise
 from tensorkiln.operators.packed_codes import run_length, unpacker
 from tensorkiln.operators.quantization import RoundToBytes
 from tensorkiln.operators.selection import ArgTop
@@ -24,6 +26,9 @@ SHORT_GROUP = 32  # codes; see `Encoding.short_sums`
 _MAX_ACTIVATION_BLOCK = 256
 
 Role: TypeAlias = Literal["scale", "zero", "minimum"]
+# The rows of attention whose weights are 0 where a softmax gives NaN: those of -inf alone, or all.
+ZeroedRows: TypeAlias = Literal["none", "empty", "nan"]
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -206,14 +211,57 @@ class ConstantTrees(TreeEnsemble, Standalone):
     """An ensemble whose tables are constants, which a kernel can lay out as it likes."""
 
 
-@dataclass(frozen=True)
-class FusedAttention(Attention, Standalone):
-    """In float32, with fixed sizes of heads and of groups. Inputs may be strided views.
+class FusedAttention(Standalone):
+    """Attention in float32, with fixed sizes of heads and of groups. Inputs may be strided views.
 
-    A bias has an element for each key, or else is a scalar 0.
+    The first three are the query, the keys and the values, as for `Attention`.
     """
 
-    ROW_PORTS = (0, 1, 2, 5)  # the query, keys, values and bias, whose rows must be dense
+    def broadcasts_to_scores(self, port: int) -> bool:
+        return port > 2
+
+
+class ScoreStep(NamedTuple):
+    """An elementwise operator, which takes the scores as its input number `port`."""
+
+    op: Elementwise
+    port: int
+
+    def inputs(self, scores: Item, operands: Iterator[Item]) -> list[Item]:
+        """The others are the next `operands`."""
+        return [scores if it == self.port else next(operands) for it in range(self.op.arity[0])]
+
+
+@dataclass(frozen=True)
+class SoftmaxAttention(FusedAttention):
+    """`Softmax(steps(query @ keys.mT * scale)) @ values`. The other inputs are the steps' operands.
+
+    With `zeroes_nan`, weights that are NaN become 0.
+    """
+
+    scale: float
+    steps: tuple[ScoreStep, ...]
+    zeroes_nan: bool
+    arity = (3, math.inf)
+
+    def infer(self, query: TensorType, keys: TensorType, values: TensorType, *_: Any) -> TensorType:
+        return query.with_size(3, values.shape[3])
+
+    def reference(self, query: Array, keys: Array, values: Array, *others: Array) -> Array:
+        keys, values = (x.repeat(query.shape[1] // max(x.shape[1], 1), 1) for x in (keys, values))
+        scores, operands = query @ keys.mT * self.scale, iter(others)
+        for step in self.steps:
+            scores = np.asarray(step.op.reference(*step.inputs(scores, operands)))
+        weights = Softmax(3).reference(scores)
+        return np.asarray((np.nan_to_num(weights) if self.zeroes_nan else weights) @ values)
+
+
+@dataclass(frozen=True)
+class RangedAttention(Attention, FusedAttention):
+    """An `Attention` whose bias, if it is a scalar, is 0."""
+
+    def broadcasts_to_scores(self, port: int) -> bool:
+        return port == 5
 
     def decompose(self, *inputs: Any, **_: Any) -> Any:
         return None

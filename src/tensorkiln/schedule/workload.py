@@ -35,6 +35,7 @@ from tensorkiln.schedule.kernels import (
     RowKernel,
     Stencil,
     Weights,
+    loads_in,
 )
 from tensorkiln.schedule.steps import NumpyStep
 from tensorkiln.tensor.dtypes import DType
@@ -98,11 +99,11 @@ class _Tally:
             (heads.query, heads.rows * heads.key_size),
             (heads.keys, keys * heads.key_size),
             (heads.values, keys * heads.value_size),
-            (heads.bias, scores),
             (heads.result, heads.rows * heads.value_size),
         ]:
-            if tensor:
-                self.accesses[tensor.buffer] += count
+            self.accesses[tensor.buffer] += count
+        for load in loads_in(heads.score) if heads.score else []:
+            self.accesses[load.buffer] += scores
 
     def _add_ensemble(self, kernel: Ensemble) -> None:
         trees, rows = kernel.trees, kernel.rows

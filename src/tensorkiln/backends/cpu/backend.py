@@ -33,6 +33,7 @@ from tensorkiln.operators.strings import IndexOf, Strings
 from tensorkiln.passes import Engine
 from tensorkiln.passes.pipeline import add_lowering, add_optimisation
 from tensorkiln.passes.quantization import choose_signs
+from tensorkiln.passes.redundancy import remove_dead_code
 from tensorkiln.runtime.assembler import Launch, assemble
 from tensorkiln.runtime.background import Background
 from tensorkiln.runtime.executable import MachineCode
@@ -57,6 +58,7 @@ from tensorkiln.schedule.kernels import (
 from tensorkiln.schedule.layout import CONTROL_OPERATORS, KERNEL_OPERATORS
 from tensorkiln.schedule.preparation import own_kernels, prepare
 from tensorkiln.schedule.short_rows import transpose_short_rows
+from tensorkiln.schedule.softmax_products import softmax_products
 
 
 class CpuBackend:
@@ -75,6 +77,8 @@ class CpuBackend:
         activations = activation_type(target)
         engine.add_stage("attention")
         engine.add_pass("attention", fuse_attention, "fuse_attention")
+        engine.add_pass("attention", softmax_products, "softmax_products")
+        engine.add_pass("attention", remove_dead_code)
         add_lowering(engine, native=(Quantize, Dequantize))
         engine.add_pass("encode", partial(choose_signs, dtype=activations), "choose_signs")
         engine.add_pass("encode", narrow_products(activations), "narrow_products")

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tensorkiln.backends.cpu import costs
-from tensorkiln.backends.cpu.llvm import I64, PTR, Function, Module, Val, part_of
+from tensorkiln.backends.cpu.llvm import I64, PTR, Function, Module, Type, Val, part_of
 from tensorkiln.backends.cpu.llvm.atomics import Atomic
 from tensorkiln.graph import Origin, Size, TensorType, sizes
 from tensorkiln.runtime.assembler import THREADS, Launch
 from tensorkiln.runtime.instructions import Register
 from tensorkiln.schedule.buffers import Buffer
+from tensorkiln.schedule.kernels import Offset
 from tensorkiln.tensor.dtypes import Array
 from tensorkiln.tensor.memory import ALIGNMENT
 
@@ -33,6 +34,12 @@ class Derived:
         return self.derive(self.source)
 
 
+def argument_of(item: Size | Buffer | Derived | Offset) -> Size | Buffer:
+    if isinstance(item, Offset):
+        return item.size
+    return item.buffer if isinstance(item, Derived) else item
+
+
 class Routine:
     """Sizes and buffers become numbered arguments, so similar layers get the same function.
 
@@ -43,7 +50,7 @@ class Routine:
         self.f = Function(module, [PTR, PTR, I64, I64])
         self.target = module.target
         self._registers, self._operands, self.task, self._thread = self.f.parameters
-        self.arguments: list[Size | Buffer | Derived] = []
+        self.arguments: list[Size | Buffer | Derived | Offset] = []
         self._shared: dict[Hashable, Val] = {}
         self._lookups: dict[Origin, int] = {}
         self._scratch_bytes: Size = 0
@@ -67,12 +74,18 @@ class Routine:
     def address(self, buffer: Buffer | Derived) -> Val:
         if isinstance(buffer, Buffer) and buffer in self.thread_local:
             return self.thread_local[buffer]
-        if buffer not in self._shared:
+        return self._operand(buffer, PTR)
+
+    def offset(self, offset: Offset) -> Val:
+        return self._operand(offset, I64)
+
+    def _operand(self, operand: Buffer | Derived | Offset, type: Type) -> Val:
+        if operand not in self._shared:
             with self.f.at_entry():
                 number = self.f.load(I64, self._operands.offset(I64, len(self.arguments)))
-                self._shared[buffer] = self.f.load(PTR, self._registers.offset(I64, number))
-            self.arguments.append(buffer)
-        return self._shared[buffer]
+                self._shared[operand] = self.f.load(type, self._registers.offset(I64, number))
+            self.arguments.append(operand)
+        return self._shared[operand]
 
     def table(self, array: Array) -> Val:
         """The address of constant data, which becomes one of the program's weights."""
@@ -117,7 +130,7 @@ class Routine:
 
     def launch(self, kind: str, tasks: Size, work: Size) -> Launch:
         name = self.f.module.merge(self.f, "kernel")
-        arguments = tuple(it.buffer if isinstance(it, Derived) else it for it in self.arguments)
+        arguments = tuple(map(argument_of, self.arguments))
         return Launch(name, arguments, tasks, work, self._scratch_bytes, tuple(self._lookups), kind)
 
     def _register(self, register: Register) -> Val:

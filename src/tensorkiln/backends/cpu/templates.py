@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorkiln.backends.cpu.routine import Derived, Routine
+from tensorkiln.backends.cpu.routine import Derived, Routine, argument_of
 from tensorkiln.graph import Origin, Size
 from tensorkiln.operators import Op
 from tensorkiln.runtime.assembler import Launch
 from tensorkiln.schedule.buffers import Buffer
 from tensorkiln.schedule.formulas import Formula, postorder
-from tensorkiln.schedule.kernels import Contraction, Kernel, Weights
+from tensorkiln.schedule.kernels import Contraction, Kernel, Offset, Weights
 from tensorkiln.tensor.dtypes import Array
 
 _SMALL_ARRAY = 2**12  # bytes; a larger one in a kernel's fields is told apart by its identity
@@ -36,7 +36,7 @@ class Signature:
         self._nodes: list[Hashable] = []
         self.key = (self._record(kernel), *self._nodes)
 
-    def number_of(self, operand: Buffer | Origin | Array) -> int | None:
+    def number_of(self, operand: Buffer | Offset | Origin | Array) -> int | None:
         return self._numbers.get(_identity(operand))
 
     def _describe(self, item: Any) -> Hashable:
@@ -46,7 +46,7 @@ class Signature:
             return self._formula(item)
         if isinstance(item, Buffer):
             return self._number(item), item.type, item.data is None
-        if isinstance(item, Origin):
+        if isinstance(item, Origin | Offset):
             return self._number(item)
         if isinstance(item, Weights):
             return self._weights(item)
@@ -80,14 +80,14 @@ class Signature:
         types = tuple((self._number(it), it.dtype, it.shape) for it in arrays)
         return types, matrix, self._describe(blocks and blocks._replace(parameters=()))
 
-    def _number(self, operand: Buffer | Origin | Array) -> int:
+    def _number(self, operand: Buffer | Offset | Origin | Array) -> int:
         number = self._numbers.setdefault(_identity(operand), len(self.operands))
         if number == len(self.operands):
             self.operands.append(operand)
         return number
 
 
-def _identity(operand: Buffer | Origin | Array) -> Hashable:
+def _identity(operand: Buffer | Offset | Origin | Array) -> Hashable:
     return id(operand) if isinstance(operand, np.ndarray) else operand
 
 
@@ -103,7 +103,8 @@ class _Operand(NamedTuple):
     derive: Callable[[Array], Buffer] | None = None
 
     def among(self, operands: list[Any]) -> Any:
-        return self.derive(operands[self.number]) if self.derive else operands[self.number]
+        operand = operands[self.number]
+        return self.derive(operand) if self.derive else argument_of(operand)
 
 
 class Template(NamedTuple):
@@ -117,7 +118,7 @@ class Template(NamedTuple):
         items: list[Any] = [*routine.arguments, *launch.lookups]
         for place, item in enumerate(items):
             source, derive = (item.source, item.derive) if type(item) is Derived else (item, None)
-            if isinstance(source, Buffer | Origin | np.ndarray):
+            if isinstance(source, Buffer | Offset | Origin | np.ndarray):
                 if (number := signature.number_of(source)) is None:
                     return None
                 items[place] = _Operand(number, derive)

@@ -1,14 +1,16 @@
 """Attention, by an online softmax: the scores of one block of keys exist at a time.
 
-A *row* is one query of one head. The heads that share keys and values are a *group*, and a task
-takes their rows together, so that it reads each key once. Where rows are too few to occupy the
-threads, the keys are split too. Each split then leaves a *partial* result, which a second kernel
-merges. How keys are split depends on the sizes alone, and so results do not depend on the threads.
+A *row* is one query of one head. The heads that share keys and values are a *group*. A task takes a
+*tile* of a group's rows, so that it fetches each key once, and a *strip* is the few rows whose sums
+fit the registers. Where rows are too few to occupy the threads, the keys are split too. Each split
+then leaves a *partial* result, which a second kernel merges. Strips, blocks and splits depend on
+the sizes alone, and so results do not depend on the threads.
 
-    tasks       The two kernels, and the choice between the next two files, made at run time
-    decoding    Few rows, which are bound by memory: a vector holds part of one key or value
-    flash       Many rows, which are bound by arithmetic: a vector holds one element of many rows
-    softmax     The running peak and total of a row
-    operands    Addresses, ranges of keys, and the loading of rows
-    templates   Shares one kernel among a model's layers
+    tasks       The two kernels, and the choice between `packed` and `direct`, made at run time
+    flash       A tile's loops, over blocks of keys and over strips
+    packed      The two products for many rows, which are bound by arithmetic
+    direct      The two products for few rows, which are bound by memory
+    softmax     From scores to weights, with the running peak and total of each row
+    ranges      The keys that each row needs: those that it sees, less those that a mask hides
+    operands    Addresses, the loading of rows, and the storing of results
 """

@@ -1,16 +1,22 @@
-"""Where attention's operands lie, and how their rows are loaded."""
+"""Where attention's operands lie, how their rows are loaded, and how results are stored."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from tensorkiln.backends.cpu import casts
-from tensorkiln.backends.cpu.llvm import F32, I32, I64, Function, Operand, Val, part_of
+from tensorkiln.backends.cpu.formulas import evaluate
+from tensorkiln.backends.cpu.llvm import F32, I32, Function, Operand, Val, exchanged
+from tensorkiln.backends.cpu.points import Point
 from tensorkiln.backends.cpu.routine import Routine
 from tensorkiln.backends.cpu.target import CACHE_LINE
+from tensorkiln.backends.cpu.transcendental import minimax
+from tensorkiln.schedule.formulas import Accumulator, postorder
 from tensorkiln.schedule.kernels import Heads, Strided
 from tensorkiln.tensor.dtypes import DType
+
+_STORED_VECTORS = 8
 
 
 class Floats(NamedTuple):
@@ -76,26 +82,68 @@ class Row(NamedTuple):
     head: Val
     query: Val
 
+    @property
+    def _point(self) -> Point:
+        index = self.batch, self.head, self.query
+        return Point(self.routine, dict(zip(self.heads.loops, index, strict=False)))
+
     def address(self, tensor: Strided) -> Val:
-        """Of its row of the query, the bias or the result."""
+        """Of its row of the query or of the result."""
         return _address(self.routine, tensor, self.batch, self.head, self.query)
 
-    def partial(self, split: Val) -> Val:
+    def partial(self, split: Val) -> Floats:
         index = self.batch, self.head, self.query, split
-        return _address(self.routine, self.heads.partials, *index)
+        return Floats(_address(self.routine, self.heads.partials, *index), 0)
 
     def seen_keys(self) -> tuple[Val, Val]:
-        """The first key and the end, both among the keys. The end is not before the first."""
-        routine, length = self.routine, self.routine.size(self.heads.length)
-        first, end = (
-            routine.f.load(I64, _address(routine, it, self.batch, self.query)).min(length)
-            for it in (self.heads.first, self.heads.end)
-        )
-        return first.max(0), end.max(first.max(0))
+        """The first key and the end. Unless the range is empty, it lies among the keys."""
+        length = self.routine.size(self.heads.length)
+        if not self.heads.seen:
+            return length.like(0), length
+        first, end = (evaluate(it, self._point) for it in self.heads.seen)
+        return first.max(0), end.min(length)
 
-    def sink(self) -> Val | None:
-        routine, sinks = self.routine, self.heads.sinks
-        return routine.f.load(F32, _address(routine, sinks, self.head)) if sinks else None
+    def score(self, products: Val, key: Val, may_overrun: bool = False) -> Val:
+        """For a vector of keys, which may run past the last one only if that is said."""
+        if not (formula := self.heads.score):
+            return products
+        point = self._point.vector(self.heads.loops[-1], key, products.lanes)
+        point = point.masked_to(self.routine.size(self.heads.length)) if may_overrun else point
+        point.values.update(
+            {it: products for it in postorder([formula]) if type(it) is Accumulator}
+        )
+        return evaluate(formula, point)
+
+    def finish(self, sums: Floats, peak: Val, total: Val) -> None:
+        """Store the result: the weighted sums of the values, over the total of the weights."""
+        f, heads = self.routine.f, self.heads
+        if heads.sink:
+            total += minimax.exp(evaluate(heads.sink, self._point) - peak)
+        is_empty = total.equals(0)  # its sums are 0, and dividing them by 0 gives NaN
+        if heads.zeroed == "none":
+            is_empty &= self.routine.size(heads.length).equals(0)
+        if heads.zeroed == "nan":
+            with f.when(total.is_nan()):
+                self._weigh_by_zero(sums)
+            is_empty |= total.is_nan()
+        _store_row(
+            sums,
+            heads.value_size,
+            total.like(1) / is_empty.select(1, total),
+            self.address(heads.result),
+        )
+
+    def _weigh_by_zero(self, sums: Floats) -> None:
+        """The sums are 0, but for the columns in which a value is not finite."""
+        f, heads = self.routine.f, self.heads
+        sums.clear(1)
+        with f.loop(0, self.routine.size(heads.length)) as key:
+            group = self.head // heads.group_size
+            value = _address(self.routine, heads.values, self.batch, group, key)
+            for (columns,) in column_tiles(f, heads.value_size, 1):
+                old = sums.vector(0, columns.start)
+                new = columns.load(value, heads.values.dtype).multiply_add(0, old)
+                sums.store(new, 0, columns.start)
 
 
 class Task:
@@ -104,19 +152,16 @@ class Task:
     def __init__(self, routine: Routine, heads: Heads, number: Val) -> None:
         """`number` counts batches, groups and splits, the last running fastest."""
         self.routine, self.heads, self.f = routine, heads, routine.f
-        self._splits, groups = routine.size(heads.splits), routine.size(heads.groups)
-        self._split, number = number % self._splits, number // self._splits
+        splits, groups = routine.size(heads.splits), routine.size(heads.groups)
+        self.split, number = number % splits, number // splits
         self._batch, self._group = number // groups, number % groups
-        self.is_partial = self._splits > 1
+        self.group_rows = routine.size(heads.group_rows)
 
-    def row(self, query: Val, member: Operand) -> Row:
-        head = self._group * self.heads.group_size + member
+    def row(self, number: Val) -> Row:
+        size = self.heads.group_size
+        head = self._group * size
+        head, query = (head, number) if size == 1 else (head + number % size, number // size)
         return Row(self.routine, self.heads, self._batch, head, query)
-
-    def own_keys(self, first: Val, end: Val) -> tuple[Val, Val]:
-        """This split's part of a range."""
-        start, stop = part_of(self._split, end - first, self._splits)
-        return first + start, first + stop
 
     def address(self, cache: Strided, key: Val) -> Val:
         """Of a row of the keys or of the values."""
@@ -126,31 +171,66 @@ class Task:
         """So many keys, and their values."""
         heads = self.heads
         for cache, size in [(heads.keys, heads.key_size), (heads.values, heads.value_size)]:
-            first, stride = self.address(cache, key), self.routine.size(cache.strides[2])
+            first, stride = (
+                self.address(cache, key),
+                self.routine.stride(cache.strides[2], cache.buffer),
+            )
             for number in range(count):
                 row = first.offset(casts.memory_type(cache.dtype), stride * number)
                 for offset in self.f.unrolled(size * cache.dtype.itemsize, CACHE_LINE):
                     self.f.prefetch(row + offset, level)
 
-    def destination(self, row: Row) -> Val:
-        """Where the row's sums go: unscaled to its partial result, or scaled to the result."""
-        return self.is_partial.select(row.partial(self._split), row.address(self.heads.result))
+    def finish(self, row: Row, sums: Floats, peak: Val, total: Val) -> None:
+        """Store the row's result, or this split's partial result."""
+        size, is_partial = self.heads.value_size, self.routine.size(self.heads.splits) > 1
+        with self.f.when(~is_partial):
+            row.finish(sums, peak, total)
+        if self.heads.splits != 1:
+            with self.f.when(is_partial):
+                partial = row.partial(self.split)
+                _store_row(sums, size, 1, partial.address)
+                partial.store(peak, 0, size)
+                partial.store(total, 0, size + 1)
 
-    def store_statistics(self, destination: Val, peak: Val, total: Val) -> None:
-        with self.f.when(self.is_partial):
-            for number, value in enumerate([peak, total], self.heads.value_size):
-                self.f.store(value, destination.offset(F32, number))
+
+class Strip(NamedTuple):
+    """A few rows of a group. The last strip is filled up with copies of the last row."""
+
+    task: Task
+    number: Val  # in its tile
+    top: Val  # its first row
+    height: int
+
+    def row(self, number: Operand) -> Row:
+        return self.task.row((self.top + number).min(self.task.group_rows - 1))
+
+    @property
+    def own_rows(self) -> Val:
+        """How many are not copies."""
+        return (self.task.group_rows - self.top).min(self.height)
+
+
+def _store_row(sums: Floats, size: int, factor: Operand, address: Val) -> None:
+    for tile in column_tiles(address.function, size, _STORED_VECTORS):
+        for columns in tile:
+            columns.store(sums.vector(0, columns.start) * factor, address)
 
 
 def _address(routine: Routine, tensor: Strided, *index: Val) -> Val:
     element = casts.memory_type(tensor.dtype)
-    address = routine.address(tensor.buffer).offset(element, routine.size(tensor.start))
+    address = routine.address(tensor.buffer).offset(element, routine.offset(tensor.start))
     for coordinate, stride in zip(index, tensor.strides, strict=True):
-        address = address.offset(element, coordinate * routine.size(stride))
+        address = address.offset(element, coordinate * routine.stride(stride, tensor.buffer))
     return address
 
 
-def tiles(f: Function, count: int, size: int) -> Iterator[tuple[Operand, int]]:
+def counting(f: Function, start: Operand, stop: Operand) -> Iterator[Val]:
+    """A loop, as an iterator that emits its body once."""
+    with f.loop(start, stop) as index:
+        yield index
+
+
+def _tiles(f: Function, count: int, size: int) -> Iterator[tuple[Operand, int]]:
     """The start and size of each tile. The body is emitted for whole tiles, and for the rest."""
     whole = count - count % size
     if whole == size:
@@ -163,15 +243,30 @@ def tiles(f: Function, count: int, size: int) -> Iterator[tuple[Operand, int]]:
 
 
 def column_tiles(f: Function, count: int, vectors: int) -> Iterator[list[Columns]]:
-    """`tiles` of a row, of so many vectors each."""
+    """`_tiles` of a row, of so many vectors each."""
     lanes = f.target.lanes
-    for start, size in tiles(f, count, vectors * lanes):
+    for start, size in _tiles(f, count, vectors * lanes):
         yield [Columns(start + at, min(lanes, size - at)) for at in range(0, size, lanes)]
+
+
+def reduce_each(vectors: list[Val], combine: Callable[[Val, Val], Val]) -> Val:
+    """Each vector's lanes combined, as one short vector. Each round halves their number."""
+    count, bit = len(vectors), 1
+    if count > vectors[0].lanes:
+        halves = vectors[: count // 2], vectors[count // 2 :]
+        return Val.followed_by(*(reduce_each(it, combine) for it in halves))
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors, bit = [combine(*exchanged(a, b, bit)) for a, b in pairs], 2 * bit
+    (results,) = vectors
+    while results.lanes > count:
+        results = combine(*results.pieces(results.lanes // 2))
+    return results
 
 
 def lanes_below(count: Val) -> Val:
     f, lanes = count.function, count.function.target.lanes
-    return f.numbers(I32, range(lanes)) < count.min(lanes).resized(I32)
+    return f.numbers(I32, range(lanes)) < count.min(lanes).max(0).resized(I32)
 
 
 def splat(f: Function, number: float) -> Val:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import xxhash
 
@@ -53,7 +53,6 @@ class Module:
         self._functions: dict[str, Definition] = {}
         self._helpers: dict[Hashable, str] = {}
         self._helper_counts = Counter[str]()
-        self.templates: dict[Hashable, Any] = {}  # kernels that are written once for many layers
 
     def __str__(self) -> str:
         return self._text(self._functions)

@@ -10,6 +10,7 @@ from tensorkiln.backends.cpu.llvm import F32, F64, I16, I32, I64, Val
 from tensorkiln.backends.cpu.transcendental.libm import with_libm_fallback
 
 _EXP = (1.0, 1.0, 0.49999994, 0.166665211, 0.041668389, 0.0083687352, 0.00138145592)
+_SHORT_EXP = (1.0, 0.999999707, 0.499991483, 0.166676376, 0.0418980987, 0.00829028375)
 _EXPM1 = [1 / math.factorial(n) for n in range(1, 10)]
 _ERF_NEAR = (1.12837911, -0.376119286, 0.112737343, -0.0263602044, 0.00415878277)
 _ERF_FAR = (-1.12853324, -0.635654032, -0.105347015, 0.0229447633, -0.00323207956, 0.000216063665)
@@ -55,12 +56,18 @@ def _exp_in_range(x: Val) -> Val:
     return mantissa * (half << 23).viewed(F32) * ((biased - half) << 23).viewed(F32)
 
 
-def exp_of_negative(x: Val) -> Val:
-    """A quicker `exp`, for `x <= 0`. It gives 0 below 2**-100, so that products stay normal."""
+def softmax_weight(x: Val) -> Val:
+    """A quicker `exp`, for `x <= 0`. What would be tiny but not 0 is raised to 2**-100.
+
+    Products with it then stay normal, and yet an infinity that it multiplies stays one.
+    """
     magic = 1.5 * 2**23 + 127  # as above, but the low bits become a biased exponent
-    shifted = x.multiply_add(1 / math.log(2), magic)
-    mantissa = polynomial((shifted - magic).multiply_add(-math.log(2), x), _EXP)
-    return (x < -100 * math.log(2)).select(0, mantissa * (shifted.viewed(I32) << 23).viewed(F32))
+    raised = x.max(-100 * math.log(2))
+    shifted = raised.multiply_add(1 / math.log(2), magic)
+    mantissa = polynomial((shifted - magic).multiply_add(-math.log(2), raised), _SHORT_EXP)
+    if x.function.target.has_avx512 and x.lanes == 16:
+        return (x < -104).select(0, _scalef(mantissa, shifted - magic))
+    return (x < -104).select(0, mantissa * (shifted.viewed(I32) << 23).viewed(F32))
 
 
 def _scalef(mantissa: Val, exponent: Val) -> Val:
