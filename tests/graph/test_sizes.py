@@ -1,3 +1,4 @@
+import itertools
 import operator
 import pickle
 
@@ -6,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tensorkiln.graph import Symbol, sizes
+from tensorkiln.graph.slices import slice_range
 
 A, B, SIGNED = Symbol("a"), Symbol("b"), Symbol("s", 2**63, signed=True)
 
@@ -94,3 +96,60 @@ def test_an_undecided_broadcast_follows_its_operands():
 def test_a_size_survives_pickling():
     size = sizes.minimum(A * B + 1, A // 2 + 9)
     assert {pickle.loads(pickle.dumps(size))} == {size}
+
+
+def test_equal_sizes_are_one_object():
+    assert sizes.maximum(A - 1, B) * 2 + A is A + 2 * sizes.maximum(B, Symbol("a") - 1)
+
+
+def test_atoms_that_differ_only_in_minus_one_and_minus_two_have_one_order():
+    x, y = sizes.maximum(A - 1, B), sizes.maximum(A - 2, B)
+    assert x * y == y * x
+    assert x + y == y + x
+
+
+@pytest.mark.parametrize("step", [1, 3, -1, -2])
+def test_the_range_of_a_slice_is_pythons(step):
+    bounds = [None, 0, 2, -1, -3, 2**63 - 1, -(2**63), SIGNED]
+    for start, stop in itertools.product(bounds, repeat=2):
+        found = slice_range(A, start, stop, step)
+        for size, index in itertools.product(range(6), [-4, 0, 3]):
+            values = {A: size, SIGNED: index}
+            first, count = (sizes.evaluate(it, values) for it in found)
+            wanted = range(size)[values.get(start, start) : values.get(stop, stop) : step]
+            assert range(first, first + count * step, step) == wanted
+            assert -1 <= first <= size
+
+
+def test_repeated_slices_keep_a_short_size():
+    size = A
+    for _ in range(50):
+        (_, size), (_, other) = slice_range(size, 1, None, 1), slice_range(size, None, -1, 1)
+        assert size == other
+    assert size == sizes.maximum(A - 50, 0)
+
+
+def test_a_size_may_be_nested_deeper_than_pythons_stack():
+    size, number = A, 40
+    for _ in range(1200):
+        size, number = size // 2 + size // 3 + B, number // 2 + number // 3 + 7
+    assert sizes.evaluate(size, {A: 40, B: 7}) == number
+    assert not sizes.at_most(size, A)
+    assert len(str(size)) < 200
+
+
+def test_nested_divisions_keep_within_a_register():
+    size = A
+    for _ in range(100):
+        size = sizes.ceildiv(size, 2)
+    assert sizes.fits_registers(size)
+    assert [sizes.evaluate(size, {A: a}) for a in (0, 1, 99)] == [0, 1, 1]
+
+
+def test_long_lists_of_sizes_are_nested():
+    values = {Symbol(f"n{k}"): k % 7 for k in range(100)}
+    total, largest = sizes.running_totals(values)[-1], sizes.maximum(*values)
+    assert len(total.terms) <= 16
+    assert len(largest.operands) <= 8
+    assert sizes.ungrouped(total) == sizes.total(values)
+    assert [sizes.evaluate(it, values) for it in (total, largest)] == [sum(values.values()), 6]

@@ -6,6 +6,7 @@ import dataclasses
 from typing import NamedTuple
 
 from tensorkiln.driver.cache import Entry
+from tensorkiln.driver.garbage import fewer_collections
 from tensorkiln.driver.options import CompileOptions, no_progress
 from tensorkiln.driver.retention import deduplicated, spilled
 from tensorkiln.driver.sources import Source, model_of
@@ -26,6 +27,7 @@ class Compilation(NamedTuple):
     digest: bytes | None = None  # of the model, if the cache has worked that out
 
 
+@fewer_collections()
 def compile_source(
     source: Source, options: CompileOptions, progress: Progress = no_progress
 ) -> Compilation:

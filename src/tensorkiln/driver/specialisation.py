@@ -17,6 +17,7 @@ import xxhash
 
 from tensorkiln.driver.cache import Entry
 from tensorkiln.driver.compiler import Compilation
+from tensorkiln.driver.garbage import fewer_collections
 from tensorkiln.driver.lru import Lru
 from tensorkiln.driver.options import CompileOptions
 from tensorkiln.driver.sources import Source
@@ -110,6 +111,7 @@ class Specialiser:
             self._shortcuts.clear()
         return variant
 
+    @fewer_collections()
     def _compile(
         self, source: _Specialisation, trial: _Specialisation | None
     ) -> Variant | Undetermined:

@@ -119,8 +119,10 @@ class Encoder:
 
     def _atom(self, atom: sizes.Atom) -> int:
         if atom not in self._atom_numbers:
-            self.atoms.append(self._definition(atom))
-            self._atom_numbers[atom] = len(self.atoms) - 1
+            is_symbol = isinstance(atom, sizes.Symbol)
+            for part in [atom] if is_symbol else sizes.applications_in(atom, self._atom_numbers):
+                self.atoms.append(self._definition(part))
+                self._atom_numbers[part] = len(self.atoms) - 1
         return self._atom_numbers[atom]
 
     def _definition(self, atom: sizes.Atom) -> list[object]:

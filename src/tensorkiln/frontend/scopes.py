@@ -41,6 +41,7 @@ class Scope:
         self.graph, self.lifter = Graph(name), lifter
         self.writer = Writer(self.graph)
         self.captured: dict[Value, Value] = {}  # from the parent's value to this graph's input
+        self._outer: dict[Value, Value] = self.parent._outer if self.parent else {}  # the reverse
         self._copies: dict[Hashable, Array] = {}  # equal arrays share one copy
         self._arrays: dict[Hashable, Value] = {}
 
@@ -81,13 +82,8 @@ class Scope:
 
     def assumed_size(self, x: Term, is_divided: bool = False) -> Size | None:
         """An integer scalar as a size expression, if it has one. A guard rules out overflow."""
-        found = assumed_sizes(x, self._outer_values(), is_divided=is_divided)
+        found = assumed_sizes(x, self._outer, is_divided=is_divided)
         return found[0] if found else None
-
-    def _outer_values(self) -> dict[Value, Value]:
-        """Maps each captured input, here and in the enclosing scopes, to the value captured."""
-        own = {inner: outer for outer, inner in self.captured.items()}
-        return own | self.parent._outer_values() if self.parent else own
 
     def array(self, array: Array) -> Term:
         """A snapshot of an array, as a constant or as a lifted input."""
@@ -122,6 +118,7 @@ class Scope:
         outer = self.parent._capture(value, home)
         if outer not in self.captured:
             self.captured[outer] = self.graph.add_input("", outer.type)
+            self._outer[self.captured[outer]] = outer
         return self.captured[outer]
 
     def _rematerialise(self, value: Value) -> Value:

@@ -48,9 +48,13 @@ class Operator:
     @property
     def symbols(self) -> frozenset[Symbol]:
         """The symbols that the attributes mention, nested graphs aside."""
-        found: set[Symbol] = set()
-        self.map_attributes(lambda item: found.update(_symbols_of(item)))
-        return frozenset(found)
+        items = list(self.attributes.values())
+        for item in items:
+            if isinstance(item, tuple):
+                items += item
+            elif isinstance(item, TensorType):
+                items += item.shape
+        return symbols_in(items)
 
     def substitute(self, values: Mapping[Symbol, Size]) -> Self:
         def replace(item: object) -> object:
@@ -74,12 +78,6 @@ class Operator:
         old = self.attributes
         changes = {name: new for name in old if (new := mapped(old[name])) is not old[name]}
         return dataclasses.replace(self, **changes) if changes else self
-
-
-def _symbols_of(item: object) -> frozenset[Symbol]:
-    if isinstance(item, TensorType):
-        return symbols_in(item.shape)
-    return item.symbols if isinstance(item, Expr) else frozenset()
 
 
 class Value:
@@ -140,7 +138,7 @@ class Value:
     @property
     def readers(self) -> list[Node]:
         """The nodes that read this value. A graph's `end` reads its outputs."""
-        return list(dict.fromkeys(node for node, _ in self.uses))
+        return list({node: None for node, _ in self.uses})
 
 
 class Node:
@@ -183,6 +181,7 @@ class Graph:
         self.end = Node(Operator(), (), ())  # the linked list's sentinel; it reads the outputs
         self.end.graph = self
         self._length = 0
+        self._nests = False  # whether any node has ever had a graph of its own
 
     def __len__(self) -> int:
         return self._length
@@ -250,7 +249,8 @@ class Graph:
         """This graph and all that are nested in it, outer ones first."""
         graphs = [self]
         for graph in graphs:
-            graphs.extend(nested for node in graph for nested in node.op.graphs)
+            if graph._nests:
+                graphs.extend(nested for node in graph for nested in node.op.graphs)
         return graphs
 
     def constants(self) -> list[Array]:
@@ -303,6 +303,7 @@ class Graph:
             value.uses[node, port] = None
         for value in node.outputs:
             value.producer = node
+        self._nests = self._nests or bool(node.op.graphs)
         self._length += 1
         self.edits += 1
         return node
@@ -340,8 +341,9 @@ class Graph:
         for old, new in zip(node.outputs, values, strict=True):
             new.name = new.name or old.name
             if provenance and new.known is None:  # no kernel computes what has been folded
+                origin = node.origin
                 for successor in filter(None, [new.producer, *old.readers]):
-                    provenance.merge(node.origin, successor.origin)
+                    provenance.merge(origin, successor.origin)
             for reader, port in list(old.uses):
                 self.relink(reader, port, new)
         self.remove(node)

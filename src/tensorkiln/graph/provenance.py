@@ -37,7 +37,7 @@ class Provenance:
 
     def merge(self, origin: Origin, into: Origin) -> None:
         """If no node with `origin` is left in the end, the nodes with `into` do its work."""
-        if origin != into:
+        if origin is not into and origin != into:
             self._merged[into].append(origin)
 
     def claim(self, origins: Iterable[Origin], claimed: set[Origin]) -> tuple[Origin, ...]:

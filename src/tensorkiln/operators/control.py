@@ -40,9 +40,10 @@ class ControlFlow(Op):
         """Types must match, except in the sizes that this operator's own symbols stand for."""
         if len(given) != len(wanted):
             raise GraphError(f"expected {len(wanted)} values, not {len(given)}")
+        own = set(self.defines)
         for have, want in zip(given, wanted, strict=True):
             pairs = zip(have.shape, want.shape, strict=False)
-            same = all(a == b or b in self.defines for a, b in pairs)
+            same = all(a == b or b in own or sizes.ungrouped(a - b) == 0 for a, b in pairs)
             if not same or (have.dtype, have.rank) != (want.dtype, want.rank):
                 raise ShapeError(f"expected {want}, not {have}")
 

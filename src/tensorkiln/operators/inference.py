@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,12 +18,13 @@ from tensorkiln.tensor.dtypes import ANY, Array, DType
 
 LARGEST_TRACKED_TENSOR = 128  # elements; enough for any shape, and for its pads
 _LONGEST_FLOAT32_SUM = 4096  # terms; NumPy's longer float32 sums can drift, so those use float64
+_grouped = np.frompyfunc(sizes.grouped, 1, 1)
 
 
 class Inference(NamedTuple):
-    types: list[TensorType]
-    known: list[Array | None]
-    guards: list[Guard]
+    types: Sequence[TensorType]
+    known: Sequence[Array | None]
+    guards: Sequence[Guard]
 
 
 def infer(op: Op, inputs: Sequence[Value], origin: Origin) -> Inference:
@@ -36,33 +39,52 @@ def infer(op: Op, inputs: Sequence[Value], origin: Origin) -> Inference:
 
 
 def _infer(op: Op, inputs: Sequence[Value]) -> Inference:
+    given = tuple([value.type for value in inputs])
+    may_remember = inputs and op.is_foldable and op.is_trusted and _is_hashable(op)
+    types, open_guards = (_remembered if may_remember else _types_and_guards)(op, given)
+    known = [None] * len(types) if open_guards else _known(op, inputs, types)
+    return Inference(types, known, open_guards)
+
+
+def _is_hashable(op: Op) -> bool:
+    try:
+        hash(op)
+    except TypeError:
+        return False
+    return True
+
+
+def _types_and_guards(
+    op: Op, given: Sequence[TensorType]
+) -> tuple[Sequence[TensorType], Sequence[Guard]]:
     fewest, most = op.arity
-    if not fewest <= len(inputs) <= most:
-        wanted = fewest if len(inputs) < fewest else most
-        raise GraphError(f"{op.name} takes {wanted} inputs, not {len(inputs)}")
-    given = [value.type for value in inputs]
-    if given:
-        accepted = frozenset(DType) if op.takes_strings and op.accepts is ANY else op.accepts
-        require_dtype(given[0], accepted, "the input")
+    if not fewest <= len(given) <= most:
+        wanted = fewest if len(given) < fewest else most
+        raise GraphError(f"{op.name} takes {wanted} inputs, not {len(given)}")
+    if given and not (op.takes_strings and op.accepts is ANY):
+        require_dtype(given[0], op.accepts, "the input")
     if not op.takes_strings and any(type.dtype is DType.string for type in given):
         raise DTypeError("it takes no strings")
     types = _as_list(op.infer(*given))
     open_guards = unproved(list(op.guards(*given)))
     for type in types:
         check_limits(type)
-    known = [None] * len(types) if open_guards else _known(op, inputs, types)
-    return Inference(types, list(known), open_guards)
+    return types, open_guards
+
+
+_remembered = lru_cache(2048)(_types_and_guards)  # a model's layers are alike
 
 
 def unproved(conditions: list[Guard]) -> list[Guard]:
     """The guards that are left to check at run time. Raises if one can never hold."""
-    for guard in conditions:
+    open_guards = [guard for guard in conditions if not guard.always_holds]
+    for guard in open_guards:
         if guard.never_holds:
             raise guards.error_for(guard.describe())
-    return [guard for guard in conditions if not guard.always_holds]
+    return open_guards
 
 
-def _known(op: Op, inputs: Sequence[Value], types: list[TensorType]) -> Sequence[Array | None]:
+def _known(op: Op, inputs: Sequence[Value], types: Sequence[TensorType]) -> Sequence[Array | None]:
     unknown = [None] * len(types)
     arrays = [value.known for value in inputs if value.known is not None]
     if len(arrays) < len(inputs) or not op.is_foldable or not all(map(is_small, types)):
@@ -99,13 +121,13 @@ def contents_of(op: Op, arrays: Sequence[Array]) -> Array | None:
         contents = op.contents(*arrays)
     except (RunError, ZeroDivisionError):
         return None
-    return None if contents is None else np.asarray(contents, object)
+    return None if contents is None else np.asarray(_grouped(contents), object)
 
 
 def is_small(type: TensorType) -> bool:
     fixed = [size for size in type.shape if isinstance(size, int)]
     is_fixed = len(fixed) == type.rank and type.dtype is not DType.string
-    return is_fixed and sizes.at_most(type.size, LARGEST_TRACKED_TENSOR)
+    return is_fixed and math.prod(fixed) <= LARGEST_TRACKED_TENSOR
 
 
 def may_wrap(contents: Array, dtype: DType, held: Sequence[Array]) -> list[Size]:

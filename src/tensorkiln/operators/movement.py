@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from itertools import accumulate
 
 import numpy as np
 
@@ -159,7 +158,7 @@ class Pad(Movement):
         if not len(self.before) == len(self.after) == x.rank:
             raise ShapeError(f"padding must be given for each of {x.rank} axes")
         shape = map(sizes.total, zip(self.before, x.shape, self.after, strict=True))
-        return TensorType(common_dtype(x, fill), tuple(shape))
+        return TensorType(common_dtype(x, fill), tuple(map(sizes.grouped, shape)))
 
     def guards(self, x: TensorType, fill: TensorType) -> Iterator[Guard]:
         return not_negative(self.before + self.after)
@@ -190,7 +189,8 @@ class Concat(Movement):
         axis = first.axis(self.axis)
         for x in others:
             x.require_rank(first.rank, "every input")
-        return first.with_size(axis, sizes.total(x.shape[axis] for x in (first, *others)))
+        ends = sizes.running_totals(x.shape[axis] for x in (first, *others))
+        return first.with_size(axis, ends[-1])
 
     def guards(self, first: TensorType, *others: TensorType) -> Iterator[Guard]:
         for x in others:
@@ -203,7 +203,7 @@ class Concat(Movement):
 
     def gradient(self, upstream: Term, y: Term, *inputs: Term) -> Gradients:
         counts = [x.shape[self.axis] for x in inputs]
-        spans = zip(accumulate(counts, initial=0), counts, strict=False)
+        spans = zip(sizes.running_totals(counts), counts, strict=False)
         return [upstream.slice(self.axis, start, count) for start, count in spans]
 
 
@@ -211,5 +211,6 @@ def appended_pieces(value: Value) -> list[Value]:
     """The value that a chain of concatenations on axis 0 starts from, and then what they add."""
     added: list[Value] = []
     while (node := value.producer) and node.op == Concat(0):
-        value, added = node.inputs[0], [*node.inputs[1:], *added]
-    return [value, *added]
+        value = node.inputs[0]
+        added += reversed(node.inputs[1:])
+    return [value, *reversed(added)]

@@ -90,7 +90,7 @@ class Writer:
         return self.apply(_op("Iota", count))[0]
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Term:
     """A value with NumPy-like methods. There is no type promotion: only `astype` converts."""
 
@@ -103,15 +103,15 @@ class Term:
 
     @property
     def dtype(self) -> DType:
-        return self.value.dtype
+        return self.value.type.dtype
 
     @property
     def shape(self) -> Shape:
-        return self.value.shape
+        return self.value.type.shape
 
     @property
     def rank(self) -> int:
-        return len(self.shape)
+        return len(self.value.type.shape)
 
     def coerce(self, operand: Operand) -> Term:
         """A term as it is; a number or a size as a scalar of this term's element type."""

@@ -35,10 +35,17 @@ def fold_constants(graph: Graph, decode: bool = False) -> None:
     for node in graph:
         if isinstance(node.op, Switch | Loop):
             _propagate_constants(node)
-        elif op_of(node).is_foldable and node.outputs and (decode or not _widens_weights(node)):
+        elif _may_fold(node) and (decode or not _widens_weights(node)):
             values = _from_contents(node) or _computed(node)
             if values:
                 graph.replace(node, values)
+
+
+def _may_fold(node: Node) -> bool:
+    if not node.outputs:
+        return False
+    reads_data = node.inputs and node.inputs[0].known is None and node.outputs[0].known is None
+    return (not reads_data or isinstance(node.op, Affine)) and op_of(node).is_foldable
 
 
 def _widens_weights(node: Node) -> bool:

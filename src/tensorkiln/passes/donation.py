@@ -7,7 +7,7 @@ slices of a tensor that stay where they were, need only write the new rows.
 from __future__ import annotations
 
 from collections.abc import Iterable
-from itertools import accumulate, groupby
+from itertools import groupby
 from typing import NamedTuple
 
 from tensorkiln.graph import Graph, Node, Size, Value, guards, sizes
@@ -91,7 +91,7 @@ def _as_splice(node: Node) -> _Splice | None:
 
 def _starts(concat: Node, axis: int) -> list[Size]:
     counts = (piece.shape[axis] for piece in concat.inputs[:-1])
-    return list(accumulate(counts, initial=0))
+    return sizes.running_totals(counts)
 
 
 def _sliced_from(piece: Value, axis: int) -> tuple[Value, Size] | None:

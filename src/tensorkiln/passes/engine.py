@@ -27,7 +27,8 @@ class Stage:
 class Engine:
     """Runs stages in order, and each pass on every nested graph, innermost first.
 
-    A stage that repeats runs until a round edits nothing, or `MAX_ROUNDS` times.
+    A stage that repeats runs until a round edits nothing, or `MAX_ROUNDS` times. Such stages
+    skip a pass on a graph in which it found nothing to do, until that graph is edited.
     """
 
     def __init__(self) -> None:
@@ -74,28 +75,35 @@ class Engine:
     def run(self, graph: Graph) -> None:
         for part in graph.walk():
             part.meta.set(Provenance(node.origin for node in part))
+        settled: dict[tuple[int, Graph], int] = {}
         for stage in self._stages:
-            settled: set[str] = set()  # passes that have run since the last edit
+            idle: set[str] = set()  # passes that have run since the last edit
             for name in list(stage.passes) * (MAX_ROUNDS if stage.repeats else 1):
-                if name in settled:
+                if name in idle:
                     break
-                edited = self._run_pass(stage, name, graph)
-                settled = set() if edited else settled | {name}
+                edited = self._run_pass(stage, name, graph, settled if stage.repeats else {})
+                idle = set() if edited else idle | {name}
 
-    def _run_pass(self, stage: Stage, name: str, graph: Graph) -> bool:
+    def _run_pass(
+        self, stage: Stage, name: str, graph: Graph, settled: dict[tuple[int, Graph], int]
+    ) -> bool:
+        """`settled` has each graph's revision from before a pass, by its id, last ran on it."""
         for callback in self._before:
             callback(stage.name, name, graph)
-        edited = False
+        edited, function = False, stage.passes[name]
         for part in reversed(graph.walk()):
-            edits = part.edits
+            edits, revision = part.edits, part.revision
+            if settled.get((id(function), part)) == revision:
+                continue
             try:
-                stage.passes[name](part)
+                function(part)
             except (Error, MemoryError):
                 raise
             except Exception as error:
                 message = f"pass {name!r} of stage {stage.name!r} failed: {error!r}"
                 raise PassError(message) from error
             edited |= part.edits != edits
+            settled[id(function), part] = revision
         for callback in self._after:
             callback(stage.name, name, graph)
         return edited

@@ -22,6 +22,8 @@ from tensorkiln.passes.redundancy import (
 from tensorkiln.passes.simplification import simplify
 from tensorkiln.passes.validation import check_structure, guard_tensor_sizes, infer_shapes
 
+_fold_and_decode = partial(fold_constants, decode=True)
+
 
 def standard_engine() -> Engine:
     """An engine with the stages "validate" and "optimise"."""
@@ -52,7 +54,7 @@ def add_optimisation(engine: Engine, stage: str, decode: bool = False) -> None:
     engine.add_stage(stage, repeats=True)
     if decode:  # or folding would widen the weights that a product has just taken narrow
         engine.add_pass(stage, remove_dead_code, "remove_replaced_code")
-    engine.add_pass(stage, partial(fold_constants, decode=decode), "fold_constants")
+    engine.add_pass(stage, _fold_and_decode if decode else fold_constants, "fold_constants")
     engine.add_pass(stage, simplify, "simplify")
     if not decode:
         engine.add_pass(stage, keep_narrow, "keep_narrow")

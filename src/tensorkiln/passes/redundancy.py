@@ -5,15 +5,17 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Hashable
 from itertools import compress
+from operator import attrgetter
 
 import numpy as np
 
 from tensorkiln.graph import Graph, Node, Value, sizes
 from tensorkiln.operators import op_of
 from tensorkiln.operators.control import Fail, Loop, Switch
-from tensorkiln.passes.analysis import symbols_at_edges, symbols_of
+from tensorkiln.passes.analysis import defined_symbols, symbols_at_edges, symbols_of
 
 _LARGEST_COMPARED_CONSTANT = 1024  # bytes
+_uses = attrgetter("uses")
 
 
 def merge_common_subexpressions(graph: Graph) -> None:
@@ -35,14 +37,14 @@ def _identity(value: Value) -> Hashable:
 
 def remove_dead_code(graph: Graph) -> None:
     """A node is live if one of its results, or a symbol that it defines, is used."""
-    tracks_symbols = any(node.op.defines for node in graph)
-    needed = set(symbols_at_edges(graph))
+    unused = defined_symbols(graph)
+    unused -= symbols_at_edges(graph) if unused else set()
     for node in reversed(graph):
-        read = any(value.uses for value in node.outputs) or not needed.isdisjoint(node.op.defines)
+        read = any(map(_uses, node.outputs)) or not unused.issuperset(node.op.defines)
         if not read and not isinstance(node.op, Fail):
             graph.remove(node)
-        elif tracks_symbols:
-            needed |= symbols_of(node)
+        elif unused:
+            unused -= symbols_of(node)
 
 
 def trim_control_flow(graph: Graph) -> None:

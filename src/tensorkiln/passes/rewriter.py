@@ -63,8 +63,11 @@ class Rewrites:
     def one_by_one(self, graph: Graph) -> Iterator[Rewritten]:
         """Apply the rules lazily, so that a caller can stop after any rewrite."""
         for node in graph:
-            for rule in self._rules.get(type(node.op), ()):
-                if _apply(rule, graph, node):
+            if not (rules := self._rules.get(type(node.op))):
+                continue
+            inputs = list(map(Writer.replacing(node).term, node.inputs))
+            for rule in rules:
+                if _apply(rule, graph, node, inputs):
                     yield Rewritten(rule.__name__, node.origin)
                     break
 
@@ -76,8 +79,8 @@ def refusals(graph: Graph) -> Iterator[Refusal]:
             yield refusal
 
 
-def _apply(rule: Rule, graph: Graph, node: Node) -> bool:
-    outcome = rule(node.op, *map(Writer.replacing(node).term, node.inputs))
+def _apply(rule: Rule, graph: Graph, node: Node, inputs: list[Term]) -> bool:
+    outcome = rule(node.op, *inputs)
     if isinstance(outcome, Declined):
         node.meta.set(Refusal(rule.__name__, node.origin, node.op, outcome.reason))
     if not isinstance(outcome, Term):

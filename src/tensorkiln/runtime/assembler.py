@@ -74,8 +74,8 @@ class _Emitter:
         self._symbols = {symbol: self.register() for symbol in input_symbols}
         self._symbols[THREADS] = Register.THREADS
         self._prologue_symbols = frozenset(self._symbols)
-        self._prologue_sizes: dict[Size, int] = {}
-        self._body_sizes: dict[Size, int] = {}
+        self._sizes: dict[Size, int] = {}
+        self._body_sizes: list[Size] = []
 
     def register(self, initial: int = 0) -> int:
         self.registers.append(initial)
@@ -90,14 +90,16 @@ class _Emitter:
 
     def define(self, symbol: Symbol) -> int:
         """The register of a symbol that is about to get a new value."""
-        self.forget_sizes()
-        if symbol not in self._symbols:
+        if symbol in self._symbols:
+            self.forget_sizes()
+        else:
             self._symbols[symbol] = self.register()
         return self._symbols[symbol]
 
     def forget_sizes(self) -> None:
         """The body must compute its sizes again: a symbol changes, or control flow merges."""
-        self._body_sizes.clear()
+        while self._body_sizes:
+            del self._sizes[self._body_sizes.pop()]
 
     def compute(self, section: _Section, opcode: Opcode, a: int, b: int) -> int:
         result = self.register()
@@ -109,13 +111,18 @@ class _Emitter:
             if size not in self._symbols:
                 raise GraphError(f"nothing gives the size {size} a value")
             return self._symbols[size]
+        if size not in self._sizes:
+            for part in sizes.applications_in(size, self._sizes):
+                self._add_size(part)
+            self._add_size(size)
+        return self._sizes[size]
+
+    def _add_size(self, size: Size) -> None:
+        if size in self._sizes:
+            return
         in_prologue = not isinstance(size, sizes.Expr) or self.in_prologue(size.symbols)
-        known, section = (
-            (self._prologue_sizes, self.prologue) if in_prologue else (self._body_sizes, self.body)
-        )
-        if size not in known:
-            known[size] = self._evaluated(size, section)
-        return known[size]
+        self._sizes[size] = self._evaluated(size, self.prologue if in_prologue else self.body)
+        self._body_sizes += [] if in_prologue else [size]
 
     def _evaluated(self, size: Size, section: _Section) -> int:
         def combined(opcode: Opcode, registers: Iterable[int]) -> int:

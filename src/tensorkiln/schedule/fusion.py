@@ -94,9 +94,9 @@ class Fusion:
             return epilogue.obstacle if node is epilogue.nodes[-1] else None
         if node.output in self.layout.stored:
             return self.layout.why_stored(node.output)
-        if isinstance(op, Reshape):
-            is_short = all(site.reshapes < indexing.MAX_RESHAPES for site in sites)
-            return None if is_short else "one more reshape would make an index map too long"
+        if weight := indexing.view_weight(op):
+            is_short = all(site.views + weight <= indexing.MAX_VIEW_WEIGHT for site in sites)
+            return None if is_short else "one more view would make an index map too long"
         if not sites or isinstance(op, View | Iota | Sizes):
             return None
         if isinstance(op, Put | Cumulative):

@@ -5,12 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
-from tensorkiln.graph import Node, Shape, Size, Symbol, sizes
+from tensorkiln.graph import Node, Operator, Shape, Size, Symbol, sizes
 from tensorkiln.operators.movement import Expand, Reshape, Slice, Transpose
 from tensorkiln.operators.windows import Unfold
 from tensorkiln.schedule.buffers import Index, ravel_index, unravel_index
 
 MAX_RESHAPES = 6  # in one index map; each may double the length of its formulas
+_RESHAPE_WEIGHT = 4  # in slices, each of which adds a term
+MAX_VIEW_WEIGHT = (MAX_RESHAPES + 1) * _RESHAPE_WEIGHT - 1
+
+
+def view_weight(op: Operator) -> int:
+    """How much a view adds to an index map."""
+    return _RESHAPE_WEIGHT if isinstance(op, Reshape) else int(isinstance(op, Slice))
 
 
 def loop(name: str, extent: Size) -> Symbol:

@@ -80,10 +80,10 @@ class Layout:
 
     def locate(self, value: Value, index: Index) -> Location:
         """Looks through views, unless that would make the index map too long."""
-        reshapes = 0
+        weight = 0
         while (view := value.producer) is not None and isinstance(view.op, View):
-            reshapes += isinstance(view.op, Reshape)
-            if reshapes > indexing.MAX_RESHAPES:
+            weight += indexing.view_weight(view.op)
+            if weight > indexing.MAX_VIEW_WEIGHT:
                 break
             value, index = view.inputs[0], indexing.source_index(view, index)
         return Location(value, offset_in(value.shape, self.orders[value], index))

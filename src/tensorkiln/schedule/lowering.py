@@ -13,7 +13,7 @@ from tensorkiln.graph import Node, Origin, Shape, Size, Symbol, Value, sizes
 from tensorkiln.graph.types import broadcast_shapes
 from tensorkiln.operators.elementwise import Add, Elementwise
 from tensorkiln.operators.indexing import Gather, Take
-from tensorkiln.operators.movement import Concat, Expand, Pad, Reshape
+from tensorkiln.operators.movement import Concat, Expand, Pad
 from tensorkiln.operators.reductions import Reduction
 from tensorkiln.operators.size_ops import Iota, Sizes
 from tensorkiln.operators.windows import Fold, Unfold, Window
@@ -57,7 +57,7 @@ class UseSite:
     loops: tuple[Symbol, ...]
     overlaps: bool = False  # different iterations may need the same element
     conditional: bool = False  # the index may be out of range, and the element then unused
-    reshapes: int = 0  # in the index map so far
+    views: int = 0  # the weight of those in the index map so far
 
     @property
     def needed_loops(self) -> tuple[Symbol, ...]:
@@ -93,7 +93,7 @@ class UseSite:
             self,
             overlaps=self.overlaps or other.repeats,
             conditional=self.conditional or other.conditional,
-            reshapes=max(self.reshapes, other.reshapes),
+            views=max(self.views, other.views),
         )
 
 
@@ -267,15 +267,12 @@ def _through_view(node: Node, site: UseSite) -> UseSite:
         site,
         index=indexing.source_index(node, site.index),
         overlaps=site.overlaps or overlaps,
-        reshapes=site.reshapes + isinstance(op, Reshape),
+        views=site.views + indexing.view_weight(op),
     )
 
 
 def concat_offsets(concat: Node, axis: int) -> list[Size]:
-    starts: list[Size] = [0]
-    for piece in concat.inputs[:-1]:
-        starts.append(starts[-1] + piece.shape[axis])
-    return starts
+    return sizes.running_totals(piece.shape[axis] for piece in concat.inputs[:-1])
 
 
 def advanced_index(

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from functools import lru_cache
 
 from tensorkiln.graph import Size, sizes
 from tensorkiln.schedule.buffers import Buffer
@@ -22,10 +22,6 @@ class Slot:
     sizes: dict[Size, None] = field(default_factory=dict)  # an ordered set, in bytes
     typical_bytes: int = 0
 
-    def add(self, nbytes: Size) -> None:
-        self.sizes[nbytes] = None
-        self.typical_bytes = max(self.typical_bytes, _typical(nbytes))
-
 
 def lifetimes(schedule: Schedule) -> dict[Buffer, range]:
     """The live range of each written buffer, extended over any loop that it enters or leaves."""
@@ -37,11 +33,17 @@ def lifetimes(schedule: Schedule) -> dict[Buffer, range]:
             first.setdefault(buffer, number)
         last.update(dict.fromkeys([*step.reads, *step.writes], number))
     last.update(dict.fromkeys((it.buffer for it in schedule.outputs), len(steps)))
+    enclosing: dict[int, list[range]] = defaultdict(list)
     for start, end in _loops(steps):
-        for buffer in first:
-            if first[buffer] < start <= last[buffer] or first[buffer] <= end < last[buffer]:
-                first[buffer], last[buffer] = min(first[buffer], start), max(last[buffer], end)
-    return {buffer: range(first[buffer], last[buffer] + 1) for buffer in first}
+        for number in range(start, end + 1):
+            enclosing[number].append(range(start, end + 1))
+    spans = {}
+    for buffer, start in first.items():
+        end = last[buffer]
+        left = [loop[0] for loop in enclosing[start] if end not in loop]
+        entered = [loop[-1] for loop in enclosing[end] if start not in loop]
+        spans[buffer] = range(min(left, default=start), max(entered, default=end) + 1)
+    return spans
 
 
 def _loops(steps: list[Step]) -> list[tuple[int, int]]:
@@ -60,13 +62,16 @@ def plan_memory(schedule: Schedule, external: Collection[Buffer] = ()) -> dict[B
     for buffer, span in live.items():
         starting[span[0]].append(buffer)
         ending[span[-1]].append(buffer)
-    known, late = schedule.input_symbols.keys(), schedule.late_outputs
+    known, late = frozenset(schedule.input_symbols), schedule.late_outputs
+    symbols = sizes.symbols_in(size for it in live for size in it.type.shape)
+    typical = sizes.Substitution(dict.fromkeys(symbols, _TYPICAL_SIZE))
     slots: dict[Buffer, Slot] = {}
     occupants: dict[Slot, Buffer] = {}
-    free: list[Slot] = []
+    free = {grows: _FreeSlots() for grows in (False, True)}
     for number, step in enumerate(schedule.steps):
         for buffer in starting[number]:
             nbytes = buffer.type.nbytes
+            (wanted,) = sizes.fixed([typical(nbytes)])
             # The sizes in a branch that is not taken may be anything.
             grows = step.depth > 0 or buffer not in step.writes
             grows |= not sizes.symbols_in([nbytes]) <= known
@@ -75,27 +80,29 @@ def plan_memory(schedule: Schedule, external: Collection[Buffer] = ()) -> dict[B
             if buffer in late:
                 slot = Slot(grows)
             else:
-                slot = in_place[0] if in_place else _best_fit(free, nbytes, grows)
-            slot.add(nbytes)
+                slot = in_place[0] if in_place else free[grows].take(wanted) or Slot(grows)
+            slot.sizes[nbytes], slot.typical_bytes = None, max(slot.typical_bytes, wanted)
             slots[buffer], occupants[slot] = slot, buffer
-        free += [slots[it] for it in ending[number] if occupants[slots[it]] is it]
+        for slot in (slots[it] for it in ending[number] if occupants[slots[it]] is it):
+            free[slot.grows].add(slot)
     return slots
 
 
-def _best_fit(free: list[Slot], nbytes: Size, grows: bool) -> Slot:
-    """Of equally good slots, the one freed last, which may still be in cache."""
+class _FreeSlots:
+    """By size. Of equal slots the one freed last comes first, as it may still be in cache."""
 
-    def misfit(slot: Slot) -> tuple[bool, int]:
-        spare = slot.typical_bytes - _typical(nbytes)
-        return spare < 0, abs(spare)
+    def __init__(self) -> None:
+        self._slots: list[Slot] = []
 
-    slot = min((it for it in reversed(free) if it.grows == grows), key=misfit, default=None)
-    if slot is None:
-        return Slot(grows)
-    free.remove(slot)
-    return slot
+    def add(self, slot: Slot) -> None:
+        self._slots.insert(self._first_to_hold(slot.typical_bytes), slot)
 
+    def take(self, typical_bytes: int) -> Slot | None:
+        """The best fit or, if all are too small, the largest."""
+        if not self._slots:
+            return None
+        wanted = min(typical_bytes, self._slots[-1].typical_bytes)
+        return self._slots.pop(self._first_to_hold(wanted))
 
-@lru_cache(maxsize=1024)
-def _typical(nbytes: Size) -> int:
-    return sizes.evaluate(nbytes, dict.fromkeys(sizes.symbols_in([nbytes]), _TYPICAL_SIZE))
+    def _first_to_hold(self, typical_bytes: int) -> int:
+        return bisect_left(self._slots, typical_bytes, key=lambda slot: slot.typical_bytes)

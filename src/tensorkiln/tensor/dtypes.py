@@ -45,6 +45,7 @@ class DType(Enum):
         return self.name
 
     __str__ = __repr__
+    __hash__ = object.__hash__  # Enum's is written in Python
 
     @staticmethod
     def of(dtype: DType | DTypeLike) -> DType:

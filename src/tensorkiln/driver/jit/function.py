@@ -16,6 +16,7 @@ import numpy as np
 from tensorkiln.driver.compiled_model import CompiledModel
 from tensorkiln.driver.compiler import compile_source
 from tensorkiln.driver.donation import StateUpdate
+from tensorkiln.driver.garbage import fewer_collections
 from tensorkiln.driver.jit.arguments import Arguments, TraceSpec, is_plain_object
 from tensorkiln.driver.jit.captures import captures_of
 from tensorkiln.driver.jit.donation import DonatingRunner, paired, report_unreachable
@@ -161,6 +162,7 @@ class JitFunction:
             self._checked.clear()  # which would keep the displaced trace in use
         return trace
 
+    @fewer_collections()
     def _trace(self, arguments: Arguments, earlier: CompiledTrace | None) -> CompiledTrace:
         """After a change of state, the graph is usually the same again, with more inputs."""
         function, objects = self._spec.function, arguments.objects

@@ -96,7 +96,7 @@ class NodeContext:
     # Reading inputs as constants and sizes
 
     def assumed_sizes(self, term: Term) -> list[Size] | None:
-        return assumed_sizes(self.writer.term(term.value), _outer_values(self.scope))
+        return assumed_sizes(self.writer.term(term.value), self.scope.model.outer)
 
     def constant(self, term: Term) -> Array:
         """The elements, at import time. If they depend on inputs, the model is specialised."""
@@ -146,11 +146,11 @@ class NodeContext:
         """Whether a size is 1, at import time. An input's is guessed only once a run shows it."""
         if not sizes.may_be_one(size):
             return False
-        if self.scope.model.example is None and sizes.symbols_in([size]) <= self._input_symbols():
+        if self.scope.model.example is None and sizes.symbols_in([size]) <= self.input_symbols():
             return self.fixed(size) == 1
         return bool(self.guess(sizes.is_zero(size - 1), (0, 1)))
 
-    def _input_symbols(self) -> frozenset[Symbol]:
+    def input_symbols(self) -> frozenset[Symbol]:
         inputs = _enclosing(self.scope)[-1].graph.inputs
         return sizes.symbols_in(size for value in inputs for size in value.shape)
 
@@ -299,14 +299,8 @@ def _enclosing(scope: Scope) -> list[Scope]:
     return scopes
 
 
-def _outer_values(scope: Scope) -> dict[Value, Value]:
-    """The outer value behind each captured input of this graph and of the enclosing ones."""
-    return {inner: source for it in _enclosing(scope) for source, inner in it.captured.items()}
-
-
 def _dependencies(scope: Scope, value: Value) -> tuple[set[Node], set[Value], bool]:
     """The nodes and model inputs that a value depends on, and whether it depends on free sizes."""
-    outer = _outer_values(scope)
     graphs = dict.fromkeys(it.graph for it in _enclosing(scope))
     definers = {name: node for graph in graphs for node in graph for name in node.op.defines}
     nodes: set[Node] = set()
@@ -321,7 +315,7 @@ def _dependencies(scope: Scope, value: Value) -> tuple[set[Node], set[Value], bo
             uses_shapes |= not symbols <= definers.keys()
             pending += [*item.inputs, *(definers[name] for name in symbols & definers.keys())]
         elif isinstance(item, Value) and item.array is None:
-            source = item.producer or outer.get(item)
+            source = item.producer or scope.model.outer.get(item)
             if source is not None:
                 pending.append(source)
             elif item.name:

@@ -4,34 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Sequence, Set
 from dataclasses import replace
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.formats.onnx.context import NodeContext
-from tensorkiln.formats.onnx.values import ItemShape, Ragged
+from tensorkiln.formats.onnx.values import ItemType, Ragged
 from tensorkiln.graph import Size, Symbol, guards, sizes
 from tensorkiln.graph.types import normalise_axis
 from tensorkiln.operators import Term, Writer
 from tensorkiln.operators.indexing import Put
 from tensorkiln.operators.reductions import ArgExtreme, CumSum
 from tensorkiln.operators.terms import concatenate, stack
-from tensorkiln.tensor.dtypes import DType
 
 TermSequence: TypeAlias = list[Term] | Ragged[Term]
 
 
 class MixedItems(UnsupportedError):
     """The items of a sequence differ in rank, so it cannot be ragged."""
-
-
-class ItemType(NamedTuple):
-    """What a `Ragged` knows of its items."""
-
-    dtype: DType
-    shape: ItemShape
-    is_dense: bool = True
 
 
 def item_type(*sequences: TermSequence, hidden: Set[Symbol] = frozenset()) -> ItemType:
@@ -129,10 +120,8 @@ def _flat(x: Term) -> Term:
 
 def _rows(writer: Writer, items: Sequence[Term], start: Size, rank: int) -> Term:
     """The layout of items whose elements follow each other from `start` on."""
-    entries: list[Size] = []
-    for item in items:
-        entries += [start, *item.shape]
-        start += item.type.size
+    starts = sizes.running_totals([start, *(item.type.size for item in items)])[1:]
+    entries = [size for at, item in zip(starts, items, strict=False) for size in (at, *item.shape)]
     return writer.sizes(entries, (len(items), 1 + rank))
 
 

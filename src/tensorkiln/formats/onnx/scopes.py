@@ -13,11 +13,15 @@ from tensorkiln.formats.onnx.limits import FunctionKey, check_nesting
 from tensorkiln.formats.onnx.protos import AttributeProto, FunctionProto
 from tensorkiln.formats.onnx.source import as_text
 from tensorkiln.formats.onnx.tensors import CodeType, TensorReader
-from tensorkiln.formats.onnx.values import OnnxValue, mapped
+from tensorkiln.formats.onnx.values import ItemType, OnnxValue, mapped
 from tensorkiln.graph import Graph, Origin, Size, Symbol, Value
 from tensorkiln.graph.interface import Assumptions
 from tensorkiln.operators import Writer, op_of
 from tensorkiln.operators.packed_codes import Unpack
+
+# A sub-graph that is converted more often than this goes by what earlier conversions have found,
+# though that may be more general than it needs.
+PRECISE_ATTEMPTS = 3
 
 
 @dataclass
@@ -33,6 +37,7 @@ class ModelState:
     guessed: bool = False  # a rank
     converted: int = 0
     unblocked: dict[Value, Value] = field(default_factory=dict)  # NCHWc values, as NCHW
+    outer: dict[Value, Value] = field(default_factory=dict)  # behind nested graphs' inputs
     _codes: dict[Value, CodeType] = field(default_factory=dict)  # where a DType cannot tell
 
     def code_type(self, value: Value) -> CodeType:
@@ -44,25 +49,30 @@ class ModelState:
             self._codes[value] = codes
 
 
-class VaryingAxes:
-    """The axes of a loop's state whose sizes vary between iterations, and those of nested loops.
+class LoopHistory:
+    """What earlier conversions have found out about a loop's state, and about its inner loops'.
 
-    A body is converted again whenever more are found. Its inner loops then start from their earlier
-    results, or the work would double with each level of nesting.
+    A body is converted again whenever its state turns out to need a wider type. Its inner loops
+    then start from their earlier results, or the work would double with each level of nesting.
     """
 
     def __init__(self) -> None:
-        self.found: set[tuple[int, int]] = set()  # (index of a state value, axis)
-        self._inner = defaultdict[tuple[Origin, int], VaryingAxes](VaryingAxes)
+        # By the ranks of the state's tensors: (index of a tensor, axis whose size varies).
+        self.varying_axes = defaultdict[tuple[int, ...], set[tuple[int, int]]](set)
+        self.item_types: dict[int, ItemType] = {}  # of the carried sequences that are ragged
+        self.conversions = 0
+        self._inner = defaultdict[tuple[Origin, int], LoopHistory](LoopHistory)
         self._visits = Counter[Origin]()
 
     def restart(self) -> None:
         self._visits.clear()
 
-    def of_next_loop(self, origin: Origin) -> VaryingAxes:
+    def of_next_loop(self, origin: Origin) -> LoopHistory:
         """A function's loop has the same origin in each call, so the calls are counted."""
         self._visits[origin] += 1
-        return self._inner[origin, self._visits[origin]]
+        history = self._inner[origin, self._visits[origin]]
+        history.conversions += 1
+        return history
 
 
 def _is_computed_float(value: Value) -> bool:
@@ -84,7 +94,8 @@ class Scope:
     path: tuple[str, ...] = ()  # the calls and iterations that lead here; it names guesses
     may_fork: bool = False  # whether a `Fork` is caught before it leaves this graph
     copies: int = 1  # how many times enclosing loops will unroll it
-    varying_axes: VaryingAxes = field(default_factory=VaryingAxes)  # of the enclosing loop
+    history: LoopHistory = field(default_factory=LoopHistory)  # of the enclosing loop
+    unmerged: Counter[tuple[str, ...]] = field(default_factory=Counter)  # attempts, by an If's path
     names: dict[str, OnnxValue] = field(default_factory=dict)
     captured: dict[Value, Value] = field(default_factory=dict)  # outer value to this graph's input
     sizes_read: dict[Value, list[Size]] = field(default_factory=dict)
@@ -135,6 +146,7 @@ class Scope:
             return sizes.astype(outer.dtype).value
         if outer not in self.captured:
             self.captured[outer] = self.graph.add_input("", outer.type)
+            self.model.outer[self.captured[outer]] = outer
         return self.captured[outer]
 
     def _recompute(self, outer: Value) -> Value:

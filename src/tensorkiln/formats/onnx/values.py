@@ -8,10 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Generic, TypeAlias, TypeVar
+from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 from tensorkiln.graph import Size, Value
 from tensorkiln.operators import Term
+from tensorkiln.tensor.dtypes import DType
 
 Leaf = TypeVar("Leaf", Value, Term)
 Other = TypeVar("Other", Value, Term)
@@ -30,6 +31,14 @@ class Ragged(Generic[Leaf]):
     @property
     def length(self) -> Size:
         return self.layout.shape[0]
+
+
+class ItemType(NamedTuple):
+    """What a `Ragged` knows of its items."""
+
+    dtype: DType
+    shape: ItemShape
+    is_dense: bool = True
 
 
 @dataclass(frozen=True)

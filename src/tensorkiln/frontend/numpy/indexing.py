@@ -10,6 +10,7 @@ from tensorkiln.errors import DTypeError, ShapeError
 from tensorkiln.frontend.operands import Operand, common_dtype, dtype_of, integer, size_of, term_of
 from tensorkiln.frontend.tracer import operation
 from tensorkiln.graph import Size, guards, sizes
+from tensorkiln.graph.slices import slice_range
 from tensorkiln.operators import Term
 from tensorkiln.operators.indexing import Put, Take
 from tensorkiln.operators.size_ops import NonZero
@@ -110,18 +111,8 @@ def _slice(x: Term, axis: int, part: slice) -> Term:
         raise ShapeError("a slice's step cannot be 0")
     if step == 1 and part.start is None and part.stop is None:
         return x
-    first, last = (0, size) if step > 0 else (-1, size - 1)
-
-    def bound(given: Operand, default: Size) -> Size:
-        if given is None:
-            return default
-        place = size_of(given)
-        return sizes.clamp(place + size * sizes.is_negative(place), first, last)
-
-    start = bound(part.start, first if step > 0 else last)
-    stop = bound(part.stop, last if step > 0 else first)
-    span = stop - start if step > 0 else start - stop
-    return x.slice(axis, start, sizes.ceildiv(sizes.maximum(span, 0), abs(step)), step)
+    start, stop = (None if it is None else size_of(it) for it in (part.start, part.stop))
+    return x.slice(axis, *slice_range(size, start, stop, step), step)
 
 
 def _advanced_index(x: Term, advanced: list[_AdvancedIndex]) -> Term:

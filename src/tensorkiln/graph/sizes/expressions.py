@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import os
 import threading
 import zlib
 from collections.abc import Callable, Container, Iterable, Iterator
@@ -14,7 +15,7 @@ from weakref import WeakValueDictionary
 
 MAX_FREE_SIZE = 2**31 - 1
 MEMO_ENTRIES = 8192
-_LONGEST_SHOWN = 128  # atoms; a longer application is shown by its hash
+_LONGEST_SHOWN = 48  # atoms; a longer application is shown by its hash
 
 Size: TypeAlias = "int | Expr"
 Monomial: TypeAlias = "tuple[Atom, ...]"
@@ -25,6 +26,12 @@ FUNCTIONS: dict[Function, Callable[..., Size]] = {}  # `functions` is built on t
 
 _interned: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
 _interning = threading.RLock()
+if hasattr(os, "register_at_fork"):  # or a child could inherit the lock from another thread
+    os.register_at_fork(
+        before=_interning.acquire,
+        after_in_parent=_interning.release,
+        after_in_child=_interning.release,
+    )
 
 
 class Expr:
@@ -160,9 +167,14 @@ class Sum(Expr):
     def _define(self, terms: Terms) -> None:
         self.terms = terms
         self._hash = hash(tuple([(monomial, 2 * scale) for monomial, scale in terms]))
-        atoms = [atom for monomial, _ in terms for atom in monomial]
-        self.symbols, self.length = symbols_in(atoms), sum([atom.length for atom in atoms])
-        self.low, self.high = map(sum, zip(*map(_term_bounds, terms), strict=True))
+        self.symbols = symbols_in([atom for monomial, _ in terms for atom in monomial])
+        lowest = highest = length = 0
+        for term in terms:
+            low, high = _term_bounds(term)
+            lowest, highest = lowest + low, highest + high
+            for atom in term[0]:
+                length += atom.length
+        self.low, self.high, self.length = lowest, highest, length
 
     def __repr__(self) -> str:
         texts = []
@@ -221,16 +233,21 @@ def length(size: Size) -> int:
 
 
 def symbols_in(sizes: Iterable[Size]) -> frozenset[Symbol]:
-    sets = [size.symbols for size in sizes if isinstance(size, Expr)]
-    if len(sets) < 2:
-        return sets[0] if sets else frozenset()
-    largest = max(sets, key=len)  # shared where it can be, as it may have many members
-    missing = [it for it in sets if it is not largest and not it <= largest]
-    return largest.union(*missing) if missing else largest
+    """Shares an operand's set where it can, since a long sum has many symbols."""
+    found: frozenset[Symbol] = frozenset()
+    others = []
+    for size in sizes:
+        if isinstance(size, Expr) and not size.symbols <= found:
+            if len(size.symbols) > len(found):
+                others.append(found)
+                found = size.symbols
+            else:
+                others.append(size.symbols)
+    return found if all(map(found.issuperset, others)) else found.union(*others)
 
 
 def applications_in(
-    size: Size, done: Container[Atom], enters: Callable[[Application], bool] = bool
+    size: Size, done: Container[Size], enters: Callable[[Application], bool] = bool
 ) -> Iterator[Application]:
     """Those that are not `done`, operands first. The caller adds each to `done` as it gets it."""
 
@@ -262,8 +279,12 @@ def fits_registers(size: Size) -> bool:
 def _term_bounds(term: tuple[Monomial, int]) -> tuple[int, int]:
     low = high = term[1]
     for atom in term[0]:
-        corners = low * atom.low, low * atom.high, high * atom.low, high * atom.high
-        low, high = min(corners), max(corners)
+        a, b = atom.low, atom.high
+        if a >= 0:
+            low, high = low * (a if low >= 0 else b), high * (b if high >= 0 else a)
+        else:
+            corners = low * a, low * b, high * a, high * b
+            low, high = min(corners), max(corners)
     return low, high
 
 

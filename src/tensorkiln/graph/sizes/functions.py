@@ -17,6 +17,7 @@ from tensorkiln.graph.sizes.expressions import (
     bounds,
     from_terms,
     hash_of,
+    length,
     terms_of,
     without,
 )
@@ -138,11 +139,14 @@ def _unbeaten(function: Function, sizes: Iterable[Size]) -> list[Size]:
 
 
 def _cases(function: Function, size: Size) -> list[Size]:
-    """Moves a constant inwards, so that `max(max(n - 1, 0) - 1, 0)` becomes `max(n - 2, 0)`."""
+    """Moves constants inwards, so that `max(max(n - 1, 0) - 1, 0)` becomes `max(n - 2, 0)`."""
     match terms_of(size):
         case [((inner,), 1), ((), constant)]:
-            return [it + constant for it in _flattened(function, [inner])]
-    return [size]
+            return [it + constant for it in _cases(function, inner)]
+        case [((Application(function="floordiv", operands=(dividend, int(divisor))),), 1)]:
+            if length(dividend) <= _MAX_SEARCHED_LENGTH:
+                return [it // divisor for it in _cases(function, dividend)]
+    return list(_flattened(function, [size]))
 
 
 def broadcast(*sizes: Size) -> Size:
@@ -170,8 +174,7 @@ def may_be_one(size: Size) -> bool:
 def _is_one_only_with(size: Size, other: Size) -> bool:
     """Whether `size == 1` implies `other == 1`, as with `n` and `min(n, 512)`."""
     if isinstance(size, Symbol):
-        is_short = not isinstance(other, Expr) or other.length <= _MAX_SEARCHED_LENGTH
-        return is_short and substitute(other, {size: 1}) == 1
+        return length(other) <= _MAX_SEARCHED_LENGTH and substitute(other, {size: 1}) == 1
     return not isinstance(size, Expr)
 
 
@@ -197,11 +200,11 @@ def running_totals(sizes: Iterable[Size]) -> list[Size]:
     """0, the first size, the sum of the first two, and so on. Long sums become groups."""
     totals: list[Size] = [0]
     for size in sizes:
-        totals.append(_group(totals[-1] + size))
+        totals.append(grouped(totals[-1] + size))
     return totals
 
 
-def _group(size: Size) -> Size:
+def grouped(size: Size) -> Size:
     """A long sum in parentheses: one atom, which arithmetic does not multiply out."""
     return Application("group", (size,)) if len(terms_of(size)) > _MAX_TERMS else size
 
@@ -220,5 +223,5 @@ def ungrouped(size: Size) -> Size:
 
 
 FUNCTIONS.update(
-    {"floordiv": floordiv, "min": minimum, "max": maximum, "broadcast": broadcast, "group": _group}
+    {"floordiv": floordiv, "min": minimum, "max": maximum, "broadcast": broadcast, "group": grouped}
 )

@@ -15,7 +15,7 @@ from tensorkiln.formats.onnx.guesses import Fork, Guesses, with_guesses
 from tensorkiln.formats.onnx.protos import GraphProto, NodeProto
 from tensorkiln.formats.onnx.ragged import MixedItems, as_ragged, item_type
 from tensorkiln.formats.onnx.registry import converts
-from tensorkiln.formats.onnx.scopes import Scope
+from tensorkiln.formats.onnx.scopes import PRECISE_ATTEMPTS, Scope
 from tensorkiln.formats.onnx.values import (
     Argument,
     OnnxValue,
@@ -46,10 +46,12 @@ def branch(
     ctx: NodeContext, condition: Term, *, then_branch: GraphProto, else_branch: GraphProto
 ) -> tuple[Argument, ...]:
     condition, protos = condition.reshape(()), (else_branch, then_branch)
-    if condition.value.array is None:
+    path = (*ctx.scope.path, ctx.place)
+    if condition.value.array is None and ctx.scope.unmerged[path] < PRECISE_ATTEMPTS:
         with suppress(MixedItems):
             if (results := _switch(ctx, condition, dict(enumerate(protos)))) is not None:
                 return tuple(results)
+        ctx.scope.unmerged[path] += 1
     if (known := ctx.assumed_sizes(condition)) is not None:
         chosen = ctx.guess(known[0], (1, 0))
     else:

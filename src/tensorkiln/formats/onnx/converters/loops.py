@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import suppress
 from functools import partial
@@ -14,12 +15,13 @@ from tensorkiln.formats.onnx.graphs import unroller
 from tensorkiln.formats.onnx.guesses import Guesses, with_guesses
 from tensorkiln.formats.onnx.limits import check_length
 from tensorkiln.formats.onnx.protos import GraphProto, ValueInfoProto
-from tensorkiln.formats.onnx.ragged import ItemType, MixedItems, as_ragged, item_type
+from tensorkiln.formats.onnx.ragged import MixedItems, as_ragged, item_type
 from tensorkiln.formats.onnx.registry import converts
-from tensorkiln.formats.onnx.scopes import Scope
+from tensorkiln.formats.onnx.scopes import PRECISE_ATTEMPTS, LoopHistory, Scope
 from tensorkiln.formats.onnx.tensors import element_type
 from tensorkiln.formats.onnx.values import (
     Argument,
+    ItemType,
     OnnxValue,
     Ragged,
     leaves,
@@ -42,6 +44,7 @@ StructuredStep: TypeAlias = Callable[[Scope, Capture, Term, list[Any]], Sequence
 
 MAX_UNROLLED = 64  # items or iterations; a longer sequence is ragged, even if its length is known
 _NO_LIMIT = 2**63 - 1
+_MAX_UNROLLED_DEPTH = 3  # loops, as each multiplies the nodes
 
 
 class _FormChange(UnsupportedError):
@@ -55,7 +58,13 @@ class _Widening(Exception):
         self.types = types
 
 
-def emit_loop(ctx: NodeContext, condition: Term, initial: list[Term], step: Step) -> list[Term]:
+def emit_loop(
+    ctx: NodeContext,
+    condition: Term,
+    initial: list[Term],
+    step: Step,
+    history: LoopHistory | None = None,
+) -> list[Term]:
     """Returns the final state, then the scan outputs.
 
     `step` returns `(condition, *state, *scan_outputs)`. It is called again until no more axes of
@@ -63,12 +72,13 @@ def emit_loop(ctx: NodeContext, condition: Term, initial: list[Term], step: Step
     """
     state = [ctx.scalar(0, DType.int64), *initial]
     types, varying = [x.type for x in state], list[Symbol]()
-    axes = ctx.scope.varying_axes.of_next_loop(ctx.origin)
+    history = history or ctx.scope.history.of_next_loop(ctx.origin)
+    axes = history.varying_axes[tuple(type.rank for type in types)]
 
     def build(guesses: Guesses) -> Scope:
         scope = ctx.scope.nested("body", ctx.place, guesses)
-        scope.varying_axes = axes
-        axes.restart()
+        scope.history = history
+        history.restart()
         writer = Writer(scope.graph, origin=ctx.writer.origin)
         counter, *carried = (writer.input("", type.dtype, type.shape) for type in types)
         again, *made = step(scope, lambda x: writer.term(scope.capture(x.value)), counter, carried)
@@ -76,13 +86,13 @@ def emit_loop(ctx: NodeContext, condition: Term, initial: list[Term], step: Step
             scope.graph.add_output("", result.value)
         return scope
 
-    while True:
-        types = [_with_varying_axes(it, port, axes.found, varying) for port, it in enumerate(types)]
+    for attempt in itertools.count(1):
+        types = [_with_varying_axes(it, port, axes, varying) for port, it in enumerate(types)]
         scope = with_guesses(build)
         made = [x.type for x in scope.graph.outputs[1:]]
-        if (changed := set(_changed_axes(types, made))) <= axes.found:
+        if (changed := set(_changed_axes(types, made))) <= axes:
             break
-        axes.found |= changed
+        axes |= changed if attempt < PRECISE_ATTEMPTS else _axes_like(changed, types)
     changing = defined_symbols(scope.graph) | set(varying)
     items = tuple(_scan_output_type(type, changing, varying) for type in made[len(state) :])
     loop = Loop(scope.graph, items, sizes.fresh_symbol("rounds"), tuple(varying))
@@ -96,6 +106,13 @@ def _changed_axes(before: list[TensorType], after: list[TensorType]) -> Iterator
             kind = _FormChange if old.dtype is new.dtype else UnsupportedError
             raise kind(f"a loop's value cannot change from {old} to {new}")
         yield from ((port, axis) for axis, size in enumerate(old.shape) if size != new.shape[axis])
+
+
+def _axes_like(axes: set[tuple[int, int]], types: list[TensorType]) -> set[tuple[int, int]]:
+    """In a shift register a change reaches one more tensor in each attempt. This hurries it."""
+    found = {(types[port], axis) for port, axis in axes}
+    every = ((port, axis) for port, type in enumerate(types) for axis in range(type.rank))
+    return {(port, axis) for port, axis in every if (types[port], axis) in found}
 
 
 def _with_varying_axes(
@@ -134,7 +151,7 @@ def emit_structured_loop(
     ctx: NodeContext, condition: Term, initial: list[Argument], step: StructuredStep
 ) -> list[Argument]:
     """As `emit_loop`, for a state that may hold sequences. One that changes becomes ragged."""
-    state = list(initial)
+    state, history = list(initial), ctx.scope.history.of_next_loop(ctx.origin)
 
     def on_tensors(scope: Scope, capture: Capture, counter: Term, given: list[Term]) -> list[Term]:
         again, *made = step(scope, capture, counter, refilled(state, iter(given)))
@@ -149,14 +166,36 @@ def emit_structured_loop(
             raise _Widening(wider)
         return leaves(again, *map(partial(_in_form_of, counter.writer), state, carried), *items)
 
+    wider = recalled = _recalled(ctx, history, initial)
     while True:
+        for port, type in wider.items():
+            if isinstance(sequence := state[port], list | Ragged):
+                state[port] = as_ragged(ctx.writer, sequence, type)
         try:
-            results = iter(emit_loop(ctx, condition, leaves(*state), on_tensors))
+            results = iter(emit_loop(ctx, condition, leaves(*state), on_tensors, history))
             return [*refilled(state, results), *results]
         except _Widening as widening:
-            for port, type in widening.types.items():
-                if isinstance(sequence := state[port], list | Ragged):
-                    state[port] = as_ragged(ctx.writer, sequence, type)
+            wider = widening.types
+            history.item_types |= wider
+        except MixedItems:
+            if not recalled:
+                raise
+            history.item_types.clear()  # a guess has changed the items' rank since
+            state[:], wider, recalled = initial, {}, {}
+
+
+def _recalled(ctx: NodeContext, history: LoopHistory, state: list[Argument]) -> dict[int, ItemType]:
+    """Earlier item types, without the sizes that an abandoned conversion may have defined."""
+    if history.conversions <= PRECISE_ATTEMPTS:
+        return {}
+    found, inputs = {}, ctx.input_symbols()
+    for port, type in history.item_types.items():
+        shape = tuple(it if sizes.symbols_in([it or 0]) <= inputs else None for it in type.shape)
+        if isinstance(sequence := state[port], list | Ragged):
+            with suppress(MixedItems):
+                earlier = as_ragged(ctx.writer, [], type._replace(shape=shape))
+                found[port] = item_type(sequence, earlier)
+    return found
 
 
 def _wider_type(old: Argument, new: Argument, hidden: Set[Symbol]) -> ItemType | None:
@@ -204,7 +243,8 @@ def loop(
 
     never_breaks, known = _never_breaks(ctx, body), trip_count.value.array
     is_short = known is not None and known <= MAX_UNROLLED and proceed.value.array is not None
-    if not (is_short and never_breaks and any(isinstance(it, list) for it in initial)):
+    unrolls = is_short and never_breaks and any(isinstance(it, list) for it in initial)
+    if not unrolls or _loop_depth(body) >= _MAX_UNROLLED_DEPTH:
         is_counted = limit and len(body.output) > 1 + len(initial) and never_breaks
         iterations = sizes.maximum(ctx.size(proceed.where(trip_count, 0)), 0) if is_counted else 0
         with suppress(_FormChange, MixedItems):
@@ -214,6 +254,11 @@ def loop(
                 ctx.writer.require(within_tensor_limit(stacked.type.with_size(0, iterations)))
             return tuple(results)
     return _unrolled(ctx, ctx.integer(trip_count), proceed, list(map(to_values, initial)), body)
+
+
+def _loop_depth(graph: GraphProto) -> int:
+    nested = ((node, it.g) for node in graph.node for it in node.attribute if it.HasField("g"))
+    return max(((node.op_type == "Loop") + _loop_depth(it) for node, it in nested), default=0)
 
 
 def _as_declared(body: GraphProto, *scalars: Term) -> list[Term]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,6 +15,7 @@ from tensorkiln.formats.onnx.tensors import element_type
 from tensorkiln.formats.onnx.values import Argument
 from tensorkiln.graph import Size, guards, sizes
 from tensorkiln.graph.guards import Guard
+from tensorkiln.graph.slices import slice_range
 from tensorkiln.graph.types import broadcast_guards, broadcast_shapes
 from tensorkiln.operators import Term
 from tensorkiln.operators.composites import pad_with_copies
@@ -256,8 +256,8 @@ def split(
 
 def split_into(ctx: NodeContext, x: Term, axis: int, lengths: list[Size]) -> list[Term]:
     message = "parts that add up to {} cannot be cut from a size of {}"
-    ctx.writer.require(guards.equal(sizes.total(lengths), x.shape[x.type.axis(axis)], message))
-    starts = itertools.accumulate(lengths, initial=0)
+    starts = sizes.running_totals(lengths)
+    ctx.writer.require(guards.equal(starts[-1], x.shape[x.type.axis(axis)], message))
     return [x.slice(axis, start, length) for start, length in zip(starts, lengths, strict=False)]
 
 
@@ -277,22 +277,13 @@ def slice_of(
     for axis, first, last, step in zip(chosen, firsts, lasts, strides, strict=True):
         if step == 0:
             raise ShapeError("a step cannot be 0")
-        size, backwards = x.shape[axis], step < 0
-        lowest, highest = (-1, size - 1) if backwards else (0, size)
-        start = sizes.maximum(_clamped_index(first, size, 0, highest), 0)
-        stop = _clamped_index(last, size, lowest, highest)
-        distance = start - stop if backwards else stop - start
-        count = sizes.maximum(sizes.ceildiv(distance, abs(step)), 0)
-        count = sizes.minimum(count, size) if backwards else count
+        size = x.shape[axis]
+        start, count = slice_range(size, first, last, step, starts_inside=True)
+        if step < 0:
+            start, count = sizes.maximum(start, 0), sizes.minimum(count, size)
         step = max(min(step, 2**40), -(2**40))  # keeps address arithmetic within 64 bits
         x = x.slice(axis, ctx.dimension(start), ctx.dimension(count), step)
     return x
-
-
-def _clamped_index(index: Size, size: Size, low: Size, high: Size) -> Size:
-    if isinstance(index, int) and abs(index) >= sizes.MAX_FREE_SIZE and not isinstance(size, int):
-        return high if index > 0 else low
-    return sizes.clamp(index + sizes.is_negative(index) * size, low, high)
 
 
 @converts("Pad")
