@@ -10,41 +10,26 @@ from tensorkiln.backends.cpu.backend import numpy_operators
 from tensorkiln.formats.onnx.protos import NEWEST_OPSETS
 from tensorkiln.formats.onnx.registry import CONVERTERS
 from tensorkiln.formats.onnx.support import OLDEST_OPSET, unsupported
-from tensorkiln.operators.fourier import LONGEST_BY_PRODUCT
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 
 # The ONNX operators that need each primitive that may lack a kernel.
 NEEDED_BY = {
     "AllReduce": [],
-    "ArgSort": [],
     "ChangeCase": ["StringNormalizer"],
     "Cofactors": [],
-    "Det": ["Det"],
     "EncodeText": ["MurmurHash3"],
     "FormatNumbers": ["Cast", "CastLike", "CastMap"],
     "FullMatch": ["RegexFullMatch"],
     "JoinText": ["StringConcat"],
-    "NonMaxSuppression": ["NonMaxSuppression"],
     "ParseNumbers": [],
-    "Random": [
-        *("Bernoulli", "Dropout", "Multinomial"),
-        *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
-    ],
-    "RegionBlend": [],
-    "RoiAlign": ["RoiAlign"],
-    "RoiMaxPool": ["MaxRoiPool"],
     "SplitText": ["StringSplit"],
     "Tokenize": ["Tokenizer"],
     "TreeEnsemble": [],
-    "Unique": ["Unique"],
 }
-_LONG_TRANSFORM = f"when the length is free, or above {LONGEST_BY_PRODUCT}"
 CONDITIONS = {
     **dict.fromkeys(["Cast", "CastLike", "CastMap"], "to or from strings"),
-    **dict.fromkeys(["DFT", "STFT"], _LONG_TRANSFORM),
-    "Dropout": "in training mode",
-    "MurmurHash3": "for strings",
+    **dict.fromkeys(["MurmurHash3", "Unique"], "for strings"),
 }
 
 TEMPLATE = """\
@@ -113,7 +98,7 @@ A number that is all but halfway between two codes may get the other one. Beyond
 
 def run_in_numpy() -> set[str]:
     needing = {name for kind in numpy_operators() for name in NEEDED_BY[kind.__name__]}
-    return needing | {"DFT", "STFT"}
+    return needing | {"Unique"}
 
 
 def page() -> str:

@@ -5,6 +5,7 @@ import numpy as np
 import tensorkiln as tk
 from tensorkiln.backends.cpu.backend import CpuBackend
 from tensorkiln.graph import Graph
+from tensorkiln.graph.sizes import fresh_symbol
 from tensorkiln.operators import Writer
 from tensorkiln.runtime.protocol import Options
 from tensorkiln.schedule import schedule
@@ -51,6 +52,21 @@ def check(function, *arrays, shapes=None, **options):
     program = tk.compile(graph, **options)
     assert_close(run(program, *arrays), run(tk.compile(graph, "reference"), *arrays))
     return program
+
+
+def checker(function, *arrays, **options):
+    """Like `check` with every size free, but compiled once: gives a function of the arrays."""
+    shapes = options.pop("shapes", None) or [[fresh_symbol() for _ in it.shape] for it in arrays]
+    graph = graph_of(function, *arrays, shapes=shapes)
+    program, reference = tk.compile(graph, **options), tk.compile(graph, "reference")
+    assert not program.explain().fallbacks
+
+    def check_on(*given):
+        got = run(program, *given)
+        assert_close(got, run(reference, *given))
+        return got
+
+    return check_on
 
 
 def scheduled(graph):

@@ -65,7 +65,8 @@ def test_the_graph_is_that_of_the_pinned_sizes():
         ("e = Exp (x) t = Transpose (e) y = Add (e, t)", "e", "read at 2 different indices"),
         ("c = CumSum (x, zero) y = Exp (c)", "c", "must be written in order"),
         ("s = ReduceSum (z) y = Add (x, s)", "s", "every thread of its reader would repeat"),
-        ("e = Exp (x) y = Det (e)", "e", "Det 'y' runs outside the kernels"),
+        ("e = Exp (x) y = Det (e)", "e", "Det 'y' has a kernel of its own"),
+        ("e = Exp (x) y = Cast<to = 8> (e)", "e", "Cast 'y' runs outside the kernels"),
     ],
 )
 def test_why_a_fusion_is_declined(nodes, name, reason):
@@ -106,7 +107,7 @@ def test_assembly_is_for_the_programs_processor():
 
 
 def test_steps_without_code_are_refused():
-    explanation = tk.compile(model("(float[3, 3] x) => (y) { y = Det (x) }")).explain()
+    explanation = tk.compile(model("(float[3, 3] x) => (y) { y = Cast<to = 8> (x) }")).explain()
     with pytest.raises(tk.OptionError, match="step 0 runs in NumPy"):
         explanation.assembly(0)
     for step in 99, -1, "0":

@@ -147,7 +147,7 @@ def test_a_long_loop_cuts_the_trace_short_but_not_the_totals(monkeypatch):
 
 
 def test_a_step_in_numpy_is_timed_but_its_arithmetic_is_unknown():
-    profile = profile_of(model("(float[3, 3] x) => (y) { y = Det (x) }"))
+    profile = profile_of(model("(float[3, 3] x) => (y) { y = Cast<to = 8> (x) }"))
     (foreign,) = [it for it in profile.kernels if not it.step.native]
     assert (foreign.calls, foreign.operations) == (1, 0)
     assert foreign.seconds > 0

@@ -9,14 +9,18 @@ import tensorkiln as tk
 from tensorkiln.backends.cpu.backend import numpy_operators
 from tensorkiln.operators import OPERATORS
 from tensorkiln.operators.elementwise import Bitcast, Cast, Comparison
-from tensorkiln.operators.selection import ArgTop
+from tensorkiln.operators.fourier import Fourier
+from tensorkiln.operators.selection import SearchSorted, Unique
+from tensorkiln.operators.size_ops import NonZero
 from tensorkiln.operators.strings import TextOp
+from tensorkiln.schedule.preparation import own_kernels
 from tensorkiln.tensor.dtypes import NUMERIC, DType
 
 PLAIN = [OPERATORS[name] for name in ELEMENTWISE if name not in ("Where", "Cast", "Bitcast")]
 
 # OpenCL allows its functions up to 16 units in the last place.
 LAST_PLACES = 16
+IN_NUMPY = {*numpy_operators(), *own_kernels.kinds, Unique} - {Fourier, NonZero, SearchSorted}
 
 
 def pytest_generate_tests(metafunc):
@@ -36,7 +40,7 @@ def test_samples(sampled, dtypes, gpu):
         return
     program = tk.compile(graph, gpu)
     assert_close(run(program, *arrays), run(tk.compile(graph, "reference"), *arrays))
-    assert bool(program.explain().fallbacks) == (OPERATORS[sampled] in {*numpy_operators(), ArgTop})
+    assert bool(program.explain().fallbacks) == (OPERATORS[sampled] in IN_NUMPY)
 
 
 def by_row(results):

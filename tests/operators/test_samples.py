@@ -11,7 +11,7 @@ from tensorkiln.tensor.dtypes import DType
 
 DTYPES = [DType.float32, DType.float64, DType.float16, DType.int32, DType.uint8, DType.bool]
 TOLERANCES = {"float16": 2e-3, "float32": 2e-5, "float64": 1e-12}
-TESTED_THROUGH_MODELS = {"Switch", "Loop", "Fail", "Random", "ReadSizes", "AllReduce"}
+TESTED_THROUGH_MODELS = {"Switch", "Loop", "Fail", "Random", "NextKey", "ReadSizes", "AllReduce"}
 
 CASES = [
     pytest.param(kind(**sample.attributes), sample, dtype, id=f"{name}-{number}-{dtype}")

@@ -70,7 +70,7 @@ EVERYTHING = """(float[n, 40] x, int64 rounds, int64[1] i) => (stack, y, z) {
     p = MatMul(x, w)  c = CumSum(p, zero)  y = Gather(c, i)
     stack = Loop(rounds, "") <body = b (int64 k, bool go) => (bool on, float[n, 40] item) {
         on = Identity(go)  f = Cast<to = 1>(k)  item = Add(c, f) }>
-    square = Slice(c, origin, corner)  z = Det(square) }"""
+    square = Slice(c, origin, corner)  IN_NUMPY }"""
 
 
 def feeds(rows, rounds):
@@ -79,7 +79,9 @@ def feeds(rows, rounds):
 
 def everything(backend="cpu", **options):
     stored = {"w": floats(40, 40), "zero": 0, "origin": [0, 0], "corner": [2, 2]}
-    return tk.compile(model(EVERYTHING, **stored), backend, **options)
+    by_text = "text = Cast<to = 8>(square)  z = Cast<to = 1>(text)"
+    text = EVERYTHING.replace("IN_NUMPY", by_text if backend == "cpu" else "z = Det(square)")
+    return tk.compile(model(text, **stored), backend, **options)
 
 
 def sweep_a_growing_run(program, **where):

@@ -1,6 +1,7 @@
-"""The random numbers of a run that may have to start again, after a wrong guess.
+"""The keys from which random operators make their numbers: a new one each time that a node runs.
 
-Each attempt must draw the same ones. Otherwise the outcome that was guessed would be favoured.
+A run may have to start again, after a wrong guess. Each attempt must draw the same keys. Otherwise
+the outcome that was guessed would be favoured.
 """
 
 from __future__ import annotations
@@ -8,8 +9,25 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from random import Random
 
-import numpy as np
+
+class Streams:
+    """A program's sequence of keys for each random node. A node's own seed comes first."""
+
+    def __init__(self, seed: int | None) -> None:
+        self._seed = seed
+        self._generators: dict[str, Random] = {}
+
+    def next_key(self, name: str, own_seed: int | None) -> int:
+        """Any int64."""
+        if name not in self._generators:
+            derived = None if self._seed is None else f"{self._seed} {name}"
+            self._generators.setdefault(name, Random(derived if own_seed is None else own_seed))
+        generator = self._generators[name]
+        if draws := _current.get():
+            generator = draws._generator(name, generator)
+        return generator.getrandbits(64) - 2**63
 
 
 class Draws:
@@ -17,7 +35,7 @@ class Draws:
 
     def __init__(self) -> None:
         self.seeds: dict[str, int] = {}
-        self._generators: dict[str, np.random.Generator] = {}
+        self._generators: dict[str, Random] = {}
 
     @contextmanager
     def attempt(self) -> Iterator[None]:
@@ -27,17 +45,10 @@ class Draws:
         finally:
             _current.reset(token)
 
-    def _generator(self, name: str, stream: np.random.Generator) -> np.random.Generator:
+    def _generator(self, name: str, stream: Random) -> Random:
         if name not in self._generators:
-            seed = self.seeds.setdefault(name, int(stream.integers(2**63)))
-            self._generators[name] = np.random.default_rng(seed)
+            self._generators[name] = Random(self.seeds.setdefault(name, stream.getrandbits(64)))
         return self._generators[name]
 
 
 _current = ContextVar[Draws | None]("draws", default=None)
-
-
-def generator_for(name: str, stream: np.random.Generator) -> np.random.Generator:
-    """The stream itself, except during an attempt."""
-    draws = _current.get()
-    return draws._generator(name, stream) if draws else stream

@@ -11,6 +11,7 @@ from tensorkiln.graph import sizes
 from tensorkiln.graph.sizes import Size, Symbol
 
 DIVISION_BY_ZERO = "an integer is divided by 0"
+UNUSABLE_BOX = "a box's coordinates are not finite, or it needs too many samples"
 BEYOND = "is beyond"  # marks the message of a guard that enforces a documented limit
 _WRONG_GUESS = re.compile(r"\(guess (\w+) comes out as (-?\d+)\)")
 
@@ -47,7 +48,7 @@ def error_for(message: str) -> Error:
     """The exception for a failed guard. Files store only its message, which decides the class."""
     if BEYOND in message:
         return LimitError(message)
-    return RunError(message) if message == DIVISION_BY_ZERO else ShapeError(message)
+    return RunError(message) if message in (DIVISION_BY_ZERO, UNUSABLE_BOX) else ShapeError(message)
 
 
 def guessed(name: str, size: Size, outcome: int, message: str) -> Guard:

@@ -1,4 +1,4 @@
-"""Non-maximum suppression. It has no native kernel."""
+"""Non-maximum suppression."""
 
 from __future__ import annotations
 

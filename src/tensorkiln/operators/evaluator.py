@@ -5,17 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-import numpy as np
-
 from tensorkiln.errors import LimitError, RunError
 from tensorkiln.graph import Graph, Node, Origin, Symbol, Value, sizes
-from tensorkiln.graph.draws import generator_for
+from tensorkiln.graph.draws import Streams
 from tensorkiln.graph.guards import Guard, error_for
 from tensorkiln.graph.types import check_limits
 from tensorkiln.operators.base import Op, op_of
 from tensorkiln.operators.control import ControlFlow
 from tensorkiln.operators.inference import compute
-from tensorkiln.operators.random_numbers import Random
+from tensorkiln.operators.random_numbers import NextKey, Random
 from tensorkiln.tensor.dtypes import Array, DType
 
 
@@ -23,8 +21,7 @@ class Evaluator:
     """Runs graphs node by node. Its only state is the stream of each random operator."""
 
     def __init__(self, seed: int | None = None) -> None:
-        self._seeds = np.random.SeedSequence(seed)
-        self._streams: dict[str, np.random.Generator] = {}
+        self._streams = Streams(seed)
 
     def run(
         self,
@@ -86,7 +83,10 @@ class Evaluator:
             outer = {name: size for name, size in symbols.items() if name not in op.defines}
             results = op.run(partial(self.run, outer=outer, poll=poll), outer, *inputs)
         elif isinstance(op, Random):
-            results = [op.substitute(symbols).draw(self._stream(op))]
+            results = [op.substitute(symbols).draw(self._streams.next_key(op.stream, op.seed))]
+        elif isinstance(op, NextKey):
+            symbols[op.key] = self._streams.next_key(op.stream, op.seed)
+            return []
         else:
             try:
                 results = compute(op.substitute(symbols) if symbols else op, inputs, dtypes)
@@ -96,12 +96,6 @@ class Evaluator:
         if any(symbols[name] > name.high for name in op.defines):
             raise LimitError(f"{origin}: a size is beyond {sizes.MAX_FREE_SIZE}")
         return results
-
-    def _stream(self, op: Random) -> np.random.Generator:
-        if op.stream not in self._streams:
-            seed = self._seeds.spawn(1)[0] if op.seed is None else op.seed
-            self._streams[op.stream] = np.random.default_rng(seed)
-        return generator_for(op.stream, self._streams[op.stream])
 
 
 def _check_sizes(node: Node, symbols: Mapping[Symbol, int]) -> None:

@@ -12,7 +12,7 @@ from tensorkiln.operators.base import Op, Sample, operator
 from tensorkiln.operators.terms import Gradients, Term
 from tensorkiln.tensor.dtypes import FLOATS, Array, DType
 
-LONGEST_BY_PRODUCT = 1024  # longer transforms are faster by NumPy's FFT than by a GEMM
+_LONGEST_BY_PRODUCT = 1024  # for a back end that has no FFT: beyond it, NumPy's beats a GEMM
 
 
 @operator
@@ -39,7 +39,11 @@ class Fourier(Op):
 
     def decompose(self, x: Term) -> Term | None:
         length, parts = x.shape[-2:]
-        if not isinstance(length, int) or not isinstance(parts, int) or length > LONGEST_BY_PRODUCT:
+        if (
+            not isinstance(length, int)
+            or not isinstance(parts, int)
+            or length > _LONGEST_BY_PRODUCT
+        ):
             return None
         impulses = np.eye(length * parts).reshape(-1, length, parts)
         responses = x.writer.constant(self.reference(impulses).reshape(-1, 2 * length))

@@ -1,4 +1,4 @@
-"""Region-of-interest pooling. These operators have no native kernels."""
+"""Region-of-interest pooling."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from tensorkiln.operators.indexing import out_of_range
 from tensorkiln.operators.terms import Gradients, Term
 from tensorkiln.tensor.dtypes import FLOATS, INTEGERS, Array
 
-_MAX_SAMPLES_A_SIDE = 2**13
+MAX_SAMPLES_A_SIDE = 2**13
 
 _REGIONS = (
     (2, 3, 9, 8),
@@ -74,7 +74,7 @@ class RegionPool(Op):
     def blends(self, x: Array, boxes: Array, images: Array) -> Iterator[tuple[int, Blend]]:
         boxes = boxes * self.scale
         if not np.isfinite(boxes).all():
-            raise RunError("a box's coordinates are not finite")
+            raise RunError(guards.UNUSABLE_BOX)
         for box, image in zip(boxes, images, strict=True):
             if not 0 <= image < len(x):
                 raise out_of_range(image, len(x))
@@ -107,8 +107,8 @@ class RoiAlign(RegionPool):
         """Along one axis, as `[bins, 2 * points]`: the pixels beside the sampled points."""
         length = ends[1] - ends[0] if self.aligned else max(ends[1] - ends[0], 1)
         points = max(self.ratio if self.ratio > 0 else math.ceil(length / bins), 0)
-        if points * bins > _MAX_SAMPLES_A_SIDE:
-            raise RunError(f"a box needs more than {_MAX_SAMPLES_A_SIDE} samples a side")
+        if points * bins > MAX_SAMPLES_A_SIDE:
+            raise RunError(guards.UNUSABLE_BOX)
         steps = np.arange(bins)[:, None] + (np.arange(points) + 0.5) / max(points, 1)
         coordinates = ends[0] - 0.5 * self.aligned + steps * (length / bins)
         inside = (coordinates >= -1) & (coordinates <= size)

@@ -180,6 +180,9 @@ class Term:
     def __or__(self, other: Operand) -> Term:
         return _op("Or")(self, other)
 
+    def __xor__(self, other: Operand) -> Term:
+        return _op("Xor")(self, other)
+
     def __lt__(self, other: Operand) -> Term:
         return _op("Less")(self, other)
 

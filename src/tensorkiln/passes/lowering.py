@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from tensorkiln.graph import Graph, Node
 from tensorkiln.operators import Op, Term, Writer, op_of
+from tensorkiln.operators.random_numbers import Random
 from tensorkiln.operators.terms import needs_widening
 
 
@@ -15,10 +16,11 @@ def lower(graph: Graph, keep: tuple[type[Op], ...] = ()) -> None:
     while pending:
         node = pending.pop()
         preceding = graph.preceding(node)
-        op, inputs = op_of(node), list(map(Writer.replacing(node).term, node.inputs))
-        results = _in_single_precision(op, inputs, node)
+        op, writer = op_of(node), Writer.replacing(node)
+        inputs = list(map(writer.term, node.inputs))
+        results: Term | Sequence[Term] | None = _in_single_precision(op, inputs, node)
         if results is None and not isinstance(op, keep):
-            results = op.decompose(*inputs)
+            results = op.decompose(writer) if isinstance(op, Random) else op.decompose(*inputs)
         if results is None:
             continue
         terms = [results] if isinstance(results, Term) else results

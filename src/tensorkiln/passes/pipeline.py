@@ -72,7 +72,7 @@ def add_lowering(engine: Engine, native: tuple[type[Op], ...] = ()) -> None:
     """
     quantisation = (Quantize, Dequantize, RepeatBlocks, RoundToBytes, Unpack)
     engine.add_stage("lower")
-    engine.add_pass("lower", partial(lower, keep=quantisation), "lower")
+    engine.add_pass("lower", partial(lower, keep=(*quantisation, *native)), "lower")
     engine.add_pass("lower", hoist_from_loops)
     add_optimisation(engine, "clean up")
     engine.add_stage("encode")

@@ -48,6 +48,11 @@ class Rewrites:
     def __init__(self) -> None:
         self._rules: dict[type, list[Rule]] = defaultdict(list)
 
+    @property
+    def kinds(self) -> tuple[type[Op], ...]:
+        """The operators that some rule is for."""
+        return tuple(self._rules)
+
     def on(self, *kinds: type[Op]) -> Callable[[Decorated], Decorated]:
         def register(rule: Decorated) -> Decorated:
             for kind in kinds:

@@ -46,6 +46,17 @@ def skip_whole_slice(op: Slice, x: Term) -> Outcome:
     return x if (op.start, op.count, op.step) == (0, x.shape[op.axis], 1) else None
 
 
+@simplify.on(Slice)
+def slice_first_piece(op: Slice, x: Term) -> Outcome:
+    if op.start != 0 or op.step != 1 or not (producer := match_producer(x, Concat)):
+        return None
+    concat, (first, *_) = producer
+    is_whole_piece = (
+        x.type.axis(concat.axis) == x.type.axis(op.axis) and first.shape[op.axis] == op.count
+    )
+    return first if is_whole_piece else None
+
+
 @simplify.on(Pad)
 def skip_empty_padding(op: Pad, x: Term, fill: Term) -> Outcome:
     return x if set(op.before + op.after) <= {0} else None

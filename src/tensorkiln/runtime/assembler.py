@@ -292,6 +292,9 @@ class _Assembler:
                 for number, symbol in enumerate(step.symbols):
                     source = self._addresses[step.source]
                     body.emit(opcode, emitter.define(symbol), source, number * width)
+            case steps.Draw():
+                register = emitter.define(step.symbol)
+                emitter.request(body, executable.KeyRequest(register, step.stream, step.seed))
             case steps.Transfer():
                 start, nbytes = emitter.size(step.start), emitter.size(step.nbytes)
                 target = emitter.compute(body, Opcode.ADD, self._addresses[step.target], start)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, get_args
 
 from tensorkiln.errors import Error
 from tensorkiln.graph import Origin, Symbol
@@ -55,6 +55,14 @@ class Allocation(NamedTuple):
     per_thread: bool = False
 
 
+class KeyRequest(NamedTuple):
+    """A request to store the next key of a random stream, which may have a seed of its own."""
+
+    register: int
+    stream: str
+    seed: int | None
+
+
 class NumpyCall(NamedTuple):
     """A request to run an operator in NumPy. `results` and `symbols` give the register of each."""
 
@@ -77,7 +85,7 @@ class NumpyCall(NamedTuple):
         return [(at, array) for (at, _), array in zip(self.results, arrays, strict=True)]
 
 
-Request: TypeAlias = GuardFailure | Allocation | NumpyCall
+Request: TypeAlias = GuardFailure | Allocation | KeyRequest | NumpyCall
 
 
 class Output(NamedTuple):
@@ -144,4 +152,4 @@ class MachineCode(NamedTuple):
 
 
 # The classes that a stored executable is made of.
-RECORDS = (Executable, TensorRegisters, GuardFailure, Allocation, NumpyCall, Output, Step)
+RECORDS = (Executable, TensorRegisters, *get_args(Request), Output, Step)

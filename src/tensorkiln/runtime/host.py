@@ -30,6 +30,7 @@ To execute, it sets NEXT and resumes the interpreter until that returns DONE. Fo
 | FAULT          | Fails with FAULT_INDEX, FAULT_SIZE and node `index_checks[NEXT][FAULT - 1]`  |
 | `GuardFailure` | Fails with the request's message                                             |
 | `Allocation`   | Provides the memory, aligned to 64 bytes                                     |
+| `KeyRequest`   | Stores 64 random bits                                                        |
 | `NumpyCall`    | Runs the operator. Only a Python host can                                    |
 
 To fail is simply not to resume: no worker is using the run's memory when the interpreter returns.
@@ -40,8 +41,16 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 
+from tensorkiln.graph.draws import Streams
 from tensorkiln.runtime.cancellation import NEVER
-from tensorkiln.runtime.executable import Allocation, Executable, GuardFailure, NumpyCall, Registers
+from tensorkiln.runtime.executable import (
+    Allocation,
+    Executable,
+    GuardFailure,
+    KeyRequest,
+    NumpyCall,
+    Registers,
+)
 from tensorkiln.runtime.frame_pool import PooledFrame
 from tensorkiln.runtime.instructions import Register, Stop
 
@@ -54,9 +63,9 @@ class Frame(PooledFrame):
 
     _resume: Callable[[], int]  # runs the interpreter; returns a `Stop` or a request's number
 
-    def __init__(self, executable: Executable, registers: Registers) -> None:
+    def __init__(self, executable: Executable, registers: Registers, streams: Streams) -> None:
         super().__init__()
-        self._executable, self._registers = executable, registers
+        self._executable, self._registers, self._streams = executable, registers, streams
         self._arguments = executable.arguments
         self._cancellation = NEVER
         self._shapes: list[tuple[int, ...]] | None = None  # that the prologue last ran for
@@ -112,6 +121,8 @@ class Frame(PooledFrame):
                 if request.needed != self._executable.arena_bytes:
                     capacity = self._registers[request.capacity]
                     self._hold(request.address, capacity * self._copies(request))
+            case KeyRequest(register, stream, seed):
+                self._registers[register] = self._streams.next_key(stream, seed)
             case NumpyCall() as call:
                 self._cancellation.check()
                 self._check_fault()

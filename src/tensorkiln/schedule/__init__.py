@@ -15,6 +15,7 @@ How it is made; `scheduler` drives the steps from `interning` to `pipelines`:
     preparation      Rewrites the other products and convolutions likewise
     attention        Keeps attention whole for a kernel of its own, and splits its keys
     softmax_products Finds attention that is written out, and gives it the same kernel
+    standalone       Rewrites sorting, the FFT and others into operators with kernels of their own
     short_rows       Has a product's few columns stored apart, if its rows are to be reduced
     interning        Turns strings into numbers
     in_place         Finds the updates that can overwrite their input

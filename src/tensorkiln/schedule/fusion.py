@@ -28,6 +28,7 @@ from tensorkiln.schedule.formulas import Constant, Formula, Load, postorder
 from tensorkiln.schedule.layout import KERNEL_OPERATORS, Layout
 from tensorkiln.schedule.lowering import ElementRef, FusionGroup, UseSite, lower_element, zero
 from tensorkiln.schedule.primitives import Copy, SumOfProducts
+from tensorkiln.schedule.steps import Tensor
 from tensorkiln.tensor.dtypes import Array
 
 _MAX_FORMULAS = 96  # in one kernel
@@ -62,6 +63,10 @@ class Fusion:
         if value not in self._buffers:
             self._buffers[value] = Buffer(value.type)
         return self._buffers[value]
+
+    def tensor(self, value: Value) -> Tensor:
+        """For a value that is stored densely, though perhaps under a view."""
+        return Tensor(self.buffer(self.layout.base(value)), value.type)
 
     def track(self, root: Formula) -> Formula:
         """Have the placeholders under a new formula replaced, now or as the walk reaches them."""

@@ -37,8 +37,7 @@ from tensorkiln.schedule.kernels import (
     ImageInput,
     Kernel,
     Map,
-    RowKernel,
-    Selection,
+    OperatorKernel,
     Stencil,
     Weights,
 )
@@ -58,7 +57,6 @@ from tensorkiln.schedule.primitives import (
     Contract,
     Depthwise,
     FusedAttention,
-    SmallestKeys,
     Standalone,
     SumOfProducts,
 )
@@ -85,8 +83,11 @@ def build_kernels(fusion: Fusion, node: Node) -> list[Kernel]:
         return [_stencil(fusion, first, epilogue)]
     if isinstance(op, FusedAttention):
         return attention_kernels(fusion, node)
+    if isinstance(op, ConstantTrees):
+        return [_ensemble(fusion, node, op)]
     if isinstance(op, Standalone):
-        return [_standalone(fusion, node)]
+        inputs = tuple(map(fusion.tensor, node.inputs))
+        return [OperatorKernel(op, inputs, fusion.tensor(node.output), origins=[node.origin])]
     if isinstance(op, Concat):
         axis = node.output.type.axis(op.axis)
         pieces = zip(node.inputs, concat_offsets(node, axis), strict=True)
@@ -119,13 +120,10 @@ def _load(fusion: Fusion, value: Value, index: Index) -> Load:
     return Load(value.dtype, fusion.buffer(base), indices=(offset,))
 
 
-def _standalone(fusion: Fusion, node: Node) -> RowKernel:
-    op, (x, *tables) = node.op, node.inputs
+def _ensemble(fusion: Fusion, node: Node, op: ConstantTrees) -> Ensemble:
+    x, *tables = node.inputs
     source, result = fusion.buffer(fusion.layout.base(x)), fusion.buffer(node.output)
     operands = sizes.product(x.shape[:-1]), x.shape[-1], source, result
-    if isinstance(op, SmallestKeys):
-        return Selection(*operands, op.count, origins=[node.origin])
-    assert isinstance(op, ConstantTrees)
     trees = op.checked(*(table.known for table in tables if table.known is not None))
     order = fusion.layout.orders[node.output]
     strides = tuple(offset_in(node.output.shape, order, step) for step in [(1, 0), (0, 1)])

@@ -14,8 +14,8 @@ from tensorkiln.operators.trees import TreeEnsemble, Trees
 from tensorkiln.operators.windows import Window
 from tensorkiln.schedule.buffers import Buffer
 from tensorkiln.schedule.formulas import Formula, Load, Store, postorder
-from tensorkiln.schedule.primitives import Encoding, ZeroedRows
-from tensorkiln.schedule.steps import NumpyStep, Schedule, Step
+from tensorkiln.schedule.primitives import Encoding, Standalone, ZeroedRows
+from tensorkiln.schedule.steps import NumpyStep, Schedule, Step, Tensor
 from tensorkiln.tensor.dtypes import Array, DType
 
 
@@ -204,27 +204,30 @@ class Pipeline(Kernel):
 
 
 @dataclass(eq=False)
-class RowKernel(Kernel):
-    """The kernel of a `Standalone` operator, whose `source` has `rows` by `columns` elements."""
+class OperatorKernel(Kernel):
+    """The kernel of a `Standalone` operator whose tensors are all dense."""
+
+    op: Standalone
+    inputs: tuple[Tensor, ...]
+    result: Tensor
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [it.buffer for it in self.inputs]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [self.result.buffer]
+
+
+@dataclass(eq=False)
+class Ensemble(Kernel):
+    """Decision trees, applied to a `source` of `rows` by `columns` features."""
 
     rows: Size
     columns: Size
     source: Buffer
     result: Buffer
-
-    @property
-    def reads(self) -> list[Buffer]:
-        return [self.source]
-
-    @property
-    def writes(self) -> list[Buffer]:
-        return [self.result]
-
-
-@dataclass(eq=False)
-class Ensemble(RowKernel):
-    """Decision trees, applied to rows of features."""
-
     op: TreeEnsemble
     trees: Trees
     strides: tuple[Size, ...]  # of a row and of a target, in the result
@@ -233,12 +236,13 @@ class Ensemble(RowKernel):
     def dtype(self) -> DType:
         return self.result.type.dtype
 
+    @property
+    def reads(self) -> list[Buffer]:
+        return [self.source]
 
-@dataclass(eq=False)
-class Selection(RowKernel):
-    """The positions of each row's `count` smallest keys, in order."""
-
-    count: Size
+    @property
+    def writes(self) -> list[Buffer]:
+        return [self.result]
 
 
 @dataclass(eq=False)

@@ -24,6 +24,7 @@ from tensorkiln.operators.movement import (
     Transpose,
     View,
 )
+from tensorkiln.operators.random_numbers import NextKey
 from tensorkiln.operators.reductions import Cumulative, Reduction
 from tensorkiln.operators.size_ops import Iota, ReadSizes, Sizes
 from tensorkiln.operators.windows import Fold, Unfold
@@ -46,7 +47,7 @@ KERNEL_OPERATORS: tuple[type[Op], ...] = (
     *(Elementwise, Movement, Iota, Sizes, Gather, Take, Put),
     *(Reduction, Cumulative, Fold, Copy, SumOfProducts, Standalone),
 )
-CONTROL_OPERATORS: tuple[type[Op], ...] = (ControlFlow, ReadSizes, Fail)
+CONTROL_OPERATORS: tuple[type[Op], ...] = (ControlFlow, ReadSizes, NextKey, Fail)
 _FEW_TARGETS = 16
 
 
@@ -133,7 +134,8 @@ class Layout:
                 for port, value in enumerate(node.inputs):
                     self._store_input(node, port, self._suits_attention(node.op, port, value))
             elif isinstance(node.op, Standalone):
-                self._store_input(node, 0, self._is_dense(node.inputs[0]))
+                for port, value in enumerate(node.inputs):
+                    self._store_input(node, port, self._is_dense(value))
             if isinstance(node.op, Copy | Standalone):
                 self.stored.setdefault(node.output, node)
             if not self._extends_input(node):

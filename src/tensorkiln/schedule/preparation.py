@@ -15,16 +15,15 @@ from tensorkiln.operators.absorbing_products import (
     AbsorbingMul,
 )
 from tensorkiln.operators.convolution import Conv
-from tensorkiln.operators.elementwise import Bitcast, Mul, Xor
+from tensorkiln.operators.elementwise import Mul
 from tensorkiln.operators.linalg import MatMul
 from tensorkiln.operators.movement import Pad
 from tensorkiln.operators.reductions import ReduceMax, ReduceMin, ReduceSum, Reduction
-from tensorkiln.operators.selection import ArgTop
 from tensorkiln.operators.terms import match_producer
 from tensorkiln.operators.trees import TreeEnsemble
 from tensorkiln.operators.windows import Fold, Unfold, Window
 from tensorkiln.passes.rewriter import Outcome, Rewrites, scalar_of
-from tensorkiln.schedule.primitives import ConstantTrees, Contract, Copy, Depthwise, SmallestKeys
+from tensorkiln.schedule.primitives import ConstantTrees, Contract, Copy, Depthwise
 from tensorkiln.tensor.dtypes import DType
 
 _FEW_CHANNELS = 16
@@ -156,23 +155,6 @@ def reduce_rows_first(op: Reduction, x: Term) -> Outcome:
 def bind_tables(op: TreeEnsemble, x: Term, *tables: Term) -> Outcome:
     is_constant = all(table.value.is_constant for table in tables)
     return ConstantTrees(**op.attributes)(x, *tables) if is_constant else None
-
-
-@own_kernels.on(ArgTop)
-def select_by_keys(op: ArgTop, x: Term) -> Outcome:
-    keys = _sort_keys(x.moveaxis(op.axis, -1))
-    keys = keys if sizes.at_most(keys.shape[-1], 2**31 - 1) else keys.astype(DType.int64)
-    found = SmallestKeys(-1, count=op.count)(Xor()(keys, -1) if op.descending else keys)
-    return found.moveaxis(-1, op.axis)
-
-
-def _sort_keys(x: Term) -> Term:
-    """Signed integers in the same order. The two zeros are equal, and NaN is the greatest."""
-    dtype = DType.int64 if x.dtype.bits == 64 else DType.int32
-    if not x.dtype.is_float:
-        return Xor()(x.astype(dtype), dtype.lowest) if x.dtype.lowest == 0 else x.astype(dtype)
-    bits = Bitcast(dtype)(x)
-    return x.equals(x).where((bits < 0).where(dtype.lowest - bits, bits), dtype.highest)
 
 
 def _at_least_32_bits(x: Term) -> Term:

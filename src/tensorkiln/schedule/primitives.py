@@ -17,7 +17,6 @@ from tensorkiln.operators.attention import Attention
 from tensorkiln.operators.elementwise import Elementwise
 from tensorkiln.operators.packed_codes import run_length, unpacker
 from tensorkiln.operators.quantization import RoundToBytes
-from tensorkiln.operators.selection import ArgTop
 from tensorkiln.operators.trees import TreeEnsemble
 from tensorkiln.operators.windows import Window, Windowed
 from tensorkiln.tensor.dtypes import Array, DType
@@ -199,11 +198,6 @@ class Depthwise(SumOfProducts):
 
 class Standalone(Op):
     """It has a kernel of its own, which reads its inputs from memory and fuses with nothing."""
-
-
-@dataclass(frozen=True)
-class SmallestKeys(ArgTop, Standalone):
-    """An ascending `ArgTop` of the last axis, for int64, or for int32 in rows below 2**31."""
 
 
 @dataclass(frozen=True)

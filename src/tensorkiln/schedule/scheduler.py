@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from tensorkiln.graph import Graph, Node, Origin, Size, Symbol, TensorType, Value, guards, sizes
+from tensorkiln.graph import Graph, Node, Origin, Size, Symbol, TensorType, guards, sizes
 from tensorkiln.graph.guards import Guard
 from tensorkiln.graph.provenance import Provenance
 from tensorkiln.operators import op_of
 from tensorkiln.operators.control import UNEVEN_ITEMS, ControlFlow, Loop, Switch
 from tensorkiln.operators.movement import View
+from tensorkiln.operators.random_numbers import NextKey
 from tensorkiln.operators.size_ops import ReadSizes
 from tensorkiln.schedule.buffers import Buffer
 from tensorkiln.schedule.demand import outputs_needing
@@ -25,6 +26,7 @@ from tensorkiln.schedule.pipelines import form_pipelines
 from tensorkiln.schedule.steps import (
     Assign,
     Check,
+    Draw,
     Jump,
     Label,
     NumpyStep,
@@ -72,7 +74,7 @@ def schedule(
     for step in backwards:
         if isinstance(step, Map) and step.depth == 0:
             simplify_loops(step)
-    outputs = [_tensor(fusion, value) for value in graph.outputs]
+    outputs = [fusion.tensor(value) for value in graph.outputs]
     steps = [*checks[None], *reversed(backwards)]
     if pipelines:
         steps = form_pipelines(steps, [it.buffer for it in outputs])
@@ -108,18 +110,16 @@ def _checks_after(graph: Graph) -> dict[Node | None, list[Check]]:
     return checks
 
 
-def _tensor(fusion: Fusion, value: Value) -> Tensor:
-    return Tensor(fusion.buffer(fusion.layout.base(value)), value.type)
-
-
 def _steps_without_kernel(fusion: Fusion, node: Node, pipelines: bool) -> list[Step]:
     op = op_of(node)
-    inputs = [_tensor(fusion, value) for value in node.inputs]
+    inputs = [fusion.tensor(value) for value in node.inputs]
     results = list(map(fusion.buffer, node.outputs))
     if isinstance(op, Switch):
         return list(_branch_steps(op, node.origin, inputs, results, pipelines))
     if isinstance(op, Loop):
         return list(_loop_steps(op, node.origin, inputs, results, pipelines))
+    if isinstance(op, NextKey):
+        return [Draw(op.key, op.stream, op.seed)]
     free = (symbol for symbol in op.defines if symbol.low == 0)  # a signed one may be any number
     checks = [Check(guards.within_symbol_limit(symbol), node.origin) for symbol in free]
     if isinstance(op, ReadSizes):

@@ -72,6 +72,15 @@ class Read(Step):
 
 
 @dataclass(eq=False)
+class Draw(Step):
+    """Has the host give a symbol the next key of a random stream."""
+
+    symbol: Symbol
+    stream: str
+    seed: int | None
+
+
+@dataclass(eq=False)
 class Transfer(Step):
     source: Buffer
     target: Buffer

@@ -31,8 +31,8 @@ from tensorkiln.schedule.kernels import (
     Kernel,
     Map,
     MergeSplits,
+    OperatorKernel,
     Pipeline,
-    RowKernel,
     Stencil,
     Weights,
     loads_in,
@@ -72,9 +72,9 @@ class _Tally:
                 self.operations += 2 * merged * heads.splits
                 self.accesses[heads.partials.buffer] += merged * heads.splits
                 self.accesses[heads.result.buffer] += merged
-            case RowKernel():
-                self.operations += kernel.source.type.size
-                self.accesses.update({it: it.type.size for it in (kernel.source, kernel.result)})
+            case OperatorKernel(inputs=inputs, result=result):
+                self.operations += inputs[0].type.size
+                self.accesses.update({it.buffer: it.type.size for it in (*inputs, result)})
             case Pipeline():
                 for stage in kernel.stages:
                     self.add_kernel(stage)

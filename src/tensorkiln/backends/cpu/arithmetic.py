@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 
 from tensorkiln.backends.cpu import casts, transcendental
-from tensorkiln.backends.cpu.llvm import Val
+from tensorkiln.backends.cpu.llvm import I32, I64, Val
 from tensorkiln.operators import elementwise as ops
 from tensorkiln.operators.absorbing_products import AbsorbingDiv, AbsorbingMul
 from tensorkiln.operators.quantization import Dequantize, Quantize
+from tensorkiln.operators.random_numbers import Threefry, threefry
 from tensorkiln.tensor.dtypes import FLOATS, DType
 
 _INTRINSICS = {"Floor": "floor", "Ceil": "ceil", "Round": "rint", "Sqrt": "sqrt"}
@@ -31,6 +32,8 @@ def cycles(op: ops.Elementwise) -> int:
         return 10
     if isinstance(op, ops.Pow | ops.Rem):
         return 100
+    if isinstance(op, Threefry):
+        return 40
     if isinstance(op, Dequantize):
         return 3
     return 5 if isinstance(op, ops.Div | AbsorbingDiv | Quantize) else 1
@@ -85,6 +88,8 @@ def _binary(op: ops.Elementwise, dtype: DType, a: Val, b: Val) -> Val:
             return a.binary("ashr", b.intrinsic("umin", dtype.bits - 1))
         case ops.ShiftRight():
             return b.compare("ult", dtype.bits).select(a >> b, 0)
+        case Threefry():
+            return _threefry(a, b)
         case ops.Equal():
             return a.equals(b)
         case ops.Less():
@@ -92,6 +97,12 @@ def _binary(op: ops.Elementwise, dtype: DType, a: Val, b: Val) -> Val:
         case ops.LessOrEqual():
             return a.compare(f"{prefix}le", b)
     return a.binary(_BITWISE[op.name], b)
+
+
+def _threefry(key: Val, counter: Val) -> Val:
+    words = [[(it >> 32).resized(I32), it.resized(I32)] for it in (key, counter)]
+    high, low = threefry(words[0], words[1], lambda x, by: x.intrinsic("fshl", x, by))
+    return high.resized(I64, signed=False) << 32 | low.resized(I64, signed=False)
 
 
 def _divide(instruction: str, prefix: str, a: Val, b: Val) -> Val:

@@ -19,7 +19,7 @@ from tensorkiln.backends.cpu.llvm import Module
 from tensorkiln.backends.cpu.maps import write_map
 from tensorkiln.backends.cpu.routine import Routine
 from tensorkiln.backends.cpu.runner import NativeRunner
-from tensorkiln.backends.cpu.selection import write_selection
+from tensorkiln.backends.cpu.standalone.writers import write_operator
 from tensorkiln.backends.cpu.system.toolchain import object_code
 from tensorkiln.backends.cpu.target import chosen_target, with_cpu_name
 from tensorkiln.backends.cpu.templates import Signature, Template
@@ -28,8 +28,9 @@ from tensorkiln.errors import UnsupportedError
 from tensorkiln.graph import Graph
 from tensorkiln.operators import OPERATORS, Op
 from tensorkiln.operators.quantization import Dequantize, Quantize
-from tensorkiln.operators.selection import ArgTop
+from tensorkiln.operators.random_numbers import Threefry
 from tensorkiln.operators.strings import IndexOf, Strings
+from tensorkiln.operators.trees import TreeEnsemble
 from tensorkiln.passes import Engine
 from tensorkiln.passes.pipeline import add_lowering, add_optimisation
 from tensorkiln.passes.quantization import choose_signs
@@ -50,8 +51,8 @@ from tensorkiln.schedule.kernels import (
     Kernel,
     Map,
     MergeSplits,
+    OperatorKernel,
     Pipeline,
-    Selection,
     Stencil,
     Weights,
 )
@@ -79,7 +80,7 @@ class CpuBackend:
         engine.add_pass("attention", fuse_attention, "fuse_attention")
         engine.add_pass("attention", softmax_products, "softmax_products")
         engine.add_pass("attention", remove_dead_code)
-        add_lowering(engine, native=(Quantize, Dequantize))
+        add_lowering(engine, native=(Quantize, Dequantize, Threefry, *own_kernels.kinds))
         engine.add_pass("encode", partial(choose_signs, dtype=activations), "choose_signs")
         engine.add_pass("encode", narrow_products(activations), "narrow_products")
         engine.add_stage("prepare")
@@ -155,9 +156,10 @@ def machine_code(
 
 def numpy_operators() -> set[type[Op]]:
     """The primitives that have no kernel, and so run in NumPy."""
-    native = (*KERNEL_OPERATORS, *CONTROL_OPERATORS, Strings, IndexOf, ArgTop)
+    native = (*KERNEL_OPERATORS, *CONTROL_OPERATORS, Strings, IndexOf)
+    replaced = set(own_kernels.kinds) - {TreeEnsemble}  # which needs constant tables
     primitives = (kind for kind in OPERATORS.values() if kind.decompose is Op.decompose)
-    return {kind for kind in primitives if not issubclass(kind, native)}
+    return {kind for kind in primitives if not issubclass(kind, native)} - replaced
 
 
 def _write(routine: Routine, packer: WeightPacker, kernel: Kernel) -> Launch:
@@ -168,8 +170,8 @@ def _write(routine: Routine, packer: WeightPacker, kernel: Kernel) -> Launch:
             return write_depthwise(routine, kernel)
         case Ensemble():
             return write_ensemble(routine, kernel)
-        case Selection():
-            return write_selection(routine, kernel)
+        case OperatorKernel():
+            return write_operator(routine, kernel)
         case Attend():
             return write_attention(routine, kernel)
         case MergeSplits():

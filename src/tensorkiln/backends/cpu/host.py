@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tensorkiln.backends.cpu.threadpool.workers import Interpreter
+from tensorkiln.graph.draws import Streams
 from tensorkiln.runtime.cancellation import NEVER, Cancellation
 from tensorkiln.runtime.executable import Allocation, Executable, NumpyCall, TensorRegisters
 from tensorkiln.runtime.host import Frame
@@ -43,13 +44,14 @@ class CpuFrame(Frame):
         linked_registers: Array,
         interpreter: Interpreter,
         evaluator: Evaluator | None,
+        streams: Streams,
     ) -> None:
         registers = linked_registers.copy()
         registers[Register.CODE] = executable.code.ctypes.data
         registers[Register.POOL] = interpreter.pool.address
         registers[Register.TIME_SLICE] = _TIME_SLICE
         registers[Register.CANCELLATION] = NEVER.address
-        super().__init__(executable, registers.data.cast("B").cast("q"))
+        super().__init__(executable, registers.data.cast("B").cast("q"), streams)
         self._resume = partial(interpreter.resume, ctypes.c_void_p(registers.ctypes.data))
         self._pool, self._evaluator = interpreter.pool, evaluator
         self._blocks: dict[int, Array] = {}  # by the register that holds the address

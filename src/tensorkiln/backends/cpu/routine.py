@@ -100,6 +100,20 @@ class Routine:
             memory = self.f.load(PTR, self._register(Register.SCRATCH), fixed=True)
             return memory + stride * self._thread + self.size(start)
 
+    def scratch_of(self, owner: Val, owners: Size, nbytes: Size) -> Val:
+        """Scratch memory for one of some rows, say. Fewer rows than threads take less of it.
+
+        The threads that work for one owner then get the same memory. A routine that uses this must
+        not use `scratch`.
+        """
+        start, nbytes = self._scratch_bytes, sizes.ceildiv(nbytes, ALIGNMENT) * ALIGNMENT
+        self._scratch_bytes += (
+            sizes.ceildiv(nbytes // ALIGNMENT * sizes.minimum(owners, THREADS), THREADS) * ALIGNMENT
+        )
+        memory = self.f.load(PTR, self._register(Register.SCRATCH), fixed=True)
+        slot = (self.size(owners) <= self.size(THREADS)).select(owner, self._thread)
+        return memory + self.size(start * THREADS) + slot * self.size(nbytes)
+
     @cached_property
     def zeros(self) -> Val:
         """A safe address for a predicated load whose condition is false."""

@@ -11,6 +11,7 @@ from tensorkiln.backends.cpu.target import runs_here
 from tensorkiln.backends.cpu.threadpool.layout import MAX_THREADS
 from tensorkiln.backends.cpu.threadpool.workers import shared_interpreter
 from tensorkiln.errors import UnsupportedError
+from tensorkiln.graph.draws import Streams
 from tensorkiln.runtime.cancellation import NEVER, Cancellation
 from tensorkiln.runtime.executable import Executable, MachineCode, NumpyCall
 from tensorkiln.runtime.explanation import Explanation
@@ -30,7 +31,7 @@ class NativeRunner:
     def __init__(self, code: MachineCode, options: Options) -> None:
         self.code, self._options = code, options
         self.threads = min(useful_threads(options.threads), MAX_THREADS)
-        self._evaluator = _evaluator_for(code.executable, options)
+        self._evaluator, self._streams = _evaluator_for(code.executable), Streams(options.seed)
         self._registers = code.executable.registers.copy()
         self._frames = FramePool[CpuFrame]()
         if runs_here(code.target):
@@ -71,19 +72,20 @@ class NativeRunner:
             raise UnsupportedError(f"this program was compiled for {target}; compile it again here")
         kind = AliasingFrame if executable.aliases else CpuFrame
         kind = kind if executable.strings is None else StringFrame
-        return kind(executable, self._registers, shared_interpreter(interpreter), self._evaluator)
+        linked = self._registers, shared_interpreter(interpreter)
+        return kind(executable, *linked, self._evaluator, self._streams)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled, (self.code, self._options)
 
 
-def _evaluator_for(executable: Executable, options: Options) -> Evaluator | None:
+def _evaluator_for(executable: Executable) -> Evaluator | None:
     """None unless a step runs in NumPy, since the operators are slow to import."""
     if not any(isinstance(request, NumpyCall) for request in executable.requests):
         return None
     from tensorkiln.operators.evaluator import Evaluator
 
-    return Evaluator(options.seed)
+    return Evaluator()
 
 
 def _unpickled(code: MachineCode, options: Options) -> NativeRunner:

@@ -37,7 +37,7 @@ class GpuFrame(Frame):
     def __init__(self, program: LoadedProgram) -> None:
         executable = program.code.executable
         registers = executable.registers.tolist()
-        super().__init__(executable, registers)
+        super().__init__(executable, registers, program.streams)
         self._program, self._gpu = program, program.gpu
         self._memory = FrameMemory(program, registers)
         self._fault = self._memory.reserve(Register.FAULT, 3 * FAULT.type.dtype.itemsize)

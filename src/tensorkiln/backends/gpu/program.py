@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from tensorkiln.backends.gpu.commands import Action, LibraryProduct
 from tensorkiln.backends.gpu.drivers.base import Gpu, Launcher
 from tensorkiln.graph import Origin
+from tensorkiln.graph.draws import Streams
 from tensorkiln.operators.evaluator import Evaluator
 from tensorkiln.runtime.executable import Executable
 from tensorkiln.runtime.explanation import Step
@@ -53,7 +54,8 @@ class LoadedProgram:
     """What all the runs of a program share: compiled kernels, weights and decoded bytecode."""
 
     def __init__(self, gpu: Gpu, code: DeviceCode, seed: int | None) -> None:
-        self.gpu, self.code, self.evaluator = gpu, code, Evaluator(seed)
+        self.gpu, self.code, self.evaluator = gpu, code, Evaluator()
+        self.streams = Streams(seed)
         self.instructions = dict(_decoded(code.executable.code.tolist()))
         self.weights = {}
         for register, array in code.executable.weights.items():

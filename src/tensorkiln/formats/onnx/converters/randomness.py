@@ -14,6 +14,7 @@ from tensorkiln.operators.activations import Softmax
 from tensorkiln.operators.elementwise import Min
 from tensorkiln.operators.random_numbers import Random
 from tensorkiln.operators.reductions import CumSum
+from tensorkiln.operators.selection import SearchSorted
 from tensorkiln.tensor.dtypes import DType
 
 
@@ -58,10 +59,9 @@ def multinomial(
     ctx: NodeContext, logits: Term, *, dtype: int, sample_size: int, seed: float | None = None
 ) -> Term:
     logits.type.require_rank(2)
-    edges = CumSum(1)(Softmax(1)(logits.astype(DType.float64))).unsqueeze(1)
-    drawn = _draw(ctx, (logits.shape[0], sample_size, 1), DType.float64, seed)
-    passed = (edges <= drawn).astype(DType.int64).sum([2])
-    return Min()(passed, logits.shape[1] - 1).astype(element_type(dtype))
+    edges = CumSum(1)(Softmax(1)(logits.astype(DType.float64)))
+    drawn = _draw(ctx, (logits.shape[0], sample_size), DType.float64, seed)
+    return Min()(SearchSorted()(edges, drawn), logits.shape[1] - 1).astype(element_type(dtype))
 
 
 @converts("Dropout")

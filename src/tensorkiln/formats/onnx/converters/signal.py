@@ -73,9 +73,11 @@ def stft(
     unfold = Unfold((Window(length, ctx.integer(frame_step)),))
     frames = unfold(signal.transpose(0, 2, 1)).transpose(0, 2, 3, 1)
     spectrum = Fourier()(frames * window.unsqueeze(1) if window else frames)
-    if signal.shape[2] == 1 and length & (length - 1):
-        spectrum = _with_principal_phase(spectrum, length)
-    return spectrum.slice(2, 0, length // 2 + 1) if onesided else spectrum
+    spectrum = spectrum.slice(2, 0, length // 2 + 1) if onesided else spectrum
+    is_real = signal.shape[2] == 1
+    return (
+        _with_principal_phase(spectrum, length) if is_real and length & (length - 1) else spectrum
+    )
 
 
 def _with_principal_phase(spectrum: Term, length: int) -> Term:
