@@ -91,9 +91,11 @@ gpu: $(VENV)/.tools
 	$(PYTEST) tests/gpu tests/tensor --gpu $(GPU) --every 1
 	$(BIN)/python benchmarks/gpu.py $(GPU)
 
+# pip compiles no bytecode for an editable package, nor does Python under PYTHONDONTWRITEBYTECODE.
 $(VENV)/.product: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --editable .
+	$(BIN)/python -m compileall -q src
 	touch $@
 
 $(VENV)/.tools: $(VENV)/.product

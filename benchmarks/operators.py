@@ -25,7 +25,7 @@ from operator_cases import Case
 from runtimes import Run, onnxruntime_session
 
 import tensorkiln as tk
-from tensorkiln.formats.onnx.registry import CONVERTERS
+from tensorkiln.formats.onnx.converters import all_converters
 
 ROUNDS = 3
 SECONDS_A_ROUND = 0.004
@@ -107,9 +107,8 @@ def print_summary(speedups: dict[str, float | None]) -> None:
 
 def without_a_case(cases: Sequence[Case]) -> list[str]:
     """The supported operators of the default domain that none of `cases` has."""
-    importlib.import_module("tensorkiln.formats.onnx.converters")
     used = {node.op_type for case in cases for node in case.skeleton().graph.node}
-    return sorted({name for domain, name in CONVERTERS if not domain} - used)
+    return sorted({name for domain, name in all_converters() if not domain} - used)
 
 
 def main() -> None:

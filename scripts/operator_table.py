@@ -7,8 +7,8 @@ from pathlib import Path
 import onnx
 
 from tensorkiln.backends.cpu.backend import numpy_operators
+from tensorkiln.formats.onnx.converters import all_converters
 from tensorkiln.formats.onnx.protos import NEWEST_OPSETS
-from tensorkiln.formats.onnx.registry import CONVERTERS
 from tensorkiln.formats.onnx.support import OLDEST_OPSET, unsupported
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
@@ -104,7 +104,7 @@ def run_in_numpy() -> set[str]:
 def page() -> str:
     newest = NEWEST_OPSETS[""]
     names = {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain}
-    converted, foreign = {name for name in names if ("", name) in CONVERTERS}, run_in_numpy()
+    converted, foreign = {name for name in names if ("", name) in all_converters()}, run_in_numpy()
     expanded = {name for name in names - converted if not unsupported("", name, newest)}
     rows = [f"| {name} | {CONDITIONS.get(name, 'always')} |" for name in sorted(foreign)]
     return TEMPLATE.format(
@@ -123,7 +123,7 @@ def page() -> str:
 def _beyond_the_standard() -> str:
     """A section on the converters of other domains, and those with schemas of their own."""
     domains = defaultdict(list)
-    for (domain, name), converter in sorted(CONVERTERS.items()):
+    for (domain, name), converter in sorted(all_converters().items()):
         if domain or converter.schema:
             domains[domain or "ai.onnx"].append(name)
     rows = "".join(f"| `{domain}` | {', '.join(names)} |\n" for domain, names in domains.items())

@@ -20,6 +20,7 @@ from tensorkiln.errors import (
     UnsupportedError,
 )
 from tensorkiln.errors import translate_exhaustion as _translate_exhaustion
+from tensorkiln.garbage import fewer_collections as _fewer_collections
 from tensorkiln.version import VERSION as __version__
 
 __all__ = [
@@ -144,6 +145,7 @@ else:
         return getattr(_imported(_HOMES[name]), name)
 
     @_translate_exhaustion()
+    @_fewer_collections()
     def _imported(module: str) -> object:
         return import_module(f"{__name__}.{module}")
 

@@ -73,7 +73,7 @@ def test_the_options_the_target_and_the_compiler_are_in_the_key(path, monkeypatc
     for options in {}, {"shapes": {"x": (2, 40)}}, {"cpu": "cooperlake"}, {"cpu": "aarch64"}:
         assert [compiles(path, **options) for _ in range(2)] == [True, False]
     assert compiles(path, cpu="cooperlake", precision="bf16")
-    monkeypatch.setattr("tensorkiln.driver.fingerprint._hash_of_sources", lambda: "another")
+    monkeypatch.setattr("tensorkiln.driver.fingerprint._hash_of_sources", lambda _: "another")
     assert compiles(path)
 
 

@@ -41,6 +41,18 @@ tk.load(loaded)
 def test_a_cold_start_imports_only_what_its_model_needs_and_onnx_works_afterwards(path):
     modules = printed(f"{COMPILE}print(*sys.modules){USE_ONNX}", path)
     assert {"onnx", "ml_dtypes", "rich"}.isdisjoint(modules)
+    unused = "converters.contrib", "converters.ml", "converters.loops", "frontend", "diagnostics"
+    assert not [it for it in modules if it.endswith(unused)]
+
+
+@pytest.mark.parametrize("setting", ["", "gc.freeze()", "gc.disable()", "gc.set_threshold(0)"])
+def test_the_garbage_collector_is_left_as_it_was(setting, path):
+    script = f"""import gc; {setting}
+def state(): return gc.isenabled(), gc.get_threshold(), gc.get_freeze_count() > 0
+before = state()
+import sys, tensorkiln as tk; tk.compile(sys.argv[1], "reference")
+assert state() == before"""
+    printed(script, path)
 
 
 def test_another_thread_may_import_onnx_while_its_native_module_is_being_loaded(path):

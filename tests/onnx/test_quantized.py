@@ -9,7 +9,7 @@ from onnx_models import floats, model, result
 from quantized_cases import MICROSOFT, Case, Data, cases_by_operator, n_bit_product
 
 import tensorkiln as tk
-from tensorkiln.formats.onnx.registry import CONVERTERS
+from tensorkiln.formats.onnx.converters import all_converters
 
 CASES = cases_by_operator()
 MOST_COMPILED = 8  # cases of one operator, on a back end that generates code
@@ -26,7 +26,7 @@ def changed(case, **changes):
 
 
 def test_every_contributed_operator_has_cases():
-    names = {name for domain, name in CONVERTERS if domain == MICROSOFT}
+    names = {name for domain, name in all_converters() if domain == MICROSOFT}
     names -= {"QAttention", "QEmbedLayerNormalization", "QMoE"}  # tested elsewhere
     assert {name for name in names if re.match("Q[A-Z]|.*Quantize", name)} <= CASES.keys()
 

@@ -9,6 +9,7 @@ import pytest
 from onnx_models import result
 
 import tensorkiln as tk
+from tensorkiln.formats.onnx.converters import all_converters
 from tensorkiln.formats.onnx.registry import CONVERTERS, converts
 from tensorkiln.formats.onnx.schemas import Schema
 
@@ -24,7 +25,7 @@ SCALE = Schema.parse(
 @pytest.fixture(autouse=True)
 def calls():
     """The opset and the attributes that each call of Scale's converter was given."""
-    before, seen = dict(CONVERTERS), []
+    before, seen = dict(all_converters()), []
 
     @converts("Scale", "Relu", domain="test", schema=SCALE, since=2)
     def scale(ctx, x, bias=None, *counts, times, gain, steps, note, shift=0.0):

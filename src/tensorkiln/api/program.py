@@ -9,8 +9,6 @@ from typing import TYPE_CHECKING, Any, TypeAlias, overload
 
 from numpy.typing import ArrayLike
 
-from tensorkiln.api.tensors import Tensor
-from tensorkiln.diagnostics.explain import ProgramExplanation, explained
 from tensorkiln.driver.compiled_model import CompiledModel
 from tensorkiln.driver.inputs import find_device, snapshot
 from tensorkiln.driver.program_files import save_program
@@ -21,7 +19,9 @@ from tensorkiln.runtime.protocol import Progress
 from tensorkiln.tensor.dtypes import Array
 
 if TYPE_CHECKING:
+    from tensorkiln.api.tensors import Tensor
     from tensorkiln.diagnostics.check.verdict import Verdict
+    from tensorkiln.diagnostics.explain import ProgramExplanation
     from tensorkiln.diagnostics.profile import Profile
     from tensorkiln.driver.async_run import Run
 
@@ -70,6 +70,8 @@ class Program:
     @translate_exhaustion()
     def explain(self) -> ProgramExplanation:
         """The steps of a run, what each of them covers, and how the compiler came to them."""
+        from tensorkiln.diagnostics.explain import explained  # a warm start does not need it
+
         return explained(self._compiled)
 
     @translate_exhaustion()
@@ -124,6 +126,8 @@ class Program:
             if bound:
                 _copy_to_bound(outputs, bound)
             if device is not None:
+                from tensorkiln.api.tensors import Tensor  # a warm start does not need it
+
                 return {name: Tensor(array, device=device) for name, array in outputs.items()}
             return outputs
         except Exception:

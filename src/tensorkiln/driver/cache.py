@@ -13,7 +13,6 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,9 +34,9 @@ from tensorkiln.formats.container.kiln.programs import (
     weights_of,
     write_program,
 )
-from tensorkiln.formats.readers import map_file
+from tensorkiln.formats.readers import map_file, read_into
 from tensorkiln.graph.interface import Interface, Undetermined
-from tensorkiln.runtime.storage import is_mapped
+from tensorkiln.runtime.storage import aligned_bytes, is_mapped
 
 DEFAULT_MEBIBYTES = 16384  # room for a language model of 8 billion weights, in 4 and in 8 bits
 MAX_ENTRIES = 1000
@@ -79,8 +78,7 @@ class Hit(NamedTuple):
     needs: Undetermined | None
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     """The place of one compile's result. For a hit, the external weights must match too."""
 
     path: Path
@@ -238,7 +236,10 @@ def _content_of(path: Path) -> memoryview:
         status = os.fstat(opened.fileno())  # of the very file that is read
         if not _is_own(status) or not _make_private(path, status):
             raise PermissionError(f"another user could have written {path}")
-        return memoryview(map_file(opened) if status.st_size >= WORTH_MAPPING else opened.read())
+        if status.st_size >= WORTH_MAPPING:
+            return memoryview(map_file(opened))
+        read_into(opened, content := aligned_bytes(status.st_size).data)
+        return content
 
 
 def trim(nbytes: int) -> None:

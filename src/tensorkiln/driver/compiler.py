@@ -6,11 +6,11 @@ import dataclasses
 from typing import NamedTuple
 
 from tensorkiln.driver.cache import Entry
-from tensorkiln.driver.garbage import fewer_collections
 from tensorkiln.driver.options import CompileOptions, no_progress
 from tensorkiln.driver.retention import deduplicated, spilled
 from tensorkiln.driver.sources import Source, model_of
 from tensorkiln.driver.variants import Variant
+from tensorkiln.garbage import fewer_collections
 from tensorkiln.graph.interface import Interface
 from tensorkiln.runtime.protocol import Progress
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+from contextlib import suppress
 from functools import cache
 
 import xxhash
@@ -19,23 +20,32 @@ def compiler_fingerprint() -> str:
     If a file changed after this process started, it is unknown which version was imported. The
     fingerprint then matches no other process's.
     """
-    changes = [os.stat(path).st_ctime for path in _source_files()]
-    if any(version.IMPORTED_AT < change <= time.time() for change in changes):
+    files = {path: os.stat(path) for path in _source_files(os.path.dirname(version.__file__))}
+    if any(version.IMPORTED_AT < it.st_ctime <= time.time() for it in files.values()):
         return f"changed under {os.getpid()} since {version.IMPORTED_AT}"
-    return _hash_of_sources()
+    return _hash_of_sources(tuple((path, it.st_size) for path, it in files.items()))
 
 
-def _source_files() -> list[str]:
-    tree = os.walk(os.path.dirname(version.__file__))
-    return [f"{folder}/{name}" for folder, _, names in tree for name in names if name[-3:] == ".py"]
+def _source_files(folder: str) -> list[str]:
+    paths = []
+    with suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.name.endswith(".py"):
+                paths.append(entry.path)
+            elif entry.name != "__pycache__" and entry.is_dir(follow_symlinks=False):
+                paths += _source_files(entry.path)
+    return paths
 
 
 @cache
-def _hash_of_sources() -> str:
+def _hash_of_sources(sizes: tuple[tuple[str, int], ...]) -> str:
     hasher = xxhash.xxh3_128(version.VERSION.encode())
-    for path in sorted(_source_files()):
-        with open(path, "rb", buffering=0) as file:
-            hasher.update(file.read())
+    for path, nbytes in sorted(sizes):  # Python's file objects would nearly double the time
+        descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+        try:
+            hasher.update(os.read(descriptor, nbytes))
+        finally:
+            os.close(descriptor)
     return hasher.hexdigest()
 
 

@@ -15,7 +15,6 @@ from tensorkiln.graph.interface import Declaration, Interface
 from tensorkiln.graph.types import MAX_RANK, MAX_TENSOR_BYTES, format_shape
 from tensorkiln.tensor import dlpack
 from tensorkiln.tensor.arguments import host_array
-from tensorkiln.tensor.dense import DenseTensor, unpacked
 from tensorkiln.tensor.devices import HOST, Device, DeviceArray, on_host
 from tensorkiln.tensor.dtypes import ANY, Array, DType
 from tensorkiln.tensor.layouts import Form, Layout
@@ -128,6 +127,10 @@ def snapshot(given: object) -> Any:
 def _elements(given: object, role: str) -> Memory:
     if isinstance(given, DeviceArray):
         return given
+    if isinstance(given, np.ndarray):
+        return host_array(given, role)
+    from tensorkiln.tensor.dense import DenseTensor, unpacked  # most runs are given only arrays
+
     if isinstance(given, DenseTensor):
         return unpacked(given)
     if device := find_device(dlpack.device_name(given) or HOST):
@@ -150,6 +153,8 @@ def _has_element_type(given: object) -> bool:
 
 def _layout_hint(given: object, declared: Declaration) -> str:
     """Models do not say which layout they take, so a tensor's is never changed unasked."""
+    from tensorkiln.tensor.dense import DenseTensor
+
     if isinstance(given, DenseTensor):
         form = Form(given.shape, Layout(given.layout))
         for layout in Layout:

@@ -17,12 +17,12 @@ import xxhash
 
 from tensorkiln.driver.cache import Entry
 from tensorkiln.driver.compiler import Compilation
-from tensorkiln.driver.garbage import fewer_collections
 from tensorkiln.driver.lru import Lru
 from tensorkiln.driver.options import CompileOptions
 from tensorkiln.driver.sources import Source
 from tensorkiln.driver.variants import Variant
 from tensorkiln.errors import UnsupportedError, UnsupportedSizeError
+from tensorkiln.garbage import fewer_collections
 from tensorkiln.graph import Graph
 from tensorkiln.graph.interface import Assumptions, DeclaredShape, Interface, Undetermined
 from tensorkiln.graph.parts import LAYOUT, part
@@ -105,7 +105,7 @@ class Specialiser:
             if isinstance(found := self._compile(specialisation(assumptions), trial), Variant):
                 break
             self._assume_more(found, assumptions, arrays)
-        as_guessed = dataclasses.replace(assumptions, outcomes=found.signature.outcomes)
+        as_guessed = assumptions._replace(outcomes=found.signature.outcomes)
         variant = dataclasses.replace(found, assumptions=as_guessed)
         if self.variants.put(assumptions.key, variant):
             self._shortcuts.clear()

@@ -97,22 +97,19 @@ class Interface:
         return Interface(declarations({x.name: x for x in graph.inputs}), declarations(outputs))
 
 
-@dataclass(frozen=True)
-class Declared:
+class Declared(NamedTuple):
     """Metadata: the graph's `Interface` is valid for as long as the graph has this `revision`."""
 
     revision: int
 
 
-@dataclass(frozen=True)
-class Unneeded:
+class Unneeded(NamedTuple):
     """Metadata: a file's inputs that the chosen outputs do not need. A run may still pass them."""
 
     inputs: tuple[Declaration, ...]
 
 
-@dataclass(frozen=True)
-class Assumptions:
+class Assumptions(NamedTuple):
     """The input values and shapes that one specialisation assumes. None is a free size.
 
     `outcomes` are given in place of the importer's guesses of these names, and those that are
@@ -120,9 +117,9 @@ class Assumptions:
     specialisation; they are not assumed, but make the other guesses good.
     """
 
-    values: Mapping[str, Array] = field(default_factory=dict)
-    shapes: Mapping[str, DeclaredShape] = field(default_factory=dict)
-    outcomes: Mapping[str, int] = field(default_factory=dict)
+    values: Mapping[str, Array] = {}
+    shapes: Mapping[str, DeclaredShape] = {}
+    outcomes: Mapping[str, int] = {}
     varying: frozenset[str] = frozenset()
     example: Mapping[str, tuple[int, ...]] | None = None
 
@@ -155,8 +152,7 @@ class Importer(Protocol):
     def import_with(self, assumptions: Assumptions) -> Graph | Undetermined: ...
 
 
-@dataclass(frozen=True)
-class Template:
+class Template(NamedTuple):
     """Metadata: how to specialise an imported graph. An edit changes its `revision` and voids this.
 
     A graph that is not `complete` is only a placeholder, and must be specialised to run. One that
@@ -168,7 +164,7 @@ class Template:
     revision: int
     complete: bool = True
     guessed: bool = False
-    outcomes: Mapping[str, int] = field(default_factory=dict)
+    outcomes: Mapping[str, int] = {}
 
     @staticmethod
     def of(graph: Graph) -> Template | None:
@@ -186,8 +182,7 @@ def interface_of(graph: Graph) -> Interface:
     return Interface(own.inputs, own.outputs, unneeded.inputs, recorded.facts, recorded.properties)
 
 
-@dataclass(frozen=True)
-class Bindings:
+class Bindings(NamedTuple):
     """Metadata: each run reads the `inputs` that it is not given, and writes the `outputs`."""
 
     inputs: Mapping[str, Array]

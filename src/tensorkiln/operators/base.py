@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import (
     Any,
     ClassVar,
@@ -140,8 +140,20 @@ def operator(kind: type[Defined]) -> type[Defined]:
     required = sum(item.default is item.empty for item in fixed)
     kind.arity = (required, len(fixed) if len(fixed) == len(parameters) else math.inf)
     registry = OPERATORS if is_built_in(kind) else USERS_OPERATORS
-    registry[kind.__name__] = dataclass(frozen=True)(kind)
+    registry[kind.__name__] = kind if _inherits_all(kind) else dataclass(frozen=True)(kind)
     return kind
+
+
+def _inherits_all(kind: type[Op]) -> bool:
+    """Whether a base's methods will do. Generating new ones is most of an import's time."""
+    inherited = {it.name: it for it in fields(kind)}
+    of_bases = (it for base in kind.__bases__ if is_dataclass(base) for it in fields(base))
+    own = inspect.get_annotations(kind).items()
+    return (
+        is_built_in(kind)
+        and all(str(type).startswith("ClassVar") and name not in inherited for name, type in own)
+        and all(inherited.get(it.name) is it for it in of_bases)
+    )
 
 
 def is_built_in(kind: type[Op]) -> bool:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from enum import StrEnum
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,8 +25,7 @@ class Layout(StrEnum):
         return Layout(name.upper())
 
 
-@dataclass(frozen=True)
-class Form:
+class Form(NamedTuple):
     """A layout, and a shape in that layout's order. NC4HW4's shape is NCHW's, with C unpadded."""
 
     shape: tuple[int, ...]

@@ -16,7 +16,6 @@ import numpy as np
 from tensorkiln.driver.compiled_model import CompiledModel
 from tensorkiln.driver.compiler import compile_source
 from tensorkiln.driver.donation import StateUpdate
-from tensorkiln.driver.garbage import fewer_collections
 from tensorkiln.driver.jit.arguments import Arguments, TraceSpec, is_plain_object
 from tensorkiln.driver.jit.captures import captures_of
 from tensorkiln.driver.jit.donation import DonatingRunner, paired, report_unreachable
@@ -28,6 +27,7 @@ from tensorkiln.driver.sources import BuiltGraph
 from tensorkiln.errors import Error, out_of_memory, translate_exhaustion
 from tensorkiln.frontend.pytrees import LEAF, TreeDef
 from tensorkiln.frontend.scopes import ACTIVE, ChangedConstantLifter
+from tensorkiln.garbage import fewer_collections
 from tensorkiln.graph import Graph
 from tensorkiln.runtime.cancellation import NEVER, Cancellation
 from tensorkiln.runtime.protocol import Runner

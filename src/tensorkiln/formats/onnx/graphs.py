@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from tensorkiln.errors import Error, FormatError, GraphError, UnsupportedError
 from tensorkiln.formats.onnx import sub_byte
 from tensorkiln.formats.onnx.context import NodeContext
+from tensorkiln.formats.onnx.converters import find_converter, find_schema
 from tensorkiln.formats.onnx.limits import NodeCounter, check_length, check_node_count, function_key
 from tensorkiln.formats.onnx.protos import AttributeProto, FunctionProto, GraphProto, NodeProto
-from tensorkiln.formats.onnx.registry import CONVERTERS, Converter, find_schema, opsets_of
+from tensorkiln.formats.onnx.registry import Converter, opsets_of
 from tensorkiln.formats.onnx.schemas import Schema, type_proto
 from tensorkiln.formats.onnx.scopes import Scope
 from tensorkiln.formats.onnx.source import as_text, source_line
@@ -80,7 +81,7 @@ def _convert_node(scope: Scope, node: NodeProto) -> Sequence[OnnxValue]:
         if (function := scope.model.functions.get(function_key(node))) is not None:
             return _inline(ctx, function, function.attribute_proto, scope.origin)
         schema = find_schema(ctx.domain, ctx.op_type, ctx.opset)
-        converter = CONVERTERS.get((ctx.domain, ctx.op_type))
+        converter = find_converter(ctx.domain, ctx.op_type)
         if schema is None or not (converter or schema.has_body):
             raise UnsupportedError(f"the operator is not supported at opset {ctx.opset}")
         schema.check(ctx.inputs, node.output, ctx.attributes, ctx.opset)

@@ -12,6 +12,7 @@ from functools import cache
 from typing import TypeAlias
 
 from tensorkiln.errors import Error, LimitError
+from tensorkiln.formats.onnx.converters import find_converter
 from tensorkiln.formats.onnx.protos import (
     AttributeProto,
     FunctionProto,
@@ -20,7 +21,7 @@ from tensorkiln.formats.onnx.protos import (
     TensorProto,
     tensor_type,
 )
-from tensorkiln.formats.onnx.registry import CONVERTERS, domain_of
+from tensorkiln.formats.onnx.registry import domain_of
 from tensorkiln.formats.onnx.schemas import standard_schema
 from tensorkiln.formats.onnx.source import as_text
 from tensorkiln.graph.ir import MAX_NESTING
@@ -91,7 +92,7 @@ class NodeCounter:
                 self._add_call(total, key, graphs, depth)
             else:
                 domain, op_type = domain_of(node), as_text(node.op_type)
-                if (domain, op_type) not in CONVERTERS:
+                if not find_converter(domain, op_type):
                     total.nodes += _body_size(domain, op_type, self._opsets.get(domain, 0))
                 for graph in graphs.values():
                     total.add(graph)

@@ -13,7 +13,7 @@ from tensorkiln.formats.onnx.protos import (
     NodeProto,
     OperatorSetIdProto,
 )
-from tensorkiln.formats.onnx.schemas import Schema, standard_schema
+from tensorkiln.formats.onnx.schemas import Schema
 from tensorkiln.formats.onnx.source import as_text
 
 MICROSOFT = "com.microsoft"  # the domain of ONNX Runtime's own operators
@@ -63,13 +63,6 @@ def converts(
         return function
 
     return register
-
-
-def find_schema(domain: str, op_type: str, opset: int) -> Schema | None:
-    """The standard's schema at this opset of the domain, or else the converter's own."""
-    converter = CONVERTERS.get((domain, op_type))
-    own = converter.schema if converter and opset >= converter.since else None
-    return standard_schema(domain, op_type, opset) or own
 
 
 def domain_of(item: NodeProto | OperatorSetIdProto) -> str:

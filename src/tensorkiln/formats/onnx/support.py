@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import Counter
 
 from tensorkiln.errors import UnsupportedError
-from tensorkiln.formats.onnx import converters  # noqa: F401, since it fills the registry
+from tensorkiln.formats.onnx.converters import find_converter, find_schema
 from tensorkiln.formats.onnx.limits import NodeCounter, function_key, functions_of
 from tensorkiln.formats.onnx.protos import NEWEST_OPSETS, ModelProto
-from tensorkiln.formats.onnx.registry import CONVERTERS, domain_of, find_schema, opsets_of
+from tensorkiln.formats.onnx.registry import domain_of, opsets_of
 from tensorkiln.formats.onnx.source import as_text
 
 OLDEST_OPSET = 7  # of the default domain
@@ -44,7 +44,7 @@ def check_support(model: ModelProto) -> None:
 def unsupported(domain: str, op_type: str, opset: int) -> str | None:
     """How to name the operator in an error, or None if it is supported at this opset."""
     name, schema = f"{domain}.{op_type}" if domain else op_type, find_schema(domain, op_type, opset)
-    if (domain, op_type) not in CONVERTERS and not (schema and schema.has_body):
+    if not find_converter(domain, op_type) and not (schema and schema.has_body):
         return name
     if schema is None or (domain and opset > NEWEST_OPSETS.get(domain, opset)):
         return f"{name} at opset {opset}"
