@@ -1,4 +1,4 @@
-"""Einsum, as a chain of matrix products from left to right."""
+"""Einsum, as matrix products in the order that opt_einsum finds cheapest."""
 
 from __future__ import annotations
 
@@ -8,9 +8,11 @@ from dataclasses import dataclass
 
 from tensorkiln.errors import ShapeError
 from tensorkiln.graph import Size, guards, sizes
+from tensorkiln.graph.estimates import estimate
 from tensorkiln.operators.terms import Term
 
 _SUBSCRIPTS = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
+_TYPICAL_SIZE = 256  # of a free axis: above most heads and ranks, and below most widths
 
 
 @dataclass(frozen=True)
@@ -47,11 +49,36 @@ def einsum(equation: str, *inputs: Term) -> Term:
         raise ShapeError(
             f"the result of {equation!r} repeats a letter, or has one that no input has"
         )
-    result, *others = (_diagonal(x.widened(), it) for x, it in zip(inputs, subscripts, strict=True))
-    while others:
-        other = others.pop(0)
-        result = _product(result, other, set(wanted).union(*(it.labels for it in others)))
+    factors = [_diagonal(x.widened(), it) for x, it in zip(inputs, subscripts, strict=True)]
+    for step in _contraction_path(factors, wanted):
+        product, *others = (factors[number] for number in sorted(step))
+        factors = [factor for number, factor in enumerate(factors) if number not in step]
+        while others:
+            other = others.pop(0)
+            needed = set(wanted).union(*(it.labels for it in factors + others))
+            product = _product(product, other, needed)
+        factors.append(product)
+    (result,) = factors
     return result.summed_except(set(wanted)).arranged(wanted).astype(inputs[0].dtype)
+
+
+def _contraction_path(factors: list[_Labelled], wanted: list[str]) -> list[tuple[int, ...]]:
+    """Each step takes the factors at these positions, and appends their product."""
+    if len(factors) < 3:
+        return [tuple(range(len(factors)))]
+    import opt_einsum  # few models need it
+
+    extents: dict[str, int] = {}
+    for factor in factors:
+        for label in factor.labels:
+            extents[label] = max(extents.get(label, 1), estimate(factor.size(label), _TYPICAL_SIZE))
+    letters = {label: opt_einsum.get_symbol(number) for number, label in enumerate(extents)}
+    spread = [[label for label in it.labels if it.size(label) != 1] for it in factors]
+    wanted = [label for label in wanted if any(label in labels for labels in spread)]
+    *operands, result = ("".join(map(letters.__getitem__, it)) for it in (*spread, wanted))
+    shapes = [tuple(map(extents.__getitem__, labels)) for labels in spread]
+    path, _ = opt_einsum.contract_path(f"{','.join(operands)}->{result}", *shapes, shapes=True)
+    return list(path)
 
 
 def _labels(text: str, rank: int) -> list[str]:

@@ -67,7 +67,7 @@ def outer(a: Operand, b: Operand) -> Any:
 
 @operation
 def einsum(subscripts: str, *operands: Operand, optimize: object = False) -> Term:
-    """Multiplies from left to right, whatever `optimize` is."""
+    """Multiplies in the cheapest order that opt_einsum finds, whatever `optimize` is."""
     if not isinstance(subscripts, str) or not operands:
         raise OptionError('it takes a string such as "ij,jk->ik", and then the operands')
     factors = promoted(*operands)
