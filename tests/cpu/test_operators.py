@@ -64,7 +64,11 @@ def assert_within_last_places(count, got, exact):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize(
-    "name", ["Exp", "Expm1", "Erf", "Tanh", "Log", "Log1p", "Sin", "Cos", "Atan"]
+    "name",
+    [
+        *("Exp", "Expm1", "Erf", "Log", "Log1p", "Sin", "Cos", "Tan", "Asin", "Acos", "Atan"),
+        *("Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh"),
+    ],
 )
 @np.errstate(all="ignore")
 def test_vector_functions_are_within_six_units_in_the_last_place(name, dtype, cpu):
@@ -79,6 +83,33 @@ def test_powers_are_rounded_once(cpu):
     powers = np.float32([0, 1, -1, 2, -3, 0.5, 2.2, -0.75, 37, 1e-45, 2**24 + 2, 1e30])
     (got,) = run(tk.compile(graph_of(OPERATORS["Pow"](), bases, powers)), bases, powers)
     assert_within_last_places(0.501, got, bases.astype(np.float64) ** powers)
+
+
+@pytest.mark.parametrize("dtype", [DType.float32, DType.float64])
+@np.errstate(all="ignore")
+def test_half_powers_are_roots_but_for_negative_zero_and_infinity(dtype):
+    x = np.concatenate([edge_values(dtype), everywhere_in(dtype.numpy)[::50]])
+    powers = [0.5, -0.5, 1.5, -1.5]
+    graph = graph_of(lambda x: [OPERATORS["Pow"]()(x, power) for power in powers], x)
+    for got, power in zip(run(tk.compile(graph), x), powers, strict=True):
+        exact = np.power(x.astype(np.longdouble), np.full(x.shape, power, np.longdouble))
+        assert_within_last_places(2, got, exact)
+        assert not np.signbit(got[got == 0]).any()
+
+
+@np.errstate(all="ignore")
+def test_remainders_and_integer_quotients_are_exact(cpu):
+    a = everywhere_in(np.float32)[::7]
+    b = np.random.default_rng(0).permutation(a)
+    m, n = a.view(np.int32), b.view(np.int32) >> np.arange(len(b), dtype=np.int32) % 32
+    arrays = a, b, m, n, m.view(np.uint32), n.view(np.uint32)
+
+    def function(a, b, m, n, u, v):
+        return OPERATORS["Rem"]()(a, b), m / n, m % n, u / v
+
+    graph = graph_of(function, *arrays)
+    got, expected = (run(tk.compile(graph, it), *arrays) for it in ("cpu", "reference"))
+    np.testing.assert_equal(got, expected)
 
 
 @pytest.mark.parametrize("name", ["Exp", "Erf", "Tanh", "Log", "Sin", "Sigmoid", "Gelu", "Relu"])
@@ -108,7 +139,7 @@ def test_long_sums_do_not_drift(cpu):
 
 
 @pytest.mark.parametrize(
-    "name", ["MatMul", "ByteMatMul", "Conv", "Softmax", "Gelu", "Cast", "Gather"]
+    "name", ["MatMul", "ByteMatMul", "Conv", "Softmax", "Gelu", "Cast", "Gather", "MaxPool"]
 )
 def test_the_same_generators_give_aarch64_code(name):
     backend, engine = CpuBackend(Target("aarch64-unknown-linux-gnu", "neoverse-n1")), tk.Engine()

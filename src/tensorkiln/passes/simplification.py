@@ -9,7 +9,19 @@ import numpy as np
 from tensorkiln.graph import sizes
 from tensorkiln.operators import Op, Term
 from tensorkiln.operators.activations import Softmax
-from tensorkiln.operators.elementwise import Add, And, Cast, Div, Erf, Mul, Or, Pow, Sub, Where
+from tensorkiln.operators.elementwise import (
+    Add,
+    And,
+    Cast,
+    Div,
+    Erf,
+    Mul,
+    Or,
+    Pow,
+    Sqrt,
+    Sub,
+    Where,
+)
 from tensorkiln.operators.indexing import Gather
 from tensorkiln.operators.linalg import MatMul
 from tensorkiln.operators.movement import Concat, Expand, Pad, Reshape, Slice, Transpose
@@ -126,6 +138,18 @@ def multiply_for_small_power(op: Pow, x: Term, exponent: Term) -> Outcome:
     if power == -1:
         return 1 / x
     return x if power == 1 else x * x if power == 2 else x * x * x
+
+
+@simplify.on(Pow)
+def take_root_for_half_power(op: Pow, x: Term, exponent: Term) -> Outcome:
+    """Unlike a root, a power of -0 or of minus infinity is that of its magnitude."""
+    power = scalar_of(exponent)
+    if power is None or abs(power) not in (0.5, 1.5) or exponent.rank > x.rank or x.dtype.is_half:
+        return None
+    root = x.equals(-math.inf).where(math.inf, abs(Sqrt()(x)))
+    if power > 0:
+        return root if power == 0.5 else root * abs(x)
+    return 1 / root if power == -0.5 else 1 / root / abs(x)
 
 
 @simplify.on(Div)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from tensorkiln.backends.cpu import casts, transcendental
-from tensorkiln.backends.cpu.llvm import I32, I64, Val
+from tensorkiln.backends.cpu.llvm import F64, I32, I64, Type, Val
 from tensorkiln.operators import elementwise as ops
 from tensorkiln.operators.absorbing_products import AbsorbingDiv, AbsorbingMul
 from tensorkiln.operators.quantization import Dequantize, Quantize
@@ -78,10 +78,7 @@ def _binary(op: ops.Elementwise, dtype: DType, a: Val, b: Val) -> Val:
         case ops.Pow():
             return transcendental.evaluate("pow", a, b)
         case ops.Max() | ops.Min():
-            extreme = a.compare(prefix + ("lt" if isinstance(op, ops.Max) else "gt"), b).select(
-                b, a
-            )
-            return b.is_nan().select(b, extreme) if dtype.is_float else extreme
+            return _extreme(prefix + ("lt" if isinstance(op, ops.Max) else "gt"), a, b)
         case ops.ShiftLeft():
             return b.compare("ult", dtype.bits).select(a << b, 0)
         case ops.ShiftRight() if dtype.kind == "signed":
@@ -105,8 +102,28 @@ def _threefry(key: Val, counter: Val) -> Val:
     return high.resized(I64, signed=False) << 32 | low.resized(I64, signed=False)
 
 
+def _extreme(loses: str, a: Val, b: Val) -> Val:
+    """The maximum or minimum, or NaN if either is. `loses` is the predicate of the other one."""
+    extreme = a.compare(loses, b).select(b, a)
+    if not a.type.is_float:
+        return extreme
+    if not b.name.startswith("%") or not a.function.target.is_x86:
+        return b.is_nan().select(b, extreme)
+    # The two orders differ only in the sign of a zero, or if one gives NaN, which survives an OR.
+    # That is three quick instructions, where a test for NaN would go through a mask register.
+    bits = Type(f"i{a.type.bits}")
+    swapped = abs(b.compare(loses, a).select(a, b))
+    return (extreme.viewed(bits) | swapped.viewed(bits)).viewed(a.type.scalar)
+
+
 def _divide(instruction: str, prefix: str, a: Val, b: Val) -> Val:
     """Integer "div" or "rem", guarded: the processor traps on x / 0 and on lowest / -1."""
     is_minus_one = b.equals(-1 if prefix == "s" else 0)
-    result = a.binary(prefix + instruction, (b.equals(0) | is_minus_one).select(1, b))
+    divisor = (b.equals(0) | is_minus_one).select(1, b)
+    if a.type.bits <= 32 and b.lanes > 1:  # exact in float64, and no processor divides such vectors
+        wide, wide_divisor = (it.convert(f"{prefix}itofp", F64) for it in (a, divisor))
+        quotient = (wide / wide_divisor).convert(f"fpto{prefix}i", a.type.scalar)
+        result = quotient if instruction == "div" else a - quotient * divisor
+    else:
+        result = a.binary(prefix + instruction, divisor)
     return b.equals(0).select(0, is_minus_one.select(-a if instruction == "div" else 0, result))

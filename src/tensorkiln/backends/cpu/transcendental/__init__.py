@@ -9,12 +9,10 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from tensorkiln.backends.cpu.llvm import F32, F64, Type, Val
-from tensorkiln.backends.cpu.transcendental import minimax, taylor
+from tensorkiln.backends.cpu.transcendental import identities, minimax, taylor
 from tensorkiln.backends.cpu.transcendental.libm import call_libm
 
 _VECTOR_FORMS: dict[tuple[str, Type], Callable[..., Val]] = {
-    ("atan", F32): taylor.atan,
-    ("atan", F64): taylor.atan,
     ("cos", F32): lambda x: minimax.sin_or_cos(x, "cos"),
     ("cos", F64): lambda x: taylor.sin_or_cos(x, "cos"),
     ("erf", F32): minimax.erf,
@@ -22,16 +20,20 @@ _VECTOR_FORMS: dict[tuple[str, Type], Callable[..., Val]] = {
     ("exp", F64): taylor.exp,
     ("expm1", F32): minimax.expm1,
     ("expm1", F64): taylor.expm1,
+    ("fmod", F32): identities.fmod_float32,
     ("log", F32): minimax.log,
     ("log", F64): taylor.log,
-    ("log1p", F32): lambda x: taylor.log1p(x, minimax.log),
-    ("log1p", F64): lambda x: taylor.log1p(x, taylor.log),
     ("pow", F32): taylor.pow_float32,
     ("sin", F32): lambda x: minimax.sin_or_cos(x, "sin"),
     ("sin", F64): lambda x: taylor.sin_or_cos(x, "sin"),
     ("tanh", F32): minimax.tanh,
     ("tanh", F64): taylor.tanh,
 }
+_FOR_BOTH_TYPES = (
+    *(identities.acos, identities.acosh, identities.asin, identities.asinh, taylor.atan),
+    *(identities.atanh, identities.cosh, identities.log1p, identities.sinh, identities.tan),
+)
+_VECTOR_FORMS |= {(form.__name__, type): form for form in _FOR_BOTH_TYPES for type in (F32, F64)}
 
 
 def evaluate(name: str, *operands: Val) -> Val:

@@ -12,11 +12,14 @@ def call_libm(name: str, *given: Val) -> Val:
 
     def lane_by_lane() -> Function:
         f = Function(caller.module, [type] * len(operands), type)
-        results = Variable(f.parameters[0])
+        arrays = [f.stack(type) for _ in operands]  # the first takes the results
+        for array, vector in zip(arrays, f.parameters, strict=True):
+            f.store(vector, array)
         with f.loop(0, type.lanes) as lane:
-            result = f.call(symbol, type.scalar, *(it.lane(lane) for it in f.parameters))
-            results.set(results.get().with_lane(lane, result))
-        f.ret(results.get())
+            places = [array.offset(type.scalar, lane) for array in arrays]
+            arguments = [f.load(type.scalar, place) for place in places]
+            f.store(f.call(symbol, type.scalar, *arguments), places[0])
+        f.ret(f.load(type, arrays[0]))
         return f
 
     helper = caller.module.helper(f"{name}_{type.suffix}", lane_by_lane)
