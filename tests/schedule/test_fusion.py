@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
-from native import check, kinds, random
+from native import check, graph_of, kinds, random, scheduled
 
+from tensorkiln.graph import Symbol
 from tensorkiln.operators.activations import Gelu, Relu, Softmax
 from tensorkiln.operators.convolution import Conv
-from tensorkiln.operators.elementwise import Exp
+from tensorkiln.operators.elementwise import Exp, Pow
 from tensorkiln.operators.indexing import Put
 from tensorkiln.operators.normalization import Normalize
 from tensorkiln.operators.windows import Window
@@ -55,3 +56,40 @@ def test_a_scatter_of_single_elements_leaves_its_gathers_to_a_vector_kernel():
 
     program = check(count, random((9,)), np.arange(40) % 9, np.arange(37))
     assert len(kinds(program)) == 3  # the gather, the copy of x, and the scatter
+
+
+def pairwise_forces(x):
+    differences = x.unsqueeze(0) - x.unsqueeze(1)
+    weights = Pow()((differences * differences).sum([2], keepdims=True) + 0.01, -1.5)
+    return (differences * weights).sum([1])
+
+
+def kernel_smoothing(x):
+    differences = x.unsqueeze(0) - x.unsqueeze(1)
+    weights = Exp()(-(differences * differences).sum([2]))
+    return (weights * x.at(1, 0)).sum([1]) / weights.sum([0])
+
+
+def masked_extremes(x):
+    products = x.at(1, 0).unsqueeze(1) * x.at(1, 1)
+    return (products > 0).where(products, 0).sum([0]), products.max([1])
+
+
+@pytest.mark.parametrize("function", [pairwise_forces, kernel_smoothing, masked_extremes])
+@pytest.mark.parametrize("count", [3000, Symbol("n")])
+def test_a_cheap_value_far_larger_than_its_sources_is_not_stored(function, count):
+    x = random((50, 3))
+    plan = scheduled(graph_of(function, x, shapes=[(count, 3)]))
+    stored = [buffer for step in plan.steps for buffer in step.writes]
+    assert all(buffer.type.shape.count(count) == 1 for buffer in stored)
+    if count != 3000:
+        check(function, x, shapes=[(count, 3)])
+
+
+def test_a_large_value_that_is_read_many_times_is_stored():
+    def function(x, heads):
+        return heads + Exp()(x.unsqueeze(0) - x.unsqueeze(1))
+
+    n = Symbol("n")
+    program = check(function, random((5,)), random((12, 5, 5)), shapes=[(n,), (12, n, n)])
+    assert kinds(program) == ["map", "map"]

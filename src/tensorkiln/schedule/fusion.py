@@ -3,6 +3,7 @@
 Elementwise nodes after a contraction become its *epilogue*. The others are visited from the outputs
 backwards, and each is inlined into its readers if that repeats no work, or else stored. Softmax and
 the norms become one kernel each by this rule alone, as a row needs its reduction only once.
+Only for a value that is far larger than its sources is a little work repeated.
 """
 
 from __future__ import annotations
@@ -28,6 +29,7 @@ from tensorkiln.schedule.formulas import Constant, Formula, Load, postorder
 from tensorkiln.schedule.layout import KERNEL_OPERATORS, Layout
 from tensorkiln.schedule.lowering import ElementRef, FusionGroup, UseSite, lower_element, zero
 from tensorkiln.schedule.primitives import Copy, SumOfProducts
+from tensorkiln.schedule.recomputation import is_worth_recomputing
 from tensorkiln.schedule.steps import Tensor
 from tensorkiln.tensor.dtypes import Array
 
@@ -108,8 +110,15 @@ class Fusion:
             return "its elements must be written in order"
         if any(site.group.formulas > _MAX_FORMULAS for site in sites):
             return f"the kernel that reads it has over {_MAX_FORMULAS} operations already"
-        is_cheap = isinstance(op, Pad) or _widens_codes(node)
-        return None if is_cheap else _obstacle_to_computing(node, sites)
+        if isinstance(op, Pad) or _widens_codes(node) or _is_padded_again(node, sites):
+            return None
+        repetition = _repetition(sites)
+        if repetition and not is_worth_recomputing(node, sites, self._is_stored):
+            return repetition
+        return next(filter(None, (_obstacle_at(node, site) for site in sites)), None)
+
+    def _is_stored(self, value: Value) -> bool:
+        return value in self.layout.stored or value.producer in self.epilogues
 
     def _inline(self, node: Node, use: _PendingUse) -> None:
         group = use.site.group
@@ -160,15 +169,17 @@ class Fusion:
         return self._constants[value, order]
 
 
-def _obstacle_to_computing(node: Node, sites: list[UseSite]) -> str | None:
-    """For a node that does arithmetic, which must not be repeated."""
+def _repetition(sites: list[UseSite]) -> str | None:
+    """How a node's arithmetic would be repeated if it were inlined at these sites."""
     site, *others = sites
     if others:
         kernels = len({it.group for it in sites})
         places = f"by {kernels} kernels" if kernels > 1 else f"at {len(sites)} different indices"
         return f"it is read {places}, and would be computed for each"
-    if site.repeats:
-        return "its reader would compute each element several times"
+    return "its reader would compute each element several times" if site.repeats else None
+
+
+def _obstacle_at(node: Node, site: UseSite) -> str | None:
     if isinstance(node.op, Concat) and len(node.inputs) > _MAX_CONCAT_PIECES:
         return f"it concatenates more than {_MAX_CONCAT_PIECES} pieces"
     if site.group.is_serial and isinstance(node.op, Concat | Gather | Take):
@@ -181,6 +192,14 @@ def _obstacle_to_computing(node: Node, sites: list[UseSite]) -> str | None:
         return "it is a reduction, of which the reader skips some elements"
     is_invariant = bool(site.loops) and not site.needed_loops
     return "every thread of its reader would repeat the reduction" if is_invariant else None
+
+
+def _is_padded_again(node: Node, sites: list[UseSite]) -> bool:
+    """Padding with copies is a Concat for each axis, which reads the one before it three times."""
+    if not isinstance(node.op, Concat) or max(len(node.inputs), len(sites)) > 3:
+        return False
+    readers = {type(reader.op) for reader in node.output.readers}
+    return readers == {Concat, Gather} and not any(site.group.is_serial for site in sites)
 
 
 def _widens_codes(node: Node) -> bool:

@@ -68,10 +68,14 @@ class UseSite:
         return tuple(loops)
 
     @property
-    def repeats(self) -> bool:
-        """Whether inlining here would compute some element more than once."""
+    def evaluations(self) -> Size:
+        """How often inlining here would compute each element, unless it `overlaps`."""
         used = sizes.symbols_in(self.index)
-        return self.overlaps or any(it not in used and it.limit != 1 for it in self.needed_loops)
+        return indexing.trip_count(it for it in self.needed_loops if it not in used)
+
+    @property
+    def repeats(self) -> bool:
+        return self.overlaps or self.evaluations != 1
 
     def at(self, index: Index) -> UseSite:
         return dataclasses.replace(self, index=index)
@@ -89,9 +93,10 @@ class UseSite:
         return dataclasses.replace(self, index=index, overlaps=self.overlaps or overlaps)
 
     def merged(self, other: UseSite) -> UseSite:
+        repeats_more = other.repeats and other.evaluations != self.evaluations
         return dataclasses.replace(
             self,
-            overlaps=self.overlaps or other.repeats,
+            overlaps=self.overlaps or other.overlaps or repeats_more,
             conditional=self.conditional or other.conditional,
             views=max(self.views, other.views),
         )
