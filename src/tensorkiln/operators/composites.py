@@ -5,7 +5,7 @@ from __future__ import annotations
 from tensorkiln.graph import Size
 from tensorkiln.operators.control import StopGradient
 from tensorkiln.operators.elementwise import Max, Min, Rem
-from tensorkiln.operators.terms import Term
+from tensorkiln.operators.terms import Term, concatenate
 
 
 def sign(x: Term) -> Term:
@@ -18,7 +18,12 @@ def pad_with_copies(x: Term, axis: int, before: Size, after: Size, mode: str) ->
     """Pad an axis with its own elements. The mode is "edge", "wrap", "reflect" or "symmetric"."""
     if (before, after) == (0, 0):
         return x
-    positions = x.writer.iota(before + x.shape[axis] + after) - before
+    head, tail = x.writer.iota(before) - before, x.writer.iota(after) + x.shape[axis]
+    return concatenate([_copies(x, axis, head, mode), x, _copies(x, axis, tail, mode)], axis)
+
+
+def _copies(x: Term, axis: int, positions: Term, mode: str) -> Term:
+    """The elements that stand at these positions outside the axis."""
     size = positions.coerce(x.shape[axis])
     if mode == "edge":
         return x.gather(positions.clip(0, size - 1), axis)

@@ -144,9 +144,12 @@ class ArgExtreme(Op):
         axes = (self.axis,)
         extreme = x.min(axes, keepdims=True) if self.least else x.max(axes, keepdims=True)
         found = x.equals(extreme) | ~x.equals(x)
+        fits = sizes.at_most(x.shape[self.axis], 2**31 - 1)
+        positions = x.positions(self.axis).astype(DType.int32 if fits else DType.int64)
         if self.last:
-            return Where()(found, x.positions(self.axis), -1).max(axes, keepdims=True)
-        return Where()(found, x.positions(self.axis), 2**62).min(axes, keepdims=True)
+            return Where()(found, positions, -1).max(axes, keepdims=True).astype(DType.int64)
+        beyond = positions.dtype.highest
+        return Where()(found, positions, beyond).min(axes, keepdims=True).astype(DType.int64)
 
 
 @dataclass(frozen=True)

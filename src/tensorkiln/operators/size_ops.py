@@ -13,7 +13,7 @@ from tensorkiln.operators.base import Op, Sample, operator
 from tensorkiln.operators.indexing import Put
 from tensorkiln.operators.movement import not_negative
 from tensorkiln.operators.reductions import CumSum
-from tensorkiln.operators.terms import Term
+from tensorkiln.operators.terms import Term, stack
 from tensorkiln.tensor.dtypes import Array, DType
 
 
@@ -99,11 +99,15 @@ class NonZero(Op):
 
     def decompose(self, x: Term) -> Term:
         """Stream compaction: scatter each index by a prefix sum, and the zeros' to a spare slot."""
-        writer, found = x.writer, x.reshape([x.type.size]).astype(DType.bool)
+        found = x.reshape([x.type.size]).astype(DType.bool)
         ones = found.astype(DType.int64)
         ReadSizes((self.count,)).results(ones.sum([0]))
         slots = found.where(CumSum(0)(ones) - 1, self.count)
         zeros = ones.coerce(0).expand([self.count + 1])
         flat = Put()(zeros, found.positions(0), slots).slice(0, 0, self.count)
-        strides = writer.sizes(sizes.product(x.shape[axis + 1 :]) for axis in range(x.rank))
-        return flat / strides.unsqueeze(1) % writer.sizes(x.shape).unsqueeze(1)
+        coordinates = []
+        for size in reversed(x.shape[1:]):
+            rows = flat / size
+            coordinates.append(flat - rows * size)
+            flat = rows
+        return stack([flat, *reversed(coordinates)], 0).slice(0, 0, x.rank)

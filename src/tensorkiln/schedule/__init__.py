@@ -16,6 +16,7 @@ How it is made; `scheduler` drives the steps from `interning` to `pipelines`:
     attention        Keeps attention whole for a kernel of its own, and splits its keys
     softmax_products Finds attention that is written out, and gives it the same kernel
     standalone       Rewrites sorting, the FFT and others into operators with kernels of their own
+    pooling          Splits a large pooling window into one for each axis
     short_rows       Has a product's few columns stored apart, if its rows are to be reduced
     interning        Turns strings into numbers
     in_place         Finds the updates that can overwrite their input
@@ -24,6 +25,7 @@ How it is made; `scheduler` drives the steps from `interning` to `pipelines`:
     demand           Finds the outputs that need each node, so that a run can skip the rest
     layout           Chooses each value's order of axes, and which values must be stored
     fusion           Finds epilogues, and decides whether each node is inlined into its readers
+    recomputation    Finds the large, cheap values that are computed again rather than stored
     lowering         Gives the formula for one element of a node that is inlined
     kernel_builder   Builds the loop nest for each node that is not
     pipelines        Fuses two contractions and the row kernels between them

@@ -348,7 +348,7 @@ def _divisors(index: Size, loop: Symbol) -> Iterator[Size]:
             if (
                 isinstance(atom, Application)
                 and atom.function == "floordiv"
-                and atom.operands[0] == loop
+                and isinstance(atom.operands[0] - loop, int)
             ):
                 yield atom.operands[1]
 

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from tensorkiln.graph import Graph, Node, Shape, Size, Symbol, Value, sizes
+from tensorkiln.graph.estimates import estimate
 from tensorkiln.operators import Op
 from tensorkiln.operators.control import ControlFlow, Fail
 from tensorkiln.operators.elementwise import Elementwise
@@ -49,6 +50,7 @@ KERNEL_OPERATORS: tuple[type[Op], ...] = (
 )
 CONTROL_OPERATORS: tuple[type[Op], ...] = (ControlFlow, ReadSizes, NextKey, Fail)
 _FEW_TARGETS = 16
+_LONG_ROW, _TYPICAL_SIZE = 8, 64
 
 
 class Location(NamedTuple):
@@ -136,6 +138,8 @@ class Layout:
             elif isinstance(node.op, Standalone):
                 for port, value in enumerate(node.inputs):
                     self._store_input(node, port, self._is_dense(value))
+            if _takes_most_rows(node) and not self._has_dense_rows(node.inputs[0]):
+                self._store_input(node, 0, is_usable=False)
             if isinstance(node.op, Copy | Standalone):
                 self.stored.setdefault(node.output, node)
             if not self._extends_input(node):
@@ -195,6 +199,14 @@ class Layout:
         *outer, last = indexing.loops_over(value.shape)
         start = self.locate(value, (*outer, 0)).offset
         return self.locate(value, (*outer, last)).offset == start + last
+
+
+def _takes_most_rows(node: Node) -> bool:
+    """Then it costs less to make the rows contiguous first, as when an image is sampled."""
+    if not isinstance(node.op, Take) or len(node.inputs) > node.inputs[0].type.rank:
+        return False
+    source, taken = (estimate(it.type.size, _TYPICAL_SIZE) for it in (node.inputs[0], node.output))
+    return 4 * taken >= source and estimate(node.output.shape[-1], _TYPICAL_SIZE) >= _LONG_ROW
 
 
 def _may_fuse(node: Node) -> bool:

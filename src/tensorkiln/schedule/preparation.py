@@ -28,6 +28,7 @@ from tensorkiln.tensor.dtypes import DType
 
 _FEW_CHANNELS = 16
 _LONG_ROW = 64
+_FEW_COORDINATES = 4
 
 prepare = Rewrites()
 own_kernels = Rewrites()  # for a back end that has the kernels of `Standalone` operators
@@ -43,6 +44,17 @@ def sum_products_of_a_vector(op: MatMul, a: Term, b: Term) -> Outcome:
     if one_row_each and not b.value.is_constant:
         return times(a.transposed().expand((*a.shape[:-2], b.shape[-2], 1)), b).sum([-2], True)
     return None
+
+
+@prepare.on(MatMul)
+def sum_few_products(op: MatMul, a: Term, b: Term) -> Outcome:
+    """An outer product, or points times a tiny matrix, would leave a GEMM's tiles nearly empty."""
+    if a.shape[-1] == 1:
+        return a * b
+    is_tiny = all(size in range(1, _FEW_COORDINATES + 1) for size in (*b.shape[-2:], a.shape[-1]))
+    if not is_tiny or sizes.at_most(a.shape[-2], _LONG_ROW):
+        return None
+    return (a.unsqueeze(-1) * b.unsqueeze(-3)).sum([-2])
 
 
 @prepare.on(MatMul, AbsorbingMatMul)

@@ -57,6 +57,7 @@ from tensorkiln.schedule.kernels import (
     Weights,
 )
 from tensorkiln.schedule.layout import CONTROL_OPERATORS, KERNEL_OPERATORS
+from tensorkiln.schedule.pooling import separate_pools
 from tensorkiln.schedule.preparation import own_kernels, prepare
 from tensorkiln.schedule.short_rows import transpose_short_rows
 from tensorkiln.schedule.softmax_products import softmax_products
@@ -80,6 +81,8 @@ class CpuBackend:
         engine.add_pass("attention", fuse_attention, "fuse_attention")
         engine.add_pass("attention", softmax_products, "softmax_products")
         engine.add_pass("attention", remove_dead_code)
+        engine.add_stage("pools", repeats=True)
+        engine.add_pass("pools", separate_pools, "separate_pools")
         add_lowering(engine, native=(Quantize, Dequantize, Threefry, *own_kernels.kinds))
         engine.add_pass("encode", partial(choose_signs, dtype=activations), "choose_signs")
         engine.add_pass("encode", narrow_products(activations), "narrow_products")

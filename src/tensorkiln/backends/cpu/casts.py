@@ -20,6 +20,14 @@ def memory_type(dtype: DType) -> Type:
     return I8 if dtype is DType.bool else register_type(dtype)
 
 
+def to_memory(value: Val) -> Val:
+    return value.resized(I8, signed=False) if value.type.scalar == I1 else value
+
+
+def from_memory(value: Val, dtype: DType) -> Val:
+    return value.compare("ne", 0) if dtype is DType.bool else value
+
+
 def constant(f: Function, dtype: DType, value: Array) -> Val:
     return f.constant(
         register_type(dtype), (value.view(np.int16) if dtype.is_half else value).item()

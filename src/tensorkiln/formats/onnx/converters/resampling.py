@@ -18,6 +18,7 @@ from tensorkiln.formats.onnx.converters.requirements import with_shape
 from tensorkiln.formats.onnx.registry import MICROSOFT, converts
 from tensorkiln.formats.onnx.schemas import float_schema
 from tensorkiln.graph import Size, sizes
+from tensorkiln.graph.estimates import estimate
 from tensorkiln.operators import Term
 from tensorkiln.operators.elementwise import Add, And, Ceil, Floor, Max, Min, Mul, Round
 from tensorkiln.operators.indexing import Take
@@ -26,6 +27,7 @@ from tensorkiln.passes.rewriter import scalar_of
 from tensorkiln.tensor.dtypes import DType, holds_every_value
 
 _TIE = 1e-6  # a coordinate this close to a half counts as one, since scales are rounded
+_TYPICAL_SIZE = 256
 _ROUNDINGS: dict[str, Callable[[Term], Term]] = {
     "floor": Floor(),
     "ceil": Ceil(),
@@ -77,6 +79,12 @@ class _Axis:
         return positions.astype(DType.int64).clip(0, self.old - 1)
 
     @property
+    def turn(self) -> tuple[bool, int]:
+        """Inner axes cost the most for an element, so they go when the image is at its smallest."""
+        grows = estimate(self.new, _TYPICAL_SIZE) > estimate(self.old, _TYPICAL_SIZE)
+        return grows, -self.number if grows else self.number
+
+    @property
     def whole_factor(self) -> int | None:
         if isinstance(self.old, int) and self.old == 0:
             return None
@@ -125,7 +133,7 @@ def resize(
         raise ShapeError("it needs scales or sizes")
     y = x if radius == 0 else x.astype(_interpolated_type(x.dtype))
     outside = []
-    for position, axis in enumerate(plan):
+    for position, axis in sorted(enumerate(plan), key=lambda pair: pair[1].turn):
         if crops and roi is not None:
             axis = replace(axis, region=(roi.at(0, position), roi.at(0, position + len(plan))))
         elif axis.whole_factor == 1:
