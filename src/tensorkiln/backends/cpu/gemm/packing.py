@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import partial
 
 import numpy as np
@@ -24,7 +24,7 @@ from tensorkiln.runtime.storage import WeightStore
 from tensorkiln.schedule.buffers import Buffer, ravel_index, unravel_index
 from tensorkiln.schedule.formulas import Formula, Load
 from tensorkiln.schedule.kernels import Contraction
-from tensorkiln.tensor.dtypes import Array
+from tensorkiln.tensor.dtypes import Array, DType
 
 _SMALLEST_SHARED_TABLE = 2**18  # bytes
 _BYTES_PER_JOB = 2**24  # few enough for two threads to share a large matrix
@@ -49,6 +49,18 @@ class WeightPacker:
         if (nr, kr) not in forms:
             forms[nr, kr] = self._equal_or_new(weights, nr, kr)
         return forms[nr, kr]
+
+    def pack_mixed(self, weights: Array, nr: int, kr: int, mix: Array, dtype: DType) -> Buffer:
+        """Like `pack`, with the taps replaced by `mix @ taps`, as Winograd's method needs."""
+        forms, key = self._packed_forms(weights), (nr, kr, mix.tobytes())
+        if key not in forms:
+            _, _, k, n = weights.shape
+            panels = self._store.take(
+                (1, math.ceil(n / nr), len(mix), k // kr, nr, kr), dtype.numpy
+            )
+            _fill(panels, _in_steps(weights, kr), partial(_mix, mix), self._background)
+            forms[key] = Buffer(TensorType.of(panels), panels)
+        return forms[key]
 
     def redirect(self, load: Load) -> None:
         """If the load reads a matrix whose rows were packed as columns, make it read the panels.
@@ -92,25 +104,44 @@ class WeightPacker:
 
 
 def _packed(weights: Array, panels: Array, background: Background | None = None) -> Array:
-    matrices, _, taps, steps, nr, kr = panels.shape
-    n, into = weights.shape[-1], panels
-    grouped = weights.reshape(matrices, taps, steps, kr, n).swapaxes(-1, -2)
+    kr = panels.shape[-1]
+    grouped, into = _in_steps(weights, kr), panels
     if grouped.strides[-1] == grouped.itemsize:  # whole steps are copied several times faster
         grouped, into = (it.view(f"u{kr * it.itemsize}") for it in (grouped, panels))
-    whole, rest = divmod(n, nr)
+    _fill(into, grouped, np.copyto, background)
+    return panels
+
+
+def _in_steps(weights: Array, kr: int) -> Array:
+    """As `[matrices, taps, steps, N, KR]`."""
+    matrices, taps, k, n = weights.shape
+    return weights.reshape(matrices, taps, k // kr, kr, n).swapaxes(-1, -2)
+
+
+def _fill(
+    panels: Array, steps: Array, copy: Callable[[Array, Array], None], background: Background | None
+) -> None:
+    *_, nr, kr = panels.shape
+    whole, rest = divmod(steps.shape[3], nr)
     if rest:
-        into[:, -1, ..., rest:, :] = 0
-        into[:, -1, ..., :rest, :] = grouped[..., whole * nr :, :]
-    split = grouped[..., : whole * nr, :].reshape(*grouped.shape[:3], whole, nr, into.shape[-1])
-    source, into = np.moveaxis(split, 3, 1), into[:, :whole]
+        panels[:, -1, ..., rest:, :] = 0
+        copy(panels[:, -1:, ..., :rest, :], steps[:, None, ..., whole * nr :, :])
+    split = steps[..., : whole * nr, :].reshape(*steps.shape[:3], whole, nr, kr)
+    source, into = np.moveaxis(split, 3, 1), panels[:, :whole]
     at_once = _BYTES_PER_JOB // max(into[:, :1].nbytes, 1) + 1
     for first in range(0, whole, at_once):
         part = np.s_[:, first : first + at_once]
         if background:
-            background.add(partial(np.copyto, into[part], source[part]), into[part].nbytes)
+            background.add(partial(copy, into[part], source[part]), into[part].nbytes)
         else:
-            into[part] = source[part]
-    return panels
+            copy(into[part], source[part])
+
+
+def _mix(mix: Array, into: Array, source: Array) -> None:
+    """A small product for each step. A large one would wake BLAS's threads, which then spin."""
+    taps = source.astype(mix.dtype, order="C").reshape(*source.shape[:4], -1)
+    rows = into.reshape(*into.shape[:4], -1)  # a view, since the last two axes are dense
+    np.matmul(mix, taps.swapaxes(2, 3), out=rows.swapaxes(2, 3), casting="unsafe")
 
 
 def _have_same_bits(one: Array, other: Array) -> bool:

@@ -44,11 +44,10 @@ class Transform:
         powers = np.vander(self._finite_points, 3, increasing=True)
         return np.vstack([powers / np.c_[self._denominators], [0, 0, 1]])
 
-    def transform_filters(self, filters: Array) -> Array:
-        """From `[1, 9, K, N]` to `[1, inputs**2, K, N]`."""
-        matrix = self._filter_matrix
-        made = np.kron(matrix, matrix) @ filters.reshape(9, -1).astype(np.float64)
-        return made.astype(np.float32).reshape(1, -1, *filters.shape[2:])
+    @property
+    def filter_transform(self) -> Array:
+        """The matrix that takes a filter's nine taps to `inputs**2` positions."""
+        return np.kron(self._filter_matrix, self._filter_matrix).astype(np.float32)
 
     def transform_inputs(self, line: Sequence[Val]) -> list[Val]:
         ends = _polynomial_with_roots(self.points)
@@ -93,11 +92,11 @@ class IntegerTransform(Transform):
         """Sums may wrap around on the way, but the result must keep its top bits."""
         return (1 << 31 - self._shift) - 1
 
-    def transform_filters(self, filters: Array) -> Array:
-        matrix = np.rint(self._filter_matrix * self._factor).astype(np.float32)
+    @property
+    def _filter_matrix(self) -> Array:
+        matrix: Array = np.rint(super()._filter_matrix * self._factor)
         matrix[-1] /= self.boost
-        made: Array = np.kron(matrix, matrix) @ filters.reshape(9, -1).astype(np.float32)
-        return made.astype(np.int16).reshape(1, -1, *filters.shape[2:])
+        return matrix
 
     def transform_outputs(self, line: Sequence[Val]) -> list[Val]:
         return super().transform_outputs([*line[:-1], line[-1] * self.boost])

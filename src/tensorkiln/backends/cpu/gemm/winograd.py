@@ -154,10 +154,8 @@ class _WinogradWriter:
         self.direct = Macrokernel(routine, packer, kernel, own)
         self._micro = micro = own or dataclasses.replace(self.direct.micro, b_type=DType.float32)
         self._filters = kernel.right.array
-        self._weights = Derived(
-            self._filters,
-            lambda it: packer.pack(transform.transform_filters(it), micro.nr, micro.kr),
-        )
+        form = (micro.nr, micro.kr, transform.filter_transform, micro.b_type)
+        self._weights = Derived(self._filters, lambda it: packer.pack_mixed(it, *form))
         self._shape = _output_shape(kernel.images)
         self._depth = kernel.right.array.shape[2]
         self._counts = [ceildiv(side, transform.outputs) for side in self._shape[1:]]
