@@ -82,6 +82,24 @@ def skip_empty_pieces(op: Concat, *pieces: Term) -> Outcome:
     return op(*kept) if len(kept) < len(pieces) else None
 
 
+@simplify.on(Concat)
+def rejoin_slices(op: Concat, *pieces: Term) -> Outcome:
+    """Adjacent parts of one tensor, as a Split leaves them, become one piece."""
+    joined, axis = [pieces[0]], pieces[0].type.axis(op.axis)
+    for piece in pieces[1:]:
+        match match_producer(joined[-1], Slice), match_producer(piece, Slice):
+            case (first, [x]), (second, [y]) if x.value is y.value and _adjoin(first, second, axis):
+                joined[-1] = x.slice(axis, first.start, first.count + second.count)
+            case _:
+                joined.append(piece)
+    return op(*joined) if len(joined) < len(pieces) else None
+
+
+def _adjoin(first: Slice, second: Slice, axis: int) -> bool:
+    is_along = (first.axis, first.step) == (second.axis, second.step) == (axis, 1)
+    return is_along and first.start + first.count == second.start
+
+
 @simplify.on(Gather)
 def slice_for_one_index(op: Gather, x: Term, indices: Term) -> Outcome:
     index, size = scalar_of(indices), x.shape[op.axis]

@@ -12,6 +12,7 @@ How it is made; `scheduler` drives the steps from `interning` to `pipelines`:
 
     encodings        Rewrites products of narrow operands into the operators of `primitives`
     block_weights    Brings block-quantised weights into the one form that kernels read
+    phases           Turns transposed convolutions into ordinary ones
     preparation      Rewrites the other products and convolutions likewise
     attention        Keeps attention whole for a kernel of its own, and splits its keys
     softmax_products Finds attention that is written out, and gives it the same kernel
@@ -28,6 +29,8 @@ How it is made; `scheduler` drives the steps from `interning` to `pipelines`:
     recomputation    Finds the large, cheap values that are computed again rather than stored
     lowering         Gives the formula for one element of a node that is inlined
     kernel_builder   Builds the loop nest for each node that is not
+    concatenation    Has kernels write the pieces of a Concat in place
+    bands            Finds the chains around depthwise convolutions
     pipelines        Fuses two contractions and the row kernels between them
     memory           Assigns buffers to slots, by their lifetimes
 

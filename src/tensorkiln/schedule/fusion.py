@@ -108,6 +108,8 @@ class Fusion:
             return None
         if isinstance(op, Put | Cumulative):
             return "its elements must be written in order"
+        if isinstance(op, Concat) and self._joins_sums_in_place(node, op):
+            return "its pieces are written into it, and it is a piece of another"
         if any(site.group.formulas > _MAX_FORMULAS for site in sites):
             return f"the kernel that reads it has over {_MAX_FORMULAS} operations already"
         if isinstance(op, Pad) or _widens_codes(node) or _is_padded_again(node, sites):
@@ -119,6 +121,14 @@ class Fusion:
 
     def _is_stored(self, value: Value) -> bool:
         return value in self.layout.stored or value.producer in self.epilogues
+
+    def _joins_sums_in_place(self, node: Node, op: Concat) -> bool:
+        result, layout = node.output, self.layout
+        return (
+            all(isinstance(reader.op, Concat) for reader in result.readers)
+            and layout.orders[result][-1] != result.type.axis(op.axis)
+            and all(layout.base(piece).producer in self.epilogues for piece in node.inputs)
+        )
 
     def _inline(self, node: Node, use: _PendingUse) -> None:
         group = use.site.group

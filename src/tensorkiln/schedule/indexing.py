@@ -30,6 +30,10 @@ def loops_over(shape: Shape) -> Index:
     return tuple(0 if size == 1 else loop(f"i{n}", size) for n, size in enumerate(shape))
 
 
+def loops_in(offset: Size) -> frozenset[Symbol]:
+    return frozenset(it for it in sizes.symbols_in([offset]) if it.name.startswith("#"))
+
+
 def trip_count(loops: Iterable[Symbol]) -> Size:
     return sizes.product(it.limit for it in loops)
 
@@ -120,3 +124,15 @@ def stride_along(size: Size, symbol: Symbol) -> Size | None:
         elif involved:
             return None
     return sizes.from_terms(steps)
+
+
+def step_of(offset: Size, loop: Symbol) -> Size:
+    """The stride of an offset that is known to be affine in the loop."""
+    stride = stride_along(offset, loop) if loop.limit != 1 else 0
+    assert stride is not None
+    return stride
+
+
+def canonical(offset: Size) -> Size:
+    """The offset with 0 for each loop of one iteration."""
+    return sizes.substitute(offset, {it: 0 for it in sizes.symbols_in([offset]) if it.limit == 1})

@@ -38,6 +38,7 @@ from tensorkiln.schedule.kernels import (
     Kernel,
     Map,
     OperatorKernel,
+    PlanarStencil,
     Stencil,
     Weights,
 )
@@ -57,6 +58,7 @@ from tensorkiln.schedule.primitives import (
     Contract,
     Depthwise,
     FusedAttention,
+    PlanarConv,
     Standalone,
     SumOfProducts,
 )
@@ -79,6 +81,8 @@ def build_kernels(fusion: Fusion, node: Node) -> list[Kernel]:
         first = epilogue.nodes[0].op
         if isinstance(first, Contract):
             return [_contraction(fusion, first, epilogue)]
+        if isinstance(first, PlanarConv):
+            return [_planar_stencil(fusion, first, epilogue)]
         assert isinstance(first, Depthwise)
         return [_stencil(fusion, first, epilogue)]
     if isinstance(op, FusedAttention):
@@ -245,15 +249,14 @@ def _blocks(op: Contract, parameters: Sequence[Value]) -> Blocks | None:
 
 
 def _image_input(fusion: Fusion, op: Contract, x: Value) -> ImageInput:
-    places = tuple(indexing.loop(f"place{axis}", size) for axis, size in enumerate(x.shape[:-1]))
+    places = _loops("place", x.shape[:-1])
     return ImageInput(op.windows, places, _load(fusion, x, (*places, 0)))
 
 
 def _stencil(fusion: Fusion, op: Depthwise, epilogue: Epilogue) -> Stencil:
     node, group = epilogue.nodes[0], FusionGroup(may_reduce=False)
     x, w, *fill = node.inputs
-    loops = tuple(indexing.loop(f"i{axis}", size) for axis, size in enumerate(node.output.shape))
-    places = tuple(indexing.loop(f"place{axis}", size) for axis, size in enumerate(x.shape[1:-1]))
+    loops, places = _loops("i", node.output.shape), _loops("place", x.shape[1:-1])
     tap = indexing.loop("tap", w.shape[0])
     weights = _load(fusion, w, (tap, loops[-1]))
     fusion.accumulators[node] = Accumulator(op.dtype)
@@ -269,6 +272,20 @@ def _stencil(fusion: Fusion, op: Depthwise, epilogue: Epilogue) -> Stencil:
         fill=_fill(fusion, group, fill),
         group_size=op.group_size,
         skips_padding=not fill and w.array is not None and bool(np.isfinite(w.array).all()),
+        origins=group.origins,
+    )
+
+
+def _planar_stencil(fusion: Fusion, op: PlanarConv, epilogue: Epilogue) -> PlanarStencil:
+    node, group = epilogue.nodes[0], FusionGroup(may_reduce=False)
+    x, w = node.inputs
+    loops, places = _loops("i", node.output.shape), _loops("place", x.shape[1:])
+    fusion.accumulators[node] = Accumulator(op.dtype)
+    return PlanarStencil(
+        _epilogue_body(fusion, epilogue, group, loops, loops),
+        *(loops, op.windows, op.groups, places),
+        source=_load(fusion, x, (loops[0], *places)),
+        weights=_load(fusion, w, (0, 0)),
         origins=group.origins,
     )
 
@@ -292,6 +309,10 @@ def _absorbing_accumulator(
     terms = Apply(dtype, AbsorbingMul(), operands=wide)
     fallback = Reduce(dtype, elementwise.Add(), over, operands=[terms])
     return RetryIfNaN(dtype, fallback, operands=[Accumulator(dtype)], indices=loops)
+
+
+def _loops(stem: str, shape: tuple[Size, ...]) -> tuple[Symbol, ...]:
+    return tuple(indexing.loop(f"{stem}{axis}", size) for axis, size in enumerate(shape))
 
 
 def _unravel(loop: Symbol, shape: tuple[Size, ...]) -> Index:

@@ -13,7 +13,7 @@ from tensorkiln.operators.control import Fail
 from tensorkiln.operators.trees import TreeEnsemble, Trees
 from tensorkiln.operators.windows import Window
 from tensorkiln.schedule.buffers import Buffer
-from tensorkiln.schedule.formulas import Formula, Load, Store, postorder
+from tensorkiln.schedule.formulas import Formula, Load, Reduce, Store, postorder
 from tensorkiln.schedule.primitives import Encoding, Standalone, ZeroedRows
 from tensorkiln.schedule.steps import NumpyStep, Schedule, Step, Tensor
 from tensorkiln.tensor.dtypes import Array, DType
@@ -81,6 +81,12 @@ class Map(LoopNest):
     @property
     def may_overwrite(self) -> list[Buffer]:
         return [] if self.partial or self.ordered else super().may_overwrite
+
+    @property
+    def is_row_kernel(self) -> bool:
+        """Whether it has reductions, and each runs along the last loop."""
+        loops = {part.loops for part in postorder([self.body]) if isinstance(part, Reduce)}
+        return not self.partial and not self.ordered and loops == {self.loops[-1:]}
 
 
 class Blocks(NamedTuple):
@@ -182,13 +188,37 @@ class Stencil(LoopNest):
 
 
 @dataclass(eq=False)
+class PlanarStencil(LoopNest):
+    """A `PlanarConv`, with `body` as its epilogue. `loops` are batch, filter and space.
+
+    `source` is indexed by the batch and `places`: the channel and space. `weights` are dense.
+    """
+
+    loops: tuple[Symbol, ...]
+    windows: tuple[Window, ...]
+    groups: int
+    places: tuple[Symbol, ...]
+    source: Load
+    weights: Load
+
+    @property
+    def operands(self) -> list[Load]:
+        return [self.source, self.weights]
+
+    @property
+    def terms(self) -> Size:
+        """Of each sum."""
+        return self.weights.buffer.type.size // self.loops[1].limit
+
+
+@dataclass(eq=False)
 class Pipeline(Kernel):
     """Kernels that are fused by rows: each stage's rows are read only by the next stage.
 
     The first and last stages are contractions. The intermediates get no slot in the memory plan.
     """
 
-    stages: list[Contraction | Map]
+    stages: list[LoopNest]
 
     @property
     def intermediates(self) -> list[Buffer]:
@@ -201,6 +231,13 @@ class Pipeline(Kernel):
     @property
     def writes(self) -> list[Buffer]:
         return self.stages[-1].writes
+
+
+class Bands(Pipeline):
+    """A stencil, perhaps after a contraction, and before stages that take one pixel at a time.
+
+    Those may read any earlier stage's result from the stencil's on.
+    """
 
 
 @dataclass(eq=False)

@@ -39,6 +39,7 @@ from tensorkiln.schedule.primitives import (
     Copy,
     Depthwise,
     FusedAttention,
+    PlanarConv,
     Standalone,
     SumOfProducts,
     copy_before,
@@ -126,10 +127,10 @@ class Layout:
             self.stored.setdefault(self.base(node.inputs[0]), node)
             self._graph.replace(node, node.inputs)
         elif isinstance(node.op, KERNEL_OPERATORS):
-            if isinstance(node.op, Depthwise):
-                for port, value in enumerate(node.inputs[:2]):
-                    is_strided = self.strides(value) is not None
-                    self._store_input(node, port, is_strided and self._has_dense_rows(value))
+            if isinstance(node.op, Depthwise | PlanarConv):
+                x, w = node.inputs[:2]
+                self._store_input(node, 0, self.strides(x) is not None and self._has_dense_rows(x))
+                self._store_input(node, 1, self._is_dense(w))
             elif isinstance(node.op, SumOfProducts):
                 self._store_input(node, 0, self._has_dense_rows(node.inputs[0]))
             if isinstance(node.op, FusedAttention):
@@ -221,6 +222,10 @@ def result_order(node: Node, orders: Mapping[Value, Order]) -> Order:
         return natural_order(rank)
     source, order = node.inputs[0], orders[node.inputs[0]]
     match op:
+        case Concat() if source.shape[op.axis] == 1 and (
+            stacked := _stacked_order(node, op, order)
+        ):
+            return stacked
         case Elementwise() | Concat():
             return _elementwise_order(node, orders)
         case Slice() | Pad() | Cumulative():
@@ -259,6 +264,17 @@ def _elementwise_order(node: Node, orders: Mapping[Value, Order]) -> Order:
         if len(long) >= long_axes and long != sorted(long):
             return _with_leading_axes(orders[value], rank)
     return natural_order(rank)
+
+
+def _stacked_order(node: Node, op: Concat, order: Order) -> Order | None:
+    """That of the first piece, unless it is row-major. The new axis follows the one before it."""
+    axis, shape = node.output.type.axis(op.axis), node.inputs[0].shape
+    long = [it for it in order if shape[it] != 1]
+    if long == sorted(long):
+        return None
+    others = [it for it in order if it != axis]
+    place = others.index(axis - 1) + 1 if axis else 0
+    return (*others[:place], axis, *others[place:])
 
 
 def _with_leading_axes(order: Order, rank: int) -> Order:

@@ -7,12 +7,21 @@ values. So are two pointwise layers with small weights.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 
 from tensorkiln.graph import Size, sizes
+from tensorkiln.schedule.bands import Readers, stages_around_stencil
 from tensorkiln.schedule.buffers import Buffer, ravel_index
-from tensorkiln.schedule.formulas import Reduce, dependencies
-from tensorkiln.schedule.kernels import Contraction, Map, Pipeline, Weights, loads_in
+from tensorkiln.schedule.indexing import canonical
+from tensorkiln.schedule.kernels import (
+    Bands,
+    Contraction,
+    LoopNest,
+    Map,
+    Pipeline,
+    Weights,
+    loads_in,
+)
 from tensorkiln.schedule.steps import Step
 
 _MAX_WEIGHT_BYTES = 2**18  # they are read again for every few rows
@@ -20,6 +29,16 @@ _MAX_HEAD_SIZE = 256
 
 
 def form_pipelines(steps: list[Step], outputs: Collection[Buffer]) -> list[Step]:
+    steps = _fuse_chains(steps, outputs, stages_around_stencil, Bands)
+    return _fuse_chains(steps, outputs, _stages_from, Pipeline)
+
+
+def _fuse_chains(
+    steps: list[Step],
+    outputs: Collection[Buffer],
+    chain_from: Callable[[Step, Readers], Sequence[LoopNest]],
+    kind: type[Pipeline],
+) -> list[Step]:
     """A pipeline takes the place of its last stage."""
     readers: dict[Buffer, set[Step | None]] = defaultdict(set, {it: {None} for it in outputs})
     positions = {step: number for number, step in enumerate(steps)}
@@ -30,7 +49,7 @@ def form_pipelines(steps: list[Step], outputs: Collection[Buffer]) -> list[Step]
         for buffer in step.writes:
             written_at[buffer].append(positions[step])
 
-    def can_be_delayed(stages: list[Contraction | Map]) -> bool:
+    def can_be_delayed(stages: list[LoopNest]) -> bool:
         """Not if an operand, such as a loop's state, is overwritten before the last stage."""
         return not any(
             positions[stage] < position < positions[stages[-1]]
@@ -41,20 +60,20 @@ def form_pipelines(steps: list[Step], outputs: Collection[Buffer]) -> list[Step]
 
     fused: dict[Step, Pipeline | None] = {}
     for step in steps:
-        can_start = isinstance(step, Contraction) and step.depth == 0
-        stages = _stages_from(step, readers) if can_start else []
+        stages = list(chain_from(step, readers)) if step.depth == 0 else []
         # Two products may feed one row kernel.
         if stages and fused.keys().isdisjoint(stages) and can_be_delayed(stages):
             origins = [origin for stage in reversed(stages) for origin in stage.origins]
-            pipeline = Pipeline(stages, origins=origins, unfused=stages[-1].unfused)
+            pipeline = kind(stages, origins=origins, unfused=stages[-1].unfused)
             pipeline.needed_by = stages[-1].needed_by
             fused |= dict.fromkeys(stages) | {stages[-1]: pipeline}
     return [kept for step in steps if (kept := fused.get(step, step))]
 
 
-def _stages_from(first: Step, readers: dict[Buffer, set[Step | None]]) -> list[Contraction | Map]:
+def _stages_from(first: Step, readers: Readers) -> list[Contraction | Map]:
     """The chain from `first` to the next contraction; empty if it cannot be fused."""
-    assert isinstance(first, Contraction)
+    if not isinstance(first, Contraction):
+        return []
     stages: list[Contraction | Map] = [first]
     while _writes_rows(stages[-1], first):
         buffer = stages[-1].store.buffer
@@ -81,7 +100,7 @@ def _row_start(stage: Contraction | Map, first: Contraction) -> Size:
 
 def _writes_rows(stage: Contraction | Map, first: Contraction) -> bool:
     column = stage.loops[-1] if isinstance(stage, Map) else stage.column
-    return _canonical(stage.store.offset) == _canonical(_row_start(stage, first) + column)
+    return canonical(stage.store.offset) == canonical(_row_start(stage, first) + column)
 
 
 def _reads_rows(stage: Contraction | Map, buffer: Buffer, first: Contraction) -> bool:
@@ -89,19 +108,12 @@ def _reads_rows(stage: Contraction | Map, buffer: Buffer, first: Contraction) ->
     if isinstance(stage, Contraction):
         shape = (stage.batch.limit, stage.row.limit, stage.tap.limit, stage.inner.limit)
         is_left = stage.left.buffer is buffer and stage.reads.count(buffer) == 1
-        is_row = _canonical(stage.left.offset) == _canonical(start) and not stage.margins
+        is_row = canonical(stage.left.offset) == canonical(start) and not stage.margins
         return is_left and is_row and shape == (first.batch.limit, first.row.limit, 1, length)
-    if not _is_row_kernel(stage) or stage.loops[-1].limit != length:
+    if not stage.is_row_kernel or stage.loops[-1].limit != length:
         return False
     offsets = {load.offset for load in loads_in(stage.body) if load.buffer is buffer}
     return offsets == {start + stage.loops[-1]} and stage.store.buffer.type.size == buffer.type.size
-
-
-def _is_row_kernel(kernel: Map) -> bool:
-    """Whether it has reductions, and each runs along the last loop."""
-    reductions = [part for part in dependencies([kernel.body]) if isinstance(part, Reduce)]
-    is_plain = not kernel.partial and not kernel.ordered
-    return is_plain and {part.loops for part in reductions} == {kernel.loops[-1:]}
 
 
 def _operands_fit_in_cache(first: Contraction, last: Contraction) -> bool:
@@ -112,8 +124,3 @@ def _operands_fit_in_cache(first: Contraction, last: Contraction) -> bool:
         return is_small and first.tap.limit == 1
     widths = (first.tap.limit * first.inner.limit, last.column.limit)
     return all(sizes.at_most(width, _MAX_HEAD_SIZE) for width in widths)
-
-
-def _canonical(offset: Size) -> Size:
-    """The offset with 0 for each loop of one iteration."""
-    return sizes.substitute(offset, {it: 0 for it in sizes.symbols_in([offset]) if it.limit == 1})

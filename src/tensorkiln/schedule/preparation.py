@@ -26,7 +26,7 @@ from tensorkiln.passes.rewriter import Outcome, Rewrites, scalar_of
 from tensorkiln.schedule.primitives import ConstantTrees, Contract, Copy, Depthwise
 from tensorkiln.tensor.dtypes import DType
 
-_FEW_CHANNELS = 16
+_FEW_CHANNELS = 12
 _LONG_ROW = 64
 _FEW_COORDINATES = 4
 
@@ -81,7 +81,7 @@ def product(op: MatMul, a: Term, b: Term) -> Term:
 
 def convolution(op: Conv, x: Term, w: Term, *fill: Term) -> Term:
     """Like `product`, for a convolution whose padding holds 0 or the scalar `fill`."""
-    x, windows = _absorb_padding(x, op.windows, scalar_of(fill[0]) if fill else 0)
+    x, windows = absorb_padding(x, op.windows, scalar_of(fill[0]) if fill else 0)
     kind = Depthwise if is_depthwise(op, w) else Contract
     sums = kind(windows, _sum_type(x), absorbing=isinstance(op, Absorbing))
     if isinstance(sums, Depthwise):
@@ -132,7 +132,7 @@ def _dense(op: Contract, x: Term, w: Term, *fill: Term) -> Term:
     return contract(unfolded.merge_axes(x.rank - 1, x.rank + 1), filters.reshape(shape))
 
 
-def _absorb_padding(
+def absorb_padding(
     x: Term, windows: tuple[Window, ...], fill: float | None
 ) -> tuple[Term, tuple[Window, ...]]:
     """Fold an explicit Pad with the same fill into the windows' own padding."""

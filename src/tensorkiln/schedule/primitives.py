@@ -14,6 +14,7 @@ from tensorkiln.operators import Op
 from tensorkiln.operators.absorbing_products import absorbing_sums
 from tensorkiln.operators.activations import Softmax
 from tensorkiln.operators.attention import Attention
+from tensorkiln.operators.convolution import Conv
 from tensorkiln.operators.elementwise import Elementwise
 from tensorkiln.operators.packed_codes import run_length, unpacker
 from tensorkiln.operators.quantization import RoundToBytes
@@ -55,7 +56,7 @@ def copy_before(reader: Node, value: Value) -> Node:
 
 @dataclass(frozen=True)
 class SumOfProducts(Windowed):
-    """A channels-last convolution, summed in `dtype`. Windows slide over the axes before the last.
+    """A convolution, summed in `dtype`. But in a `PlanarConv`, the channels are last.
 
     The padding holds 0, or a scalar that is the third input.
     """
@@ -194,6 +195,19 @@ class Depthwise(SumOfProducts):
         groups = patches.reshape(*patches.shape[:-1], patches.shape[-1] // size, size)
         turned = (np.roll(groups, -row, -1).reshape(patches.shape) for row in range(size))
         return np.asarray(sum((it * w[row::size]).sum(-2) for row, it in enumerate(turned)))
+
+
+@dataclass(frozen=True)
+class PlanarConv(SumOfProducts):
+    """`[batch, channels, *spatial]` by `[filters, channels / groups * taps]`, without padding."""
+
+    groups: int
+
+    def infer(self, x: TensorType, w: TensorType) -> TensorType:
+        return x.with_shape((x.shape[0], w.shape[0], *self.positions(x)))
+
+    def sums(self, x: Array, w: Array, fill: float = 0) -> Array:
+        return Conv(self.windows, self.groups).reference(x, w.reshape(len(w), -1, *self.taps))
 
 
 class Standalone(Op):

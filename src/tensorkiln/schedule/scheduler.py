@@ -10,10 +10,11 @@ from tensorkiln.graph.guards import Guard
 from tensorkiln.graph.provenance import Provenance
 from tensorkiln.operators import op_of
 from tensorkiln.operators.control import UNEVEN_ITEMS, ControlFlow, Loop, Switch
-from tensorkiln.operators.movement import View
+from tensorkiln.operators.movement import Concat, View
 from tensorkiln.operators.random_numbers import NextKey
 from tensorkiln.operators.size_ops import ReadSizes
 from tensorkiln.schedule.buffers import Buffer
+from tensorkiln.schedule.concatenation import concatenate_in_place
 from tensorkiln.schedule.demand import outputs_needing
 from tensorkiln.schedule.donation import prepare_aliases, with_aliases
 from tensorkiln.schedule.fusion import Fusion
@@ -58,6 +59,7 @@ def schedule(
     fusion, checks = Fusion(graph, Layout(graph, aliases), inputs), _checks_after(graph)
     needed_by = outputs_needing(graph, aliases) if is_outermost else {}
     backwards: list[Step] = []
+    pieces: list[Map] = []
     for node in reversed(graph):
         steps: list[Step] = []
         if not isinstance(node.op, KERNEL_OPERATORS):
@@ -68,14 +70,19 @@ def schedule(
                     fusion.track(kernel.body)
                 kernel.unfused = fusion.declined[node]
                 steps.append(kernel)
+        if isinstance(node.op, Concat):
+            pieces += (step for step in steps if isinstance(step, Map))
         for step in steps:
             step.needed_by = needed_by.get(node)
         backwards += reversed([*steps, *checks[node]])
-    for step in backwards:
-        if isinstance(step, Map) and step.depth == 0:
-            simplify_loops(step)
     outputs = [fusion.tensor(value) for value in graph.outputs]
     steps = [*checks[None], *reversed(backwards)]
+    if pipelines:
+        state = {*inputs, *map(fusion.buffer, fusion.layout.in_place.destinations)}
+        steps = concatenate_in_place(steps, pieces, {it.buffer for it in outputs}, state)
+    for step in steps:
+        if isinstance(step, Map) and step.depth == 0:
+            simplify_loops(step)
     if pipelines:
         steps = form_pipelines(steps, [it.buffer for it in outputs])
     _assign_covers(graph, [it for it in steps if isinstance(it, Kernel) and it.depth == 0])

@@ -33,6 +33,7 @@ from tensorkiln.schedule.kernels import (
     MergeSplits,
     OperatorKernel,
     Pipeline,
+    PlanarStencil,
     Stencil,
     Weights,
     loads_in,
@@ -60,6 +61,10 @@ class _Tally:
             case Stencil():
                 products = indexing.trip_count((*kernel.loops, kernel.tap))
                 self._add_products(products, {kernel.source: products, kernel.weights: products})
+                self._add_formula(kernel.body, kernel.loops)
+            case PlanarStencil():
+                products = indexing.trip_count(kernel.loops) * kernel.terms
+                self._add_products(products, dict.fromkeys(kernel.operands, products))
                 self._add_formula(kernel.body, kernel.loops)
             case Contraction():
                 self._add_contraction(kernel)

@@ -6,7 +6,10 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import partial
 
 from tensorkiln.backends.cpu.attention.tasks import write_attention, write_merge
+from tensorkiln.backends.cpu.convolution.bands import write_bands
 from tensorkiln.backends.cpu.convolution.depthwise import write_depthwise
+from tensorkiln.backends.cpu.convolution.planar import write_planar
+from tensorkiln.backends.cpu.convolution.rewrites import choose_convolutions
 from tensorkiln.backends.cpu.gemm.instructions import activation_type
 from tensorkiln.backends.cpu.gemm.macrokernel import microkernel_for
 from tensorkiln.backends.cpu.gemm.packing import WeightPacker
@@ -46,6 +49,7 @@ from tensorkiln.schedule.encodings import narrow_products
 from tensorkiln.schedule.formulas import Load, Lookup, postorder
 from tensorkiln.schedule.kernels import (
     Attend,
+    Bands,
     Contraction,
     Ensemble,
     Kernel,
@@ -53,10 +57,12 @@ from tensorkiln.schedule.kernels import (
     MergeSplits,
     OperatorKernel,
     Pipeline,
+    PlanarStencil,
     Stencil,
     Weights,
 )
 from tensorkiln.schedule.layout import CONTROL_OPERATORS, KERNEL_OPERATORS
+from tensorkiln.schedule.phases import split_phases
 from tensorkiln.schedule.pooling import separate_pools
 from tensorkiln.schedule.preparation import own_kernels, prepare
 from tensorkiln.schedule.short_rows import transpose_short_rows
@@ -83,10 +89,15 @@ class CpuBackend:
         engine.add_pass("attention", remove_dead_code)
         engine.add_stage("pools", repeats=True)
         engine.add_pass("pools", separate_pools, "separate_pools")
+        engine.add_stage("phases")
+        engine.add_pass("phases", split_phases)
+        engine.add_pass("phases", remove_dead_code)
         add_lowering(engine, native=(Quantize, Dequantize, Threefry, *own_kernels.kinds))
         engine.add_pass("encode", partial(choose_signs, dtype=activations), "choose_signs")
         engine.add_pass("encode", narrow_products(activations), "narrow_products")
         engine.add_stage("prepare")
+        choose = partial(choose_convolutions, target=target)
+        engine.add_pass("prepare", choose, "choose_convolutions")
         engine.add_pass("prepare", prepare, "prepare")
         engine.add_pass("prepare", own_kernels, "own_kernels")
         add_optimisation(engine, "fold weights", decode=True)
@@ -171,6 +182,10 @@ def _write(routine: Routine, packer: WeightPacker, kernel: Kernel) -> Launch:
             return write_map(routine, kernel)
         case Stencil():
             return write_depthwise(routine, kernel)
+        case PlanarStencil():
+            return write_planar(routine, kernel)
+        case Bands():
+            return write_bands(routine, packer, kernel)
         case Ensemble():
             return write_ensemble(routine, kernel)
         case OperatorKernel():

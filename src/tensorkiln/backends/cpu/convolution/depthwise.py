@@ -106,9 +106,7 @@ class DepthwiseWriter:
         self._micro.call(f, strip)
 
     def _stride(self, load: Load, loop: Symbol) -> Val:
-        stride = indexing.stride_along(load.offset, loop) if loop.limit != 1 else 0
-        assert stride is not None
-        return self._routine.size(stride * load.dtype.itemsize)
+        return self._routine.size(indexing.step_of(load.offset, loop) * load.dtype.itemsize)
 
     def _finish(self, row: Point, output: Val, count: Val, first: Val, end: Val) -> None:
         """The epilogue, for `count` outputs and a range of channels."""

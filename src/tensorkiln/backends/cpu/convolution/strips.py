@@ -17,6 +17,7 @@ from functools import partial
 from typing import NamedTuple
 
 from tensorkiln.backends.cpu import casts, summation
+from tensorkiln.backends.cpu.convolution.sums import even_part, summing_loop
 from tensorkiln.backends.cpu.llvm import I1, I8, I32, I64, PTR, Function, Module, Val, Variable
 from tensorkiln.graph import Size, sizes
 from tensorkiln.operators.windows import Window
@@ -90,14 +91,14 @@ class StripKernel:
     def choose(target: Target, kernel: Stencil) -> StripKernel:
         window, lanes = kernel.windows[-1].unpadded(), target.vector_bytes // kernel.dtype.itemsize
         registers = target.registers - 2 - (kernel.source.dtype is not kernel.dtype)
-        unrolled = _even_part(window.taps, registers // 2 if kernel.group_size == 1 else 3)
+        unrolled = even_part(window.taps, registers // 2 if kernel.group_size == 1 else 3)
         limit = registers - unrolled
         if kernel.group_size > 1:  # then the inputs are held too
             fitting = (n for n in range(1, registers) if n + len(_shifts(window, n, 3)) < registers)
             limit = max(fitting)
         extent = kernel.loops[-2].limit
         if isinstance(extent, int):
-            length = _even_part(extent, min(limit, _MAX_LENGTH))
+            length = even_part(extent, min(limit, _MAX_LENGTH))
         else:
             length = min(limit, _USUAL_LENGTH)
         return StripKernel(
@@ -135,11 +136,6 @@ class StripKernel:
         f.invoke(f.module.helper("strip", partial(_write_strip, f.module, self), self), *strip)
 
 
-def _even_part(count: int, limit: int) -> int:
-    """The size of the fewest nearly equal parts of at most `limit`."""
-    return math.ceil(count / math.ceil(count / limit))
-
-
 def _shifts(window: Window, length: int, taps: int) -> list[int]:
     """The places that a strip's first taps read, from its start."""
     starts = range(0, length * window.stride, window.stride)
@@ -159,6 +155,8 @@ class _StripWriter:
 
     def write(self) -> Function:
         f, kernel, strip = self._f, self._kernel, self._strip
+        terms = kernel.unrolled * kernel.group_size  # of an entry
+        block = summation.BLOCK // terms if kernel.is_long else None
         bounds = [f.integer(0)]
         for chunks in kernel.chunks:
             bounds.append(self._list_entries(chunks, bounds[-1]))
@@ -167,7 +165,7 @@ class _StripWriter:
             channel = first.min(strip.end_channel - kernel.lanes).max(0)
             sums = [Variable(f.constant(self._vector, 0)) for _ in range(kernel.length)]
             for chunks, start, stop in zip(kernel.chunks, bounds, bounds[1:], strict=False):
-                for entry in self._entries(start, stop, sums):
+                for entry in summing_loop(start, stop, kernel.entry_bytes, sums, block):
                     self._add_products(strip.indirection + entry, chunks.taps, channel, sums)
             results = strip.sums.offset(self._vector.scalar, channel - strip.first_channel)
             for number, total in enumerate(sums):
@@ -194,27 +192,6 @@ class _StripWriter:
                 is_needed = is_inside.any() | ~strip.skips_padding
                 end.set(is_needed.select(offset + kernel.entry_bytes, offset))
         return end.get()
-
-    def _entries(self, start: Val, stop: Val, sums: list[Variable]) -> Iterator[Val]:
-        """Loop over offsets in the indirection buffer. A long filter gets compensated summation."""
-        f, kernel, step = self._f, self._kernel, self._kernel.entry_bytes
-        if not kernel.is_long:
-            with f.loop(start, stop, step) as entry:
-                yield entry
-            return
-        block = summation.BLOCK // (kernel.unrolled * kernel.group_size) * step
-        totals = f.stack(self._vector, len(sums))
-        addresses = [totals.offset(self._vector, number) for number in range(len(sums))]
-        f.clear(totals, f.integer(len(sums) * self._vector.nbytes))
-        with f.loop(start, stop, block) as first:
-            with f.loop(first, (first + block).min(stop), step) as entry:
-                yield entry
-            for address, part in zip(addresses, sums, strict=True):
-                total, error = summation.compensated_add(f.load(self._vector, address), part.get())
-                f.store(total, address)
-                part.set(error)
-        for address, part in zip(addresses, sums, strict=True):
-            part.set(f.load(self._vector, address))
 
     def _add_products(self, entry: Val, taps: int, channel: Val, sums: list[Variable]) -> None:
         f, kernel, size = self._f, self._kernel, self._kernel.group_size
