@@ -69,11 +69,11 @@ def checker(function, *arrays, **options):
     return check_on
 
 
-def scheduled(graph):
+def scheduled(graph, **options):
     engine = tk.Engine()
     CpuBackend().add_stages(engine, Options())
     engine.run(graph)
-    return schedule(graph)
+    return schedule(graph, **options)
 
 
 def kinds(program):

@@ -137,6 +137,11 @@ def test_a_padded_batch_gives_each_sequence_its_own_result(backend, kind, gates)
     np.testing.assert_allclose(together["last"][:, 1:], alone["last"], atol=1e-6)
     assert alone["y"].all()
     assert not together["y"][2:, :, 1].any()
+    for lengths in [3, 2], [0, 0]:
+        short = program.run({"x": x, "lengths": lengths})["y"]
+        assert short.shape == together["y"].shape
+        assert [it.any() for it in short] == [step < lengths[0] for step in range(5)]
+        np.testing.assert_allclose(short[: lengths[1], :, 1:], alone["y"][: lengths[1]], atol=1e-6)
 
 
 def test_loops_whose_state_grows_nest_deeply():

@@ -13,7 +13,7 @@ from tensorkiln.driver.jit.function import compile_traced
 from tensorkiln.driver.options import CompileOptions
 from tensorkiln.schedule.formulas import Lookup, postorder
 from tensorkiln.schedule.indexing import trip_count
-from tensorkiln.schedule.kernels import Map
+from tensorkiln.schedule.kernels import Map, Rounds
 from tensorkiln.schedule.steps import Transfer
 
 
@@ -108,6 +108,8 @@ def whole_passes(function, state, *arguments, **options):
     def is_whole(step):
         if isinstance(step, Transfer):
             return step.nbytes == whole.nbytes
+        if isinstance(step, Rounds):
+            return any(is_whole(it) for it in step.stages if isinstance(it, Map | Transfer))
         if isinstance(step, Map):
             return trip_count(step.loops) == whole.size
         return any(it.type.size == whole.size for it in step.writes)

@@ -102,7 +102,9 @@ FUNCTIONS = [filled, filled_by_columns, read, filled_in_two_loops, filled_in_a_b
 @pytest.mark.parametrize("function", FUNCTIONS + [tk.grad(it) for it in FUNCTIONS[:3]])
 def test_no_iteration_copies_the_whole_table(function):
     x = normal(50, 50)
-    in_loops = [it for it in scheduled(tk.jit(function).graph(x)).steps if it.depth]
+    in_loops = [
+        it for it in scheduled(tk.jit(function).graph(x), pipelines=False).steps if it.depth
+    ]
     assert any(isinstance(step, Map) for step in in_loops)
     for step in in_loops:
         if isinstance(step, Transfer):
@@ -126,6 +128,7 @@ def test_a_map_overwrites_the_state_if_it_is_the_last_reader():
         return x * y, y[::-1] + 1
 
     function, x = tk.jit(lambda x: repeated(3, step, (x, x))), normal(100)
-    moves = [it for it in scheduled(function.graph(x)).steps if isinstance(it, Transfer)]
+    steps = scheduled(function.graph(x), pipelines=False).steps
+    moves = [it for it in steps if isinstance(it, Transfer)]
     assert [it.nbytes for it in moves if it.depth].count(x.nbytes) == 1
     assert_same(function(x)[0], x * x * (x[::-1] + 1) * (x + 2))

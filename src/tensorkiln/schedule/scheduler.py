@@ -24,6 +24,7 @@ from tensorkiln.schedule.kernel_builder import build_kernels, simplify_loops
 from tensorkiln.schedule.kernels import Kernel, LoopNest, Map
 from tensorkiln.schedule.layout import KERNEL_OPERATORS, Layout
 from tensorkiln.schedule.pipelines import form_pipelines
+from tensorkiln.schedule.small_loops import fuse_rounds
 from tensorkiln.schedule.steps import (
     Assign,
     Check,
@@ -49,7 +50,7 @@ def schedule(
     """Schedule a lowered and prepared graph, which is edited in the process.
 
     A nested graph gets its `inputs` from the graph around it, which also moves the outputs that
-    miss their `aliases`. `pipelines` keep rows in one core's cache, which is of no use to a GPU.
+    miss their `aliases`. `pipelines` keep data on one core, as small loops do; a GPU has neither.
     """
     vocabulary, is_outermost, aliases = None, inputs is None, aliases or {}
     if inputs is None:
@@ -203,7 +204,7 @@ def _loop_steps(
             steps.append(Transfer(source, target, target.type.nbytes - offset, offset))
     for item, type, stack in zip(items, op.items, stacks, strict=True):
         steps.append(Transfer(item.buffer, stack, type.nbytes, (op.rounds - 1) * type.nbytes))
-    yield from _nested(steps)
+    yield from _nested(fuse_rounds(steps, op, keep_going, results, origin) if pipelines else steps)
     yield Jump(start)
     yield end
 

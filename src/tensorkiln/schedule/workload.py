@@ -34,6 +34,7 @@ from tensorkiln.schedule.kernels import (
     OperatorKernel,
     Pipeline,
     PlanarStencil,
+    Rounds,
     Stencil,
     Weights,
     loads_in,
@@ -80,6 +81,9 @@ class _Tally:
             case OperatorKernel(inputs=inputs, result=result):
                 self.operations += inputs[0].type.size
                 self.accesses.update({it.buffer: it.type.size for it in (*inputs, result)})
+            case Rounds():  # as one round: how many there are is known only to the run
+                for part in (it for it in kernel.stages if isinstance(it, Map)):
+                    self.add_kernel(part)
             case Pipeline():
                 for stage in kernel.stages:
                     self.add_kernel(stage)

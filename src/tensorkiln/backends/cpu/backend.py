@@ -20,6 +20,7 @@ from tensorkiln.backends.cpu.gemm.winograd import best_transform, write_winograd
 from tensorkiln.backends.cpu.interpreter import interpreter_code
 from tensorkiln.backends.cpu.llvm import Module
 from tensorkiln.backends.cpu.maps import write_map
+from tensorkiln.backends.cpu.rounds import write_rounds
 from tensorkiln.backends.cpu.routine import Routine
 from tensorkiln.backends.cpu.runner import NativeRunner
 from tensorkiln.backends.cpu.standalone.writers import write_operator
@@ -58,6 +59,7 @@ from tensorkiln.schedule.kernels import (
     OperatorKernel,
     Pipeline,
     PlanarStencil,
+    Rounds,
     Stencil,
     Weights,
 )
@@ -194,6 +196,8 @@ def _write(routine: Routine, packer: WeightPacker, kernel: Kernel) -> Launch:
             return write_attention(routine, kernel)
         case MergeSplits():
             return write_merge(routine, kernel)
+        case Rounds():
+            return write_rounds(routine, kernel)
         case Pipeline():
             return write_pipeline(routine, packer, kernel)
     assert isinstance(kernel, Contraction)

@@ -56,12 +56,15 @@ class Routine:
         self._scratch_bytes: Size = 0
         self.thread_local: dict[Buffer, Val] = {}  # buffers in this thread's scratch memory
         self.mutable: set[Buffer] = set()  # loads from these must not be hoisted or merged
+        self.has_literal_sizes = False  # without them, LLVM keeps no stack memory in registers
 
     def size(self, size: Size) -> Val:
         """A size that does not depend on the kernel's loops. The caller evaluates it.
 
         Each call gives another argument: sizes that are equal in this layer may differ in the next.
         """
+        if self.has_literal_sizes and isinstance(size, int):
+            return self.f.integer(size)
         self.arguments.append(size)
         return self.f.input(self._registers, self._operands, len(self.arguments) - 1, size)
 
