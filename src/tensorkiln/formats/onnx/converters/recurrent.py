@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeAlias
 
 from tensorkiln.errors import ShapeError
@@ -16,7 +17,7 @@ from tensorkiln.formats.onnx.converters.requirements import with_shape
 from tensorkiln.formats.onnx.registry import MICROSOFT, converts
 from tensorkiln.formats.onnx.schemas import Schema
 from tensorkiln.formats.onnx.scopes import Scope
-from tensorkiln.graph import guards
+from tensorkiln.graph import guards, sizes
 from tensorkiln.operators import Term
 from tensorkiln.operators.terms import stack
 from tensorkiln.tensor.dtypes import DType
@@ -186,7 +187,10 @@ def recurrent(
         raise ShapeError(f"it needs {each * len(backwards)} activations, not {len(functions)}")
     biases = (bias or x.coerce(0).expand((len(backwards), 2 * width))).widened()
     initial = [initial_h, initial_c] if kind == "LSTM" else [initial_h]
-    runs = []
+    runs, length = [], steps.shape[0]
+    if lengths is not None and length != 1:  # no step is taken beyond the longest sequence
+        longest = ctx.size(lengths.astype(DType.int64).max(range(lengths.rank)))
+        steps = steps.slice(0, 0, ctx.dimension(sizes.clamp(longest, 0, length)))
     for number, backward in enumerate(backwards):
         cell = _Cell(
             kind,
@@ -199,31 +203,27 @@ def recurrent(
             bool(linear_before_reset),
         )
         weights = _Weights.of_direction(number, w, quantization[:2])
-        projected = weights.project(steps) + biases.at(0, number).slice(0, 0, width)
+        ordered = partial(_in_time_order, lengths=lengths, backward=backward)
+        projected = weights.project(ordered(steps)) + biases.at(0, number).slice(0, 0, width)
         state = [it.widened().at(layout, number) if it else steps.coerce(0) for it in initial]
         state = [it.expand((steps.shape[1], hidden)) for it in state]
-        runs.append(_over_time(ctx, cell, projected, state, lengths, backward))
+        *last, made = _over_time(ctx, cell, projected, state, lengths)
+        runs.append([*last, ordered(made).pad_axis(0, 0, length - steps.shape[0])])
     *finals, outputs = zip(*runs, strict=True)
     y = stack(outputs, 1).transpose(2, 0, 1, 3) if layout else stack(outputs, 1)
     return y.astype(x.dtype), *(stack(it, layout).astype(x.dtype) for it in finals)
 
 
+def _in_time_order(x: Term, lengths: Term | None, backward: bool) -> Term:
+    if not backward:
+        return x
+    return x.flip(0) if lengths is None else reversed_in_time(x, lengths, 0)
+
+
 def _over_time(
-    ctx: NodeContext,
-    cell: _Cell,
-    projected: Term,
-    state: list[Term],
-    lengths: Term | None,
-    backward: bool,
+    ctx: NodeContext, cell: _Cell, projection: Term, state: list[Term], lengths: Term | None
 ) -> list[Term]:
     """The final state, then the outputs. Past a sequence's length, its state is unchanged."""
-
-    def ordered(x: Term) -> Term:
-        if not backward:
-            return x
-        return x.flip(0) if lengths is None else reversed_in_time(x, lengths, 0)
-
-    projection = ordered(projected)
 
     def step(scope: Scope, capture: Capture, counter: Term, old: list[Term]) -> list[Term]:
         new = cell.step(capture, capture(projection).gather(counter), old)
@@ -235,4 +235,4 @@ def _over_time(
     *finals, outputs = emit_counted_loop(ctx, projection.shape[0], state, step)
     if lengths is not None:
         finals = [(lengths.unsqueeze(1) > 0).where(final, 0) for final in finals]
-    return [*finals, ordered(outputs)]
+    return [*finals, outputs]
