@@ -60,6 +60,19 @@ def test_callbacks_surround_each_round_until_nothing_changes():
     assert events == [("only", "drop_last_node", 2), 1, ("only", "drop_last_node", 1), 1]
 
 
+def test_a_pass_that_found_nothing_is_skipped_until_the_graph_is_edited():
+    engine, lengths = Engine(), []
+
+    def look(graph):
+        lengths.append(len(graph))
+
+    for number, function in enumerate([look, look, drop_last_node, look]):
+        engine.add_stage(str(number), repeats=True)
+        engine.add_pass(str(number), function)
+    engine.run(tk.load(NEGATED))
+    assert lengths == [2, 1]
+
+
 def test_rounds_are_bounded():
     graph = tk.load(NEGATED)
     engine_of(lambda graph: Writer(graph).iota(3), repeats=True).run(graph)

@@ -8,6 +8,7 @@ optimiser then drops whichever tape goes unused.
 from __future__ import annotations
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import compress
 from typing import TypeAlias
@@ -164,9 +165,13 @@ def _sources(graph: Graph) -> list[frozenset[int]]:
 
 
 def _reachable(start: set[int], edges: Sequence[tuple[int, int]]) -> set[int]:
-    while more := {target for source, target in edges if source in start} - start:
-        start |= more
-    return start
+    targets = defaultdict(list)
+    for source, target in edges:
+        targets[source].append(target)
+    pending = list(start)
+    for port in pending:
+        pending += targets.pop(port, [])
+    return set(pending)
 
 
 class StraightThrough(Op):

@@ -15,6 +15,7 @@ from tensorkiln.frontend.tracing import Parameter, Trace
 from tensorkiln.graph import Graph, Size, Symbol, TensorType, Value, sizes
 from tensorkiln.operators import Term
 from tensorkiln.operators.control import Loop, Switch
+from tensorkiln.passes.analysis import defined_symbols
 from tensorkiln.tensor.dtypes import DType
 
 
@@ -111,7 +112,8 @@ def switch(index: Operand, branches: Sequence[Callable[..., PyTree]], *arguments
             for position, trace in enumerate(traces)
         ]
         varying: list[Symbol] = []
-        wanted = [_common_type(traces, column, varying) for column in zip(*rows, strict=True)]
+        local = set[Symbol]().union(*(defined_symbols(it.scope.graph) for it in traces))
+        wanted = [_common_type(traces, it, local, varying) for it in zip(*rows, strict=True)]
         roles = [f"result {path_name(path)}" if path else "the result" for path in treedef.paths()]
         graphs = [
             _finish_branch(trace, row, wanted, roles, varying)
@@ -133,23 +135,25 @@ def _branch_number(index: Operand) -> Term:
 
 
 def _common_type(
-    traces: list[Trace], column: Sequence[Operand], varying: list[Symbol]
+    traces: list[Trace],
+    column: Sequence[Operand],
+    local: set[Symbol],
+    varying: list[Symbol],
 ) -> Parameter:
     """The type of one result over all branches. Python scalars adopt the arrays' type.
 
     A size that a branch computes from data gets a new symbol outside it.
     """
-    found, placeholders, local_symbols = [], [], set[Symbol]()
+    found, placeholders = [], []
     for trace, result in zip(traces, column, strict=True):
         with trace.scope.entered():
             found.append(Parameter.like(result))
         placeholders.append(Tracer(Value(found[-1].type), trace.scope, found[-1].weak))
-        local_symbols.update(symbol for node in trace.scope.graph for symbol in node.op.defines)
     strong = [it.type.dtype for it in found if not it.weak]
     shape: list[Size] = list(found[0].type.shape)
     for axis in range(len(shape)):
         alternatives = (it.type.shape[axis] for it in found if axis < it.type.rank)
-        if local_symbols & sizes.symbols_in(alternatives):
+        if local & sizes.symbols_in(alternatives):
             varying.append(sizes.fresh_symbol())
             shape[axis] = varying[-1]
     dtype = strong[0] if strong else common_dtype(*placeholders)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TypeAlias
 
 from tensorkiln.graph import Shape, Size, TensorType
@@ -25,6 +26,7 @@ def natural_order(rank: int) -> Order:
     return tuple(range(rank))
 
 
+@lru_cache(4096)
 def offset_in(shape: Shape, order: Order, index: Index) -> Size:
     return ravel_index([index[axis] for axis in order], [shape[axis] for axis in order])
 

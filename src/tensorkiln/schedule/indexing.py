@@ -25,6 +25,7 @@ def loop(name: str, extent: Size) -> Symbol:
     return Symbol(f"#{name}", extent)
 
 
+@lru_cache(maxsize=1024)
 def loops_over(shape: Shape) -> Index:
     """A loop for each axis, or 0 where the axis has one element."""
     return tuple(0 if size == 1 else loop(f"i{n}", size) for n, size in enumerate(shape))
@@ -67,6 +68,8 @@ def with_coord(index: Index, axis: int, coord: Size) -> Index:
 
 def broadcast_index(index: Index, shape: Shape, source: Shape) -> Index:
     """A size that may or may not be 1 gets a stride of 0 or 1 at run time."""
+    if source == shape:
+        return index
     skipped = len(shape) - len(source)
     return tuple(
         coord if size == wanted else coord * sizes.clamp(size - 1, 0, 1)
@@ -74,6 +77,7 @@ def broadcast_index(index: Index, shape: Shape, source: Shape) -> Index:
     )
 
 
+@lru_cache(maxsize=4096)
 def reshaped(index: Index, old: Shape, new: Shape) -> Index:
     """The index in shape `new` of the element that has this index in shape `old`."""
     coords: list[Size] = [0] * len(new)
@@ -114,6 +118,7 @@ def _leading_groups(
             return
 
 
+@lru_cache(maxsize=4096)
 def stride_along(size: Size, symbol: Symbol) -> Size | None:
     """How much a size grows when the symbol grows by 1; None if it is not affine in it."""
     steps = []

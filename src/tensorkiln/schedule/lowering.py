@@ -86,6 +86,8 @@ class UseSite:
 
     def broadcast(self, shape: Shape, source: Shape) -> UseSite:
         """The site in an operand of shape `source`, given this one in a result of `shape`."""
+        if source == shape:
+            return self
         index = indexing.broadcast_index(self.index, shape, source)
         kept = (0,) * (len(shape) - len(source)) + index
         dropped = [old for old, new in zip(self.index, kept, strict=True) if old != new]

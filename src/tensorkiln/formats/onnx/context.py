@@ -254,6 +254,8 @@ def _keeps_order_and_values(node: Node) -> bool:
 
 
 def _constant_value(scope: Scope, value: Value) -> Array:
+    if not value.dtype.is_float and _leads_to_float_input(scope, value):
+        raise _DataDependent
     nodes, inputs, uses_shapes = _dependencies(scope, value)
     if _is_measured(value, nodes, inputs):
         raise _DataDependent
@@ -266,6 +268,20 @@ def _constant_value(scope: Scope, value: Value) -> Array:
     if value not in arrays:
         raise _DataDependent
     return arrays[value]
+
+
+def _leads_to_float_input(scope: Scope, value: Value) -> bool:
+    """Follows one path, and remembers it. That spares most searches through the whole graph."""
+    path, model = [value], scope.model
+    while value not in model.measured:
+        sources = value.producer.inputs if value.producer else [model.outer.get(value)]
+        if not (unknown := [x for x in sources if x is not None and x.array is None]):
+            if value.producer or value.known is not None or not value.dtype.is_float:
+                return False
+            break
+        path.append(value := unknown[0])
+    model.measured.update(path)
+    return True
 
 
 def _is_measured(value: Value, nodes: set[Node], inputs: set[Value]) -> bool:

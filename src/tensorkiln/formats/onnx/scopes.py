@@ -38,6 +38,7 @@ class ModelState:
     converted: int = 0
     unblocked: dict[Value, Value] = field(default_factory=dict)  # NCHWc values, as NCHW
     outer: dict[Value, Value] = field(default_factory=dict)  # behind nested graphs' inputs
+    measured: set[Value] = field(default_factory=set)  # known to depend on float inputs
     _codes: dict[Value, CodeType] = field(default_factory=dict)  # where a DType cannot tell
 
     def code_type(self, value: Value) -> CodeType:

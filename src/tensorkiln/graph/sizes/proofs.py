@@ -47,6 +47,8 @@ def _some_lower_bound_holds(size: Expr, depth: int) -> bool:
         return False
     for monomial, coefficient in size.terms:
         for atom in monomial:
+            if isinstance(atom, Symbol) and (coefficient > 0 or isinstance(atom.limit, int)):
+                continue  # its bound is a number, and `size.low` has used that
             others = without(monomial, (atom,)) or ()
             if any(other.low < 0 for other in others):
                 continue
@@ -60,7 +62,7 @@ def _some_lower_bound_holds(size: Expr, depth: int) -> bool:
 def _lower_bounds(rest: Size, weight: Size, atom: Atom, adds: bool) -> Iterator[list[Size]]:
     """Sufficient conditions: if all sizes of one list are >= 0, so is `rest + weight * atom`."""
     match atom:
-        case Symbol(limit=Expr() as limit) if not adds:
+        case Symbol(limit=limit):
             yield [rest + weight * (limit - 1)]
         case Application(function="floordiv", operands=(dividend, int(divisor))):
             yield [rest * divisor + weight * (dividend - (divisor - 1) * adds) + divisor - 1]
