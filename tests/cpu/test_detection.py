@@ -1,13 +1,14 @@
-"""The kernels of non-maximum suppression and of region pooling."""
+"""The kernels of non-maximum suppression, of region pooling and of interpolation."""
 
 import numpy as np
 import pytest
-from native import checker, graph_of, random, run
+from native import check, checker, graph_of, random, run
 
 import tensorkiln as tk
 from tensorkiln.graph.sizes import fresh_symbol
 from tensorkiln.operators.detection import NonMaxSuppression
 from tensorkiln.operators.regions import RegionBlend, RoiAlign, RoiMaxPool
+from tensorkiln.operators.sampling import Interpolate
 
 POOLS = [
     RoiAlign((2, 3), 0.5),
@@ -78,3 +79,30 @@ def test_bad_boxes_are_errors(backend):
     for image in -1, 2:
         with pytest.raises(tk.RunError, match=f"index {image} is out of range"):
             run(program, x, boxes, np.array([0, image]))
+
+
+def interpolation_inputs(extents, channels, count, with_gains):
+    """Some points are on pixels, at the edges, far outside or NaN, and some pixels are infinite."""
+    rng = np.random.default_rng(count)
+    images = random((2, *extents, channels))
+    images[rng.random(images.shape) < 0.01] = np.inf
+    places = [*np.arange(-2, 7, 0.25), 2**31, -3e9, 1e30, np.inf, np.nan]
+    points = np.float32(rng.choice(places, (len(extents), 3, count)))
+    return images, np.array([1, 0, -1]), *points, *[random((3, count))] * with_gains
+
+
+@pytest.mark.parametrize(("extents", "with_gains"), [((5,), 0), ((6, 4), 1), ((3, 1, 5), 0)])
+def test_interpolation(extents, with_gains, cpu):
+    check_on = checker(Interpolate(), *interpolation_inputs(extents, 1, 1, with_gains), threads=3)
+    for channels, count in (1, 500), (70, 33), (0, 2), (3, 0):
+        check_on(*interpolation_inputs(extents, channels, count, with_gains))
+    images, _, *points = interpolation_inputs(extents, 1, 1, with_gains)
+    with pytest.raises(tk.RunError, match="index -3 is out of range"):
+        check_on(images, np.array([0, -3, 1]), *points)
+
+
+def test_interpolation_of_fixed_channels():
+    def interpolate(images, *others):
+        return [Interpolate()(images.slice(-1, 0, it), *others) for it in (1, 3, 8, 40, 128)]
+
+    check(interpolate, *interpolation_inputs((6, 4), 128, 50, 0))

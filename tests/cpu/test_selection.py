@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from native import checker, kinds, random
+from native import check, checker, kinds, random
 from onnx_runtime import assert_agrees, node_model
 from operator_samples import edge_values
 
@@ -32,6 +32,14 @@ def test_any_count_with_ties_and_extremes(dtype, largest):
         for name in expected:
             np.testing.assert_array_equal(got[name], expected[name], strict=True)
     assert "selection" in kinds(native)
+
+
+def test_a_fixed_count_of_one_is_a_reduction():
+    def extremes(x):
+        return [ArgTop(axis, descending, count=1)(x) for axis in (0, 1) for descending in (0, 1)]
+
+    x = np.random.default_rng(0).choice(edge_values(DType.float32), (9, 41))
+    assert "selection" not in kinds(check(extremes, x))
 
 
 def test_an_inner_axis_and_a_count_that_is_too_large():

@@ -10,17 +10,23 @@ from tensorkiln.backends.cpu.backend import numpy_operators
 from tensorkiln.operators import OPERATORS
 from tensorkiln.operators.elementwise import Bitcast, Cast, Comparison
 from tensorkiln.operators.fourier import Fourier
+from tensorkiln.operators.sampling import Interpolate
 from tensorkiln.operators.selection import SearchSorted, Unique
 from tensorkiln.operators.size_ops import NonZero
 from tensorkiln.operators.strings import TextOp
-from tensorkiln.schedule.preparation import own_kernels
+from tensorkiln.schedule.standalone import own_kernels
 from tensorkiln.tensor.dtypes import NUMERIC, DType
 
 PLAIN = [OPERATORS[name] for name in ELEMENTWISE if name not in ("Where", "Cast", "Bitcast")]
 
 # OpenCL allows its functions up to 16 units in the last place.
 LAST_PLACES = 16
-IN_NUMPY = {*numpy_operators(), *own_kernels.kinds, Unique} - {Fourier, NonZero, SearchSorted}
+IN_NUMPY = {*numpy_operators(), *own_kernels.kinds, Unique} - {
+    Fourier,
+    NonZero,
+    SearchSorted,
+    Interpolate,
+}
 
 
 def pytest_generate_tests(metafunc):

@@ -34,6 +34,12 @@ def test_a_seed_gives_the_same_numbers_on_every_back_end():
     assert kinds(programs[-1]) == ["map"] * 3
 
 
+def test_a_device_draws_them_too(gpu):
+    program, reference = (tk.compile(model(DRAWS), it, seed=1) for it in (gpu, "reference"))
+    assert_close(*([*it.run({"x": np.zeros(99, "f")}).values()] for it in (program, reference)))
+    assert not program.explain().fallbacks
+
+
 def test_distributions():
     uniform, *normals = tk.compile(model(DRAWS), seed=0).run({"x": np.zeros(10**5, "f")}).values()
     levels = [uniform, *(np.vectorize(math.erfc)(it / math.sqrt(2)) / 2 for it in normals)]

@@ -11,6 +11,7 @@ from tensorkiln.operators import (
     quantization,
     random_numbers,
     regions,
+    sampling,
     scalars,
     selection,
     size_ops,
@@ -25,6 +26,6 @@ __all__ = ["OPERATORS", "Op", "Sample", "Term", "Writer", "op_of", "operator"]
 
 # Importing these, and the families that they import, registers every operator.
 __all__ += ["activations", "collectives", "fourier", "normalization", "packed_codes"]
-__all__ += ["quantization"]
+__all__ += ["quantization", "sampling"]
 __all__ += ["random_numbers", "regions", "scalars", "selection", "size_ops", "strings", "text"]
 __all__ += ["attention", "caches", "trees"]

@@ -23,7 +23,6 @@ from tensorkiln.backends.cpu.maps import write_map
 from tensorkiln.backends.cpu.rounds import write_rounds
 from tensorkiln.backends.cpu.routine import Routine
 from tensorkiln.backends.cpu.runner import NativeRunner
-from tensorkiln.backends.cpu.standalone.writers import write_operator
 from tensorkiln.backends.cpu.system.toolchain import object_code
 from tensorkiln.backends.cpu.target import chosen_target, with_cpu_name
 from tensorkiln.backends.cpu.templates import Signature, Template
@@ -66,9 +65,10 @@ from tensorkiln.schedule.kernels import (
 from tensorkiln.schedule.layout import CONTROL_OPERATORS, KERNEL_OPERATORS
 from tensorkiln.schedule.phases import split_phases
 from tensorkiln.schedule.pooling import separate_pools
-from tensorkiln.schedule.preparation import own_kernels, prepare
+from tensorkiln.schedule.preparation import prepare
 from tensorkiln.schedule.short_rows import transpose_short_rows
 from tensorkiln.schedule.softmax_products import softmax_products
+from tensorkiln.schedule.standalone import own_kernels
 
 
 class CpuBackend:
@@ -191,6 +191,8 @@ def _write(routine: Routine, packer: WeightPacker, kernel: Kernel) -> Launch:
         case Ensemble():
             return write_ensemble(routine, kernel)
         case OperatorKernel():
+            from tensorkiln.backends.cpu.standalone.writers import write_operator  # seldom needed
+
             return write_operator(routine, kernel)
         case Attend():
             return write_attention(routine, kernel)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from tensorkiln.graph import sizes
 from tensorkiln.operators import Term
 from tensorkiln.operators.elementwise import Bitcast
-from tensorkiln.operators.reductions import ArgSort
-from tensorkiln.operators.selection import ArgSortRows, ArgTop, SearchSorted
+from tensorkiln.operators.reductions import ArgExtreme, ArgSort
+from tensorkiln.operators.selection import ArgSortRows, ArgTop
 from tensorkiln.passes.rewriter import Outcome
 from tensorkiln.schedule.preparation import own_kernels
 from tensorkiln.schedule.primitives import Standalone
@@ -24,26 +24,20 @@ class SortedKeyRows(ArgSortRows, Standalone):
     """For int32 or int64."""
 
 
-class BinarySearch(SearchSorted, Standalone):
-    pass
-
-
 @own_kernels.on(ArgSort, ArgTop)
 def select_by_keys(op: ArgSort, x: Term) -> Outcome:
-    keys = _sort_keys(x.moveaxis(op.axis, -1))
+    keys = _sort_keys(x) ^ -1 if op.descending else _sort_keys(x)
+    if isinstance(op, ArgTop) and op.count == 1:
+        return ArgExtreme(op.axis, least=True).decompose(keys)
+    keys = keys.moveaxis(op.axis, -1)
     keys = keys if sizes.at_most(keys.shape[-1], 2**31 - 1) else keys.astype(DType.int64)
     select = SmallestKeys(-1, count=op.count if isinstance(op, ArgTop) else keys.shape[-1])
-    return select(keys ^ -1 if op.descending else keys).moveaxis(-1, op.axis)
+    return select(keys).moveaxis(-1, op.axis)
 
 
 @own_kernels.on(ArgSortRows)
 def sort_rows_by_keys(op: ArgSortRows, x: Term) -> Outcome:
     return SortedKeyRows()(_sort_keys(x))
-
-
-@own_kernels.on(SearchSorted)
-def search_by_halves(op: SearchSorted, edges: Term, x: Term) -> Outcome:
-    return BinarySearch()(edges, x)
 
 
 def _sort_keys(x: Term) -> Term:

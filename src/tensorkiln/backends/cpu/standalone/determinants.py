@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
-from tensorkiln.backends.cpu.llvm import F64, I32, Val, Variable
+from tensorkiln.backends.cpu.llvm import F64, I32, I64, Val, Variable
 from tensorkiln.backends.cpu.routine import Routine
-from tensorkiln.backends.cpu.standalone.pointers import Pointer, increment, lanes_of, operands
+from tensorkiln.backends.cpu.standalone.pointers import (
+    Pointer,
+    first_lanes,
+    increment,
+    lanes_of,
+    operands,
+)
 from tensorkiln.runtime.assembler import Launch
 from tensorkiln.schedule.kernels import OperatorKernel
 
@@ -49,11 +55,10 @@ def write_elimination(routine: Routine, kernel: OperatorKernel) -> Launch:
     size, stride = routine.size(order), routine.size(padded)
     with f.loop(first, last) as number:
         a = Pointer(routine.scratch_of(number, matrices, order * padded * F64.nbytes), F64)
-        with f.loop(0, size) as row:
-            a[row * stride + stride - lanes] = f.constant(F64.times(lanes), 0)
-            with f.loop(0, size) as column:
-                element = x[(number * size + row) * size + column]
-                a[row * stride + column] = element.convert("fpext", F64)
+        with f.loop(0, size) as row, f.loop(0, size, lanes) as column:
+            given = x + (number * size + row) * size
+            elements = given.load(column, lanes, first_lanes(size - column, lanes))
+            a[row * stride + column] = elements.convert("fpext", F64)
         result[number] = _Matrix(a, size, stride).determinant().convert("fptrunc", x.element)
     return routine.launch("elimination", tasks, work)
 
@@ -86,25 +91,26 @@ class _Matrix:
     def _raise_pivot(self, start: Val, step: Val) -> Val:
         """Swap the row with the largest element into place. Returns that, negated by a swap."""
         f, lanes = self._f, self._lanes
-        best, pivot = Variable(step), Variable(self._row(step)[step])
-        with f.loop(step + 1, self._size) as number:
-            element = self._row(number)[step]
-            is_better = (abs(element) > abs(pivot.get())) | element.is_nan()
-            best.set(is_better.select(number, best.get()))
-            pivot.set(is_better.select(element, pivot.get()))
+        best, largest = Variable(step), Variable(f.integer(0))
+        with f.loop(step, self._size) as number:
+            magnitude = self._row(number).viewed(I64)[step] & 2**63 - 1  # as bits, NaN is largest
+            best.set((magnitude > largest.get()).select(number, best.get()))
+            largest.set(largest.get().max(magnitude))
         a, b = self._row(step), self._row(best.get())
+        pivot = b[step].viewed(I64) ^ (best.get() > step).resized(I64) << 63
         with f.loop(start, self._stride, lanes) as column:
             a[column], b[column] = b.load(column, lanes), a.load(column, lanes)
-        return best.get().equals(step).select(pivot.get(), -pivot.get())
+        return pivot.viewed(F64)
 
     def _eliminate_in_panel(self, start: Val, step: Val) -> None:
         """Each row's multiplier, negated, takes the place of the element that it cancels."""
         f, lanes = self._f, self._lanes
         pivots, pivot = self._row(step).load(start, lanes), self._row(step)[step]
         columns = f.numbers(I32, range(lanes)) - (step - start).resized(I32)
+        divisor = pivot.equals(0).select(1, -pivot)  # a pivot of 0 has only zeros below it
         with f.loop(step + 1, self._size) as number:
             row = self._row(number)
-            old, factor = row.load(start, lanes), pivot.equals(0).select(0, -row[step] / pivot)
+            old, factor = row.load(start, lanes), row[step] / divisor
             kept = columns.equals(0).select(factor, old)
             row[start] = (columns > 0).select(pivots.multiply_add(factor, old), kept)
 

@@ -6,132 +6,96 @@ A bin is the sum or the maximum of weighted pixels, and both pixels and weights 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from tensorkiln.backends.cpu.llvm import F32, F64, I64, Type, Val, Variable
 from tensorkiln.backends.cpu.routine import Routine
-from tensorkiln.backends.cpu.standalone.pointers import Pointer, first_lanes, lanes_of, operands
-from tensorkiln.graph import Size, sizes
+from tensorkiln.backends.cpu.standalone.channels import MAX_VECTORS, Channels, Chunk
+from tensorkiln.backends.cpu.standalone.pointers import Pointer, operands
 from tensorkiln.operators.regions import MAX_SAMPLES_A_SIDE, RegionPool, RoiAlign
 from tensorkiln.runtime.assembler import Launch
 from tensorkiln.schedule.kernels import OperatorKernel
 from tensorkiln.schedule.standalone.regions import ChannelsLastBlend
 
 _CYCLES_PER_VECTOR = 50  # of the result
-_MAX_VECTORS = 4
 
 Taps: TypeAlias = Callable[
     [Val], Iterator[tuple[Val, Val]]
 ]  # loops over a bin's pixels and weights
 
 
-class _Channels(NamedTuple):
-    """The channels that are processed together."""
-
-    first: Val
-    lanes: int
-    mask: Val | None
-
-    def load(self, data: Pointer, offset: Val) -> Val:
-        return (data + self.first).load(offset, self.lanes, self.mask)
-
-    def store(self, data: Pointer, offset: Val, value: Val) -> None:
-        (data + self.first).store(offset, value, self.mask)
-
-
 def write_blend(routine: Routine, kernel: OperatorKernel) -> Launch:
     f, op, (values, x, boxes, images, result) = routine.f, kernel.op, operands(routine, kernel)
     assert isinstance(op, ChannelsLastBlend)
-    shape, count = kernel.inputs[1].type.shape, kernel.inputs[2].type.shape[0]
-    batch, height, width, depth = map(routine.size, shape)
-    lanes = _lanes(shape[3], lanes_of(f, x.element), 1 if op.transposed else _MAX_VECTORS)
-    work = (
-        count
-        * math.prod(op.pool.bins)
-        * (shape[3] // routine.target.lanes + 1)
-        * _CYCLES_PER_VECTOR
-    )
-
-    def channels_between(first: Val, last: Val) -> Iterator[_Channels]:
-        with f.loop(first * lanes, last * lanes, lanes) as channel:
-            mask = None if shape[3] % lanes == 0 else first_lanes(depth - channel, lanes)
-            yield _Channels(channel, lanes, mask)
-
-    vectors = sizes.ceildiv(shape[3], lanes)
+    (*shape, depth), count = kernel.inputs[1].type.shape, kernel.inputs[2].type.shape[0]
+    (batch, height, width), (rows, columns) = map(routine.size, shape), op.pool.bins
+    channels = Channels(routine, depth, x.element, 1 if op.transposed else MAX_VECTORS)
+    work = count * rows * columns * (depth // routine.target.lanes + 1) * _CYCLES_PER_VECTOR
+    is_pool = kernel.inputs[0].buffer is kernel.inputs[1].buffer
     if op.transposed:  # boxes overlap, so tasks divide the channels
-        *own_vectors, tasks = routine.split_by_work(vectors, work, per_thread=1)
-        own_boxes = [f.integer(0), routine.size(count)]
+        *own_chunks, tasks = routine.split_by_work(channels.chunks, work, per_thread=1)
+        first, last = f.integer(0), routine.size(count)
         with f.loop(0, batch * height * width) as pixel:
-            for channels in channels_between(*own_vectors):
-                channels.store(result, pixel * depth, f.constant(x.element.times(lanes), 0))
+            for chunk in channels.loop(*own_chunks):
+                chunk.store(result, pixel * channels.count, channels.zeros)
     else:
-        *own_boxes, tasks = routine.split_by_work(count, work)
-        own_vectors = [f.integer(0), routine.size(vectors)]
-    with f.loop(own_boxes[0], own_boxes[1]) as box:
+        own_chunks, (first, last, tasks) = [], routine.split_by_work(count, work)
+    with f.loop(first, last) as box:
         image = images[box]
         with f.when(~image.compare("ult", batch)):
             routine.report_bad_index(kernel.origins[0], image, batch)
             f.ret()
         left, top, right, bottom = (boxes[4 * box + it] * op.pool.scale for it in range(4))
-        down = _taps(routine, op.pool, (top, bottom), op.pool.bins[0], height, x.element)
-        across = _taps(routine, op.pool, (left, right), op.pool.bins[1], width, x.element)
-        with f.loop(0, op.pool.bins[0]) as row, f.loop(0, op.pool.bins[1]) as column:
-            for channels in channels_between(*own_vectors):
+        down = _taps(routine, op.pool, (top, bottom), rows, height, x.element)
+        across = _taps(routine, op.pool, (left, right), columns, width, x.element)
+        with f.loop(0, rows) as row, f.loop(0, columns) as column:
+            for chunk in channels.loop(*own_chunks):
                 terms = (
-                    (((image * height + y) * width + at) * depth, weight * share)
+                    (((image * height + y) * width + at) * channels.count, weight * share)
                     for y, weight in down(row)
                     for at, share in across(column)
                 )
-                place = ((box * op.pool.bins[0] + row) * op.pool.bins[1] + column) * depth
-                is_pool = kernel.inputs[0].buffer is kernel.inputs[1].buffer
-                _blend(op, terms, channels, place, None if is_pool else values, x, result)
+                place = ((box * rows + row) * columns + column) * channels.count
+                _blend(op, terms, chunk, place, None if is_pool else values, x, result)
     return routine.launch("regions", tasks, work)
-
-
-def _lanes(channels: Size, lanes: int, vectors: int) -> int:
-    """Several vectors, unless that would add to the idle lanes."""
-    while vectors > 1 and isinstance(channels, int) and -channels % (vectors * lanes) >= lanes:
-        vectors //= 2
-    return vectors * lanes
 
 
 def _blend(
     op: ChannelsLastBlend,
     terms: Iterator[tuple[Val, Val]],
-    channels: _Channels,
+    chunk: Chunk,
     place: Val,
     values: Pointer | None,
     x: Pointer,
     result: Pointer,
 ) -> None:
     """One bin, at `place` in the pooled tensor. Without `values`, they are `x` itself."""
-    source, total = values or x, Variable(x.f.constant(x.element.times(channels.lanes), 0))
+    source, total = values or x, Variable(x.f.constant(x.element.times(chunk.lanes), 0))
     if not (isinstance(op.pool, RoiAlign) and op.pool.averages):
-        greatest, *winner = _greatest(terms, channels, x)
+        greatest, *winner = _greatest(terms, chunk, x)
         if values is None and not op.transposed:
-            channels.store(result, place, greatest)
+            chunk.store(result, place, greatest)
             return
         terms = iter([(winner[0], winner[1])])
     for offset, weight in terms:
         if op.transposed:
-            share = weight.equals(0).select(0, channels.load(source, place) * weight)
-            channels.store(result, offset, channels.load(result, offset) + share)
+            share = weight.equals(0).select(0, chunk.load(source, place) * weight)
+            chunk.store(result, offset, chunk.load(result, offset) + share)
         else:
-            added = channels.load(source, offset).multiply_add(weight, total.get())
+            added = chunk.load(source, offset).multiply_add(weight, total.get())
             total.set(weight.equals(0).select(total.get(), added))
     if not op.transposed:
-        channels.store(result, place, total.get())
+        chunk.store(result, place, total.get())
 
 
-def _greatest(terms: Iterator[tuple[Val, Val]], channels: _Channels, x: Pointer) -> Sequence[Val]:
+def _greatest(terms: Iterator[tuple[Val, Val]], chunk: Chunk, x: Pointer) -> Sequence[Val]:
     """Each channel's greatest term, with its offset and weight. NaN wins, and no terms give 0."""
-    f, lanes = x.f, channels.lanes
+    f, lanes = x.f, chunk.lanes
     zeros, numbers = f.constant(x.element.times(lanes), 0), f.numbers(I64, range(lanes))
     state, is_first = [*map(Variable, (zeros, numbers, zeros))], Variable(f.integer(0).equals(0))
     for offset, weight in terms:
-        term, best = weight.equals(0).select(0, channels.load(x, offset) * weight), state[0].get()
+        term, best = weight.equals(0).select(0, chunk.load(x, offset) * weight), state[0].get()
         wins = (term.compare("ugt", best) & ~best.is_nan()) | is_first.get()
         for variable, new in zip(state, (term, numbers + offset, weight), strict=True):
             variable.set(wins.select(new, variable.get()))

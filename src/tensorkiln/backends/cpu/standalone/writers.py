@@ -8,6 +8,7 @@ from tensorkiln.backends.cpu.routine import Routine
 from tensorkiln.backends.cpu.standalone.compaction import write_count, write_listing
 from tensorkiln.backends.cpu.standalone.determinants import write_elimination
 from tensorkiln.backends.cpu.standalone.fourier import write_fourier
+from tensorkiln.backends.cpu.standalone.interpolation import write_interpolation
 from tensorkiln.backends.cpu.standalone.regions import write_blend
 from tensorkiln.backends.cpu.standalone.sorting import write_row_sort, write_search, write_selection
 from tensorkiln.backends.cpu.standalone.suppression import write_picks, write_suppression
@@ -16,24 +17,25 @@ from tensorkiln.schedule.kernels import OperatorKernel
 from tensorkiln.schedule.primitives import Standalone
 from tensorkiln.schedule.standalone import (
     compaction,
-    determinants,
     fourier,
     regions,
     sorting,
     suppression,
+    unchanged,
 )
 
 _WRITERS: dict[type[Standalone], Callable[[Routine, OperatorKernel], Launch]] = {
     sorting.SmallestKeys: write_selection,
     sorting.SortedKeyRows: write_row_sort,
-    sorting.BinarySearch: write_search,
     compaction.CountTrue: write_count,
     compaction.ListTrue: write_listing,
     suppression.PickBoxes: write_suppression,
     suppression.ListPicks: write_picks,
     regions.ChannelsLastBlend: write_blend,
     fourier.FastFourier: write_fourier,
-    determinants.Elimination: write_elimination,
+    unchanged.Elimination: write_elimination,
+    unchanged.Interpolation: write_interpolation,
+    unchanged.BinarySearch: write_search,
 }
 
 

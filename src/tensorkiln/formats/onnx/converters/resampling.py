@@ -1,28 +1,21 @@
-"""Resampling images: Resize, one axis at a time, and sampling at data-dependent coordinates."""
+"""Resize and its relatives, one axis at a time."""
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import TypeAlias
 
 import numpy as np
 
 from tensorkiln.errors import ShapeError
 from tensorkiln.formats.onnx.context import NodeContext, choice, list_pieces
-from tensorkiln.formats.onnx.converters.convolution import WINDOW_ATTRIBUTES, windows_over
-from tensorkiln.formats.onnx.converters.requirements import with_shape
-from tensorkiln.formats.onnx.registry import MICROSOFT, converts
-from tensorkiln.formats.onnx.schemas import float_schema
-from tensorkiln.graph import Size, sizes
+from tensorkiln.formats.onnx.registry import converts
+from tensorkiln.graph import Size
 from tensorkiln.graph.estimates import estimate
 from tensorkiln.operators import Term
-from tensorkiln.operators.elementwise import Add, And, Ceil, Floor, Max, Min, Mul, Round
-from tensorkiln.operators.indexing import Take
-from tensorkiln.operators.windows import Unfold
+from tensorkiln.operators.elementwise import Add, Ceil, Floor, Max, Min, Round
 from tensorkiln.passes.rewriter import scalar_of
 from tensorkiln.tensor.dtypes import DType, holds_every_value
 
@@ -35,15 +28,6 @@ _ROUNDINGS: dict[str, Callable[[Term], Term]] = {
     "round_prefer_ceil": lambda x: Floor()(x + (0.5 + _TIE)),
 }
 _RADIUS = {"nearest": 0, "linear": 1, "bilinear": 1, "cubic": 2}
-_GRID_SAMPLE = float_schema(
-    "X: T, Grid: T",
-    "mode: string = 'bilinear', padding_mode: string = 'zeros', align_corners: int = 0",
-)
-_CROP_AND_RESIZE = float_schema(
-    "X: T, rois: T, batch_indices: int32, crop_size: int32",
-    "mode: string = 'bilinear', extrapolation_value: float = 0",
-)
-Taps: TypeAlias = list[tuple[Term, Term]]  # positions along one axis, with their weights
 
 
 @dataclass(frozen=True)
@@ -131,7 +115,7 @@ def resize(
         plan = _axes_from_scales(ctx, x, chosen, scales)
     else:
         raise ShapeError("it needs scales or sizes")
-    y = x if radius == 0 else x.astype(_interpolated_type(x.dtype))
+    y = x if radius == 0 else x.astype(interpolated_type(x.dtype))
     outside = []
     for position, axis in sorted(enumerate(plan), key=lambda pair: pair[1].turn):
         if crops and roi is not None:
@@ -219,7 +203,7 @@ def _interpolated(
     offsets = x.writer.constant(np.arange(1 - reach, reach + 1, dtype=x.dtype.numpy)[:, None])
     places = Floor()(sources) + offsets
     distances = abs(places - sources) * stretch
-    weights = Max()(1 - distances, 0) if radius == 1 else _cubic_weights(distances, a)
+    weights = Max()(1 - distances, 0) if radius == 1 else cubic_weights(distances, a)
     if exclude_outside:
         weights = ((places < 0) | (places > axis.old - 1)).where(0, weights)
     if exclude_outside or stretch < 1:
@@ -235,154 +219,12 @@ def _interpolated(
     return reduce(Add(), parts)
 
 
-def _interpolated_type(dtype: DType) -> DType:
+def interpolated_type(dtype: DType) -> DType:
     return DType.float32 if holds_every_value(DType.float32, dtype) else DType.float64
 
 
-def _cubic_weights(distance: Term, a: float) -> Term:
+def cubic_weights(distance: Term, a: float) -> Term:
     """Keys's convolution kernel."""
     near = (distance * (a + 2) - (a + 3)) * distance * distance + 1
     far = (((distance - 5) * distance + 8) * distance - 4) * a
     return (distance <= 1).where(near, (distance < 2).where(far, 0))
-
-
-def _nearest_taps(coordinate: Term) -> Taps:
-    return [(Round()(coordinate), coordinate.coerce(1))]
-
-
-def _linear_taps(coordinate: Term) -> Taps:
-    below = Floor()(coordinate)
-    return [(below, 1 - (coordinate - below)), (below + 1, coordinate - below)]
-
-
-def _cubic_taps(coordinate: Term) -> Taps:
-    places = [Floor()(coordinate) + offset for offset in range(-1, 3)]
-    return [(place, _cubic_weights(abs(place - coordinate), -0.75)) for place in places]
-
-
-def _sample(images: Term, which: Sequence[Term], taps: Sequence[Taps]) -> Term:
-    """`images[*which, *position]`, summed over the taps. Channels are last, and outside is 0."""
-    parts: list[Term] = []
-    extents = images.shape[len(which) : -1]
-    for corner in itertools.product(*taps):
-        places, weights = zip(*corner, strict=True)
-        pairs = list(zip(places, extents, strict=True))
-        inside = reduce(And(), ((place >= 0) & (place <= size - 1) for place, size in pairs))
-        indices = [place.astype(DType.int64).clip(0, size - 1) for place, size in pairs]
-        pixels = Take()(images, *which, *indices)
-        if any(len(it) > 1 for it in taps):  # a nearest pixel is only moved, whatever its type
-            pixels = pixels * reduce(Mul(), weights).unsqueeze(-1)
-        parts.append(inside.unsqueeze(-1).where(pixels, 0))
-    return reduce(Add(), parts)
-
-
-@converts("GridSample")
-@converts("GridSample", domain=MICROSOFT, schema=_GRID_SAMPLE)
-def grid_sample(
-    ctx: NodeContext, x: Term, grid: Term, *, mode: str, padding_mode: str, align_corners: int
-) -> Term:
-    filters = {"nearest": _nearest_taps, "linear": _linear_taps, "cubic": _cubic_taps}
-    taps_at: Callable[[Term], Taps] = choice(filters, mode.removeprefix("bi"), "the mode")
-    reflects = choice({"zeros": None, "border": False, "reflection": True}, padding_mode, "padding")
-    grid.type.require_rank(x.rank, "the grid")
-    working = DType.float64 if grid.dtype is DType.float64 else _interpolated_type(x.dtype)
-    images = x if taps_at is _nearest_taps else x.astype(working)
-
-    def apply_padding(place: Term, size: Size) -> Term:
-        if reflects:
-            low, span = (0, place.coerce(size - 1)) if align_corners else (-0.5, place.coerce(size))
-            phase = abs(place - low) % (span * 2)
-            place = span.equals(0).where(0, Min()(phase, span * 2 - phase) + low)
-        return place if reflects is None else place.clip(0, size - 1)
-
-    taps = []
-    for axis, size in enumerate(x.shape[2:]):
-        unit = grid.at(-1, x.rank - 3 - axis).astype(working) + 1
-        place = unit / 2 * (size - 1) if align_corners else (unit * size - 1) / 2
-        if taps_at is not _linear_taps:
-            taps.append([(apply_padding(tap, size), weight) for tap, weight in taps_at(place)])
-        else:
-            taps.append(taps_at(apply_padding(place, size)))
-    batch = grid.at(-1, 0).positions(0)
-    return _sample(images.moveaxis(1, -1), [batch], taps).moveaxis(-1, 1).astype(x.dtype)
-
-
-@converts("CropAndResize", domain=MICROSOFT, schema=_CROP_AND_RESIZE)
-def crop_and_resize(
-    ctx: NodeContext,
-    x: Term,
-    boxes: Term,
-    batch: Term,
-    crop_size: Term,
-    *,
-    mode: str,
-    extrapolation_value: float,
-) -> Term:
-    """A box is top, left, bottom and right, where 0 and 1 are the outermost pixels."""
-    is_nearest = choice({"bilinear": False, "nearest": True}, mode.lower(), "the mode")
-    x.type.require_rank(4)
-    batch.type.require_rank(1, "the batch indices")
-    corners = with_shape(boxes, (*batch.shape, 4), "the boxes").widened()
-    taps, inside = [], []
-    for axis, count in enumerate(ctx.shape(with_shape(crop_size, (2,), "the crop size"))):
-        start, end = (corners.at(1, column).along(0, 3) for column in (axis, axis + 2))
-        steps, last = ctx.writer.iota(count).along(1 + axis, 3), x.shape[2 + axis] - 1
-        stride = (end - start) * last / sizes.maximum(count - 1, 1)
-        place = start * last + steps.astype(start.dtype) * stride
-        # Rounding must not push the last sample outside the image.
-        place = steps.equals(count - 1).where(end * last, place)
-        place = (steps.coerce(count) > 1).where(place, (start + end) / 2 * last)
-        taps.append(_nearest_taps(Floor()(place + 0.5)) if is_nearest else _linear_taps(place))
-        inside.append((place >= 0) & (place <= last))
-    pixels = _sample(x.widened().moveaxis(1, -1), [batch.along(0, 3)], taps)
-    crops = reduce(And(), inside).unsqueeze(-1).where(pixels, extrapolation_value)
-    return crops.moveaxis(-1, 1).astype(x.dtype)
-
-
-@converts("AffineGrid")
-def affine_grid(ctx: NodeContext, theta: Term, size: Term, *, align_corners: int) -> Term:
-    batch, _, *extents = ctx.shape(size)
-    rank = len(extents)
-    theta.type.require_rank(3, "theta")
-    matrices = theta.widened().ensure_shape((batch, rank, rank + 1))
-    columns = matrices.reshape((batch, *[1] * rank, rank, rank + 1))
-    grid = columns.at(-1, rank)
-    for axis, extent in enumerate(extents):
-        places = ctx.writer.iota(extent).astype(matrices.dtype) * 2
-        units = places / sizes.maximum(extent - 1, 1) if align_corners else (places + 1) / extent
-        grid = grid + columns.at(-1, rank - 1 - axis) * (units - 1).along(1 + axis, rank + 2)
-    return grid.astype(theta.dtype)
-
-
-@converts("DeformConv", ignoring=WINDOW_ATTRIBUTES)
-def deformable_conv(
-    ctx: NodeContext,
-    x: Term,
-    w: Term,
-    offset: Term,
-    bias: Term | None = None,
-    mask: Term | None = None,
-    *,
-    group: int = 1,
-    offset_group: int = 1,
-) -> Term:
-    windows = windows_over(ctx, x, w.shape[2:])
-    rank, kernel = len(windows), [window.taps for window in windows]
-    images = x.widened().split_axis(1, (offset_group, x.shape[1] // offset_group)).moveaxis(2, -1)
-    positions = Unfold(windows).positions(x.type)
-    offset = offset.ensure_shape((x.shape[0], offset.shape[1], *positions))
-    shifts = offset.widened().split_axis(1, (offset_group, *kernel, rank))
-    taps = []
-    for axis, window in enumerate(windows):
-        shift = shifts.at(2 + rank, axis)  # [batch, offset groups, *kernel, *positions]
-        start = shift.positions(2 + rank + axis) * window.stride - window.before
-        regular = start + shift.positions(2 + axis) * window.dilation
-        taps.append(_linear_taps(regular.astype(shift.dtype) + shift))
-    patches = _sample(images, [shift.positions(0), shift.positions(1)], taps)
-    if mask is not None:
-        patches = patches * mask.widened().reshape(shift.shape).unsqueeze(-1)
-    depth = sizes.product(w.shape[1:])
-    columns = patches.moveaxis(-1, 2).reshape((x.shape[0], group, depth, sizes.product(positions)))
-    filters = w.widened().reshape((group, w.shape[0] // group, depth))
-    y = (filters @ columns).reshape((x.shape[0], w.shape[0], *positions))
-    return (y + bias.widened().along(1, x.rank) if bias else y).astype(x.dtype)
