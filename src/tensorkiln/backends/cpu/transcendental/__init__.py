@@ -9,13 +9,13 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from tensorkiln.backends.cpu.llvm import F32, F64, Type, Val
-from tensorkiln.backends.cpu.transcendental import identities, minimax, taylor
+from tensorkiln.backends.cpu.transcendental import identities, minimax, piecewise, taylor
 from tensorkiln.backends.cpu.transcendental.libm import call_libm
 
 _VECTOR_FORMS: dict[tuple[str, Type], Callable[..., Val]] = {
     ("cos", F32): lambda x: minimax.sin_or_cos(x, "cos"),
     ("cos", F64): lambda x: taylor.sin_or_cos(x, "cos"),
-    ("erf", F32): minimax.erf,
+    ("erf", F32): piecewise.erf,
     ("exp", F32): minimax.exp,
     ("exp", F64): taylor.exp,
     ("expm1", F32): minimax.expm1,
