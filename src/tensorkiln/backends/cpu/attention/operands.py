@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -243,8 +244,10 @@ def _tiles(f: Function, count: int, size: int) -> Iterator[tuple[Operand, int]]:
 
 
 def column_tiles(f: Function, count: int, vectors: int) -> Iterator[list[Columns]]:
-    """`_tiles` of a row, of so many vectors each."""
+    """`_tiles` of a row, of nearly equal numbers of at most so many vectors."""
     lanes = f.target.lanes
+    needed = math.ceil(count / lanes)
+    vectors = math.ceil(needed / math.ceil(needed / vectors))
     for start, size in _tiles(f, count, vectors * lanes):
         yield [Columns(start + at, min(lanes, size - at)) for at in range(0, size, lanes)]
 

@@ -100,10 +100,8 @@ class PackedProducts:
     def weighted_values(
         self, start: Val, stop: Val, weights: Floats
     ) -> Iterator[tuple[list[Columns], list[list[Val]]]]:
-        f, size = self._f, self._heads.value_size
-        needed = -(-size // self._lanes)
-        passes = -(-needed // self._vectors)
-        for tile in column_tiles(f, size, -(-needed // passes)):
+        f = self._f
+        for tile in column_tiles(f, self._heads.value_size, self._vectors):
             values = self._values.starting(0, tile[0].start)
             yield tile, self._multiply(len(tile), counting(f, start, stop), weights.scalar, values)
 
