@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
-from native import check, graph_of, kinds, random, scheduled
+from native import check, graph_of, kinds, random, run, scheduled
 
+from tensorkiln.backends.cpu import costs
 from tensorkiln.graph import Symbol
 from tensorkiln.operators.activations import Gelu, Relu, Softmax
 from tensorkiln.operators.convolution import Conv
@@ -11,6 +12,7 @@ from tensorkiln.operators.elementwise import Exp, Pow
 from tensorkiln.operators.indexing import Put
 from tensorkiln.operators.normalization import Normalize
 from tensorkiln.operators.windows import Window
+from tensorkiln.schedule.kernels import Map
 
 
 def linear(x):
@@ -93,3 +95,31 @@ def test_a_large_value_that_is_read_many_times_is_stored():
     n = Symbol("n")
     program = check(function, random((5,)), random((12, 5, 5)), shapes=[(n,), (12, n, n)])
     assert kinds(program) == ["map", "map"]
+
+
+def test_patches_of_an_image_keep_their_channels_contiguous():
+    def function(x):
+        y = Conv((Window(1),) * 2)(x, x.writer.constant(random((24, 24, 1, 1))))
+        y = y.reshape((2 * 24 * 4, 2, 4, 2)).transpose(0, 2, 1, 3).reshape((2, 24, 16, 4))
+        y = y.transpose(0, 3, 2, 1).reshape((8, 16, 24))
+        y += Normalize((2,))(y, y.coerce(2)) @ y.writer.constant(random((24, 24)))
+        return Normalize((2,))(y, y.coerce(3)) @ y.writer.constant(random((24, 24))) + y
+
+    x = random((2, 24, 8, 8))
+    check(function, x)
+    _, *kernels = (it for it in scheduled(graph_of(function, x)).steps if isinstance(it, Map))
+    assert kernels
+    assert not any(costs.non_contiguous(it.body, it.loops[-1]) for it in kernels)
+
+
+def test_skewed_rows_are_loaded_whole_or_gathered():
+    def shifted(x):
+        """As for relative positions. Rows of the result straddle those of the padded input."""
+        rows, columns = x.shape
+        skewed = x.pad_axis(1, 1, 0).reshape((columns + 1, rows))
+        return skewed.slice(0, 1, columns).reshape(x.shape) * 2
+
+    program = check(shifted, random((37, 73)), shapes=[(Symbol("M"), Symbol("N"))])
+    for x in random((5, 3)), random((1, 1)), random((20, 100)):
+        expected = np.pad(x, [(0, 0), (1, 0)]).ravel()[len(x) :].reshape(x.shape) * 2
+        np.testing.assert_array_equal(run(program, x)[0], expected)

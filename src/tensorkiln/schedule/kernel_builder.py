@@ -64,6 +64,7 @@ from tensorkiln.schedule.primitives import (
 )
 from tensorkiln.tensor.dtypes import DType
 
+_MAX_OUTER_SPLITS = 2
 _COMBINE = {
     "add": elementwise.Add(),
     "mul": elementwise.Mul(),
@@ -333,6 +334,12 @@ def simplify_loops(kernel: Map) -> None:
         pass
     for loop in dict.fromkeys(nest.loops[-1] for nest in nests if nest.loops):
         _split_if_divided(loop, nodes, nests)
+    # Quotients of outer loops can keep the algebra from cancelling one of the innermost.
+    for _ in range(_MAX_OUTER_SPLITS if kernel.loops else 0):
+        strides = (indexing.stride_along(it, kernel.loops[-1]) for n in nodes for it in n.indices)
+        if None in strides:
+            for loop in kernel.loops[:-1]:
+                _split_if_divided(loop, nodes, nests)
 
 
 def _collapse_a_pair(nodes: list[Formula], nests: list[Map | Reduce]) -> bool:
@@ -352,7 +359,7 @@ def _collapse_a_pair(nodes: list[Formula], nests: list[Map | Reduce]) -> bool:
 def _split_if_divided(loop: Symbol, nodes: list[Formula], nests: list[Map | Reduce]) -> None:
     """Split a loop whose counter an index divides, as when attention heads are concatenated."""
     divisors = [it for node in nodes for index in node.indices for it in _divisors(index, loop)]
-    for divisor in divisors:
+    for divisor in sorted(divisors, key=sizes.bounds, reverse=True):
         count = loop.limit // divisor
         if count * divisor == loop.limit:
             outer, inner = (

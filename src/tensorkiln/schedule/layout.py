@@ -145,9 +145,27 @@ class Layout:
                 self.stored.setdefault(node.output, node)
             if not self._extends_input(node):
                 self.orders[node.output] = result_order(node, self.orders)
+            if isinstance(node.op, Reshape) and not self._is_row_major(node.inputs[0]):
+                self._keep_dense_axis_innermost(node.output)
         else:
             for port, value in enumerate(node.inputs):
                 self._store_input(node, port, self._is_dense(value))
+
+    def _is_row_major(self, value: Value) -> bool:
+        return self.orders[value] == natural_order(value.type.rank)
+
+    def _keep_dense_axis_innermost(self, view: Value) -> None:
+        """An order loses it if one reshape merges it with outer axes, and another splits it off.
+
+        That happens to the channels of an image that is cut into patches.
+        """
+        origin, order = (0,) * view.type.rank, self.orders[view]
+        base, start = self.locate(view, origin)
+        dense = [base.shape[axis] for axis in self.orders[base][-1:]]
+        for axis in [it for it in order if view.shape[it] != 1][:-1]:
+            step = indexing.with_coord(origin, axis, 1)
+            if view.shape[axis] in dense and self.locate(view, step).offset == start + 1:
+                self.orders[view] = (*(it for it in order if it != axis), axis)
 
     def _suits_attention(self, op: FusedAttention, port: int, value: Value) -> bool:
         if port < 3:

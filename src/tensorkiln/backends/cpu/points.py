@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache, reduce
 
 from tensorkiln.backends.cpu import casts
-from tensorkiln.backends.cpu.llvm import F64, I8, I32, I64, Function, Operand, Val
+from tensorkiln.backends.cpu.llvm import F64, I8, I32, I64, Function, Operand, Val, Variable
 from tensorkiln.backends.cpu.routine import Routine
 from tensorkiln.graph import Size, Symbol, sizes
 from tensorkiln.graph.sizes import Application, Atom
@@ -17,6 +17,7 @@ from tensorkiln.schedule.indexing import stride_along
 from tensorkiln.tensor.dtypes import DType
 
 _MAX_LITERAL_DIVISOR = 4
+_SHORT_RUN = 32  # elements
 
 
 @dataclass(slots=True)
@@ -160,8 +161,12 @@ class Point:
             value = moves.select(
                 self.predicated(moves)._load_contiguous(access), self._load_broadcast(access)
             )
+        elif (
+            stride is None and self.vector_loop and _has_long_runs(access.offset, self.vector_loop)
+        ):
+            value = self._load_run(access)
         else:
-            value = self._load(access, self._addresses(access), self.lanes, self._lane_mask())
+            value = self._gather(access)
         return value.compare("ne", 0) if access.dtype is DType.bool else value
 
     def store(self, access: Access, value: Val) -> None:
@@ -178,6 +183,24 @@ class Point:
 
     def _load_contiguous(self, access: Access) -> Val:
         return self._load(access, self._safe(self.address(access)), self.lanes, self.mask)
+
+    def _gather(self, access: Access) -> Val:
+        return self._load(access, self._addresses(access), self.lanes, self._lane_mask())
+
+    def _load_run(self, access: Access) -> Val:
+        """The lanes' elements are gathered only if they turn out not to be contiguous."""
+        f, element = self.f, casts.memory_type(access.dtype)
+        offsets = self.index(access.offset, access.buffer)
+        is_apart = (
+            (offsets - f.numbers(I64, range(self.lanes))).compare("ne", offsets.lane(0)).any()
+        )
+        value = Variable(f.constant(element.times(self.lanes), 0))
+        with f.when(is_apart):
+            value.set(self._gather(access))
+        with f.when(~is_apart):
+            address = self.routine.address(access.buffer).offset(element, offsets.lane(0))
+            value.set(self._load(access, address, self.lanes, self._lane_mask()))
+        return value.get()
 
     def _load_broadcast(self, access: Access) -> Val:
         point = (
@@ -215,6 +238,19 @@ def _terms(size: Size) -> list[tuple[tuple[Atom, ...], int]]:
         return sorted(it.name for it in atom.symbols), atom.high
 
     return sorted(sizes.terms_of(size), key=lambda term: sorted(map(place, term[0])))
+
+
+def _has_long_runs(offset: Size, loop: Symbol) -> bool:
+    """Whether it grows by 1 but for rare jumps, as when reshapes skew relative positions."""
+
+    def is_steady(atom: Atom) -> bool:
+        if not isinstance(atom, Application) or atom.function != "floordiv":
+            return False
+        dividend, divisor = atom.operands
+        return stride_along(dividend, loop) == 1 and not sizes.at_most(divisor, _SHORT_RUN)
+
+    terms = [it for it in sizes.terms_of(offset) if not any(map(is_steady, it[0]))]
+    return stride_along(sizes.from_terms(terms), loop) == 1
 
 
 def _floor_divide(dividend: Val, divisor: Val, may_be_negative: bool) -> Val:
