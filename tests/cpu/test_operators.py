@@ -148,3 +148,12 @@ def test_the_same_generators_give_aarch64_code(name):
     engine.run(graph)
     code = backend.build(graph, Options(), lambda *_: None).code.kernels
     assert {(file[:4], file[18]) for file in members(code).values()} == {(b"\x7fELF", 183)}
+
+
+def test_erf_saturates_exactly_wherever_an_element_lies(cpu):
+    x = np.float32([-np.inf, -1e30, -4, 4, 1e30, np.inf, 0.3] * 5)
+    program = tk.compile(
+        graph_of(lambda x: [OPERATORS["Erf"]()(x), OPERATORS["Erf"]()(x.at(0, 6))], x)
+    )
+    got, alone = run(program, x)
+    np.testing.assert_array_equal(got, np.tile([-1, -1, -1, 1, 1, 1, alone], 5))

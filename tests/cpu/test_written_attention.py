@@ -116,6 +116,10 @@ def test_an_infinite_value_survives_a_tiny_weight():
         assert np.isposinf(layer.check(query, keys, values, mask)[..., 0]).all()
 
 
+def test_aarch64_code_is_generated():
+    assert "attention" in kinds(tk.compile(Layer(filled).graph, cpu="aarch64"))
+
+
 def merged_heads(query, keys, values, bias):
     query, keys, values = (x.merge_axes(0, 2) for x in (query, keys, values))
     scores = (query @ keys.transposed()).reshape((2, 4, 9, 9)) + bias.slice(1, 0, 1)
@@ -201,9 +205,23 @@ def ranged(query, keys, values, mask):
     return Attention()(query, keys, values, end.coerce(0), end, mask)
 
 
-@pytest.mark.skipif(
+needs_mxcsr = pytest.mark.skipif(
     (platform.system(), platform.machine()) != ("Linux", "x86_64"), reason="it reads MXCSR"
 )
+
+
+@needs_mxcsr
+def test_hidden_keys_are_skipped():
+    """Multiplying their subnormal values would raise a flag."""
+    layer = Layer(added)
+    program = tk.compile(layer.graph, threads=1)
+    for fill, is_skipped in (LOWEST, True), (-np.inf, True), (-1e9, True), (-1e4, False):
+        arrays = layer.inputs(1, 20, 200, fill=fill, window=30)
+        arrays[2][:, :, :40] = arrays[2][:, :, 150:] = 1e-40
+        assert meets_subnormals(program, *arrays) != is_skipped
+
+
+@needs_mxcsr
 def test_no_weight_is_subnormal(cpu):
     def program(function):
         return tk.compile(graph_of(function, *cases[0], shapes=shapes), threads=1)

@@ -115,6 +115,12 @@ class Row(NamedTuple):
         )
         return evaluate(formula, point)
 
+    def prefetch(self) -> None:
+        """Its query, and the place for its result."""
+        heads = self.heads
+        for tensor, size in (heads.query, heads.key_size), (heads.result, heads.value_size):
+            _prefetch_bytes(self.address(tensor), size * F32.nbytes, 2)
+
     def finish(self, sums: Floats, peak: Val, total: Val) -> None:
         """Store the result: the weighted sums of the values, over the total of the weights."""
         f, heads = self.routine.f, self.heads
@@ -168,18 +174,15 @@ class Task:
         """Of a row of the keys or of the values."""
         return _address(self.routine, cache, self._batch, self._group, key)
 
-    def prefetch(self, key: Val, level: int, count: int = 1) -> None:
+    def prefetch(self, key: Val, level: int, count: int = 1, groups_ahead: Operand = 0) -> None:
         """So many keys, and their values."""
         heads = self.heads
         for cache, size in [(heads.keys, heads.key_size), (heads.values, heads.value_size)]:
-            first, stride = (
-                self.address(cache, key),
-                self.routine.stride(cache.strides[2], cache.buffer),
-            )
+            first = _address(self.routine, cache, self._batch, self._group + groups_ahead, key)
+            stride = self.routine.stride(cache.strides[2], cache.buffer)
             for number in range(count):
                 row = first.offset(casts.memory_type(cache.dtype), stride * number)
-                for offset in self.f.unrolled(size * cache.dtype.itemsize, CACHE_LINE):
-                    self.f.prefetch(row + offset, level)
+                _prefetch_bytes(row, size * cache.dtype.itemsize, level)
 
     def finish(self, row: Row, sums: Floats, peak: Val, total: Val) -> None:
         """Store the row's result, or this split's partial result."""
@@ -223,6 +226,11 @@ def _address(routine: Routine, tensor: Strided, *index: Val) -> Val:
     for coordinate, stride in zip(index, tensor.strides, strict=True):
         address = address.offset(element, coordinate * routine.stride(stride, tensor.buffer))
     return address
+
+
+def _prefetch_bytes(address: Val, nbytes: int, level: int) -> None:
+    for offset in address.function.unrolled(nbytes, CACHE_LINE):
+        address.function.prefetch(address + offset, level)
 
 
 def counting(f: Function, start: Operand, stop: Operand) -> Iterator[Val]:

@@ -76,6 +76,8 @@ class PackedProducts:
     def score(self, strip: Strip, start: Val, stop: Val, scores: Floats) -> None:
         f, heads, lanes = self._f, self._heads, self._lanes
         queries = [Floats(strip.row(it).address(heads.query), 1) for it in range(HEIGHT)]
+        with f.loop(HEIGHT, 2 * HEIGHT) as coming:
+            strip.row(coming).prefetch()
         with f.loop(start - start % self._panel, stop, self._panel) as key:
             self._prefetch(strip, key)
             panel, into = self._panel_at(key), scores.starting(0, key)
@@ -90,12 +92,16 @@ class PackedProducts:
                         into.store(vector, row, column * lanes)
 
     def _prefetch(self, strip: Strip, panel: Val) -> None:
-        """Each strip fetches its share of the same panel of the next block."""
-        block = self._block
+        """Each strip fetches its share of the same panel of the next block.
+
+        After the last block, this thread is likely to take the next group's first.
+        """
+        f, block = self._f, self._block
         share = (block.strips + (self._panel - 1)) // block.strips
-        first = block.base + self.block_size + panel + strip.number * share
-        with self._f.loop(first, block.prefetch_end.min(first + share)) as key:
-            self._task.prefetch(key, 2)
+        is_last = block.base + self.block_size >= block.prefetch_end
+        first = is_last.select(0, block.base + self.block_size) + panel + strip.number * share
+        with f.loop(first, block.prefetch_end.min(first + share)) as key:
+            self._task.prefetch(key, 2, groups_ahead=is_last.select(1, 0))
 
     def weighted_values(
         self, start: Val, stop: Val, weights: Floats
