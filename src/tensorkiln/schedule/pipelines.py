@@ -1,7 +1,7 @@
 """Fusing two contractions and the row kernels between them, so that the rows stay in cache.
 
-Attention is such a chain, however it was written: scores, softmax, and the product with the
-values. So are two pointwise layers with small weights.
+Two pointwise layers with small weights are such a chain. So is attention of a kind that
+`softmax_products` cannot give a kernel of its own.
 """
 
 from __future__ import annotations

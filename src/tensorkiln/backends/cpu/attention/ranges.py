@@ -3,7 +3,7 @@
 The `Attention` operator gives it. Attention that is written out has a mask instead, which weighs
 keys by 0 but does not remove them: a NaN or a huge number in a hidden key still shows. So the keys
 at the ends of a row are skipped only once the operands are known to be *tame*: finite, and too
-small for any product to outweigh the mask. That changes no bit of the result.
+small for any product to outweigh the mask.
 """
 
 from __future__ import annotations
@@ -92,21 +92,23 @@ class KeyRanges:
             return
         is_common = by_query not in varying and (by_head not in varying or heads.group_size == 1)
         limit = math.sqrt(_MAX_PRODUCT / (heads.key_size * max(abs(heads.scale), 2**-32)))
-        factors, is_trimmed = _Magnitude(f), Variable(f.constant(I1, 0))
+        is_trimmed = Variable(f.constant(I1, 0))
         common = self._unmasked(top.row(0)) if is_common else None
         with f.loop(0, rows) as number:
             row = top.row(number)
             first, end = common or self._unmasked(row)
             with f.when(end - first < self.stop - self.start):
-                is_trimmed.set(f.constant(I1, 1))
-                self._set(number, first, end)
-                factors.add(row.address(heads.query), heads.key_size, DType.float32)
+                query = _Magnitude(f)  # each row's own, since tiles depend on the threads
+                query.add(row.address(heads.query), heads.key_size, DType.float32)
+                with f.when(~query.reaches(limit)):
+                    is_trimmed.set(f.constant(I1, 1))
+                    self._set(number, first, end)
         with f.when(is_trimmed.get()):
-            values = _Magnitude(f)
+            keys, values = _Magnitude(f), _Magnitude(f)
             with f.loop(self.start, self.stop) as key:
-                factors.add(task.address(heads.keys, key), heads.key_size, heads.keys.dtype)
+                keys.add(task.address(heads.keys, key), heads.key_size, heads.keys.dtype)
                 values.add(task.address(heads.values, key), heads.value_size, heads.values.dtype)
-            with f.when(factors.reaches(limit) | values.reaches(math.inf)), f.loop(0, rows) as it:
+            with f.when(keys.reaches(limit) | values.reaches(math.inf)), f.loop(0, rows) as it:
                 self._set(it, self.start, self.stop)
 
     def _unmasked(self, row: Row) -> tuple[Val, Val]:
