@@ -259,7 +259,8 @@ def test_processes_fill_it_at_once_and_then_start_without_the_compiler(path, wei
     for output in printed:
         assert float(output.split()[0]) == pytest.approx(weights[:, 0].sum(), abs=1e-5)
     assert len(list(cache_folder.iterdir())) == 1
-    assert {"onnx", "ml_dtypes", "tensorkiln.operators"}.isdisjoint(printed[-1].split())
+    unused = {"google.protobuf", "tensorkiln.operators", "tensorkiln.diagnostics"}
+    assert unused.isdisjoint(printed[-1].split())
 
 
 SPECIALISED = {

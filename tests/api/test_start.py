@@ -42,6 +42,7 @@ def test_a_cold_start_imports_only_what_its_model_needs_and_onnx_works_afterward
     modules = printed(f"{COMPILE}print(*sys.modules){USE_ONNX}", path)
     assert {"onnx", "ml_dtypes", "rich"}.isdisjoint(modules)
     unused = "converters.contrib", "converters.ml", "converters.loops", "frontend", "diagnostics"
+    unused += "cpu.attention", "cpu.trees", "cpu.standalone"
     assert not [it for it in modules if it.endswith(unused)]
 
 

@@ -1,4 +1,4 @@
-"""Cutting large tensors out of a file changes nothing that protobuf would have made of it."""
+"""Stored tensors are read as protobuf and onnx would read them, though both are bypassed."""
 
 import numpy as np
 import onnx
@@ -9,9 +9,12 @@ from onnx import helper, numpy_helper
 from onnx_models import floats, model, result
 
 import tensorkiln as tk
+from tensorkiln.formats.documents import Document
 from tensorkiln.formats.input_files import InputFile
 from tensorkiln.formats.onnx.skeleton import tensors_in
+from tensorkiln.formats.onnx.tensors import TYPE_CODES, TensorReader
 from tensorkiln.formats.onnx.wire import WireReader
+from tensorkiln.tensor.dtypes import NUMERIC
 
 LARGE = 2**14 + 3  # elements
 
@@ -79,3 +82,15 @@ def test_a_large_tensor_of_the_wrong_size_is_reported_with_its_true_size():
     source.graph.initializer[0].dims[0] += 1
     with pytest.raises(tk.FormatError, match=f"but {4 * LARGE} are stored"):
         tk.load(source)
+
+
+@pytest.mark.parametrize("dtype", NUMERIC)
+def test_elements_in_typed_fields_are_read_as_onnx_reads_them(dtype):
+    numbers = [1.5, -0.0, np.inf] if dtype.is_float else [dtype.lowest, dtype.highest, 1]
+    array, reader = np.array([numbers], dtype.numpy), TensorReader(Document(b""))
+    tensor = helper.make_tensor("w", TYPE_CODES[dtype], array.shape, array, raw=False)
+    read = reader.read(tensor)
+    assert (read.dtype, read.shape, read.tobytes()) == (array.dtype, array.shape, array.tobytes())
+    tensor.dims[0] = 2
+    with pytest.raises(tk.FormatError, match="do not fill"):
+        reader.read(tensor)

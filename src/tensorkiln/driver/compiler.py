@@ -45,6 +45,9 @@ def compile_source(
     from tensorkiln.driver.shapes import pin_shapes
     from tensorkiln.formats.nnc.opaque import refuse_opaque_nodes
 
+    if options.backend == "cpu":  # now, while the other core prepares memory for the weights
+        import tensorkiln.backends.cpu.backend  # noqa: F401
+
     graph = source.graph()
     refuse_opaque_nodes(graph)
     options = dataclasses.replace(options, aliases=options.aliases + source.aliases())

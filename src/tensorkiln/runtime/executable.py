@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias, get_args
 
 from tensorkiln.errors import Error
@@ -100,8 +99,7 @@ class Output(NamedTuple):
     has_own_block: bool
 
 
-@dataclass(frozen=True)
-class Executable:
+class Executable(NamedTuple):
     """Bytecode, and the tables that a host needs to run it. `runtime.host` says how."""
 
     code: Array  # the prologue, and then the body
@@ -144,7 +142,7 @@ class MachineCode(NamedTuple):
         """The copies are aligned, and belong to the program alone."""
         store, weights = WeightStore(), self.executable.weights
         weights = {at: store.copy(it) if chosen(it) else it for at, it in weights.items()}
-        return self._replace(executable=replace(self.executable, weights=weights))
+        return self._replace(executable=self.executable._replace(weights=weights))
 
     def explain(self, arena_bytes: int | None = None) -> Explanation:
         steps, weight_bytes = self.executable.steps, self.executable.weight_bytes

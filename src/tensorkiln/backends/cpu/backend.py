@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import partial
 
-from tensorkiln.backends.cpu.attention.tasks import write_attention, write_merge
 from tensorkiln.backends.cpu.convolution.bands import write_bands
 from tensorkiln.backends.cpu.convolution.depthwise import write_depthwise
 from tensorkiln.backends.cpu.convolution.planar import write_planar
@@ -26,7 +25,6 @@ from tensorkiln.backends.cpu.runner import NativeRunner
 from tensorkiln.backends.cpu.system.toolchain import object_code
 from tensorkiln.backends.cpu.target import chosen_target, with_cpu_name
 from tensorkiln.backends.cpu.templates import Signature, Template
-from tensorkiln.backends.cpu.trees.tasks import write_ensemble
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.graph import Graph
 from tensorkiln.operators import OPERATORS, Op
@@ -179,6 +177,7 @@ def numpy_operators() -> set[type[Op]]:
 
 
 def _write(routine: Routine, packer: WeightPacker, kernel: Kernel) -> Launch:
+    """The large packages that many models have no use for are imported only when needed."""
     match kernel:
         case Map():
             return write_map(routine, kernel)
@@ -189,14 +188,20 @@ def _write(routine: Routine, packer: WeightPacker, kernel: Kernel) -> Launch:
         case Bands():
             return write_bands(routine, packer, kernel)
         case Ensemble():
+            from tensorkiln.backends.cpu.trees.tasks import write_ensemble
+
             return write_ensemble(routine, kernel)
         case OperatorKernel():
-            from tensorkiln.backends.cpu.standalone.writers import write_operator  # seldom needed
+            from tensorkiln.backends.cpu.standalone.writers import write_operator
 
             return write_operator(routine, kernel)
         case Attend():
+            from tensorkiln.backends.cpu.attention.tasks import write_attention
+
             return write_attention(routine, kernel)
         case MergeSplits():
+            from tensorkiln.backends.cpu.attention.tasks import write_merge
+
             return write_merge(routine, kernel)
         case Rounds():
             return write_rounds(routine, kernel)

@@ -116,7 +116,7 @@ def write_program(
 def _code_documents(compiled: StoredVariant, strip: bool) -> dict[bytes, Document]:
     code, whole = compiled.code, compiled.code.executable
     steps = tuple(dataclasses.replace(step, covers=()) for step in whole.steps)
-    bare = dataclasses.replace(whole, weights={}, steps=steps)
+    bare = whole._replace(weights={}, steps=steps)
     documents = {
         STEPS: encode((compiled.signature, bare, tuple(whole.weights)), _RECORDS, strip),
         KERNELS: Document(code.kernels),
@@ -163,7 +163,7 @@ class ProgramFile:
             pairs = zip(steps, self._decoded(DEBUG, tuple), strict=True)
             steps = tuple(dataclasses.replace(step, covers=covers) for step, covers in pairs)
         weights = dict(zip(registers, self._weights, strict=True))
-        whole = dataclasses.replace(bare, weights=weights, steps=steps)
+        whole = bare._replace(weights=weights, steps=steps)
         kernels, interpreter = (self._document(tag).text for tag in (KERNELS, INTERPRETER))
         return StoredVariant(signature, MachineCode(whole, kernels, interpreter, target))
 
