@@ -10,7 +10,7 @@ from tensorkiln.graph import Symbol
 from tensorkiln.operators.activations import LogSoftmax, Softmax
 from tensorkiln.operators.composites import pad_with_copies
 from tensorkiln.operators.reductions import ArgExtreme, CumSum
-from tensorkiln.operators.terms import stack
+from tensorkiln.operators.terms import concatenate, stack
 from tensorkiln.operators.windows import MaxPool, SumPool, Window
 from tensorkiln.tensor.dtypes import DType
 
@@ -93,6 +93,7 @@ def test_pools_in_both_layouts(windows, cpu):
         return [pool(windows)(it) for pool in (MaxPool, SumPool) for it in images]
 
     check_sizes(function, (1, 17, M, N), [(1, 17, 4, 3), (1, 17, 20, 37)])
+    check(function, random((1, 3, 20, 20)))
 
 
 def test_a_large_window_is_pooled_one_axis_at_a_time():
@@ -123,3 +124,17 @@ def test_regular_accesses_need_no_gather(function, shape):
     code = code_of(function, shape)
     assert "shufflevector" in code
     assert "gather" not in code
+
+
+def test_reductions_over_padding(cpu):
+    def function(x):
+        padded = x.pad_axis(1, 3, 70, fill=0.5)
+        joined = concatenate([x, -x.flip(1)], 1)
+        shifted = x.pad_axis(1, 9, 0).slice(1, 0, N) * x.pad_axis(1, 0, 5).slice(1, 5, N)
+        return padded.sum([1]), Softmax(1)(padded), joined.max([1]), shifted.sum([1])
+
+    check_sizes(function, (2, N), [(2, n) for n in (0, 1, 7, 14, 100)])
+
+
+def test_the_interior_of_a_padded_reduction_has_no_masks():
+    assert "masked" not in code_of(lambda x: x.pad_axis(1, 16, 32).sum([1]), (5, 1024))

@@ -11,7 +11,8 @@ from collections.abc import Callable, Sequence
 from tensorkiln.graph import Node, Value
 from tensorkiln.graph.estimates import estimate
 from tensorkiln.operators.elementwise import Div, Elementwise, Pow, Rem
-from tensorkiln.operators.movement import View
+from tensorkiln.operators.indexing import Gather
+from tensorkiln.operators.movement import Concat, View
 from tensorkiln.operators.reductions import Reduction
 from tensorkiln.schedule.lowering import UseSite
 from tensorkiln.tensor.dtypes import FLOATS
@@ -45,6 +46,21 @@ def is_worth_recomputing(
         inputs = dict.fromkeys(producer.inputs)
         large += [it for it in inputs if it not in large and _elements(it) * _GROWTH > elements]
     return True
+
+
+def is_moved_on(node: Node, sites: Sequence[UseSite]) -> bool:
+    """Whether it only moves elements that its readers move again, so that one move can do."""
+    readers = node.output.readers
+    if any(site.group.is_serial for site in sites):
+        return False
+    if isinstance(node.op, Gather):  # as when an image is shrunk, one axis after the other
+        return len(sites) == 1 and all(
+            isinstance(it.op, Gather) and _elements(it.output) <= _elements(node.output)
+            for it in readers
+        )
+    # Padding with copies is a Concat for each axis, which reads the one before it three times.
+    is_padding = isinstance(node.op, Concat) and max(len(node.inputs), len(sites)) <= 3
+    return is_padding and {type(it.op) for it in readers} == {Concat, Gather}
 
 
 def _elements(value: Value) -> int:

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from tensorkiln.backends.cpu import casts, costs
 from tensorkiln.backends.cpu.formulas import evaluate, loop_nest
-from tensorkiln.backends.cpu.llvm import Operand, Val, Variable, interleaved
-from tensorkiln.backends.cpu.maps.borders import versions
+from tensorkiln.backends.cpu.llvm import I1, Operand, Val, Variable, interleaved
+from tensorkiln.backends.cpu.maps.borders import margins_in, versions
 from tensorkiln.backends.cpu.maps.rows import RowPasses, has_row_passes
 from tensorkiln.backends.cpu.maps.strides import ShufflingPoint
 from tensorkiln.backends.cpu.points import Point
@@ -16,6 +16,7 @@ from tensorkiln.graph import Size, Symbol, sizes
 from tensorkiln.runtime.target import Target
 from tensorkiln.schedule import indexing
 from tensorkiln.schedule.formulas import (
+    Access,
     Formula,
     Load,
     Reduce,
@@ -25,6 +26,7 @@ from tensorkiln.schedule.formulas import (
     postorder,
 )
 from tensorkiln.schedule.kernels import Map, loads_in
+from tensorkiln.tensor.dtypes import DType
 
 _SHORT_ROW = 512  # elements; a longer row may be shared between threads
 
@@ -77,6 +79,9 @@ class MapWriter:
                     self._write_row(row)
 
     def _write_range(self, point: Point, loop: Symbol, start: Val, stop: Val) -> None:
+        if _is_long_copy(self._body, loop):
+            _copy(self._body, point.at({loop: start}), stop - start)
+            return
         for body in versions(self._body, point, [loop]):
             for inner in point.iterate(loop, start, stop, self._lanes, self._interleave):
                 _evaluate_body(body, inner)
@@ -86,8 +91,21 @@ class MapWriter:
             self._scan(row, self._previous)
             return
         for body in versions(self._body, row, self._inner):
-            for point in loop_nest(self._inner, body, row.at({}), self._lanes):
+            for point in self._row_points(body, row.at({})):
                 _evaluate_body(body, point)
+
+    def _row_points(self, body: Formula, row: Point) -> Iterator[Point]:
+        """A padded row of a vector or two is written out, which makes its masks constants."""
+        lanes, length = self._lanes, indexing.trip_count(self._inner)
+        is_short = len(self._inner) == 1 and lanes > 1 and length in range(2 * lanes + 1)
+        has_reductions = any(isinstance(it, Reduce) for it in postorder([body]))
+        if not is_short or not margins_in(body) or has_reductions:
+            yield from loop_nest(self._inner, body, row, lanes)
+            return
+        (stop,) = sizes.fixed([length])
+        for start in range(0, stop, lanes):
+            point = row.vector(self._inner[0], row.f.integer(start), lanes)
+            yield point if start + lanes <= stop else point.masked_to(row.f.integer(stop))
 
     def _scan(self, row: Point, previous: Load) -> None:
         """The running total stays in a register, rather than wait for its own store."""
@@ -123,6 +141,20 @@ def _previous_result(body: Formula, row: Sequence[Symbol]) -> Load | None:
         return None
     place = (body.buffer, sizes.substitute(body.offset, {row[0]: row[0] - 1}))
     return next((it for it in loads_in(body) if (it.buffer, it.offset) == place), None)
+
+
+def _is_long_copy(body: Formula, loop: Symbol) -> bool:
+    """The C library aligns its stores, and does not read the lines that it will overwrite."""
+    is_copy = isinstance(body, Store) and [type(it) for it in body.operands] == [Load]
+    if not is_copy or body.dtype is DType.bool or sizes.at_most(loop.limit, _SHORT_ROW):
+        return False
+    return set(costs.lane_strides(body, loop).values()) == {1}
+
+
+def _copy(store: Formula, point: Point, count: Val) -> None:
+    source, target = (point.address(it) for it in postorder([store]) if isinstance(it, Access))
+    nbytes, is_volatile = count * store.dtype.itemsize, point.f.constant(I1, 0)
+    point.f.invoke("llvm.memmove.p0.p0.i64", target, source, nbytes, is_volatile)
 
 
 def _evaluate_body(body: Formula, point: Point) -> None:
