@@ -36,6 +36,20 @@ CASES = [
     *(Case(f"{name}(x)", x=uniform(*TOKENS)) for name in FROM_0_TO_1.split()),
     Case("Acosh(x)", x=uniform(*TOKENS, low=1, high=9)),
     Case("Swish(x)", x=floats(*TOKENS), opset=24),
+    Case("Affine<alpha=2.0, beta=1.0>(x)", x=floats(*TOKENS), opset=9),
+    Case("ScaledTanh<alpha=1.7, beta=0.6>(x)", x=floats(*TOKENS), opset=9),
+    Case("ParametricSoftplus<alpha=1.5, beta=0.5>(x)", x=floats(*TOKENS), opset=9),
+    Case("BitCast<to=6>(x)", x=floats(*TOKENS), opset=26),
+    *(
+        Case(
+            f"RotaryEmbedding<interleaved={interleaved}>(x, table, table, positions)",
+            x=floats(1, 12, "128", 64),
+            table=stored(floats(512, 32)),
+            positions=integers(1, "128"),
+            opset=23,
+        )
+        for interleaved in (0, 1)
+    ),
     Case("Clip(x, low, high)", x=floats(*MAP), low=0.0, high=6.0),
     Case("PRelu(x, slope)", x=floats(*MAP), slope=stored(floats(64, 1, 1))),
     *(Case("Pow(x, p)", x=uniform(*TOKENS), p=p) for p in (2.0, 3.0, 0.5, -1.5, 0.3, 2)),

@@ -74,6 +74,7 @@ CASES = [
         for n, depth in [("256", 1000), ("16384", 4)]
     ),
     Case("OneHot<axis=1>(i, n, v)", i=integers(1, 128, 128, high=21), n=21, v=np.float32([0, 1])),
+    Case("Scatter(x, i, u)", x=floats(9999), i=distinct(900, high=9999), u=floats(900), opset=10),
     Case("NonZero(x)", x=flags("100000", share=0.01)),
     Case("NonZero(x)", x=flags("256", "256")),
     Case("Compress<axis=0>(x, keep)", x=floats("8400", 84), keep=flags("8400", share=0.1)),

@@ -109,6 +109,17 @@ CASES = [
     Case("a = Squeeze(x, axes) y = Unsqueeze(a, axes)", x=floats(*MAP), axes=[0]),
     Case("s = Shape(x) y = ConstantOfShape(s)", x=floats(*TOKENS)),
     Case("n = Size(x) y = Range(start, n, step)", x=floats(*TOKENS), start=0, step=1),
+    *(
+        Case(f"n = Size(x) y = {name}Window(n)", x=floats("2048"))
+        for name in ("Hann", "Hamming", "Blackman")
+    ),
+    Case(
+        "s = SequenceConstruct(x, x) t = SequenceInsert(s, x) u = SequenceErase(t, i)"
+        " y = SequenceAt(u, i) n = SequenceLength(u)",
+        label="A sequence's construction and edits",
+        x=floats(*TOKENS),
+        i=0,
+    ),
     Case("EyeLike(x)", x=floats("512", "512")),
     Case(
         "s = SplitToSequence<axis=1>(x) y = ConcatFromSequence<axis=0>(s)",

@@ -71,6 +71,7 @@ CASES = [
         tolerance=2e-3,
         **affine(768, dtype="float16"),
     ),
+    Case("SimplifiedLayerNormalization(x, scale)", x=floats(*TOKENS), scale=stored(floats(768))),
     Case("RMSNormalization(x, scale)", x=floats(*TOKENS), scale=stored(floats(768)), opset=23),
     *(
         Case(text, x=floats(*shape), **affine(shape[1]))
