@@ -88,6 +88,11 @@ def test_a_cheap_value_far_larger_than_its_sources_is_not_stored(function, count
         check(function, x, shapes=[(count, 3)])
 
 
+def test_the_sources_of_a_recomputed_value_are_not_stored_in_its_place():
+    plan = scheduled(graph_of(pairwise_forces, random((2, 8)), shapes=[(8000, 8)]))
+    assert [buffer.type.shape for step in plan.steps for buffer in step.writes] == [(8000, 8)]
+
+
 def test_a_large_value_that_is_read_many_times_is_stored():
     def function(x, heads):
         return heads + Exp()(x.unsqueeze(0) - x.unsqueeze(1))

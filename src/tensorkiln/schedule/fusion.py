@@ -29,7 +29,7 @@ from tensorkiln.schedule.formulas import Constant, Formula, Load, postorder
 from tensorkiln.schedule.layout import KERNEL_OPERATORS, Layout
 from tensorkiln.schedule.lowering import ElementRef, FusionGroup, UseSite, lower_element, zero
 from tensorkiln.schedule.primitives import Copy, SumOfProducts
-from tensorkiln.schedule.recomputation import is_moved_on, is_worth_recomputing
+from tensorkiln.schedule.recomputation import Recomputation
 from tensorkiln.schedule.steps import Tensor
 from tensorkiln.tensor.dtypes import Array
 
@@ -54,6 +54,7 @@ class Fusion:
         self.epilogues: dict[Node, Epilogue] = find_epilogues(graph, layout)
         self.declined: dict[Node, str] = {}  # why each of these nodes was not inlined
         self.accumulators: dict[Node, Formula] = {}  # each contraction's input to its epilogue
+        self._recomputation = Recomputation(self._is_stored)
         self._buffers = dict(zip(graph.inputs, inputs, strict=True))
         self._constants: dict[tuple[Value, Order], Buffer] = {}
         self._pending: dict[Value, dict[tuple[FusionGroup, Index], _PendingUse]] = defaultdict(dict)
@@ -112,10 +113,10 @@ class Fusion:
             return "its pieces are written into it, and it is a piece of another"
         if any(site.group.formulas > _MAX_FORMULAS for site in sites):
             return f"the kernel that reads it has over {_MAX_FORMULAS} operations already"
-        if isinstance(op, Pad) or _widens_codes(node) or is_moved_on(node, sites):
+        if isinstance(op, Pad) or _widens_codes(node) or _is_padded_again(node, sites):
             return None
         repetition = _repetition(sites)
-        if repetition and not is_worth_recomputing(node, sites, self._is_stored):
+        if repetition and not self._recomputation.pays(node, sites):
             return repetition
         return next(filter(None, (_obstacle_at(node, site) for site in sites)), None)
 
@@ -202,6 +203,14 @@ def _obstacle_at(node: Node, site: UseSite) -> str | None:
         return "it is a reduction, of which the reader skips some elements"
     is_invariant = bool(site.loops) and not site.needed_loops
     return "every thread of its reader would repeat the reduction" if is_invariant else None
+
+
+def _is_padded_again(node: Node, sites: list[UseSite]) -> bool:
+    """Padding with copies is a Concat for each axis, which reads the one before it three times."""
+    if not isinstance(node.op, Concat) or max(len(node.inputs), len(sites)) > 3:
+        return False
+    readers = {type(reader.op) for reader in node.output.readers}
+    return readers == {Concat, Gather} and not any(site.group.is_serial for site in sites)
 
 
 def _widens_codes(node: Node) -> bool:

@@ -11,8 +11,7 @@ from collections.abc import Callable, Sequence
 from tensorkiln.graph import Node, Value
 from tensorkiln.graph.estimates import estimate
 from tensorkiln.operators.elementwise import Div, Elementwise, Pow, Rem
-from tensorkiln.operators.indexing import Gather
-from tensorkiln.operators.movement import Concat, View
+from tensorkiln.operators.movement import View
 from tensorkiln.operators.reductions import Reduction
 from tensorkiln.schedule.lowering import UseSite
 from tensorkiln.tensor.dtypes import FLOATS
@@ -21,46 +20,44 @@ _TYPICAL_SIZE = 2048
 _GROWTH = 16  # how many times larger than its sources such a value is
 _MAX_EVALUATIONS = 8  # of an element
 _BYTES_A_CYCLE = 2**17  # the larger a value, the more repeated work it is worth to avoid it
-_MAX_CYCLES = 256
+_MAX_CYCLES = 1024
+_MAX_NODES = 64
 _SLOW = 10  # cycles
 
 
-def is_worth_recomputing(
-    node: Node, sites: Sequence[UseSite], is_stored: Callable[[Value], bool]
-) -> bool:
-    if any(site.overlaps for site in sites):
-        return False
-    evaluations = sum(estimate(site.evaluations, _TYPICAL_SIZE) for site in sites)
-    if evaluations > _MAX_EVALUATIONS:
-        return False
-    elements = _elements(node.output)
-    cycles = min(elements * node.output.dtype.itemsize // _BYTES_A_CYCLE, _MAX_CYCLES)
-    budget = cycles * elements // max(evaluations - 1, 1)
-    large = [node.output]
-    for value in large:
-        producer = value.producer
-        if producer is None or is_stored(value) or len(large) > _MAX_CYCLES:
-            return False
-        if (cost := _cycles(producer)) is None or (budget := budget - cost) < 0:
-            return False
-        inputs = dict.fromkeys(producer.inputs)
-        large += [it for it in inputs if it not in large and _elements(it) * _GROWTH > elements]
-    return True
+class Recomputation:
+    """Decides for nodes as fusion meets them, from the outputs backwards."""
 
+    def __init__(self, is_stored: Callable[[Value], bool]) -> None:
+        self._is_stored = is_stored
+        self._promised: set[Value] = set()  # to store one of these would undo an earlier choice
 
-def is_moved_on(node: Node, sites: Sequence[UseSite]) -> bool:
-    """Whether it only moves elements that its readers move again, so that one move can do."""
-    readers = node.output.readers
-    if any(site.group.is_serial for site in sites):
-        return False
-    if isinstance(node.op, Gather):  # as when an image is shrunk, one axis after the other
-        return len(sites) == 1 and all(
-            isinstance(it.op, Gather) and _elements(it.output) <= _elements(node.output)
-            for it in readers
-        )
-    # Padding with copies is a Concat for each axis, which reads the one before it three times.
-    is_padding = isinstance(node.op, Concat) and max(len(node.inputs), len(sites)) <= 3
-    return is_padding and {type(it.op) for it in readers} == {Concat, Gather}
+    def pays(self, node: Node, sites: Sequence[UseSite]) -> bool:
+        if any(site.overlaps for site in sites):
+            return False
+        evaluations = sum(estimate(site.evaluations, _TYPICAL_SIZE) for site in sites)
+        if node.output in self._promised:
+            return evaluations <= _MAX_EVALUATIONS**2
+        if evaluations > _MAX_EVALUATIONS:
+            return False
+        large = self._large_values(node.output, max(evaluations - 1, 1))
+        self._promised.update(large)
+        return bool(large)
+
+    def _large_values(self, result: Value, repeats: int) -> list[Value]:
+        """Those between the small sources and the result, or none if they cost too much."""
+        elements = _elements(result)
+        cycles = min(elements * result.dtype.itemsize // _BYTES_A_CYCLE, _MAX_CYCLES)
+        budget, large = cycles * elements // repeats, [result]
+        for value in large:
+            producer = value.producer
+            if producer is None or self._is_stored(value) or len(large) > _MAX_NODES:
+                return []
+            if (cost := _cycles(producer)) is None or (budget := budget - cost) < 0:
+                return []
+            inputs = (it for it in dict.fromkeys(producer.inputs) if it not in large)
+            large += [it for it in inputs if _elements(it) * _GROWTH > elements]
+        return large
 
 
 def _elements(value: Value) -> int:
