@@ -117,6 +117,7 @@ def test_padding_with_copies(mode):
         (lambda x: x.transposed(), (100, 90)),
         (lambda x: x.moveaxis(-1, 0), (30, 30, 3)),
         (lambda x: x.max([1]), (100, 4)),
+        (lambda x: stack([x.at(1, 1), -x.at(1, 0)], 1), (100, 2)),
         (MaxPool((Window(3, 2, 1, 1, 1),) * 2), (1, 2, 50, 50)),
     ],
 )

@@ -17,7 +17,7 @@ How it is made; `scheduler` drives the steps from `interning` to `pipelines`:
     attention        Keeps attention whole for a kernel of its own, and splits its keys
     softmax_products Finds attention that is written out, and gives it the same kernel
     standalone       Rewrites sorting, the FFT and others into operators with kernels of their own
-    pooling          Splits a large pooling window into one for each axis
+    pooling          Splits a large pooling window into several small ones
     short_rows       Has a product's few columns stored apart, if its rows are to be reduced
     interning        Turns strings into numbers
     in_place         Finds the updates that can overwrite their input

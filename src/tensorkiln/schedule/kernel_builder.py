@@ -65,6 +65,7 @@ from tensorkiln.schedule.primitives import (
 from tensorkiln.tensor.dtypes import DType
 
 _MAX_OUTER_SPLITS = 2
+_FEW_CHANNELS = 4
 _COMBINE = {
     "add": elementwise.Add(),
     "mul": elementwise.Mul(),
@@ -93,7 +94,7 @@ def build_kernels(fusion: Fusion, node: Node) -> list[Kernel]:
     if isinstance(op, Standalone):
         inputs = tuple(map(fusion.tensor, node.inputs))
         return [OperatorKernel(op, inputs, fusion.tensor(node.output), origins=[node.origin])]
-    if isinstance(op, Concat):
+    if isinstance(op, Concat) and not _interleaves(fusion, node, op):
         axis = node.output.type.axis(op.axis)
         pieces = zip(node.inputs, concat_offsets(node, axis), strict=True)
         return [_copy(fusion, node, it, axis, start) for it, start in pieces if it.type.size != 0]
@@ -106,6 +107,14 @@ def build_kernels(fusion: Fusion, node: Node) -> list[Kernel]:
         return [_scan(fusion, node, op, site)]
     body = _store(fusion, node.output, site.index, fusion.lower(node, site))
     return [Map(body, site.loops, origins=site.group.origins)]
+
+
+def _interleaves(fusion: Fusion, node: Node, op: Concat) -> bool:
+    """Whether the pieces alternate in memory, so that only one kernel can store whole vectors."""
+    result, axis = node.output, node.output.type.axis(op.axis)
+    long = [it for it in fusion.layout.orders[result] if result.shape[it] != 1]
+    is_narrow = max(len(node.inputs), sizes.bounds(result.shape[axis])[1]) <= _FEW_CHANNELS
+    return is_narrow and long[-1:] == [axis] and result not in fusion.layout.in_place.destinations
 
 
 def _root_site(fusion: Fusion, node: Node, iterated: Value) -> UseSite:

@@ -1,16 +1,17 @@
-"""Pooling one axis at a time: a window of 13 by 13 then takes 26 steps, and not 169."""
+"""Pooling in several passes: by axes, a window of 13 by 13 takes 26 steps, and not 169."""
 
 from __future__ import annotations
 
 import math
 
-from tensorkiln.graph import sizes
+from tensorkiln.graph.estimates import estimate
 from tensorkiln.operators import Term
 from tensorkiln.operators.windows import MaxPool, Pool, SumPool, Window
 from tensorkiln.passes.rewriter import Outcome, Rewrites
 
 _TAPS_A_PASS = 6  # what it costs to store a map and load it again
 _MANY_TAPS = 20
+_TYPICAL_SIZE = 256
 
 separate_pools = Rewrites()
 
@@ -36,8 +37,9 @@ def take_maxima_of_maxima(op: MaxPool, x: Term) -> Outcome:
     *idle, long = sorted(op.windows, key=lambda window: window.taps)
     if long.taps < _MANY_TAPS or long.stride != 1 or any(it != Window(1) for it in idle):
         return None
-    if not sizes.at_most(long.before + long.after, long.span) or set(op.positions(x.type)) == {1}:
-        return None  # most of the short windows would be of no use
+    positions = op.positions(x.type)[op.windows.index(long)]
+    if estimate(positions, _TYPICAL_SIZE) < long.span // 2:
+        return None  # the short windows would be many more than the long ones
     count = math.isqrt(long.taps)
     step = long.taps // count
     short = long._replace(taps=long.taps - (count - 1) * step)

@@ -49,7 +49,7 @@ def sum_products_of_a_vector(op: MatMul, a: Term, b: Term) -> Outcome:
 @prepare.on(MatMul)
 def sum_few_products(op: MatMul, a: Term, b: Term) -> Outcome:
     """An outer product, or points times a tiny matrix, would leave a GEMM's tiles nearly empty."""
-    if a.shape[-1] == 1:
+    if a.shape[-1] == b.shape[-2] == 1:
         return a * b
     is_tiny = all(size in range(1, _FEW_COORDINATES + 1) for size in (*b.shape[-2:], a.shape[-1]))
     if not is_tiny or sizes.at_most(a.shape[-2], _LONG_ROW):

@@ -26,7 +26,6 @@ from tensorkiln.schedule.formulas import (
     postorder,
 )
 from tensorkiln.schedule.kernels import Map, loads_in
-from tensorkiln.tensor.dtypes import DType
 
 _SHORT_ROW = 512  # elements; a longer row may be shared between threads
 
@@ -146,7 +145,7 @@ def _previous_result(body: Formula, row: Sequence[Symbol]) -> Load | None:
 def _is_long_copy(body: Formula, loop: Symbol) -> bool:
     """The C library aligns its stores, and does not read the lines that it will overwrite."""
     is_copy = isinstance(body, Store) and [type(it) for it in body.operands] == [Load]
-    if not is_copy or body.dtype is DType.bool or sizes.at_most(loop.limit, _SHORT_ROW):
+    if not is_copy or sizes.at_most(loop.limit, _SHORT_ROW):
         return False
     return set(costs.lane_strides(body, loop).values()) == {1}
 
@@ -158,6 +157,7 @@ def _copy(store: Formula, point: Point, count: Val) -> None:
 
 
 def _evaluate_body(body: Formula, point: Point) -> None:
+    """A Store of several operands is that of an unrolled loop over channels."""
     if not isinstance(body, Store) or len(body.operands) == 1:
         evaluate(body, point)
         return

@@ -22,7 +22,7 @@ from tensorkiln.schedule.buffers import Buffer
 from tensorkiln.schedule.formulas import Access, Load, Select, Store, copy_formula, postorder
 from tensorkiln.schedule.kernels import Map
 
-_SIDE = 64  # of a tile. The last one takes a remainder that is less than a square as well
+_SIDE = 64  # of a tile; the last one also takes a remainder of less than a square
 _SQUARES = (16, 8)  # the sides of what is transposed at once
 _PITCH = _SIDE + max(_SQUARES)  # of a tile's rows in scratch memory
 _MAX_STAGED = 2  # tiles
@@ -106,11 +106,9 @@ class TileWriter:
         if not stages_store:
             for original, access in zip(originals, staged, strict=True):
                 self._transpose(corner, counts, original, access, along, across)
-        lanes = self._routine.target.lanes
+        lanes, interleave = self._routine.target.lanes, costs.interleave_factor(store, along)
         for row in point.iterate(across, *ranges[across], 1):
-            for inner in row.iterate(
-                along, *ranges[along], lanes, costs.interleave_factor(store, along)
-            ):
+            for inner in row.iterate(along, *ranges[along], lanes, interleave):
                 evaluate(store, inner)
         if stages_store:
             self._transpose(corner, counts, store, originals[0], across, along)
