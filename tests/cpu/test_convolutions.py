@@ -1,5 +1,7 @@
 """Convolutions that are no plain GEMM: small groups, channels first, phases, and fused bands."""
 
+import math
+
 import numpy as np
 import pytest
 from native import assert_close, check, graph_of, kinds, random, run
@@ -51,7 +53,7 @@ def check_sizes(function, channels, *extents):
 
 @pytest.fixture
 def channels_last(monkeypatch):
-    monkeypatch.setattr(rewrites, "_is_planar_better", lambda *_: False)
+    monkeypatch.setattr(rewrites._Layer, "_channels_last_cost", lambda _: 0)
 
 
 @pytest.mark.parametrize(
@@ -82,6 +84,10 @@ def test_padding_meets_an_infinite_weight(channels_last):
     [
         (6, 14, 2, (same(3), same(4, 2))),
         (5, 5, 5, (same(2, 3, 2), same(3, 1, 4))),
+        (3, 6, 3, (same(5), same(4, 2, 3))),
+        (3, 3, 3, (same(2, 1, 70),)),
+        (2, 2, 2, (Window(1, 1, 1, 3, 2),)),
+        (2, 13, 1, (same(2, 2), same(3, 2))),
         (7, 2, 1, (Window(1), Window(1))),
         (1, 1, 1, (same(1100),)),
         (2, 3, 1, (same(10, 5),)),
@@ -89,7 +95,7 @@ def test_padding_meets_an_infinite_weight(channels_last):
     ],
 )
 def test_channels_first(channels, filters, groups, windows, cpu, monkeypatch):
-    monkeypatch.setattr(rewrites, "_is_planar_better", lambda *_: True)
+    monkeypatch.setattr(rewrites._Layer, "_channels_last_cost", lambda _: math.inf)
     sides = [(2, 3, 21, 37), (1, 2, 2, 3), (1, 1, 2, 2051), (0, 2, 2, 2)]
     extents = [(b, *it[-len(windows) :]) for b, *it in sides]
     found = check_sizes(lambda x: Relu()(layer(x, filters, windows, groups)), channels, *extents)
@@ -133,6 +139,12 @@ def test_phases_need_no_kernel_to_join_them():
     assert found[1:-1] == ["product", *["convolution"] * 4, "product"]
 
 
+def test_dilated_convolutions_take_winograds_method():
+    windows = (same(3, 1, 2), same(3, 1, 3))
+    found = check_sizes(lambda x: Relu()(layer(x, 48, windows)), 64, (2, 17, 12), (1, 1, 2))
+    assert "winograd" in found
+
+
 def inverted_residual(x, *windows):
     y = layer(Relu()(depthwise(Relu()(layer(x, 40)), *windows)), 20)
     return y + x if y.shape == x.shape else y
@@ -158,6 +170,7 @@ BLOCKS = {
 @pytest.mark.parametrize("name", BLOCKS)
 def test_bands(name, channels_last, monkeypatch):
     monkeypatch.setattr(bands, "_CACHE_SHARE", 128)
+    monkeypatch.setattr("tensorkiln.schedule.bands._TYPICAL_PIXELS", 2**20)
     rank, block = BLOCKS[name]
     sides = [(2, 5, 13, 19), (1, 1, 1, 1), (1, 2, 2, 210), (1, 7, 50, 3), (0, 2, 2, 2)]
     found = check_sizes(block, 20, *[(b, *it[-rank:]) for b, *it in sides])

@@ -29,6 +29,7 @@ from tensorkiln.schedule.block_weights import BlockWeights
 from tensorkiln.schedule.preparation import convolution, is_depthwise, product
 from tensorkiln.tensor.dtypes import DType
 
+_FEW_FILTERS = 8  # in a group; they are left to the kernels for such layers, which take float32
 _MAX_DEPTH = 2**31 // 255**2  # terms that are sure to sum within int32
 _TOO_DEEP = Declined(f"a sum of over {_MAX_DEPTH} products of bytes may overflow int32")
 
@@ -185,5 +186,6 @@ def keep_half_precision(op: MatMul | Conv, x: Term, w: Term) -> Outcome:
     if not narrow.value.is_constant or not narrow.dtype.is_half:
         return None
     if isinstance(op, Conv):
-        return None if is_depthwise(op, w) else convolution(op, x, narrow)
+        has_few_filters = sizes.at_most(w.shape[0], _FEW_FILTERS * op.groups)
+        return None if has_few_filters or is_depthwise(op, w) else convolution(op, x, narrow)
     return None if w.shape[-1] == 1 else product(op, x, narrow)

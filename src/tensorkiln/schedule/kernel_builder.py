@@ -293,7 +293,7 @@ def _planar_stencil(fusion: Fusion, op: PlanarConv, epilogue: Epilogue) -> Plana
     fusion.accumulators[node] = Accumulator(op.dtype)
     return PlanarStencil(
         _epilogue_body(fusion, epilogue, group, loops, loops),
-        *(loops, op.windows, op.groups, places),
+        *(op.dtype, loops, op.windows, op.groups, op.by_columns, places),
         source=_load(fusion, x, (loops[0], *places)),
         weights=_load(fusion, w, (0, 0)),
         origins=group.origins,

@@ -194,9 +194,11 @@ class PlanarStencil(LoopNest):
     `source` is indexed by the batch and `places`: the channel and space. `weights` are dense.
     """
 
+    dtype: DType
     loops: tuple[Symbol, ...]
     windows: tuple[Window, ...]
     groups: int
+    by_columns: bool
     places: tuple[Symbol, ...]
     source: Load
     weights: Load

@@ -26,7 +26,7 @@ from tensorkiln.passes.rewriter import Outcome, Rewrites, scalar_of
 from tensorkiln.schedule.primitives import ConstantTrees, Contract, Copy, Depthwise
 from tensorkiln.tensor.dtypes import DType
 
-_FEW_CHANNELS = 12
+FEW_CHANNELS = 12
 _LONG_ROW = 64
 _FEW_COORDINATES = 4
 
@@ -114,7 +114,7 @@ def _grouped(op: Contract, x: Term, w: Term, groups: int, *fill: Term) -> Term:
 def _dense(op: Contract, x: Term, w: Term, *fill: Term) -> Term:
     *outer, last = op.windows
     channels = w.shape[1]
-    has_few_channels = isinstance(channels, int) and channels < _FEW_CHANNELS
+    has_few_channels = isinstance(channels, int) and channels < FEW_CHANNELS
     if not has_few_channels or last.taps == 1 or last.dilation > 1:
         return op(x.moveaxis(1, -1), w.merge_axes(2, w.rank).transpose(2, 1, 0), *fill)
     # With few channels, the taps of the last axis are merged into them, for a longer inner loop.

@@ -199,9 +199,13 @@ class Depthwise(SumOfProducts):
 
 @dataclass(frozen=True)
 class PlanarConv(SumOfProducts):
-    """`[batch, channels, *spatial]` by `[filters, channels / groups * taps]`, without padding."""
+    """`[batch, channels, *spatial]` by `[filters, channels / groups * taps]`.
+
+    It has no padding unless it goes `by_columns`, which takes two axes and one channel in a group.
+    """
 
     groups: int
+    by_columns: bool = False
 
     def infer(self, x: TensorType, w: TensorType) -> TensorType:
         return x.with_shape((x.shape[0], w.shape[0], *self.positions(x)))

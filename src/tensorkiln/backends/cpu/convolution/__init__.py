@@ -8,8 +8,9 @@
 
     planar      Channels first, for few filters or channels. A lane is a position in a row
     tiles       Its microkernel
+    columns     Its form for depthwise filters, whose rows share their loads
 
-    sums        What the two microkernels share
+    sums        What the microkernels share
 
-Both microkernels take all sizes as arguments, so a layer adds little code but its epilogue.
+The microkernels take all sizes as arguments, so a layer adds little code but its epilogue.
 """

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from functools import reduce
 
-from tensorkiln.backends.cpu import casts, costs
+from tensorkiln.backends.cpu import costs
 from tensorkiln.backends.cpu.convolution.strips import (
     LINE_BYTES,
     MAX_CHANNELS,
@@ -13,7 +13,8 @@ from tensorkiln.backends.cpu.convolution.strips import (
     Strip,
     StripKernel,
 )
-from tensorkiln.backends.cpu.formulas import evaluate, filled_row
+from tensorkiln.backends.cpu.convolution.sums import finish_row
+from tensorkiln.backends.cpu.formulas import filled_row
 from tensorkiln.backends.cpu.llvm import I1, Val
 from tensorkiln.backends.cpu.maps import row_ranges
 from tensorkiln.backends.cpu.points import Point
@@ -22,7 +23,7 @@ from tensorkiln.graph import Symbol, sizes
 from tensorkiln.runtime.assembler import Launch
 from tensorkiln.schedule import indexing
 from tensorkiln.schedule.buffers import unravel_index
-from tensorkiln.schedule.formulas import Accumulator, Load, postorder
+from tensorkiln.schedule.formulas import Load
 from tensorkiln.schedule.kernels import Stencil
 
 
@@ -110,17 +111,11 @@ class DepthwiseWriter:
 
     def _finish(self, row: Point, output: Val, count: Val, first: Val, end: Val) -> None:
         """The epilogue, for `count` outputs and a range of channels."""
-        f, kernel, lanes = self._f, self._kernel, self._micro.lanes
-        position, channel = kernel.loops[-2:]
-        leaves = [part for part in postorder([kernel.body]) if isinstance(part, Accumulator)]
-        element = casts.register_type(kernel.dtype)
-        with f.loop(0, count) as number:
-            sums = (self._sums + number * self._micro.sums_stride).offset(element, -first)
-            pixel = row.at({position: output + number})
-            for at in pixel.iterate(channel, first, end, lanes, _interleave(kernel, lanes)):
-                total = f.load(element.times(at.lanes), sums.offset(element, at.symbols[channel]))
-                at.values.update(dict.fromkeys(leaves, total))
-                evaluate(kernel.body, at)
+        kernel, micro = self._kernel, self._micro
+        with self._f.loop(0, count) as number:
+            pixel = row.at({kernel.loops[-2]: output + number})
+            sums = self._sums + number * micro.sums_stride
+            finish_row(kernel, pixel, (first, end), sums, _interleave(kernel, micro.lanes))
 
 
 def _interleave(kernel: Stencil, lanes: int) -> int:

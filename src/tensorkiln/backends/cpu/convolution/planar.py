@@ -9,8 +9,9 @@ import dataclasses
 import math
 
 from tensorkiln.backends.cpu import costs
+from tensorkiln.backends.cpu.convolution.columns import write_columns
+from tensorkiln.backends.cpu.convolution.sums import finish_row
 from tensorkiln.backends.cpu.convolution.tiles import SPOT_BYTES, TileKernel, Tiles
-from tensorkiln.backends.cpu.formulas import evaluate
 from tensorkiln.backends.cpu.llvm import F32, I64, Val, Variable
 from tensorkiln.backends.cpu.maps import row_ranges
 from tensorkiln.backends.cpu.points import Point
@@ -20,11 +21,12 @@ from tensorkiln.graph.sizes import ceildiv
 from tensorkiln.runtime.assembler import THREADS, Launch
 from tensorkiln.schedule import indexing
 from tensorkiln.schedule.buffers import unravel_index
-from tensorkiln.schedule.formulas import Accumulator, postorder
 from tensorkiln.schedule.kernels import PlanarStencil
 
 
 def write_planar(routine: Routine, kernel: PlanarStencil) -> Launch:
+    if kernel.by_columns:
+        return write_columns(routine, kernel)
     return _PlanarWriter(routine, kernel).write()
 
 
@@ -131,15 +133,10 @@ class _PlanarWriter:
         self, point: Point, first: Val, count: Val, rows: tuple[Val, Val], columns: tuple[Val, Val]
     ) -> None:
         """The epilogue, for `count` filters and one block."""
-        f, kernel, micro = self._f, self._kernel, self._micro
-        _, filter, *_, position = kernel.loops
-        leaves = [part for part in postorder([kernel.body]) if isinstance(part, Accumulator)]
-        width = self._routine.size(self._block_width)
+        f, kernel, width = self._f, self._kernel, self._routine.size(self._block_width)
         with f.loop(0, count) as number, f.loop(*rows) as row:
-            sums = self._sums + number * micro.sums_stride
-            sums = sums.offset(F32, (row - rows[0]) * width - columns[0])
-            start = self._row(point.at({filter: first + number}), row)
-            for at in start.iterate(position, *columns, micro.lanes):
-                total = f.load(F32.times(at.lanes), sums.offset(F32, at.symbols[position]))
-                at.values.update(dict.fromkeys(leaves, total))
-                evaluate(kernel.body, at)
+            sums = (self._sums + number * self._micro.sums_stride).offset(
+                F32, (row - rows[0]) * width
+            )
+            start = self._row(point.at({kernel.loops[1]: first + number}), row)
+            finish_row(kernel, start, columns, sums)

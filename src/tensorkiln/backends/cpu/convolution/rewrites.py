@@ -8,29 +8,40 @@ where a tensor comes and goes in that order. A rough count of cycles decides.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
+from tensorkiln.backends.cpu import summation
+from tensorkiln.backends.cpu.convolution.columns import ColumnKernel
 from tensorkiln.backends.cpu.convolution.tiles import MAX_STRIDE, TileKernel
-from tensorkiln.graph import Graph, Node, Size, Value, sizes
+from tensorkiln.graph import Graph, Node, Shape, Size, TensorType, Value, sizes
+from tensorkiln.graph.estimates import estimate
 from tensorkiln.operators import Term, Writer
 from tensorkiln.operators.convolution import Conv
 from tensorkiln.operators.elementwise import Elementwise
 from tensorkiln.operators.movement import Movement
-from tensorkiln.operators.windows import Fold, Window
+from tensorkiln.operators.windows import Fold, Unfold, Window
 from tensorkiln.runtime.target import Target
 from tensorkiln.schedule.layout import KERNEL_OPERATORS, Orders, result_order
-from tensorkiln.schedule.preparation import absorb_padding
+from tensorkiln.schedule.preparation import FEW_CHANNELS, absorb_padding
 from tensorkiln.schedule.primitives import Copy, Depthwise, PlanarConv
 from tensorkiln.tensor.dtypes import DType
 
-# In cycles for one vector.
-_TRANSPOSE, _COPY, _GROUP_TAP = 12, 3, 4
+# In cycles for one vector. A load is unaligned, and a pointer is one row's for one tap of a GEMM.
+_PRODUCT, _LOAD, _POINTER, _STORE, _LATENCY, _COPY, _TRANSPOSE = 0.55, 1.3, 2, 3, 4, 4, 8
 _FEW_PLANES = 4  # are interleaved as cheaply as they are copied
 _PLANAR_MARGIN = 1.3  # among channels-last layers, whose neighbours may be fused with a GEMM
 _WINOGRAD_GAIN, _WINOGRAD_CHANNELS = 2, 32
+_MAX_COVER, _TYPICAL_SIDE = 2.5, 32
+_MAX_COLUMN_STRIDE = 2
+_SHORT_CHAIN = 8  # additions; the processor overlaps such a sum with the next
+_FILTERS_PER_TAP = 4  # with more, strided inputs are picked once rather than by each tile
 _MAX_TERMS = 2**16  # each task lists them
 _MAX_PLANAR_WEIGHTS = 2**17  # of a group; every block of outputs reads them all
+
+
+Form = Callable[[Conv, Term, Term], Term]
 
 
 def choose_convolutions(graph: Graph, target: Target) -> None:
@@ -43,23 +54,19 @@ def choose_convolutions(graph: Graph, target: Target) -> None:
             if isinstance(node.op, KERNEL_OPERATORS):
                 orders[node.output] = result_order(node, orders)
             continue
-        op, result = node.op, node.output
+        op, result, form = node.op, node.output, None
         x, w = map(Writer.replacing(node).term, node.inputs)
-        long_axes = [axis for axis in orders[x.value] if x.shape[axis] != 1]
-        ends = (long_axes[-1:] == [x.rank - 1], result in leaving)
-        is_plain = type(op) is Conv and all(isinstance(it, int) and it > 0 for it in w.shape)
-        if is_plain and x.dtype is DType.float32 and _is_planar_better(node, op, target, *ends):
-            graph.replace(node, [_planar(op, x, w).reshape(result.shape).value])
-            continue
-        if (
-            is_plain
-            and x.dtype.is_float
-            and w.shape[1] != 1
-            and _shares_vectors(op, w.value, target)
-        ):
-            result = _small_groups(op, x, w).reshape(result.shape).value
+        if type(op) is Conv and x.dtype.is_float and all(type(it) is int and it for it in w.shape):
+            long_axes = [axis for axis in orders[x.value] if x.shape[axis] != 1]
+            comes_planar = long_axes[-1:] == [x.rank - 1]
+            form = _Layer(op, w.type, result.shape, comes_planar, result in leaving, target).form()
+        if form is _subgrids and not w.value.is_constant:
+            form = None
+        if form:
+            result = form(op, x, w).reshape(result.shape).value
             graph.replace(node, [result])
-        orders[result] = (0, *range(2, x.rank), 1)
+        if form not in (_tiles, _columns):
+            orders[result] = (0, *range(2, x.rank), 1)
 
 
 def _leaving_channels_first(graph: Graph) -> set[Value]:
@@ -76,47 +83,107 @@ def _passes_on(node: Node, leaving: set[Value]) -> bool:
     return isinstance(node.op, Elementwise | Movement | Fold) and node.output in leaving
 
 
-def _shares_vectors(op: Conv, w: Value, target: Target) -> bool:
-    """Whether whole groups fill a vector, once the inputs are repeated to match the filters."""
-    filters, channels = sizes.fixed([w.shape[0] // op.groups, w.shape[1]])
-    lanes = target.vector_bytes // w.dtype.itemsize
-    fits = lanes % channels == filters % channels == 0 and (channels == 1 or filters <= lanes)
-    return op.groups > 1 and fits
+class _Layer:
+    """Its costs are cycles for as many positions as a vector has lanes."""
 
+    def __init__(
+        self,
+        op: Conv,
+        w: TensorType,
+        shape: Shape,
+        comes_planar: bool,
+        leaves_planar: bool,
+        target: Target,
+    ) -> None:
+        self._op, self._dtype, self._shape, self._target = op, w.dtype, shape, target
+        self._comes_planar, self._leaves_planar = comes_planar, leaves_planar
+        self._lanes = target.vector_bytes // w.dtype.itemsize
+        self._outputs, self._channels = sizes.fixed(w.shape[:2])
+        self._filters, self._terms = self._outputs // op.groups, self._channels * math.prod(op.taps)
+        self._inputs = self._channels * op.groups * math.prod(it.stride for it in op.windows)
 
-def _is_planar_better(
-    node: Node, op: Conv, target: Target, comes_planar: bool, leaves_planar: bool
-) -> bool:
-    w, lanes, last = node.inputs[1], target.lanes, op.windows[-1]
-    total, channels = sizes.fixed(w.shape[:2])
-    filters, taps = total // op.groups, math.prod(op.taps)
-    terms = channels * taps
-    if last.stride > MAX_STRIDE or terms > _MAX_TERMS or terms * filters > _MAX_PLANAR_WEIGHTS:
-        return False
-    inputs = channels * op.groups * math.prod(it.stride for it in op.windows)
+    def form(self) -> Form | None:
+        """None for what `prepare` makes of it."""
+        planar = {_tiles: self._tiles_cost(), _columns: self._columns_cost()}
+        best = min(planar, key=planar.__getitem__)
+        moved = (not self._comes_planar) * self._inputs + (not self._leaves_planar) * self._outputs
+        cost = (planar[best] + moved * _TRANSPOSE) * (1 if self._leaves_planar else _PLANAR_MARGIN)
+        if self._dtype is DType.float32 and cost < self._channels_last_cost():
+            return best
+        if self._gains_by_subgrids:
+            return _subgrids
+        return _small_groups if self._channels > 1 and self._shares_vectors else None
 
-    # Both counts are for as many positions as a vector has lanes.
-    if _shares_vectors(op, w, target):
-        gemm = (
-            0.7 * terms * _rounded_up(total, lanes) + (total > channels * op.groups) * total * lanes
-        )
-    else:
-        gemm = 0.55 * op.groups * terms * _rounded_up(filters, lanes)
-        gemm += op.groups * taps * lanes * _GROUP_TAP / 2
-        is_3x3 = [it[:3] for it in op.windows] == [(3, 1, 1)] * 2 and op.groups == 1
-        gemm /= _WINOGRAD_GAIN if is_3x3 and min(channels, filters) >= _WINOGRAD_CHANNELS else 1
-    is_interleaved = channels * op.groups <= _FEW_PLANES
-    gemm += comes_planar * inputs * (_COPY if is_interleaved else _TRANSPOSE)
-    gemm += leaves_planar * total * _TRANSPOSE
+    @property
+    def _shares_vectors(self) -> bool:
+        """Whether whole groups fill a vector, once the inputs are repeated to match the filters."""
+        divides = self._lanes % self._channels == self._filters % self._channels == 0
+        is_small = self._channels == 1 or self._filters <= self._lanes
+        return self._op.groups > 1 and divides and is_small
 
-    micro = TileKernel.choose(target, filters, terms, last.stride)
-    step = max(0.6 * micro.filters + (last.stride - 1) / 2, 1.2 * last.stride)
-    planar = op.groups * terms * math.ceil(filters / micro.filters) * step
-    is_flat = comes_planar and _is_pointwise(op.windows)
-    planar /= _filled(sizes.product(node.output.shape[2 if is_flat else -1 :]), lanes)
-    planar += _COPY * inputs * any(it != it.unpadded() for it in op.windows)
-    planar += _TRANSPOSE * ((not comes_planar) * inputs + (not leaves_planar) * total)
-    return planar * (1 if leaves_planar else _PLANAR_MARGIN) < gemm
+    @property
+    def _is_wide(self) -> bool:
+        return min(self._channels, self._filters) >= _WINOGRAD_CHANNELS
+
+    @property
+    def _gains_by_subgrids(self) -> bool:
+        """Winograd's method takes 36 products for 4 x 4 outputs, of which some may be padding."""
+        windows, sides = self._op.windows, [estimate(it, _TYPICAL_SIDE) for it in self._shape[2:]]
+        steps = [it.dilation for it in windows]
+        if windows != tuple(Window(3, 1, step, step, step) for step in steps) or len(steps) != 2:
+            return False
+        covered = math.prod(map(_rounded_up, sides, [4 * step for step in steps]))
+        is_dilated = max(steps) > 1 and self._op.groups == 1 and self._dtype is DType.float32
+        return is_dilated and self._is_wide and covered <= _MAX_COVER * math.prod(sides)
+
+    def _channels_last_cost(self) -> float:
+        op, lanes = self._op, self._lanes
+        if self._shares_vectors:
+            cost = (0.7 * self._terms + _STORE) * _rounded_up(self._outputs, lanes)
+            cost += (self._filters > self._channels) * self._outputs * lanes
+        else:
+            cost = (_PRODUCT * self._terms + _STORE) * _rounded_up(self._filters, lanes)
+            is_merged = op.groups == 1 and self._channels < FEW_CHANNELS
+            pointers = math.prod(op.taps[:-1] if is_merged else op.taps)
+            cost = (cost + pointers * lanes * _POINTER) * op.groups
+            is_3x3 = [it[:3] for it in op.windows] == [(3, 1, 1)] * 2 and op.groups == 1
+            if self._gains_by_subgrids or (is_3x3 and self._is_wide):
+                cost /= _WINOGRAD_GAIN
+        is_interleaved = self._channels * op.groups <= _FEW_PLANES
+        cost += self._comes_planar * self._inputs * (_COPY if is_interleaved else _TRANSPOSE)
+        return cost + self._leaves_planar * self._outputs * _TRANSPOSE
+
+    def _tiles_cost(self) -> float:
+        op, stride = self._op, self._op.windows[-1].stride
+        is_large = self._terms > _MAX_TERMS or self._terms * self._filters > _MAX_PLANAR_WEIGHTS
+        if stride > MAX_STRIDE or is_large:
+            return math.inf
+        filters = TileKernel.choose(self._target, self._filters, self._terms, stride).filters
+        step = max(0.6 * filters + (stride - 1) / 2, _LOAD * stride)
+        cost = op.groups * self._terms * math.ceil(self._filters / filters) * step
+        is_flat = self._comes_planar and _is_pointwise(op.windows)
+        width = sizes.product(self._shape[2 if is_flat else -1 :])
+        cost = (cost + _STORE * self._outputs) / _filled(width, self._lanes)
+        cost *= 2 if sizes.at_most(width, self._lanes - 1) else 1  # a tile is then one vector
+        return cost + _COPY * self._inputs * any(it != it.unpadded() for it in op.windows)
+
+    def _columns_cost(self) -> float:
+        """Only x86 has masked loads, and only from AVX on."""
+        target, windows = self._target, (Window(1), *self._op.windows)[-2:]
+        down, across = windows
+        if (
+            (self._channels, "avx" in target.features) != (1, True)
+            or len(self._op.windows) > 2
+            or across.stride > _MAX_COLUMN_STRIDE
+            or down.taps > target.registers // 2
+            or self._terms > summation.BLOCK
+        ):
+            return math.inf
+        micro = ColumnKernel.choose(target, windows, (1, *self._shape[2:])[-2])
+        loads = _LOAD * across.stride * len(micro.shifts)
+        wait = _LATENCY if across.taps > _SHORT_CHAIN else 0
+        step = max(_PRODUCT * down.taps * micro.height, loads, wait) / micro.height
+        return self._outputs * (across.taps * step + _STORE) / _filled(self._shape[-1], self._lanes)
 
 
 def _rounded_up(count: int, unit: int) -> int:
@@ -124,30 +191,62 @@ def _rounded_up(count: int, unit: int) -> int:
 
 
 def _filled(width: Size, lanes: int) -> float:
-    """The share of a row's lanes that are in use. A masked vector counts as two."""
+    """The share of a row's lanes that are in use."""
     if not isinstance(width, int) or width == 0:
         return 1
-    return width / _rounded_up(width, lanes) / (2 if width < lanes else 1)
+    return width / _rounded_up(width, lanes)
 
 
 def _is_pointwise(windows: tuple[Window, ...]) -> bool:
     return all(window == Window(1) for window in windows)
 
 
-def _planar(op: Conv, x: Term, w: Term) -> Term:
-    """Both ends get the larger padding, so that the phases of a ConvTranspose share one copy."""
+def _columns(op: Conv, x: Term, w: Term) -> Term:
+    x, windows = absorb_padding(x, op.windows, 0)
+    if len(windows) == 1:
+        x, windows = x.unsqueeze(2), (Window(1), *windows)
+    return PlanarConv(windows, x.dtype, op.groups, by_columns=True)(x, w.merge_axes(1, w.rank))
+
+
+def _tiles(op: Conv, x: Term, w: Term) -> Term:
     x, windows = absorb_padding(x, op.windows, 0)
     if _is_pointwise(windows):
         x, windows = x.merge_axes(2, x.rank), (Window(1),)
+    *outer, last = windows
+    if last.stride > 2 and sizes.at_most(_FILTERS_PER_TAP * last.taps * op.groups, w.shape[0]):
+        # The taps of the last axis become an axis before it, as the weights have them.
+        along_last = Unfold((*[Window(1)] * len(outer), last.unpadded()))
+        unfolded = along_last(Unfold(windows).padded(x, 0))
+        x = Copy()(unfolded.moveaxis(-1, x.rank - 1))
+        x = x.reshape(x.shape[: len(windows) + 3])
+        windows = (*map(Window.unpadded, outer), Window(last.taps), Window(1))
+    elif any(it != it.unpadded() for it in windows):
+        x = _padded_copy(x, windows)
+    unpadded = tuple(map(Window.unpadded, windows))
+    return PlanarConv(unpadded, x.dtype, op.groups)(x, w.merge_axes(1, w.rank))
+
+
+def _padded_copy(x: Term, windows: tuple[Window, ...]) -> Term:
+    """Both ends get the larger padding, so that the phases of a ConvTranspose share one copy."""
     margins = (0, 0, *(sizes.maximum(it.before, it.after) for it in windows))
-    padded = x.pad(margins, margins) if any(it != 0 for it in margins) else x
-    if padded is not x:
-        padded = Copy()(padded)
+    padded = Copy()(x.pad(margins, margins))
     for axis, window in enumerate(windows, 2):
         length = x.shape[axis] + window.before + window.after
         padded = padded.slice(axis, margins[axis] - window.before, length)
-    unpadded = tuple(map(Window.unpadded, windows))
-    return PlanarConv(unpadded, x.dtype, op.groups)(padded, w.merge_axes(1, w.rank))
+    return padded
+
+
+def _subgrids(op: Conv, x: Term, w: Term) -> Term:
+    """With dilation d, every d-th pixel is an image of its own, and needs no dilation."""
+    (batch, _, *sides), (down, across) = x.shape, (it.dilation for it in op.windows)
+    rows, columns = map(sizes.ceildiv, sides, (down, across))
+    # Zeros at the far end would lie amid a patch, which would then be convolved directly.
+    top, left = rows * down - sides[0], columns * across - sides[1]
+    padded = x.pad((0, 0, top, left), (0,) * 4)
+    images = padded.reshape((*x.shape[:2], rows, down, columns, across)).transpose(0, 3, 5, 1, 2, 4)
+    y = Conv((Window(3, 1, 1, 1, 1),) * 2)(images.merge_axes(0, 3), w)
+    y = y.split_axis(0, (batch, down, across)).transpose(0, 3, 4, 1, 5, 2)
+    return y.merge_axes(4, 6).merge_axes(2, 4).slice(2, top, sides[0]).slice(3, left, sides[1])
 
 
 def _small_groups(op: Conv, x: Term, w: Term) -> Term:

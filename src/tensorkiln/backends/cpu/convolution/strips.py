@@ -11,13 +11,12 @@ that every input channel passes every filter.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
 from tensorkiln.backends.cpu import casts, summation
-from tensorkiln.backends.cpu.convolution.sums import even_part, summing_loop
+from tensorkiln.backends.cpu.convolution.sums import even_part, shifts, slide, summing_loop
 from tensorkiln.backends.cpu.llvm import I1, I8, I32, I64, PTR, Function, Module, Val, Variable
 from tensorkiln.graph import Size, sizes
 from tensorkiln.operators.windows import Window
@@ -94,7 +93,7 @@ class StripKernel:
         unrolled = even_part(window.taps, registers // 2 if kernel.group_size == 1 else 3)
         limit = registers - unrolled
         if kernel.group_size > 1:  # then the inputs are held too
-            fitting = (n for n in range(1, registers) if n + len(_shifts(window, n, 3)) < registers)
+            fitting = (n for n in range(1, registers) if n + len(shifts(window, n, 3)) < registers)
             limit = max(fitting)
         extent = kernel.loops[-2].limit
         if isinstance(extent, int):
@@ -126,7 +125,7 @@ class StripKernel:
     @property
     def entry_bytes(self) -> int:
         """An entry of the indirection buffer has pointers to a chunk's inputs and its weights."""
-        pointers = len(_shifts(self.window, self.length, self.unrolled)) + 1
+        pointers = len(shifts(self.window, self.length, self.unrolled)) + 1
         return math.ceil(pointers * PTR.nbytes / self.vector_bytes) * self.vector_bytes
 
     def indirection_bytes(self, lines: Size) -> Size:
@@ -134,12 +133,6 @@ class StripKernel:
 
     def call(self, f: Function, strip: Strip) -> None:
         f.invoke(f.module.helper("strip", partial(_write_strip, f.module, self), self), *strip)
-
-
-def _shifts(window: Window, length: int, taps: int) -> list[int]:
-    """The places that a strip's first taps read, from its start."""
-    starts = range(0, length * window.stride, window.stride)
-    return sorted({at + tap * window.dilation for at in starts for tap in range(taps)})
 
 
 def _write_strip(module: Module, kernel: StripKernel) -> Function:
@@ -175,8 +168,8 @@ class _StripWriter:
     def _list_entries(self, chunks: _Chunks, start: Val) -> Val:
         """Extend the indirection buffer from this offset, and return its new end."""
         f, kernel, strip, end = self._f, self._kernel, self._strip, Variable(start)
-        shifts = _shifts(kernel.window, kernel.length, chunks.taps)
-        spread = f.numbers(I64, shifts + [0] * (kernel.entry_bytes // PTR.nbytes - len(shifts)))
+        places = shifts(kernel.window, kernel.length, chunks.taps)
+        spread = f.numbers(I64, places + [0] * (kernel.entry_bytes // PTR.nbytes - len(places)))
         last_tap = chunks.first_tap + chunks.parts * chunks.taps
         with f.loop(0, strip.line_count) as number:
             line = Line.load(strip.lines, number)
@@ -188,53 +181,32 @@ class _StripWriter:
                 entry = strip.indirection + offset
                 f.store(is_inside.select(pixels, strip.padding), entry)
                 weights = line.weights + tap * kernel.group_size * strip.weight_bytes
-                f.store(weights, entry.offset(PTR, len(shifts)))
+                f.store(weights, entry.offset(PTR, len(places)))
                 is_needed = is_inside.any() | ~strip.skips_padding
                 end.set(is_needed.select(offset + kernel.entry_bytes, offset))
         return end.get()
 
     def _add_products(self, entry: Val, taps: int, channel: Val, sums: list[Variable]) -> None:
         f, kernel, size = self._f, self._kernel, self._kernel.group_size
-        shifts = _shifts(kernel.window, kernel.length, taps)
-        inputs = (
-            (shift, self._load(f.load(PTR, entry.offset(PTR, number)), kernel.source, channel))
-            for number, shift in enumerate(shifts)
-        )
-        weights = f.load(PTR, entry.offset(PTR, len(shifts)))
+        count, row_bytes = len(shifts(kernel.window, kernel.length, taps)), self._strip.weight_bytes
+        pixels = (f.load(PTR, entry.offset(PTR, number)) for number in range(count))
+        inputs = (self._load(pixel, kernel.source, channel) for pixel in pixels)
+        weights = f.load(PTR, entry.offset(PTR, count))
+
+        def factors(first: Val) -> list[Val]:
+            rows = (first + row_bytes * (tap * size) for tap in range(taps))
+            return [self._load(row, kernel.weights, channel) for row in rows]
+
         if size == 1:
-            self._multiply(inputs, weights, taps, channel, sums)
+            slide(kernel.window, inputs, factors(weights), sums)
             return
-        held = {shift: Variable(x) for shift, x in inputs}
+        held = list(map(Variable, inputs))
         rotation = [lane - lane % size + (lane + 1) % size for lane in range(kernel.lanes)]
         with f.loop(0, size) as turn:
-            current = {shift: x.get() for shift, x in held.items()}
-            turned = weights + turn * self._strip.weight_bytes
-            self._multiply(iter(current.items()), turned, taps, channel, sums)
-            for shift, x in current.items():
-                held[shift].set(x.shuffle(x, rotation))
-
-    def _multiply(
-        self,
-        inputs: Iterator[tuple[int, Val]],
-        weights: Val,
-        taps: int,
-        channel: Val,
-        sums: list[Variable],
-    ) -> None:
-        """Each input meets all its taps at once, so that it need not stay in a register."""
-        kernel, window = self._kernel, self._kernel.window
-        tap_bytes = self._strip.weight_bytes * kernel.group_size
-        factors = [
-            self._load(weights + tap_bytes * n, kernel.weights, channel) for n in range(taps)
-        ]
-        totals = [it.get() for it in sums]
-        for shift, x in inputs:
-            for tap, factor in enumerate(factors):
-                output, remainder = divmod(shift - tap * window.dilation, window.stride)
-                if remainder == 0 and 0 <= output < kernel.length:
-                    totals[output] = x.multiply_add(factor, totals[output])
-        for variable, total in zip(sums, totals, strict=True):
-            variable.set(total)
+            current = [x.get() for x in held]
+            slide(kernel.window, current, factors(weights + turn * row_bytes), sums)
+            for variable, x in zip(held, current, strict=True):
+                variable.set(x.shuffle(x, rotation))
 
     def _load(self, row: Val, dtype: DType, channel: Val) -> Val:
         element, kernel = casts.memory_type(dtype), self._kernel

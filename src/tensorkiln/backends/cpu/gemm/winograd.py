@@ -41,6 +41,7 @@ from tensorkiln.backends.cpu.points import Point
 from tensorkiln.backends.cpu.routine import Derived, Routine
 from tensorkiln.backends.cpu.target import CACHE_LINE
 from tensorkiln.graph import Shape, sizes
+from tensorkiln.graph.estimates import estimate
 from tensorkiln.graph.sizes import ceildiv
 from tensorkiln.runtime.assembler import THREADS, Launch
 from tensorkiln.runtime.target import Target
@@ -75,6 +76,7 @@ def best_transform(kernel: Contraction, target: Target) -> Transform | None:
     else:
         return None
     sides = [it if isinstance(it, int) else _TYPICAL_SIDE for it in _output_shape(images)[1:]]
+    count = estimate(images.places[0].limit, 1)
     depth, columns = right.array.shape[2:]
     padded_depth, padded_columns = (it + -it % target.lanes for it in (depth, columns))
 
@@ -84,8 +86,8 @@ def best_transform(kernel: Contraction, target: Target) -> Transform | None:
 
     def cost(transform: Transform | None) -> float:
         if transform is None:
-            return discount * 9 * products(direct, math.prod(sides))
-        patches = math.prod(math.ceil(side / transform.outputs) for side in sides)
+            return discount * 9 * products(direct, count * math.prod(sides))
+        patches = count * math.prod(math.ceil(side / transform.outputs) for side in sides)
         transforming = patches * (padded_depth + padded_columns) * transform_cost
         return float(transform.inputs**2 * (products(inner, patches) + transforming))
 
