@@ -9,6 +9,8 @@ for each block of keys
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from itertools import product
+from operator import itemgetter
 from typing import NamedTuple, Protocol
 
 from tensorkiln.backends.cpu.attention.operands import Columns, Floats, Strip, Task, splat
@@ -96,10 +98,16 @@ def outer_products(
     """The microkernel: the sums of `left(row, step) * right(step, column)`, which are vectors."""
     height, width = shape
     sums = [[Variable(splat(f, 0)) for _ in range(width)] for _ in range(height)]
+    # The operands of the inner loop stay in registers, so it runs along the shorter side.
+    order = sorted(product(range(height), range(width)), key=itemgetter(int(height < width)))
     for step in steps:
-        vectors = [right(step, column) for column in range(width)]
-        for row, totals in enumerate(sums):
-            scalar = left(row, step)
-            for vector, total in zip(vectors, totals, strict=True):
-                total.set(vector.multiply_add(scalar, total.get()))
+        scalars: dict[int, Val] = {}
+        vectors: dict[int, Val] = {}
+        for row, column in order:
+            if column not in vectors:
+                vectors[column] = right(step, column)
+            if row not in scalars:
+                scalars[row] = left(row, step)
+            total = sums[row][column]
+            total.set(vectors[column].multiply_add(scalars[row], total.get()))
     return [[total.get() for total in totals] for totals in sums]

@@ -18,26 +18,14 @@ from tensorkiln.backends.cpu.attention.operands import (
     counting,
 )
 from tensorkiln.backends.cpu.llvm import F32, Val, transposed
-from tensorkiln.runtime.target import Target
-from tensorkiln.schedule.kernels import Heads
 
-HEIGHT = 6
+HEIGHT, MAX_STRIPS = 6, 128  # of a strip, and in a tile
 _MAX_BLOCK = 512  # keys; a strip's scores then stay in the L1 cache
-_MIN_TILE, _MAX_TILE = 16, 128  # strips
 _COPIED_VECTORS = 8
 
 
-def max_strips(heads: Heads, target: Target) -> int:
-    """Of a tile, whose queries and sums should stay in the L2 cache beside a block."""
-    return min(max(_rows_in_cache(heads, target) // HEIGHT, _MIN_TILE), _MAX_TILE)
-
-
-def _rows_in_cache(heads: Heads, target: Target) -> int:
-    return target.cache_bytes // 4 // ((heads.key_size + heads.value_size) * F32.nbytes)
-
-
 class PackedProducts:
-    height = HEIGHT
+    height, max_rows = HEIGHT, MAX_STRIPS * HEIGHT
     is_bound_by_arithmetic = True
 
     def __init__(self, task: Task) -> None:
@@ -45,9 +33,9 @@ class PackedProducts:
         heads, routine, target = task.heads, task.routine, task.routine.target
         self._lanes, self._vectors = target.lanes, (target.registers - 2) // (HEIGHT + 1)
         self._panel = panel = self._vectors * self._lanes  # keys
-        fitting = min(_rows_in_cache(heads, target), _MAX_BLOCK)
+        key_bytes = (heads.key_size + heads.value_size) * F32.nbytes
+        fitting = min(target.cache_bytes // 4 // key_bytes, _MAX_BLOCK)
         self.block_size = max(fitting // panel, 1) * panel
-        self.max_rows = max_strips(heads, target) * HEIGHT
         self._keys = Floats.scratch(routine, self.block_size // panel * heads.key_size, panel)
         self._values = Floats.scratch(routine, self.block_size, heads.value_size)
 

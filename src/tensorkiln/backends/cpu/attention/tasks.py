@@ -24,7 +24,7 @@ _TASKS_PER_THREAD = 3
 
 def write_attention(routine: Routine, kernel: Attend) -> Launch:
     f, heads, lanes = routine.f, kernel.heads, routine.target.lanes
-    groups, tiles = heads.batches * heads.groups, _tiles(heads, routine.target)
+    groups, tiles = heads.batches * heads.groups, _tiles(heads)
     count, queries = routine.size(tiles), routine.size(heads.queries)
     task = Task(routine, heads, routine.task // count)
     few = 0
@@ -59,7 +59,7 @@ def _direct_variants(heads: Heads, target: Target) -> list[tuple[int, int]]:
     return [(1, 1), (few, together)] if together > 1 else [(few, 1)]
 
 
-def _tiles(heads: Heads, target: Target) -> Size:
+def _tiles(heads: Heads) -> Size:
     """Of a group. Each packs the keys again, so they are as few as the threads allow.
 
     Splits divide the keys of a tile, whose rows must then not depend on the threads.
@@ -69,7 +69,7 @@ def _tiles(heads: Heads, target: Target) -> Size:
     wanted = sizes.maximum(
         wanted * (1 - heads.is_split), strips // (2 * _MIN_STRIPS) * heads.is_split
     )
-    needed = ceildiv(strips, packed.max_strips(heads, target))
+    needed = ceildiv(strips, packed.MAX_STRIPS)
     return sizes.maximum(needed, sizes.minimum(wanted, strips // _MIN_STRIPS))
 
 
