@@ -5,7 +5,7 @@ import pytest
 from native import assert_close, check, graph_of, kinds, random, run
 
 import tensorkiln as tk
-from tensorkiln.backends.cpu import backend
+from tensorkiln.backends.cpu.attention import tasks
 from tensorkiln.graph import Symbol
 from tensorkiln.operators.attention import Attention
 from tensorkiln.tensor.dtypes import DType
@@ -126,8 +126,8 @@ def attend(query, keys, values):
 
 
 def test_views_of_a_narrow_cache_are_read_in_place_by_one_function(monkeypatch):
-    written, write = [], backend.write_attention
-    monkeypatch.setattr(backend, "write_attention", lambda *it: written.append(it) or write(*it))
+    written, write = [], tasks.write_attention
+    monkeypatch.setattr(tasks, "write_attention", lambda *it: written.append(it) or write(*it))
 
     def two_layers(query, cache):
         for layer in (cache.widened().at(0, number) for number in (0, 1)):
