@@ -19,8 +19,8 @@ from tensorkiln.graph.interface import Assumptions
 from tensorkiln.operators import Writer, op_of
 from tensorkiln.operators.packed_codes import Unpack
 
-# A sub-graph that is converted more often than this goes by what earlier conversions have found,
-# though that may be more general than it needs.
+# A sub-graph that is converted more often than this, or a loop that is nested deeper, goes by what
+# earlier conversions have found, though that may be more general than it needs.
 PRECISE_ATTEMPTS = 3
 
 

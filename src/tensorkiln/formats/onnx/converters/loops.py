@@ -186,7 +186,7 @@ def emit_structured_loop(
 
 def _recalled(ctx: NodeContext, history: LoopHistory, state: list[Argument]) -> dict[int, ItemType]:
     """Earlier item types, without the sizes that an abandoned conversion may have defined."""
-    if history.conversions <= PRECISE_ATTEMPTS:
+    if not history.item_types or max(history.conversions, ctx.scope.depth) <= PRECISE_ATTEMPTS:
         return {}
     found, inputs = {}, ctx.input_symbols()
     for port, type in history.item_types.items():
