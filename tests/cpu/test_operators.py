@@ -139,7 +139,12 @@ def test_long_sums_do_not_drift(cpu):
 
 
 @pytest.mark.parametrize(
-    "name", ["MatMul", "ByteMatMul", "Conv", "Softmax", "Gelu", "Cast", "Gather", "MaxPool"]
+    "name",
+    [
+        *("MatMul", "ByteMatMul", "Conv", "Softmax", "Gelu", "Cast", "Gather", "MaxPool"),
+        *("Unique", "NonMaxSuppression", "RegionBlend", "Interpolate", "Fourier", "Det"),
+        "Threefry",
+    ],
 )
 def test_the_same_generators_give_aarch64_code(name):
     backend, engine = CpuBackend(Target("aarch64-unknown-linux-gnu", "neoverse-n1")), tk.Engine()

@@ -75,7 +75,7 @@ def test_threads_share_a_long_row(dtype):
         return ArgSort(1, descending=True)(x), ArgTop(1, count=x.shape[1] // 3)(x)
 
     rows = awkward_rows(41000, dtype)
-    check_on = checker(sort, rows, threads=5)
+    check_on = checker(sort, rows, threads=9)
     for some in (*rows[:, None], rows[:2], rows[:, :9], rows[:0], rows[:, :0]):
         check_on(some)
 

@@ -160,3 +160,14 @@ def test_folding_leaves_an_error_to_the_branch_that_has_it(backend):
     assert result(program, wrong=False) == 3
     with pytest.raises(tk.RunError, match="index 9 is out of range"):
         result(program, wrong=True)
+
+
+@pytest.mark.parametrize(
+    ("start", "end", "axis", "is_skipped"),
+    [(0, 2, 0, True), (0, 3, 0, False), (1, 3, 0, False), (0, 2, 1, False)],
+)
+def test_only_a_slice_of_just_the_first_piece_skips_a_concat(start, end, axis, is_skipped):
+    text = "(float[2, 3] x) => (y) { n = Neg(x) c = Concat<axis = 0>(n, x) y = Slice(c, s, e, a) }"
+    graph = tk.load(model(text, s=[start], e=[end], a=[axis]))
+    tk.Engine().run(graph)
+    assert ("Concat" not in [node.op.name for node in graph]) == is_skipped

@@ -9,7 +9,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from random import Random
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from random import Random
 
 
 class Streams:
@@ -23,7 +26,7 @@ class Streams:
         """Any int64."""
         if name not in self._generators:
             derived = None if self._seed is None else f"{self._seed} {name}"
-            self._generators.setdefault(name, Random(derived if own_seed is None else own_seed))
+            self._generators.setdefault(name, _seeded(derived if own_seed is None else own_seed))
         generator = self._generators[name]
         if draws := _current.get():
             generator = draws._generator(name, generator)
@@ -47,8 +50,14 @@ class Draws:
 
     def _generator(self, name: str, stream: Random) -> Random:
         if name not in self._generators:
-            self._generators[name] = Random(self.seeds.setdefault(name, stream.getrandbits(64)))
+            self._generators[name] = _seeded(self.seeds.setdefault(name, stream.getrandbits(64)))
         return self._generators[name]
+
+
+def _seeded(seed: int | str | None) -> Random:
+    from random import Random  # most programs draw nothing, and start faster without it
+
+    return Random(seed)
 
 
 _current = ContextVar[Draws | None]("draws", default=None)

@@ -63,10 +63,8 @@ def slice_first_piece(op: Slice, x: Term) -> Outcome:
     if op.start != 0 or op.step != 1 or not (producer := match_producer(x, Concat)):
         return None
     concat, (first, *_) = producer
-    is_whole_piece = (
-        x.type.axis(concat.axis) == x.type.axis(op.axis) and first.shape[op.axis] == op.count
-    )
-    return first if is_whole_piece else None
+    is_same_axis = x.type.axis(concat.axis) == x.type.axis(op.axis)
+    return first if is_same_axis and first.shape[op.axis] == op.count else None
 
 
 @simplify.on(Pad)

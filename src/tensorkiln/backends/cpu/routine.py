@@ -110,9 +110,8 @@ class Routine:
         not use `scratch`.
         """
         start, nbytes = self._scratch_bytes, sizes.ceildiv(nbytes, ALIGNMENT) * ALIGNMENT
-        self._scratch_bytes += (
-            sizes.ceildiv(nbytes // ALIGNMENT * sizes.minimum(owners, THREADS), THREADS) * ALIGNMENT
-        )
+        total = nbytes * sizes.minimum(owners, THREADS)
+        self._scratch_bytes += sizes.ceildiv(total, THREADS * ALIGNMENT) * ALIGNMENT
         memory = self.f.load(PTR, self._register(Register.SCRATCH), fixed=True)
         slot = (self.size(owners) <= self.size(THREADS)).select(owner, self._thread)
         return memory + self.size(start * THREADS) + slot * self.size(nbytes)

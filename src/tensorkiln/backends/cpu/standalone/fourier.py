@@ -26,29 +26,21 @@ class _Group:
     """Some signals in one of two buffers. Each pass moves them to the other."""
 
     def __init__(self, memory: Pointer, plane: Val, signals: Val) -> None:
-        self._f, self._element, self._plane, self._signals = (
-            memory.f,
-            memory.element,
-            plane,
-            signals,
-        )
+        self._f, self._element = memory.f, memory.element
+        self._plane, self._signals = plane, signals
         self._buffers = [Variable(it.address) for it in (memory, memory + 2 * plane)]
 
     def load(self, rows: Pointer, samples: Val, is_conjugated: Val) -> None:
-        self._transpose(
-            _read_rows, rows, samples, self._f.constant(self._element, 1), is_conjugated
-        )
+        one = self._f.constant(self._element, 1)
+        self._transpose(_read_rows, rows, samples, one, is_conjugated)
 
     def store(self, rows: Pointer, samples: Val, scale: Val, is_conjugated: Val) -> None:
         self._transpose(_write_rows, rows, samples, scale, is_conjugated)
 
-    def apply(
-        self, name: str, table: Pointer, *numbers: Operand, signals: Val | None = None
-    ) -> None:
+    def apply(self, name: str, table: Pointer, *numbers: Operand, split: Operand = 1) -> None:
+        """Earlier passes have `split` each signal into that many."""
         source, target = self._planes(0), self._planes(1)
-        run_pass(
-            name, source, target, table, self._signals if signals is None else signals, *numbers
-        )
+        run_pass(name, source, target, table, self._signals * split, *numbers)
         self._buffers[0].set(target.real.address)
         self._buffers[1].set(source.real.address)
 
@@ -65,8 +57,8 @@ class _Group:
             with f.repeat() as leave_if:
                 factor = done.get()
                 leave_if(~(length // factor % radix).equals(0))
-                shorter, signals = length // factor // radix, self._signals * factor
-                self.apply(name, roots, shorter, factor * step, *more, signals=signals)
+                shorter = length // factor // radix
+                self.apply(name, roots, shorter, factor * step, *more, split=factor)
                 done.set(factor * radix)
 
         for radix in RADICES:
@@ -116,10 +108,8 @@ def write_fourier(routine: Routine, kernel: OperatorKernel) -> Launch:
     fitting = routine.target.cache_bytes // (8 * itemsize * sizes.maximum(padded, 1))
     rows = sizes.product(batch)
     per_group = sizes.clamp(sizes.minimum(fitting, rows), 1, lanes)
-    groups, plane = (
-        sizes.ceildiv(rows, per_group),
-        (padded * per_group // lanes + lanes + 1) * lanes,
-    )
+    groups = sizes.ceildiv(rows, per_group)
+    plane = (padded * per_group // lanes + lanes + 1) * lanes  # with room for stores to spill over
     work = groups * padded * _CYCLES_PER_SAMPLE * (3 if chirp else 1)
     first, last, tasks = routine.split_by_work(groups, work)
     length, longer, most = map(routine.size, (given, padded, per_group))
@@ -129,9 +119,8 @@ def write_fourier(routine: Routine, kernel: OperatorKernel) -> Launch:
         start = number * most
         group = _Group(memory, routine.size(plane), most.min(routine.size(rows) - start))
         transform = partial(group.transform, roots, longer, 2 if is_real else 1, padded)
-        group.load(
-            x + 2 * start * length, length, is_chirped if is_real else is_inverse ^ is_chirped
-        )
+        is_conjugated = is_chirped if is_real else is_inverse ^ is_chirped
+        group.load(x + 2 * start * length, length, is_conjugated)
         if chirp:
             with f.when(is_chirped):
                 group.apply("modulate", chirp[0], length)
@@ -144,11 +133,9 @@ def write_fourier(routine: Routine, kernel: OperatorKernel) -> Launch:
                 group.apply("modulate", chirp[0], length)
         if is_real:
             group.apply("untangle", roots, length)
-        divisors = (
-            is_inverse.select(routine.size(samples), 1),
-            is_chirped.select(longer, 1 + is_real),
-        )
-        scale = f.constant(x.element, 1) / (divisors[0] * divisors[1]).convert("sitofp", x.element)
+        gain = is_chirped.select(longer, 2 if is_real else 1)
+        divisor = is_inverse.select(gain * routine.size(samples), gain)
+        scale = f.constant(x.element, 1) / divisor.convert("sitofp", x.element)
         group.store(result + 2 * start * routine.size(bins), routine.size(bins), scale, is_inverse)
     return routine.launch("fourier", tasks, work)
 
@@ -178,8 +165,5 @@ def _write_rows(rows: Pointer, planes: Planes, signals: Val, width: Val, scales:
 
 def _place(planes: Planes, signals: Val, start: Val, number: int) -> Pointer:
     """Of the parts that are `number` after `start` in each row."""
-    return (
-        planes.real
-        + (start >> 1) * signals
-        + (signals * (number // 2) + planes.distance * (number % 2))
-    )
+    within_tile = signals * (number // 2) + planes.distance * (number % 2)
+    return planes.real + (start >> 1) * signals + within_tile

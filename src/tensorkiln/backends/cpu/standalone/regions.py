@@ -136,7 +136,8 @@ def _sampled_taps(
     length = ends[1] - ends[0]
     step = _as(F64, (length if pool.aligned else length.max(1)) / bins)
     start = _as(F64, ends[0] - 0.5 * pool.aligned)
-    points = f.integer(most := min(most, pool.ratio) if pool.ratio > 0 else most)
+    most = min(most, pool.ratio) if pool.ratio > 0 else most
+    points = f.integer(most)
     if pool.ratio <= 0:
         points = _clamped(step.intrinsic("ceil"), points).convert("fptosi", I64)
     pixels, weights = (

@@ -20,7 +20,7 @@ _CYCLES_PER_RESULT = 40
 _CYCLES_PER_SEARCH = 50
 _CYCLES_PER_ROW = 300
 _MIN_PART = 2**13  # keys
-_MAX_PARTS = 32  # each reads the whole row
+_MIN_PARTS, _MAX_PARTS = 4, 32  # each reads the whole row, which fewer do not make up for
 _SAMPLES = 512
 
 
@@ -48,7 +48,8 @@ def write_selection(routine: Routine, kernel: OperatorKernel) -> Launch:
 def _parts(rows: Size, length: Size, count: Size) -> Size:
     """How many threads share a row. They do so only if it is long, and mostly has to be sorted."""
     spare = sizes.minimum(THREADS // sizes.maximum(rows, 1), length // _MIN_PART, _MAX_PARTS)
-    return sizes.maximum(spare * sizes.is_negative(length - 4 * count), 1)
+    is_worthwhile = sizes.is_negative(sizes.maximum(length - 4 * count, _MIN_PARTS - 1 - spare))
+    return sizes.maximum(spare * is_worthwhile, 1)
 
 
 def _sort_part(
@@ -61,9 +62,8 @@ def _sort_part(
     with f.loop(0, _SAMPLES) as number:
         sample.keys[number] = row[number * length // _SAMPLES]
     sample.sort(sample.keys, sample.capacity, sample.order)
-    low, high = (
-        sample.keys[sample.order[it % parts * _SAMPLES // parts]] for it in (part, part + 1)
-    )
+    ranks = (it % parts * _SAMPLES // parts for it in (part, part + 1))
+    low, high = (sample.keys[sample.order[rank]] for rank in ranks)
 
     def is_before(keys: Val) -> Val:
         return (keys < low) & (part > 0)
@@ -81,11 +81,8 @@ def _sort_part(
 
 def write_row_sort(routine: Routine, kernel: OperatorKernel) -> Launch:
     """A merge sort, since most comparisons of two rows end at their first keys."""
-    f, (keys, result), (rows, columns) = (
-        routine.f,
-        operands(routine, kernel),
-        kernel.inputs[0].type.shape,
-    )
+    f, (keys, result) = routine.f, operands(routine, kernel)
+    rows, columns = kernel.inputs[0].type.shape
     count, width = routine.size(rows), routine.size(columns)
     spare = Pointer(routine.scratch_of(f.integer(0), 1, rows * I64.nbytes), I64)
     with f.loop(0, count) as number:
@@ -102,10 +99,10 @@ def write_row_sort(routine: Routine, kernel: OperatorKernel) -> Launch:
             with f.loop(start, end) as place:
                 i, j = left.get(), right.get()
                 a, b = spare[i], spare[j.min(end - 1)]
-                is_less = _precedes(
-                    keys + b * width, keys + a * width, width * (j < end).select(1, 0)
+                compared = (j < end).select(width, 0)
+                takes_right = _precedes(keys + b * width, keys + a * width, compared) | i.equals(
+                    middle
                 )
-                takes_right = is_less | i.equals(middle)
                 result[place] = takes_right.select(b, a)
                 increment(left, takes_right.select(0, 1))
                 increment(right, takes_right.select(1, 0))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tensorkiln.backends.cpu.llvm import I64, Type, Val, Variable
+from tensorkiln.backends.cpu.llvm import I8, I64, Type, Val, Variable
 from tensorkiln.backends.cpu.routine import Routine
 from tensorkiln.backends.cpu.standalone.pointers import (
     Pointer,
@@ -83,27 +83,22 @@ def write_suppression(routine: Routine, kernel: OperatorKernel) -> Launch:
     assert isinstance(kernel.op, PickBoxes)
     f, (boxes, scores, max_overlap, min_score, picks) = routine.f, operands(routine, kernel)
     images, classes, columns = kernel.inputs[1].type.shape
-    rows, quota, key = (
-        images * classes,
-        kernel.result.type.shape[2] - 1,
-        Type(f"i{scores.element.bits}"),
-    )
+    rows, quota = images * classes, kernel.result.type.shape[2] - 1
+    key = Type(f"i{scores.element.bits}")
     work = rows * (columns + quota * _CYCLES_PER_PICK)
     first, last, tasks = routine.split_by_work(rows, work)
-    length, most, overlap, floor = (
-        routine.size(columns),
-        routine.size(quota),
-        max_overlap[0],
-        min_score[0],
-    )
+    length, most = routine.size(columns), routine.size(quota)
+    overlap, floor = max_overlap[0], min_score[0]
     with f.loop(first, last) as row:
         own_boxes = boxes + row // routine.size(classes) * length * 4
         own_scores, result = scores + row * length, picks + row * (most + 1)
-        memory, *arrays = (
-            routine.scratch_of(row, rows, columns * nbytes)
-            for nbytes in (bytes_per_key(key), key.nbytes, 8, 8, len(_Box._fields) * key.nbytes)
-        )
-        keys, numbers, order, fields = map(Pointer, arrays, (key, I64, I64, boxes.element))
+
+        def array(element: Type, per_box: int = 1) -> Pointer:
+            nbytes = columns * per_box * element.nbytes
+            return Pointer(routine.scratch_of(row, rows, nbytes), element)
+
+        keys, numbers, order = array(key), array(I64), array(I64)
+        fields, memory = array(boxes.element, len(_Box._fields)), array(I8, bytes_per_key(key))
         candidates = Variable(f.integer(0))
         for number in positions_where(own_scores, length, lambda it: it > floor):
             place = increment(candidates)
@@ -112,7 +107,7 @@ def write_suppression(routine: Routine, kernel: OperatorKernel) -> Launch:
         with f.repeat() as finish_if:
             finish_if(tried.get().equals(total) | picked.count.get().equals(most))
             batch = (_GROWTH * tried.get()).max(2 * most).min(total)
-            Workspace(memory, key, length).select(keys, total, batch, order)
+            Workspace(memory.address, key, length).select(keys, total, batch, order)
             with f.repeat() as leave_if:
                 leave_if(tried.get().equals(batch) | picked.count.get().equals(most))
                 number = numbers[order[increment(tried)]]
