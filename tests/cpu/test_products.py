@@ -24,7 +24,7 @@ def assert_matches_reference(graph, *cases, **options):
     return native
 
 
-@pytest.mark.parametrize(("depth", "columns"), [(1, 2), (33, 17), (64, 80), (4500, 130), (7, 700)])
+@pytest.mark.parametrize(("depth", "columns"), [(5, 2), (33, 17), (64, 80), (4500, 130), (7, 700)])
 def test_constant_weights(depth, columns, cpu):
     weights, bias = random((depth, columns)), random((columns,))
     cases = [[random((rows, depth))] for rows in (0, 1, 5, 6, 7, 13, 100, 401)]
@@ -34,6 +34,14 @@ def test_constant_weights(depth, columns, cpu):
         shapes=[(M, depth)],
     )
     assert kinds(assert_matches_reference(graph, *cases)) == ["product"]
+
+
+@pytest.mark.parametrize(("depth", "columns"), [(1, 2), (1, 50), (3, 3), (4, 2)])
+def test_a_product_of_few_terms_is_a_map(depth, columns):
+    weights = random((depth, columns))
+    cases = [[random((rows, depth))] for rows in (0, 1, 37)]
+    graph = graph_of(lambda x: x @ x.writer.constant(weights), *cases[0], shapes=[(M, depth)])
+    assert kinds(assert_matches_reference(graph, *cases)) == ["map"]
 
 
 @pytest.mark.parametrize("transposed", [False, True])
