@@ -177,6 +177,14 @@ def test_bands(name, channels_last, monkeypatch):
     assert [it for it in found if it != "map"] == ["bands"]
 
 
+def test_aarch64_code_is_generated():
+    def network(x):
+        return layer(x, 2, (same(3), same(3, 3))), mixer(layer(x, 20)).sum([2, 3])
+
+    graph = graph_of(network, random((1, 3, 8, 8)), shapes=[(B, 3, H, W)])
+    assert {"planar", "bands"} <= set(kinds(tk.compile(graph, cpu="aarch64")))
+
+
 def test_a_map_that_others_read_is_stored(channels_last):
     def block(x):
         wide = layer(x, 40)

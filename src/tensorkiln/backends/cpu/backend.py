@@ -96,7 +96,7 @@ class CpuBackend:
         engine.add_pass("encode", partial(choose_signs, dtype=activations), "choose_signs")
         engine.add_pass("encode", narrow_products(activations), "narrow_products")
         engine.add_stage("prepare")
-        choose = partial(choose_convolutions, target=target)
+        choose = partial(choose_convolutions, target=target, precision=options.precision)
         engine.add_pass("prepare", choose, "choose_convolutions")
         engine.add_pass("prepare", prepare, "prepare")
         engine.add_pass("prepare", own_kernels, "own_kernels")

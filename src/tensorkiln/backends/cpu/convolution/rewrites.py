@@ -34,6 +34,7 @@ _FEW_PLANES = 4  # are interleaved as cheaply as they are copied
 _PLANAR_MARGIN = 1.3  # among channels-last layers, whose neighbours may be fused with a GEMM
 _WINOGRAD_GAIN, _WINOGRAD_CHANNELS = 2, 32
 _MAX_COVER, _TYPICAL_SIDE = 2.5, 32
+_FEW_FILTERS = 8
 _MAX_COLUMN_STRIDE = 2
 _SHORT_CHAIN = 8  # additions; the processor overlaps such a sum with the next
 _FILTERS_PER_TAP = 4  # with more, strided inputs are picked once rather than by each tile
@@ -44,7 +45,7 @@ _MAX_PLANAR_WEIGHTS = 2**17  # of a group; every block of outputs reads them all
 Form = Callable[[Conv, Term, Term], Term]
 
 
-def choose_convolutions(graph: Graph, target: Target) -> None:
+def choose_convolutions(graph: Graph, target: Target, precision: str) -> None:
     """Follows the orders of axes as the layout will assign them."""
     if not any(isinstance(node.op, Conv) for node in graph):
         return
@@ -56,7 +57,7 @@ def choose_convolutions(graph: Graph, target: Target) -> None:
             continue
         op, result, form = node.op, node.output, None
         x, w = map(Writer.replacing(node).term, node.inputs)
-        if type(op) is Conv and x.dtype.is_float and all(type(it) is int and it for it in w.shape):
+        if _has_choice(op, w.type, precision):
             long_axes = [axis for axis in orders[x.value] if x.shape[axis] != 1]
             comes_planar = long_axes[-1:] == [x.rank - 1]
             form = _Layer(op, w.type, result.shape, comes_planar, result in leaving, target).form()
@@ -67,6 +68,14 @@ def choose_convolutions(graph: Graph, target: Target) -> None:
             graph.replace(node, [result])
         if form not in (_tiles, _columns):
             orders[result] = (0, *range(2, x.rank), 1)
+
+
+def _has_choice(op: Conv, w: TensorType, precision: str) -> bool:
+    """Only a GEMM can lower the precision, which gains more unless it has few filters."""
+    is_fixed = all(isinstance(it, int) and it > 0 for it in w.shape)
+    if type(op) is not Conv or not w.dtype.is_float or not is_fixed:
+        return False
+    return precision == "fp32" or op.groups > 1 or sizes.at_most(w.shape[0], _FEW_FILTERS)
 
 
 def _leaving_channels_first(graph: Graph) -> set[Value]:
