@@ -1,5 +1,7 @@
 """The kernels of non-maximum suppression, of region pooling and of interpolation."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from native import check, checker, graph_of, random, run
@@ -49,14 +51,20 @@ def region_inputs(channels, count):
     return random((2, channels, 11, 13)), boxes, rng.integers(0, 2, count)
 
 
+def blends(pool, x, boxes, images):
+    pooled = pool(x, boxes, images)
+    spread = RegionBlend(pool, transposed=True)(pooled + 1, x, boxes, images)
+    return pooled, spread, RegionBlend(pool)(x * x, x, boxes, images)
+
+
+@pytest.mark.parametrize("channels", [1, 2, 5, 40])
+def test_region_pools_of_fixed_channels(channels):
+    check(lambda *xs: [y for it in POOLS[1:] for y in blends(it, *xs)], *region_inputs(channels, 9))
+
+
 @pytest.mark.parametrize("pool", POOLS, ids=repr)
 def test_region_pools_and_their_derivatives(pool, cpu):
-    def blends(x, boxes, images):
-        pooled = pool(x, boxes, images)
-        spread = RegionBlend(pool, transposed=True)(pooled + 1, x, boxes, images)
-        return pooled, spread, RegionBlend(pool)(x * x, x, boxes, images)
-
-    check_on = checker(blends, *region_inputs(1, 1), threads=3)
+    check_on = checker(partial(blends, pool), *region_inputs(1, 1), threads=3)
     for channels, count in (1, 30), (70, 20), (0, 2), (3, 0):
         check_on(*region_inputs(channels, count))
 

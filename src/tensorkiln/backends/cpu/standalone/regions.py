@@ -92,7 +92,8 @@ def _blend(
 def _greatest(terms: Iterator[tuple[Val, Val]], chunk: Chunk, x: Pointer) -> Sequence[Val]:
     """Each channel's greatest term, with its offset and weight. NaN wins, and no terms give 0."""
     f, lanes = x.f, chunk.lanes
-    zeros, numbers = f.constant(x.element.times(lanes), 0), f.numbers(I64, range(lanes))
+    zeros = f.constant(x.element.times(lanes), 0)
+    numbers = f.numbers(I64, range(lanes)) if lanes > 1 else f.integer(0)
     state, is_first = [*map(Variable, (zeros, numbers, zeros))], Variable(f.integer(0).equals(0))
     for offset, weight in terms:
         term, best = weight.equals(0).select(0, chunk.load(x, offset) * weight), state[0].get()
