@@ -32,6 +32,7 @@ How it is made; `scheduler` drives the steps from `interning` to `pipelines`:
     concatenation    Has kernels write the pieces of a Concat in place
     bands            Finds the chains around depthwise convolutions
     pipelines        Fuses two contractions and the row kernels between them
+    long_reductions  Splits a reduction to a few elements into parts for the threads
     small_loops      Fuses the rounds of a loop that does little in each
     memory           Assigns buffers to slots, by their lifetimes
 

@@ -23,6 +23,7 @@ from tensorkiln.schedule.interning import StringPorts, intern_strings
 from tensorkiln.schedule.kernel_builder import build_kernels, simplify_loops
 from tensorkiln.schedule.kernels import Kernel, LoopNest, Map
 from tensorkiln.schedule.layout import KERNEL_OPERATORS, Layout
+from tensorkiln.schedule.long_reductions import split_long_reductions
 from tensorkiln.schedule.pipelines import form_pipelines
 from tensorkiln.schedule.small_loops import fuse_rounds
 from tensorkiln.schedule.steps import (
@@ -50,7 +51,7 @@ def schedule(
     """Schedule a lowered and prepared graph, which is edited in the process.
 
     A nested graph gets its `inputs` from the graph around it, which also moves the outputs that
-    miss their `aliases`. `pipelines` keep data on one core, as small loops do; a GPU has neither.
+    miss their `aliases`. `pipelines` turns on the rewrites of kernels that suit only a CPU.
     """
     vocabulary, is_outermost, aliases = None, inputs is None, aliases or {}
     if inputs is None:
@@ -85,6 +86,7 @@ def schedule(
         if isinstance(step, Map) and step.depth == 0:
             simplify_loops(step)
     if pipelines:
+        steps = list(split_long_reductions(steps))
         steps = form_pipelines(steps, [it.buffer for it in outputs])
     _assign_covers(graph, [it for it in steps if isinstance(it, Kernel) and it.depth == 0])
     made = Schedule(inputs, outputs, steps, vocabulary)
