@@ -23,7 +23,8 @@ from tensorkiln.backends.cpu.threadpool.work_stealing import Job, Pool, in_order
 from tensorkiln.runtime.instructions import HEADER_WORDS, Opcode, Register, Stop
 from tensorkiln.runtime.target import Target
 
-MIN_CYCLES_PER_THREAD = 6_000  # a kernel gets no more threads than have this much to do
+MIN_PARALLEL_CYCLES = 12_000  # a smaller kernel runs on the calling thread alone
+MIN_CYCLES_PER_THREAD = 1_500
 _CYCLES_BEFORE_WAKING = 500_000
 _CYCLES_PER_INSTRUCTION = 8
 
@@ -107,7 +108,8 @@ class _InterpreterWriter:
 
     def _threads_for(self, tasks: Val, work: Val) -> Val:
         started = self._get(Register.THREADS) - self._get(Register.MISSING_THREADS)
-        wanted = started.min(tasks).min(work // MIN_CYCLES_PER_THREAD)
+        worthwhile = (work > MIN_PARALLEL_CYCLES).select(work // MIN_CYCLES_PER_THREAD, 1)
+        wanted = started.min(tasks).min(worthwhile)
         awake = self._pool.count_awake(wanted)
         with self.f.when(awake < wanted):
             self._wake_if_worthwhile(work)

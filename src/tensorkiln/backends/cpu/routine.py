@@ -18,7 +18,7 @@ from tensorkiln.tensor.dtypes import Array
 from tensorkiln.tensor.memory import ALIGNMENT
 
 _TASKS_PER_THREAD = 4  # so that work can be stolen from a slow thread
-_CYCLES_PER_TASK = 3000
+_CYCLES_PER_TASK = 1500
 _MAX_TASKS = 2**20
 
 

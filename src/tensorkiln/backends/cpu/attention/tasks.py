@@ -69,8 +69,9 @@ def _tiles(heads: Heads) -> Size:
     wanted = sizes.maximum(
         wanted * (1 - heads.is_split), strips // (2 * _MIN_STRIPS) * heads.is_split
     )
-    needed = ceildiv(strips, packed.MAX_STRIPS)
-    return sizes.maximum(needed, sizes.minimum(wanted, strips // _MIN_STRIPS))
+    one_each = THREADS // sizes.maximum(heads.batches * heads.groups, 1)
+    worthwhile = sizes.maximum(strips // _MIN_STRIPS, sizes.minimum(one_each, strips // 2))
+    return sizes.maximum(ceildiv(strips, packed.MAX_STRIPS), sizes.minimum(wanted, worthwhile))
 
 
 def write_merge(routine: Routine, kernel: MergeSplits) -> Launch:

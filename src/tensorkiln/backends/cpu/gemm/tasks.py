@@ -54,8 +54,15 @@ def _parts(tiles: Size, panels: Size, batches: Size, by_rows: Size) -> tuple[Siz
     wanted = ceildiv(THREADS * _TASKS_PER_THREAD, sizes.maximum(batches, 1))
     for_threads = sizes.maximum(ceildiv(wanted, sizes.maximum(panels, 1)), by_rows * THREADS)
     for_threads = sizes.minimum(for_threads, tiles // _MIN_TILES)
-    blocks = sizes.maximum(ceildiv(tiles, _MAX_TILES), for_threads, sizes.minimum(tiles, 1))
-    return blocks, sizes.minimum(ceildiv(wanted, sizes.maximum(blocks, 1)), panels)
+    blocks = sizes.maximum(ceildiv(tiles, _MAX_TILES), for_threads, 1)
+    groups = sizes.minimum(ceildiv(wanted, blocks), panels)
+    return _filling_threads(blocks, batches * groups, tiles), groups
+
+
+def _filling_threads(blocks: Size, tasks_each: Size, tiles: Size) -> Size:
+    """More blocks, and smaller ones, for the threads that would be idle during the last tasks."""
+    places = ceildiv(blocks * tasks_each, THREADS) * THREADS
+    return sizes.minimum(places // sizes.maximum(tasks_each, 1), tiles)
 
 
 def _parts_for_packed_rows(tiles: Size, panels: Size) -> tuple[Size, Size]:
@@ -67,7 +74,8 @@ def _parts_for_packed_rows(tiles: Size, panels: Size) -> tuple[Size, Size]:
     blocks = ceildiv(ceildiv(tiles, _MAX_TILES), sharing) * sharing
     groups = ceildiv(THREADS, sharing)
     spare = panels // (groups * sizes.maximum(blocks, 1) * _MIN_PANELS_PER_PACK)
-    return blocks, sizes.minimum(groups * sizes.clamp(spare, 1, _TASKS_PER_THREAD), panels)
+    groups = sizes.minimum(groups * sizes.clamp(spare, 1, _TASKS_PER_THREAD), panels)
+    return _filling_threads(blocks, groups, tiles), groups
 
 
 def _should_split_rows(kernel: Contraction) -> Size:
