@@ -33,6 +33,7 @@ NEW ?=
 
 .PHONY: demo demo-language test conformance lint same-kernels docs clients gpu
 .PHONY: bench bench-models bench-language bench-operators bench-functions bench-store bench-sparse
+.PHONY: bench-scaling
 
 demo: $(VENV)/.product
 	$(BIN)/tensorkiln demo
@@ -75,6 +76,10 @@ bench-language: $(VENV)/.bench
 
 bench-operators: $(VENV)/.bench
 	$(BIN)/python benchmarks/operators.py $(OPERATORS)
+
+bench-scaling: $(VENV)/.bench
+	$(BIN)/python benchmarks/models.py $(MODELS) $(or $(BENCH),main)
+	$(BIN)/python benchmarks/scaling.py $(MODELS) $(BENCH) --threads 16 64
 
 bench-functions: $(VENV)/.bench
 	$(BIN)/python benchmarks/functions.py
