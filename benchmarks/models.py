@@ -13,6 +13,7 @@ from pathlib import Path
 import narrow_forms
 import numpy as np
 import onnx
+import recurrent_models
 import sample_inputs
 import torch
 import transformers as hub
@@ -199,6 +200,7 @@ RECIPES = {
         lambda: {"input_values": sample_inputs.voice(3 * sample_inputs.SAMPLE_RATE)},
         SEQUENCE,
     ),
+    "lstm_tagger": Recipe(recurrent_models.write_tagger, recurrent_models.tagger_inputs),
     "lightgbm": Recipe(tree_models.boosted, partial(tree_models.rows, 1000)),
     "lightgbm_one_row": Recipe(tree_models.boosted, partial(tree_models.rows, 1)),
     "forest": Recipe(tree_models.forest, partial(tree_models.rows, 1000)),

@@ -55,6 +55,7 @@ _MAIN = (
 _OTHERS = (
     *("distilbert_512", "t5_encoder", "smollm", "dinov2", "whisper_encoder", "wav2vec2", "piper"),
     *("mobilenet_v2", "efficientnet_b0", "convnext_tiny", "ppocr_rec", "ppocr_cls"),
+    "lstm_tagger",
 )
 _NARROW = (
     *("resnet18_qdq", "resnet50_qdq", "resnet18_qop", "minilm_q4", "distilgpt2_kv_fp16"),

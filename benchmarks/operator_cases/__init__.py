@@ -11,7 +11,7 @@ become float32.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -66,6 +66,7 @@ class Case:
 
     Args:
         label: Stands for the text in the table.
+        outputs: In place of the values that no node reads.
         tolerance: Of the largest error, over the output's largest magnitude. With None, as for
             random results, only types and shapes are compared.
     """
@@ -75,12 +76,14 @@ class Case:
         text: str,
         *,
         label: str = "",
+        outputs: Sequence[str] = (),
         opset: int = 21,
         tolerance: float | None = 1e-4,
         **operands: Any,
     ) -> None:
         self.text = text if "=" in text.split("(")[0].split("<")[0] else f"y = {text}"
         self.opset, self.tolerance, self.operands = opset, tolerance, operands
+        self.outputs = outputs
         shown = [
             str(operand) if isinstance(operand, Operand) else f"{name}={operand}"
             for name, operand in operands.items()
@@ -107,7 +110,7 @@ class Case:
                 graph.initializer.append(onnx.numpy_helper.from_array(array, name))
         read = {"", *(name for node in graph.node for name in node.input)}
         unread = [name for node in graph.node for name in node.output if name not in read]
-        graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, unread))
+        graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, self.outputs or unread))
         return model, inputs
 
 
