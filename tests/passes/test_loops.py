@@ -161,3 +161,13 @@ def test_state_that_nothing_needs_is_not_computed():
     x = random((5, 24))
     assert tk.jit(count)(x) == 3
     assert product_depths(tk.jit(count).program(x)) == []
+
+
+def test_weights_that_are_arguments_are_laid_out_once():
+    def iterated(h, u):
+        return tk.while_loop(lambda s: s[0] < 4, lambda s: (s[0] + 1, s[1] @ u), (0, h))[1]
+
+    compiled, h, u = tk.jit(iterated), random((150,)), random((150, 150)) / 12
+    assert_close([compiled(h, u)], [h @ u @ u @ u @ u])
+    steps = compiled.program(h, u).explain().steps
+    assert [it.depth for it in steps if it.results == "float32[3, 150, 64]"] == [1]

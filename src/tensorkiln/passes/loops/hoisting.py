@@ -19,6 +19,7 @@ from tensorkiln.operators.quantization import Affine
 from tensorkiln.operators.size_ops import ReadSizes
 from tensorkiln.operators.terms import concatenate
 from tensorkiln.passes.loops.batching import Streams, batched
+from tensorkiln.passes.loops.panels import multiply_by_panels
 from tensorkiln.passes.loops.variance import Variance
 from tensorkiln.passes.redundancy import remove_dead_code
 from tensorkiln.passes.validation import pin_sizes
@@ -37,6 +38,7 @@ def hoist_from_loops(graph: Graph) -> None:
                 variance = Variance(loop)
                 streams = Streams(loop.body, variance)
             invariants = _costly_invariants(loop, variance)
+            invariants += multiply_by_panels(loop.body, variance, streams)
             if invariants or streams.products():
                 _Nest(node, loop, variance).write(invariants, streams)
 
@@ -54,13 +56,10 @@ def _costly_invariants(loop: Loop, variance: Variance) -> list[Value]:
     A view or a broadcast is free where it is fused, so it stays unless a costly node reads it.
     """
     in_memory, found = set(loop.body.inputs[loop.carried :]), list[Value]()
-    from_arguments = set(in_memory)
     for node in loop.body:
-        if from_arguments.isdisjoint(node.inputs) or not node.outputs:
+        if variance.from_arguments.isdisjoint(node.outputs):
             continue
-        if not variance.is_invariant(result := node.outputs[0]):
-            continue
-        from_arguments.update(node.outputs)
+        result = node.outputs[0]
         loaded = [it for it in node.inputs if it in in_memory]
         if isinstance(node.op, Elementwise):
             loaded = [it for it in loaded if it.type.size == result.type.size]

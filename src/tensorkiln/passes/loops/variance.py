@@ -13,18 +13,22 @@ from tensorkiln.passes.analysis import defined_symbols, symbols_of
 class Variance:
     """Finds the invariants, and the induction variables: integers that change by a fixed step.
 
-    `symbols` are the sizes that may change from round to round.
+    `symbols` are the sizes that may change from round to round. `from_arguments` are the invariants
+    that do not follow from constants alone.
     """
 
     def __init__(self, loop: Loop) -> None:
         body = loop.body
         self.symbols = defined_symbols(body).union(loop.defines)
         self._invariants = set(body.inputs[loop.carried :])
+        self.from_arguments = set(self._invariants)
         pairs = zip(body.inputs[: loop.carried], body.outputs[1:], strict=False)
         self._steps = {old: step for old, new in pairs if (step := _increment(old, new))}
         for node in filter(self.is_uniform, body):
             if all(map(self.is_invariant, node.inputs)):
                 self._invariants.update(node.outputs)
+                if not self.from_arguments.isdisjoint(node.inputs):
+                    self.from_arguments.update(node.outputs)
             elif _is_one_integer(node.outputs[0]) and (step := self._derived_step(node)):
                 self._steps[node.output] = step
 
