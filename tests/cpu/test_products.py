@@ -44,6 +44,12 @@ def test_a_product_of_few_terms_is_a_map(depth, columns):
     assert kinds(assert_matches_reference(graph, *cases)) == ["map"]
 
 
+def test_one_row_times_a_wide_input_keeps_its_epilogue(cpu):
+    a, b = random((1, 37)), random((37, 300))
+    b[5, 7] = np.inf
+    assert kinds(check(lambda a, b: (a @ b) * 2 + 1, a, b)) == ["product"]
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("dtype", [DType.float32, DType.float64, DType.int32])
 def test_all_sizes_free(transposed, dtype, cpu):
@@ -54,6 +60,9 @@ def test_all_sizes_free(transposed, dtype, cpu):
         (0, 2, 2, 2),
         (1, 50, 4200, 19),
         (2, 3, 4, 0),
+        (2, 1, 43, 4200),
+        (1, 1, 0, 5),
+        (1, 1, 8300, 3),
     ]
     cases = [
         (random((b, m, k), dtype), random((b, n, k) if transposed else (b, k, n), dtype, 1))

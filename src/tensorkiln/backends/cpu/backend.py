@@ -13,7 +13,12 @@ from tensorkiln.backends.cpu.gemm.instructions import activation_type
 from tensorkiln.backends.cpu.gemm.macrokernel import microkernel_for
 from tensorkiln.backends.cpu.gemm.packing import WeightPacker
 from tensorkiln.backends.cpu.gemm.pipeline import write_pipeline
-from tensorkiln.backends.cpu.gemm.rewrites import avoid_subnormals, operand_types, quantize_weights
+from tensorkiln.backends.cpu.gemm.rewrites import (
+    avoid_subnormals,
+    long_rows,
+    operand_types,
+    quantize_weights,
+)
 from tensorkiln.backends.cpu.gemm.tasks import write_gemm
 from tensorkiln.backends.cpu.gemm.winograd import best_transform, write_winograd
 from tensorkiln.backends.cpu.interpreter import interpreter_code
@@ -98,6 +103,7 @@ class CpuBackend:
         engine.add_stage("prepare")
         choose = partial(choose_convolutions, target=target, precision=options.precision)
         engine.add_pass("prepare", choose, "choose_convolutions")
+        engine.add_pass("prepare", long_rows, "long_rows")
         engine.add_pass("prepare", prepare, "prepare")
         engine.add_pass("prepare", own_kernels, "own_kernels")
         add_optimisation(engine, "fold weights", decode=True)

@@ -44,7 +44,7 @@ class Point:
     def at(self, symbols: Mapping[Symbol, Val]) -> Point:
         vector = (self.vector_loop, self.lanes, self.mask, self.arbitrary_mask)
         symbols = {**self.symbols, **symbols}
-        return Point(self.routine, symbols, *vector, self.condition, self.values.copy())
+        return type(self)(self.routine, symbols, *vector, self.condition, self.values.copy())
 
     def predicated(self, condition: Val) -> Point:
         """This point, with its memory accesses made conditional."""

@@ -13,6 +13,7 @@ and B its `right` one. The files, from the innermost loop outwards:
 
     rewrites       Graph rewrites that run first, and give the operands types that the target has
     blocks/        The same loops for block-quantised weights
+    gemv           One row times a matrix that is not constant, without packing
     winograd       3x3 convolutions as a batch of small GEMMs, with the same microkernel
     transforms     Winograd's matrices
     patches        The code that applies them

@@ -10,20 +10,36 @@ import numpy as np
 from tensorkiln.backends.cpu.gemm.instructions import block_instruction_for, instruction_for
 from tensorkiln.graph import sizes
 from tensorkiln.operators import Term
+from tensorkiln.operators.linalg import MatMul
 from tensorkiln.operators.quantization import BYTES
 from tensorkiln.operators.windows import Unfold, Window
 from tensorkiln.passes.rewriter import Declined, Outcome, Rewrites
 from tensorkiln.runtime.target import Target
 from tensorkiln.schedule.block_weights import BlockWeights
+from tensorkiln.schedule.preparation import product
 from tensorkiln.schedule.primitives import SHORT_GROUP, BlockContract, Contract
 from tensorkiln.tensor.dtypes import Array, DType
 
 _BLOCK = 64  # elements that share a scale under precision="int8"
 _FEWEST_QUANTISED = 16  # rows and columns
+_FEW_ROWS, _SHORT_ROW = 16, 256  # of a matrix that one row is multiplied by
 
 _SMALLEST_NORMAL = 2.0**-126
 _SCALE = 2.0**24  # makes every subnormal number normal
 _NEGLIGIBLE_INPUT = 2.0**-26  # its product with a subnormal number rounds to 0
+
+
+long_rows = Rewrites()
+
+
+@long_rows.on(MatMul)
+def contract_one_row(op: MatMul, a: Term, b: Term) -> Outcome:
+    """A map would walk down the matrix's columns, where `gemv` reads along its rows."""
+    is_one_row = a.type.size == a.shape[-1] and not sizes.at_most(a.shape[-1], _FEW_ROWS)
+    is_wide = b.rank == 2 and not sizes.at_most(b.shape[-1], _SHORT_ROW)
+    if is_one_row and is_wide and not b.value.is_constant and a.dtype is DType.float32:
+        return product(op, a, b)
+    return None
 
 
 def operand_types(target: Target, precision: str) -> Rewrites:

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
+
 from tensorkiln.backends.cpu.gemm.blocks.macrokernel import BlockMacrokernel
+from tensorkiln.backends.cpu.gemm.gemv import is_gemv, write_gemv
 from tensorkiln.backends.cpu.gemm.macrokernel import Macrokernel
 from tensorkiln.backends.cpu.gemm.packing import WeightPacker
 from tensorkiln.backends.cpu.llvm import part_of
+from tensorkiln.backends.cpu.points import Point
 from tensorkiln.backends.cpu.routine import Routine
 from tensorkiln.graph import Size, sizes
 from tensorkiln.graph.sizes import ceildiv
@@ -34,6 +38,9 @@ def write_gemm(routine: Routine, packer: WeightPacker, kernel: Contraction) -> L
     else:
         by_rows = _should_split_rows(kernel)
         blocks, groups = _parts(tiles, panels, batches, by_rows)
+    if (gemv := is_gemv(kernel)) != 0:  # longer runs of a row are read faster
+        sharing = ceildiv(THREADS, sizes.maximum(batches, 1))
+        groups = sizes.minimum(groups, sharing + (1 - gemv) * panels)
 
     first, last, tasks = routine.split(batches * blocks * groups)
     with routine.f.loop(first, last) as item:
@@ -44,7 +51,12 @@ def write_gemm(routine: Routine, packer: WeightPacker, kernel: Contraction) -> L
         start, stop = part_of(block, size(tiles), size(blocks))
         row_range = (start * mr, (stop * mr).min(size(rows)))
         panel_range = part_of(group, size(panels), size(groups))
-        macro.write(batch, row_range, panel_range, sizes.minimum(tiles, _MAX_TILES) * mr)
+        if gemv != 0:
+            with routine.f.when(size(gemv) > 0):
+                write_gemv(macro, kernel, Point(routine, {kernel.batch: batch}), panel_range)
+        if gemv != 1:
+            with routine.f.when(size(gemv).equals(0)) if gemv != 0 else nullcontext():
+                macro.write(batch, row_range, panel_range, sizes.minimum(tiles, _MAX_TILES) * mr)
     kind = "product" if kernel.tap.limit == 1 else "convolution"
     return routine.launch(kind, tasks, macro.work)
 

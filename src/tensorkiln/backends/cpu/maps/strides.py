@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
 
 from tensorkiln.backends.cpu import casts, costs
 from tensorkiln.backends.cpu.llvm import Val
 from tensorkiln.backends.cpu.points import Point
-from tensorkiln.graph import Symbol
 from tensorkiln.schedule.buffers import Buffer
 from tensorkiln.schedule.formulas import Access
 
@@ -22,11 +20,6 @@ class PaddedBuffer(Buffer):
 
 class ShufflingPoint(Point):
     """It loads the whole vectors that the lanes' elements lie in, and picks those out."""
-
-    def at(self, symbols: Mapping[Symbol, Val]) -> Point:
-        vector = (self.vector_loop, self.lanes, self.mask, self.arbitrary_mask)
-        bound, values = {**self.symbols, **symbols}, self.values.copy()
-        return ShufflingPoint(self.routine, bound, *vector, self.condition, values)
 
     def store(self, access: Access, value: Val) -> None:
         Point.store(self._for(access), access, value)
