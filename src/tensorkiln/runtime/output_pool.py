@@ -1,7 +1,7 @@
-"""Memory for large outputs whose sizes change. It is used again once the caller has dropped them.
+"""Memory for large outputs. It is used again once the caller has dropped them.
 
-`malloc` maps new pages for a KV cache that grows with each run, and touching those for the first
-time takes several times as long as filling them.
+`malloc` gives the pages of a dropped KV cache back to the system, and touching new ones for the
+first time takes several times as long as filling them.
 """
 
 from __future__ import annotations

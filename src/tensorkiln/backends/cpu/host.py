@@ -61,6 +61,7 @@ class CpuFrame(Frame):
         self._new_outputs = [number for number in numbers if number not in executable.aliases]
         self._own_blocks = {it.tensor.address for it in executable.outputs if it.has_own_block}
         self._output_pool = OutputPool()
+        self._large_outputs: list[tuple[int, int]] = []  # their numbers and address registers
         self.select(None)
 
     def select(self, wanted: frozenset[int] | None) -> None:
@@ -87,6 +88,8 @@ class CpuFrame(Frame):
             results = [*starmap(np.empty, self._output_types)]
         else:
             results = self._start_on(shapes)
+        for number, address in self._large_outputs:
+            results[number] = _like(results[number], self._pooled(address, results[number].nbytes))
         if into:
             results = self._with_destinations(results, into)
         arguments = self._arguments
@@ -101,15 +104,13 @@ class CpuFrame(Frame):
         """Run the prologue for new shapes, and allocate the outputs."""
         self._run_prologue(shapes)
         tensors = [it.tensor for it in self._executable.outputs if it.preallocated]
-        earlier = self._output_types
         self._output_types = [(self._read(it.shape), it.dtype.numpy) for it in tensors]
         results = [*starmap(allocate, self._output_types)]  # this checks the limits too
-        for number, (shape, _) in enumerate(earlier):
-            result = results[number]
-            if result.nbytes >= MIN_POOLED_BYTES and result.shape != shape:
-                results[number] = _like(
-                    result, self._pooled(tensors[number].address, result.nbytes)
-                )
+        self._large_outputs = [
+            (number, tensors[number].address)
+            for number, result in enumerate(results)
+            if result.nbytes >= MIN_POOLED_BYTES
+        ]
         return results
 
     def trim(self) -> None:

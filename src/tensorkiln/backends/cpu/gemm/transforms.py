@@ -114,7 +114,7 @@ INTEGER_TRANSFORMS = (IntegerTransform((1,)), IntegerTransform((1, 2), boost=4))
 
 def _polynomial_with_roots(points: Sequence[float]) -> list[float]:
     """The coefficients, lowest power first, of the polynomial whose roots are `points**2`."""
-    return list(np.polynomial.polynomial.polyfromroots(np.square(points)))
+    return list(np.atleast_1d(np.poly(np.square(points)))[::-1])
 
 
 def _dot(weights: Sequence[float], values: Sequence[Val]) -> Val:
