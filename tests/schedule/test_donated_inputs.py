@@ -13,7 +13,8 @@ from tensorkiln.driver.jit.function import compile_traced
 from tensorkiln.driver.options import CompileOptions
 from tensorkiln.schedule.formulas import Lookup, postorder
 from tensorkiln.schedule.indexing import trip_count
-from tensorkiln.schedule.kernels import Map, Rounds
+from tensorkiln.schedule.kernels import Map
+from tensorkiln.schedule.rounds import Rounds
 from tensorkiln.schedule.steps import Transfer
 
 

@@ -4,6 +4,7 @@ What the back ends receive:
 
     steps            The `Schedule`: kernels, guards, jumps and copies, in running order
     kernels          The kinds of kernel: loop nests, contractions, stencils, pipelines and others
+    rounds           The kind of kernel that runs several rounds of a small loop
     formulas         A kernel's body: a scalar expression whose loads and stores have index maps
     buffers          Tensors in memory
     indexing         Loop symbols, and the index maps of views

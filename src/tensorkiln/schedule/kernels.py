@@ -15,7 +15,7 @@ from tensorkiln.operators.windows import Window
 from tensorkiln.schedule.buffers import Buffer
 from tensorkiln.schedule.formulas import Formula, Load, Reduce, Store, postorder
 from tensorkiln.schedule.primitives import Encoding, Standalone, ZeroedRows
-from tensorkiln.schedule.steps import NumpyStep, Read, Schedule, Step, Tensor, Transfer
+from tensorkiln.schedule.steps import NumpyStep, Schedule, Step, Tensor
 from tensorkiln.tensor.dtypes import Array, DType
 
 
@@ -240,44 +240,6 @@ class Bands(Pipeline):
 
     Those may read any earlier stage's result from the stencil's on.
     """
-
-
-class Skip(NamedTuple):
-    """Goes on at a later stage, unless `margin` is negative."""
-
-    margin: Size
-    target: int
-
-
-@dataclass(eq=False)
-class Rounds(Kernel):
-    """Rounds of a small loop: until the stages have read 0 into `going`, or `limit` are done.
-
-    After each, it appends every item to the block that is paired with it. `status` gets `going`,
-    and the number of rounds. The temporaries get no slot in the memory plan.
-    """
-
-    stages: list[Map | Transfer | Read | Skip]
-    state: list[Buffer]
-    items: list[tuple[Buffer, Buffer]]
-    going: Symbol
-    limit: int
-    status: Buffer
-
-    @property
-    def temporaries(self) -> list[Buffer]:
-        written = (buffer for it in self.stages if isinstance(it, Step) for buffer in it.writes)
-        return [it for it in dict.fromkeys(written) if it not in self.state]
-
-    @property
-    def reads(self) -> list[Buffer]:
-        read = [buffer for it in self.stages if isinstance(it, Step) for buffer in it.reads]
-        temporaries = set(self.temporaries)
-        return [it for it in (*self.state, *read) if it not in temporaries]
-
-    @property
-    def writes(self) -> list[Buffer]:
-        return [*self.state, *(block for _, block in self.items), self.status]
 
 
 @dataclass(eq=False)

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from tensorkiln.graph import Origin, Symbol, TensorType, guards, sizes
 from tensorkiln.operators.control import Loop
 from tensorkiln.schedule.buffers import Buffer
-from tensorkiln.schedule.kernels import Map, Rounds, Skip
+from tensorkiln.schedule.kernels import Map
+from tensorkiln.schedule.rounds import Rounds, Skip
 from tensorkiln.schedule.steps import Assign, Check, Jump, Label, Read, Step, Transfer
 from tensorkiln.schedule.workload import workload_of
 from tensorkiln.tensor.dtypes import DType

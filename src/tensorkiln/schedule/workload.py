@@ -34,11 +34,11 @@ from tensorkiln.schedule.kernels import (
     OperatorKernel,
     Pipeline,
     PlanarStencil,
-    Rounds,
     Stencil,
     Weights,
     loads_in,
 )
+from tensorkiln.schedule.rounds import Rounds
 from tensorkiln.schedule.steps import NumpyStep
 from tensorkiln.tensor.dtypes import DType
 

@@ -61,7 +61,6 @@ from tensorkiln.schedule.kernels import (
     OperatorKernel,
     Pipeline,
     PlanarStencil,
-    Rounds,
     Stencil,
     Weights,
 )
@@ -69,6 +68,7 @@ from tensorkiln.schedule.layout import CONTROL_OPERATORS, KERNEL_OPERATORS
 from tensorkiln.schedule.phases import split_phases
 from tensorkiln.schedule.pooling import separate_pools
 from tensorkiln.schedule.preparation import prepare
+from tensorkiln.schedule.rounds import Rounds
 from tensorkiln.schedule.short_rows import transpose_short_rows
 from tensorkiln.schedule.softmax_products import softmax_products
 from tensorkiln.schedule.standalone import own_kernels

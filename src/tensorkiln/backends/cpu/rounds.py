@@ -15,7 +15,8 @@ from tensorkiln.backends.cpu.routine import Routine
 from tensorkiln.graph import Size, Symbol, TensorType, sizes
 from tensorkiln.runtime.assembler import Launch
 from tensorkiln.schedule.buffers import Buffer
-from tensorkiln.schedule.kernels import Map, Rounds, Skip
+from tensorkiln.schedule.kernels import Map
+from tensorkiln.schedule.rounds import Rounds, Skip
 from tensorkiln.schedule.steps import Read, Transfer
 from tensorkiln.schedule.workload import workload_of
 from tensorkiln.tensor.dtypes import DType
