@@ -170,7 +170,7 @@ BLOCKS = {
 @pytest.mark.parametrize("name", BLOCKS)
 def test_bands(name, channels_last, monkeypatch):
     monkeypatch.setattr(bands, "_CACHE_SHARE", 128)
-    monkeypatch.setattr("tensorkiln.schedule.bands._TYPICAL_PIXELS", 2**20)
+    monkeypatch.setattr("tensorkiln.graph.estimates._TYPICAL_PIXELS", 2**20)
     rank, block = BLOCKS[name]
     sides = [(2, 5, 13, 19), (1, 1, 1, 1), (1, 2, 2, 210), (1, 7, 50, 3), (0, 2, 2, 2)]
     found = check_sizes(block, 20, *[(b, *it[-rank:]) for b, *it in sides])

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence, Set
 
 from tensorkiln.graph import Size, Symbol, sizes
-from tensorkiln.graph.estimates import estimate
+from tensorkiln.graph.estimates import estimate_in_image
 from tensorkiln.schedule import indexing
 from tensorkiln.schedule.buffers import Buffer, ravel_index
 from tensorkiln.schedule.formulas import Access
@@ -21,7 +21,6 @@ Readers = Mapping[Buffer, Set[Step | None]]
 # A head computes the rows between two tasks twice, which only a map beyond the cache pays for.
 _CACHED_MAP_BYTES = 2**20
 _FEW_PIXELS = 512  # too few to divide among threads, which had better divide the filters
-_TYPICAL_PIXELS = 2**16  # of an input whose sizes are free
 _MAX_WEIGHT_BYTES = 3 * 2**17  # they are read again for every band
 
 
@@ -37,7 +36,8 @@ def stages_around_stencil(first: Step, readers: Readers) -> list[LoopNest]:
         return []
     stages.append(stencil)
     longest = list(stages)
-    has_pixels = _typical(indexing.trip_count(stencil.loops[1:-1]), stencil) > _FEW_PIXELS
+    pixels = indexing.trip_count(stencil.loops[1:-1])
+    has_pixels = estimate_in_image(pixels, len(stencil.windows)) > _FEW_PIXELS
     while has_pixels and (stage := _next_stage(stages, stencil, readers)):
         stages.append(stage)
         if all(readers[it.store.buffer] <= set(stages) for it in stages[:-1]):
@@ -51,10 +51,6 @@ def pixel_bytes(stage: LoopNest) -> Size:
     return _loops(stage)[-1].limit * stage.store.dtype.itemsize
 
 
-def _typical(size: Size, stencil: Stencil) -> int:
-    return estimate(size, round(_TYPICAL_PIXELS ** (1 / len(stencil.windows))))
-
-
 def _is_head(head: Contraction, stencil: Stencil) -> bool:
     source, buffer, channel = stencil.source, head.store.buffer, stencil.loops[-1]
     if not _is_small_layer(head, []) or not _is_dense(head.store, _loops(head)):
@@ -65,7 +61,7 @@ def _is_head(head: Contraction, stencil: Stencil) -> bool:
         return False  # it reads the wider map, and had better be fused with the layer before it
     image_bytes = indexing.trip_count(stencil.places) * pixel_bytes(head)
     return (
-        _typical(image_bytes, stencil) > _CACHED_MAP_BYTES
+        estimate_in_image(image_bytes, len(stencil.windows)) > _CACHED_MAP_BYTES
         and (source.buffer, stencil.reads.count(buffer)) == (buffer, 1)
         and head.column.limit == channel.limit
         and head.row.limit == indexing.trip_count((stencil.loops[0], *stencil.places))

@@ -133,7 +133,7 @@ class Routine:
             self.f.store(size, self._register(Register.FAULT_SIZE))
 
     def split_by_work(
-        self, units: Size, work: Size, per_thread: int = _TASKS_PER_THREAD
+        self, units: Size, work: Size, per_thread: Size = _TASKS_PER_THREAD
     ) -> tuple[Val, Val, Size]:
         """Like `split`, with no more tasks than `work` cycles are worth."""
         wanted = sizes.clamp(work // _CYCLES_PER_TASK, 1, THREADS * per_thread)

@@ -59,16 +59,17 @@ class _BandWriter:
 
     def write(self) -> Launch:
         f, size = self._f, self._routine.size
-        unit, most_tasks = self._task_size()
+        unit, per_thread = self._task_size()
+        work = sizes.total(it.work for it in (self._depthwise, *self._writers.values()))
         units = self._image_strips // unit
-        first, last, tasks = self._routine.split(self._stencil.loops[0].limit * units, most_tasks)
-        extents = [size(self._stencil.loops[0].limit), size(sizes.maximum(units, 1))]
+        images = self._stencil.loops[0].limit
+        first, last, tasks = self._routine.split_by_work(images * units, work, per_thread)
+        extents = [size(images), size(sizes.maximum(units, 1))]
         for (image,), first_unit, end_unit in row_ranges(first, last, extents):
             held = Variable(f.integer(0)), Variable(f.integer(0))
             end = end_unit * size(unit)
             with f.loop(first_unit * size(unit), end, size(self._band)) as start:
                 self._write_band(image, start, (start + size(self._band)).min(end), held)
-        work = sizes.total(it.work for it in (self._depthwise, *self._writers.values()))
         return self._routine.launch("bands", tasks, work)
 
     def _band_strips(self) -> Size:
@@ -83,14 +84,14 @@ class _BandWriter:
         return sizes.maximum(sizes.minimum(fitting, self._image_strips), 1)
 
     def _task_size(self) -> tuple[Size, Size]:
-        """The strips that a task has a multiple of, and the most tasks."""
+        """The strips that a task has a multiple of, and the most tasks for each thread."""
         if not self._head:
-            return 1, THREADS * _MAX_TASKS_PER_THREAD
+            return 1, _MAX_TASKS_PER_THREAD
         slabs = indexing.trip_count(self._stencil.loops[:2])
         read = slabs * self._stencil.windows[0].stride
         each = read // (THREADS * _SLABS_PER_OVERLAP * max(self._overlap, 1))
         unit = sizes.maximum(self._slab_strips * sizes.minimum(slabs // THREADS, 1), 1)
-        return unit, THREADS * sizes.clamp(each, 1, _MAX_TASKS_PER_THREAD)
+        return unit, sizes.clamp(each, 1, _MAX_TASKS_PER_THREAD)
 
     def _write_band(self, image: Val, start: Val, stop: Val, held: tuple[Variable, ...]) -> None:
         routine, size = self._routine, self._routine.size

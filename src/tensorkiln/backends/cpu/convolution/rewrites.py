@@ -15,8 +15,8 @@ import numpy as np
 from tensorkiln.backends.cpu import summation
 from tensorkiln.backends.cpu.convolution.columns import ColumnKernel
 from tensorkiln.backends.cpu.convolution.tiles import MAX_STRIDE, TileKernel
-from tensorkiln.graph import Graph, Node, Shape, Size, TensorType, Value, sizes
-from tensorkiln.graph.estimates import estimate
+from tensorkiln.graph import Graph, Node, Shape, TensorType, Value, sizes
+from tensorkiln.graph.estimates import estimate_in_image
 from tensorkiln.operators import Term, Writer
 from tensorkiln.operators.convolution import Conv
 from tensorkiln.operators.elementwise import Elementwise
@@ -29,11 +29,12 @@ from tensorkiln.schedule.primitives import Copy, Depthwise, PlanarConv
 from tensorkiln.tensor.dtypes import DType
 
 # In cycles for one vector. A load is unaligned, and a pointer is one row's for one tap of a GEMM.
-_PRODUCT, _LOAD, _POINTER, _STORE, _LATENCY, _COPY, _TRANSPOSE = 0.55, 1.3, 2, 3, 4, 4, 8
+_PRODUCT, _TILE_PRODUCT, _STRIP_PRODUCT = 0.55, 0.67, 0.7
+_LOAD, _POINTER, _STORE, _LATENCY, _COPY, _TRANSPOSE = 1.3, 2, 3, 4, 4, 8
 _FEW_PLANES = 4  # are interleaved as cheaply as they are copied
-_PLANAR_MARGIN = 1.3  # among channels-last layers, whose neighbours may be fused with a GEMM
+_PLANAR_MARGIN = 1.5  # among channels-last layers, whose neighbours may be fused with a GEMM
 _WINOGRAD_GAIN, _WINOGRAD_CHANNELS = 2, 32
-_MAX_COVER, _TYPICAL_SIDE = 2.5, 32
+_MAX_COVER = 2.5  # outputs that Winograd's patches cover, for each that is wanted
 _FEW_FILTERS = 8
 _MAX_COLUMN_STRIDE = 2
 _SHORT_CHAIN = 8  # additions; the processor overlaps such a sum with the next
@@ -57,7 +58,7 @@ def choose_convolutions(graph: Graph, target: Target, precision: str) -> None:
             continue
         op, result, form = node.op, node.output, None
         x, w = map(Writer.replacing(node).term, node.inputs)
-        if _has_choice(op, w.type, precision):
+        if op.windows and _has_choice(op, w.type, precision):
             long_axes = [axis for axis in orders[x.value] if x.shape[axis] != 1]
             comes_planar = long_axes[-1:] == [x.rank - 1]
             form = _Layer(op, w.type, result.shape, comes_planar, result in leaving, target).form()
@@ -104,7 +105,8 @@ class _Layer:
         leaves_planar: bool,
         target: Target,
     ) -> None:
-        self._op, self._dtype, self._shape, self._target = op, w.dtype, shape, target
+        self._op, self._dtype, self._target = op, w.dtype, target
+        self._sides = [estimate_in_image(side, len(op.windows)) for side in shape[2:]]
         self._comes_planar, self._leaves_planar = comes_planar, leaves_planar
         self._lanes = target.vector_bytes // w.dtype.itemsize
         self._outputs, self._channels = sizes.fixed(w.shape[:2])
@@ -116,7 +118,7 @@ class _Layer:
         planar = {_tiles: self._tiles_cost(), _columns: self._columns_cost()}
         best = min(planar, key=planar.__getitem__)
         moved = (not self._comes_planar) * self._inputs + (not self._leaves_planar) * self._outputs
-        cost = (planar[best] + moved * _TRANSPOSE) * (1 if self._leaves_planar else _PLANAR_MARGIN)
+        cost = (planar[best] + moved * _TRANSPOSE) * (_PLANAR_MARGIN if moved else 1)
         if self._dtype is DType.float32 and cost < self._channels_last_cost():
             return best
         if self._gains_by_subgrids:
@@ -137,7 +139,7 @@ class _Layer:
     @property
     def _gains_by_subgrids(self) -> bool:
         """Winograd's method takes 36 products for 4 x 4 outputs, of which some may be padding."""
-        windows, sides = self._op.windows, [estimate(it, _TYPICAL_SIDE) for it in self._shape[2:]]
+        windows, sides = self._op.windows, self._sides
         steps = [it.dilation for it in windows]
         if windows != tuple(Window(3, 1, step, step, step) for step in steps) or len(steps) != 2:
             return False
@@ -148,7 +150,7 @@ class _Layer:
     def _channels_last_cost(self) -> float:
         op, lanes = self._op, self._lanes
         if self._shares_vectors:
-            cost = (0.7 * self._terms + _STORE) * _rounded_up(self._outputs, lanes)
+            cost = (_STRIP_PRODUCT * self._terms + _STORE) * _rounded_up(self._outputs, lanes)
             cost += (self._filters > self._channels) * self._outputs * lanes
         else:
             cost = (_PRODUCT * self._terms + _STORE) * _rounded_up(self._filters, lanes)
@@ -168,12 +170,12 @@ class _Layer:
         if stride > MAX_STRIDE or is_large:
             return math.inf
         filters = TileKernel.choose(self._target, self._filters, self._terms, stride).filters
-        step = max(0.6 * filters + (stride - 1) / 2, _LOAD * stride)
+        step = max(_TILE_PRODUCT * filters + (stride - 1) / 2, _LOAD * stride)
         cost = op.groups * self._terms * math.ceil(self._filters / filters) * step
         is_flat = self._comes_planar and _is_pointwise(op.windows)
-        width = sizes.product(self._shape[2 if is_flat else -1 :])
+        width = math.prod(self._sides) if is_flat else self._sides[-1]
         cost = (cost + _STORE * self._outputs) / _filled(width, self._lanes)
-        cost *= 2 if sizes.at_most(width, self._lanes - 1) else 1  # a tile is then one vector
+        cost *= 2 if width < self._lanes else 1  # a tile is then one vector
         return cost + _COPY * self._inputs * any(it != it.unpadded() for it in op.windows)
 
     def _columns_cost(self) -> float:
@@ -188,21 +190,19 @@ class _Layer:
             or self._terms > summation.BLOCK
         ):
             return math.inf
-        micro = ColumnKernel.choose(target, windows, (1, *self._shape[2:])[-2])
+        micro = ColumnKernel.choose(target, windows, (1, *self._sides)[-2])
         loads = _LOAD * across.stride * len(micro.shifts)
         wait = _LATENCY if across.taps > _SHORT_CHAIN else 0
         step = max(_PRODUCT * down.taps * micro.height, loads, wait) / micro.height
-        return self._outputs * (across.taps * step + _STORE) / _filled(self._shape[-1], self._lanes)
+        return self._outputs * (across.taps * step + _STORE) / _filled(self._sides[-1], self._lanes)
 
 
 def _rounded_up(count: int, unit: int) -> int:
     return count + -count % unit
 
 
-def _filled(width: Size, lanes: int) -> float:
+def _filled(width: int, lanes: int) -> float:
     """The share of a row's lanes that are in use."""
-    if not isinstance(width, int) or width == 0:
-        return 1
     return width / _rounded_up(width, lanes)
 
 

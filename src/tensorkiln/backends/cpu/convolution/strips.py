@@ -19,6 +19,7 @@ from tensorkiln.backends.cpu import casts, summation
 from tensorkiln.backends.cpu.convolution.sums import even_part, shifts, slide, summing_loop
 from tensorkiln.backends.cpu.llvm import I1, I8, I32, I64, PTR, Function, Module, Val, Variable
 from tensorkiln.graph import Size, sizes
+from tensorkiln.graph.estimates import estimate_in_image
 from tensorkiln.operators.windows import Window
 from tensorkiln.runtime.target import Target
 from tensorkiln.schedule.kernels import Stencil
@@ -99,7 +100,10 @@ class StripKernel:
         if isinstance(extent, int):
             length = even_part(extent, min(limit, _MAX_LENGTH))
         else:
-            length = min(limit, _USUAL_LENGTH)
+            is_wide = (
+                unrolled > 3 and estimate_in_image(extent, len(kernel.windows)) > 4 * _MAX_LENGTH
+            )
+            length = min(limit, _MAX_LENGTH if is_wide else _USUAL_LENGTH)
         return StripKernel(
             *(kernel.source.dtype, kernel.weights.dtype, kernel.dtype, lanes),
             *(window, kernel.group_size, unrolled, length),
