@@ -130,13 +130,17 @@ def test_transposed_convolutions_by_phases(groups, windows):
     check_sizes(upsampled, 4, *[(b, *it[-len(windows) :]) for b, *it in [(2, 5, 6), (1, 1, 1)]])
 
 
-def test_phases_need_no_kernel_to_join_them():
+@pytest.mark.parametrize(
+    ("window", "pieces"),
+    [(Window(4, 2, 1, 1, 1), ["convolution"] * 4), (Window(2, 2), ["product"] * 2)],
+)
+def test_phases_need_no_kernel_to_join_them(window, pieces):
     def upsampled(x):
-        windows = (Window(4, 2, 1, 1, 1),) * 2
+        windows = (window, window)
         return layer(Relu()(layer(layer(x, 32), 32, windows, 1, ConvTranspose)), 32).sum([2, 3])
 
     found = kinds(check(upsampled, random((1, 32, 4, 4))))
-    assert found[1:-1] == ["product", *["convolution"] * 4, "product"]
+    assert found[1:-1] == ["product", *pieces, "product"]
 
 
 def test_dilated_convolutions_take_winograds_method():
@@ -179,7 +183,7 @@ def test_bands(name, channels_last, monkeypatch):
 
 def test_aarch64_code_is_generated():
     def network(x):
-        return layer(x, 2, (same(3), same(3, 3))), mixer(layer(x, 20)).sum([2, 3])
+        return layer(x, 1, (same(3), same(3))), mixer(layer(x, 20)).sum([2, 3])
 
     graph = graph_of(network, random((1, 3, 8, 8)), shapes=[(B, 3, H, W)])
     assert {"planar", "bands"} <= set(kinds(tk.compile(graph, cpu="aarch64")))

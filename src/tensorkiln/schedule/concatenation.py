@@ -30,7 +30,7 @@ def concatenate_in_place(
     dropped = set[Step]()
     for copy in copies:
         (load,), whole = copy.store.operands, copy.store.buffer
-        if not isinstance(load, Load) or not (place := _placement(copy, load)):
+        if not isinstance(load, Load):
             continue
         piece = load.buffer
         others = [it for it in users[piece] if it is not copy and it not in dropped]
@@ -41,7 +41,9 @@ def concatenate_in_place(
         # An output that a run does not want gets no memory.
         if whole in outputs and any(it.needed_by != copy.needed_by for it in writers):
             continue
-        if kernels != others or not all(_can_move(it, piece, place) for it in kernels):
+        row = writers[0].column.limit if isinstance(writers[0], Contraction) else 1
+        place = _placement(copy, load, row)
+        if not place or kernels != others or not all(_can_move(it, piece, place) for it in kernels):
             continue
         for access in {access for it in kernels for access in _accesses(it, piece)}:
             access.buffer, access.indices = whole, (place(access.offset),)
@@ -54,7 +56,7 @@ def concatenate_in_place(
     return [step for step in steps if step not in dropped]
 
 
-def _placement(copy: Map, load: Load) -> Callable[[Size], Size] | None:
+def _placement(copy: Map, load: Load, row: Size) -> Callable[[Size], Size] | None:
     """From an offset in the piece to that in the whole, if all of it is copied in order."""
     piece, store, shape = load.buffer.type, copy.store, [loop.limit for loop in copy.loops]
     if load.offset != ravel_index(copy.loops, shape) or sizes.product(shape) != piece.size:
@@ -72,6 +74,8 @@ def _placement(copy: Map, load: Load) -> Callable[[Size], Size] | None:
             extents, strides = [loop.limit, *extents], [stride, *strides]
     if sizes.at_most(extents[-1] * piece.dtype.itemsize, _SHORTEST_RUN - 1):
         return None
+    if len(extents) > 1 and extents[-1] % row == 0:  # dividing by a row first drops the column
+        extents[-1:], strides[-1:] = [extents[-1] // row, row], [row, 1]
     start = sizes.substitute(store.offset, dict.fromkeys(copy.loops, 0))
 
     def place(offset: Size) -> Size:

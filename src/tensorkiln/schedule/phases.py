@@ -24,6 +24,9 @@ from tensorkiln.operators.terms import concatenate
 from tensorkiln.operators.windows import Window
 from tensorkiln.tensor.dtypes import Array
 
+_WIDE = 64  # columns, which fill a GEMM's tile
+_MAX_ROWS = 4  # of phases; each reads the input again
+
 
 class _Phases(NamedTuple):
     """Along one axis. `taps` has a row for each phase, with the taps that the window takes."""
@@ -75,7 +78,7 @@ def split_phases(graph: Graph) -> None:
     """Elementwise operators that follow are applied to the pieces, as their epilogues."""
     splits: dict[Value, _Split] = {}
     for node in list(graph):
-        if type(node.op) is ConvTranspose:
+        if type(node.op) is ConvTranspose and node.output.type.size != 0:
             split = _convolved(node.op, *map(Writer.replacing(node).term, node.inputs))
         elif _is_channelwise(node, splits):
             split = _mapped(node, splits)
@@ -95,6 +98,12 @@ def _convolved(op: ConvTranspose, x: Term, w: Term, *bias: Term) -> _Split | Non
     axes = list(map(_phases_along, op.windows))
     if not all(axes):
         return None
+    *strides, last = (it.stride for it in op.windows)
+    if op.groups == 1 and weights.shape[1] * last >= _WIDE and math.prod(strides) <= _MAX_ROWS:
+        # With a piece for each row of phases, the GEMMs can write their pixels in order.
+        axes[:-1] = [
+            [it._replace(taps=row[None]) for it in axis for row in it.taps] for axis in axes[:-1]
+        ]
     split, pieces = _Split(axes, op.groups, ()), []
     for chosen, counts in zip(itertools.product(*axes), split.counts, strict=True):
         convolve = Conv(tuple(it.window for it in chosen), op.groups)

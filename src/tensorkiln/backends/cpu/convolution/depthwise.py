@@ -15,12 +15,12 @@ from tensorkiln.backends.cpu.convolution.strips import (
 )
 from tensorkiln.backends.cpu.convolution.sums import finish_row
 from tensorkiln.backends.cpu.formulas import filled_row
-from tensorkiln.backends.cpu.llvm import I1, Val
+from tensorkiln.backends.cpu.llvm import I1, Val, part_of
 from tensorkiln.backends.cpu.maps import row_ranges
 from tensorkiln.backends.cpu.points import Point
 from tensorkiln.backends.cpu.routine import Routine
 from tensorkiln.graph import Symbol, sizes
-from tensorkiln.runtime.assembler import Launch
+from tensorkiln.runtime.assembler import THREADS, Launch
 from tensorkiln.schedule import indexing
 from tensorkiln.schedule.buffers import unravel_index
 from tensorkiln.schedule.formulas import Load
@@ -28,9 +28,13 @@ from tensorkiln.schedule.kernels import Stencil
 
 
 def write_depthwise(routine: Routine, kernel: Stencil) -> Launch:
-    writer = DepthwiseWriter(routine, kernel)
-    first, last, tasks = routine.split_by_work(writer.strips, writer.work)
-    writer.write(first, last)
+    """Tasks divide the channels only if there are fewer strips than threads."""
+    writer, size = DepthwiseWriter(routine, kernel), routine.size
+    blocks = sizes.ceildiv(kernel.loops[-1].limit, MAX_CHANNELS)
+    parts = sizes.minimum(sizes.ceildiv(THREADS, sizes.maximum(writer.strips, 1)), blocks)
+    first, last, tasks = routine.split_by_work(parts * writer.strips, writer.work)
+    for (part,), start, stop in row_ranges(first, last, [size(parts), size(writer.strips)]):
+        writer.write(start, stop, part_of(part, size(blocks), size(parts)))
     return routine.launch("depthwise", tasks, writer.work)
 
 
@@ -53,13 +57,15 @@ class DepthwiseWriter:
         pixel_bytes = channel.limit * kernel.source.dtype.itemsize
         self._padding = filled_row(routine, kernel.fill, pixel_bytes)
 
-    def write(self, first: Val, last: Val) -> None:
+    def write(self, first: Val, last: Val, blocks: tuple[Val, Val] | None = None) -> None:
+        """A range of strips, for a range of the blocks of channels or for all."""
         f, size = self._f, self._routine.size
         *leading, position, channel = self._kernel.loops
+        low, high = (it * MAX_CHANNELS for it in blocks) if blocks else (0, size(channel.limit))
         for places, start, stop in row_ranges(first, last, list(map(size, self._extents))):
             row = Point(self._routine, dict(zip(leading, places, strict=True)))
             self._list_lines(row)
-            with f.loop(0, size(channel.limit), MAX_CHANNELS) as block:
+            with f.loop(low, high, MAX_CHANNELS) as block:
                 end = (block + MAX_CHANNELS).min(size(channel.limit))
                 with f.loop(start * self.length, stop * self.length, self.length) as output:
                     self._sum(output, block, end)
