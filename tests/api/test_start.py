@@ -1,11 +1,17 @@
 """What a process imports on its way to a first result, and the state that it is left in."""
 
+import gc
 import subprocess
 import sys
+import weakref
 
 import onnx
 import pytest
 from onnx_models import floats, model
+
+import tensorkiln as tk
+from tensorkiln.driver.cache import Entry
+from tensorkiln.formats.onnx import wire
 
 COMPILE = "import sys, tensorkiln as tk; program = tk.compile(sys.argv[1], cache=False)\n"
 
@@ -72,3 +78,22 @@ tk.load(sys.argv[1])
 other.join()
 """
     printed(script + USE_ONNX, path)
+
+
+def test_the_files_weights_are_freed_before_the_entry_is_written(tmp_path, monkeypatch):
+    text = "(float[n, 200] x) => (y) { a = MatMul (x, w) b = Relu (a) y = MatMul (b, v) }"
+    onnx.save(model(text, w=floats(200, 300), v=floats(300, 200)), tmp_path / "m.onnx")
+    blocks, alive, allocate = [], [], wire.allocate_block
+
+    def noted(nbytes):
+        blocks.append(weakref.ref(block := allocate(nbytes)))
+        return block
+
+    monkeypatch.setattr(wire, "allocate_block", noted)
+    monkeypatch.setattr(Entry, "write", lambda *_: alive.extend(it() is not None for it in blocks))
+    gc.disable()
+    try:
+        tk.compile(tmp_path / "m.onnx")
+    finally:
+        gc.enable()
+    assert alive == [False, False]

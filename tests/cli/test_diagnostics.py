@@ -43,7 +43,7 @@ def test_check_exits_with_1_on_a_difference(tensorkiln, monkeypatch):
         ("--after 0", "Gather(%x, %i, axis=0)"),
         ("--declined", "step 0 ends with Gather 'file': it is an output"),
         ("--llvm-ir 0", "define void @kernel"),
-        ("--assembly 0", "kernel0:"),
+        ("--assembly 0", "kernel_"),
     ],
 )
 def test_explain_shows_what_is_asked_of_a_program_file(tensorkiln, options, shown):

@@ -54,6 +54,7 @@ def compile_source(
     model = source.retained or model_of(graph)
     interface, pinned = pin_shapes(graph, options.shapes)
     default = None if pinned is None else compile_graph(pinned, options, progress)
+    del graph, pinned  # with the file's weights, whose memory can then hold the entry
     compiled = default.compiled if default else None
     owns_weights = source.retained is None  # the model was read for this program alone
     if owns_weights:

@@ -20,6 +20,7 @@ ALWAYS_FOLDED_BYTES = 2**18
 MAX_GROWTH = 16
 
 _DECODING = (Cast, Dequantize, Quantize, RepeatBlocks, Reshape, Slice, Transpose, Unpack)
+_MAX_LISTED = 16  # sizes
 _MAX_CHAIN = 8  # nodes between a weight and its stored form
 
 
@@ -63,6 +64,8 @@ def _from_contents(node: Node) -> list[Value] | None:
         return None
     if known.dtype != object:
         return [Value.constant(known)]
+    if known.size > _MAX_LISTED and node.inputs and all(it.known is not None for it in node.inputs):
+        return None  # a kernel would have code for each element
     source = node.inputs[0].producer if isinstance(node.op, Cast) else node
     if source is not None and isinstance(source.op, Sizes):
         return None

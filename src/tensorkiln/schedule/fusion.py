@@ -54,7 +54,7 @@ class Fusion:
         self.epilogues: dict[Node, Epilogue] = find_epilogues(graph, layout)
         self.declined: dict[Node, str] = {}  # why each of these nodes was not inlined
         self.accumulators: dict[Node, Formula] = {}  # each contraction's input to its epilogue
-        self._recomputation = Recomputation(self._is_stored)
+        self._recomputation = Recomputation()
         self._buffers = dict(zip(graph.inputs, inputs, strict=True))
         self._constants: dict[tuple[Value, Order], Buffer] = {}
         self._pending: dict[Value, dict[tuple[FusionGroup, Index], _PendingUse]] = defaultdict(dict)
@@ -116,7 +116,7 @@ class Fusion:
         if isinstance(op, Pad) or _widens_codes(node) or _is_padded_again(node, sites):
             return None
         repetition = _repetition(sites)
-        if repetition and not self._recomputation.pays(node, sites):
+        if repetition and not self._recomputation.pays(node, sites, self._is_stored):
             return repetition
         return next(filter(None, (_obstacle_at(node, site) for site in sites)), None)
 

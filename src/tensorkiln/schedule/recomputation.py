@@ -28,11 +28,12 @@ _SLOW = 10  # cycles
 class Recomputation:
     """Decides for nodes as fusion meets them, from the outputs backwards."""
 
-    def __init__(self, is_stored: Callable[[Value], bool]) -> None:
-        self._is_stored = is_stored
+    def __init__(self) -> None:
         self._promised: set[Value] = set()  # to store one of these would undo an earlier choice
 
-    def pays(self, node: Node, sites: Sequence[UseSite]) -> bool:
+    def pays(
+        self, node: Node, sites: Sequence[UseSite], is_stored: Callable[[Value], bool]
+    ) -> bool:
         if any(site.overlaps for site in sites):
             return False
         evaluations = sum(estimate(site.evaluations, _TYPICAL_SIZE) for site in sites)
@@ -40,18 +41,20 @@ class Recomputation:
             return evaluations <= _MAX_EVALUATIONS**2
         if evaluations > _MAX_EVALUATIONS:
             return False
-        large = self._large_values(node.output, max(evaluations - 1, 1))
+        large = self._large_values(node.output, max(evaluations - 1, 1), is_stored)
         self._promised.update(large)
         return bool(large)
 
-    def _large_values(self, result: Value, repeats: int) -> list[Value]:
+    def _large_values(
+        self, result: Value, repeats: int, is_stored: Callable[[Value], bool]
+    ) -> list[Value]:
         """Those between the small sources and the result, or none if they cost too much."""
         elements = _elements(result)
         cycles = min(elements * result.dtype.itemsize // _BYTES_A_CYCLE, _MAX_CYCLES)
         budget, large = cycles * elements // repeats, [result]
         for value in large:
             producer = value.producer
-            if producer is None or self._is_stored(value) or len(large) > _MAX_NODES:
+            if producer is None or is_stored(value) or len(large) > _MAX_NODES:
                 return []
             if (cost := _cycles(producer)) is None or (budget := budget - cost) < 0:
                 return []

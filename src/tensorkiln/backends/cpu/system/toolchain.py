@@ -103,7 +103,8 @@ def _machine(target: Target) -> llvm.TargetMachine:
     flags = ",".join(f"+{name}" for name in sorted(target.features))
     backend = llvm_target(target.triple)
     baseline = "x86-64" if target.is_x86 else "generic"
-    return backend.create_target_machine(baseline, flags, reloc="pic", codemodel="small")
+    # Kernels come already scheduled and unrolled, so a higher level only takes longer.
+    return backend.create_target_machine(baseline, flags, opt=1, reloc="pic", codemodel="small")
 
 
 def object_code(module: Module, earlier: Iterable[bytes] = ()) -> bytes:
