@@ -20,7 +20,7 @@ from suites import SUITES, Case, cases_named
 _MIN_CALLS, _SECONDS = 6, 1.0
 _HEADINGS = (
     *("Model", "tensorkiln, ms", "ONNX Runtime, ms", "OpenVINO, ms"),
-    *("Speed", "Error", "Compile, s", "Start", "Memory"),
+    *("Speed", "Error", "First start", "Start", "Memory"),
 )
 
 
@@ -96,7 +96,7 @@ def speed_ratio(case: Case, results: dict[str, Figures | str]) -> float | None:
 
 def print_table(cases: list[Case], folder: Path, rounds: int) -> dict[str, float]:
     """Returns the speed ratio of each case that has one."""
-    ratios = {}
+    ratios, first_starts = {}, []
     print_headings(_HEADINGS)
     for case in cases:
         results = compare(case, folder, rounds)
@@ -106,20 +106,26 @@ def print_table(cases: list[Case], folder: Path, rounds: int) -> dict[str, float
             continue
         if ratio := speed_ratio(case, results):
             ratios[str(case)] = ratio
+        first_starts.append(ours.first_start_seconds / theirs.first_start_seconds)
         cells = [
             str(case),
             *(_time(case, result) for result in results.values()),
             f"{ratio:.2f}x" if ratio else "-",
             f"{ours.error:.0e}",
-            f"{ours.first_start_seconds:.1f}",
+            f"{ours.first_start_seconds:.1f} s, {first_starts[-1]:.1f}x",
             f"{ours.start_seconds / theirs.start_seconds:.2f}x",
             f"{ours.megabytes / theirs.megabytes:.2f}x",
         ]
         print_row(cells)
     if ratios:
-        mean = statistics.geometric_mean(ratios.values())
-        print(f"\nThe geometric mean of the speeds is {mean:.2f}x.\n")
+        speeds = list(ratios.values())
+        print(f"\nSpeed: {_averages(speeds)}. First start: {_averages(first_starts)}.\n")
     return ratios
+
+
+def _averages(ratios: list[float]) -> str:
+    mean, median = statistics.geometric_mean(ratios), statistics.median(ratios)
+    return f"geometric mean {mean:.2f}x, median {median:.2f}x"
 
 
 def _time(case: Case, result: Figures | str) -> str:
