@@ -13,7 +13,7 @@ from tensorkiln.graph import Symbol
 from tensorkiln.operators.activations import Softmax
 from tensorkiln.operators.attention import Attention
 from tensorkiln.operators.elementwise import Exp, Max, Tanh
-from tensorkiln.schedule.kernels import Attend
+from tensorkiln.schedule.heads import Attend
 
 B, T, L = map(Symbol, "BTL")
 LOWEST = np.finfo(np.float32).min

@@ -4,6 +4,7 @@ What the back ends receive:
 
     steps            The `Schedule`: kernels, guards, jumps and copies, in running order
     kernels          The kinds of kernel: loop nests, contractions, stencils, pipelines and others
+    heads            The kinds of kernel for attention
     rounds           The kind of kernel that runs several rounds of a small loop
     formulas         A kernel's body: a scalar expression whose loads and stores have index maps
     buffers          Tensors in memory
@@ -30,7 +31,9 @@ How it is made; `scheduler` drives the steps from `interning` to `pipelines`:
     recomputation    Finds the large, cheap values that are computed again rather than stored
     lowering         Gives the formula for one element of a node that is inlined
     kernel_builder   Builds the loop nest for each node that is not
+    product_kernels  Builds those of the sums of products, with their epilogues
     concatenation    Has kernels write the pieces of a Concat in place
+    loop_nests       Collapses and splits the loops of map kernels
     bands            Finds the chains around depthwise convolutions
     pipelines        Fuses two contractions and the row kernels between them
     long_reductions  Splits a reduction to a few elements into parts for the threads

@@ -15,10 +15,11 @@ from tensorkiln.operators.movement import Expand, View
 from tensorkiln.operators.terms import match_producer
 from tensorkiln.passes.rewriter import Declined, Outcome, Rewrites, scalar_of
 from tensorkiln.schedule import indexing
-from tensorkiln.schedule.buffers import Buffer
+from tensorkiln.schedule.buffers import Buffer, Offset
 from tensorkiln.schedule.formulas import Accumulator, Apply, Constant, Formula, Load
 from tensorkiln.schedule.fusion import Fusion
-from tensorkiln.schedule.kernels import Attend, Heads, Kernel, MergeSplits, Offset, Strided
+from tensorkiln.schedule.heads import Attend, Heads, MergeSplits, Strided
+from tensorkiln.schedule.kernels import Kernel
 from tensorkiln.schedule.primitives import RangedAttention, ScoreStep, SoftmaxAttention, ZeroedRows
 from tensorkiln.tensor.dtypes import DType
 

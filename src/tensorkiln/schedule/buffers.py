@@ -22,6 +22,13 @@ class Buffer:
     data: Array | None = None
 
 
+@dataclass(eq=False)
+class Offset:
+    """A size that is an operand, as a buffer is, so that layers which differ in it share code."""
+
+    size: Size
+
+
 def natural_order(rank: int) -> Order:
     return tuple(range(rank))
 

@@ -25,7 +25,7 @@ from tensorkiln.operators.size_ops import Iota, Sizes
 from tensorkiln.operators.windows import Fold
 from tensorkiln.schedule import indexing
 from tensorkiln.schedule.buffers import Buffer, Index, Order, offset_in
-from tensorkiln.schedule.formulas import Constant, Formula, Load, postorder
+from tensorkiln.schedule.formulas import Constant, Formula, Load, Store, postorder
 from tensorkiln.schedule.layout import KERNEL_OPERATORS, Layout
 from tensorkiln.schedule.lowering import ElementRef, FusionGroup, UseSite, lower_element, zero
 from tensorkiln.schedule.primitives import Copy, SumOfProducts
@@ -71,6 +71,15 @@ class Fusion:
         """For a value that is stored densely, though perhaps under a view."""
         return Tensor(self.buffer(self.layout.base(value)), value.type)
 
+    def load(self, value: Value, index: Index) -> Load:
+        """For a value that is stored, though perhaps under a view."""
+        base, offset = self.layout.locate(value, index)
+        return Load(value.dtype, self.buffer(base), indices=(offset,))
+
+    def store(self, value: Value, index: Index, element: Formula) -> Store:
+        offset = offset_in(value.shape, self.layout.orders[value], index)
+        return Store(value.dtype, self.buffer(value), operands=[element], indices=(offset,))
+
     def track(self, root: Formula) -> Formula:
         """Have the placeholders under a new formula replaced, now or as the walk reaches them."""
         for parent in postorder([root]):
@@ -89,7 +98,7 @@ class Fusion:
             return False
         self.declined[node] = obstacle
         for use in uses:
-            self._supply(self._load(node.output, use.site), use.slots)
+            self._supply(self._leaf(node.output, use.site), use.slots)
         return True
 
     def lower(self, node: Node, site: UseSite) -> Formula:
@@ -139,7 +148,7 @@ class Fusion:
 
     def _supply(self, operand: Formula, slots: list[tuple[Formula, int]]) -> None:
         if isinstance(operand, ElementRef) and not self._is_pending(operand.value):
-            operand = self._load(operand.value, operand.site)
+            operand = self._leaf(operand.value, operand.site)
         if not isinstance(operand, ElementRef):
             for parent, port in slots:
                 parent.operands[port] = operand
@@ -154,7 +163,7 @@ class Fusion:
         op = value.producer.op if value.producer else None
         return value.type.size != 0 and isinstance(op, KERNEL_OPERATORS)
 
-    def _load(self, value: Value, site: UseSite) -> Formula:
+    def _leaf(self, value: Value, site: UseSite) -> Formula:
         if value.type.size == 0:
             return zero(value.dtype)
         if not value.is_constant:

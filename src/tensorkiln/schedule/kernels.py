@@ -1,4 +1,4 @@
-"""The kinds of kernel that a back end must be able to generate."""
+"""The kinds of kernel that a back end must be able to generate. See also `heads` and `rounds`."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorkiln.graph import Origin, Size, Symbol, sizes
+from tensorkiln.graph import Origin, Size, Symbol
 from tensorkiln.operators.control import Fail
 from tensorkiln.operators.trees import TreeEnsemble, Trees
 from tensorkiln.operators.windows import Window
 from tensorkiln.schedule.buffers import Buffer
 from tensorkiln.schedule.formulas import Formula, Load, Reduce, Store, postorder
-from tensorkiln.schedule.primitives import Encoding, Standalone, ZeroedRows
+from tensorkiln.schedule.primitives import Encoding, Standalone
 from tensorkiln.schedule.steps import NumpyStep, Schedule, Step, Tensor
 from tensorkiln.tensor.dtypes import Array, DType
 
@@ -282,102 +282,6 @@ class Ensemble(Kernel):
     @property
     def writes(self) -> list[Buffer]:
         return [self.result]
-
-
-@dataclass(eq=False)
-class Offset:
-    """A size that is an operand, as a buffer is, so that layers which differ in it share code."""
-
-    size: Size
-
-
-class Strided(NamedTuple):
-    """A tensor in a buffer. The start and the strides count elements."""
-
-    buffer: Buffer
-    dtype: DType
-    start: Offset
-    strides: tuple[Size, ...]
-
-
-class Heads(NamedTuple):
-    """The operands of attention. `group_size` adjacent heads share their keys and values.
-
-    The keys that a query sees are divided into `splits`. One split gives the `result`. Several
-    give `partials` instead: the weighted sums of the values, then the greatest score, and then the
-    total of the weights. The last axis of a tensor of rank 4 is dense, and has no stride here.
-
-    The formulas are in `loops`: the batch, the head, the query and the key. `score` is monotonic in
-    its Accumulator, which is the product of a query and a key, times `scale`.
-    """
-
-    batches: Size
-    groups: Size
-    queries: Size
-    length: Size
-    splits: Size
-    group_size: int
-    key_size: int
-    value_size: int
-    scale: float
-    zeroed: ZeroedRows
-    loops: tuple[Symbol, ...]
-    score: Formula | None
-    seen: tuple[Formula, ...]  # a query's first key and its end; empty if it sees all
-    sink: Formula | None
-    query: Strided  # by batch, head and query, as is `result`
-    keys: Strided  # by batch, group and key, as are `values`
-    values: Strided
-    result: Strided
-    partials: Strided  # by batch, head, query and split
-
-    @property
-    def rows(self) -> Size:
-        return self.batches * self.groups * self.group_size * self.queries
-
-    @property
-    def group_rows(self) -> Size:
-        return self.group_size * self.queries
-
-    @property
-    def is_split(self) -> Size:
-        """1 or 0."""
-        return sizes.minimum(self.splits - 1, 1)
-
-
-@dataclass(eq=False)
-class Attend(Kernel):
-    heads: Heads
-
-    @property
-    def reads(self) -> list[Buffer]:
-        it = self.heads
-        loads = [load for part in (it.score, *it.seen, it.sink) if part for load in loads_in(part)]
-        return [it.query.buffer, it.keys.buffer, it.values.buffer, *(load.buffer for load in loads)]
-
-    @property
-    def writes(self) -> list[Buffer]:
-        return [self.heads.result.buffer, self.heads.partials.buffer]
-
-
-@dataclass(eq=False)
-class MergeSplits(Kernel):
-    """Makes attention's result out of its partial results, if it had several splits."""
-
-    heads: Heads
-
-    @property
-    def reads(self) -> list[Buffer]:
-        it = self.heads
-        buffers = [
-            it.partials.buffer,
-            *(load.buffer for load in (loads_in(it.sink) if it.sink else [])),
-        ]
-        return [*buffers, it.values.buffer] if it.zeroed == "nan" else buffers
-
-    @property
-    def writes(self) -> list[Buffer]:
-        return [self.heads.result.buffer]
 
 
 def compute_steps(schedule: Schedule) -> list[Kernel | NumpyStep]:

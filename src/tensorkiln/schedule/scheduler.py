@@ -20,10 +20,11 @@ from tensorkiln.schedule.donation import prepare_aliases, with_aliases
 from tensorkiln.schedule.fusion import Fusion
 from tensorkiln.schedule.in_place import Aliases, give_only_appended
 from tensorkiln.schedule.interning import StringPorts, intern_strings
-from tensorkiln.schedule.kernel_builder import build_kernels, simplify_loops
+from tensorkiln.schedule.kernel_builder import build_kernels
 from tensorkiln.schedule.kernels import Kernel, LoopNest, Map
 from tensorkiln.schedule.layout import KERNEL_OPERATORS, Layout
 from tensorkiln.schedule.long_reductions import split_long_reductions
+from tensorkiln.schedule.loop_nests import simplify_loops
 from tensorkiln.schedule.pipelines import form_pipelines
 from tensorkiln.schedule.small_loops import fuse_rounds
 from tensorkiln.schedule.steps import (

@@ -23,14 +23,12 @@ from tensorkiln.schedule.formulas import (
     Reduce,
     postorder,
 )
+from tensorkiln.schedule.heads import Attend, Heads, MergeSplits
 from tensorkiln.schedule.kernels import (
-    Attend,
     Contraction,
     Ensemble,
-    Heads,
     Kernel,
     Map,
-    MergeSplits,
     OperatorKernel,
     Pipeline,
     PlanarStencil,

@@ -50,14 +50,13 @@ from tensorkiln.schedule import Schedule, schedule
 from tensorkiln.schedule.attention import fuse_attention
 from tensorkiln.schedule.encodings import narrow_products
 from tensorkiln.schedule.formulas import Load, Lookup, postorder
+from tensorkiln.schedule.heads import Attend, MergeSplits
 from tensorkiln.schedule.kernels import (
-    Attend,
     Bands,
     Contraction,
     Ensemble,
     Kernel,
     Map,
-    MergeSplits,
     OperatorKernel,
     Pipeline,
     PlanarStencil,

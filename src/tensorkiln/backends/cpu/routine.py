@@ -12,8 +12,7 @@ from tensorkiln.backends.cpu.llvm.atomics import Atomic
 from tensorkiln.graph import Origin, Size, TensorType, sizes
 from tensorkiln.runtime.assembler import THREADS, Launch
 from tensorkiln.runtime.instructions import Register
-from tensorkiln.schedule.buffers import Buffer
-from tensorkiln.schedule.kernels import Offset
+from tensorkiln.schedule.buffers import Buffer, Offset
 from tensorkiln.tensor.dtypes import Array
 from tensorkiln.tensor.memory import ALIGNMENT
 

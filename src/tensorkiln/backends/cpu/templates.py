@@ -17,9 +17,9 @@ from tensorkiln.backends.cpu.routine import Derived, Routine, argument_of
 from tensorkiln.graph import Origin, Size
 from tensorkiln.operators import Op
 from tensorkiln.runtime.assembler import Launch
-from tensorkiln.schedule.buffers import Buffer
+from tensorkiln.schedule.buffers import Buffer, Offset
 from tensorkiln.schedule.formulas import Formula, postorder
-from tensorkiln.schedule.kernels import Contraction, Kernel, Offset, Weights
+from tensorkiln.schedule.kernels import Contraction, Kernel, Weights
 from tensorkiln.tensor.dtypes import Array
 
 _SMALL_ARRAY = 2**12  # bytes; a larger one in a kernel's fields is told apart by its identity

@@ -14,7 +14,7 @@ from tensorkiln.backends.cpu.routine import Routine
 from tensorkiln.backends.cpu.target import CACHE_LINE
 from tensorkiln.backends.cpu.transcendental import minimax
 from tensorkiln.schedule.formulas import Accumulator, postorder
-from tensorkiln.schedule.kernels import Heads, Strided
+from tensorkiln.schedule.heads import Heads, Strided
 from tensorkiln.tensor.dtypes import DType
 
 _STORED_VECTORS = 8

@@ -12,7 +12,7 @@ from tensorkiln.graph import Size, sizes
 from tensorkiln.graph.sizes import ceildiv
 from tensorkiln.runtime.assembler import THREADS, Launch
 from tensorkiln.runtime.target import Target
-from tensorkiln.schedule.kernels import Attend, Heads, MergeSplits
+from tensorkiln.schedule.heads import Attend, Heads, MergeSplits
 
 _BYTES_PER_CYCLE = 6  # from memory, where a model's cache is by the time that it is read again
 _CYCLES_PER_WEIGHT = 20  # of a partial result
