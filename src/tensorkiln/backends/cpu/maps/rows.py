@@ -51,7 +51,6 @@ class RowPasses:
         self._height = sizes.clamp(_BLOCK_ELEMENTS // length, 1, _MAX_BLOCK_ROWS)
         self._cached_rows: dict[Buffer, tuple[Val, Val]] = {}  # the first address, and the pitch
         self._body = body
-        self._reductions = [it for it in postorder([body]) if isinstance(it, Reduce)]
         self._cache_common_subexpressions(body)
 
     def rows(self, point: Point, loop: Symbol, start: Val, stop: Val) -> Iterator[Point]:
@@ -82,7 +81,8 @@ class RowPasses:
 
     def _cache_common_subexpressions(self, body: Formula) -> None:
         needs = dependencies([body])
-        passes = [costs.same_loop(root) for root in (*self._reductions, body)]
+        roots = [*(it for it in needs if isinstance(it, Reduce)), body]
+        passes = list(map(costs.same_loop, roots))
         readers = Counter(part for parts in passes for part in parts)
         cached: dict[Formula, tuple[int, Store, Load]] = {}
         for number, parts in enumerate(passes):
@@ -91,11 +91,12 @@ class RowPasses:
                     is_shared = readers[operand] > 1 and not needs[operand].isdisjoint(self._row)
                     if is_shared and costs.loop_cycles(operand) >= _WORTH_CACHING:
                         if operand not in cached:
-                            cached[operand] = (number, *self._row_buffer(operand))
+                            cached[operand] = (number, *self._row_buffer(operand, roots[number]))
                         first, store, load = cached[operand]
                         part.operands[port] = store if number == first else load
 
-    def _row_buffer(self, formula: Formula) -> tuple[Store, Load]:
+    def _row_buffer(self, formula: Formula, storing_pass: Formula) -> tuple[Store, Load]:
+        """The load has the storing pass as an operand, so that no pass with it comes earlier."""
         routine, shape = self._routine, tuple(loop.limit for loop in self._row)
         buffer = PaddedBuffer(TensorType(formula.dtype, shape))
         vectors = sizes.ceildiv(buffer.type.size, routine.target.lanes) + (len(shape) > 1)
@@ -105,4 +106,4 @@ class RowPasses:
         routine.mutable.add(buffer)
         indices = (ravel_index(self._row, shape),)
         store = Store(formula.dtype, buffer, operands=[formula], indices=indices)
-        return store, Load(formula.dtype, buffer, indices=indices)
+        return store, Load(formula.dtype, buffer, operands=[storing_pass], indices=indices)
