@@ -131,6 +131,25 @@ def test_transposed_convolutions_by_phases(groups, windows):
 
 
 @pytest.mark.parametrize(
+    ("channels", "filters", "groups", "window"),
+    [
+        (3, 32, 1, Window(4, 2, 1, 1, 1)),
+        (32, 2, 1, Window(2, 2, 1, 1, 1)),
+        (20, 20, 20, Window(4, 2, 1, 1, 1)),
+        (64, 48, 1, same(3)),
+        (64, 48, 1, same(3, 1, 2)),
+    ],
+)
+def test_a_transposed_convolution_may_turn_out_empty(channels, filters, groups, window):
+    def upsampled(x):
+        y = layer(x, filters, (window, window), groups, ConvTranspose)
+        return Relu()(BatchNorm()(y, *[x.writer.constant(abs(random((filters,))))] * 4))
+
+    side = 0 if window.before + window.after < window.span else 1
+    check_sizes(upsampled, channels, (1, 3, 4), (2, side, 4), (2, 4, side), (1, side, side))
+
+
+@pytest.mark.parametrize(
     ("window", "pieces"),
     [(Window(4, 2, 1, 1, 1), ["convolution"] * 4), (Window(2, 2), ["product"] * 2)],
 )

@@ -9,6 +9,7 @@ from tensorkiln.backends.cpu.backend import CpuBackend
 from tensorkiln.graph import Symbol
 from tensorkiln.operators.activations import LogSoftmax, Softmax
 from tensorkiln.operators.composites import pad_with_copies
+from tensorkiln.operators.elementwise import Exp, Tanh
 from tensorkiln.operators.reductions import ArgExtreme, CumSum
 from tensorkiln.operators.terms import concatenate, stack
 from tensorkiln.operators.windows import MaxPool, SumPool, Window
@@ -77,6 +78,15 @@ def test_blocks_of_rows(cpu):
     check_sizes(function, (M, N), [(1, 1), (37, 5), (3, 0), (50, 49), (20, 130), (3, 1100)])
 
 
+def test_a_cached_value_is_stored_before_another_pass_loads_it():
+    def function(x):
+        powers = Exp()(x)
+        y = Tanh()(x / powers.sum([1], keepdims=True))
+        return y + (powers * 2).max([1], keepdims=True) + y.sum([1], keepdims=True)
+
+    assert kinds(check(function, random((40, 50)))) == ["rows"]
+
+
 WINDOWS = [
     (Window(3, 2, 1, 1, 1),) * 2,
     (Window(3, 1, 2, 2, 1), Window(2, 3)),
@@ -94,6 +104,12 @@ def test_pools_in_both_layouts(windows, cpu):
 
     check_sizes(function, (1, 17, M, N), [(1, 17, 4, 3), (1, 17, 20, 37)])
     check(function, random((1, 3, 20, 20)))
+
+
+def test_pools_of_no_axes_and_of_padding_alone():
+    check(MaxPool(()), random((2, 3)))
+    pool = SumPool((Window(6, 1, 1, 3, 3),) * 2)
+    check_sizes(pool, (1, 2, M, N), [(1, 2, 5, 0), (1, 2, 0, 5)])
 
 
 def test_a_large_window_is_pooled_one_axis_at_a_time():

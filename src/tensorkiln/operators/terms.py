@@ -31,6 +31,10 @@ def _op(name: str, *attributes: object) -> Op:
     return OPERATORS[name](*attributes)
 
 
+class _GuardsWaived:
+    """Metadata of a node: see `Writer.waive_guards`."""
+
+
 @dataclass(frozen=True, slots=True)
 class Writer:
     """A graph builder: it type-checks nodes, and inserts them before a node or at the end."""
@@ -54,9 +58,14 @@ class Writer:
         if self.before is not None:
             node.meta.update(self.before.meta)
         node.meta.set(origin)
-        for guard in inference.guards:
+        for guard in () if _GuardsWaived in node.meta else inference.guards:
             self.graph.guards.setdefault(guard, origin)
         return [Term(self, value) for value in outputs]
+
+    def waive_guards(self) -> None:
+        """The replaced node's guards suffice: what replaces it, now or later, adds no others."""
+        assert self.before is not None
+        self.before.meta.set(_GuardsWaived())
 
     def require(self, guard: Guard) -> None:
         for open_guard in unproved([guard]):

@@ -104,6 +104,7 @@ def _convolved(op: ConvTranspose, x: Term, w: Term, *bias: Term) -> _Split | Non
         axes[:-1] = [
             [it._replace(taps=row[None]) for it in axis for row in it.taps] for axis in axes[:-1]
         ]
+    x.writer.waive_guards()  # a Conv refuses an empty result, though its kernels cope with one
     split, pieces = _Split(axes, op.groups, ()), []
     for chosen, counts in zip(itertools.product(*axes), split.counts, strict=True):
         convolve = Conv(tuple(it.window for it in chosen), op.groups)
@@ -130,6 +131,7 @@ def _is_channelwise(node: Node, splits: Mapping[Value, _Split]) -> bool:
 
 def _mapped(node: Node, splits: Mapping[Value, _Split]) -> _Split:
     writer, first = Writer.replacing(node), next(splits[it] for it in node.inputs if it in splits)
+    writer.waive_guards()  # as above, since a scale may be folded into the Conv
 
     def operand(x: Value, number: int) -> Term:
         if x in splits:

@@ -19,6 +19,8 @@ separate_pools = Rewrites()
 @separate_pools.on(MaxPool, SumPool)
 def pool_first_axis_apart(op: Pool, x: Term) -> Outcome:
     """The strides of the later axes skip results that the first pass has to compute."""
+    if not op.windows:
+        return None
     axis = next((number for number, it in enumerate(op.windows) if it.taps > 1), 0)
     first, later = op.windows[axis], op.windows[axis + 1 :]
     taps, strides = math.prod(it.taps for it in later), math.prod(it.stride for it in later)
@@ -26,6 +28,7 @@ def pool_first_axis_apart(op: Pool, x: Term) -> Outcome:
         return None
     if all(size == 1 for size in op.positions(x.type)[axis + 1 :]):
         return None  # no windows overlap
+    x.writer.waive_guards()  # an idle window would refuse an axis that has only its padding
     idle = (Window(1),) * len(op.windows)
     pooled = type(op)(op.windows[: axis + 1] + idle[axis + 1 :])(x.widened())
     return type(op)(idle[: axis + 1] + later)(pooled).astype(x.dtype)
@@ -34,6 +37,8 @@ def pool_first_axis_apart(op: Pool, x: Term) -> Outcome:
 @separate_pools.on(MaxPool)
 def take_maxima_of_maxima(op: MaxPool, x: Term) -> Outcome:
     """A long window that slides by one is covered by a few short ones, which may overlap."""
+    if not op.windows:
+        return None
     *idle, long = sorted(op.windows, key=lambda window: window.taps)
     if long.taps < _MANY_TAPS or long.stride != 1 or any(it != Window(1) for it in idle):
         return None
