@@ -62,6 +62,32 @@ assert state() == before"""
     printed(script, path)
 
 
+def test_a_child_that_is_forked_during_a_compile_collects_garbage_as_usual(path):
+    script = """import gc, os, tensorkiln.garbage
+before = gc.get_threshold()
+with tensorkiln.garbage.fewer_collections():
+    if not os.fork():
+        os._exit(gc.get_threshold() != before)
+assert os.wait()[1] == 0"""
+    printed(script, path)
+
+
+def test_a_load_that_is_interrupted_while_it_imports_can_be_repeated(path):
+    script = """
+import contextlib, sys, tensorkiln as tk
+def interrupt(frame, event, _):
+    if "_native" in frame.f_globals:
+        raise KeyboardInterrupt
+    return interrupt
+sys.settrace(lambda frame, *_: frame.f_code.co_filename.endswith("protos.py") and interrupt or None)
+with contextlib.suppress(KeyboardInterrupt):
+    tk.load(sys.argv[1])
+    sys.exit("it was not interrupted")
+tk.load(sys.argv[1])
+"""
+    printed(script + USE_ONNX, path)
+
+
 def test_another_thread_may_import_onnx_while_its_native_module_is_being_loaded(path):
     script = """
 import sys, threading, time, importlib.machinery, tensorkiln as tk

@@ -1,5 +1,7 @@
 """Kernels that are written once, functions that layers share, and object code that is cached."""
 
+import gc
+import threading
 from itertools import pairwise
 
 import numpy as np
@@ -106,6 +108,33 @@ def test_threads_compile_the_same_code_as_one_does(monkeypatch):
 
     monkeypatch.setattr(toolchain, "_CHARACTERS_PER_THREAD", 1)
     assert code(4) == code(1)
+
+
+def test_no_finalizer_runs_on_a_thread_that_helps_to_compile(monkeypatch):
+    """That of a dropped program would wait for the compile, which waits for the thread."""
+    finalized_on, has_helped, start = [], threading.Event(), toolchain.start_thread
+
+    class Cycle(list):
+        def __del__(self):
+            finalized_on.append(threading.get_ident())
+
+    def start_with_garbage(work):
+        def litter_and_work():
+            (cycle := Cycle()).append(cycle)
+            del cycle
+            [[] for _ in range(2 * gc.get_threshold()[0])]
+            has_helped.set()
+            work()
+
+        return start(litter_and_work) and has_helped.wait()
+
+    monkeypatch.setattr(toolchain, "start_thread", start_with_garbage)
+    monkeypatch.setattr(toolchain, "usable_cores", lambda: 2)
+    monkeypatch.setattr(toolchain, "_CHARACTERS_PER_THREAD", 1)
+    assert_right(layers(8, 24), random((9, 8)), cache=False)
+    gc.collect()
+    assert gc.isenabled()
+    assert set(finalized_on) == {threading.get_ident()}
 
 
 def test_a_changed_model_compiles_only_its_new_functions(compiled):

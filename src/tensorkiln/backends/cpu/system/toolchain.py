@@ -21,6 +21,7 @@ from llvmlite.binding import ffi
 
 from tensorkiln.backends.cpu.system.archives import archive, members
 from tensorkiln.errors import LimitError
+from tensorkiln.garbage import no_collections
 from tensorkiln.runtime.storage import require_memory
 from tensorkiln.runtime.target import Target
 from tensorkiln.runtime.threads import start_thread, usable_cores
@@ -136,7 +137,7 @@ def _compiled(units: Mapping[bytes, str], target: Target) -> dict[bytes, bytes]:
             outcomes.put(error)
 
     wanted = min(sum(map(len, units.values())) // _CHARACTERS_PER_THREAD, len(units), _MAX_THREADS)
-    with using_llvm():
+    with using_llvm(), no_collections():  # freeing a `JitLibrary` on a helper would deadlock
         require_memory(_MIN_MEMORY)
         llvm_target(target.triple)
         helpers = 0
