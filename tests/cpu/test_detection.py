@@ -109,6 +109,12 @@ def test_interpolation(extents, with_gains, cpu):
         check_on(images, np.array([0, -3, 1]), *points)
 
 
+def test_an_empty_image_cannot_be_interpolated(backend):
+    inputs = interpolation_inputs((0, 4), 2, 5, 0)
+    with pytest.raises(tk.ShapeError, match="the image is empty"):
+        run(tk.compile(graph_of(Interpolate(), *inputs), backend), *inputs)
+
+
 def test_interpolation_of_fixed_channels():
     def interpolate(images, *others):
         return [Interpolate()(images.slice(-1, 0, it), *others) for it in (1, 3, 8, 40, 128)]

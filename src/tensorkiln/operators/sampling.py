@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tensorkiln.graph import TensorType, guards
+from tensorkiln.graph import TensorType, guards, sizes
 from tensorkiln.graph.guards import Guard
 from tensorkiln.operators.base import Op, Sample, common_dtype, operator, require_dtype
 from tensorkiln.operators.elementwise import Add, And, Floor, Mul
@@ -63,6 +63,8 @@ class Interpolate(Op):
         for coordinates in points:
             yield guards.equal(which.shape[0], coordinates.shape[0], "{} images have points for {}")
             yield guards.equal(points[0].shape[1], coordinates.shape[1], "{} and {} points differ")
+        for extent in images.shape[1:-1]:
+            yield guards.at_most(sizes.minimum(points[0].size, 1), extent, "the image is empty")
 
     def reference(self, images: Array, which: Array, *points: Array) -> Array:
         rank, total = images.ndim - 2, np.zeros((*points[0].shape, images.shape[-1]), images.dtype)
