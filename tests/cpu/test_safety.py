@@ -195,11 +195,11 @@ def test_dropping_a_program_frees_its_code_and_memory():
     program = compiled_layer()
     run(program, random((3, 200)))
     runner = program._compiled.default.runner
-    held = [
-        weakref.ref(it) for it in (runner._library, *runner._frames.idle, runner.code.executable)
-    ]
-    del program, runner
-    assert [it() for it in held] == [None] * 3
+    executable = runner.code.executable  # a tuple, so it is watched through its arrays
+    arrays = executable.code, *executable.weights.values()
+    held = [*map(weakref.ref, (runner._library, *runner._frames.idle, *arrays))]
+    del program, runner, executable, arrays
+    assert [it() for it in held] == [None] * 4
 
 
 @pytest.mark.parametrize(
