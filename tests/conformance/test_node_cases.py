@@ -12,7 +12,7 @@ from operator_table import run_in_numpy
 import tensorkiln as tk
 from tensorkiln.formats.onnx.tensors import TYPE_CODES
 
-FEWEST_PASSING = 2024
+FEWEST_PASSING = 2026
 
 LACKING_OPERATORS = {"DequantizePacked", "ImageDecoder"}
 NAMES_A_LACK = "unsupported operators: |element type .* is not"
@@ -27,8 +27,9 @@ RANDOM = re.compile(r"test_(bernoulli.*|training_dropout(_default)?(_mask)?)")
 # They do not count as passing, and must be right to a few units in the last place.
 ROUNDED = re.compile(
     r"test_(logsoftmax_small_log_probability_float(32|64).*_expanded(_ver18)?"
-    r"|attention_4d_causal_fp16_expanded|dft_inverse(_opset19)?)"
+    r"|attention_4d_causal_fp16_expanded)"
 )
+ROUNDED_EXCEPT_ON_CPU = {"test_dft_inverse", "test_dft_inverse_opset19"}
 
 
 def pytest_generate_tests(metafunc):
@@ -82,9 +83,10 @@ def test_node_case(name, backend):
             outputs_beside_expected(case, compile_on(case.model, backend))
         return
     program = compile_on(case.model, backend)
+    is_rounded = ROUNDED.fullmatch(name) or (name in ROUNDED_EXCEPT_ON_CPU and backend != "cpu")
     for got, expected in outputs_beside_expected(case, program):
         assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
-        if ROUNDED.fullmatch(name):
+        if is_rounded:
             last_places = 2 * np.finfo(got.dtype).eps * np.abs(expected).max()
             np.testing.assert_allclose(got, expected, rtol=0, atol=last_places)
         elif got.dtype == object:
