@@ -44,11 +44,8 @@ class _Product:
 
 def write_elimination(routine: Routine, kernel: OperatorKernel) -> Launch:
     f, (x, result) = routine.f, operands(routine, kernel)
-    matrices, order, lanes = (
-        kernel.result.type.size,
-        kernel.inputs[0].type.shape[-1],
-        lanes_of(f, F64),
-    )
+    matrices, order = kernel.result.type.size, kernel.inputs[0].type.shape[-1]
+    lanes = lanes_of(f, F64)
     work = matrices * (order * order * (order // lanes + 8) + 20)
     first, last, tasks = routine.split_by_work(matrices, work)
     padded = (order + lanes - 1) // lanes * lanes
@@ -97,7 +94,8 @@ class _Matrix:
             best.set((magnitude > largest.get()).select(number, best.get()))
             largest.set(largest.get().max(magnitude))
         a, b = self._row(step), self._row(best.get())
-        pivot = b[step].viewed(I64) ^ (best.get() > step).resized(I64) << 63
+        sign_bit = (best.get() > step).resized(I64) << 63
+        pivot = b[step].viewed(I64) ^ sign_bit
         with f.loop(start, self._stride, lanes) as column:
             a[column], b[column] = b.load(column, lanes), a.load(column, lanes)
         return pivot.viewed(F64)

@@ -20,9 +20,8 @@ from tensorkiln.schedule.standalone.regions import ChannelsLastBlend
 
 _CYCLES_PER_VECTOR = 50  # of the result
 
-Taps: TypeAlias = Callable[
-    [Val], Iterator[tuple[Val, Val]]
-]  # loops over a bin's pixels and weights
+# Loops over a bin's pixels and their weights.
+Taps: TypeAlias = Callable[[Val], Iterator[tuple[Val, Val]]]
 
 
 def write_blend(routine: Routine, kernel: OperatorKernel) -> Launch:
@@ -73,11 +72,11 @@ def _blend(
     """One bin, at `place` in the pooled tensor. Without `values`, they are `x` itself."""
     source, total = values or x, Variable(x.f.constant(x.element.times(chunk.lanes), 0))
     if not (isinstance(op.pool, RoiAlign) and op.pool.averages):
-        greatest, *winner = _greatest(terms, chunk, x)
+        greatest, offset, weight = _greatest(terms, chunk, x)
         if values is None and not op.transposed:
             chunk.store(result, place, greatest)
             return
-        terms = iter([(winner[0], winner[1])])
+        terms = iter([(offset, weight)])
     for offset, weight in terms:
         if op.transposed:
             share = weight.equals(0).select(0, chunk.load(source, place) * weight)

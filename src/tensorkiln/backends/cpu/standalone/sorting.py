@@ -100,9 +100,8 @@ def write_row_sort(routine: Routine, kernel: OperatorKernel) -> Launch:
                 i, j = left.get(), right.get()
                 a, b = spare[i], spare[j.min(end - 1)]
                 compared = (j < end).select(width, 0)
-                takes_right = _precedes(keys + b * width, keys + a * width, compared) | i.equals(
-                    middle
-                )
+                is_right_less = _precedes(keys + b * width, keys + a * width, compared)
+                takes_right = is_right_less | i.equals(middle)
                 result[place] = takes_right.select(b, a)
                 increment(left, takes_right.select(0, 1))
                 increment(right, takes_right.select(1, 0))

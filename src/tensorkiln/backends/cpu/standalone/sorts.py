@@ -74,7 +74,7 @@ def _share(name: str, write: Callable[..., None], keys: Pointer, *arguments: Val
 
 
 def _lowest(key: Type) -> int:
-    return -1 << key.bits - 1
+    return -1 << (key.bits - 1)
 
 
 # Sorting
@@ -125,10 +125,8 @@ def _radix_sort(keys: Pointer, length: Val, order: Pointer, memory: Val) -> None
         new = Pointer(memory.offset(item, position), key)
         new[0], new[1] = unsigned, position.resized(key)
         for level in range(key.nbytes):
-            place = level * _DIGITS + (unsigned >> 8 * level & _DIGITS - 1).resized(
-                I64, signed=False
-            )
-            counts[place] += 1
+            digit = (unsigned >> 8 * level) & (_DIGITS - 1)
+            counts[level * _DIGITS + digit.resized(I64, signed=False)] += 1
     with f.loop(0, key.nbytes) as byte:
         places, items, moved = counts + byte * _DIGITS, source.get(), target.get()
 
