@@ -7,10 +7,11 @@ from functools import partial
 from itertools import compress
 
 from tensorkiln.errors import DTypeError, GraphError, ShapeError
+from tensorkiln.frontend.loop_bodies import trace_body
 from tensorkiln.frontend.operands import Operand, common_dtype, dtype_of, is_weak, term_of
 from tensorkiln.frontend.pytrees import Path, PyTree, flatten, path_name
 from tensorkiln.frontend.scopes import Scope
-from tensorkiln.frontend.tracer import Tracer, is_number
+from tensorkiln.frontend.tracer import Tracer
 from tensorkiln.frontend.tracing import Parameter, Trace
 from tensorkiln.graph import Graph, Size, Symbol, TensorType, Value, sizes
 from tensorkiln.operators import Term
@@ -31,7 +32,7 @@ def while_loop(
     with scope.labelled("while_loop"):
         if not callable(cond) or not callable(body):
             raise GraphError("the condition and the body must be functions of the state")
-        trace, parameters = _trace_body(flat_body, list(map(Parameter.like, leaves)))
+        trace, parameters = trace_body(flat_body, list(map(Parameter.like, leaves)))
         initial = [term_of(x, it.type.dtype) for x, it in zip(leaves, parameters, strict=True)]
         with trace.scope.entered(), trace.scope.labelled("while_loop"):
             updated = list(map(_as_state, trace.result, parameters, treedef.paths()))
@@ -45,26 +46,6 @@ def while_loop(
     with scope.labelled("while_loop"):
         final = _add_loop(trace, runs_first, initial, runs_again, updated)
     return treedef.unflatten(_tracers(final, parameters))
-
-
-def _trace_body(
-    flat_body: Callable[..., list[Operand]], parameters: list[Parameter]
-) -> tuple[Trace, list[Parameter]]:
-    """Retrace until the types settle: a Python scalar in the state takes the body's type."""
-    while True:
-        trace = Trace(flat_body, parameters, "body")
-        with trace.scope.entered():
-            promoted = list(map(_promoted, parameters, trace.inputs, trace.result))
-        if promoted == parameters:
-            return trace, parameters
-        parameters = promoted
-
-
-def _promoted(parameter: Parameter, value: Value, result: Operand) -> Parameter:
-    if not parameter.weak:
-        return parameter
-    dtype = common_dtype(Tracer(value, Scope.active(), weak=True), result)
-    return Parameter(parameter.type.with_dtype(dtype), is_number(result))
 
 
 def _as_state(result: Operand, parameter: Parameter, path: Path) -> Term:
