@@ -171,3 +171,24 @@ def test_weights_that_are_arguments_are_laid_out_once():
     assert_close([compiled(h, u)], [h @ u @ u @ u @ u])
     steps = compiled.program(h, u).explain().steps
     assert [it.depth for it in steps if it.results == "float32[3, 150, 64]"] == [1]
+
+
+@pytest.mark.parametrize(
+    ("start", "row"),
+    [
+        (np.int16(2044), lambda x, i: x[i.astype(np.float16).astype(np.int64)]),
+        (np.int8(0), lambda x, i: x[i.astype(bool).astype(np.int64)]),
+        (np.int64(0), lambda x, i: x[i * 2**62 * 4]),
+        (np.int64(0), lambda x, i: (x[i].reshape((1,) * 30 + (2, 8)) * x[0, :8]).reshape(16)),
+    ],
+    ids=["through floats", "through bools", "a step that wraps to 0", "the greatest rank"],
+)
+def test_what_only_looks_like_a_stream(start, row):
+    def total(x):
+        def step(state):
+            return state[0] + 1, state[1] + row(x, state[0]) @ W
+
+        return tk.while_loop(lambda s: s[0] < start + 9, step, (start, np.zeros(24, "f4")))[1]
+
+    x = random((2100, 16))
+    assert_close([tk.jit(total)(x)], [tk.jit(total, backend="reference")(x)])

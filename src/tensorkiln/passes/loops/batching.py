@@ -12,6 +12,7 @@ from itertools import accumulate
 from typing import NamedTuple, cast
 
 from tensorkiln.graph import Graph, Node, Size, Value, sizes
+from tensorkiln.graph.types import MAX_RANK
 from tensorkiln.operators import Term, Writer, op_of
 from tensorkiln.operators.elementwise import Elementwise
 from tensorkiln.operators.indexing import Gather, Take
@@ -47,7 +48,8 @@ class Streams:
         self.sources: dict[Node, Source] = {}
         self.values: dict[Value, Node] = {}  # in running order
         for node in filter(variance.is_uniform, body):
-            if self._is_source(node) or self._follows(node):
+            has_room = all(it.type.rank < MAX_RANK for it in node.outputs)  # for the rounds' axis
+            if has_room and (self._is_source(node) or self._follows(node)):
                 self.values[node.output] = node
 
     def products(self) -> list[Node]:

@@ -45,9 +45,8 @@ def hoist_from_loops(graph: Graph) -> None:
 
 def _can_append_items(loop: Loop) -> bool:
     shapes = sizes.symbols_in(size for item in loop.items for size in item.shape)
-    return shapes.isdisjoint(loop.varying) and all(
-        it.dtype is not DType.string for it in loop.items
-    )
+    has_strings = any(it.dtype is DType.string for it in loop.items)
+    return shapes.isdisjoint(loop.varying) and not has_strings
 
 
 def _costly_invariants(loop: Loop, variance: Variance) -> list[Value]:
@@ -63,9 +62,8 @@ def _costly_invariants(loop: Loop, variance: Variance) -> list[Value]:
         loaded = [it for it in node.inputs if it in in_memory]
         if isinstance(node.op, Elementwise):
             loaded = [it for it in loaded if it.type.size == result.type.size]
-        if isinstance(node.op, Expand) or (
-            isinstance(node.op, Elementwise | Movement) and not loaded
-        ):
+        is_fused = isinstance(node.op, Elementwise | Movement) and not loaded
+        if is_fused or isinstance(node.op, Expand):
             continue
         in_memory.update(node.outputs)
         is_tiny = all(is_small(it.type) for it in (*node.inputs, result))
@@ -130,9 +128,8 @@ class _Nest:
         for node in nodes:
             if source := streams.sources.get(node):
                 index = self._in_first_round(node.inputs[source.index_port]).value
-                positions = self._writer(node).iota(
-                    source.size
-                )  # a bad index fails as it would have
+                # By a gather, so that a bad index fails as it would have in the loop.
+                positions = self._writer(node).iota(source.size)
                 start = positions.gather(positions.writer.term(index).reshape(()))
                 starts[node] = self._as_size(start, "start")
                 limits.append(source.rounds_from(starts[node]))
@@ -167,7 +164,10 @@ class _Nest:
             self._body.relink(reader, port, new)
 
     def _count_rounds(self, count: Size, blocks: dict[Value, Term]) -> None:
-        """End it with the block. Its new state is its own condition, and its place in the block."""
+        """Make the inner loop end with the block.
+
+        Its state gains two values: the old condition, and the round's place in the block.
+        """
         body, carried = self._body, self._carried
         initial = [self._outer.constant(True), self._outer.constant(0, DType.int64)]
         self._arguments[carried:carried] = initial

@@ -36,11 +36,8 @@ def _gains(node: Node, variance: Variance) -> bool:
     if not isinstance(node.op, MatMul) or not node.output.dtype.is_float:
         return False
     row, weights = node.inputs
-    if (
-        weights not in variance.from_arguments
-        or weights.type.rank != 2
-        or variance.is_invariant(row)
-    ):
+    is_given_matrix = weights in variance.from_arguments and weights.type.rank == 2
+    if not is_given_matrix or variance.is_invariant(row):
         return False
     is_wide = sizes.at_most(2 * _WIDTH, weights.shape[1])
     is_large = not sizes.at_most(weights.type.size, _FEW_WEIGHTS)

@@ -43,14 +43,12 @@ class Variance:
     def index_step(self, index: Value, size: sizes.Size) -> int | None:
         """By how much an index into an axis of this size moves, for as long as it is in range."""
         while index not in self._steps and (node := index.producer):
-            if (
-                not isinstance(node.op, Cast | Reshape)
-                or node.inputs[0].dtype.bits > index.dtype.bits
-            ):
+            if not _keeps_integer(node):
                 return None
             index = node.inputs[0]
-        cannot_wrap = index in self._steps and sizes.at_most(size, int(index.dtype.highest))
-        return self._steps[index] if cannot_wrap else None
+        step = self._steps.get(index, 0)
+        is_usable = 0 < abs(step) <= sizes.MAX_FREE_SIZE
+        return step if is_usable and sizes.at_most(size, int(index.dtype.highest)) else None
 
     def _derived_step(self, node: Node) -> int:
         """0 if it has none. Steps hold modulo the range of the type, so a wider type loses them."""
@@ -79,6 +77,14 @@ def _increment(old: Value, new: Value) -> int:
     if isinstance(node.op, Sub):
         return -_constant(node.inputs[1])
     return sum(map(_constant, node.inputs)) if isinstance(node.op, Add) else 0
+
+
+def _keeps_integer(node: Node) -> bool:
+    """Whether it only reshapes or widens one. A detour through floats or bools would round it."""
+    if not isinstance(node.op, Cast | Reshape):
+        return False
+    source = node.inputs[0].dtype
+    return source.is_integer and source.bits <= node.output.dtype.bits
 
 
 def _constant(value: Value) -> int:
