@@ -71,3 +71,12 @@ def test_large_rounds_keep_their_kernels_and_threads():
 
     assert "loop" not in kinds(tk.jit(doubled).program(random((10**5,))))
     assert "loop" not in kinds(tk.jit(doubled, free={"x": 0}).program(random((5,))))
+
+
+def test_a_size_that_is_small_only_by_proof_stays_off_the_stack():
+    def mixed(x):
+        few = x[: x.shape[0] % 4]
+        return tk.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, s[1] + s[1][::-1]), (0, few))
+
+    _, found = tk.jit(mixed, free={"x": 0})(np.arange(7))
+    np.testing.assert_array_equal(found, [4, 4, 4])

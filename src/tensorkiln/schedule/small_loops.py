@@ -28,7 +28,7 @@ def fuse_rounds(
     state, stacks = results[: loop.carried], results[loop.carried :]
     checks = [it for it in steps if isinstance(it, Check) and loop.rounds not in it.guard.symbols]
     stages = [it for it in steps if not isinstance(it, Check | Assign)]
-    if loop.varying or not _is_small(stages, state) or not _has_fixed_sizes(steps, loop, going):
+    if loop.varying or not _is_small(stages, results) or not _has_fixed_sizes(steps, loop, going):
         return steps
     blocks = {it: Buffer(it.type.with_size(0, _MAX_ROUNDS)) for it in stacks}
     items = {it.target: it for it in stages if isinstance(it, Transfer) and it.target in blocks}
@@ -55,8 +55,8 @@ def fuse_rounds(
     return fused
 
 
-def _is_small(stages: list[Step], state: Sequence[Buffer]) -> bool:
-    """Temporaries count in full, since they will be on the stack."""
+def _is_small(stages: list[Step], results: Sequence[Buffer]) -> bool:
+    """Temporaries count in full and by their bounds, since that is their room on the stack."""
     if len(stages) > _MAX_STEPS or not all(
         isinstance(it, Map | Transfer | Read | Jump | Label) for it in stages
     ):
@@ -64,8 +64,9 @@ def _is_small(stages: list[Step], state: Sequence[Buffer]) -> bool:
     maps = [it for it in stages if isinstance(it, Map)]
     work = [size for it in maps for size in workload_of(it)]
     work += [it.nbytes for it in stages if isinstance(it, Transfer)]
-    temporaries = [buffer.type.nbytes for it in maps for buffer in it.writes if buffer not in state]
-    return all(sizes.at_most(sizes.total(it), _MAX_WORK) for it in (work, temporaries))
+    temporaries = {buffer for it in stages for buffer in it.writes}.difference(results)
+    stack_bytes = sum(sizes.bounds(it.type.nbytes)[1] for it in temporaries)
+    return stack_bytes <= _MAX_WORK and sizes.at_most(sizes.total(work), _MAX_WORK)
 
 
 def _has_fixed_sizes(steps: list[Step], loop: Loop, going: Symbol) -> bool:
