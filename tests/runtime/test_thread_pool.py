@@ -10,6 +10,7 @@ import tensorkiln as tk
 from tensorkiln.backends.cpu.llvm import I64
 from tensorkiln.backends.cpu.llvm.atomics import Atomic
 from tensorkiln.backends.cpu.threadpool.launcher import Job, compiled_kernel
+from tensorkiln.backends.cpu.threadpool.work_stealing import MAX_SHARED_TASKS
 
 
 def count_calls(task):
@@ -39,3 +40,9 @@ def test_rounds_that_run_their_tasks_backwards_run_them_all(threads):
     with ThreadPoolExecutor(2) as callers:
         for result in callers.map(halved, [x] * 4):
             np.testing.assert_array_equal(result, x / 32)
+
+
+def test_more_tasks_than_a_queue_can_count():
+    calls = np.zeros(MAX_SHARED_TASKS + 6, np.int64)
+    compiled_kernel(count_calls)(Job(len(calls), 10**9, 2), calls=calls)
+    assert (calls == 1).all()

@@ -19,7 +19,13 @@ from tensorkiln.backends.cpu.llvm import (
 from tensorkiln.backends.cpu.llvm.atomics import Atomic
 from tensorkiln.backends.cpu.system.toolchain import object_code
 from tensorkiln.backends.cpu.threadpool.layout import RESUME, WORK
-from tensorkiln.backends.cpu.threadpool.work_stealing import Job, Pool, in_order, write_worker
+from tensorkiln.backends.cpu.threadpool.work_stealing import (
+    MAX_SHARED_TASKS,
+    Job,
+    Pool,
+    in_order,
+    write_worker,
+)
 from tensorkiln.runtime.instructions import HEADER_WORDS, Opcode, Register, Stop
 from tensorkiln.runtime.target import Target
 
@@ -108,7 +114,8 @@ class _InterpreterWriter:
 
     def _threads_for(self, tasks: Val, work: Val) -> Val:
         started = self._get(Register.THREADS) - self._get(Register.MISSING_THREADS)
-        worthwhile = (work > MIN_PARALLEL_CYCLES).select(work // MIN_CYCLES_PER_THREAD, 1)
+        is_shared = (work > MIN_PARALLEL_CYCLES) & (tasks <= MAX_SHARED_TASKS)
+        worthwhile = is_shared.select(work // MIN_CYCLES_PER_THREAD, 1)
         wanted = started.min(tasks).min(worthwhile)
         awake = self._pool.count_awake(wanted)
         with self.f.when(awake < wanted):

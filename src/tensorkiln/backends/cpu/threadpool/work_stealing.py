@@ -21,7 +21,7 @@ from tensorkiln.backends.cpu.llvm.atomics import Atomic, relax, yield_core
 from tensorkiln.backends.cpu.threadpool.layout import BUSY, LINE_WORDS, QUEUES, awake_word
 
 _FIELD_BITS = 24  # a range is one word: the job's threads, the first task, and the end
-_FIELD = 2**_FIELD_BITS - 1
+_FIELD = MAX_SHARED_TASKS = 2**_FIELD_BITS - 1
 _SPIN_CYCLES = 64
 _SPINS_BETWEEN_YIELDS = 1000
 _SPINS_BEFORE_PARKING = 40_000  # under a millisecond on most processors
