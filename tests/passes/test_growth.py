@@ -3,6 +3,7 @@
 import cProfile
 import gc
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -12,7 +13,10 @@ from onnx_models import floats, model, result
 
 import tensorkiln as tk
 from tensorkiln.graph import Graph
+from tensorkiln.operators import Writer
+from tensorkiln.operators.strings import IndexOf
 from tensorkiln.schedule.memory import plan_memory
+from tensorkiln.tensor.dtypes import DType
 
 
 def forget_memos():
@@ -74,3 +78,12 @@ def test_a_compile_restores_the_garbage_collectors_threshold():
     with pytest.raises(tk.ShapeError):
         tk.compile(model("(float[2] a, float[3] b) => (y) {y = Add(a, b)}"))
     assert gc.get_threshold() == before
+
+
+def test_no_memo_keeps_a_vocabulary():
+    op = IndexOf(tuple(map(str, range(1000))))
+    op(Writer(Graph()).input("x", DType.string, (3,)))
+    remains = weakref.ref(op)
+    del op
+    gc.collect()
+    assert remains() is None

@@ -40,13 +40,17 @@ def infer(op: Op, inputs: Sequence[Value], origin: Origin) -> Inference:
 
 def _infer(op: Op, inputs: Sequence[Value]) -> Inference:
     given = tuple([value.type for value in inputs])
-    may_remember = inputs and op.is_foldable and op.is_trusted and _is_hashable(op)
+    may_remember = inputs and op.is_foldable and op.is_trusted and _is_light_key(op)
     types, open_guards = (_remembered if may_remember else _types_and_guards)(op, given)
     known = [None] * len(types) if open_guards else _known(op, inputs, types)
     return Inference(types, known, open_guards)
 
 
-def _is_hashable(op: Op) -> bool:
+def _is_light_key(op: Op) -> bool:
+    """Whether it can be hashed, and holds no vocabulary that a memo would keep beyond its model."""
+    for attribute in vars(op).values():
+        if isinstance(attribute, tuple) and len(attribute) > LARGEST_TRACKED_TENSOR:
+            return False
     try:
         hash(op)
     except TypeError:
