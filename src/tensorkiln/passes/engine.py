@@ -87,7 +87,7 @@ class Engine:
     def _run_pass(
         self, stage: Stage, name: str, graph: Graph, settled: dict[tuple[int, Graph], int]
     ) -> bool:
-        """`settled` has each graph's revision from before a pass, by its id, last ran on it."""
+        """`settled` maps a pass's id and a graph to the revision that the pass last started on."""
         for callback in self._before:
             callback(stage.name, name, graph)
         edited, function = False, stage.passes[name]

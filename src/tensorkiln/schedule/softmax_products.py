@@ -195,25 +195,24 @@ class _Scores:
     """`steps(query @ keys.mT * scale)`, where all the terms broadcast to fit `shape`."""
 
     def __init__(self, left: Term, right: Term, shape: Shape) -> None:
-        self.shape, self.scale = shape, 1.0
+        self.shape, self.scale, self._writer = shape, 1.0, left.writer
         self.query, self.keys = self._unscaled(left), self._unscaled(right).transposed()
         self.steps: list[ScoreStep] = []
         self.operands: list[Term] = []
 
     def _unscaled(self, x: Term) -> Term:
-        node = x.value.producer
-        for port in (0, 1) if node and isinstance(node.op, Mul | Div) else ():
-            assert node is not None
-            if node.inputs[port].shape == x.shape and self._take_factor(_Link(node, port), x):
-                return x.writer.term(node.inputs[port])
+        if node := x.value.producer:
+            for port, source in enumerate(node.inputs):
+                if source.shape == x.shape and self._take_factor(_Link(node, port)):
+                    return x.writer.term(source)
         return x
 
-    def _take_factor(self, link: _Link, x: Term) -> bool:
+    def _take_factor(self, link: _Link) -> bool:
         """Add the node to the scale, if it multiplies or divides by a moderate constant."""
         node, port = link
         if not isinstance(node.op, Mul) and not (isinstance(node.op, Div) and port == 0):
             return False
-        number = scalar_of(x.writer.term(node.inputs[1 - port]))
+        number = scalar_of(self._writer.term(node.inputs[1 - port]))
         if number is None or not 1 / _MAX_FACTOR <= abs(number) <= _MAX_FACTOR:
             return False
         self.scale *= number if isinstance(node.op, Mul) else 1 / number
@@ -223,10 +222,10 @@ class _Scores:
         op = link.node.op
         if isinstance(op, Reshape | Transpose):
             self.move(op)
-        elif self.steps or not self._take_factor(link, self.query):
+        elif self.steps or not self._take_factor(link):
             assert isinstance(op, Elementwise)
             others = [it for port, it in enumerate(link.node.inputs) if port != link.port]
-            operands = [unexpanded(self.query.writer.term(it)) for it in others]
+            operands = [unexpanded(self._writer.term(it)) for it in others]
             if not isinstance(op, Add) or not _is_zero(operands[0]):
                 self.steps.append(ScoreStep(op, link.port))
                 self.operands += operands
@@ -254,11 +253,8 @@ class _Scores:
             return x.reshape(())
         if isinstance(view, Transpose):
             return view(x.reshape((1,) * (len(self.shape) - x.rank) + x.shape))
-        return (
-            x
-            if view.shape[-x.rank :] == self.shape[-x.rank :]
-            else view(Copy()(x).expand(self.shape))
-        )
+        keeps_its_axes = view.shape[-x.rank :] == self.shape[-x.rank :]
+        return x if keeps_its_axes else view(Copy()(x).expand(self.shape))
 
 
 def _is_zero(x: Term) -> bool:

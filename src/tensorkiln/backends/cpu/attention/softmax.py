@@ -1,6 +1,7 @@
 """The online softmax. Weights are relative to the *peak*, the greatest score so far.
 
 When the peak rises, all that was summed before is scaled down to match, by the *decay*.
+The sums are divided by the total last, so values near float32's limit can overflow them.
 """
 
 from __future__ import annotations
