@@ -11,21 +11,21 @@ def summed(term, start=0):
     return tk.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, s[1] + term(s[1])), (0, start))[1]
 
 
-@pytest.mark.parametrize(
-    "innermost", [lambda x, outer: x, lambda x, outer: x + outer], ids=["own", "the outer state"]
-)
-def test_traces_do_not_double_with_each_level(innermost):
-    traces = []
+@pytest.mark.parametrize("levels_up", [0, 1, 2])
+def test_traces_do_not_double_with_each_level(levels_up):
+    """Each body reads the state of the loop that is so many levels up."""
+    depths = []
 
-    def nest(x, depth, outer=0):
+    def nest(x, totals):
         def term(total):
-            traces.append(depth)
-            return innermost(x, outer) * (nest(x, depth - 1, total) if depth else 1)
+            every = [total, *totals]
+            depths.append(len(every))
+            return (x + every[levels_up]) * (nest(x, every) if len(every) < 14 else 1)
 
         return summed(term)
 
-    tk.jit(lambda x: nest(x, 11)).graph(np.float32(1))
-    assert traces.count(0) <= 2 * 12
+    tk.jit(lambda x: nest(x, [0, 0])).graph(np.float32(1))
+    assert 0 < depths.count(14) < 100
 
 
 @pytest.mark.parametrize(

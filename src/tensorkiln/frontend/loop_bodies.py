@@ -35,45 +35,48 @@ class _Settled(NamedTuple):
 class _History:
     """One loop, over all the traces of the loops around it."""
 
-    def __init__(self) -> None:
+    def __init__(self, *enclosing: _History) -> None:
         self.state: _Types = ()  # in the latest trace
-        # By the enclosing loop's state and the initial one. None where those do not decide it.
-        self.settled: dict[tuple[_Types, _Types], _Settled | None] = {}
-        self._inner = defaultdict[Hashable, _History](_History)
+        self.settled: dict[Hashable, _Settled] = {}  # by `context`
+        self.reach = 1  # how many of the enclosing loops have a say in its types
+        self._enclosing = enclosing  # innermost first
+        self._inner = defaultdict[Hashable, _History](lambda: _History(self, *enclosing))
         self._visits = Counter[Origin | None]()
 
     def of_next_loop(self, origin: Origin | None) -> _History:
         self._visits[origin] += 1
         return self._inner[origin, self._visits[origin]]
 
+    def context(self, initial: list[Parameter]) -> Hashable:
+        return _types(initial), *(it.state for it in self._enclosing[: self.reach])
+
     def trace(self, body: Body, parameters: list[Parameter]) -> tuple[Trace, _Settled]:
         self.state = _types(parameters)
         self._visits.clear()
-        token = _enclosing.set(self)
+        token = _current.set(self)
         try:
             trace = Trace(body, parameters, "body")
         finally:
-            _enclosing.reset(token)
+            _current.reset(token)
         with trace.scope.entered():
             results = tuple((dtype_of(it), is_number(it)) for it in trace.result)
         return trace, _Settled(self.state, [it.dtype for it in trace.scope.captured], results)
 
 
-_enclosing: ContextVar[_History | None] = ContextVar("loop", default=None)
+_current: ContextVar[_History | None] = ContextVar("loop", default=None)
 
 
 def trace_body(body: Body, initial: list[Parameter]) -> tuple[Trace, list[Parameter]]:
     """The last trace, and its parameters."""
-    outer = _enclosing.get() or _History()
-    history, key = outer.of_next_loop(Scope.active().writer.origin), (outer.state, _types(initial))
-    if earlier := history.settled.get(key):
+    history = (_current.get() or _History()).of_next_loop(Scope.active().writer.origin)
+    if earlier := history.settled.get(history.context(initial)):
         pairs = zip(initial, earlier.state, strict=True)
         parameters = [Parameter(it.type.with_dtype(dtype), weak) for it, (dtype, weak) in pairs]
         with suppress(Error):  # one that is not due to the earlier types is raised again below
             trace, found = history.trace(body, parameters)
             if found == earlier:
                 return trace, parameters
-        history.settled[key] = None
+        history.reach += 1
     parameters = initial
     while True:
         trace, found = history.trace(body, parameters)
@@ -83,7 +86,7 @@ def trace_body(body: Body, initial: list[Parameter]) -> tuple[Trace, list[Parame
             break
         parameters = promoted
     if parameters != initial:
-        history.settled.setdefault(key, found)
+        history.settled[history.context(initial)] = found
     return trace, parameters
 
 
