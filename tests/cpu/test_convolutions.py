@@ -136,6 +136,7 @@ def test_transposed_convolutions_by_phases(groups, windows):
         (3, 32, 1, Window(4, 2, 1, 1, 1)),
         (32, 2, 1, Window(2, 2, 1, 1, 1)),
         (20, 20, 20, Window(4, 2, 1, 1, 1)),
+        (8, 5, 1, Window(3, 2, 2, 1, 2)),
         (64, 48, 1, same(3)),
         (64, 48, 1, same(3, 1, 2)),
     ],

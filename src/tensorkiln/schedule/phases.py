@@ -92,6 +92,8 @@ def split_phases(graph: Graph) -> None:
 
 def _convolved(op: ConvTranspose, x: Term, w: Term, *bias: Term) -> _Split | None:
     """The phases are padded with zeros, which are harmless only if the weights are finite."""
+    # A Conv, here or in the decomposition, refuses an empty result that its kernels can cope with.
+    x.writer.waive_guards()
     weights = w.value.array if w.value.is_constant else None
     if weights is None or weights.size == 0 or not np.isfinite(weights).all():
         return None
@@ -104,7 +106,6 @@ def _convolved(op: ConvTranspose, x: Term, w: Term, *bias: Term) -> _Split | Non
         axes[:-1] = [
             [it._replace(taps=row[None]) for it in axis for row in it.taps] for axis in axes[:-1]
         ]
-    x.writer.waive_guards()  # a Conv refuses an empty result, though its kernels cope with one
     split, pieces = _Split(axes, op.groups, ()), []
     for chosen, counts in zip(itertools.product(*axes), split.counts, strict=True):
         convolve = Conv(tuple(it.window for it in chosen), op.groups)
