@@ -96,6 +96,7 @@ def _accesses(kernel: LoopNest, buffer: Buffer) -> dict[Access, Size]:
 
 
 def _can_move(kernel: LoopNest, piece: Buffer, place: Callable[[Size], Size]) -> bool:
+    """Whether strided accesses to the piece stay strided, and contiguous ones contiguous."""
     if any(isinstance(it, RetryIfNaN) for it in postorder([kernel.body])):
         return False
     if isinstance(kernel, PlanarStencil) and kernel.weights.buffer is piece:
@@ -105,6 +106,7 @@ def _can_move(kernel: LoopNest, piece: Buffer, place: Callable[[Size], Size]) ->
         placed = place(offset)
         for loop in indexing.loops_in(offset).difference(scalar):
             old, new = (indexing.stride_along(it, loop) for it in (offset, placed))
-            if loop.limit != 1 and old is not None and (new is None or old == 1 != new):
+            loses_stride = old is not None and new is None
+            if loop.limit != 1 and (loses_stride or (old == 1 and new != 1)):
                 return False
     return True

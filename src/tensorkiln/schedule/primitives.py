@@ -56,7 +56,7 @@ def copy_before(reader: Node, value: Value) -> Node:
 
 @dataclass(frozen=True)
 class SumOfProducts(Windowed):
-    """A convolution, summed in `dtype`. But in a `PlanarConv`, the channels are last.
+    """A convolution, summed in `dtype`. The channels are last, except in a `PlanarConv`.
 
     The padding holds 0, or a scalar that is the third input.
     """

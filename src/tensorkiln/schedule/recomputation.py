@@ -1,7 +1,7 @@
 """Values that are better computed again than stored: cheap ones, far larger than their sources.
 
-Pairwise differences are the type. `x[None] - x[:, None]` costs a subtraction for each element,
-and to store it costs a trip to memory, and memory that grows with the square of the input.
+Pairwise differences are typical. Computing `x[None] - x[:, None]` takes a subtraction for each
+element. Storing it takes a trip to memory, and space that grows with the square of the input.
 """
 
 from __future__ import annotations

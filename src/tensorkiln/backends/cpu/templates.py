@@ -2,6 +2,9 @@
 
 A kernel's `Signature` holds all that its code depends on, with numbers in place of its buffers,
 weights and origins. A `Template` is a launch in terms of those numbers.
+
+So a writer's code must not depend on a buffer's `data`, an `Offset`'s size, or an origin. It may
+depend on the values of `Weights` only through `Derived` data and the signature's `choices`.
 """
 
 from __future__ import annotations

@@ -22,7 +22,7 @@ def shifts(window: Window, length: int, taps: int) -> list[int]:
 def slide(
     window: Window, inputs: Iterable[Val], factors: Sequence[Val], sums: Sequence[Variable]
 ) -> None:
-    """Add the products of the inputs at `shifts`. Each meets all its taps at once, and is done."""
+    """Add the products of the inputs at `shifts`. Each input serves all its taps at once."""
     totals = [it.get() for it in sums]
     for shift, x in zip(shifts(window, len(sums), len(factors)), inputs, strict=True):
         for tap, factor in enumerate(factors):
