@@ -10,7 +10,9 @@ import pytest
 from onnx_models import floats, model
 
 import tensorkiln as tk
+from tensorkiln.driver import cache
 from tensorkiln.driver.cache import Entry
+from tensorkiln.formats.input_files import InputFile
 from tensorkiln.formats.onnx import wire
 
 COMPILE = "import sys, tensorkiln as tk; program = tk.compile(sys.argv[1], cache=False)\n"
@@ -123,3 +125,16 @@ def test_the_files_weights_are_freed_before_the_entry_is_written(tmp_path, monke
     finally:
         gc.enable()
     assert alive == [False, False]
+
+
+def test_a_large_new_file_is_read_once_and_then_found_by_its_content(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "_SLOW_TO_DIGEST", 1)
+    digests, digest = [], InputFile.digest
+    monkeypatch.setattr(InputFile, "digest", lambda file: digests.append(file) or digest(file))
+    path, x, counts = tmp_path / "m.onnx", floats(3, 40), []
+    for factor in 2, 2, 3:
+        weights = floats(40, 24) * factor
+        onnx.save(model("(float[n, 40] x) => (y) { y = MatMul (x, w) }", w=weights), path)
+        assert tk.compile(path).run({"x": x})["y"] == pytest.approx(x @ weights, abs=1e-4)
+        counts.append((len(digests), len(cache.entries())))
+    assert counts == [(0, 1), (1, 1), (2, 2)]

@@ -42,6 +42,7 @@ DEFAULT_MEBIBYTES = 16384  # room for a language model of 8 billion weights, in 
 MAX_ENTRIES = 1000
 MAX_MAPPED_BYTES = 2**28  # with `mmap=True`, a model that maps more weights is not cached
 
+_SLOW_TO_DIGEST = 2**24  # bytes
 _SEARCHED_ENTRIES = 32  # for object code that a compile can reuse
 _ENTRY_PATTERN = "[0-9a-f]" * 32 + ".kiln"
 _ENTRY_MODE, _FOLDER_MODE = 0o600, 0o700
@@ -66,6 +67,17 @@ def size_limit() -> int:
 def is_cached(options: CompileOptions) -> bool:
     """No key could cover a user's passes."""
     return options.cache and options.backend == "cpu" and not options.engine and size_limit() > 0
+
+
+def is_surely_new(source: Source) -> bool:
+    """Whether its length shows that no entry is for it. A miss then need not read it twice."""
+    with suppress(OSError):
+        return bool(_prefix(source)) and not any(cache_folder().glob(f"{_prefix(source)}*"))
+    return False
+
+
+def _prefix(source: Source) -> str:
+    return f"{source.length:08x}" if source.length >= _SLOW_TO_DIGEST else ""
 
 
 class Hit(NamedTuple):
@@ -103,7 +115,7 @@ class Entry(NamedTuple):
             compiler,
             _user(),
         )
-        name = xxhash.xxh3_128_hexdigest(ascii(key).encode())
+        name = (_prefix(source) + xxhash.xxh3_128_hexdigest(ascii(key).encode()))[:32]
         return Entry(cache_folder() / f"{name}.kiln", source, digest, options, compiler)
 
     def read(self) -> Hit | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import NamedTuple
 
-from tensorkiln.driver.cache import Entry
+from tensorkiln.driver.cache import Entry, is_surely_new
 from tensorkiln.driver.options import CompileOptions, no_progress
 from tensorkiln.driver.retention import deduplicated, spilled
 from tensorkiln.driver.sources import Source, model_of
@@ -33,7 +33,8 @@ def compile_source(
 ) -> Compilation:
     """Take the result from the cache, which parses nothing, or compile it and store it there."""
     source = source.stable()
-    entry = Entry.of(source, options)
+    is_new = options.cache and is_surely_new(source)
+    entry = None if is_new else Entry.of(source, options)
     if entry and (hit := entry.read()):
         source.discard()
         default = hit.compiled and Variant.linked(hit.compiled, options)
@@ -49,6 +50,7 @@ def compile_source(
         import tensorkiln.backends.cpu.backend  # noqa: F401
 
     graph = source.graph()
+    entry = Entry.of(source, options) if is_new else entry
     refuse_opaque_nodes(graph)
     options = dataclasses.replace(options, aliases=options.aliases + source.aliases())
     model = source.retained or model_of(graph)

@@ -42,6 +42,7 @@ class Source(Protocol):
     path: Path | None = None  # of the user's file, if it can be read again
     external: ExternalWeights | None = None  # files of weights, which `digest` leaves out
     retained: Source | None = None
+    length: int = 0  # of a file whose `digest` comes free with its `graph`
 
     def digest(self) -> bytes | None:
         """A hash of the content, for the cache's key. None if it cannot be cached."""
@@ -124,6 +125,7 @@ class OnnxFile(Source):
         if file.nbytes > MAX_ONNX_BYTES:
             raise _too_large(file)
         self._file, self.path, self.external = file, file.path, ExternalWeights(file.path, mmap)
+        self.length = file.nbytes
         self._digest: bytes | None = None
         self._reader: WireReader | None = None
 
@@ -151,6 +153,7 @@ class OnnxFile(Source):
         text, raw_data, digest = reader.read()
         if self._digest not in (None, digest):
             raise changed_while_read(self._file)  # or it would be cached under the old key
+        self._digest = digest
         model = parse(text, self._file.name)
         del text  # it is the whole file, if the weights are not raw data
         return split_weights(model, self._file, self.external, raw_data)
