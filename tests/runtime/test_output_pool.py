@@ -1,4 +1,4 @@
-"""Large outputs whose sizes change take the memory of those that were dropped, and of no others."""
+"""Large outputs take the memory of those that were dropped, and of no others."""
 
 import gc
 
@@ -38,6 +38,14 @@ def test_a_growing_output_alternates_between_two_blocks(name, monkeypatch):
     for count in range(40_000, 48_000, 1000):
         addresses.append((_latest := call(function, count)).ctypes.data)
     assert len(set(addresses[1:5])) == 2
+
+
+@pytest.mark.parametrize(("count", "is_pooled"), [(1, False), (6, True)])
+def test_outputs_of_one_size_are_pooled_only_if_they_are_many(count, is_pooled):
+    function = tk.jit(lambda x: [x + number for number in range(1, count + 1)])
+    kept, latest = function(ROWS), function(ROWS + 1)
+    assert [it.flags.owndata for it in latest] == [not is_pooled] * count
+    np.testing.assert_array_equal(kept, [ROWS + number for number in range(1, count + 1)])
 
 
 def test_reused_memory_is_not_taken_for_half_written_state():

@@ -16,7 +16,15 @@ from tensorkiln.runtime.storage import aligned_bytes
 from tensorkiln.tensor.dtypes import Array
 
 MIN_POOLED_BYTES = 2**17
+_WORTH_POOLING = 2**21  # bytes of all outputs
+_MALLOC_KEEPS = 2**25  # bytes at most, and only up to twice its largest block
 _GENERATIONS = 2  # a run's outputs are often the next one's inputs
+
+
+def defeats_malloc(sizes: list[int]) -> bool:
+    """Whether outputs need the pool even if these sizes never change. It costs microseconds."""
+    total = sum(sizes)
+    return total >= _MALLOC_KEEPS or (total >= _WORTH_POOLING and total > 2 * max(sizes))
 
 
 class _Loan:

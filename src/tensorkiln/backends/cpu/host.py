@@ -18,7 +18,7 @@ from tensorkiln.runtime.cancellation import NEVER, Cancellation
 from tensorkiln.runtime.executable import Allocation, Executable, NumpyCall, TensorRegisters
 from tensorkiln.runtime.host import Frame
 from tensorkiln.runtime.instructions import Register
-from tensorkiln.runtime.output_pool import MIN_POOLED_BYTES, OutputPool
+from tensorkiln.runtime.output_pool import MIN_POOLED_BYTES, OutputPool, defeats_malloc
 from tensorkiln.runtime.protocol import Destinations
 from tensorkiln.runtime.storage import allocate, allocate_block
 from tensorkiln.runtime.string_table import StringTable
@@ -61,7 +61,7 @@ class CpuFrame(Frame):
         self._new_outputs = [number for number in numbers if number not in executable.aliases]
         self._own_blocks = {it.tensor.address for it in executable.outputs if it.has_own_block}
         self._output_pool = OutputPool()
-        self._large_outputs: list[tuple[int, int]] = []  # their numbers and address registers
+        self._always_pooled: list[tuple[int, int]] = []  # their numbers and address registers
         self.select(None)
 
     def select(self, wanted: frozenset[int] | None) -> None:
@@ -85,10 +85,10 @@ class CpuFrame(Frame):
             self._cancellation = cancellation
         shapes = [*map(_shape_of, inputs)]
         if shapes == self._shapes:
-            results = [*starmap(np.empty, self._output_types)]
+            results, pooled = [*starmap(np.empty, self._output_types)], self._always_pooled
         else:
-            results = self._start_on(shapes)
-        for number, address in self._large_outputs:
+            results, pooled = self._start_on(shapes)
+        for number, address in pooled:
             results[number] = _like(results[number], self._pooled(address, results[number].nbytes))
         if into:
             results = self._with_destinations(results, into)
@@ -100,18 +100,21 @@ class CpuFrame(Frame):
             results.insert(number, self._taken_out(tensor) if tensor else np.empty(0))
         return results
 
-    def _start_on(self, shapes: list[tuple[int, ...]]) -> list[Array]:
-        """Run the prologue for new shapes, and allocate the outputs."""
+    def _start_on(self, shapes: list[tuple[int, ...]]) -> tuple[list[Array], list[tuple[int, int]]]:
+        """Run the prologue for new shapes, allocate the outputs, and say which of them to pool."""
         self._run_prologue(shapes)
         tensors = [it.tensor for it in self._executable.outputs if it.preallocated]
+        is_resized = bool(self._output_types)
         self._output_types = [(self._read(it.shape), it.dtype.numpy) for it in tensors]
         results = [*starmap(allocate, self._output_types)]  # this checks the limits too
-        self._large_outputs = [
+        large = [
             (number, tensors[number].address)
             for number, result in enumerate(results)
             if result.nbytes >= MIN_POOLED_BYTES
         ]
-        return results
+        is_churning = defeats_malloc([results[number].nbytes for number, _ in large])
+        self._always_pooled = large if is_churning else []
+        return results, large if is_churning or is_resized else []
 
     def trim(self) -> None:
         """Capacities restart from 0, so that the next trim sees how much the runs have needed."""
