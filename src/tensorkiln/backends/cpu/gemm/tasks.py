@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext
-
 from tensorkiln.backends.cpu.gemm.blocks.macrokernel import BlockMacrokernel
 from tensorkiln.backends.cpu.gemm.gemv import is_gemv, write_gemv
 from tensorkiln.backends.cpu.gemm.macrokernel import Macrokernel
@@ -51,11 +49,10 @@ def write_gemm(routine: Routine, packer: WeightPacker, kernel: Contraction) -> L
         start, stop = part_of(block, size(tiles), size(blocks))
         row_range = (start * mr, (stop * mr).min(size(rows)))
         panel_range = part_of(group, size(panels), size(groups))
-        if gemv != 0:
-            with routine.f.when(size(gemv) > 0):
+        for is_one_row in [gemv] if isinstance(gemv, int) else routine.f.cases(size(gemv), [0, 1]):
+            if is_one_row:
                 write_gemv(macro, kernel, Point(routine, {kernel.batch: batch}), panel_range)
-        if gemv != 1:
-            with routine.f.when(size(gemv).equals(0)) if gemv != 0 else nullcontext():
+            else:
                 macro.write(batch, row_range, panel_range, sizes.minimum(tiles, _MAX_TILES) * mr)
     kind = "product" if kernel.tap.limit == 1 else "convolution"
     return routine.launch(kind, tasks, macro.work)
